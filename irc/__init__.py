@@ -1,0 +1,42 @@
+"""An open graph compiler for the RK3588's NPU.
+
+Names resolve on first use, so that running a `.npu` file loads none of the compiler.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from irc.diagnostics import Diagnostic as Diagnostic
+    from irc.diagnostics import IrcError as IrcError
+    from irc.tensor import TensorType as TensorType
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "Builder": "irc.frontend.builder",
+    "Diagnostic": "irc.diagnostics",
+    "Graph": "irc.ir.graph",
+    "IrcError": "irc.diagnostics",
+    "Program": "irc.program",
+    "Session": "irc.runtime.session",
+    "TensorType": "irc.tensor",
+    "compile": "irc.compiler",
+    "evaluate": "irc.ir.evaluate",
+    "jit": "irc.specialize",
+    "load": "irc.frontend",
+    "parse": "irc.frontend",
+}
+_SUBMODULES = ("ops", "runtime", "testing")
+
+
+def __getattr__(name: str) -> Any:
+    if name in _SUBMODULES:
+        return import_module(f"irc.{name}")
+    if name in _HOMES:
+        return getattr(import_module(_HOMES[name]), name)
+    raise AttributeError(f"module 'irc' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted([*_HOMES, *_SUBMODULES])

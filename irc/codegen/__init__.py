@@ -1,0 +1,1 @@
+"""From a lowered graph to a program: lower, schedule, allocate, assemble."""

@@ -1,0 +1,1 @@
+"""Text, ONNX and Python, to a graph."""

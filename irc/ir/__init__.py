@@ -1,0 +1,1 @@
+"""The graph: building, printing, verifying and evaluating it."""

@@ -1,0 +1,151 @@
+"""A graph of single-result operators, kept in an order in which it can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic, TypeVar
+
+import networkx as nx
+
+from irc.diagnostics import NOWHERE, IrcError, Location, error
+from irc.ops.base import Op
+from irc.ops.sources import Data
+from irc.tensor import Tensor, TensorType
+
+OpT = TypeVar("OpT", bound=Op, covariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Node(Generic[OpT]):
+    """One operator applied. Its name is also the name of its result."""
+
+    name: str
+    op: OpT
+    inputs: tuple[str | None, ...]  # None stands for an optional input that is left out
+    type: TensorType
+    location: Location = field(default=NOWHERE, compare=False)
+    origin: str = field(default="", compare=False)  # the user's node that this one came from
+
+    @property
+    def operands(self) -> list[str]:
+        return [name for name in self.inputs if name is not None]
+
+
+class Graph:
+    """Nodes are only ever appended, after their inputs, so every graph is typed and acyclic.
+
+    A finished graph does not change: a pass builds a new one.
+    """
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self._nodes: dict[str, Node[Any]] = {}
+        self._uses: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+        self._constants: set[str] = set()
+        self._outputs: dict[str, None] = {}
+
+    @property
+    def inputs(self) -> dict[str, TensorType]:
+        return {node.name: node.type for node in self if isinstance(node.op, Data)}
+
+    @property
+    def outputs(self) -> dict[str, TensorType]:
+        return {name: self[name].type for name in self._outputs}
+
+    def __iter__(self) -> Iterator[Node[Any]]:
+        return iter(self._nodes.values())
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._nodes
+
+    def __getitem__(self, name: str) -> Node[Any]:
+        return self._nodes[name]
+
+    def __str__(self) -> str:
+        return self.name
+
+    def add(
+        self,
+        name: str,
+        op: Op,
+        inputs: Sequence[str | None] = (),
+        location: Location = NOWHERE,
+        origin: str | None = None,
+    ) -> Node[Any]:
+        """Append a node, after checking its operator's rules and inferring its type."""
+        if name in self:
+            raise error("duplicate-name", f"{name} is already defined", location)
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        try:
+            type = op.result_type(self.types(given))
+        except IrcError as refusal:
+            raise refusal.at(location) from None
+        return self.append(Node(name, op, tuple(given), type, location, origin or name))
+
+    def append(self, node: Node[Any]) -> Node[Any]:
+        """Append a node that is known to be well typed here."""
+        self._nodes[node.name] = node
+        self._uses.add_node(node.name)
+        for position, operand in enumerate(node.inputs):
+            if operand is not None:
+                self._uses.add_edge(operand, node.name, key=position)
+        if not isinstance(node.op, Data) and self._constants.issuperset(node.operands):
+            self._constants.add(node.name)
+        return node
+
+    def rename_last(self, name: str) -> Node[Any]:
+        """Rename the newest node, which nothing can be using yet."""
+        old_name, node = self._nodes.popitem()
+        self._uses.remove_node(old_name)
+        self._constants.discard(old_name)
+        return self.append(replace(node, name=name))
+
+    def set_outputs(self, names: Iterable[str]) -> None:
+        self._outputs = dict.fromkeys(names)
+
+    def types(self, names: Iterable[str | None]) -> list[TensorType | None]:
+        return [None if name is None else self._nodes[name].type for name in names]
+
+    def users(self, name: str) -> list[Node[Any]]:
+        return [self._nodes[user] for user in self._uses.successors(name)]
+
+    def use_count(self, name: str) -> int:
+        """How many inputs of nodes and outputs of the graph are this value."""
+        return sum(map(len, self._uses.succ[name].values())) + self.is_output(name)
+
+    def is_output(self, name: str) -> bool:
+        return name in self._outputs
+
+    def is_constant(self, name: str) -> bool:
+        """Whether the value depends on no input of the graph."""
+        return name in self._constants
+
+    def constant(self, name: str) -> Tensor:
+        """Compute a constant value. Nothing is kept, so weights take memory only while in use."""
+        tensors: dict[str | None, Tensor] = {}
+        for step in nx.dfs_postorder_nodes(self._uses.reverse(copy=False), name):
+            node = self[step]
+            tensors[step] = node.op.evaluate([tensors.get(operand) for operand in node.inputs])
+        return tensors[name]
+
+    def pruned(self, outputs: Iterable[str] | None = None) -> Graph:
+        """The inputs and what `outputs` need; by default, the graph's own outputs."""
+        names = list(self._outputs if outputs is None else outputs)
+        needed = {*names, *self.inputs}
+        for node in reversed(self._nodes.values()):
+            if node.name in needed:
+                needed.update(node.operands)
+        if outputs is None and len(needed) == len(self):
+            return self
+        graph = Graph(self.name)
+        for node in self:
+            if node.name in needed:
+                graph.append(node)
+        graph.set_outputs(names)
+        return graph

@@ -1,0 +1,1 @@
+"""The chip, with no graph in it."""

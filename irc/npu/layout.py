@@ -1,0 +1,97 @@
+"""How tensors lie in the NPU's memory: `[N][D][C1][H][W][C2]`, a stack of NC1HWC2 frames."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from irc.tensor import Array, DType, Shape, round_up
+
+ATOM = 16  # bytes: the C2 channels of one pixel
+MAX_RANK = 5
+
+
+def lanes(dtype: DType) -> int:
+    """C2: the channels in one atom."""
+    return ATOM // dtype.itemsize
+
+
+def channel_alignment(dtype: DType) -> int:
+    """A convolution writes whole kernel groups, so every frame has room for them."""
+    return 16 if dtype.is_float else 32
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor of up to five axes, read as N, C, then up to three of D, H, W from the right.
+
+    A vector is one pixel's channels. A matrix is a frame of one pixel for each row, which makes
+    it row-major. Channels that pad a frame always hold finite values.
+    """
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def volume(self) -> tuple[int, int, int, int, int]:
+        """The shape as N, C, D, H, W."""
+        batch, channels = (1, 1, *self.shape[:2])[-2:]
+        depth, height, width = (1, 1, 1, *self.shape[2:])[-3:]
+        return batch, channels, depth, height, width
+
+    @property
+    def frames(self) -> int:
+        return self.volume[0] * self.volume[2]
+
+    @property
+    def channels(self) -> int:
+        return self.volume[1]
+
+    @property
+    def padded_channels(self) -> int:
+        return round_up(self.channels, channel_alignment(self.dtype))
+
+    @property
+    def surfaces(self) -> int:
+        """C1: the planes of atoms in one frame."""
+        return self.padded_channels // lanes(self.dtype)
+
+    @property
+    def area(self) -> int:
+        return math.prod(self.volume[3:])
+
+    @property
+    def frame_bytes(self) -> int:
+        return self.surfaces * self.area * ATOM
+
+    @property
+    def nbytes(self) -> int:
+        return self.frames * self.frame_bytes
+
+    def pack(self, array: Array, memory: Array) -> None:
+        """Write `array`, which has as many elements as the shape, over the `nbytes` of `memory`."""
+        batch, channels, depth, _, _ = self.volume
+        per_atom = lanes(self.dtype)
+        source = array.reshape(batch, channels, depth, self.area)
+        target = self._by_channel(memory)
+        whole, rest = divmod(channels, per_atom)
+        target[:, whole:] = 0
+        full_atoms = source[:, : whole * per_atom]
+        target[:, :whole] = full_atoms.reshape(batch, whole, per_atom, depth, self.area)
+        if rest:
+            target[:, whole, :rest] = source[:, whole * per_atom :]
+
+    def unpack(self, memory: Array) -> Array:
+        """A new array of the tensor in the `nbytes` of `memory`."""
+        batch, channels, depth, _, _ = self.volume
+        used = round_up(channels, lanes(self.dtype))
+        planes = self._by_channel(memory)[:, : used // lanes(self.dtype)].copy()
+        values = planes.reshape(batch, used, depth, self.area)[:, :channels]
+        return np.ascontiguousarray(values).reshape(self.shape)
+
+    def _by_channel(self, memory: Array) -> Array:
+        """`memory` seen as [N][C1][C2][D][H * W]."""
+        batch, _, depth, _, _ = self.volume
+        elements = memory.view(self.dtype.numpy)
+        stored = elements.reshape(batch, depth, self.surfaces, self.area, lanes(self.dtype))
+        return stored.transpose(0, 2, 4, 1, 3)

@@ -1,0 +1,106 @@
+"""The stream of weights that one convolution task reads."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from irc.npu.layout import channel_alignment
+from irc.tensor import Array, DType, round_up
+
+GROUP_BYTES = 64  # of one depthwise channel group
+
+
+def kernel_group(dtype: DType) -> int:
+    """The kernels that the MAC array works on at once."""
+    return channel_alignment(dtype)
+
+
+def channel_group(dtype: DType) -> int:
+    """The input channels that the MAC array works on at once."""
+    return 16 if dtype is DType.FLOAT32 else 32
+
+
+def depthwise_group(dtype: DType) -> int:
+    return GROUP_BYTES // dtype.itemsize
+
+
+class Taps(NamedTuple):
+    """Evenly spaced taps of a kernel along one axis."""
+
+    first: int
+    length: int
+    step: int = 1
+
+    @property
+    def slice(self) -> slice:
+        return slice(self.first, self.first + (self.length - 1) * self.step + 1, self.step)
+
+
+@dataclass(frozen=True)
+class WeightBlock:
+    """The part of a filter [O, C / groups, D, H, W] that one task multiplies by.
+
+    The task's input channels are `channels` consecutive ones of memory, from `first_channel` of
+    the frame under the first depth tap, running on into the frames under the other taps. Channels
+    and kernels that only pad, and pairs from different groups, get zeros.
+    """
+
+    dtype: DType
+    filter_shape: tuple[int, int, int, int, int]
+    groups: int
+    taps: tuple[Taps, Taps, Taps]
+    first_kernel: int
+    kernels: int
+    first_channel: int
+    channels: int
+    depthwise: bool = False
+
+    @property
+    def nbytes(self) -> int:
+        per_tap = self.channels * (1 if self.depthwise else self.kernels)
+        return per_tap * self.taps[1].length * self.taps[2].length * self.dtype.itemsize
+
+    def select(self, filter: Array) -> Array:
+        """The block as [kernels, channels, H, W]; for a depthwise task, [kernels, 1, H, W]."""
+        total, group_channels = self.filter_shape[:2]
+        first, stop = self.first_kernel, min(total, self.first_kernel + self.kernels)
+        depth, height, width = (taps.slice for taps in self.taps)
+        source = filter.reshape(self.filter_shape)[first:stop, :, depth, height, width]
+        shape = (self.kernels, 1 if self.depthwise else self.channels, *source.shape[3:])
+        block = np.zeros(shape, filter.dtype)
+        if self.depthwise:
+            block[: stop - first] = source[:, :, 0]
+            return block
+        frame_channels = round_up(group_channels * self.groups, channel_alignment(self.dtype))
+        group_kernels = total // self.groups
+        for group in range(first // group_kernels, (stop - 1) // group_kernels + 1):
+            kernels = slice(
+                max(0, group * group_kernels - first),
+                min(stop, (group + 1) * group_kernels) - first,
+            )
+            for frame in range(source.shape[2]):
+                start = frame * frame_channels + group * group_channels - self.first_channel
+                low, high = max(0, start), min(self.channels, start + group_channels)
+                if low < high:
+                    block[kernels, low:high] = source[kernels, low - start : high - start, frame]
+        return block
+
+    def pack(self, filter: Array, memory: Array) -> None:
+        """Write the block over the `nbytes` of `memory`, in the order that the chip reads it."""
+        block, stream = self.select(filter), memory.view(self.dtype.numpy)
+        taps = block.shape[2] * block.shape[3]
+        if self.depthwise:
+            groups = block.reshape(-1, depthwise_group(self.dtype), taps)
+            stream.reshape(len(groups), taps, -1)[:] = groups.transpose(0, 2, 1)
+            return
+        # Kernel group > channel group > tap > kernel > channel; a last channel group is short.
+        kernels, width = kernel_group(self.dtype), channel_group(self.dtype)
+        grouped = block.reshape(-1, kernels, self.channels, taps)
+        rows = stream.reshape(len(grouped), -1)
+        whole = self.channels // width * width
+        for low, high, size in ((0, whole, width), (whole, self.channels, self.channels - whole)):
+            if low < high:
+                part = grouped[:, :, low:high].reshape(len(grouped), kernels, -1, size, taps)
+                ordered = part.transpose(0, 2, 4, 1, 3).reshape(len(grouped), -1)
+                rows[:, low * kernels * taps : high * kernels * taps] = ordered

@@ -1,0 +1,6 @@
+"""Every operator, declared once. `irc.ops.Conv3D(strides=...)` is what `Builder.add` takes."""
+
+from irc.ops.moves import Cast, Identity, Reshape, Transpose
+from irc.ops.sources import Const
+
+__all__ = ["Cast", "Const", "Identity", "Reshape", "Transpose"]

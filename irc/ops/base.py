@@ -1,0 +1,169 @@
+"""How an operator is declared: attributes, named constraints, type inference and a reference."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+
+import numpy as np
+
+from irc.diagnostics import Diagnostic, IrcError
+from irc.tensor import Array, Tensor, TensorType
+
+if TYPE_CHECKING:
+    from typing_extensions import dataclass_transform
+else:
+
+    def dataclass_transform(**_):
+        return lambda decorated: decorated
+
+
+Ints: TypeAlias = tuple[int, ...]
+Floats: TypeAlias = tuple[float, ...]
+Check = TypeVar("Check", bound=Callable[..., "str | None"])
+OpClass = TypeVar("OpClass", bound="type[Op]")
+
+OPERATORS: dict[str, type[Op]] = {}
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A named rule. `check` takes the inputs that it names and describes a breach, if any."""
+
+    rule: str
+    check: Callable[..., str | None]
+    needs: tuple[str, ...]
+    inputs: tuple[str, ...]
+
+    @property
+    def sentence(self) -> str:
+        return " ".join((self.check.__doc__ or "").split())
+
+
+@dataclass(frozen=True)
+class Signature:
+    """An operator's inputs, read from the parameters of its `infer`."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
+    variadic: str | None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.required + self.optional
+
+    def bind(self, types: Sequence[TensorType | None]) -> dict[str, Any]:
+        bound: dict[str, Any] = dict.fromkeys(self.optional)
+        bound.update(zip(self.names, types, strict=False))
+        if self.variadic:
+            bound[self.variadic] = tuple(types[len(self.names) :])
+        return bound
+
+    def mismatch(self, types: Sequence[TensorType | None]) -> str | None:
+        bound = self.bind(types)
+        if missing := [name for name in self.required if bound.get(name) is None]:
+            return f"needs the input {' and '.join(missing)}"
+        if self.variadic and not bound[self.variadic]:
+            return "needs at least one input"
+        if not self.variadic and len(types) > len(self.names):
+            return f"takes the inputs ({', '.join(self.names)}), but was given {len(types)}"
+        return None
+
+
+class Op:
+    """An operator with its attributes set. Subclasses are made with `@operator`."""
+
+    name: ClassVar[str]
+    signature: ClassVar[Signature]
+    constraints: ClassVar[tuple[Constraint, ...]]
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, list):
+                object.__setattr__(self, name, tuple(value))
+
+    def infer(self, *inputs: Any, **named: Any) -> TensorType:
+        """The result's type, given `TensorType`s that meet every constraint."""
+        raise NotImplementedError
+
+    def reference(self, *inputs: Any, **named: Any) -> Array:
+        """The result's values, given `Tensor`s. `evaluate` rounds them to the result's dtype."""
+        raise NotImplementedError
+
+    def attributes(self) -> dict[str, Any]:
+        """The attributes that differ from their defaults."""
+        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def result_type(self, types: Sequence[TensorType | None]) -> TensorType:
+        """Check every constraint, then infer. The diagnostics raised have no location yet."""
+        if mismatch := self.signature.mismatch(types):
+            raise IrcError(Diagnostic("input-count", f"{self.name} {mismatch}"))
+        bound = self.signature.bind(types)
+        unmet: set[str] = set()
+        diagnostics = []
+        for rule in self.constraints:
+            if not unmet.isdisjoint(rule.needs):
+                unmet.add(rule.rule)
+            elif breach := rule.check(self, *(bound[name] for name in rule.inputs)):
+                unmet.add(rule.rule)
+                diagnostics.append(Diagnostic(rule.rule, f"{rule.sentence} Here {breach}"))
+        if diagnostics:
+            raise IrcError(*diagnostics)
+        return self.infer(*types)
+
+    def evaluate(self, operands: Sequence[Tensor | None]) -> Tensor:
+        """Run the reference and round once. Values already in their stored form pass through."""
+        result = self.result_type([tensor.type if tensor else None for tensor in operands])
+        if result.size == 0:
+            return Tensor(result, np.zeros(result.shape, result.dtype.numpy))
+        with np.errstate(all="ignore"):
+            values = np.asarray(self.reference(*operands))
+        stored = values if values.dtype == result.dtype.numpy else result.dtype.narrow(values)
+        assert stored.shape == result.shape, f"{self} computed {stored.shape}, not {result}"
+        return Tensor(result, stored)
+
+
+def constraint(rule: str, needs: Sequence[str] = ()) -> Callable[[Check], Check]:
+    """Mark a method as a rule, stated by its docstring and skipped unless `needs` hold."""
+
+    def mark(check: Check) -> Check:
+        inputs = tuple(inspect.signature(check).parameters)[1:]
+        vars(check)["constraint"] = Constraint(rule, check, tuple(needs), inputs)
+        return check
+
+    return mark
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def attributes(cls: OpClass) -> OpClass:
+    """Declare a base class whose attributes and constraints several operators share."""
+    dataclass(frozen=True, kw_only=True)(cls)
+    return cls
+
+
+@dataclass_transform(frozen_default=True, kw_only_default=True)
+def operator(cls: OpClass) -> OpClass:
+    """Declare an operator. Those under `irc.ops.npu` are spelled `npu.Name`."""
+    cls = attributes(cls)
+    prefix = "npu." if cls.__module__.startswith("irc.ops.npu") else ""
+    cls.name = prefix + cls.__name__
+    cls.signature = _signature(cls)
+    members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
+    cls.constraints = tuple(m.constraint for m in members.values() if hasattr(m, "constraint"))
+    OPERATORS[cls.name] = cls
+    return cls
+
+
+def _signature(cls: type[Op]) -> Signature:
+    parameters = list(inspect.signature(cls.infer).parameters.values())[1:]
+    fixed = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
+    return Signature(
+        required=tuple(p.name for p in fixed if p.default is p.empty),
+        optional=tuple(p.name for p in fixed if p.default is not p.empty),
+        variadic=next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None),
+    )

@@ -1,0 +1,78 @@
+"""The arithmetic that every convolution's reference shares."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from irc.tensor import Array, ceil_div
+
+_INT32 = np.iinfo(np.int32)
+
+
+@dataclass(frozen=True)
+class Sliding:
+    """How a kernel slides along one axis.
+
+    Tap `t` of output `o` lies at `o * stride + t * dilation - before`, on an input whose
+    elements stand `upsampling` apart with padding between them.
+    """
+
+    outputs: int
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    upsampling: int = 1
+
+    def reach(self, tap: int, size: int) -> tuple[slice, slice] | None:
+        """The outputs for which `tap` meets one of `size` inputs, and the inputs that it meets."""
+        offset = tap * self.dilation - self.before
+        first = max(0, ceil_div(-offset, self.stride))
+        last = min(self.outputs - 1, ((size - 1) * self.upsampling - offset) // self.stride)
+        hits = (
+            o for o in range(first, last + 1) if (o * self.stride + offset) % self.upsampling == 0
+        )
+        found = list(itertools.islice(hits, 2))
+        if not found:
+            return None
+        start = (found[0] * self.stride + offset) // self.upsampling
+        if len(found) == 1:
+            return slice(found[0], found[0] + 1), slice(start, start + 1)
+        step = found[1] - found[0]
+        input_step = step * self.stride // self.upsampling
+        stop = start + (last - found[0]) // step * input_step + 1
+        return slice(found[0], last + 1, step), slice(start, stop, input_step)
+
+
+def correlate(
+    x: Array, filter: Array, bias: Array | None, axes: Sequence[Sliding], groups: int
+) -> Array:
+    """Cross-correlate `x` [N, C, ...] with `filter` [O, C / groups, ...], padding with zeros.
+
+    Padding is never stored, so the work follows the taps that meet the input. Integers are summed
+    in float64, which is exact here, and saturate to int32 as the chip's sums do.
+    """
+    integers = x.dtype.kind == "i"
+    work = np.float64 if integers else x.dtype
+    batch, kernels, channels = x.shape[0], filter.shape[0], filter.shape[1]
+    pixels = np.moveaxis(x.reshape(batch, groups, channels, *x.shape[2:]), (1, 2), (0, -1))
+    pixels = pixels.astype(work, order="C")
+    weights = filter.reshape(groups, kernels // groups, channels, *filter.shape[2:])
+    weights = np.moveaxis(weights, (0, 2, 1), (-3, -2, -1)).astype(work, order="C")
+    sums = np.zeros((groups, batch, *(axis.outputs for axis in axes), kernels // groups), work)
+    reaches = [
+        [(tap, *reach) for tap in range(taps) if (reach := axis.reach(tap, size))]
+        for axis, size, taps in zip(axes, x.shape[2:], filter.shape[2:], strict=True)
+    ]
+    everything = (slice(None), slice(None))
+    for position in itertools.product(*reaches):
+        tap, outputs, inputs = zip(*position, strict=True)
+        target = sums[everything + outputs]
+        met = pixels[everything + inputs].reshape(groups, -1, channels)
+        products = met * weights[tap] if channels == 1 else met @ weights[tap]
+        target += products.reshape(target.shape)
+    y = np.moveaxis(sums, (0, -1), (1, 2)).reshape(batch, kernels, *sums.shape[2:-1])
+    if bias is not None:
+        y += bias.reshape(-1, *[1] * len(axes))
+    return np.clip(y, _INT32.min, _INT32.max).astype(np.int64) if integers else y

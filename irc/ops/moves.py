@@ -1,0 +1,81 @@
+"""Operators that rearrange or retype a tensor and compute nothing."""
+
+import math
+
+from irc.ops.base import Ints, Op, constraint, operator
+from irc.tensor import UNKNOWN_DIM, Array, DType, Format, Tensor, TensorType
+
+
+@operator
+class Identity(Op):
+    """The input, under another name."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Tensor) -> Array:
+        return x.array
+
+
+@operator
+class Cast(Op):
+    """The input in another dtype. Floats round to nearest, and truncate when made integers."""
+
+    dtype: DType
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_dtype(self.dtype)
+
+    def reference(self, x: Tensor) -> Array:
+        return x.array if x.type.dtype is self.dtype else self.dtype.narrow(x.values)
+
+
+@operator
+class Reshape(Op):
+    """The same elements in the same order, with a new shape and format."""
+
+    shape: Ints
+    format: Format = Format.ND
+
+    @constraint("reshape-size")
+    def size_is_kept(self, x: TensorType) -> str | None:
+        """The shape must hold as many elements as x; one dim may be -1, to take the rest."""
+        known = math.prod(dim for dim in self.shape if dim != UNKNOWN_DIM)
+        open_dims = [dim for dim in self.shape if dim < 0]
+        if open_dims not in ([], [UNKNOWN_DIM]):
+            return f"shape is {list(self.shape)}"
+        if x.is_static and ((not known or x.size % known) if open_dims else x.size != known):
+            return f"x has {x.size} elements and shape is {list(self.shape)}"
+        return None
+
+    def infer(self, x: TensorType) -> TensorType:
+        shape = self.shape
+        if x.is_static and UNKNOWN_DIM in shape:
+            rest = x.size // -math.prod(shape)
+            shape = tuple(rest if dim == UNKNOWN_DIM else dim for dim in shape)
+        return TensorType(x.dtype, shape, self.format)
+
+    def reference(self, x: Tensor) -> Array:
+        return x.array.reshape(self.shape)
+
+
+@operator
+class Transpose(Op):
+    """Axis `i` of the result is axis `perm[i]` of the input."""
+
+    perm: Ints
+    format: Format = Format.ND
+
+    @constraint("transpose-perm")
+    def perm_is_a_permutation(self, x: TensorType) -> str | None:
+        """perm must name each axis of x once."""
+        if sorted(self.perm) != list(range(x.rank if x.has_rank else len(self.perm))):
+            return f"perm is {list(self.perm)} and x is {x}"
+        return None
+
+    def infer(self, x: TensorType) -> TensorType:
+        shape = tuple(x.shape[axis] if x.has_rank else UNKNOWN_DIM for axis in self.perm)
+        return TensorType(x.dtype, shape, self.format)
+
+    def reference(self, x: Tensor) -> Array:
+        return x.array.transpose(self.perm)

@@ -1,0 +1,163 @@
+"""What a pass is, and the walk that makes one out of small rules."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias, TypeVar
+
+from irc.ir.graph import Graph, Node
+from irc.ir.record import Accuracy
+from irc.ops.base import Op
+from irc.ops.moves import Cast, Identity, Reshape, Transpose
+from irc.ops.sources import Const
+from irc.options import Options
+from irc.tensor import Array, DType, Format
+
+OpT = TypeVar("OpT", bound=Op)
+AnyNode: TypeAlias = Node[Any]
+OpClasses: TypeAlias = type[Op] | tuple[type[Op], ...]
+RuleFunction: TypeAlias = Callable[["Rewriter", AnyNode], AnyNode | None]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """`run` returns the graph that it was given if it has nothing to change."""
+
+    name: str
+    summary: str
+    run: Callable[[Graph, Options], Graph]
+    accuracy: Accuracy = Accuracy.EXACT
+    requires: tuple[Pass, ...] = ()  # run first when the pass is asked for by name
+
+
+@dataclass(frozen=True)
+class Rule:
+    """Given a node of the operators `on`, `apply` returns what replaces it, or None."""
+
+    on: OpClasses
+    apply: RuleFunction
+
+
+def rule(on: OpClasses = Op) -> Callable[[RuleFunction], Rule]:
+    return lambda apply: Rule(on, apply)
+
+
+def rewriting(*rules: Rule, repeat: bool = False) -> Callable[[Graph, Options], Graph]:
+    """A pass's `run`: offer each node to the rules, and with `repeat` go on until none applies."""
+
+    def run(graph: Graph, options: Options) -> Graph:
+        rewritten = Rewriter(graph, options).walk(rules)
+        while repeat and rewritten is not graph:
+            graph, rewritten = rewritten, Rewriter(rewritten, options).walk(rules)
+        return rewritten
+
+    return run
+
+
+class Rewriter:
+    """Copies a graph in order, letting rules replace nodes on the way.
+
+    A rule sees a node whose inputs are already rewritten, and may look back through them. What
+    it adds takes that node's location and origin, and the replacement takes its name. Nodes that
+    are left without a use are dropped at the end.
+    """
+
+    def __init__(self, source: Graph, options: Options) -> None:
+        self.source = source
+        self.options = options
+        self.graph = Graph(source.name)
+        self._aliases: dict[str | None, str] = {}
+        self._uses_gained: Counter[str] = Counter()
+        self._name_counts: Counter[str] = Counter()
+        self._current: AnyNode
+        self._newest: AnyNode | None = None
+
+    def input(self, node: AnyNode, position: int = 0) -> AnyNode:
+        """The producer of an input that is there."""
+        return self.graph[node.inputs[position] or ""]
+
+    def inputs(self, node: AnyNode) -> list[AnyNode | None]:
+        """The producers of all inputs, with None for each optional one that is left out."""
+        absent = [None] * (len(node.op.signature.names) - len(node.inputs))
+        return [None if name is None else self.graph[name] for name in (*node.inputs, *absent)]
+
+    def used_once(self, node: AnyNode) -> bool:
+        """Whether absorbing `node` into its user would leave nobody else needing it."""
+        known = self.source.use_count(node.name) if node.name in self.source else 1
+        return known + self._uses_gained[node.name] == 1
+
+    def is_constant(self, node: AnyNode) -> bool:
+        return self.graph.is_constant(node.name)
+
+    def values(self, node: AnyNode) -> Array:
+        """A constant's elements, as numbers to compute with."""
+        return self.graph.constant(node.name).values
+
+    def add(self, op: OpT, *inputs: AnyNode | None) -> Node[OpT]:
+        names = [node.name if node else None for node in inputs]
+        current = self._current
+        self._newest = self.graph.add(
+            self._fresh_name(op), op, names, current.location, current.origin
+        )
+        return self._newest
+
+    def const(self, values: Array, dtype: DType, format: Format = Format.ND) -> AnyNode:
+        return self.add(Const.of(dtype.narrow(values), format, dtype))
+
+    def cast(self, x: AnyNode, dtype: DType) -> AnyNode:
+        return x if x.type.dtype is dtype else self.add(Cast(dtype=dtype), x)
+
+    def reshape(self, x: AnyNode, shape: Sequence[int], format: Format = Format.ND) -> AnyNode:
+        if (x.type.shape, x.type.format) == (tuple(shape), format):
+            return x
+        return self.add(Reshape(shape=tuple(shape), format=format), x)
+
+    def transpose(self, x: AnyNode, perm: Sequence[int], format: Format = Format.ND) -> AnyNode:
+        if list(perm) == sorted(perm) and x.type.format is format:
+            return x
+        return self.add(Transpose(perm=tuple(perm), format=format), x)
+
+    def walk(self, rules: Sequence[Rule]) -> Graph:
+        if not any(isinstance(node.op, rule.on) for node in self.source for rule in rules):
+            return self.source
+        changed = False
+        for node in self.source:
+            if not self._aliases.keys().isdisjoint(node.inputs):
+                node = replace(node, inputs=tuple(self._aliases.get(n, n) for n in node.inputs))
+            self._current, self._newest = node, None
+            offers = (rule.apply(self, node) for rule in rules if isinstance(node.op, rule.on))
+            if replacement := next(filter(None, offers), None):
+                changed |= self._substitute(node, replacement)
+            else:
+                self.graph.append(node)
+        self.graph.set_outputs(self.source.outputs)
+        return self.graph.pruned() if changed else self.source
+
+    def _substitute(self, node: AnyNode, replacement: AnyNode) -> bool:
+        """Let `replacement` stand for `node`, and say whether that differs from what was there."""
+        wanted, got = node.type, replacement.type
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"{got} replaces {wanted}"
+        if got.format is not wanted.format:
+            keep_order = tuple(range(wanted.rank))  # unlike a reshape, this suits unknown dims too
+            retag = self.reshape if wanted.is_static else self.transpose
+            shape = wanted.shape if wanted.is_static else keep_order
+            replacement = retag(replacement, shape, wanted.format)
+        if replacement is not self._newest:
+            if not self.source.is_output(node.name):
+                self._aliases[node.name] = replacement.name
+                self._uses_gained[replacement.name] += self.source.use_count(node.name) - 1
+                return True
+            self.add(Identity(), replacement)
+        renamed = self.graph.rename_last(node.name)
+        return isinstance(node.op, Const) or renamed != node
+
+    def _fresh_name(self, op: Op) -> str:
+        stem = f"{self._current.origin}_{type(op).__name__.lower()}"
+        while True:
+            self._name_counts[stem] += 1
+            count = self._name_counts[stem]
+            name = stem if count == 1 else f"{stem}{count}"
+            if name not in self.source and name not in self.graph:
+                return name

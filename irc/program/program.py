@@ -1,0 +1,63 @@
+"""A compiled graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from irc.options import Precision, Target
+from irc.program.steps import Batch, Region, Step, Task
+from irc.tensor import Array, Spelled, TensorType
+
+
+class Place(Spelled):
+    NPU = "npu"
+    HOST = "host"
+    EDGE = "edge"  # on the host, but only converting the layout of an input or an output
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One node of the lowered graph, and what the compiler decided for it."""
+
+    name: str
+    origin: str  # the name of the user's node
+    operator: str
+    type: TensorType
+    location: str  # as file:line:column, or as much of that as is known
+    place: Place
+    route: str  # how it is computed
+    reason: str  # why so: what the other routes would cost, or why it is not on the NPU
+    useful_macs: int = 0
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """Where a buffer lies, and the first and last layers that need it."""
+
+    name: str
+    region: int
+    offset: int
+    size: int
+    first_layer: int
+    last_layer: int
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    name: str
+    target: Target
+    cores: int
+    precision: Precision | None  # of the graph's float32 parts; None if it has none
+    inputs: dict[str, TensorType]
+    outputs: dict[str, TensorType]
+    regions: tuple[Region, ...]
+    steps: tuple[Step, ...]
+    constants: Array  # uint8
+    host_constants: dict[str, Array]
+    layers: tuple[Layer, ...]
+    allocations: tuple[Allocation, ...]
+
+    @cached_property
+    def tasks(self) -> list[Task]:
+        return [task for step in self.steps if isinstance(step, Batch) for task in step.tasks]

@@ -1,0 +1,119 @@
+"""What a program does, step by step, and the memory that it does it in.
+
+Host steps pass arrays by name: the graph's inputs, the program's host constants, and the results
+of earlier steps. The graph's outputs are the arrays of their names after the last step.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from irc.npu.layout import Layout
+from irc.npu.weights import WeightBlock
+from irc.ops.base import Op
+from irc.tensor import Spelled, TensorType
+
+
+class RegionKind(Spelled):
+    CONSTANTS = "constants"  # starts as `Program.constants`, and is never written
+    SCRATCH = "scratch"  # only tasks touch it
+    INPUTS = "inputs"  # packed before the first batch
+    OUTPUTS = "outputs"  # unpacked after the last batch
+    EXCHANGE = "exchange"  # packed and unpacked around host operators
+    WINDOW = "window"  # what a program too large for the address space passes through
+
+
+@dataclass(frozen=True)
+class Region:
+    """One buffer. Tasks can address it only if it is `on_device`; else it is host memory."""
+
+    kind: RegionKind
+    size: int
+    on_device: bool = True
+
+
+class Address(NamedTuple):
+    region: int  # an index into `Program.regions`
+    offset: int
+
+
+class Relocation(NamedTuple):
+    """The value of a task's word number `word` is an offset, to be added to a region's address."""
+
+    word: int
+    region: int
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """The register commands of one task: unrelocated, with an unlinked trailer."""
+
+    core: int
+    op: str  # the name of the user's node
+    words: NDArray[np.uint64]
+    relocations: tuple[Relocation, ...]
+    layer: int  # an index into `Program.layers`
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Tasks submitted together. Each core runs its own in order; the end is a barrier."""
+
+    tasks: tuple[Task, ...]
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Write an array to memory, reshaped and widened to the layout if need be."""
+
+    value: str
+    layout: Layout
+    address: Address
+    layer: int
+
+
+@dataclass(frozen=True)
+class PackWeights:
+    """Write a block of a filter that is known only at run time."""
+
+    value: str
+    block: WeightBlock
+    address: Address
+    layer: int
+
+
+@dataclass(frozen=True)
+class Unpack:
+    """Read an array from memory."""
+
+    value: str
+    layout: Layout
+    address: Address
+    layer: int
+
+
+@dataclass(frozen=True)
+class Compute:
+    """Run an operator's reference on the host."""
+
+    value: str
+    op: Op
+    inputs: tuple[str | None, ...]
+    input_types: tuple[TensorType | None, ...]
+    layer: int
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Move bytes between the window and a region that is not on the device."""
+
+    source: Address
+    target: Address
+    size: int
+    layer: int
+
+
+HostStep: TypeAlias = Pack | PackWeights | Unpack | Compute | Copy
+Step: TypeAlias = Batch | HostStep

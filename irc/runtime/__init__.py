@@ -1,0 +1,1 @@
+"""Running programs, on the simulator or on a board."""

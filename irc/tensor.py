@@ -1,0 +1,172 @@
+"""Element types, formats and tensor types."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from enum import Enum
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from irc import hifloat8
+
+Array: TypeAlias = NDArray[Any]
+Shape: TypeAlias = tuple[int, ...]
+
+UNKNOWN_DIM = -1
+UNKNOWN_RANK: Shape = (-2,)
+
+
+class Spelled(str, Enum):
+    """An enumeration whose members print as, and compare equal to, their spelling."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+
+class DType(Spelled):
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    HIFLOAT8 = "hifloat8"
+    INT8 = "int8"
+    UINT8 = "uint8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    BOOL = "bool"
+
+    @staticmethod
+    def of(array: Array) -> DType:
+        """The dtype that `array` is stored in; hifloat8 codes read as uint8."""
+        return DType(array.dtype.name)
+
+    @property
+    def numpy(self) -> np.dtype[Any]:
+        """How arrays of this dtype are stored."""
+        return _STORAGE[self]
+
+    @property
+    def itemsize(self) -> int:
+        return _STORAGE[self].itemsize
+
+    @property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @property
+    def is_integer(self) -> bool:
+        return "int" in self.value
+
+    def widen(self, array: Array) -> Array:
+        """Stored elements as numbers to compute with, exactly: float32 or wider, or int64."""
+        if self is DType.HIFLOAT8:
+            return hifloat8.decode(array)
+        if self in (DType.FLOAT16, DType.BFLOAT16):
+            return array.astype(np.float32)
+        return array.astype(np.int64, copy=False) if self.is_integer else array
+
+    def narrow(self, values: Array) -> Array:
+        """Numbers as stored elements. Floats round once and overflow to infinity; integers wrap."""
+        values = np.asarray(values)
+        if self is DType.HIFLOAT8:
+            return hifloat8.encode(values.astype(np.float64))
+        with np.errstate(over="ignore", invalid="ignore"):
+            return values.astype(self.numpy, copy=False)
+
+
+_STAND_INS = {DType.BFLOAT16: ml_dtypes.bfloat16, DType.HIFLOAT8: np.uint8}
+_STORAGE: dict[DType, np.dtype[Any]] = {
+    dtype: np.dtype(_STAND_INS.get(dtype, dtype.value)) for dtype in DType
+}
+
+
+class Format(Spelled):
+    """What each axis means. In a filter, N counts the kernels."""
+
+    ND = "ND"
+    NCHW = "NCHW"
+    NHWC = "NHWC"
+    HWCN = "HWCN"
+    NCDHW = "NCDHW"
+    NDHWC = "NDHWC"
+    DHWCN = "DHWCN"
+    DHWNC = "DHWNC"
+
+    @staticmethod
+    def channels_first(rank: int) -> Format:
+        """The canonical format of a feature map or filter of this rank."""
+        return {4: Format.NCHW, 5: Format.NCDHW}.get(rank, Format.ND)
+
+    def permutation_to(self, other: Format) -> Shape:
+        """The transpose that turns a tensor of this format into one of `other`."""
+        return tuple(self.value.index(axis) for axis in other.value)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    """`dtype[dims] FORMAT`. The shape is logical: it says nothing of the NPU's memory."""
+
+    dtype: DType
+    shape: Shape
+    format: Format = Format.ND
+
+    @property
+    def has_rank(self) -> bool:
+        return self.shape != UNKNOWN_RANK
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def is_static(self) -> bool:
+        return all(dim >= 0 for dim in self.shape)
+
+    @property
+    def size(self) -> int:
+        """The element count of a static type."""
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def dim(self, axis: str) -> int:
+        """The size of the axis that the format calls `axis`."""
+        return self.shape[self.format.value.index(axis)] if self.has_rank else UNKNOWN_DIM
+
+    def with_dtype(self, dtype: DType) -> TensorType:
+        return replace(self, dtype=dtype)
+
+    def with_shape(self, shape: Shape) -> TensorType:
+        return replace(self, shape=shape)
+
+    def __str__(self) -> str:
+        suffix = "" if self.format is Format.ND else f" {self.format}"
+        return f"{self.dtype}[{', '.join(map(str, self.shape))}]{suffix}"
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """An array as it is stored, with the static type that says how to read it."""
+
+    type: TensorType
+    array: Array
+
+    @property
+    def values(self) -> Array:
+        """The elements as numbers to compute with."""
+        return self.type.dtype.widen(self.array)
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
