@@ -79,3 +79,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     spellings = {name.lower(): name for name in known}
     nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
     return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""
+
+
+def listing(items: Iterable[object], conjunction: str = "or") -> str:
+    """Items as a sentence lists them: `a, b or c`."""
+    *others, last = [str(item) for item in items] or ["none"]
+    return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -16,6 +16,7 @@ from irc import hifloat8
 Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
+INT64_MAX = (1 << 63) - 1
 UNKNOWN_DIM = -1
 UNKNOWN_RANK: Shape = (-2,)
 
@@ -139,6 +140,14 @@ class TensorType:
     def dim(self, axis: str) -> int:
         """The size of the axis that the format calls `axis`."""
         return self.shape[self.format.value.index(axis)] if self.has_rank else UNKNOWN_DIM
+
+    def admits(self, shape: Shape) -> bool:
+        """Whether `shape` agrees with every dim that is known."""
+        if not self.has_rank:
+            return True
+        return len(shape) == self.rank and all(
+            known in (UNKNOWN_DIM, dim) for known, dim in zip(self.shape, shape, strict=True)
+        )
 
     def with_dtype(self, dtype: DType) -> TensorType:
         return replace(self, dtype=dtype)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from string import Template
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
@@ -37,10 +38,7 @@ class Constraint:
     check: Callable[..., str | None]
     needs: tuple[str, ...]
     inputs: tuple[str, ...]
-
-    @property
-    def sentence(self) -> str:
-        return " ".join((self.check.__doc__ or "").split())
+    sentence: str
 
 
 @dataclass(frozen=True)
@@ -85,6 +83,11 @@ class Op:
         for name, value in vars(self).items():
             if isinstance(value, list):
                 object.__setattr__(self, name, tuple(value))
+
+    @classmethod
+    def terms(cls) -> Mapping[str, object]:
+        """What each `$word` stands for in the sentences of constraints that operators share."""
+        return {}
 
     def infer(self, *inputs: Any, **named: Any) -> TensorType:
         """The result's type, given `TensorType`s that meet every constraint."""
@@ -133,7 +136,8 @@ def constraint(rule: str, needs: Sequence[str] = ()) -> Callable[[Check], Check]
 
     def mark(check: Check) -> Check:
         inputs = tuple(inspect.signature(check).parameters)[1:]
-        vars(check)["constraint"] = Constraint(rule, check, tuple(needs), inputs)
+        sentence = " ".join((check.__doc__ or "").split())
+        vars(check)["constraint"] = Constraint(rule, check, tuple(needs), inputs, sentence)
         return check
 
     return mark
@@ -154,7 +158,11 @@ def operator(cls: OpClass) -> OpClass:
     cls.name = prefix + cls.__name__
     cls.signature = _signature(cls)
     members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
-    cls.constraints = tuple(m.constraint for m in members.values() if hasattr(m, "constraint"))
+    cls.constraints = tuple(
+        dataclasses.replace(rule, sentence=Template(rule.sentence).safe_substitute(cls.terms()))
+        for member in members.values()
+        if (rule := getattr(member, "constraint", None))
+    )
     OPERATORS[cls.name] = cls
     return cls
 

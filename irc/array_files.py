@@ -1,0 +1,146 @@
+"""Reading .npy, .npz and .safetensors files: nothing is unpickled, and sizes are checked first."""
+
+from __future__ import annotations
+
+import math
+import os
+import stat
+import tokenize
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import safetensors
+
+from irc.diagnostics import error, listing, suggestion
+from irc.files import PathLike
+from irc.limits import check_tensor_size
+from irc.tensor import Array, DType, Shape, TensorType
+
+_NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
+_CHUNK_BYTES = 1 << 22
+_MAX_DEFLATE_RATIO = 1100  # no deflate stream expands further
+_DAMAGE = (
+    *(ValueError, TypeError, EOFError, OverflowError, RuntimeError, SyntaxError),
+    *(tokenize.TokenError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
+)
+
+
+def read_array(path: PathLike, key: str | None = None) -> Array:
+    """One array of a file. `key` chooses it, and may be left out if the file holds only one."""
+    with _opened(path) as file:
+        names = file.names()
+        if key is None and len(names) == 1:
+            return file.read(names[0])
+        if key is not None and key in names:
+            return file.read(key)
+    if names == [""]:
+        raise error("file-key", f"{os.fspath(path)} holds one array, with no name; leave key out")
+    held = listing([*names[:8], "more"] if len(names) > 8 else names, "and")
+    wanted = "choose one with key=" if key is None else f"there is no {key}{suggestion(key, names)}"
+    raise error("file-key", f"{os.fspath(path)} holds {held}; {wanted}")
+
+
+def read_arrays(path: PathLike) -> dict[str, Array]:
+    """Every array of a file, by name. The one array of a .npy file has the name ""."""
+    with _opened(path) as file:
+        return {name: file.read(name) for name in file.names()}
+
+
+@dataclass(frozen=True)
+class _Npy:
+    stream: IO[bytes]
+    size: int
+
+    def names(self) -> list[str]:
+        return [""]
+
+    def read(self, name: str) -> Array:
+        version = np.lib.format.read_magic(self.stream)
+        old = version == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            shape, fortran_order, dtype = read(self.stream)
+        if dtype.hasobject:
+            raise ValueError("it holds pickled objects, which irc never loads")
+        if dtype == np.dtype("V2"):  # all that numpy keeps of bfloat16
+            dtype = DType.BFLOAT16.numpy
+        elif dtype.kind not in "biuf":
+            raise ValueError(f"it holds {dtype} values, not real numbers")
+        if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > self.size:
+            raise ValueError(f"it is too short for the {dtype.name}{list(shape)} that it declares")
+        _check_size(shape, dtype.itemsize)
+        data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
+        for start in range(0, data.size, _CHUNK_BYTES):
+            chunk = data[start : start + _CHUNK_BYTES]
+            if len(content := self.stream.read(chunk.size)) < chunk.size:
+                raise ValueError("it is cut short")
+            chunk[:] = np.frombuffer(content, np.uint8)
+        return data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
+
+
+@dataclass(frozen=True)
+class _Npz:
+    archive: zipfile.ZipFile
+    size: int
+
+    def names(self) -> list[str]:
+        return [name[:-4] for name in self.archive.namelist() if name.endswith(".npy")]
+
+    def read(self, name: str) -> Array:
+        member = self.archive.getinfo(f"{name}.npy")
+        with self.archive.open(member) as stream:
+            return _Npy(stream, min(member.file_size, self.size * _MAX_DEFLATE_RATIO)).read("")
+
+
+@dataclass(frozen=True)
+class _Safetensors:
+    handle: Any
+
+    def names(self) -> list[str]:
+        return list(self.handle.keys())
+
+    def read(self, name: str) -> Array:
+        header = self.handle.get_slice(name)
+        dtype = header.get_dtype()
+        if dtype.startswith(("F4", "F6", "F8", "C")):
+            raise ValueError(f"{name} holds {dtype} values, for which irc has no dtype")
+        _check_size(header.get_shape(), 1 if dtype == "BOOL" else int(dtype.lstrip("BFIU")) // 8)
+        return np.asarray(self.handle.get_tensor(name))
+
+
+def _check_size(shape: Shape, itemsize: int) -> None:
+    same_width = {1: DType.INT8, 2: DType.FLOAT16, 4: DType.FLOAT32}.get(itemsize, DType.FLOAT64)
+    check_tensor_size(TensorType(same_width, tuple(shape)), "an array in this file")
+
+
+@contextmanager
+def _opened(path: PathLike) -> Iterator[_Npy | _Npz | _Safetensors]:
+    """The file, read as what its first bytes say that it is."""
+    try:
+        status = Path(path).stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ValueError("it is not a regular file")
+        with Path(path).open("rb") as stream:
+            start = stream.read(9)
+            stream.seek(0)
+            if start.startswith(_NPY_MAGIC):
+                yield _Npy(stream, status.st_size)
+            elif start[8:] == b"{" and start[4:8] == bytes(4):
+                with safetensors.safe_open(path, "numpy") as handle:
+                    yield _Safetensors(handle)
+            elif start.startswith(_ZIP_MAGIC):
+                with zipfile.ZipFile(stream) as archive:
+                    yield _Npz(archive, status.st_size)
+            else:
+                raise ValueError("it is not a .npy, .npz or .safetensors file")
+    except (OSError, *_DAMAGE) as failure:
+        reason = getattr(failure, "strerror", None) or failure
+        raise error("file-read", f"cannot read {os.fspath(path)}: {reason}") from None

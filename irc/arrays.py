@@ -1,0 +1,136 @@
+"""Users' arrays: making them fit a type, and making up random ones."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from irc.diagnostics import Diagnostic, IrcError, error, suggestion
+from irc.limits import check_tensor_size
+from irc.tensor import Array, DType, Shape, TensorType
+
+
+def conform(inputs: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[str, Array]:
+    """A graph's inputs as C-ordered arrays of their declared dtypes, copied only if need be."""
+    expected = ", ".join(f"{name}: {type}" for name, type in types.items()) or "none"
+    if not isinstance(inputs, Mapping):
+        message = f"inputs go in a dict by name, not a {type(inputs).__name__}; expected {expected}"
+        raise error("input-name", message)
+    missing = [name for name in types if name not in inputs]
+    diagnostics = []
+    for name in inputs:
+        if name not in types:
+            hint = suggestion(str(name), missing)
+            message = f"there is no input named {name}; the inputs are {expected}{hint}"
+            diagnostics.append(Diagnostic("input-name", message))
+    if not diagnostics:  # a misspelt name is one mistake, not two
+        for name in missing:
+            message = f"the input {name} is missing; expected {types[name]}"
+            diagnostics.append(Diagnostic("input-missing", message))
+    arrays = {}
+    for name in (name for name in types if name in inputs):
+        try:
+            arrays[name] = fit(inputs[name], types[name], f"the input {name}")
+        except IrcError as refusal:
+            diagnostics += refusal.diagnostics
+    if diagnostics:
+        raise IrcError(*diagnostics)
+    return arrays
+
+
+def fit(value: Any, type: TensorType, what: str, kind: str = "input") -> Array:
+    """`value` as a stored array of `type`. Its errors are `KIND-shape`, `-dtype` and `-range`."""
+    array = as_numbers(value, what, kind)
+    if not type.admits(array.shape):
+        message = f"{what} has the shape {list(array.shape)}; expected {type}"
+        raise error(f"{kind}-shape", message + _transpose_hint(array.shape, type))
+    if array.dtype != type.dtype.numpy:
+        check_tensor_size(type.with_shape(array.shape), what)
+        array = _converted(array, type, what, kind)
+    return np.asarray(array, order="C")
+
+
+def as_numbers(value: Any, what: str, kind: str) -> Array:
+    """`value` as an array of real numbers or booleans, in this machine's byte order."""
+    if np.ma.is_masked(value):
+        raise error(f"{kind}-dtype", f"{what} has masked elements; fill them first")
+    try:
+        array = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as failure:
+        raise error(f"{kind}-shape", f"{what} is not a rectangular array: {failure}") from None
+    if array.dtype.kind not in "biuf" and array.dtype != DType.BFLOAT16.numpy:
+        message = f"{what} holds {array.dtype.name} values; expected real numbers of up to 64 bits"
+        raise error(f"{kind}-dtype", message)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def _converted(array: Array, type: TensorType, what: str, kind: str) -> Array:
+    dtype = type.dtype
+    if not array.size:
+        return np.zeros(array.shape, dtype.numpy)
+    if not dtype.is_float:
+        if array.dtype.kind not in "biu":
+            message = f"{what} holds {array.dtype.name} values; expected the integers of {type}"
+            raise error(f"{kind}-dtype", message)
+        low, high = (0, 1) if dtype is DType.BOOL else _integer_range(dtype)
+        least, most = int(array.min()), int(array.max())
+        if least < low or most > high:
+            message = f"{what} holds {least if least < low else most}; {dtype} is {low} to {high}"
+            raise error(f"{kind}-range", message)
+        return array.astype(dtype.numpy, order="C")
+    if dtype is DType.HIFLOAT8 and kind == "input" and array.dtype.kind in "iu":
+        message = f"{what} holds {array.dtype.name} values; give hifloat8 as uint8 codes or floats"
+        raise error(f"{kind}-dtype", message)
+    if array.dtype == DType.BFLOAT16.numpy:
+        array = DType.BFLOAT16.widen(array)
+    stored = dtype.narrow(array)
+    infinite = np.isinf(dtype.widen(stored) if dtype is DType.HIFLOAT8 else stored)
+    if infinite.any() and (lost := array[infinite & np.isfinite(array)]).size:
+        raise error(f"{kind}-range", f"{what} holds {lost[0]}, which overflows {dtype}")
+    return stored
+
+
+def _integer_range(dtype: DType) -> tuple[int, int]:
+    info = np.iinfo(dtype.numpy)
+    return int(info.min), int(info.max)
+
+
+def _transpose_hint(shape: Shape, type: TensorType) -> str:
+    if type.admits((1, *shape)):
+        return "; add the batch axis"
+    return "; are its axes in another order?" if sorted(shape) == sorted(type.shape) else ""
+
+
+def random_inputs(types: Mapping[str, TensorType], seed: int = 0) -> dict[str, Array]:
+    """An array for each static type: floats in [-1, 1), integers over the range of a byte."""
+    generator = np.random.RandomState(seed)
+    arrays = {}
+    for name, type in types.items():
+        if not type.is_static:
+            message = f"the input {name} is {type}, so no values can be made up for it"
+            raise error("unbound-shape", f"{message}; give it an array or a shape")
+        check_tensor_size(type, f"the input {name}")
+        arrays[name] = random_array(type, generator, -1.0, 1.0)
+    return arrays
+
+
+_RANDOM_CHUNK = 1 << 18
+_RANDOM_INTEGERS = {DType.BOOL: (0, 2), DType.UINT8: (0, 256)}
+
+
+def random_array(
+    type: TensorType, generator: np.random.RandomState, low: float, high: float
+) -> Array:
+    """Uniform values, made a chunk at a time so that the array itself is all the memory taken."""
+    flat = np.empty(type.size, type.dtype.numpy)
+    for start in range(0, flat.size, _RANDOM_CHUNK):
+        chunk = flat[start : start + _RANDOM_CHUNK]
+        if type.dtype.is_float:
+            values = generator.uniform(low, high, chunk.size).astype(np.float32)
+            chunk[:] = type.dtype.narrow(values)
+        else:
+            bounds = _RANDOM_INTEGERS.get(type.dtype, (-128, 128))
+            chunk[:] = generator.randint(*bounds, chunk.size, np.int32)
+    return flat.reshape(type.shape)

@@ -1,0 +1,19 @@
+"""How much irc takes on. Each limit is far above real use, and is checked before the work."""
+
+from irc.diagnostics import error
+from irc.tensor import TensorType
+
+MAX_SOURCE_BYTES = 64 << 20
+MAX_NESTING = 32  # of lists, and so the rank of a tensor
+MAX_NODES = 200_000  # with users' operators inlined
+MAX_TENSOR_BYTES = 16 << 30  # binds only where memory would be taken, not in checking types
+MAX_TASKS = 1_000_000
+
+
+def check_tensor_size(type: TensorType, what: str) -> None:
+    """Refuse a static type that is too large to hold in memory."""
+    # An empty tensor counts as if it had one element on its empty axes, as it does for numpy.
+    size = type.with_shape(tuple(max(dim, 1) for dim in type.shape)).nbytes
+    if size > MAX_TENSOR_BYTES:
+        message = f"{what} is {type}, which is more than the {MAX_TENSOR_BYTES >> 30} GiB"
+        raise error("tensor-too-large", f"{message} that one tensor may take")
