@@ -1,0 +1,186 @@
+"""Cutting one axis of a convolution into pieces that the registers can express.
+
+The outputs fall into segments, and each segment is a sum over runs of taps. This one mechanism
+gives row and column tiles, depth windows, and the routes for strides, dilations, pads and
+kernels that are past a register's range.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from irc.npu.tasks import Window
+from irc.npu.weights import Taps
+from irc.tensor import ceil_div
+
+DECONVOLUTION_FACTORS = (2, 4, 8)
+_DECONVOLUTION_PAD = 11
+
+
+class Limits(NamedTuple):
+    """The most that one task takes along an axis. The defaults are those of the registers."""
+
+    taps: int = 31
+    inputs: int = 2047
+    outputs: int = 2047
+    stride: int = 7
+    dilation: int = 32
+    pad: int = 15
+    spaced_outputs: bool = False  # outputs may be written a fixed step apart
+    deconvolution: bool = False  # the chip's own upsampling may be used
+
+
+class Run(NamedTuple):
+    """Some of the kernel's taps, applied to `size` inputs from `start`."""
+
+    taps: Taps
+    start: int
+    size: int
+    window: Window
+
+
+class Segment(NamedTuple):
+    """`size` outputs from `start`, `step` apart. With no runs they see only padding."""
+
+    start: int
+    size: int
+    step: int
+    runs: tuple[Run, ...]
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Tap `t` of output `o` lies at `o * stride + t * dilation - before`.
+
+    The inputs stand `upsampling` apart, as in a transposed convolution, whose stride is 1.
+    """
+
+    size: int
+    outputs: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    upsampling: int = 1
+
+    @property
+    def is_pointwise(self) -> bool:
+        return self == Axis(self.size, self.size)
+
+    @property
+    def can_deconvolve(self) -> bool:
+        return self.upsampling in DECONVOLUTION_FACTORS and self.dilation == 1
+
+    def segments(self, limits: Limits) -> tuple[Segment, ...]:
+        """Few segments, of about one size. `limits.inputs` must cover the span of `limits.taps`."""
+        return _segments(self, limits)
+
+
+@lru_cache(maxsize=1024)
+def _segments(axis: Axis, limits: Limits) -> tuple[Segment, ...]:
+    if axis.upsampling == 1:
+        return _even_segments(axis, limits)
+    if limits.deconvolution and axis.can_deconvolve:
+        return _even_segments(axis, limits._replace(pad=min(limits.pad, _DECONVOLUTION_PAD)))
+    phases = range(min(axis.upsampling, axis.outputs))
+    return tuple(segment for phase in phases for segment in _phase_segments(axis, phase, limits))
+
+
+def _phase_segments(axis: Axis, phase: int, limits: Limits) -> Iterator[Segment]:
+    """Every `upsampling`-th output of a transposed convolution is an ordinary convolution."""
+    factor = axis.upsampling
+    common = math.gcd(axis.dilation, factor)
+    tap_step = factor // common
+    offset = phase - axis.before
+    first_tap = -offset // common * pow(axis.dilation // common, -1, tap_step) % tap_step
+    ordinary = Axis(
+        size=axis.size,
+        outputs=ceil_div(axis.outputs - phase, factor),
+        kernel=0 if offset % common else len(range(first_tap, axis.kernel, tap_step)),
+        dilation=axis.dilation // common,
+        before=-((offset + first_tap * axis.dilation) // factor),
+    )
+    for segment in ordinary.segments(
+        limits if limits.spaced_outputs else limits._replace(outputs=1)
+    ):
+        runs = tuple(
+            run._replace(
+                taps=Taps(first_tap + run.taps.first * tap_step, run.taps.length, tap_step)
+            )
+            for run in segment.runs
+        )
+        yield Segment(phase + segment.start * factor, segment.size, factor, runs)
+
+
+def _even_segments(axis: Axis, limits: Limits) -> tuple[Segment, ...]:
+    if axis.dilation > limits.dilation:
+        limits = limits._replace(taps=1)
+    greedy = tuple(_longest_segments(axis, limits))
+    even_size = ceil_div(axis.outputs, len(greedy))
+    if max(segment.size for segment in greedy) == even_size:
+        return greedy
+    even = tuple(_longest_segments(axis, limits._replace(outputs=even_size)))
+    return even if len(even) == len(greedy) else greedy
+
+
+def _longest_segments(axis: Axis, limits: Limits) -> Iterator[Segment]:
+    start = 0
+    while start < axis.outputs:
+        segment = _longest_segment(axis, start, limits)
+        yield segment
+        start += segment.size
+
+
+def _longest_segment(axis: Axis, start: int, limits: Limits) -> Segment:
+    sizes = range(1, min(limits.outputs, axis.outputs - start) + 1)
+    size = sizes[-1]
+    if (runs := _runs(axis, start, size, limits)) is None:
+        # A longer segment only needs more, so the sizes that fit come first.
+        size = bisect_left(sizes, True, key=lambda n: _runs(axis, start, n, limits) is None)
+        runs = _runs(axis, start, size, limits)
+    assert size and runs is not None, f"{limits} cannot hold one output of {axis}"
+    return Segment(start, size, 1, runs)
+
+
+def _runs(axis: Axis, start: int, size: int, limits: Limits) -> tuple[Run, ...] | None:
+    """The runs for these outputs, or None if the limits forbid. Dead taps cost nothing."""
+    low = start * axis.stride - axis.before
+    high = low + (size - 1) * axis.stride
+    first_live = max(0, ceil_div(-high, axis.dilation))
+    last_live = min(axis.kernel - 1, ((axis.size - 1) * axis.upsampling - low) // axis.dilation)
+    if first_live > last_live:
+        return ()
+    runs = []
+    # Runs lie on one grid and are trimmed only if they must be, so that segments share weights.
+    for first in range(first_live - first_live % limits.taps, last_live + 1, limits.taps):
+        last = min(first + limits.taps, axis.kernel) - 1
+        run = _run(axis, low, size, first, last, limits) or _run(
+            axis, low, size, max(first, first_live), min(last, last_live), limits
+        )
+        if run is None:
+            return None
+        if run.size > 0:
+            runs.append(run)
+    return tuple(runs)
+
+
+def _run(axis: Axis, low: int, size: int, first: int, last: int, limits: Limits) -> Run | None:
+    stride = axis.stride if size > 1 else 1
+    begin = low + first * axis.dilation
+    end = low + (size - 1) * stride + last * axis.dilation
+    first_input = max(0, ceil_div(begin, axis.upsampling))
+    last_input = min(axis.size - 1, end // axis.upsampling)
+    before, after = first_input * axis.upsampling - begin, end - last_input * axis.upsampling
+    inputs = last_input - first_input + 1
+    if max(before, after) > limits.pad or inputs > limits.inputs or stride > limits.stride:
+        return None
+    if first_input == 0 and 0 < axis.size - inputs < stride and axis.size <= limits.inputs:
+        inputs = axis.size  # what the stride leaves over is harmless, and keeps the rows dense
+    dilation = axis.dilation if last > first else 1
+    window = Window(last - first + 1, stride, dilation, before, axis.upsampling)
+    return Run(Taps(first, window.taps), first_input, inputs, window)

@@ -1,0 +1,81 @@
+"""What the DPU does to each value on its way out: BS, BN, EW, then the output converter."""
+
+from __future__ import annotations
+
+import math
+from enum import Enum
+from typing import NamedTuple
+
+from irc.npu.cubes import Grid
+
+RELU = math.inf  # as a `ceiling`: clamp at zero, and not above
+
+
+class Table(Enum):
+    """An operand that is read from memory, one value for each channel."""
+
+    PER_CHANNEL = "per channel"
+
+
+PER_CHANNEL = Table.PER_CHANNEL
+
+
+class Stage(NamedTuple):
+    """BS computes `(x + add) * multiply` and BN `x * multiply + add`; both may then clamp.
+
+    A table to add holds 32-bit values, one to multiply by 16-bit ones. With both, which only BS
+    allows, each 8 channels take 64 bytes: 8 addends, 8 weight zero points and 8 multipliers.
+    """
+
+    add: float | Table | None = None
+    multiply: float | Table | None = None
+    negatives_only: bool = False  # PReLU: multiply only what is below zero
+    shift: int = 0  # integers: the product's rounding right shift
+    ceiling: float | None = None  # clamp to 0..ceiling
+
+    @property
+    def table_bytes(self) -> int:
+        """For each channel."""
+        adds, multiplies = self.add is PER_CHANNEL, self.multiply is PER_CHANNEL
+        return 8 if adds and multiplies else 4 * adds + 2 * multiplies
+
+
+class Operation(Enum):
+    MAXIMUM = "maximum"
+    MINIMUM = "minimum"
+    ADD = "add"
+    SUBTRACT = "subtract"
+    MULTIPLY = "multiply"
+
+
+class Rescale(NamedTuple):
+    """Multiplying an integer by `scale / 2**shift`, with rounding, and adding an offset."""
+
+    scale: int = 1
+    shift: int = 0
+    offset: int = 0
+
+
+class Lookup(NamedTuple):
+    """Two tables of 513 entries 32 apart, over -16384..0 and 0..16384; flat beyond them."""
+
+    negative: tuple[int, ...]
+    positive: tuple[int, ...]
+
+
+class Combine(NamedTuple):
+    """The EW stage: a lookup or one operation with a tensor, a table or a number; then a clamp."""
+
+    operation: Operation | None = None
+    operand: Grid | Table | float | None = None
+    ceiling: float | None = None
+    lookup: Lookup | None = None
+    rescale: Rescale | None = None  # of an int8 operand; the offset is added first
+
+
+class Pipeline(NamedTuple):
+    bs: Stage = Stage()
+    bn: Stage = Stage()
+    ew: Combine = Combine()
+    output: Rescale = Rescale()  # floats take only the offset, and only behind a lookup
+    minus_exponent: int = 0  # float16: lowers the result's exponent field, so zero must not occur

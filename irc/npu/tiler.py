@@ -1,0 +1,214 @@
+"""The search for tilings of a convolution that fit the registers and the CBUF.
+
+From the outside in, it chooses blocks of kernels, the size of a part, the banks, and the tile.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import islice
+from typing import NamedTuple
+
+from irc.npu import cbuf
+from irc.npu.axes import Axis, Limits, Segment
+from irc.npu.layout import channel_alignment, lanes
+from irc.npu.tasks import MAX_CHANNELS
+from irc.npu.tiling import Block, ConvLayer, Tiling
+from irc.npu.weights import depthwise_group
+from irc.tensor import ceil_div, round_up
+
+MAX_NOTCH = 8191  # atoms that the writer can skip after a row
+_REGISTERS = Limits()
+_PARTS_TRIED = 3  # for each choice of taps: beyond these, parts only get more numerous
+_LONG_SPAN = 7  # rows; past it, fewer taps a task may pay for their partial sums
+
+
+class _Part(NamedTuple):
+    """The most that one task sums."""
+
+    frames: int
+    channels: int
+    row_taps: int
+    column_taps: int
+
+
+@lru_cache(maxsize=256)
+def tilings(layer: ConvLayer) -> tuple[Tiling, ...]:
+    """The promising tilings, fastest first. There is always one."""
+    found = [tiling for blocks in _blockings(layer) for tiling in _with_blocks(layer, blocks)]
+    return tuple(sorted(found, key=lambda tiling: tiling.microseconds))
+
+
+def _blockings(layer: ConvLayer) -> list[tuple[Block, ...]]:
+    alignment, total = channel_alignment(layer.dtype), layer.padded_kernels
+    group_kernels, group_channels = layer.kernels // layer.groups, layer.channels // layer.groups
+    splits = [total, ceil_div(total, layer.cores)]
+    dense = [] if layer.is_depthwise and total > 4 * alignment else list(splits)
+    if layer.groups > 1:  # neighbouring groups merge block-diagonally, up to the alignment
+        merged = group_kernels * ceil_div(alignment, min(group_channels, group_kernels))
+        dense += [merged, 2 * merged, math.lcm(merged, alignment)]
+    else:  # few enough kernels to stay in half of the CBUF while the tiles go by
+        taps = layer.depth.kernel * layer.height.kernel * layer.width.kernel
+        kernel_bytes = taps * layer.frame_channels * layer.dtype.itemsize
+        resident = cbuf.BANKS // 2 * cbuf.BANK_BYTES // kernel_bytes // alignment * alignment
+        dense += [resident] if resident else []
+    # A task's weights must pass through the address window beside its other operands.
+    most = min(MAX_CHANNELS, max(1, layer.address_window // 4 // cbuf.MAX_KERNEL_BYTES))
+    found = [_dense_blocks(layer, 0, round_up(min(step, most), alignment)) for step in dense]
+    if layer.is_depthwise:
+        group = depthwise_group(layer.dtype)
+        steps = [*splits, *(ceil_div(total, count) for count in (2, 4)), group]
+        found += [_depthwise_blocks(layer, round_up(min(step, most), group)) for step in steps]
+    return list(dict.fromkeys(found))
+
+
+def _dense_blocks(layer: ConvLayer, start: int, step: int) -> tuple[Block, ...]:
+    alignment, total = channel_alignment(layer.dtype), layer.padded_kernels
+    group_kernels, group_channels = layer.kernels // layer.groups, layer.channels // layer.groups
+    blocks = []
+    for first in range(start, total, step):
+        last_group = (min(first + step, layer.kernels) - 1) // group_kernels
+        low = first // group_kernels * group_channels // alignment * alignment
+        high = round_up((last_group + 1) * group_channels, alignment)
+        blocks.append(Block(first, min(step, total - first), low, high - low))
+    return tuple(blocks)
+
+
+def _depthwise_blocks(layer: ConvLayer, step: int) -> tuple[Block, ...]:
+    """A short depthwise group hangs the core, so the channels left over run as a dense block."""
+    group = depthwise_group(layer.dtype)
+    whole = layer.padded_kernels // group * group
+    ranges = ((first, min(step, whole - first)) for first in range(0, whole, step))
+    blocks = tuple(Block(first, size, first, size, depthwise=True) for first, size in ranges)
+    return blocks + _dense_blocks(layer, whole, group)
+
+
+def _with_blocks(layer: ConvLayer, blocks: tuple[Block, ...]) -> Iterator[Tiling]:
+    long_span = any(
+        (axis.kernel - 1) * axis.dilation >= _LONG_SPAN for axis in (layer.height, layer.width)
+    )
+    for row_taps, column_taps in _tap_counts(layer):
+        parts = _parts(layer, blocks, row_taps, column_taps)
+        fitting = filter(None, (list(_with_part(layer, blocks, part)) for part in parts))
+        found = False
+        for candidates in islice(fitting, _PARTS_TRIED):
+            found = True
+            yield from candidates
+            if any(len(tiling.rows) == len(tiling.columns) == 1 for tiling in candidates):
+                return  # whole frames fit already
+        if found and not long_span:
+            return
+
+
+def _tap_counts(layer: ConvLayer) -> list[tuple[int, int]]:
+    """Row and column taps for one task, from all that the registers take down to one."""
+    if layer.maximum:
+        return [(1, 1)]
+    rows, columns = (_falling(axis.kernel, _REGISTERS.taps) for axis in (layer.height, layer.width))
+    return [(taps, columns[0]) for taps in rows] + [(1, taps) for taps in columns[1:]]
+
+
+def _falling(total: int, most: int) -> list[int]:
+    """Sizes that cut `total` into ever more pieces, nearly equal and of at most `most`."""
+    fewest = ceil_div(total, most)
+    counts = [fewest, 2 * fewest, *(fewest * 3 << power for power in range(most.bit_length()))]
+    return list(dict.fromkeys(ceil_div(total, count) for count in counts))
+
+
+def _parts(
+    layer: ConvLayer, blocks: tuple[Block, ...], row_taps: int, column_taps: int
+) -> Iterator[_Part]:
+    """From the whole depth window, through single frames, to pieces of a frame."""
+    channels, alignment = max(b.channels for b in blocks), channel_alignment(layer.dtype)
+    depthwise = any(block.depthwise for block in blocks)
+    whole_frames = all(block.channels == layer.frame_channels for block in blocks)
+    if whole_frames and layer.adjacent_frames and not (depthwise or layer.maximum):
+        for frames in _falling(layer.depth.kernel, layer.depth.kernel)[:-1]:
+            yield _Part(frames, channels, row_taps, column_taps)
+    units = channels // alignment
+    for size in [units] if depthwise or layer.maximum else _falling(units, units):
+        yield _Part(1, size * alignment, row_taps, column_taps)
+
+
+def _with_part(layer: ConvLayer, blocks: tuple[Block, ...], part: _Part) -> Iterator[Tiling]:
+    depth = layer.depth.segments(
+        Limits(taps=part.frames, inputs=part.frames, outputs=1, dilation=1, pad=0)
+    )
+    channels = part.channels * max((run.size for s in depth for run in s.runs), default=1)
+    surfaces = channels // lanes(layer.dtype)
+    for banks in _bank_choices(layer, blocks, channels, part.row_taps * part.column_taps):
+        narrowest = _span(layer.width, part.column_taps)
+        if cbuf.rows_that_fit(narrowest, surfaces, banks) < _span(layer.height, part.row_taps):
+            continue
+        untiled = Tiling(layer, blocks, part.channels, depth, (), (), banks)
+        for deconvolution in {layer.width.can_deconvolve, False}:
+            yield from _with_tiles(untiled, part, surfaces, deconvolution)
+
+
+def _with_tiles(
+    untiled: Tiling, part: _Part, surfaces: int, deconvolution: bool
+) -> Iterator[Tiling]:
+    """Whole rows first, then narrower tiles for as long as that helps."""
+    layer, best = untiled.layer, math.inf
+    limits = _limits(layer, part.column_taps)._replace(deconvolution=deconvolution)
+    for outputs in _falling(layer.width.outputs, _REGISTERS.outputs):
+        columns = layer.width.segments(limits._replace(outputs=outputs))
+        width = max((run.size for segment in columns for run in segment.runs), default=1)
+        capacity = cbuf.rows_that_fit(width, surfaces, untiled.weight_banks)
+        choices = _row_choices(layer, part, columns, capacity)
+        found = [replace(untiled, rows=rows, columns=columns) for rows in choices]
+        yield from found
+        fastest = min((tiling.microseconds for tiling in found), default=math.inf)
+        if found and (fastest >= best or capacity >= layer.height.size):
+            return
+        best = fastest
+
+
+def _bank_choices(
+    layer: ConvLayer, blocks: tuple[Block, ...], channels: int, taps: int
+) -> list[int]:
+    """The fewest weight banks that are safe, and those that would keep the weights resident."""
+    fewest, resident = 0, 0
+    for kernels, depthwise in {(block.kernels, block.depthwise) for block in blocks}:
+        if not depthwise and blocks[0].depthwise:
+            kernel_bytes = taps * kernels * layer.dtype.itemsize
+        else:
+            kernel_bytes = taps * channels * layer.dtype.itemsize
+        if kernel_bytes > cbuf.MAX_KERNEL_BYTES:
+            return []
+        holding = cbuf.resident_banks(kernel_bytes * (1 if depthwise else kernels))
+        streaming = holding if depthwise else cbuf.streaming_banks(layer.dtype, kernel_bytes)
+        fewest, resident = max(fewest, min(holding, streaming)), max(resident, holding)
+    return [banks for banks in sorted({fewest, resident}) if banks < cbuf.BANKS]
+
+
+def _limits(layer: ConvLayer, taps: int) -> Limits:
+    return Limits(taps=taps, pad=0 if layer.maximum else _REGISTERS.pad)
+
+
+def _span(axis: Axis, taps: int) -> int:
+    """The most inputs that one output of a run can need."""
+    spacing = axis.dilation // math.gcd(axis.dilation, axis.upsampling)
+    return 1 if spacing > _REGISTERS.dilation else min(axis.size, (taps - 1) * spacing + 1)
+
+
+def _row_choices(
+    layer: ConvLayer, part: _Part, columns: tuple[Segment, ...], capacity: int
+) -> Iterator[tuple[Segment, ...]]:
+    """The fewest row tiles that fit, and a number of them that the cores share evenly."""
+    axis = layer.height
+    if capacity < _span(axis, part.row_taps):
+        return
+    pitch = (layer.row_pitch or layer.width.outputs) * axis.upsampling
+    skippable = pitch - min(segment.size for segment in columns) <= MAX_NOTCH
+    limits = _limits(layer, part.row_taps)._replace(
+        inputs=min(capacity, axis.size),
+        outputs=cbuf.MAX_ROWS if skippable else 1,
+        spaced_outputs=True,
+    )
+    rows = axis.segments(limits)
+    yield rows
+    if len(rows) % layer.cores and skippable:
+        shared = ceil_div(axis.outputs, round_up(len(rows), layer.cores))
+        yield axis.segments(limits._replace(outputs=min(shared, limits.outputs)))
