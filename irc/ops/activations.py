@@ -1,0 +1,194 @@
+"""Activation functions."""
+
+import math
+
+import numpy as np
+
+from irc.ops.base import OPERATORS, constraint, operator
+from irc.ops.breaches import OnFloats, mixed_dtypes, not_among
+from irc.ops.elementwise import Elementwise, FloatUnary, Unary
+from irc.ops.functions import Erf
+from irc.ops.shapes import along, channel_axis, padded, stretches_to
+from irc.tensor import Array, Shape, Tensor, TensorType
+
+
+@operator
+class Relu(Unary):
+    """max(x, 0)."""
+
+    def apply(self, x: Array) -> Array:
+        return np.maximum(x, 0)
+
+
+@operator
+class Relu6(Unary):
+    """x, held between 0 and 6."""
+
+    def apply(self, x: Array) -> Array:
+        return np.clip(x, 0, 6)
+
+
+@operator
+class Clip(Unary):
+    """x, held between `min` and `max`. Either may be left out; if they cross, `max` wins."""
+
+    min: float | None = None
+    max: float | None = None
+
+    def apply(self, x: Array) -> Array:
+        x = x if self.min is None else np.maximum(x, self.min)
+        return x if self.max is None else np.minimum(x, self.max)
+
+
+@operator
+class LeakyRelu(FloatUnary):
+    """x where it is positive, and `negative_slope * x` elsewhere."""
+
+    negative_slope: float = 0.01
+
+    def apply(self, x: Array) -> Array:
+        return np.where(x < 0, x * self.negative_slope, x)
+
+
+@operator
+class PRelu(OnFloats, Elementwise):
+    """x where it is positive, and `slope * x` elsewhere.
+
+    A 1-D slope goes along the channel axis: C of x's format, or axis 1 if it has none. Any other
+    slope broadcasts as in numpy.
+    """
+
+    @constraint("operand-dtypes")
+    def dtypes_match(self, x: TensorType, slope: TensorType) -> str | None:
+        """x and slope must have the same dtype."""
+        return mixed_dtypes(x, slope)
+
+    @constraint("prelu-slope")
+    def slope_fits(self, x: TensorType, slope: TensorType) -> str | None:
+        """A 1-D slope must have one element, or one a channel; any other must broadcast to x."""
+        if x.has_rank and slope.has_rank and not stretches_to(self.slope_shape(x, slope), x.shape):
+            return f"x is {x} and slope is {slope}"
+        return None
+
+    @staticmethod
+    def slope_shape(x: TensorType, slope: TensorType) -> Shape:
+        """The shape, of x's rank, in which the slope broadcasts."""
+        if slope.rank == 1 and x.rank:
+            return along(channel_axis(x), slope.shape[0], x.rank)
+        return padded(slope.shape, x.rank)
+
+    def infer(self, x: TensorType, slope: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Tensor, slope: Tensor) -> Array:
+        values, slopes = x.values, slope.values.reshape(self.slope_shape(x.type, slope.type))
+        return np.where(values < 0, values * slopes, values)
+
+
+@operator
+class Sigmoid(FloatUnary):
+    """1 / (1 + exp(-x))."""
+
+    def apply(self, x: Array) -> Array:
+        decay = np.exp(-np.abs(x))  # never overflows
+        return np.where(x < 0, decay, 1) / (1 + decay)
+
+
+@operator
+class Tanh(FloatUnary):
+    """The hyperbolic tangent."""
+
+    def apply(self, x: Array) -> Array:
+        return np.tanh(x)
+
+
+@operator
+class SiLU(FloatUnary):
+    """x * sigmoid(x). Also spelled Swish."""
+
+    def apply(self, x: Array) -> Array:
+        return x * Sigmoid().apply(x)
+
+
+Swish = OPERATORS["Swish"] = SiLU
+
+
+@operator
+class HardSigmoid(FloatUnary):
+    """`alpha * x + beta`, held between 0 and 1. The defaults are GE's and PyTorch's."""
+
+    alpha: float = 1 / 6
+    beta: float = 0.5
+
+    def apply(self, x: Array) -> Array:
+        return np.clip(self.alpha * x + self.beta, 0, 1)
+
+
+@operator
+class HardSwish(FloatUnary):
+    """x * relu6(x + 3) / 6."""
+
+    def apply(self, x: Array) -> Array:
+        return x * HardSigmoid().apply(x)
+
+
+@operator
+class Gelu(FloatUnary):
+    """x times the normal distribution function of x, exactly or in its tanh approximation."""
+
+    approximate: str = "none"
+
+    @constraint("gelu-approximate")
+    def approximation_is_known(self) -> str | None:
+        """approximate must be "none" or "tanh"."""
+        return not_among(self.approximate, ("none", "tanh"))
+
+    def apply(self, x: Array) -> Array:
+        if self.approximate == "tanh":
+            return x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+        return x / 2 * (1 + Erf().apply(x / math.sqrt(2)))
+
+
+@operator
+class Elu(FloatUnary):
+    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    alpha: float = 1.0
+
+    def apply(self, x: Array) -> Array:
+        return np.where(x < 0, self.alpha * np.expm1(np.minimum(x, 0)), x)
+
+
+@operator
+class Selu(FloatUnary):
+    """`gamma` times Elu."""
+
+    alpha: float = 1.6732632423543772
+    gamma: float = 1.0507009873554805
+
+    def apply(self, x: Array) -> Array:
+        return self.gamma * Elu(alpha=self.alpha).apply(x)
+
+
+@operator
+class Softplus(FloatUnary):
+    """log(1 + exp(x))."""
+
+    def apply(self, x: Array) -> Array:
+        return np.logaddexp(x, 0)
+
+
+@operator
+class Softsign(FloatUnary):
+    """x / (1 + |x|)."""
+
+    def apply(self, x: Array) -> Array:
+        return x / (1 + np.abs(x))
+
+
+@operator
+class Mish(FloatUnary):
+    """x * tanh(softplus(x))."""
+
+    def apply(self, x: Array) -> Array:
+        return x * np.tanh(Softplus().apply(x))

@@ -1,0 +1,145 @@
+"""Deferred operators that take as inputs the lists that their plain forms take as attributes."""
+
+import math
+
+import numpy as np
+
+from irc.diagnostics import error
+from irc.limits import MAX_NESTING, check_tensor_size
+from irc.ops.base import Ints, Op, attributes, constraint, operator
+from irc.ops.breaches import listed, mixed_dtypes
+from irc.ops.deferred import Deferred
+from irc.ops.expanding import BroadcastTo, Pad, Tile
+from irc.ops.indexing import Slice
+from irc.ops.moves import Reshape
+from irc.ops.resize import Resize, Sampling
+from irc.ops.shapes import dim_at
+from irc.ops.sources import Const
+from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, DType, Format, Shape, Tensor, TensorType
+
+
+@attributes
+class Dynamic(Deferred):
+    """An operator of x and a list."""
+
+    @constraint("dynamic-list")
+    def list_is_a_vector(self, entries: TensorType) -> str | None:
+        """The list must be a short vector of integers."""
+        fits = entries.dtype.is_integer and _is_short_vector(entries)
+        return None if fits else f"it is {entries}"
+
+    def infer(self, x: TensorType, entries: TensorType) -> TensorType:
+        return x.with_shape(_unknown(x.rank)) if x.has_rank else x
+
+
+@operator
+class DynamicReshape(Dynamic):
+    """Reshape to the shape `entries`, where 0 stands for x's dim unless `allow_zero`."""
+
+    allow_zero: bool = False
+    format: Format = Format.ND
+
+    def infer(self, x: TensorType, entries: TensorType) -> TensorType:
+        return TensorType(x.dtype, _unknown(entries.shape[0]), self.format)
+
+    def settle(self, x: TensorType, entries: Tensor) -> Op | None:
+        shape = entries.values.tolist()
+        for axis in () if self.allow_zero else np.flatnonzero(entries.values == 0).tolist():
+            if x.has_rank and axis >= x.rank:
+                raise error("reshape-size", f"The shape {shape} copies a dim that {x} lacks")
+            if dim_at(x, axis) == UNKNOWN_DIM:
+                return None
+            shape[axis] = x.shape[axis]
+        return Reshape(shape=tuple(shape), format=self.format)
+
+
+@operator
+class DynamicBroadcastTo(Dynamic):
+    """BroadcastTo the shape `entries`."""
+
+    def infer(self, x: TensorType, entries: TensorType) -> TensorType:
+        if not (x.has_rank and entries.is_static):
+            return TensorType(x.dtype, UNKNOWN_RANK)
+        rank = max(x.rank, entries.size)
+        return TensorType(x.dtype, _unknown(rank), x.format if rank == x.rank else Format.ND)
+
+    def settle(self, x: TensorType, entries: Tensor) -> Op:
+        return BroadcastTo(shape=entries.values.tolist())
+
+
+@operator
+class DynamicTile(Dynamic):
+    """Tile by the multiples `entries`."""
+
+    def settle(self, x: TensorType, entries: Tensor) -> Op:
+        return Tile(multiples=entries.values.tolist())
+
+
+@operator
+class DynamicPad(Dynamic):
+    """Pad by the pads `entries`."""
+
+    mode: str = "constant"
+    value: float = 0.0
+
+    def settle(self, x: TensorType, entries: Tensor) -> Op:
+        return Pad(pads=entries.values.tolist(), mode=self.mode, value=self.value)
+
+
+@operator
+class DynamicSlice(Dynamic):
+    """Slice, where `entries` is the starts and then the ends."""
+
+    axes: Ints | None = None
+    steps: Ints | None = None
+
+    def settle(self, x: TensorType, entries: Tensor) -> Op:
+        starts, ends = (half.tolist() for half in np.array_split(entries.values, 2))
+        return Slice(starts=starts, ends=ends, axes=self.axes, steps=self.steps)
+
+
+@operator
+class DynamicResize(Dynamic, Sampling):
+    """Resize, where `entries` is the sizes if it holds integers, and otherwise the scales."""
+
+    @constraint("dynamic-list")
+    def list_is_a_vector(self, entries: TensorType) -> str | None:
+        """The list must be a short vector."""
+        return None if _is_short_vector(entries) else f"it is {entries}"
+
+    def settle(self, x: TensorType, entries: Tensor) -> Op:
+        target = "sizes" if entries.type.dtype.is_integer else "scales"
+        return Resize(**self.attributes(), **{target: entries.values.tolist()})
+
+
+@operator
+class Range(Deferred):
+    """The numbers from `start` up to, but without, `limit`, in steps of `delta`."""
+
+    @constraint("range-operands")
+    def operands_are_numbers(
+        self, start: TensorType, limit: TensorType, delta: TensorType
+    ) -> str | None:
+        """start, limit and delta must each be one number, of the same dtype."""
+        operands = (start, limit, delta)
+        single = all(x.shape in ((), (1,)) and x.dtype is not DType.BOOL for x in operands)
+        return mixed_dtypes(*operands) if single else listed(operands)
+
+    def infer(self, start: TensorType, limit: TensorType, delta: TensorType) -> TensorType:
+        return TensorType(start.dtype, (UNKNOWN_DIM,))
+
+    def settle(self, start: Tensor, limit: Tensor, delta: Tensor) -> Op:
+        first, last, step = (tensor.values.item() for tensor in (start, limit, delta))
+        if not step or not math.isfinite(count := (last - first) / step):
+            raise error("range-endless", f"A Range from {first} to {last} by {step} never ends")
+        type = TensorType(start.type.dtype, (max(math.ceil(count), 0),))
+        check_tensor_size(type, "A Range")
+        return Const.of(type.dtype.narrow(first + step * np.arange(type.size)), dtype=type.dtype)
+
+
+def _is_short_vector(entries: TensorType) -> bool:
+    return entries.rank == 1 and entries.shape[0] <= 2 * MAX_NESTING
+
+
+def _unknown(rank: int) -> Shape:
+    return UNKNOWN_RANK if rank < 0 else (UNKNOWN_DIM,) * rank

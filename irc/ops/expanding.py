@@ -1,0 +1,107 @@
+"""Operators that enlarge a tensor with a border or with copies of itself."""
+
+from typing import Any
+
+import numpy as np
+
+from irc.ops.base import Ints, Op, constraint, operator
+from irc.ops.breaches import not_among
+from irc.ops.shapes import broadcast
+from irc.tensor import Array, Format, Tensor, TensorType
+
+
+@operator
+class Pad(Op):
+    """x with a border. `pads` is before and after for the first axis, then for the second, ...
+
+    The border is `value` ("constant"), the outermost element ("edge"), a mirror image about that
+    element ("reflect"), or the far side of x ("wrap").
+    """
+
+    pads: Ints
+    mode: str = "constant"
+    value: float = 0.0
+
+    @constraint("pad-mode")
+    def mode_is_known(self) -> str | None:
+        """mode must be "constant", "edge", "reflect" or "wrap"."""
+        return not_among(self.mode, ("constant", "edge", "reflect", "wrap"))
+
+    @constraint("pads-length")
+    def each_axis_has_two_pads(self, x: TensorType) -> str | None:
+        """pads must have two entries, before and after, for each axis of x."""
+        fits = len(self.pads) == 2 * x.rank if x.has_rank else len(self.pads) % 2 == 0
+        return None if fits else f"pads is {list(self.pads)} and x is {x}"
+
+    @constraint("pads-nonnegative")
+    def pads_are_not_negative(self) -> str | None:
+        """No pad may be negative; Slice crops."""
+        return f"pads is {list(self.pads)}" if min(self.pads, default=0) < 0 else None
+
+    @constraint("pad-empty", needs=["pads-length"])
+    def border_has_a_source(self, x: TensorType) -> str | None:
+        """Only a constant can pad an empty axis."""
+        empty = any(dim == 0 and any(pair) for dim, pair in zip(x.shape, self.pairs, strict=False))
+        return f"x is {x}" if empty and self.mode != "constant" else None
+
+    @property
+    def pairs(self) -> list[tuple[int, int]]:
+        return list(zip(self.pads[::2], self.pads[1::2], strict=True))
+
+    def infer(self, x: TensorType) -> TensorType:
+        if not x.has_rank:
+            return x
+        dims = zip(x.shape, self.pairs, strict=True)
+        return x.with_shape(tuple(dim if dim < 0 else dim + sum(pair) for dim, pair in dims))
+
+    def reference(self, x: Tensor) -> Array:
+        if not any(self.pads):
+            return x.array
+        options: dict[str, Any] = {"mode": self.mode}
+        if self.mode == "constant":
+            options["constant_values"] = x.type.dtype.narrow(np.array(self.value))
+        return np.pad(x.array, self.pairs, **options)
+
+
+@operator
+class BroadcastTo(Op):
+    """x broadcast against `shape`, as in numpy."""
+
+    shape: Ints
+
+    @constraint("broadcast")
+    def shapes_broadcast(self, x: TensorType) -> str | None:
+        """Counting from the last axis, x's dims and shape's must be equal or 1."""
+        if min(self.shape, default=0) < 0 or broadcast([x.shape, self.shape]) is None:
+            return f"x is {x} and shape is {list(self.shape)}"
+        return None
+
+    def infer(self, x: TensorType) -> TensorType:
+        shape = broadcast([x.shape, self.shape]) or ()
+        return TensorType(x.dtype, shape, x.format if len(shape) == x.rank else Format.ND)
+
+    def reference(self, x: Tensor) -> Array:
+        return np.broadcast_to(x.array, self.infer(x.type).shape)
+
+
+@operator
+class Tile(Op):
+    """x repeated whole, `multiples[i]` times along axis `i`."""
+
+    multiples: Ints
+
+    @constraint("tile-multiples")
+    def each_axis_has_a_count(self, x: TensorType) -> str | None:
+        """multiples must have one count, 0 or more, for each axis of x."""
+        if min(self.multiples, default=0) < 0 or (x.has_rank and len(self.multiples) != x.rank):
+            return f"multiples is {list(self.multiples)} and x is {x}"
+        return None
+
+    def infer(self, x: TensorType) -> TensorType:
+        if not x.has_rank:
+            return x
+        dims = zip(x.shape, self.multiples, strict=True)
+        return x.with_shape(tuple(dim if dim < 0 else dim * count for dim, count in dims))
+
+    def reference(self, x: Tensor) -> Array:
+        return np.tile(x.array, self.multiples)

@@ -1,0 +1,121 @@
+"""Operators that join tensors, or pick elements out of one."""
+
+import numpy as np
+
+from irc.diagnostics import error
+from irc.ops.base import Ints, Op, constraint, operator
+from irc.ops.breaches import AlongAxis, bad_axes, listed, mixed_dtypes, mixed_formats
+from irc.ops.shapes import agree, first_format, with_dims
+from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, Array, DType, Format, Tensor, TensorType
+
+Types = tuple[TensorType, ...]
+
+
+@operator
+class Concat(Op):
+    """The inputs, one after another along `axis`."""
+
+    axis: int
+
+    @constraint("operand-dtypes")
+    def dtypes_match(self, xs: Types) -> str | None:
+        """The inputs must have the same dtype."""
+        return mixed_dtypes(*xs)
+
+    @constraint("operand-formats")
+    def formats_match(self, xs: Types) -> str | None:
+        """Inputs that have a format must have the same one."""
+        return mixed_formats(*xs)
+
+    @constraint("axis-range")
+    def axis_exists(self, xs: Types) -> str | None:
+        """axis must be an axis of every input; a negative one counts from the end."""
+        return next(filter(None, (bad_axes([self.axis], x) for x in xs)), None)
+
+    @constraint("concat-shapes", needs=["axis-range"])
+    def other_dims_match(self, xs: Types) -> str | None:
+        """The inputs must have the same rank, and the same dims on every other axis."""
+        shapes = [with_dims(x, [(self.axis, 0)]).shape for x in xs if x.has_rank]
+        same_rank = len(set(map(len, shapes))) <= 1
+        if same_rank and all(agree(*dims) for dims in zip(*shapes, strict=True)):
+            return None
+        return f"axis is {self.axis} and {listed(xs)}"
+
+    def infer(self, *xs: TensorType) -> TensorType:
+        shapes = [x.shape for x in xs if x.has_rank]
+        shape = tuple(map(max, zip(*shapes, strict=True))) or UNKNOWN_RANK
+        sizes = [x.shape[self.axis] if x.has_rank else UNKNOWN_DIM for x in xs]
+        total = UNKNOWN_DIM if UNKNOWN_DIM in sizes else sum(sizes)
+        return with_dims(TensorType(xs[0].dtype, shape, first_format(xs)), [(self.axis, total)])
+
+    def reference(self, *xs: Tensor) -> Array:
+        return np.concatenate([x.array for x in xs], self.axis)
+
+
+@operator
+class Slice(Op):
+    """`x[start:end:step]` on each of `axes`, as in Python; by default, on the first axes."""
+
+    starts: Ints
+    ends: Ints
+    axes: Ints | None = None
+    steps: Ints | None = None
+
+    @constraint("slice-lengths")
+    def lists_match(self) -> str | None:
+        """starts, ends, axes and steps must be equally long."""
+        given = [list(v) for v in (self.starts, self.ends, self.axes, self.steps) if v is not None]
+        return f"they are {given}" if len(set(map(len, given))) > 1 else None
+
+    @constraint("slice-steps")
+    def steps_move(self) -> str | None:
+        """No step may be 0."""
+        return f"steps is {list(self.steps)}" if self.steps and 0 in self.steps else None
+
+    @constraint("axis-range")
+    def axes_exist(self, x: TensorType) -> str | None:
+        """The axes must be distinct axes of x; negative ones count from the end."""
+        return bad_axes(self.axes or range(len(self.starts)), x)
+
+    def slices(self, rank: int) -> tuple[slice, ...]:
+        """What is taken from each axis."""
+        taken = [slice(None)] * rank
+        for i, axis in enumerate(self.axes or range(len(self.starts))):
+            taken[axis] = slice(self.starts[i], self.ends[i], self.steps[i] if self.steps else 1)
+        return tuple(taken)
+
+    def infer(self, x: TensorType) -> TensorType:
+        if not x.has_rank:
+            return x
+        pairs = zip(x.shape, self.slices(x.rank), strict=True)
+        return x.with_shape(tuple(dim if dim < 0 else len(range(dim)[s]) for dim, s in pairs))
+
+    def reference(self, x: Tensor) -> Array:
+        return x.array[self.slices(x.type.rank)]
+
+
+@operator
+class Gather(AlongAxis):
+    """The entries of x along `axis` that `indices` name; negative ones count from the end."""
+
+    axis: int = 0
+
+    @constraint("indices-dtype")
+    def indices_are_integers(self, indices: TensorType) -> str | None:
+        """The indices must be int32 or int64."""
+        return None if indices.dtype in (DType.INT32, DType.INT64) else f"they are {indices}"
+
+    def infer(self, x: TensorType, indices: TensorType) -> TensorType:
+        if not (x.has_rank and indices.has_rank):
+            return TensorType(x.dtype, UNKNOWN_RANK)
+        axis = self.axis % x.rank
+        shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
+        return TensorType(x.dtype, shape, x.format if indices.rank == 1 else Format.ND)
+
+    def reference(self, x: Tensor, indices: Tensor) -> Array:
+        size = x.type.shape[self.axis]
+        stray = indices.array[(indices.array < -size) | (indices.array >= size)]
+        if stray.size:
+            message = f"Gather was given the index {stray[0]} for an axis of {size} entries"
+            raise error("gather-index", message)
+        return np.take(x.array, indices.array, self.axis)

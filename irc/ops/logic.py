@@ -1,0 +1,139 @@
+"""Comparisons, Boolean operators, and choosing by a condition."""
+
+import numpy as np
+
+from irc.ops.base import attributes, constraint, operator
+from irc.ops.breaches import listed, mixed_dtypes, mixed_formats
+from irc.ops.elementwise import Binary, Elementwise, Unary, broadcast_type
+from irc.ops.shapes import broadcast
+from irc.tensor import Array, DType, Tensor, TensorType
+
+
+@attributes
+class Comparison(Binary):
+    """A test of two operands of any one dtype, whose result is bool."""
+
+    def operands_are_usable(self, x1: TensorType) -> None:
+        """Bools compare too, so this is no rule here."""
+
+    def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
+        return broadcast_type(DType.BOOL, x1, x2)
+
+
+@operator
+class Greater(Comparison):
+    """x1 > x2."""
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return np.greater(x1, x2)
+
+
+@operator
+class GreaterEqual(Comparison):
+    """x1 >= x2."""
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return np.greater_equal(x1, x2)
+
+
+@operator
+class Less(Comparison):
+    """x1 < x2."""
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return np.less(x1, x2)
+
+
+@operator
+class LessEqual(Comparison):
+    """x1 <= x2."""
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return np.less_equal(x1, x2)
+
+
+@operator
+class Equal(Comparison):
+    """x1 == x2."""
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return np.equal(x1, x2)
+
+
+@operator
+class NotEqual(Comparison):
+    """x1 != x2."""
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return np.not_equal(x1, x2)
+
+
+@attributes
+class Connective(Binary):
+    """A function of two bools."""
+
+    @constraint("operand-kind")
+    def operands_are_usable(self, x1: TensorType) -> str | None:
+        """The operands must be bool."""
+        return None if x1.dtype is DType.BOOL else f"x1 is {x1}"
+
+
+@operator
+class LogicalAnd(Connective):
+    """Whether both hold."""
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return x1 & x2
+
+
+@operator
+class LogicalOr(Connective):
+    """Whether either holds."""
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return x1 | x2
+
+
+@operator
+class LogicalNot(Unary):
+    """Whether x does not hold."""
+
+    @constraint("x-dtype")
+    def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
+        """x must be bool."""
+        return None if x.dtype is DType.BOOL else f"x is {x}"
+
+    def apply(self, x: Array) -> Array:
+        return ~x
+
+
+@operator
+class Select(Elementwise):
+    """x1 where the condition holds, and x2 elsewhere. All three broadcast as in numpy."""
+
+    @constraint("condition-dtype")
+    def condition_is_bool(self, condition: TensorType) -> str | None:
+        """The condition must be bool, such as the result of Greater."""
+        return None if condition.dtype is DType.BOOL else f"it is {condition}"
+
+    @constraint("operand-dtypes")
+    def dtypes_match(self, x1: TensorType, x2: TensorType) -> str | None:
+        """The two choices must have the same dtype."""
+        return mixed_dtypes(x1, x2)
+
+    @constraint("operand-formats")
+    def formats_match(self, condition: TensorType, x1: TensorType, x2: TensorType) -> str | None:
+        """Operands that have a format must have the same one."""
+        return mixed_formats(condition, x1, x2)
+
+    @constraint("broadcast")
+    def shapes_broadcast(self, condition: TensorType, x1: TensorType, x2: TensorType) -> str | None:
+        """Counting from the last axis, the operands' dims must be equal or 1."""
+        operands = (condition, x1, x2)
+        return listed(operands) if broadcast([x.shape for x in operands]) is None else None
+
+    def infer(self, condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
+        return broadcast_type(x1.dtype, condition, x1, x2)
+
+    def reference(self, condition: Tensor, x1: Tensor, x2: Tensor) -> Array:
+        return np.where(condition.array, x1.array, x2.array)

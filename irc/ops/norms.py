@@ -1,0 +1,159 @@
+"""Normalizations, for inference. The channel axis is C of x's format, or axis 1 if it has none."""
+
+import numpy as np
+
+from irc.ops.base import attributes, constraint, operator
+from irc.ops.breaches import AlongAxis, OnFloats
+from irc.ops.shapes import agree, along, channel_axis, dim_at, stretches_to
+from irc.tensor import Array, Shape, Tensor, TensorType
+
+MaybeType = TensorType | None
+
+
+@attributes
+class Normalization(OnFloats):
+    """`epsilon` is added to the variance."""
+
+    epsilon: float = 1e-5
+
+
+@operator
+class BatchNorm(Normalization):
+    """`(x - mean) / sqrt(variance + epsilon) * scale + offset`, channel by channel."""
+
+    @constraint("norm-parameters")
+    def parameters_fit(
+        self,
+        x: TensorType,
+        scale: TensorType,
+        offset: TensorType,
+        mean: TensorType,
+        variance: TensorType,
+    ) -> str | None:
+        """Each parameter must be a vector of floats, with one element for each channel of x."""
+        return _not_per_channel(x, scale=scale, offset=offset, mean=mean, variance=variance)
+
+    def affine(
+        self, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor
+    ) -> tuple[Array, Array]:
+        """The float64 vectors `a` and `b` for which the result is `a * x + b`."""
+        factor = scale.values / np.sqrt(variance.values.astype(np.float64) + self.epsilon)
+        return factor, offset.values - mean.values * factor
+
+    def infer(
+        self,
+        x: TensorType,
+        scale: TensorType,
+        offset: TensorType,
+        mean: TensorType,
+        variance: TensorType,
+    ) -> TensorType:
+        return x
+
+    def reference(self, x: Tensor, *parameters: Tensor) -> Array:
+        factor, shift = self.affine(*parameters)
+        shape = _channel_shape(x.type)
+        return x.values * factor.reshape(shape) + shift.reshape(shape)
+
+
+@attributes
+class ChannelNorm(Normalization):
+    """Groups of channels are standardized, then each channel is scaled and shifted."""
+
+    @constraint("x-rank")
+    def x_has_channels(self, x: TensorType) -> str | None:
+        """x must have a batch axis and a channel axis."""
+        return f"x is {x}" if x.has_rank and x.rank < 2 else None
+
+    @constraint("norm-parameters", needs=["x-rank"])
+    def parameters_fit(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:
+        """Each parameter must be a vector of floats, with one element for each channel of x."""
+        return _not_per_channel(x, gamma=gamma, beta=beta)
+
+    def group_count(self, x: TensorType) -> int:
+        raise NotImplementedError
+
+    def infer(self, x: TensorType, gamma: MaybeType = None, beta: MaybeType = None) -> TensorType:
+        return x
+
+    def reference(
+        self, x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None
+    ) -> Array:
+        axis = channel_axis(x.type)
+        planes = np.moveaxis(x.values, axis, 1)
+        groups = planes.reshape(len(planes), self.group_count(x.type), -1)
+        y = np.moveaxis(_standardized(groups, (2,), self.epsilon).reshape(planes.shape), 1, axis)
+        shape = _channel_shape(x.type)
+        y = y * gamma.values.reshape(shape) if gamma else y
+        return y + beta.values.reshape(shape) if beta else y
+
+
+@operator
+class InstanceNorm(ChannelNorm):
+    """Each channel of each sample at mean 0 and variance 1, times gamma, plus beta."""
+
+    def group_count(self, x: TensorType) -> int:
+        return x.shape[channel_axis(x)]
+
+
+@operator
+class GroupNorm(ChannelNorm):
+    """Each of `groups` runs of channels at mean 0 and variance 1, times gamma, plus beta."""
+
+    groups: int
+
+    @constraint("norm-groups", needs=["x-rank"])
+    def groups_divide_channels(self, x: TensorType) -> str | None:
+        """groups must be positive and divide the channels."""
+        if self.groups < 1 or max(dim_at(x, channel_axis(x)), 0) % self.groups:
+            return f"groups is {self.groups} and x is {x}"
+        return None
+
+    def group_count(self, x: TensorType) -> int:
+        return self.groups
+
+
+@operator
+class LayerNorm(Normalization, AlongAxis):
+    """The axes from `axis` on at mean 0 and variance 1, times gamma, plus beta."""
+
+    @constraint("norm-parameters")
+    def parameters_fit(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:
+        """gamma and beta must hold floats, and broadcast to x."""
+        for name, given in (("gamma", gamma), ("beta", beta)):
+            if given and not (given.dtype.is_float and stretches_to(given.shape, x.shape)):
+                return f"x is {x} and {name} is {given}"
+        return None
+
+    def infer(self, x: TensorType, gamma: MaybeType = None, beta: MaybeType = None) -> TensorType:
+        return x
+
+    def reference(
+        self, x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None
+    ) -> Array:
+        axes = tuple(range(x.type.rank)[self.axis :])
+        y = _standardized(x.values, axes, self.epsilon)
+        y = y * gamma.values if gamma else y
+        return y + beta.values if beta else y
+
+
+def _standardized(x: Array, axes: Shape, epsilon: float) -> Array:
+    centred = x - x.mean(axes, np.float64, keepdims=True).astype(x.dtype)
+    variance = np.square(centred).mean(axes, np.float64, keepdims=True)
+    return centred / np.sqrt(variance + epsilon).astype(x.dtype)
+
+
+def _channel_shape(x: TensorType) -> Shape:
+    return along(channel_axis(x), -1, x.rank)
+
+
+def _not_per_channel(x: TensorType, **parameters: MaybeType) -> str | None:
+    if not x.rank:
+        return f"x is {x}"
+    channels = dim_at(x, channel_axis(x))
+    for name, given in parameters.items():
+        if given and not (
+            given.dtype.is_float and given.rank == 1 and agree(*given.shape, channels)
+        ):
+            return f"x is {x} and {name} is {given}"
+    return None

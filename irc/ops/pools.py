@@ -1,0 +1,152 @@
+"""Max and average pooling over a sliding window."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from irc.ops import window
+from irc.ops.base import Ints, attributes, constraint, operator
+from irc.ops.reductions import value_range
+from irc.ops.shapes import along, spatial_axes
+from irc.ops.window import Window
+from irc.ops.windowed import WINDOW_RULES, Windowed
+from irc.tensor import Array, DType, Tensor, TensorType
+
+
+@attributes
+class Pool(Windowed):
+    """With `ceil_mode`, a last window that overhangs the pads counts, unless it starts in them."""
+
+    ksize: Ints
+    ceil_mode: bool = False
+
+    lists: ClassVar[dict[str, int]] = {"ksize": 1, "strides": 1, "dilations": 1}
+
+    @constraint("x-dtype")
+    def x_holds_numbers(self, x: TensorType) -> str | None:
+        """x must hold numbers."""
+        return f"x is {x}" if x.dtype is DType.BOOL else None
+
+    @constraint("pool-channels", needs=["window-lists"])
+    def window_is_spatial(self, x: TensorType) -> str | None:
+        """The N and C entries of ksize must be 1."""
+        spatial_only = window.arranged(x.format, self.spatial(self.ksize, x))
+        if len(self.ksize) == len(spatial_only) and self.ksize != spatial_only:
+            return f"x is {x.format} and ksize is {list(self.ksize)}"
+        return None
+
+    @constraint("input-covers-kernel", needs=WINDOW_RULES)
+    def input_covers_kernel(self, x: TensorType) -> str | None:
+        """On each axis the padded input must be at least as long as the window's span."""
+        return "; ".join(
+            f"{axis} is {given.padded} with its pads, but the window spans {given.span}"
+            for axis, given, w in zip(
+                self.axes, self._given_windows(x), self.windows(x), strict=True
+            )
+            if w.is_known and (w.padded < w.span or not w.size)
+        )
+
+    def _given_windows(self, x: TensorType) -> list[Window]:
+        taps, strides, dilations = (self.spatial(getattr(self, name), x) for name in self.lists)
+        sizes = window.spatial_dims(x)
+        return window.windows(sizes, taps, strides, dilations, self.pads, self.padding)
+
+    def windows(self, x: TensorType) -> list[Window]:
+        """The geometry of each spatial axis, with `padding` and `ceil_mode` resolved into pads."""
+        return [w.rounded_up() if self.ceil_mode else w for w in self._given_windows(x)]
+
+    def infer(self, x: TensorType) -> TensorType:
+        sizes = [w.outputs for w in self.windows(x)]
+        return x.with_shape(window.arranged(x.format, sizes, x.dim("N"), x.dim("C")))
+
+    def _combined(self, x: TensorType, values: Array, combine: np.ufunc, start: float) -> Array:
+        """Combine the taps that meet the input, an axis at a time."""
+        for axis, w in zip(spatial_axes(x), self.windows(x), strict=True):
+            source = np.moveaxis(values, axis, 0)
+            result = np.full_like(source, start, shape=(w.outputs, *source.shape[1:]))
+            for outputs, inputs in _reaches(w):
+                combine(result[outputs], source[inputs], out=result[outputs])
+            values = np.moveaxis(result, 0, axis)
+        return values
+
+
+@attributes
+class MaxPooling(Pool):
+    """The greatest element in each window. Padding never wins."""
+
+    @constraint("pool-pads", needs=WINDOW_RULES)
+    def pads_are_within_reach(self, x: TensorType) -> str | None:
+        """Each pad must be shorter than the window's span, or a window would hold nothing."""
+        return "; ".join(
+            f"{axis} has the pads {w.before} and {w.after}, and a span of {w.span}"
+            for axis, w in zip(self.axes, self._given_windows(x), strict=True)
+            if max(w.before, w.after) >= w.span
+        )
+
+    def reference(self, x: Tensor) -> Array:
+        return self._combined(x.type, x.values, np.maximum, value_range(x.type.dtype)[0])
+
+
+@attributes
+class AveragePooling(Pool):
+    """The mean of each window; that of integers is rounded to nearest, a half to even."""
+
+    count_include_pad: bool = False
+
+    def divisors(self, x: TensorType) -> list[Array]:
+        """For each spatial axis, how many taps count for each output. The divisor is their product.
+
+        What `ceil_mode` adds beyond the pads never counts.
+        """
+        found = []
+        for given, w in zip(self._given_windows(x), self.windows(x), strict=True):
+            if self.count_include_pad:
+                w = replace(w, size=given.padded, before=0, after=w.after - given.after)
+            counts = np.zeros(w.outputs, np.int64)
+            for outputs, _ in _reaches(w):
+                counts[outputs] += 1
+            found.append(np.maximum(counts, 1))
+        return found
+
+    def reference(self, x: Tensor) -> Array:
+        divisor = np.ones((), np.int64)
+        for axis, counts in zip(spatial_axes(x.type), self.divisors(x.type), strict=True):
+            divisor = divisor * counts.reshape(along(axis, -1, x.type.rank))
+        means = self._combined(x.type, x.values, np.add, 0) / divisor
+        return means if x.type.dtype.is_float else np.rint(means)
+
+
+@operator
+class MaxPool(MaxPooling):
+    """The greatest element in each 2-D window of `ksize`. Padding never wins."""
+
+    axes = "HW"
+
+
+@operator
+class MaxPool3D(MaxPooling):
+    """The greatest element in each 3-D window of `ksize`. Padding never wins."""
+
+    axes = "DHW"
+
+
+@operator
+class AvgPool(AveragePooling):
+    """The mean of each 2-D window of `ksize`. Pads count, as zeros, with `count_include_pad`."""
+
+    axes = "HW"
+
+
+@operator
+class AvgPool3D(AveragePooling):
+    """The mean of each 3-D window of `ksize`. Pads count, as zeros, with `count_include_pad`."""
+
+    axes = "DHW"
+
+
+def _reaches(w: Window) -> Sequence[tuple[slice, slice]]:
+    """For each tap that meets the input, the outputs for which it does and the inputs it meets."""
+    sliding = w.sliding
+    return [reach for tap in range(w.taps) if (reach := sliding.reach(tap, w.size))]

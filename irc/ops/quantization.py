@@ -1,0 +1,96 @@
+"""Between real numbers and the integers that stand for them: `real = (q - zero_point) * scale`."""
+
+import math
+
+import numpy as np
+
+from irc.ops.base import Floats, Ints, Op, attributes, constraint, operator
+from irc.ops.breaches import bad_axes
+from irc.ops.reductions import value_range
+from irc.ops.shapes import agree, along, dim_at
+from irc.tensor import Array, DType, Tensor, TensorType
+
+_QUANTIZED = (DType.INT8, DType.UINT8, DType.INT16, DType.INT32)
+
+
+@attributes
+class Quantization(Op):
+    """`scale` and `zero_point` each have one entry, or one for each index along `axis`.
+
+    Scales are taken as float32. `dtype` is that of the result.
+    """
+
+    scale: Floats
+    zero_point: Ints = (0,)
+    axis: int | None = None
+    dtype: DType
+
+    def sides(self, x: TensorType) -> tuple[DType, DType]:
+        """The dtype of the real numbers, and that of the integers."""
+        raise NotImplementedError
+
+    @constraint("quantization-dtypes")
+    def dtypes_are_usable(self, x: TensorType) -> str | None:
+        """The real side must be a float, and the quantized side int8, uint8, int16 or int32."""
+        real, quantized = self.sides(x)
+        usable = real.is_float and quantized in _QUANTIZED
+        return None if usable else f"x is {x} and dtype is {self.dtype}"
+
+    @constraint("quantization-scale")
+    def scales_are_positive(self) -> str | None:
+        """Each scale must be positive and finite."""
+        return next((f"one is {s}" for s in self.scale if not 0 < s < math.inf), None)
+
+    @constraint("quantization-zero-point", needs=["quantization-dtypes"])
+    def zero_points_fit(self, x: TensorType) -> str | None:
+        """Each zero point must be a value of the quantized dtype."""
+        dtype = self.sides(x)[1]
+        low, high = value_range(dtype)
+        return next((f"{z} is no {dtype}" for z in self.zero_point if not low <= z <= high), None)
+
+    @constraint("quantization-axis")
+    def lists_fit_the_axis(self, x: TensorType) -> str | None:
+        """scale and zero_point must each have one entry, or one for each index along axis."""
+        if self.axis is not None and (breach := bad_axes([self.axis], x)):
+            return breach
+        size = 1 if self.axis is None else dim_at(x, self.axis)
+        lengths = (len(self.scale), len(self.zero_point))
+        if not agree(size, *(length for length in lengths if length != 1)):
+            return f"they have {lengths[0]} and {lengths[1]}, axis is {self.axis} and x is {x}"
+        return None
+
+    def parameters(self, rank: int) -> tuple[Array, Array]:
+        """The scales and the zero points, shaped to broadcast against x."""
+        shape = () if self.axis is None else along(self.axis, -1, rank)
+        return np.array(self.scale, np.float32).reshape(shape), np.reshape(self.zero_point, shape)
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_dtype(self.dtype)
+
+
+@operator
+class Quantize(Quantization):
+    """`x / scale` rounded to nearest (a half to even), plus `zero_point`, saturated."""
+
+    dtype: DType = DType.INT8
+
+    def sides(self, x: TensorType) -> tuple[DType, DType]:
+        return x.dtype, self.dtype
+
+    def reference(self, x: Tensor) -> Array:
+        scale, zero_point = self.parameters(x.type.rank)
+        return np.clip(np.rint(x.values / scale) + zero_point, *value_range(self.dtype))
+
+
+@operator
+class Dequantize(Quantization):
+    """`(x - zero_point) * scale`."""
+
+    dtype: DType = DType.FLOAT32
+
+    def sides(self, x: TensorType) -> tuple[DType, DType]:
+        return self.dtype, x.dtype
+
+    def reference(self, x: Tensor) -> Array:
+        scale, zero_point = self.parameters(x.type.rank)
+        return (x.values - zero_point).astype(np.float32) * scale

@@ -1,0 +1,198 @@
+"""Operators that sum up whole axes."""
+
+import math
+
+import numpy as np
+
+from irc.ops.base import Ints, Op, attributes, constraint, operator
+from irc.ops.breaches import AlongAxis, OnFloats, bad_axes
+from irc.ops.shapes import dim_at, spatial_axes, with_dims
+from irc.tensor import UNKNOWN_RANK, Array, DType, Shape, Tensor, TensorType
+
+
+@attributes
+class Reduction(Op):
+    """One value for all the elements along `axes`, by default every axis."""
+
+    axes: Ints | None = None
+    keep_dims: bool = False
+
+    @constraint("axis-range")
+    def axes_exist(self, x: TensorType) -> str | None:
+        """The axes must be distinct axes of x; negative ones count from the end."""
+        return bad_axes(self.axes or (), x)
+
+    def reduced_axes(self, x: TensorType) -> Shape:
+        """The axes, counted from the front and in order."""
+        axes = range(x.rank) if self.axes is None else self.axes
+        return tuple(sorted(axis % x.rank for axis in axes))
+
+    def infer(self, x: TensorType) -> TensorType:
+        return _without(x, self.reduced_axes(x), self.keep_dims)
+
+
+@operator
+class ReduceSum(Reduction):
+    """The sum along `axes`."""
+
+    def reference(self, x: Tensor) -> Array:
+        work = np.float64 if x.type.dtype.is_float else np.int64
+        return x.values.sum(self.reduced_axes(x.type), work, keepdims=self.keep_dims)
+
+
+@operator
+class ReduceMean(Reduction):
+    """The mean along `axes`; that of integers is truncated toward zero."""
+
+    def reference(self, x: Tensor) -> Array:
+        axes = self.reduced_axes(x.type)
+        count = math.prod(x.type.shape[axis] for axis in axes)
+        return x.values.sum(axes, np.float64, keepdims=self.keep_dims) / count
+
+
+@operator
+class ReduceProd(Reduction):
+    """The product along `axes`."""
+
+    def reference(self, x: Tensor) -> Array:
+        return x.values.prod(self.reduced_axes(x.type), keepdims=self.keep_dims)
+
+
+@operator
+class ReduceMax(Reduction):
+    """The greatest element along `axes`."""
+
+    def reference(self, x: Tensor) -> Array:
+        axes, lowest = self.reduced_axes(x.type), value_range(x.type.dtype)[0]
+        return x.values.max(axes, keepdims=self.keep_dims, initial=lowest)
+
+
+@operator
+class ReduceMin(Reduction):
+    """The least element along `axes`."""
+
+    def reference(self, x: Tensor) -> Array:
+        axes, highest = self.reduced_axes(x.type), value_range(x.type.dtype)[1]
+        return x.values.min(axes, keepdims=self.keep_dims, initial=highest)
+
+
+@attributes
+class GlobalPool(Op):
+    """One value for each channel of each sample. The spatial axes stay, with size 1."""
+
+    @constraint("x-rank")
+    def x_has_spatial_axes(self, x: TensorType) -> str | None:
+        """x must have a batch axis, a channel axis and at least one more."""
+        return f"x is {x}" if x.has_rank and x.rank < 3 else None
+
+    def infer(self, x: TensorType) -> TensorType:
+        return _without(x, spatial_axes(x), keep_dims=True)
+
+    def as_reduction(self, x: TensorType) -> Reduction:
+        raise NotImplementedError
+
+    def reference(self, x: Tensor) -> Array:
+        return self.as_reduction(x.type).reference(x)
+
+
+@operator
+class GlobalAveragePool(GlobalPool):
+    """The mean of each channel; that of integers is rounded to nearest, a half to even."""
+
+    def as_reduction(self, x: TensorType) -> Reduction:
+        return ReduceMean(axes=spatial_axes(x), keep_dims=True)
+
+    def reference(self, x: Tensor) -> Array:
+        means = super().reference(x)
+        return means if x.type.dtype.is_float else np.rint(means)
+
+
+@operator
+class GlobalMaxPool(GlobalPool):
+    """The greatest element of each channel."""
+
+    def as_reduction(self, x: TensorType) -> Reduction:
+        return ReduceMax(axes=spatial_axes(x), keep_dims=True)
+
+
+@attributes
+class ArgReduction(AlongAxis):
+    """An int64 index along `axis`: of equal elements the first, or with `last` the last."""
+
+    keep_dims: bool = False
+    last: bool = False
+
+    @constraint("axis-empty", needs=["axis-range"])
+    def axis_has_elements(self, x: TensorType) -> str | None:
+        """The axis must not be empty."""
+        return f"x is {x} and axis is {self.axis}" if dim_at(x, self.axis) == 0 else None
+
+    def find(self, x: Array) -> Array:
+        raise NotImplementedError
+
+    def infer(self, x: TensorType) -> TensorType:
+        return _without(x.with_dtype(DType.INT64), (self.axis % x.rank,), self.keep_dims)
+
+    def reference(self, x: Tensor) -> Array:
+        if not self.last:
+            return self.find(x.values)
+        return x.type.shape[self.axis] - 1 - self.find(np.flip(x.values, self.axis))
+
+
+@operator
+class ArgMax(ArgReduction):
+    """The index of the greatest element along `axis`."""
+
+    def find(self, x: Array) -> Array:
+        return x.argmax(self.axis, keepdims=self.keep_dims)
+
+
+@operator
+class ArgMin(ArgReduction):
+    """The index of the least element along `axis`."""
+
+    def find(self, x: Array) -> Array:
+        return x.argmin(self.axis, keepdims=self.keep_dims)
+
+
+@operator
+class Softmax(OnFloats, AlongAxis):
+    """exp(x), scaled to sum to 1 along `axis`."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Tensor) -> Array:
+        powers = np.exp(_below_peak(x.values, self.axis))
+        return powers / powers.sum(self.axis, keepdims=True)
+
+
+@operator
+class LogSoftmax(OnFloats, AlongAxis):
+    """The logarithm of Softmax."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Tensor) -> Array:
+        shifted = _below_peak(x.values, self.axis)
+        return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+
+
+def value_range(dtype: DType) -> tuple[float, float]:
+    """The values that no element of this dtype is below, and above."""
+    if dtype.is_integer:
+        limits = np.iinfo(dtype.numpy)
+        return limits.min, limits.max
+    return (-np.inf, np.inf) if dtype.is_float else (False, True)
+
+
+def _below_peak(x: Array, axis: int) -> Array:
+    return x - x.max(axis, keepdims=True)
+
+
+def _without(x: TensorType, axes: Shape, keep_dims: bool) -> TensorType:
+    if keep_dims or (x.has_rank and not axes):
+        return with_dims(x, ((axis, 1) for axis in axes))
+    kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
+    return TensorType(x.dtype, kept if x.has_rank else UNKNOWN_RANK)

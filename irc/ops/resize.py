@@ -1,0 +1,163 @@
+"""Resampling, with ONNX's ways of placing the samples."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from irc.ops.base import Floats, Ints, Op, attributes, constraint, operator
+from irc.ops.breaches import bad_axes, not_among
+from irc.ops.shapes import along, spatial_axes, with_dims
+from irc.tensor import Array, Shape, Tensor, TensorType
+
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
+    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
+    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "floor": np.floor,
+    "ceil": np.ceil,
+}
+_COORDINATE_MODES = (
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+)
+
+
+@attributes
+class Sampling(Op):
+    """Which axes are resampled, and how."""
+
+    axes: Ints | None = None
+    mode: str = "nearest"
+    coordinate_mode: str = "half_pixel"
+    nearest_mode: str = "round_prefer_floor"
+    cubic_coefficient: float = -0.75
+
+    @constraint("resize-mode")
+    def mode_is_known(self) -> str | None:
+        """mode must be "nearest", "linear" or "cubic"."""
+        return not_among(self.mode, ("nearest", "linear", "cubic"))
+
+    @constraint("resize-coordinate-mode")
+    def coordinate_mode_is_known(self) -> str | None:
+        """coordinate_mode must be "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
+        "align_corners" or "asymmetric"."""
+        return not_among(self.coordinate_mode, _COORDINATE_MODES)
+
+    @constraint("resize-nearest-mode")
+    def nearest_mode_is_known(self) -> str | None:
+        """nearest_mode must be "round_prefer_floor", "round_prefer_ceil", "floor" or "ceil"."""
+        return not_among(self.nearest_mode, _ROUNDINGS)
+
+    @constraint("x-dtype")
+    def only_floats_are_blended(self, x: TensorType) -> str | None:
+        """x must have a floating-point dtype, unless mode is "nearest"."""
+        return None if x.dtype.is_float or self.mode == "nearest" else f"x is {x}"
+
+    @constraint("axis-range")
+    def axes_exist(self, x: TensorType) -> str | None:
+        """The axes must be distinct axes of x; negative ones count from the end."""
+        return bad_axes(self.axes or (), x)
+
+
+@operator
+class Resize(Sampling):
+    """x resampled to `sizes`, or by `scales`.
+
+    The lists have an entry for each of `axes`, which by default are all the axes or, if the lists
+    are shorter by two, the spatial ones. Given both, `sizes` sets the shape and `scales` places
+    the samples. The modes are those of ONNX; "linear" on three axes is trilinear.
+    """
+
+    sizes: Ints | None = None
+    scales: Floats | None = None
+
+    @constraint("resize-target", needs=["axis-range"])
+    def target_is_given(self, x: TensorType) -> str | None:
+        """sizes or scales must give a positive number for each resized axis, none of them empty."""
+        given = [list(values) for values in (self.sizes, self.scales) if values is not None]
+        if not given:
+            return "neither is given"
+        fits = all(0 < value < math.inf for values in given for value in values)
+        if fits and x.has_rank:
+            axes = self._axes(x)
+            fits = all(len(values) == len(axes) for values in given)
+            fits = fits and not (self.sizes and any(x.shape[axis] == 0 for axis in axes))
+        return None if fits else f"x is {x} and the list is {' and '.join(map(str, given))}"
+
+    def _axes(self, x: TensorType) -> Shape:
+        if self.axes is not None:
+            return tuple(axis % x.rank for axis in self.axes)
+        every = len(self.sizes or self.scales or ()) == x.rank
+        return tuple(range(x.rank)) if every else spatial_axes(x)
+
+    def on_axes(self, x: TensorType) -> "Resize":
+        """The same operator, with its axes written out."""
+        return replace(self, axes=self._axes(x))
+
+    def infer(self, x: TensorType) -> TensorType:
+        if not x.has_rank:
+            return x
+        if self.sizes is not None:
+            return with_dims(x, zip(self._axes(x), self.sizes, strict=True))
+        scaled = zip(self._axes(x), np.array(self.scales, np.float32), strict=True)
+        return with_dims(x, ((a, int(x.shape[a] * s)) for a, s in scaled if x.shape[a] >= 0))
+
+    def positions(self, x: TensorType, axis: int) -> Array:
+        """Where each output along `axis` lies on the input.
+
+        The arithmetic is float32, as in onnxruntime and PyTorch, so that ties fall the same way.
+        """
+        size, count = x.shape[axis], self.infer(x).shape[axis]
+        scales = dict(zip(self._axes(x), self.scales or (), strict=False))
+        scale = np.float32(scales.get(axis, count / size))
+        index = np.arange(count, dtype=np.float32)
+        if scale == 1:
+            return index
+        if self.coordinate_mode == "asymmetric":
+            return index / scale
+        if count == 1 and self.coordinate_mode in ("align_corners", "pytorch_half_pixel"):
+            return index
+        if self.coordinate_mode == "align_corners":
+            return index * (size - 1) / (count - 1)
+        symmetric = self.coordinate_mode == "half_pixel_symmetric"
+        offset = size / 2 * (1 - count / (scale * size)) if symmetric else 0
+        return offset + (index + 0.5) / scale - 0.5
+
+    def nearest_indices(self, x: TensorType, axis: int) -> Array:
+        """The input that each output along `axis` copies, in the "nearest" mode."""
+        nearest = _ROUNDINGS[self.nearest_mode](self.positions(x, axis))
+        return np.clip(nearest, 0, x.shape[axis] - 1).astype(np.int64)
+
+    def taps(self, x: TensorType, axis: int) -> list[tuple[Array, Array]]:
+        """The (indices, weights) whose products sum to the outputs along `axis`, when blending."""
+        position = self.positions(x, axis)
+        below = np.floor(position)
+        taps = []
+        for step in (0, 1) if self.mode == "linear" else (-1, 0, 1, 2):
+            indices = np.clip(below + step, 0, x.shape[axis] - 1).astype(np.int64)
+            taps.append((indices, self._weight(np.abs(position - below - step))))
+        return taps
+
+    def _weight(self, distance: Array) -> Array:
+        if self.mode == "linear":
+            return 1 - distance
+        a = self.cubic_coefficient  # of Keys's kernel
+        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+        return np.where(distance <= 1, near, a * (distance - 1) * (distance - 2) ** 2)
+
+    def reference(self, x: Tensor) -> Array:
+        y = x.array if self.mode == "nearest" else x.values
+        for axis in self._axes(x.type):
+            if np.array_equal(self.positions(x.type, axis), np.arange(y.shape[axis])):
+                continue
+            if self.mode == "nearest":
+                y = y.take(self.nearest_indices(x.type, axis), axis)
+            else:
+                shape = along(axis, -1, y.ndim)
+                terms = (y.take(i, axis) * w.reshape(shape) for i, w in self.taps(x.type, axis))
+                y = sum(terms, next(terms))
+        return y

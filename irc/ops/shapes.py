@@ -1,0 +1,71 @@
+"""Arithmetic on shapes and axes that copes with unknown dims and ranks."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+
+from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, Format, Shape, TensorType
+
+
+def agree(*dims: int) -> bool:
+    """Whether the dims can all be equal."""
+    return len({dim for dim in dims if dim >= 0}) <= 1
+
+
+def broadcast(shapes: Sequence[Shape]) -> Shape | None:
+    """The shape that numpy would broadcast these to, or None if it would refuse."""
+    if UNKNOWN_RANK in shapes:
+        return UNKNOWN_RANK
+    result = []
+    for dims in itertools.zip_longest(*map(reversed, shapes), fillvalue=1):
+        stretched = [dim for dim in dims if dim != 1]
+        if not agree(*stretched):
+            return None
+        result.append(max(stretched, default=1))
+    return tuple(reversed(result))
+
+
+def stretches_to(shape: Shape, target: Shape) -> bool:
+    """Whether `shape` can broadcast against `target` without enlarging it."""
+    if UNKNOWN_RANK in (shape, target):
+        return True
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(a == 1 or agree(a, b) for a, b in pairs)
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    """`shape` with the leading 1s that broadcasting would give it."""
+    return (1,) * (rank - len(shape)) + shape
+
+
+def along(axis: int, size: int, rank: int) -> Shape:
+    """The shape in which a vector broadcasts along `axis`."""
+    return tuple(size if position == axis % rank else 1 for position in range(rank))
+
+
+def with_dims(x: TensorType, dims: Iterable[tuple[int, int]]) -> TensorType:
+    """`x` with the given (axis, size) pairs in place of its own."""
+    if not x.has_rank:
+        return x
+    shape = list(x.shape)
+    for axis, size in dims:
+        shape[axis] = size
+    return x.with_shape(tuple(shape))
+
+
+def dim_at(x: TensorType, axis: int) -> int:
+    return x.shape[axis] if x.has_rank else UNKNOWN_DIM
+
+
+def channel_axis(x: TensorType) -> int:
+    """C of the format; for ND, axis 1, or the only axis of a vector."""
+    return min(1, x.rank - 1) if x.format is Format.ND else x.format.value.index("C")
+
+
+def spatial_axes(x: TensorType) -> Shape:
+    """Every axis but the batch and the channels."""
+    batch = 0 if x.format is Format.ND else x.format.value.index("N")
+    return tuple(axis for axis in range(x.rank) if axis not in (batch, channel_axis(x)))
+
+
+def first_format(types: Iterable[TensorType]) -> Format:
+    return next((x.format for x in types if x.format is not Format.ND), Format.ND)

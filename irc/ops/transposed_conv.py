@@ -1,0 +1,143 @@
+"""Transposed convolutions, which upsample."""
+
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from irc.ops import window
+from irc.ops.base import Ints, attributes, constraint, operator
+from irc.ops.breaches import mixed_dtypes
+from irc.ops.conv import BIAS_DTYPES
+from irc.ops.correlate import Sliding, correlate
+from irc.ops.shapes import agree
+from irc.ops.window import SAME, Window
+from irc.ops.windowed import WINDOW_RULES, Windowed
+from irc.tensor import UNKNOWN_DIM, Array, DType, Format, Shape, Tensor, TensorType
+
+
+@attributes
+class TransposedConvolution(Windowed):
+    """Each input element adds a copy of the kernel to the output, `strides` apart.
+
+    The filter's N axis is x's channels and its C axis is the output channels of one group. The
+    pads are cut from the output, after `output_padding` has lengthened its far side. "SAME" gives
+    `size * stride` outputs.
+    """
+
+    groups: int = 1
+    output_padding: Ints = (0,)
+
+    lists: ClassVar[dict[str, int]] = {"strides": 1, "dilations": 1, "output_padding": 0}
+
+    @constraint("filter-format")
+    def filter_is_readable(self, filter: TensorType) -> str | None:
+        """The filter must have $rank dims and some taps on each of $axes. Without a format it is
+        [input channels, output channels of a group, taps...]."""
+        rank = len(self.axes) + 2
+        fits = filter.rank == rank and (filter.format is Format.ND or len(filter.format) == rank)
+        return None if fits and 0 not in self.filter_shape(filter)[2:] else f"it is {filter}"
+
+    @constraint("filter-dtype")
+    def dtypes_match(self, x: TensorType, filter: TensorType) -> str | None:
+        """x and the filter must both be float16, bfloat16, float32, hifloat8 or int8."""
+        return mixed_dtypes(x, filter) or (None if x.dtype in BIAS_DTYPES else f"x is {x}")
+
+    @constraint("channels-match", needs=["x-format", "filter-format"])
+    def channels_match(self, x: TensorType, filter: TensorType) -> str | None:
+        """The filter's N axis must match the channels of x, and groups must divide them."""
+        channels = x.dim("C"), self.filter_shape(filter)[0]
+        if self.groups >= 1 and agree(*channels) and max(*channels, 0) % self.groups == 0:
+            return None
+        return f"x is {x}, the filter is {filter} and groups is {self.groups}"
+
+    @constraint("bias-type", needs=["channels-match", "filter-dtype"])
+    def bias_fits(self, x: TensorType, filter: TensorType, bias: TensorType | None) -> str | None:
+        """The bias must have an element for each output channel, of the dtype that Conv3D takes."""
+        wanted = TensorType(BIAS_DTYPES[x.dtype], (self._output_channels(filter),))
+        if bias is None or (
+            (bias.dtype, bias.rank) == (wanted.dtype, 1) and agree(*bias.shape, *wanted.shape)
+        ):
+            return None
+        return f"it is {bias}, not {wanted}"
+
+    @constraint("output-size", needs=[*WINDOW_RULES, "filter-format"])
+    def output_remains(self, x: TensorType, filter: TensorType) -> str | None:
+        """The pads must leave some output on each axis."""
+        return "; ".join(
+            f"{axis} would have {w.transposed_outputs()} elements, from {w.size}"
+            for axis, w in zip(self.axes, self.windows(x, filter), strict=True)
+            if w.is_known and min(w.transposed_outputs(), w.size) < 1
+        )
+
+    def filter_perm(self, filter: TensorType) -> Shape:
+        """The transpose that gives [input channels, output channels of a group, taps...]."""
+        first = self.formats()[0]
+        return (first if filter.format is Format.ND else filter.format).permutation_to(first)
+
+    def filter_shape(self, filter: TensorType) -> Shape:
+        return tuple(filter.shape[axis] for axis in self.filter_perm(filter))
+
+    def windows(self, x: TensorType, filter: TensorType) -> list[Window]:
+        """The geometry of each spatial axis. `output_padding` is taken off the pad after it."""
+        strides, dilations, extras = (self.spatial(getattr(self, name), x) for name in self.lists)
+        sizes, taps = window.spatial_dims(x), self.filter_shape(filter)[2:]
+        given = window.windows(sizes, taps, strides, dilations, None if self.padding else self.pads)
+        found = []
+        for w, extra in zip(given, extras, strict=True):
+            if self.padding == SAME:
+                excess = w.span + extra - w.stride
+                w = replace(w, before=max(excess, 0) // 2, after=excess - max(excess, 0) // 2)
+            found.append(replace(w, after=w.after - extra))
+        return found
+
+    def slidings(self, x: TensorType, filter: TensorType) -> list[Sliding]:
+        """How the ordinary convolution that gives the same result slides over x, upsampled."""
+        return [
+            Sliding(w.transposed_outputs(), 1, w.dilation, w.span - 1 - w.before, w.stride)
+            for w in self.windows(x, filter)
+        ]
+
+    def ordinary_filter(self, filter: Tensor) -> Array:
+        """That convolution's filter values, as [output channels, group's inputs, taps...]."""
+        values = filter.values.transpose(self.filter_perm(filter.type))
+        inputs, outputs, *taps = values.shape
+        grouped = values.reshape(self.groups, inputs // self.groups, outputs, *taps).swapaxes(1, 2)
+        kernels = grouped.reshape(self.groups * outputs, inputs // self.groups, *taps)
+        return np.flip(kernels, tuple(range(2, kernels.ndim)))
+
+    def _output_channels(self, filter: TensorType) -> int:
+        return max(self.filter_shape(filter)[1] * self.groups, UNKNOWN_DIM)
+
+    def infer(
+        self, x: TensorType, filter: TensorType, bias: TensorType | None = None
+    ) -> TensorType:
+        sizes = [w.transposed_outputs() for w in self.windows(x, filter)]
+        shape = window.arranged(x.format, sizes, x.dim("N"), self._output_channels(filter))
+        return TensorType(DType.INT32 if x.dtype is DType.INT8 else x.dtype, shape, x.format)
+
+    def reference(self, x: Tensor, filter: Tensor, bias: Tensor | None = None) -> Array:
+        first, own = self.formats()[0], x.type.format
+        maps = x.values.transpose(own.permutation_to(first))
+        axes, offsets = self.slidings(x.type, filter.type), bias.values if bias else None
+        y = correlate(maps, self.ordinary_filter(filter), offsets, axes, self.groups)
+        return y.transpose(first.permutation_to(own))
+
+
+@operator
+class Conv2DTranspose(TransposedConvolution):
+    """Conv3DTranspose with four axes."""
+
+    axes = "HW"
+
+
+@operator
+class Conv3DTranspose(TransposedConvolution):
+    """The transpose of Conv3D: each input element adds a copy of the kernel to the output.
+
+    The filter is [input channels, output channels of a group, D, H, W]. The pads are cut from the
+    output, after `output_padding` has lengthened its far side; "SAME" gives `size * stride`
+    outputs. int8 gives int32.
+    """
+
+    axes = "DHW"

@@ -1,0 +1,99 @@
+"""The attributes and rules that pools and transposed convolutions share."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, ClassVar, TypeVar
+
+from irc.diagnostics import listing
+from irc.ops import window
+from irc.ops.base import Ints, Op, attributes, constraint
+from irc.ops.breaches import not_among
+from irc.tensor import Format, TensorType
+
+Self = TypeVar("Self", bound="Windowed")
+
+WINDOW_RULES = ("x-format", "data-format-matches-x", "window-lists", "pads-length", "padding-value")
+
+
+@attributes
+class Windowed(Op):
+    """The attributes are spelled as Conv3D's, but all have defaults: `data_format` is that of x.
+
+    A list of window sizes, strides or dilations has an entry for each axis in the order of
+    `data_format`, or for each spatial axis, or one for all spatial axes.
+    """
+
+    strides: Ints = (1,)
+    pads: Ints = (0,)
+    dilations: Ints = (1,)
+    padding: str | None = None
+    data_format: str | None = None
+
+    axes: ClassVar[str]  # the spatial ones
+    lists: ClassVar[dict[str, int]]  # the attributes that are such lists, with their least entry
+
+    @classmethod
+    def formats(cls) -> tuple[Format, Format]:
+        return Format(f"NC{cls.axes}"), Format(f"N{cls.axes}C")
+
+    @classmethod
+    def terms(cls) -> Mapping[str, object]:
+        return {
+            "rank": len(cls.axes) + 2,
+            "axes": listing(cls.axes, "and"),
+            "formats": listing(cls.formats()),
+            "lists": listing(cls.lists, "and"),
+            "pad_lengths": listing(window.pad_lengths(len(cls.axes))),
+        }
+
+    def spatial(self, entries: Ints, x: TensorType) -> Ints:
+        """One of the lists, with an entry for each spatial axis."""
+        if len(entries) > len(self.axes):
+            return window.spatial(entries, x.format)
+        return entries * (len(self.axes) // len(entries))
+
+    def channels_first(self: Self, x: TensorType) -> Self:
+        """The operator that does the same to x once that is transposed to channels first."""
+        first = self.formats()[0]
+        changes: dict[str, Any] = {"data_format": first.value}
+        for name in self.lists:
+            if len(entries := getattr(self, name)) == len(first):
+                changes[name] = tuple(entries[axis] for axis in x.format.permutation_to(first))
+        return replace(self, **changes)
+
+    @constraint("x-format")
+    def x_has_a_format(self, x: TensorType) -> str | None:
+        """x must have $rank dims and the format $formats, written after the dims of its type."""
+        fits = x.format in self.formats() and (x.rank == len(self.axes) + 2 or not x.has_rank)
+        return None if fits else f"x is {x}"
+
+    @constraint("data-format-matches-x", needs=["x-format"])
+    def data_format_matches_x(self, x: TensorType) -> str | None:
+        """data_format, if it is given, must be the format of x."""
+        if self.data_format in (None, x.format):
+            return None
+        return f'x is {x.format} and data_format is "{self.data_format}"'
+
+    @constraint("window-lists", needs=["data-format-matches-x"])
+    def lists_fit(self, x: TensorType) -> str | None:
+        """$lists must each have $rank entries in the order of x's format, or one for each of
+        $axes, or one for all of those."""
+        for name, least in self.lists.items():
+            entries = getattr(self, name)
+            if len(entries) not in (1, len(self.axes), len(self.axes) + 2):
+                return f"{name} is {list(entries)}"
+            if min(self.spatial(entries, x)) < least:
+                return f"{name} is {list(entries)}, but none may be below {least}"
+        return None
+
+    @constraint("pads-length")
+    def pads_fit(self) -> str | None:
+        """pads must have $pad_lengths entries, none negative: one for all sides, one for each of
+        $axes, or a before and an after for each."""
+        fits = len(self.pads) in window.pad_lengths(len(self.axes)) and min(self.pads) >= 0
+        return None if fits else f"pads is {list(self.pads)}"
+
+    @constraint("padding-value")
+    def padding_is_known(self) -> str | None:
+        """padding, if it is set, must be "SAME" or "VALID"."""
+        return not_among(self.padding or "", ("", window.SAME, window.VALID))
