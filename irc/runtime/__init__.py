@@ -1,1 +1,5 @@
 """Running programs, on the simulator or on a board."""
+
+from irc.runtime.simulator import Simulator
+
+__all__ = ["Simulator"]

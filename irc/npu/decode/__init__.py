@@ -1,0 +1,34 @@
+"""Reading a task's words back: as registers, and as what each unit is asked to do.
+
+Nothing here knows how the compiler wrote the words, so it reads other people's streams as well.
+"""
+
+from irc.npu.decode.commands import Commands, Registers
+from irc.npu.decode.conv import Conv
+from irc.npu.decode.data import ATOM, Cube, Element, Walk, Window
+from irc.npu.decode.dpu import Alu, Dpu, Elementwise, Lut, Operand, Stage, Table
+from irc.npu.decode.pool import Pool, Pooling
+from irc.npu.decode.task import DecodedTask, Operation, decode
+
+__all__ = [
+    "ATOM",
+    "Alu",
+    "Commands",
+    "Conv",
+    "Cube",
+    "DecodedTask",
+    "Dpu",
+    "Element",
+    "Elementwise",
+    "Lut",
+    "Operand",
+    "Operation",
+    "Pool",
+    "Pooling",
+    "Registers",
+    "Stage",
+    "Table",
+    "Walk",
+    "Window",
+    "decode",
+]

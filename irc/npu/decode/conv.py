@@ -1,0 +1,215 @@
+"""What the CNA and the CORE are asked to do."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from irc.npu.decode.commands import Registers
+from irc.npu.decode.data import Cube, Element, Source, Walk, Window, ceil_div, limit_padded_size
+from irc.npu.decode.refusals import TOO_LARGE
+from irc.npu.registers import BY_NAME
+
+BANKS, BANK_BYTES, ENTRY_BYTES = 12, 32768, 64
+DEPTHWISE_MODE = 3
+DEPTHWISE_GROUP_BYTES = 64
+DECONV_SPREADS = (1, 2, 4, 8)
+MAX_CYCLES = 500_000_000
+
+_FEATURES = "CNA.FEATURE_DATA_ADDR"
+_PACKED_BASE = 7  # ARGB_IN counts channels from here
+# The kernels and the channels that the MACs take at once, which is how weights are grouped.
+_GROUPS = {
+    Element.INT4: (64, 32),
+    Element.INT8: (32, 32),
+    Element.INT16: (16, 32),
+    Element.FLOAT16: (16, 32),
+    Element.BFLOAT16: (16, 32),
+    Element.TF32: (16, 16),
+}
+
+
+@dataclass(frozen=True)
+class Filter:
+    """The shape of a stream of weights. A depthwise filter is one kernel."""
+
+    element: Element
+    depthwise: bool
+    kernels: int
+    height: int
+    width: int
+    channels: int
+
+    @property
+    def channel_group(self) -> int:
+        if self.depthwise:
+            return 8 * DEPTHWISE_GROUP_BYTES // self.element.bits
+        return _GROUPS[self.element][1]
+
+    @property
+    def output_group(self) -> int:
+        """The output channels that the MACs make at once."""
+        return self.channel_group if self.depthwise else _GROUPS[self.element][0]
+
+    @property
+    def outputs(self) -> int:
+        return self.channels if self.depthwise else self.kernels
+
+    @property
+    def kernel_bytes(self) -> int:
+        return self.height * self.width * self.channels * self.element.bits // 8
+
+    @property
+    def size(self) -> int:
+        return self.kernels * self.kernel_bytes
+
+
+@dataclass(frozen=True)
+class PixelConverter:
+    """The CNA's affine map on packed 8-bit pixels, with one setting a channel."""
+
+    signed: bool
+    offset_first: bool
+    ties_away: bool
+    offsets: tuple[int, ...]
+    scales: tuple[int, ...]
+    shifts: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """An image whose few channels are packed, with no atoms."""
+
+    channels: int
+    walk: Walk
+    converter: PixelConverter | None
+
+
+@dataclass(frozen=True)
+class Conv:
+    features: Cube | Pixels
+    filter: Filter
+    weights: Walk
+    y: Window
+    x: Window
+    pad_value: int  # the register's 32 bits
+    data_banks: int
+    weight_banks: int
+    reuses_data: bool
+    reuses_weights: bool
+    truncate: int  # integer sums are shifted right by this
+    ties_away: bool
+
+    @property
+    def element(self) -> Element:
+        return self.filter.element
+
+    @property
+    def reads_padding(self) -> bool:
+        return self.y.reads_padding or self.x.reads_padding
+
+    @property
+    def feature_walks(self) -> tuple[Walk, ...]:
+        return self.features.walks if isinstance(self.features, Cube) else (self.features.walk,)
+
+    @property
+    def weights_resident(self) -> bool:
+        return self.filter.size <= self.weight_banks * BANK_BYTES
+
+    @property
+    def reads(self) -> tuple[Walk, ...]:
+        features = () if self.reuses_data else self.feature_walks
+        return features if self.reuses_weights else (*features, self.weights)
+
+    @property
+    def mac_cycles(self) -> int:
+        """A short group of channels or kernels takes as long as a full one."""
+        shape = self.filter
+        groups = ceil_div(shape.channels, shape.channel_group)
+        groups *= ceil_div(shape.kernels, shape.output_group)
+        return self.y.outputs * self.x.outputs * shape.height * shape.width * groups
+
+
+def decode_conv(r: Registers) -> Conv:
+    r.require_zero("CNA", "NN_MODE KERNEL_GROUP SURF_MODE FC_SKIP_EN DATA_OFFSET WEIGHT_OFFSET")
+    r.require_zero("CNA", "DECOMP_CONTROL CSC_DO_EN CSC_WO_EN CMD_FIFO_SRST")
+    shape = _filter(r)
+    height, width = r.positive("CNA.DATAIN_HEIGHT"), r.positive("CNA.DATAIN_WIDTH")
+    features: Cube | Pixels
+    if r["CNA.NONALIGN_DMA"]:
+        width = min(width, r.positive("CNA.DMA_WIDTH"))  # the other counts the row's filling too
+        features = _pixels(r, shape, height, width)
+    else:
+        features = _cube(r, shape, height, width)
+    conv = Conv(
+        features,
+        shape,
+        Walk.dense("CNA.DCOMP_ADDR0", shape.size),
+        y=_window(r, "Y", height, r["CORE.DATAOUT_HEIGHT"] + 1, shape.height, r["CNA.PAD_TOP"]),
+        x=_window(r, "X", width, r["CORE.DATAOUT_WIDTH"] + 1, shape.width, r["CNA.PAD_LEFT"]),
+        pad_value=r["CNA.PAD_VALUE"],
+        data_banks=r["CNA.DATA_BANK"],
+        weight_banks=r["CNA.WEIGHT_BANK"],
+        reuses_data=bool(r["CNA.DATA_REUSE"]),
+        reuses_weights=bool(r["CNA.WEIGHT_REUSE"]),
+        truncate=r.one_of("CORE.CLIP_TRUNCATE", *range(1 if shape.element.is_float else 32)),
+        ties_away=bool(r["CORE.ROUND_TYPE"]),
+    )
+    limit_padded_size(conv.y, conv.x, shape.channels)
+    if conv.mac_cycles > MAX_CYCLES:
+        raise TOO_LARGE.error(f"the convolution takes {conv.mac_cycles} cycles")
+    return conv
+
+
+def _filter(r: Registers) -> Filter:
+    element = Element(r.one_of("CNA.PROC_PRECISION", *(element.value for element in _GROUPS)))
+    if r["CNA.IN_PRECISION"] != element.value:
+        raise r.unmodelled("CNA.IN_PRECISION", f"in a convolution of {element}")
+    depthwise = r.one_of("CNA.CONV_MODE", 0, DEPTHWISE_MODE) == DEPTHWISE_MODE
+    if depthwise and element not in (Element.INT8, Element.FLOAT16):
+        raise r.unmodelled("CNA.CONV_MODE", f"(depthwise) in a convolution of {element}")
+    channels = r.positive("CNA.DATAIN_CHANNEL")
+    if channels % element.lanes:
+        raise r.unmodelled("CNA.DATAIN_CHANNEL", f"and an atom holds {element.lanes} channels")
+    kernels = 1 if depthwise else r.positive("CNA.WEIGHT_KERNELS")
+    height, width = r.positive("CNA.WEIGHT_HEIGHT"), r.positive("CNA.WEIGHT_WIDTH")
+    return Filter(element, depthwise, kernels, height, width, channels)
+
+
+def _window(r: Registers, axis: str, size: int, outputs: int, kernel: int, pad: int) -> Window:
+    spread = r[f"CNA.DECONV_{axis}_STRIDE"] + 1
+    if not r["CNA.DECONV"] or spread not in DECONV_SPREADS:
+        spread = 1
+    stride, dilation = r.positive(f"CNA.CONV_{axis}_STRIDE"), r[f"CNA.ATROUS_{axis}_DILATION"] + 1
+    return Window(size, outputs, kernel, stride, pad, dilation, spread)
+
+
+def _cube(r: Registers, shape: Filter, height: int, width: int) -> Cube:
+    r.one_of("CNA.ARGB_IN", 0)
+    r.one_of("CNA.CVT_BYPASS", 1)
+    rows_at_once = 1 if r["CNA.GROUP_LINE_OFF"] else 4
+    row_pitch = r["CNA.LINE_STRIDE"] // rows_at_once
+    surface_pitch = r.signed("CNA.SURF_STRIDE") + rows_at_once * width
+    source = Source(_FEATURES, row_pitch, surface_pitch)
+    return Cube.at(shape.element, (height, width, shape.channels), source)
+
+
+def _pixels(r: Registers, shape: Filter, height: int, width: int) -> Pixels:
+    if shape.depthwise or shape.element not in (Element.INT8, Element.FLOAT16):
+        raise r.unmodelled("CNA.NONALIGN_DMA", "outside a direct int8 or float16 convolution")
+    r.one_of("CNA.GROUP_LINE_OFF", 1)
+    channels = r.one_of("CNA.ARGB_IN", *range(_PACKED_BASE + 1, _PACKED_BASE + 5)) - _PACKED_BASE
+    pixel = channels * shape.element.bits // 8
+    walk = Walk(BY_NAME[_FEATURES], width * pixel, height, r["CNA.LINE_STRIDE"] * pixel)
+    if r["CNA.CVT_BYPASS"]:
+        return Pixels(channels, walk, None)
+    if shape.element.is_float:
+        raise r.unmodelled("CNA.CVT_BYPASS", "for float pixels")
+    converter = PixelConverter(
+        signed=bool(r["CNA.DATA_SIGN"]),
+        offset_first=bool(r["CNA.CVT_TYPE"]),
+        ties_away=bool(r["CNA.ROUND_TYPE"]),
+        offsets=tuple(r.signed(f"CNA.CVT_OFFSET{lane}") for lane in range(channels)),
+        scales=tuple(r.signed(f"CNA.CVT_SCALE{lane}") for lane in range(channels)),
+        shifts=tuple(r[f"CNA.CVT_TRUNCATE_{lane}"] for lane in range(channels)),
+    )
+    return Pixels(channels, walk, converter)

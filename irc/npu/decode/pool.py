@@ -1,0 +1,79 @@
+"""What the PPU and its read DMA are asked to do."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from irc.npu.decode.commands import Registers
+from irc.npu.decode.data import Cube, Element, Source, Window, limit_padded_size
+
+_ELEMENTS = (Element.INT8, Element.INT16, Element.FLOAT16)
+
+
+class Pooling(Enum):
+    AVERAGE, MAX, MIN = range(3)
+
+
+@dataclass(frozen=True)
+class Pool:
+    method: Pooling
+    source: Cube
+    output: Cube
+    y: Window
+    x: Window
+    pad_value: int  # the register's bits
+    gain: float  # what an average multiplies its sum by
+
+    @property
+    def element(self) -> Element:
+        return self.source.element
+
+    @property
+    def reads_padding(self) -> bool:
+        return self.y.reads_padding or self.x.reads_padding
+
+
+def decode_pool(r: Registers) -> Pool:
+    r.require_zero("PPU", "INDEX_EN DPU_FLYIN NONALIGN MC_SURF_OUT")
+    r.one_of("PPU.FLYING_MODE", 1)
+    method = Pooling(r.one_of("PPU.POOLING_METHOD", *range(len(Pooling))))
+    element = Element(r.one_of("PPU.PROC_PRECISION", *(element.value for element in _ELEMENTS)))
+    y, x = _window(r, "HEIGHT", "TOP"), _window(r, "WIDTH", "LEFT")
+    channels = r["PPU.CUBE_IN_CHANNEL"] + 1
+    pitches = r["PPU_RDMA.SRC_LINE_STRIDE"], r["PPU_RDMA.SRC_SURF_STRIDE"]
+    source = Source("PPU_RDMA.RDMA_SRC_BASE_ADDR", *pitches)
+    target = Source("PPU.DST_BASE_ADDR", x.outputs + r["PPU.NOTCH_ADDR"], r["PPU.DST_SURF_STRIDE"])
+    padded = y.reads_padding or x.reads_padding
+    if padded:
+        limit_padded_size(y, x, channels)
+    gain = 1.0
+    if method is Pooling.AVERAGE:
+        for axis in ("WIDTH", "HEIGHT"):
+            gain *= _reciprocal(r[f"PPU.RECIP_KERNEL_{axis}"], element)
+    return Pool(
+        method,
+        Cube.at(element, (y.size, x.size, channels), source),
+        Cube.at(element, (y.outputs, x.outputs, channels), target),
+        y,
+        x,
+        r["PPU.PAD_VALUE_0"] if padded else 0,
+        gain,
+    )
+
+
+def _window(r: Registers, axis: str, side: str) -> Window:
+    return Window(
+        size=r[f"PPU.CUBE_IN_{axis}"] + 1,
+        outputs=r[f"PPU.CUBE_OUT_{axis}"] + 1,
+        kernel=r[f"PPU.KERNEL_{axis}"] + 1,
+        stride=r[f"PPU.KERNEL_STRIDE_{axis}"] + 1,
+        pad=r[f"PPU.PAD_{side}"],
+    )
+
+
+def _reciprocal(bits: int, element: Element) -> float:
+    """Integers have 16 fraction bits; floats a sign, 6 exponent bits and 10 of mantissa."""
+    if not element.is_float:
+        return bits / (1 << 16)
+    sign, exponent, mantissa = bits >> 16, bits >> 10 & 0x3F, bits & 0x3FF
+    magnitude = (mantissa / 1024 + (exponent > 0)) * 2.0 ** (max(exponent, 1) - 31)
+    return -magnitude if sign else magnitude

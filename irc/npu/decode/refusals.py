@@ -1,0 +1,45 @@
+"""Named rules, and those that hold even for foreign streams: such words have no meaning to us."""
+
+from dataclasses import dataclass, replace
+
+from irc.diagnostics import Diagnostic, IrcError
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    sentence: str
+
+    def broken(self, detail: str) -> Diagnostic:
+        return Diagnostic(self.name, f"{detail}. {self.sentence}")
+
+    def error(self, detail: str) -> IrcError:
+        return IrcError(self.broken(detail))
+
+
+def in_task(error: IrcError, number: int, label: str | None) -> IrcError:
+    """The same errors, each saying which task of the job it is about."""
+    task = f"task {number}" if label is None else f"task {number} of {label!r}"
+    return IrcError(*(replace(d, message=f"{task}: {d.message}") for d in error.diagnostics))
+
+
+MALFORMED = Rule(
+    "malformed-task",
+    "A task is at most 131072 words of 64 bits, with one enable word after its last write.",
+)
+UNMODELLED = Rule(
+    "unmodelled-mode", "A task may use only settings whose effect a public source describes."
+)
+NOT_FETCHED = Rule(
+    "operand-not-fetched", "A stage that waits for an operand which no DMA fetches hangs the core."
+)
+TOO_LARGE = Rule(
+    "task-too-large",
+    "A task may move 256 MiB an operand, span 2^26 padded inputs and take 500 M MAC cycles, "
+    "which is the driver's time-out at full clock.",
+)
+NOT_WRITTEN = Rule(
+    "register-not-written",
+    "A task must write every register that it uses: the chip keeps values from older tasks, even "
+    "those of other processes.",
+)

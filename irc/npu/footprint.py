@@ -1,0 +1,90 @@
+"""The bytes that a task reads and writes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from irc.npu.decode import DecodedTask, Walk, decode
+from irc.npu.registers import Register
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """Runs of `run` bytes from `start`, repeated by each (count, stride) of `repeats`."""
+
+    register: Register  # the one that holds the address
+    word: int | None  # the index of the word that wrote it; None if the task did not
+    writes: bool
+    start: int
+    run: int
+    repeats: tuple[tuple[int, int], ...]  # innermost first
+
+    @property
+    def low(self) -> int:
+        """The first byte touched."""
+        return self.start + sum((count - 1) * step for count, step in self.repeats if step < 0)
+
+    @property
+    def high(self) -> int:
+        """One past the last byte touched."""
+        reach = sum((count - 1) * step for count, step in self.repeats if step > 0)
+        return self.start + reach + self.run
+
+    @property
+    def size(self) -> int:
+        """The bytes moved."""
+        size = self.run
+        for count, _ in self.repeats:
+            size *= count
+        return size
+
+    def starts(self) -> NDArray[np.int64]:
+        """Where each run begins, in ascending order."""
+        starts = np.array([self.start], np.int64)
+        for count, step in self.repeats:
+            starts = np.add.outer(np.arange(count) * step, starts).ravel()
+        return np.sort(starts, kind="stable")
+
+    def overlaps(self, other: Access) -> bool:
+        """Whether the two share a byte. Slices that only interleave do not."""
+        if self.high <= other.low or other.high <= self.low:
+            return False
+        mine, theirs = self.starts(), other.starts()
+        ended = np.searchsorted(theirs, mine - other.run, side="right")
+        begun = np.searchsorted(theirs, mine + self.run, side="left")
+        return bool((begun > ended).any())
+
+    def overlaps_itself(self) -> bool:
+        reach = self.run
+        for count, step in sorted(self.repeats, key=lambda repeat: abs(repeat[1])):
+            if abs(step) < reach:
+                return bool((np.diff(self.starts()) < self.run).any())
+            reach += (count - 1) * abs(step)
+        return False
+
+
+def accesses(words: ArrayLike) -> tuple[Access, ...]:
+    """What one task reads, and then what it writes. An operand reused from the CBUF is not read."""
+    return accesses_of(decode(words))
+
+
+def accesses_of(task: DecodedTask) -> tuple[Access, ...]:
+    reads = (locate(task, walk) for walk in task.operation.reads)
+    return (*reads, *(locate(task, walk, writes=True) for walk in task.operation.writes))
+
+
+def locate(task: DecodedTask, walk: Walk, writes: bool = False) -> Access:
+    """One of a task's walks at its address, with runs that touch joined."""
+    run = walk.run
+    repeats: list[tuple[int, int]] = []
+    for count, step in ((walk.rows, walk.row_stride), (walk.planes, walk.plane_stride)):
+        if step == run and not repeats:
+            run *= count
+        elif count > 1:
+            repeats.append((count, step))
+    word = task.operation.commands.positions.get(walk.register)
+    start = task.addresses[walk.register] + walk.offset
+    return Access(walk.register, word, writes, start, run, tuple(repeats))

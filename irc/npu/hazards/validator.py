@@ -1,0 +1,84 @@
+"""All the checks, over the tasks of one core."""
+
+from collections.abc import Mapping
+from functools import lru_cache
+
+from numpy.typing import ArrayLike
+
+from irc.diagnostics import Diagnostic, IrcError
+from irc.npu.decode import DecodedTask, Operation, Registers, decode, refusals
+from irc.npu.decode.commands import not_written
+from irc.npu.hazards import conv, dpu, job, placement, pool, stream
+from irc.npu.registers import Block
+
+RULES = {
+    rule.name: rule
+    for rule in (
+        refusals.MALFORMED,
+        refusals.UNMODELLED,
+        refusals.NOT_FETCHED,
+        refusals.TOO_LARGE,
+        placement.OUTSIDE,
+        refusals.NOT_WRITTEN,
+        *stream.CHECKS.rules,
+        *conv.CHECKS.rules,
+        *dpu.CHECKS.rules,
+        *pool.CHECKS.rules,
+        placement.UNALIGNED,
+        placement.OVERLAP,
+        job.NOT_RESIDENT,
+        job.NOT_LOADED,
+    )
+}
+
+
+class Validator:
+    """Checks one core's tasks in the order in which it runs them, with no need of any data.
+
+    `buffers` gives each buffer's size by its address. Without it addresses are not checked, which
+    suits words that are not yet relocated.
+    """
+
+    def __init__(self, buffers: Mapping[int, int] | None = None) -> None:
+        self._extents = None if buffers is None else placement.Extents(buffers)
+        self.begin_job()
+
+    def begin_job(self) -> None:
+        """Forget what the CBUF and the LUT hold."""
+        self._job = job.Job()
+        self._count = 0
+
+    def check(self, words: ArrayLike, label: str | None = None) -> None:
+        """Take the job's next task, or raise an `IrcError` with every rule that it breaks."""
+        number, self._count = self._count, self._count + 1
+        try:
+            task = decode(words)
+            self.admit(task.operation, self.own_hazards(task))
+        except IrcError as error:
+            raise refusals.in_task(error, number, label) from None
+
+    def own_hazards(self, task: DecodedTask) -> tuple[Diagnostic, ...]:
+        """The hazards that a task has wherever it stands in a job."""
+        misplaced = placement.misplacements(task, self._extents) if self._extents else ()
+        return (*_setting_hazards(task.operation), *misplaced)
+
+    def admit(self, operation: Operation, own_hazards: tuple[Diagnostic, ...]) -> None:
+        """The rest of `check`, for a caller that keeps decoded tasks."""
+        if found := (*own_hazards, *self._job.hazards(operation)):
+            raise IrcError(*found)
+        self._job.record(operation)
+
+
+@lru_cache(maxsize=4096)
+def _setting_hazards(operation: Operation) -> tuple[Diagnostic, ...]:
+    commands = operation.commands
+    r = Registers(commands)
+    has_dma = commands.starts(Block.DPU_RDMA)
+    path = dpu.Path(operation.dpu, operation.conv, has_dma) if operation.dpu else None
+    found = (
+        *stream.CHECKS.run(r, commands),
+        *conv.CHECKS.run(r, operation.conv),
+        *dpu.CHECKS.run(r, path),
+        *pool.CHECKS.run(r, operation.pool),
+    )
+    return (*not_written(operation.unwritten | r.unwritten), *found)

@@ -1,0 +1,65 @@
+"""The CNA: fetches features and weights into the CBUF, and pads the features."""
+
+import numpy as np
+
+from irc.npu.decode import Conv, Cube, Element
+from irc.npu.decode.conv import PixelConverter
+from irc.runtime.simulator.memory import Views, gather, with_channels
+from irc.runtime.simulator.numbers import from_bits, saturate, shift_right, widen
+from irc.runtime.simulator.weights import WeightCache, Weights
+from irc.runtime.simulator.windows import padded
+from irc.tensor import Array
+
+
+class Cna:
+    """One job's CBUF. A reuse bit takes the bytes that are there, whatever the address says."""
+
+    def __init__(self, cache: WeightCache) -> None:
+        self._cache = cache
+        self._features: Array = np.zeros(0, np.uint8)
+        self._weights: Weights | None = None
+
+    def features(self, conv: Conv, views: Views) -> Array:
+        """The padded input, as (rows, columns, channels)."""
+        source = conv.features
+        if conv.reuses_data:
+            size = sum(walk.size for walk in conv.feature_walks)
+            self._features = with_channels(self._features.reshape(-1), size)
+        elif isinstance(source, Cube):
+            self._features = gather(source, views)
+        else:
+            self._features = views[source.walk].copy()
+        data = self._features.reshape(conv.y.size, conv.x.size, -1)
+        if isinstance(source, Cube) or source.converter is None:
+            values = widen(data, conv.element)
+        else:
+            values = _convert(data, source.converter)
+        return padded(values, conv.y, conv.x, _pad_value(conv))
+
+    def weights(self, conv: Conv, views: Views, address: int) -> Weights:
+        if not conv.reuses_weights:
+            self._weights = self._cache.fetch(address, conv.filter, views[conv.weights][0, 0])
+        elif self._weights is None or self._weights.shape != conv.filter:
+            left = self._weights.stream if self._weights else np.zeros(0, np.uint8)
+            self._weights = Weights.unpack(conv.filter, with_channels(left, conv.filter.size))
+        return self._weights
+
+
+def _convert(data: Array, converter: PixelConverter) -> Array:
+    values = (data.view(np.int8) if converter.signed else data).astype(np.float64)
+    offsets = np.array(converter.offsets)
+    before, after = (offsets, 0) if converter.offset_first else (0, offsets)
+    scaled = (values + before) * converter.scales
+    values = shift_right(scaled, np.array(converter.shifts), converter.ties_away) + after
+    return saturate(values, 8).astype(np.float32)
+
+
+def _pad_value(conv: Conv) -> Array:
+    low = from_bits(conv.pad_value, conv.element)
+    if not (conv.filter.depthwise and conv.element is Element.INT8):
+        return low
+    # Of each 64 channels, the odd ones among the first 32 take the register's second byte.
+    lane = np.arange(conv.filter.channels) % conv.filter.channel_group
+    return np.where(
+        (lane < 32) & (lane % 2 == 1), from_bits(conv.pad_value >> 8, conv.element), low
+    )

@@ -1,0 +1,153 @@
+"""The DPU: three arithmetic stages, BS, BN and EW, and the output converter.
+
+Floats are float32 throughout. Integers are int32, held in float64, and saturate after each step.
+Steps overwrite the values that they are given.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from irc.npu.decode import Alu, Dpu, Element, Operand, Table
+from irc.npu.decode.dpu import TABLE_COLUMNS, TABLE_GROUP, AluStep, Converter, MulStep, Relu
+from irc.runtime.simulator.lut import LookupTable
+from irc.runtime.simulator.memory import Views, load, with_channels
+from irc.runtime.simulator.numbers import STORAGE, from_bits, narrow, saturate, shift_right, widen
+from irc.tensor import Array
+
+_BINARY: dict[Alu, np.ufunc] = {
+    Alu.MAX: np.maximum,
+    Alu.MIN: np.minimum,
+    Alu.ADD: np.add,
+    Alu.DIV: np.divide,
+    Alu.SUB: np.subtract,
+}
+_UNARY: dict[Alu, np.ufunc] = {
+    Alu.ABS: np.absolute,
+    Alu.NEG: np.negative,
+    Alu.FLOOR: np.floor,
+    Alu.CEIL: np.ceil,
+}
+
+
+class Pipeline:
+    """One task's way through the DPU."""
+
+    def __init__(self, dpu: Dpu, views: Views, lut: LookupTable) -> None:
+        self._dpu, self._views, self._lut = dpu, views, lut
+        self._is_float = dpu.element.is_float
+        # The types of the ALUs' operands and of the multipliers'.
+        self._word = Element.FLOAT32 if self._is_float else Element.INT32
+        self._half = Element.FLOAT16 if self._is_float else Element.INT16
+
+    def correct_zero_point(self, sums: Array, window_sums: Callable[[], Array]) -> Array:
+        """Add what a zero point in the weights contributes to an int8 convolution."""
+        dpu = self._dpu
+        if dpu.window_gain == 0:
+            return sums
+        gain = dpu.window_gain or self._column(dpu.bs.table, "zero_point", self._half)
+        if not np.any(gain):
+            return sums
+        totals = window_sums()
+        if totals.shape[2] > 1:
+            totals = with_channels(totals, dpu.real_channels)
+        return saturate(with_channels(sums, dpu.real_channels) + totals * gain, 32)
+
+    def run(self, values: Array, trap_overflow: bool) -> Array:
+        """The output's elements, as (rows, columns, channels)."""
+        dpu, output = self._dpu, self._dpu.output
+        values = with_channels(values, dpu.real_channels).reshape(output.height, output.width, -1)
+        values = np.ascontiguousarray(values, np.float32 if self._is_float else np.float64)
+        # BS adds and then multiplies; BN does the opposite.
+        for stage, steps in ((dpu.bs, dpu.bs.steps), (dpu.bn, dpu.bn.steps[::-1])):
+            for step in steps:
+                values = self._apply(step, values, self._stage_operand(step, stage.table))
+            values = self._relu(stage.relu, values)
+        if dpu.ew.lut:
+            values = self._lut.look_up(dpu.ew.lut, values)
+        if dpu.ew.step:
+            values = self._apply(dpu.ew.step, values, self._ew_operand(dpu.ew.step))
+        elements = self._convert_output(self._relu(dpu.ew.relu, values), trap_overflow)
+        if dpu.real_channels < output.channels:
+            elements = with_channels(elements, output.channels)
+            filler = np.array([dpu.filler], "<u4").view(STORAGE[output.element])
+            elements[..., dpu.real_channels :] = filler[0]
+        return elements
+
+    def _column(self, table: Table | None, column: str, element: Element) -> Array:
+        assert table is not None  # decoding refuses a stage whose table is not fetched
+        data = self._views[table.walk][0, 0]
+        if len(table.columns) > 1:
+            widths = [TABLE_GROUP * TABLE_COLUMNS[name] for name in table.columns]
+            index = table.columns.index(column)
+            data = data.reshape(-1, sum(widths))[:, sum(widths[:index]) : sum(widths[: index + 1])]
+        return widen(data, element).reshape(-1)[: self._dpu.real_channels]
+
+    def _stage_operand(self, step: AluStep | MulStep, table: Table | None) -> Array:
+        column, element = ("alu", self._word) if isinstance(step, AluStep) else ("mul", self._half)
+        if step.source is Operand.CHANNEL:
+            return self._column(table, column, element)
+        if len(set(step.bits)) == 1:
+            return from_bits(step.bits[0], element)
+        return np.resize(from_bits(step.bits, element), self._dpu.real_channels)
+
+    def _ew_operand(self, step: AluStep | MulStep) -> Array:
+        ew = self._dpu.ew
+        if ew.operand is None:
+            return self._stage_operand(step, None)
+        operand = load(ew.operand, self._views)[..., : self._dpu.real_channels]
+        if self._is_float:
+            return operand
+        operand = operand.astype(np.float64, copy=False)
+        if ew.converter:
+            operand = _convert(operand, ew.converter)
+        return saturate(operand, 16 if isinstance(step, MulStep) else 32)
+
+    def _apply(self, step: AluStep | MulStep, values: Array, operand: Array) -> Array:
+        if isinstance(step, MulStep):
+            values = self._multiply(step, values, operand)
+        elif step.op in _UNARY:
+            _UNARY[step.op](values, out=values)
+        else:
+            _BINARY[step.op](values, operand, out=values)
+        return values if self._is_float else saturate(values, 32)
+
+    def _multiply(self, step: MulStep, values: Array, operand: Array) -> Array:
+        products: Array = np.multiply(values, operand, out=None if step.prelu else values)
+        if not self._is_float:
+            shift: int | Array = step.shift
+            if step.shift != step.negative_shift:
+                shift = np.where(products < 0, step.negative_shift, step.shift)
+            products = shift_right(products, shift)
+        return np.where(values < 0, products, values) if step.prelu else products
+
+    def _relu(self, relu: Relu | None, values: Array) -> Array:
+        if relu:
+            limit = np.inf if relu.limit is None else from_bits(relu.limit, self._word)[0]
+            values.clip(0, limit, out=values)
+        return values
+
+    def _convert_output(self, values: Array, trap_overflow: bool) -> Array:
+        dpu = self._dpu
+        if not self._is_float:
+            values = _convert(values, dpu.converter)
+        elif dpu.converter.offset:
+            values += dpu.converter.offset
+        elements = narrow(values, dpu.output.element, trap_overflow)
+        if dpu.minus_exp:
+            # The exponent field wraps, with no case for zero: the source of the LUT's glitches.
+            bits = elements.view(np.uint16)
+            lowered = (bits - np.uint16(dpu.minus_exp % 32 << 10)) & 0x7FFF
+            elements = (lowered | bits & 0x8000).view(np.float16)
+        return elements
+
+
+def _convert(values: Array, converter: Converter) -> Array:
+    if converter.offset and converter.offset_first:
+        values += converter.offset
+    if (converter.scale, converter.shift) != (1, 0):
+        values *= converter.scale
+        values = shift_right(values, converter.shift, converter.ties_away)
+    if converter.offset and not converter.offset_first:
+        values += converter.offset
+    return values

@@ -1,0 +1,91 @@
+"""Device memory, and cubes as arrays of (height, width, channels)."""
+
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import TypeAlias
+
+import numpy as np
+
+from irc.diagnostics import error
+from irc.npu.decode import ATOM, Cube, DecodedTask, Walk
+from irc.npu.decode.refusals import TOO_LARGE
+from irc.npu.footprint import locate
+from irc.npu.hazards.placement import OUTSIDE, Extents, describe
+from irc.runtime.simulator.numbers import widen
+from irc.tensor import Array
+
+# The bytes of each of a task's walks, as (planes, rows, run), in place in their buffers.
+Views: TypeAlias = dict[Walk, Array]
+
+_ADDRESS_SPACE = 1 << 32
+_MOST_REPEATED = 1 << 24  # bytes that a walk may visit in a smaller buffer, by going over it again
+_AS_ATOM = np.complex128  # any type of 16 bytes that numpy copies whole
+
+
+class Memory:
+    def __init__(self, buffers: Mapping[int, Array]) -> None:
+        for address, buffer in buffers.items():
+            _check_buffer(address, buffer)
+        self._buffers = {int(address): buffer for address, buffer in buffers.items() if buffer.size}
+        self.sizes = {address: buffer.size for address, buffer in self._buffers.items()}
+        for first, second in pairwise(sorted(self.sizes)):
+            if first + self.sizes[first] > second:
+                raise error("bad-memory", f"the buffers at {first:#x} and {second:#x} overlap")
+        self._extents = Extents(self.sizes)
+
+    def views(self, task: DecodedTask) -> Views:
+        reads = {walk: self._view(task, walk, False) for walk in task.operation.reads}
+        return reads | {walk: self._view(task, walk, True) for walk in task.operation.writes}
+
+    def _view(self, task: DecodedTask, walk: Walk, writes: bool) -> Array:
+        access = locate(task, walk, writes)
+        address = self._extents.holding(access)
+        if address is None:
+            raise OUTSIDE.error(describe(access))
+        buffer = self._buffers[address]
+        if writes and not buffer.flags.writeable:
+            raise OUTSIDE.error(f"{describe(access)}, where the buffer is read-only")
+        if walk.size > max(buffer.size, _MOST_REPEATED):
+            raise TOO_LARGE.error(f"{describe(access)}, {walk.size} bytes in all")
+        shape, strides = (walk.planes, walk.rows, walk.run), (walk.plane_stride, walk.row_stride, 1)
+        return np.ndarray(shape, np.uint8, buffer.data, access.start - address, strides)
+
+
+def _check_buffer(address: object, buffer: object) -> None:
+    if not isinstance(buffer, np.ndarray) or buffer.dtype != np.uint8 or buffer.ndim != 1:
+        raise error("bad-memory", "device memory must be a numpy array of uint8 with one axis")
+    if not buffer.flags.c_contiguous:
+        raise error("bad-memory", "device memory must be contiguous")
+    if not isinstance(address, int | np.integer) or not (
+        0 <= int(address) <= _ADDRESS_SPACE - buffer.size
+    ):
+        raise error("bad-memory", f"{buffer.size} bytes at {address!r} do not fit 32-bit addresses")
+
+
+def gather(cube: Cube, views: Views) -> Array:
+    """A copy of a cube's bytes, with each pixel's together."""
+    atoms = np.empty((cube.height, cube.width, cube.surfaces), _AS_ATOM)
+    for first, walk in enumerate(cube.walks):
+        atoms[:, :, first :: len(cube.walks)] = views[walk].view(_AS_ATOM).transpose(1, 2, 0)
+    return atoms.view(np.uint8)
+
+
+def load(cube: Cube, views: Views) -> Array:
+    return widen(gather(cube, views), cube.element)
+
+
+def store(cube: Cube, views: Views, elements: Array) -> None:
+    size = (cube.height, cube.width, cube.surfaces * ATOM)
+    atoms = np.ascontiguousarray(elements).view(np.uint8).reshape(size).view(_AS_ATOM)
+    for first, walk in enumerate(cube.walks):
+        views[walk].view(_AS_ATOM)[...] = atoms[:, :, first :: len(cube.walks)].transpose(2, 0, 1)
+
+
+def with_channels(values: Array, channels: int) -> Array:
+    """Cut the last axis to this length, or fill it up with zeros."""
+    present = values.shape[-1]
+    if present >= channels:
+        return values[..., :channels]
+    filled = np.zeros((*values.shape[:-1], channels), values.dtype)
+    filled[..., :present] = values
+    return filled

@@ -1,0 +1,120 @@
+"""Stored elements to values and back, and the chip's integer rounding.
+
+Values are held in floating point, integers too: float64 is exact for every product that the chip
+forms, `rint` is its rounding, and numpy is fastest there.
+"""
+
+import ml_dtypes
+import numpy as np
+
+from irc.npu.decode import Element
+from irc.npu.decode.refusals import Rule
+from irc.tensor import Array
+
+OVERFLOW = Rule(
+    "float16-overflow",
+    "A finite value must not round to infinity: float16 ends at 65504, bfloat16 and tf32 do not.",
+)
+
+STORAGE: dict[Element, np.dtype[np.generic]] = {
+    Element.INT8: np.dtype(np.int8),
+    Element.INT16: np.dtype(np.int16),
+    Element.INT32: np.dtype(np.int32),
+    Element.FLOAT16: np.dtype(np.float16),
+    Element.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
+    Element.FLOAT32: np.dtype(np.float32),
+}
+
+_FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
+_FEW = 2048  # up to this many values, one slow cast beats several fast passes
+_LONGEST_SHIFT = 64  # nothing is left of any product after it
+
+
+def widen(data: Array, element: Element) -> Array:
+    """The values in bytes whose last axis is contiguous: float32, or float64 for int32."""
+    if element is Element.FLOAT16:
+        return _from_float16(data.view(np.int16))
+    if element is Element.TF32:
+        return _round_to_tf32(data.view(np.uint32))
+    if element is Element.INT4:
+        packed = data.view(np.int8)
+        nibbles = np.stack([packed << 4 >> 4, packed >> 4], axis=-1)
+        return nibbles.reshape(*data.shape[:-1], -1).astype(np.float32)
+    wide = np.float64 if element is Element.INT32 else np.float32
+    return data.view(STORAGE[element]).astype(wide)
+
+
+def from_bits(bits: int | tuple[int, ...], element: Element) -> Array:
+    """The value in the low bits of a register, or of each of several."""
+    return widen(np.array(bits, "<u4", ndmin=1).view(np.uint8), element)[:: 32 // element.bits]
+
+
+def narrow(values: Array, element: Element, trap_overflow: bool) -> Array:
+    """Values rounded to a stored type. Integers saturate; floats overflow as IEEE's do."""
+    if element is Element.FLOAT16:
+        return _to_float16(values.astype(np.float32, copy=False), trap_overflow)
+    if not element.is_float:
+        values = saturate(np.rint(values, dtype=np.float64), element.bits)
+    return values.astype(STORAGE[element], copy=False)
+
+
+def saturate(values: Array, bits: int) -> Array:
+    """Clamp, in place, to a signed integer of this width."""
+    clamped: Array = values.clip(-(1 << bits - 1), (1 << bits - 1) - 1, out=values)
+    return clamped
+
+
+def shift_right(values: Array, shift: int | Array, ties_away: bool = False) -> Array:
+    """`values / 2**shift` to the nearest integer, with ties to even or away from zero."""
+    scaled: Array = values * np.exp2(-np.minimum(shift, _LONGEST_SHIFT), dtype=np.float64)
+    if ties_away:
+        np.trunc(scaled + np.copysign(0.5, scaled), out=scaled)
+    else:
+        np.rint(scaled, out=scaled)
+    return scaled
+
+
+def _from_float16(halves: Array) -> Array:
+    """numpy converts float16 an element at a time; these passes are vectorized."""
+    if halves.size > _FEW:
+        bits = halves.astype(np.int32)
+        bits <<= 13
+        bits &= ~0x70000000  # the copies of the sign that were shifted into the exponent
+        values = bits.view(np.float32)
+        values *= np.float32(2.0**112)  # the difference of the two exponent biases
+        if values.max() < _FLOAT16_OVERFLOW > -values.min():  # else there are infinities or NaNs
+            return values
+    return halves.view(np.float16).astype(np.float32)
+
+
+def _to_float16(values: Array, trap_overflow: bool) -> Array:
+    magnitudes = np.abs(values)
+    if not magnitudes.max() < _FLOAT16_OVERFLOW:
+        lost = values[(magnitudes >= _FLOAT16_OVERFLOW) & np.isfinite(values)]
+        if trap_overflow and lost.size:
+            worst = lost[np.abs(lost).argmax()]
+            raise OVERFLOW.error(
+                f"{lost.size} of the results overflow, the largest being {worst:g}"
+            )
+        return values.astype(np.float16)
+    if values.size <= _FEW:
+        return values.astype(np.float16)
+    # Adding 2**13 times a value's own power of two makes the FPU round it to 11 bits, which land at
+    # the bottom of the sum. The 2048 turns the sum's exponent, once added to them, into float16's.
+    bits = magnitudes.view(np.int32) & 0x7F800000
+    bits.clip(113 << 23, 255 << 23, out=bits)  # subnormals share the least normal exponent
+    bits += (13 << 23) + 2048
+    magnitudes += bits.view(np.float32)
+    total = magnitudes.view(np.int32)
+    total += np.right_shift(total, 13, out=bits)
+    np.right_shift(values.view(np.int32), 16, out=bits)
+    bits &= 0x8000
+    total |= bits
+    halves: Array = total.astype(np.int16).view(np.float16)
+    return halves
+
+
+def _round_to_tf32(bits: Array) -> Array:
+    rounded = (bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000
+    values = bits.view(np.float32)
+    return np.where(np.isnan(values), values, rounded.view(np.float32))

@@ -1,0 +1,26 @@
+"""The PPU: the average, maximum or minimum of a window."""
+
+from functools import reduce
+
+import numpy as np
+
+from irc.npu.decode import Pool, Pooling
+from irc.runtime.simulator.numbers import from_bits, narrow
+from irc.runtime.simulator.windows import padded, taps
+from irc.tensor import Array
+
+_COMBINE: dict[Pooling, np.ufunc] = {
+    Pooling.AVERAGE: np.add,
+    Pooling.MAX: np.maximum,
+    Pooling.MIN: np.minimum,
+}
+
+
+def run_pool(pool: Pool, values: Array, trap_overflow: bool) -> Array:
+    """The output's elements. float32 is exact for the sum of any window of integers."""
+    values = padded(values, pool.y, pool.x, from_bits(pool.pad_value, pool.element))
+    for axis, window in enumerate((pool.y, pool.x)):
+        values = reduce(_COMBINE[pool.method], taps(values, window, axis))
+    if pool.method is Pooling.AVERAGE:
+        values = values * np.float64(pool.gain)
+    return narrow(values, pool.element, trap_overflow)

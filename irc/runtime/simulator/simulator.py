@@ -1,0 +1,117 @@
+"""One core: its registers, and the units that a task's enable word starts."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from irc.diagnostics import Diagnostic, IrcError
+from irc.npu.decode import DecodedTask, decode
+from irc.npu.decode.commands import INITIAL_VALUES, as_words
+from irc.npu.decode.refusals import in_task
+from irc.npu.hazards import Validator
+from irc.runtime.simulator.cna import Cna
+from irc.runtime.simulator.core import accumulate, window_sums
+from irc.runtime.simulator.dpu import Pipeline
+from irc.runtime.simulator.lut import LookupTable
+from irc.runtime.simulator.memory import Memory, Views, load, store
+from irc.runtime.simulator.ppu import run_pool
+from irc.runtime.simulator.weights import WeightCache
+from irc.tensor import Array
+
+_KEPT_WORD_BYTES = 1 << 26  # of the tasks whose plans are kept: some 60000 convolutions
+
+
+@dataclass(frozen=True, slots=True)
+class _Plan:
+    """What is the same each time that a task runs."""
+
+    task: DecodedTask
+    hazards: tuple[Diagnostic, ...]
+    views: Views
+
+
+class Simulator:
+    """One core over `memory`, a uint8 array at address `base` that tasks change in place.
+
+    If `strict`, a task that would hang the chip or corrupt a result raises `IrcError` and writes
+    nothing. Streams from other generators may need it off.
+    """
+
+    def __init__(self, memory: Array, base: int = 0, strict: bool = True) -> None:
+        self._start(Memory({base: memory}), WeightCache(), strict)
+
+    @classmethod
+    def over(cls, buffers: Mapping[int, Array], strict: bool = True) -> Simulator:
+        """A core over several buffers, by their addresses. An access must lie inside one.
+
+        An array that is not writeable is taken never to change, which saves comparing its weights
+        with those already decoded.
+        """
+        return cls.__new__(cls)._start(Memory(buffers), WeightCache(), strict)
+
+    def another_core(self) -> Simulator:
+        """A new core over the same buffers, which shares this one's decoded weights."""
+        return Simulator.__new__(Simulator)._start(self._memory, self._weights, self._strict)
+
+    def _start(self, memory: Memory, weights: WeightCache, strict: bool) -> Simulator:
+        self._memory, self._weights, self._strict = memory, weights, strict
+        self._validator = Validator(memory.sizes)
+        self._registers = dict(INITIAL_VALUES)
+        self._plans: dict[bytes, _Plan] = {}
+        self._planned_bytes = 0
+        self.begin_job()
+        return self
+
+    def begin_job(self) -> None:
+        """Forget what the CBUF and the LUT hold, as the chip may between jobs."""
+        self._validator.begin_job()
+        self._cna, self._lut = Cna(self._weights), LookupTable()
+        self._count = 0
+
+    def execute(self, words: ArrayLike, label: str | None = None) -> None:
+        """Run one task. Registers keep their values for the next. `label` names it in errors."""
+        number, self._count = self._count, self._count + 1
+        try:
+            plan = self._plan(as_words(words))
+            if self._strict:
+                self._validator.admit(plan.task.operation, plan.hazards)
+            else:
+                self._registers |= plan.task.written
+            with np.errstate(all="ignore"):  # memory may hold any bits, and the chip traps none
+                self._run(plan.task, plan.views)
+        except IrcError as error:
+            raise in_task(error, number, label) from None
+
+    def _plan(self, words: Array) -> _Plan:
+        key = words.tobytes()
+        if plan := self._plans.get(key):
+            return plan
+        task = decode(words, None if self._strict else self._registers)
+        hazards = self._validator.own_hazards(task) if self._strict else ()
+        plan = _Plan(task, hazards, {} if hazards else self._memory.views(task))
+        if not task.operation.unwritten and self._planned_bytes < _KEPT_WORD_BYTES:
+            self._plans[key] = plan
+            self._planned_bytes += len(key)
+        return plan
+
+    def _run(self, task: DecodedTask, views: Views) -> None:
+        operation = task.operation
+        conv, dpu, pool = operation.conv, operation.dpu, operation.pool
+        if len(operation.commands.lut_slots):
+            self._lut.load(operation.commands)
+        if pool:
+            store(pool.output, views, run_pool(pool, load(pool.source, views), self._strict))
+        if dpu:
+            pipeline = Pipeline(dpu, views, self._lut)
+            if conv:
+                canvas = self._cna.features(conv, views)
+                weights = self._cna.weights(conv, views, task.addresses[conv.weights.register])
+                sums = accumulate(conv, canvas, weights.values)
+                values = pipeline.correct_zero_point(sums, lambda: window_sums(conv, canvas))
+            elif dpu.source:
+                values = load(dpu.source, views)
+            store(dpu.output, views, pipeline.run(values, self._strict))

@@ -1,0 +1,71 @@
+"""Streams of weights as arrays, kept for as long as their bytes stay the same."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from irc.npu.decode.conv import Filter
+from irc.runtime.simulator.numbers import widen
+from irc.tensor import Array
+
+CACHE_BYTES = 1 << 30
+
+
+@dataclass(frozen=True, eq=False)
+class Weights:
+    shape: Filter
+    stream: Array  # the bytes, which never change
+    values: Array  # (kernel, row, column, channel)
+
+    @staticmethod
+    def unpack(shape: Filter, stream: Array) -> "Weights":
+        """The order is kernel group, channel group, row, column, kernel, channel."""
+        flat = widen(stream, shape.element)
+        taps = shape.height * shape.width
+        values = np.empty((shape.kernels, taps, shape.channels), np.float32)
+        for kernels, group in _groups(shape.kernels, shape.output_group):
+            part = flat[kernels.start * values[0].size : kernels.stop * values[0].size]
+            part = part.reshape(-1, group * values[0].size)
+            for channels, lanes in _groups(shape.channels, shape.channel_group):
+                stored = part[:, channels.start * taps * group : channels.stop * taps * group]
+                stored = stored.reshape(len(part), -1, taps, group, lanes)
+                target = values[kernels, :, channels].reshape(len(part), group, taps, -1, lanes)
+                target[...] = stored.transpose(0, 3, 2, 1, 4)
+        return Weights(shape, stream, values.reshape(-1, shape.height, shape.width, shape.channels))
+
+    @property
+    def size(self) -> int:
+        return self.values.nbytes + (self.stream.nbytes if self.stream.flags.owndata else 0)
+
+
+def _groups(count: int, group: int) -> list[tuple[slice, int]]:
+    """The whole groups and then the last, short one: what each part covers, and its group size."""
+    whole = count - count % group
+    parts = [(slice(0, whole), group), (slice(whole, count), count - whole)]
+    return [(part, size) for part, size in parts if part.stop > part.start]
+
+
+class WeightCache:
+    def __init__(self) -> None:
+        self._entries: dict[tuple[int, Filter], Weights] = {}
+        self._size = 0
+
+    def fetch(self, address: int, shape: Filter, stream: Array) -> Weights:
+        """The weights in `stream`, which is compared with its last contents if it can change."""
+        key, constant = (address, shape), not stream.flags.writeable
+        known = self._entries.get(key)
+        if known and (constant or _same_bytes(known.stream, stream)):
+            return known
+        if known:
+            self._size -= self._entries.pop(key).size
+        weights = Weights.unpack(shape, stream if constant else stream.copy())
+        # A program goes round its weights in a cycle, so the newest is the one needed last.
+        while self._entries and self._size + weights.size > CACHE_BYTES:
+            self._size -= self._entries.popitem()[1].size
+        self._entries[key] = weights
+        self._size += weights.size
+        return weights
+
+
+def _same_bytes(first: Array, second: Array) -> bool:
+    return bool((first.view(np.uint64) == second.view(np.uint64)).all())

@@ -1,0 +1,33 @@
+"""Padding and sliding windows, for convolutions and pools alike."""
+
+import numpy as np
+
+from irc.npu.decode import Window
+from irc.tensor import Array
+
+
+def padded(values: Array, y: Window, x: Window, pad: Array) -> Array:
+    """Just the (rows, columns, channels) that the windows cover, with `pad` where no input is."""
+    if not (y.reads_padding or x.reads_padding):
+        return values[: y.span, : x.span]
+    canvas = np.empty((y.span, x.span, values.shape[2]), values.dtype)
+    canvas[...] = pad
+    inside = canvas[y.pad :: y.spread, x.pad :: x.spread][: y.size, : x.size]
+    inside[...] = values[: inside.shape[0], : inside.shape[1]]
+    return canvas
+
+
+def taps(canvas: Array, window: Window, axis: int) -> list[Array]:
+    """For each place in the kernel, what all the outputs see there."""
+    reach = (window.outputs - 1) * window.stride + 1
+    starts = range(0, window.kernel * window.dilation, window.dilation)
+    before = (slice(None),) * axis
+    return [canvas[(*before, slice(start, start + reach, window.stride))] for start in starts]
+
+
+def patches(canvas: Array, y: Window, x: Window) -> Array:
+    """A view as (output row, output column, kernel row, kernel column, channel)."""
+    row, column, channel = canvas.strides
+    shape = (y.outputs, x.outputs, y.kernel, x.kernel, canvas.shape[2])
+    strides = (row * y.stride, column * x.stride, row * y.dilation, column * x.dilation, channel)
+    return np.lib.stride_tricks.as_strided(canvas, shape, strides, writeable=False)
