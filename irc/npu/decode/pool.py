@@ -21,7 +21,7 @@ class Pool:
     y: Window
     x: Window
     pad_value: int  # the register's bits
-    gain: float  # what an average multiplies its sum by
+    reciprocals: tuple[float, ...]  # the two factors of an average's sum
 
     @property
     def element(self) -> Element:
@@ -45,10 +45,7 @@ def decode_pool(r: Registers) -> Pool:
     padded = y.reads_padding or x.reads_padding
     if padded:
         limit_padded_size(y, x, channels)
-    gain = 1.0
-    if method is Pooling.AVERAGE:
-        for axis in ("WIDTH", "HEIGHT"):
-            gain *= _reciprocal(r[f"PPU.RECIP_KERNEL_{axis}"], element)
+    axes = ("HEIGHT", "WIDTH") if method is Pooling.AVERAGE else ()
     return Pool(
         method,
         Cube.at(element, (y.size, x.size, channels), source),
@@ -56,7 +53,7 @@ def decode_pool(r: Registers) -> Pool:
         y,
         x,
         r["PPU.PAD_VALUE_0"] if padded else 0,
-        gain,
+        tuple(_reciprocal(r[f"PPU.RECIP_KERNEL_{axis}"], element) for axis in axes),
     )
 
 

@@ -22,5 +22,5 @@ def run_pool(pool: Pool, values: Array, trap_overflow: bool) -> Array:
     for axis, window in enumerate((pool.y, pool.x)):
         values = reduce(_COMBINE[pool.method], taps(values, window, axis))
     if pool.method is Pooling.AVERAGE:
-        values = values * np.float64(pool.gain)
+        values = values * np.prod(pool.reciprocals)
     return narrow(values, pool.element, trap_overflow)

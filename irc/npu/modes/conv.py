@@ -1,0 +1,204 @@
+"""The modes of a convolution's types, fetch and write-out."""
+
+from irc.npu.decode import ATOM, Conv, Cube, Element
+from irc.npu.decode.conv import Pixels
+from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
+
+PATHS = Modes[[Conv, Cube]]()
+
+_FLOAT16, _FLOAT32, _INT8 = Element.FLOAT16, Element.FLOAT32, Element.INT8
+# Name: whether it is depthwise, the input's type and the output's, and who ran it.
+_DATAPATHS = {
+    "conv-float16": (False, _FLOAT16, _FLOAT16, "rocket-userspace, allbilly"),
+    "conv-float16-to-float32": (False, _FLOAT16, _FLOAT32, "rocket-userspace, mtx512"),
+    "conv-bfloat16": (False, Element.BFLOAT16, _FLOAT32, "rocket-userspace"),
+    "conv-tf32": (False, Element.TF32, _FLOAT32, "rocket-userspace"),
+    "conv-int8": (False, _INT8, _INT8, "Mesa, Ecazy"),
+    "conv-int8-to-int32": (False, _INT8, Element.INT32, "rocket-userspace, mtx512"),
+    "conv-int8-to-float32": (False, _INT8, _FLOAT32, "rocket-userspace"),
+    "conv-int16": (False, Element.INT16, Element.INT32, "npu-notes"),
+    "conv-int4": (False, Element.INT4, Element.INT16, "rocket-userspace"),
+    "depthwise-float16": (True, _FLOAT16, _FLOAT16, "rocket-userspace, iree-rocket"),
+    "depthwise-int8": (True, _INT8, _INT8, "Mesa, npu-notes"),
+}
+
+
+def _datapath(conv: Conv, output: Cube) -> tuple[bool, Element, Element]:
+    return conv.filter.depthwise, conv.element, output.element
+
+
+def _declare_datapath(name: str) -> None:
+    depthwise, fed, made, source = _DATAPATHS[name]
+    summary = f"{'A depthwise' if depthwise else 'A direct'} convolution from {fed} to {made}."
+    PATHS.add(REPORTED, summary, source, name)(
+        lambda conv, output: _datapath(conv, output) == (depthwise, fed, made)
+    )
+
+
+for _name in _DATAPATHS:
+    _declare_datapath(_name)
+
+
+def _is_matrix(cube: Cube) -> bool:
+    """Whether it is one pixel wide, with each pixel's atoms together."""
+    return cube.width == 1 and all(walk.plane_stride == ATOM for walk in cube.walks)
+
+
+def _deconvolves(conv: Conv) -> bool:
+    return conv.y.spread > 1 or conv.x.spread > 1
+
+
+def _has_gaps(cube: Cube | Pixels) -> bool:
+    return isinstance(cube, Cube) and (cube.has_row_gaps or cube.has_surface_gaps)
+
+
+def _reported_pixels(conv: Conv, pixels: Pixels) -> bool:
+    if conv.element.is_float:
+        return not conv.reads_padding
+    return pixels.channels == 1 and pixels.converter is not None
+
+
+@PATHS.add(INFERRED, "A convolution between any other two types.", "TRM")
+def conv_other_output(conv: Conv, output: Cube) -> bool:
+    return all(_datapath(conv, output) != row[:3] for row in _DATAPATHS.values())
+
+
+@PATHS.add(
+    COMPOSED,
+    "A kernel, a stride or padding in bfloat16, tf32, int16 or int4.",
+    "these types ran as matrix products, and windows in float16 and int8",
+)
+def conv_window_other_type(conv: Conv, output: Cube) -> bool:
+    slides = conv.reads_padding or any(w.kernel > 1 or w.stride > 1 for w in (conv.y, conv.x))
+    return slides and conv.element not in (_FLOAT16, _INT8)
+
+
+@PATHS.add(REPORTED, "The input is a row-major matrix.", "allbilly, ork-driver")
+def row_major_input(conv: Conv, output: Cube) -> bool:
+    features = conv.features
+    return isinstance(features, Cube) and features.has_row_gaps and _is_matrix(features)
+
+
+@PATHS.add(
+    COMPOSED,
+    "The input's rows have a pitch of their own, as a column tile's do.",
+    "iree-rocket emits it; the pitch ran for one row and for one column",
+)
+def strided_rows(conv: Conv, output: Cube) -> bool:
+    features = conv.features
+    return isinstance(features, Cube) and features.has_row_gaps and not _is_matrix(features)
+
+
+@PATHS.add(REPORTED, "The output is a row-major matrix of float32 or int32.", "allbilly")
+def row_major_output(conv: Conv, output: Cube) -> bool:
+    return output.has_row_gaps and _is_matrix(output) and output.element.bits == 32
+
+
+@PATHS.add(
+    COMPOSED,
+    "A convolution skips atoms after each output row, as a column tile does.",
+    "iree-rocket emits it; the notch ran for 32-bit matrices",
+)
+def output_notch(conv: Conv, output: Cube) -> bool:
+    return output.has_row_gaps and not (_is_matrix(output) and output.element.bits == 32)
+
+
+@PATHS.add(
+    COMPOSED,
+    "int32 output goes into the surfaces of a larger cube.",
+    "the pitch ran for int8 and float16",
+)
+def int32_surface_pitch(conv: Conv, output: Cube) -> bool:
+    return output.element is Element.INT32 and output.has_surface_gaps and not _is_matrix(output)
+
+
+@PATHS.add(
+    REPORTED, "The input is enlarged 2, 4 or 8 times on one axis or both.", "npu-notes, Ecazy"
+)
+def deconv(conv: Conv, output: Cube) -> bool:
+    return _deconvolves(conv)
+
+
+@PATHS.add(COMPOSED, "A deconvolution of a tile of a larger cube.", "each ran alone")
+def deconv_tile(conv: Conv, output: Cube) -> bool:
+    return _deconvolves(conv) and (_has_gaps(conv.features) or _has_gaps(output))
+
+
+@PATHS.add(
+    INFERRED,
+    "A deconvolution that is depthwise or dilated, or has a pad value other than 0.",
+    "taken to be a convolution over inserted padding",
+)
+def deconv_general(conv: Conv, output: Cube) -> bool:
+    dilated = conv.y.dilation > 1 or conv.x.dilation > 1
+    return _deconvolves(conv) and (conv.filter.depthwise or dilated or conv.pad_value != 0)
+
+
+@PATHS.add(REPORTED, "int8 is padded with a zero point.", "Mesa, npu-notes")
+def pad_zero_point(conv: Conv, output: Cube) -> bool:
+    return conv.reads_padding and conv.pad_value != 0 and conv.element is _INT8
+
+
+@PATHS.add(INFERRED, "Another type is padded with a value other than 0.", "TRM")
+def pad_other_value(conv: Conv, output: Cube) -> bool:
+    return conv.reads_padding and conv.pad_value != 0 and conv.element is not _INT8
+
+
+@PATHS.add(
+    INFERRED,
+    "A pixel's atoms leave three over in its last CBUF entry.",
+    "NVDLA's rule, which iree-rocket applies",
+)
+def three_atom_entry(conv: Conv, output: Cube) -> bool:
+    return isinstance(conv.features, Cube) and conv.features.surfaces % 4 == 3
+
+
+@PATHS.add(
+    COMPOSED,
+    "The channels of a direct convolution are no multiple of 16.",
+    "the vendor's tasks have such sizes; the weights' order ran with packed pixels",
+)
+def short_channel_group(conv: Conv, output: Cube) -> bool:
+    direct = isinstance(conv.features, Cube) and not conv.filter.depthwise
+    return direct and conv.filter.channels % 16 != 0
+
+
+@PATHS.add(
+    INFERRED, "A depthwise convolution's last group of channels is short.", "it can hang in int8"
+)
+def depthwise_short_group(conv: Conv, output: Cube) -> bool:
+    return conv.filter.depthwise and conv.filter.channels % conv.filter.channel_group != 0
+
+
+@PATHS.add(
+    REPORTED,
+    "Packed pixels: float16 with no padding, or one 8-bit channel through the converter.",
+    "allbilly, Mesa",
+)
+def packed_pixels(conv: Conv, output: Cube) -> bool:
+    return isinstance(conv.features, Pixels) and _reported_pixels(conv, conv.features)
+
+
+@PATHS.add(INFERRED, "Packed pixels in any other form.", "iree-rocket emits them")
+def packed_pixels_other(conv: Conv, output: Cube) -> bool:
+    return isinstance(conv.features, Pixels) and not _reported_pixels(conv, conv.features)
+
+
+@PATHS.add(REPORTED, "The weights stream through fewer banks than they fill.", "Ecazy, mtx512")
+def weight_streaming(conv: Conv, output: Cube) -> bool:
+    return not conv.weights_resident
+
+
+@PATHS.add(REPORTED, "The weights stay in the CBUF from the task before.", "Mesa, npu-notes")
+def weight_reuse(conv: Conv, output: Cube) -> bool:
+    return conv.reuses_weights
+
+
+@PATHS.add(REPORTED, "The features stay in the CBUF from the task before.", "npu-notes")
+def data_reuse(conv: Conv, output: Cube) -> bool:
+    return conv.reuses_data
+
+
+@PATHS.add(INFERRED, "The CORE shifts integer sums right.", "Mesa, after NVDLA")
+def accumulator_shift(conv: Conv, output: Cube) -> bool:
+    return conv.truncate != 0

@@ -1,0 +1,49 @@
+"""How a mode is declared: its evidence, and a test that is named for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, ParamSpec
+
+Subject = ParamSpec("Subject")
+
+
+class Evidence(IntEnum):
+    """From the strongest to the weakest."""
+
+    REPORTED = 0  # a source reports it from a board
+    COMPOSED = 1  # each of its parts is reported, but not the whole
+    INFERRED = 2  # only documented, or deduced
+
+    def __str__(self) -> str:
+        return self.name.lower()
+
+
+@dataclass(frozen=True)
+class Mode:
+    name: str
+    evidence: Evidence
+    summary: str
+    source: str  # whose report, or what it rests on; docs/hardware.md explains the names
+
+
+class Modes(Generic[Subject]):
+    """The modes that can be told from the same parts of a task."""
+
+    def __init__(self) -> None:
+        self.modes: dict[Mode, Callable[Subject, object]] = {}
+
+    def add(
+        self, evidence: Evidence, summary: str, source: str, name: str = ""
+    ) -> Callable[[Callable[Subject, object]], None]:
+        def declare(is_used: Callable[Subject, object]) -> None:
+            mode = Mode(name or is_used.__name__.replace("_", "-"), evidence, summary, source)
+            self.modes[mode] = is_used
+
+        return declare
+
+    def used(self, *args: Subject.args, **kwargs: Subject.kwargs) -> list[Mode]:
+        return [mode for mode, is_used in self.modes.items() if is_used(*args, **kwargs)]
+
+
+REPORTED, COMPOSED, INFERRED = Evidence
