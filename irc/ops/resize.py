@@ -115,7 +115,7 @@ class Resize(Sampling):
         scales = dict(zip(self._axes(x), self.scales or (), strict=False))
         scale = np.float32(scales.get(axis, count / size))
         index = np.arange(count, dtype=np.float32)
-        if scale == 1:
+        if scale == 1 or self.infer(x) == x:
             return index
         if self.coordinate_mode == "asymmetric":
             return index / scale
@@ -123,9 +123,10 @@ class Resize(Sampling):
             return index
         if self.coordinate_mode == "align_corners":
             return index * (size - 1) / (count - 1)
-        symmetric = self.coordinate_mode == "half_pixel_symmetric"
-        offset = size / 2 * (1 - count / (scale * size)) if symmetric else 0
-        return offset + (index + 0.5) / scale - 0.5
+        if self.coordinate_mode == "half_pixel_symmetric":
+            offset = size / 2 * (1 - count / (scale * size))
+            return (offset + (np.arange(count) + 0.5) / scale - 0.5).astype(np.float32)
+        return (index + 0.5) / scale - 0.5
 
     def nearest_indices(self, x: TensorType, axis: int) -> Array:
         """The input that each output along `axis` copies, in the "nearest" mode."""

@@ -1,0 +1,37 @@
+"""ONNX models as graphs. Each family of operators has a file of mappings."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from onnx import ModelProto
+
+from irc.diagnostics import NOWHERE, IrcError, Location
+from irc.frontend.onnx import (  # noqa: F401 (importing a family registers its mappings)
+    elementwise,
+    linear,
+    moves,
+    norms,
+    quantization,
+    reductions,
+    resampling,
+    windows,
+)
+from irc.frontend.onnx.importer import Importer
+from irc.frontend.onnx.model import read_model
+from irc.ir.graph import Graph
+from irc.tensor import Array
+
+
+def load_onnx(path: str | Path) -> Graph:
+    """The graph of a model file. Symbolic dims are -1, until `bind_shapes` is given them."""
+    path = Path(path)
+    location = Location(str(path))
+    try:
+        return Importer(read_model(path), {}, path.parent, location).run()
+    except IrcError as refusal:
+        raise refusal.at(location) from None
+
+
+def from_model(model: ModelProto, constants: Mapping[str, Array] | None = None) -> Graph:
+    """The graph of a model in memory, with the inputs named in `constants` fixed."""
+    return Importer(model, constants or {}, None, NOWHERE).run()

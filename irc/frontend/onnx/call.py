@@ -1,0 +1,163 @@
+"""What a mapping is, and what it sees of the ONNX node that it translates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
+
+import numpy as np
+from onnx import AttributeProto, NodeProto, helper
+from onnx.defs import OpSchema
+
+from irc.diagnostics import IrcError, error
+from irc.ir.graph import Node
+from irc.ops import Cast, Const, Reshape, Transpose
+from irc.ops.base import Op
+from irc.tensor import Array, DType, Format
+
+if TYPE_CHECKING:
+    from irc.frontend.onnx.importer import Importer
+
+Value: TypeAlias = Node[Any]
+Translate: TypeAlias = Callable[["Call"], Value | Iterator[Value]]
+TranslateT = TypeVar("TranslateT", bound=Translate)
+
+
+@dataclass(frozen=True)
+class OperatorMapping:
+    """`translate` returns the node's result, or yields one result after another."""
+
+    translate: Translate
+    ignored: Sequence[str]  # the attributes that make no difference to inference
+
+
+MAPPINGS: dict[str, OperatorMapping] = {}
+
+
+def maps(*op_types: str, ignoring: Sequence[str] = ()) -> Callable[[TranslateT], TranslateT]:
+    def register(translate: TranslateT) -> TranslateT:
+        MAPPINGS.update(dict.fromkeys(op_types, OperatorMapping(translate, ignoring)))
+        return translate
+
+    return register
+
+
+def unsupported(what: str) -> IrcError:
+    return error("onnx-unsupported", f"irc does not support {what}")
+
+
+class Call:
+    """One ONNX node. `call[i]` is its input `i`, and `call.add` appends to the graph."""
+
+    def __init__(self, importer: Importer, node: NodeProto, schema: OpSchema) -> None:
+        self.importer = importer
+        self.node = node
+        self.op_type = node.op_type
+        self.schema = schema
+        self._given = {attribute.name: _decoded(attribute) for attribute in node.attribute}
+        self._read: set[str] = set()
+
+    def __getitem__(self, position: int) -> Value:
+        if value := self.optional(position):
+            return value
+        raise error("onnx-invalid", f"Input {position} is missing")
+
+    @property
+    def inputs(self) -> list[Value]:
+        return [self[position] for position in range(len(self.node.input))]
+
+    def optional(self, position: int) -> Value | None:
+        names = self.node.input
+        return self.importer.value(names[position]) if any(names[position : position + 1]) else None
+
+    def is_constant(self, value: Value | None) -> bool:
+        return value is None or self.importer.graph.is_constant(value.name)
+
+    def constant(self, position: int) -> Array | None:
+        """The values of an input that irc takes as an attribute, or None if it is left out."""
+        value = self.optional(position)
+        if not self.is_constant(value):
+            raise self._not_constant(position)
+        return self.importer.graph.constant(value.name).values if value else None
+
+    def ints(self, position: int) -> tuple[int, ...] | None:
+        values = self.constant(position)
+        return None if values is None else tuple(values.astype(np.int64).ravel().tolist())
+
+    def number(self, position: int) -> float | None:
+        values = self.constant(position)
+        if values is not None and values.size > 1:
+            raise error("onnx-invalid", f"Input {position} must be one number")
+        return float(values.item()) if values is not None and values.size else None
+
+    def shape_input(self, position: int) -> Value:
+        """An input that must be known once the model's shapes are."""
+        if self[position].name in self.importer.run_time:
+            raise self._not_constant(position)
+        return self[position]
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """As given, or else ONNX's default, or else `default`."""
+        self._read.add(name)
+        return self._given.get(name, self._default(name, default))
+
+    def check_attributes(self, ignored: Sequence[str]) -> None:
+        """Refuse an attribute that the mapping did not heed, so that none is lost silently."""
+        for name, value in self._given.items():
+            if name not in self._read and name not in ignored and value != self._default(name):
+                raise unsupported(f"{name}={value}" if isinstance(value, int | str) else name)
+
+    def rank(self, x: Value) -> int:
+        if not x.type.has_rank:
+            raise unsupported(f"an unknown rank here; declare the dims that {x.name} comes from")
+        return x.type.rank
+
+    def format(self, rank: int) -> Format:
+        """The format that the result's users want, if it has this rank."""
+        return self.importer.format(self.node.output[0], rank)
+
+    def add(self, op: Op, *inputs: Value | None) -> Value:
+        return self.importer.add(op, inputs)
+
+    def const(self, values: Any, dtype: DType = DType.INT64) -> Value:
+        return self.add(Const.of(dtype.narrow(values), dtype=dtype))
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.type.dtype is dtype else self.add(Cast(dtype=dtype), x)
+
+    def tagged(self, x: Value, format: Format) -> Value:
+        if x.type.format is format:
+            return x
+        if x.type.is_static:
+            return self.add(Reshape(shape=x.type.shape, format=format), x)
+        rank = x.type.rank if format is Format.ND else len(format)
+        return self.add(Transpose(perm=tuple(range(rank)), format=format), x)
+
+    def broadcasting(self, op: Op, *operands: Value | float) -> Value:
+        """Add an element-wise operator. Numbers take the dtype of the first other operand."""
+        given = [x for x in operands if isinstance(x, Node)]
+        values = [
+            x if isinstance(x, Node) else self.const(x, given[0].type.dtype) for x in operands
+        ]
+        if len({x.type.format for x in values} - {Format.ND}) > 1:
+            rank = max(x.type.rank for x in values)
+            values = [self.tagged(x, Format.ND) if x.type.rank < rank else x for x in values]
+        return self.add(op, *values)
+
+    def _default(self, name: str, otherwise: Any = None) -> Any:
+        declared = self.schema.attributes.get(name)
+        has_default = declared and declared.default_value.type != AttributeProto.UNDEFINED
+        return _decoded(declared.default_value) if declared and has_default else otherwise
+
+    def _not_constant(self, position: int) -> IrcError:
+        role = self.schema.inputs[position].name
+        message = f"Its input {role} ({self[position].name}) must be known when compiling"
+        return error("onnx-not-constant", f"{message}, but depends on the model's inputs")
+
+
+def _decoded(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return tuple(value) if isinstance(value, list) else value

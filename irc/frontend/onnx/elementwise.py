@@ -1,0 +1,121 @@
+"""Activations, arithmetic and logic."""
+
+import functools
+from collections.abc import Iterator
+
+from irc import ops
+from irc.frontend.onnx.call import Call, Value, maps, unsupported
+from irc.frontend.onnx.tensors import dtype_of
+from irc.ops.base import OPERATORS
+from irc.tensor import DType
+
+_SAME_NAME = (
+    *("Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Round", "Sign"),
+    *("Sin", "Sqrt", "Elu", "Gelu", "HardSigmoid", "HardSwish", "Mish", "Relu", "Selu", "Sigmoid"),
+    *("Softplus", "Softsign", "Tanh", "Add", "Div", "Mul", "Sub", "Equal", "Greater", "Less"),
+)
+_RENAMED = {
+    "And": "LogicalAnd",
+    "GreaterOrEqual": "GreaterEqual",
+    "LessOrEqual": "LessEqual",
+    "Not": "LogicalNot",
+    "Or": "LogicalOr",
+    "Where": "Select",
+    "Xor": "NotEqual",
+}
+
+
+@maps(*_SAME_NAME, *_RENAMED)
+def direct(call: Call) -> Value:
+    """The operators whose inputs and attributes are the same in irc."""
+    attributes = {name: call.attribute(name) for name in call.schema.attributes}
+    op = OPERATORS[_RENAMED.get(call.op_type, call.op_type)](**attributes)
+    return call.broadcasting(op, *call.inputs)
+
+
+@maps("Sum", "Mean", "Max", "Min")
+def variadic(call: Call) -> Value:
+    op = {"Max": ops.Maximum(), "Min": ops.Minimum()}.get(call.op_type, ops.Add())
+    y = functools.reduce(functools.partial(call.broadcasting, op), call.inputs)
+    return call.broadcasting(ops.Div(), y, len(call.inputs)) if call.op_type == "Mean" else y
+
+
+@maps("Mod")
+def mod(call: Call) -> Value:
+    return call.broadcasting(ops.Mod() if call.attribute("fmod") else ops.FloorMod(), *call.inputs)
+
+
+@maps("Pow")
+def power(call: Call) -> Value:
+    dtype = call[0].type.dtype
+    work = DType.FLOAT64 if dtype.is_integer and call[1].type.dtype.is_float else dtype
+    return call.cast(
+        call.broadcasting(ops.Pow(), *(call.cast(x, work) for x in call.inputs)), dtype
+    )
+
+
+@maps("Clip")
+def clip(call: Call) -> Value:
+    y, low, high = call[0], call.optional(1), call.optional(2)
+    if call.is_constant(low) and call.is_constant(high):
+        return call.add(ops.Clip(min=call.number(1), max=call.number(2)), y)
+    y = call.broadcasting(ops.Maximum(), y, low) if low else y
+    return call.broadcasting(ops.Minimum(), y, high) if high else y
+
+
+@maps("LeakyRelu")
+def leaky_relu(call: Call) -> Value:
+    return call.add(ops.LeakyRelu(negative_slope=call.attribute("alpha")), call[0])
+
+
+@maps("PRelu")
+def prelu(call: Call) -> Value:
+    x, slope = call.inputs
+    if slope.type.rank == 1 and slope.type.shape != (1,) and call.rank(x) > 2:
+        slope = call.add(ops.Unsqueeze(axes=(0,)), slope)  # ONNX's goes along the last axis
+    return call.add(ops.PRelu(), x, slope)
+
+
+@maps("Swish")
+def swish(call: Call) -> Value:
+    x, alpha = call[0], call.attribute("alpha")
+    if alpha == 1:
+        return call.add(ops.SiLU(), x)
+    return call.add(ops.Mul(), x, call.add(ops.Sigmoid(), call.broadcasting(ops.Mul(), x, alpha)))
+
+
+@maps("Celu")
+def celu(call: Call) -> Value:
+    alpha = call.attribute("alpha")
+    if alpha <= 0:
+        raise unsupported(f"alpha={alpha}")
+    scaled = call.add(ops.Elu(), call.broadcasting(ops.Div(), call[0], alpha))
+    return call.broadcasting(ops.Mul(), scaled, alpha)
+
+
+@maps("ThresholdedRelu")
+def thresholded_relu(call: Call) -> Value:
+    passes = call.broadcasting(ops.Greater(), call[0], call.attribute("alpha"))
+    return call.add(ops.Select(), passes, call[0], call.const(0, call[0].type.dtype))
+
+
+@maps("Identity")
+def identity(call: Call) -> Value:
+    return call[0]
+
+
+@maps("Dropout", ignoring=["seed"])
+def dropout(call: Call) -> Iterator[Value]:
+    if call.number(2) and call.number(1) != 0:
+        raise unsupported("training mode; export the model in evaluation mode")
+    yield call[0]
+    kept = call.const(True, DType.BOOL)
+    yield call.add(ops.DynamicBroadcastTo(), kept, call.add(ops.Shape(), call[0]))
+
+
+@maps("Cast", "CastLike", ignoring=["saturate", "round_mode"])  # both are about 8-bit floats
+def cast(call: Call) -> Value:
+    like = call.optional(1)
+    return call.cast(
+        call[0], like.type.dtype if like else dtype_of(call.attribute("to"), "Its result")
+    )

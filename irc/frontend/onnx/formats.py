@@ -1,0 +1,44 @@
+"""Which values end up as the feature map or filter of a convolution or pool.
+
+ONNX has no formats. Tagging those values where they are made spares the graph nodes that only
+retag, and leaves untagged what a TensorFlow export holds channels last.
+"""
+
+from collections.abc import Sequence
+
+from onnx import GraphProto, NodeProto
+
+_WINDOWED = {"Conv", "ConvTranspose", "MaxPool", "AveragePool", "LpPool"}
+_REARRANGING = {
+    "Flatten",
+    "Gemm",
+    "MatMul",
+    "Reshape",
+    "Shape",
+    "Squeeze",
+    "Transpose",
+    "Unsqueeze",
+}
+
+
+def channels_first_ranks(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, int]:
+    """For each such value, the rank that it must have to be channels first."""
+    declared = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.input}
+    declared.update((tensor.name, len(tensor.dims)) for tensor in graph.initializer)
+    for node in nodes:  # a guess will do: a wrong one only costs a retagging node
+        if node.op_type not in _REARRANGING and (
+            known := [declared[n] for n in node.input if n in declared]
+        ):
+            declared.update(dict.fromkeys(node.output, max(known)))
+    wanted: dict[str, int] = {}
+    for node in reversed(nodes):
+        if node.op_type in _WINDOWED:
+            ranks = [len(a.ints) + 2 for a in node.attribute if a.name == "kernel_shape"]
+            ranks += [declared[name] for name in node.input[1::-1] if name in declared]
+        elif node.op_type in _REARRANGING:
+            continue
+        else:
+            ranks = [wanted[name] for name in node.output if name in wanted]
+        if ranks:
+            wanted.update(dict.fromkeys(node.input, ranks[0]))
+    return wanted

@@ -1,0 +1,97 @@
+"""Reading a model file, and bringing it to the form that the mappings expect."""
+
+import copy
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+
+import networkx as nx
+import onnx
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
+from onnx import GraphProto, ModelProto, NodeProto, inliner, version_converter
+
+from irc.diagnostics import error
+
+OLDEST_OPSET = 13
+STANDARD_DOMAINS = ("", "ai.onnx")
+_LARGEST_FILE = 1 << 31  # protobuf's limit; larger models keep their weights outside
+
+
+def read_model(path: Path) -> ModelProto:
+    """The model, with its external data left on disk."""
+    try:
+        status = path.stat()
+        fits = stat.S_ISREG(status.st_mode) and status.st_size < _LARGEST_FILE
+        model = onnx.load_model_from_string(path.read_bytes()) if fits else ModelProto()
+    except OSError as failure:
+        raise error("cannot-read", f"Cannot read the file: {failure.strerror}") from None
+    except (DecodeError, UnicodeDecodeError):
+        model = ModelProto()
+    if not (model.graph.output and model.opset_import and _names_are_text(model.graph)):
+        raise error("onnx-file", "This is not an ONNX model, or it is cut short or damaged")
+    return model
+
+
+def _names_are_text(graph: GraphProto) -> bool:
+    """protobuf hands over as bytes what is not UTF-8."""
+    names = [graph.name, *(v.name for v in (*graph.input, *graph.output, *graph.initializer))]
+    for node in graph.node:
+        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+    return all(isinstance(name, str) for name in names)
+
+
+def opset_of(model: ModelProto) -> int:
+    versions = (entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS)
+    return max(versions, default=OLDEST_OPSET)
+
+
+def modernized(model: ModelProto) -> ModelProto:
+    """The model with its own functions inlined, at an opset that the mappings know."""
+    opset, newest = opset_of(model), onnx.defs.onnx_opset_version()
+    if opset > newest:
+        message = f"The model uses opset {opset}, and onnx {onnx.__version__} knows up to {newest}"
+        raise error("onnx-opset", f"{message}; upgrade onnx, or export at an older opset")
+    try:
+        if model.functions:
+            model = inliner.inline_local_functions(model)
+        if opset < OLDEST_OPSET:
+            model = version_converter.convert_version(_convertible(model), OLDEST_OPSET)
+    except Exception as failure:  # onnx's C++ raises many unrelated types
+        reason = first_line(failure).rpartition("failed: ")[2]
+        message = f"onnx cannot bring the model from opset {opset} to a plain graph ({reason})"
+        raise error("onnx-opset", f"{message}; export at opset {OLDEST_OPSET} or later") from None
+    return model
+
+
+def _convertible(model: ModelProto) -> ModelProto:
+    """Respell TensorFlow's nearest resize, which the version converter refuses."""
+    model = copy.deepcopy(model)
+    for node in model.graph.node:
+        modes = {attribute.s: attribute for attribute in node.attribute}
+        if {b"tf_half_pixel_for_nn", b"floor"} <= modes.keys() and not modes.keys() & {
+            b"linear",
+            b"cubic",
+        }:
+            modes[b"tf_half_pixel_for_nn"].s = b"half_pixel"
+            modes[b"floor"].s = b"round_prefer_ceil"
+    return model
+
+
+def needed_nodes(graph: GraphProto) -> Sequence[NodeProto]:
+    """The nodes that the outputs depend on, each after its inputs and otherwise in file order."""
+    nodes = list(graph.node)
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    flow: nx.DiGraph[int] = nx.DiGraph()
+    end = len(nodes)
+    flow.add_node(end)
+    for index, names in enumerate([*(n.input for n in nodes), [o.name for o in graph.output]]):
+        flow.add_edges_from((producers[name], index) for name in names if name in producers)
+    flow.remove_nodes_from(set(flow) - nx.ancestors(flow, end))
+    try:
+        return [nodes[index] for index in nx.lexicographical_topological_sort(flow)]
+    except nx.NetworkXUnfeasible:
+        raise error("onnx-invalid", "The model's nodes form a cycle") from None
+
+
+def first_line(failure: Exception) -> str:
+    return str(failure).strip().partition("\n")[0]

@@ -1,0 +1,149 @@
+"""Constants, shape arithmetic, and the operators that rearrange elements."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+from onnx import TensorProto
+
+from irc import ops
+from irc.diagnostics import error
+from irc.frontend.onnx.call import Call, Value, maps, unsupported
+from irc.frontend.onnx.tensors import array_of
+from irc.ops.deferred import Regrouping
+from irc.ops.shapes import agree, dim_at
+from irc.tensor import INT64_MAX, DType
+
+_TO_THE_END = (np.iinfo(np.int32).max, INT64_MAX)
+_LISTED_CONSTANTS = {
+    "value_float": DType.FLOAT32,
+    "value_floats": DType.FLOAT32,
+    "value_int": DType.INT64,
+    "value_ints": DType.INT64,
+}
+
+
+@maps("Constant")
+def constant(call: Call) -> Value:
+    if isinstance(tensor := call.attribute("value"), TensorProto):
+        array = array_of(tensor, call.importer.folder)
+        return call.add(ops.Const.of(array, call.format(array.ndim)))
+    for name, dtype in _LISTED_CONSTANTS.items():
+        if (values := call.attribute(name)) is not None:
+            return call.const(values, dtype)
+    raise unsupported("sparse or string constants")
+
+
+@maps("ConstantOfShape")
+def constant_of_shape(call: Call) -> Value:
+    tensor = call.attribute("value")
+    fill = array_of(tensor, call.importer.folder) if tensor else np.zeros(1, np.float32)
+    number = call.add(ops.Reshape(shape=()), call.add(ops.Const.of(fill)))
+    return call.add(ops.DynamicBroadcastTo(), number, call.shape_input(0))
+
+
+@maps("Range", ignoring=["stash_type"])
+def range_(call: Call) -> Value:
+    return call.add(ops.Range(), *map(call.shape_input, range(3)))
+
+
+@maps("Shape")
+def shape(call: Call) -> Value:
+    dims = call.add(ops.Shape(), call[0])
+    start, end = call.attribute("start", 0), call.attribute("end", INT64_MAX)
+    whole = (start, end) == (0, INT64_MAX)
+    return dims if whole else call.add(ops.Slice(starts=(start,), ends=(end,)), dims)
+
+
+@maps("Size")
+def size(call: Call) -> Value:
+    return call.add(ops.ReduceProd(), call.add(ops.Shape(), call[0]))
+
+
+@maps("Reshape")
+def reshape(call: Call) -> Value:
+    dims = call.shape_input(1)
+    format = call.format(dims.type.size)
+    op = ops.DynamicReshape(allow_zero=bool(call.attribute("allowzero")), format=format)
+    return call.add(op, call[0], dims)
+
+
+@maps("Flatten")
+def flatten(call: Call) -> Value:
+    return call.add(ops.Flatten(axis=call.attribute("axis")), call[0])
+
+
+@maps("Squeeze", "Unsqueeze")
+def squeeze(call: Call) -> Value:
+    axes, x = call.ints(1), call[0]
+    adding = call.op_type == "Unsqueeze"
+    op: Regrouping = ops.Unsqueeze(axes=axes or ()) if adding else ops.Squeeze(axes=axes or None)
+    return call.add(replace(op, format=call.format(op.result_type([x.type]).rank)), x)
+
+
+@maps("Transpose")
+def transpose(call: Call) -> Value:
+    perm = call.attribute("perm") or tuple(reversed(range(call.rank(call[0]))))
+    return call.add(ops.Transpose(perm=perm, format=call.format(len(perm))), call[0])
+
+
+@maps("Expand", "Tile")
+def expand(call: Call) -> Value:
+    op = ops.DynamicTile() if call.op_type == "Tile" else ops.DynamicBroadcastTo()
+    return call.add(op, call[0], call.shape_input(1))
+
+
+@maps("Concat")
+def concat(call: Call) -> Value:
+    return call.add(ops.Concat(axis=call.attribute("axis")), *call.inputs)
+
+
+@maps("Gather")
+def gather(call: Call) -> Value:
+    return call.add(ops.Gather(axis=call.attribute("axis")), *call.inputs)
+
+
+@maps("DepthToSpace", "SpaceToDepth")
+def blocks(call: Call) -> Value:
+    kind = ops.DepthToSpace if call.op_type == "DepthToSpace" else ops.SpaceToDepth
+    op = kind(block_size=call.attribute("blocksize"), mode=call.attribute("mode", "DCR"))
+    return call.add(op, call[0])
+
+
+@maps("Slice")
+def slice_(call: Call) -> Value:
+    x, axes, steps = call[0], call.ints(3), call.ints(4)
+    bounds = [call.shape_input(1), call.shape_input(2)]
+    if not all(map(call.is_constant, bounds)):
+        entries = call.add(ops.Concat(axis=0), *(call.cast(b, DType.INT64) for b in bounds))
+        return call.add(ops.DynamicSlice(axes=axes, steps=steps), x, entries)
+    starts, ends = list(call.ints(1) or ()), list(call.ints(2) or ())
+    ops.Slice(starts=tuple(starts), ends=tuple(ends), axes=axes, steps=steps).result_type([x.type])
+    for i, step in enumerate(steps or ()):
+        if step < 0:  # going backward, onnxruntime clamps otherwise than Python
+            dim = dim_at(x.type, axes[i] if axes else i)
+            starts[i] = max(starts[i], -dim) if dim > 0 else starts[i]
+            ends[i] = -INT64_MAX if ends[i] in _TO_THE_END else ends[i]
+    return call.add(ops.Slice(starts=tuple(starts), ends=tuple(ends), axes=axes, steps=steps), x)
+
+
+@maps("Split", ignoring=["num_outputs"])  # the node has that many outputs
+def split(call: Call) -> Iterator[Value]:
+    x, axis, count = call[0], call.attribute("axis"), len(call.node.output)
+    if call.optional(1) is None:
+        for index in range(count):
+            yield call.add(ops.Chunk(axis=axis, index=index, count=count), x)
+    elif call.is_constant(call.shape_input(1)):
+        sizes = call.ints(1) or ()
+        ops.Chunk(axis=axis, index=0, count=count).result_type([x.type])
+        if len(sizes) != count or min(sizes) < 0 or not agree(sum(sizes), dim_at(x.type, axis)):
+            raise error("onnx-invalid", f"It cuts {x.type} into {list(sizes)} along axis {axis}")
+        for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            yield call.add(ops.Slice(starts=(start,), ends=(end,), axes=(axis,)), x)
+    else:
+        end_so_far = call.const([0])
+        for index in range(count):
+            length = call.add(ops.Slice(starts=(index,), ends=(index + 1,)), call[1])
+            bounds = end_so_far, (end_so_far := call.add(ops.Add(), end_so_far, length))
+            yield call.add(ops.DynamicSlice(axes=(axis,)), x, call.add(ops.Concat(axis=0), *bounds))

@@ -1,0 +1,85 @@
+"""Normalizations. `stash_type` is ignored, since the statistics are always float32 or wider."""
+
+from collections.abc import Iterator
+
+from irc import ops
+from irc.frontend.onnx.call import Call, Value, maps, unsupported
+from irc.tensor import DType, Format
+
+
+@maps("BatchNormalization", ignoring=["momentum"])
+def batch_norm(call: Call) -> Value:
+    if call.attribute("training_mode") or any(call.node.output[1:]):
+        raise unsupported("training mode; export the model in evaluation mode")
+    return call.add(ops.BatchNorm(epsilon=call.attribute("epsilon")), *call.inputs)
+
+
+@maps("InstanceNormalization")
+def instance_norm(call: Call) -> Value:
+    return call.add(ops.InstanceNorm(epsilon=call.attribute("epsilon")), *call.inputs)
+
+
+@maps("GroupNormalization", ignoring=["stash_type"])
+def group_norm(call: Call) -> Value:
+    op = ops.GroupNorm(groups=call.attribute("num_groups"), epsilon=call.attribute("epsilon"))
+    x, *parameters = call.inputs
+    if call.schema.since_version < 21:  # there was then a parameter for each group
+        channels = call.add(ops.Slice(starts=(1,), ends=(2,)), call.add(ops.Shape(), x))
+        indices = call.add(ops.Range(), call.const([0]), channels, call.const([1]))
+        groups = call.add(ops.Div(), call.broadcasting(ops.Mul(), indices, op.groups), channels)
+        parameters = [call.add(ops.Gather(), parameter, groups) for parameter in parameters]
+    return call.add(op, x, *parameters)
+
+
+@maps("LayerNormalization", ignoring=["stash_type"])
+def layer_norm(call: Call) -> Iterator[Value]:
+    x, axis, epsilon = call[0], call.attribute("axis"), call.attribute("epsilon")
+    yield call.add(ops.LayerNorm(axis=axis, epsilon=epsilon), x, call[1], call.optional(2))
+    averaging = _mean_from(call, x, axis)
+    wide = call.cast(x, DType.FLOAT32)
+    centred = call.add(ops.Sub(), wide, call.add(averaging, wide))
+    yield call.add(averaging, wide)
+    yield _inverse_root_mean_square(call, centred, averaging)
+
+
+@maps("RMSNormalization", ignoring=["stash_type"])
+def rms_norm(call: Call) -> Value:
+    x, scale = call.cast(call[0], DType.FLOAT32), call[1]
+    factor = _inverse_root_mean_square(call, x, _mean_from(call, x, call.attribute("axis")))
+    y = call.cast(call.add(ops.Mul(), x, factor), scale.type.dtype)
+    return call.broadcasting(ops.Mul(), y, scale)
+
+
+def _mean_from(call: Call, x: Value, axis: int) -> ops.ReduceMean:
+    ops.LayerNorm(axis=axis).result_type([x.type])
+    return ops.ReduceMean(axes=tuple(range(call.rank(x))[axis:]), keep_dims=True)
+
+
+def _inverse_root_mean_square(call: Call, x: Value, averaging: ops.ReduceMean) -> Value:
+    mean = call.add(averaging, call.add(ops.Square(), x))
+    return call.add(ops.Rsqrt(), call.broadcasting(ops.Add(), mean, call.attribute("epsilon")))
+
+
+@maps("LpNormalization")
+def lp_norm(call: Call) -> Value:
+    x, p = call.cast(call[0], DType.FLOAT32), call.attribute("p")
+    if p not in (1, 2):
+        raise unsupported(f"p={p}")
+    summing = ops.ReduceSum(axes=(call.attribute("axis"),), keep_dims=True)
+    norm = call.add(summing, call.add(ops.Abs() if p == 1 else ops.Square(), x))
+    norm = norm if p == 1 else call.add(ops.Sqrt(), norm)
+    is_zero = call.cast(call.broadcasting(ops.Equal(), norm, 0), DType.FLOAT32)  # zeros stay zeros
+    return call.cast(call.add(ops.Div(), x, call.add(ops.Add(), norm, is_zero)), call[0].type.dtype)
+
+
+@maps("LRN")
+def local_response_norm(call: Call) -> Value:
+    x, size = call.cast(call[0], DType.FLOAT32), call.attribute("size")
+    # The channels become the depth of a volume, so that a pool can average their neighbours.
+    squares = call.add(ops.Unsqueeze(axes=(1,), format=Format.NCDHW), call.add(ops.Square(), x))
+    pads = ((size - 1) // 2, size // 2, 0, 0, 0, 0)
+    means = call.add(ops.AvgPool3D(ksize=(size, 1, 1), pads=pads, count_include_pad=True), squares)
+    y = call.add(ops.Squeeze(axes=(1,)), means)
+    for op, name in ((ops.Mul(), "alpha"), (ops.Add(), "bias"), (ops.Pow(), "beta")):
+        y = call.broadcasting(op, y, call.attribute(name))
+    return call.cast(call.add(ops.Div(), x, y), call[0].type.dtype)

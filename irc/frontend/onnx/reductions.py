@@ -1,0 +1,50 @@
+"""Reductions and the softmaxes."""
+
+from irc import ops
+from irc.frontend.onnx.call import Call, Value, maps
+from irc.ops.base import Op
+from irc.ops.reductions import Reduction
+from irc.tensor import DType
+
+# What is applied to each element, the reduction, and what is applied to its result.
+_REDUCTIONS: dict[str, tuple[Op | None, type[Reduction], Op | None]] = {
+    "ReduceL1": (ops.Abs(), ops.ReduceSum, None),
+    "ReduceL2": (ops.Square(), ops.ReduceSum, ops.Sqrt()),
+    "ReduceLogSum": (None, ops.ReduceSum, ops.Log()),
+    "ReduceMax": (None, ops.ReduceMax, None),
+    "ReduceMean": (None, ops.ReduceMean, None),
+    "ReduceMin": (None, ops.ReduceMin, None),
+    "ReduceProd": (None, ops.ReduceProd, None),
+    "ReduceSum": (None, ops.ReduceSum, None),
+    "ReduceSumSquare": (ops.Square(), ops.ReduceSum, None),
+}
+
+
+@maps(*_REDUCTIONS)
+def reduction(call: Call) -> Value:
+    before, kind, after = _REDUCTIONS[call.op_type]
+    axes = call.attribute("axes") or call.ints(1)
+    no_axes = () if call.attribute("noop_with_empty_axes") else None
+    op = kind(axes=axes or no_axes, keep_dims=bool(call.attribute("keepdims")))
+    y, dtype = call[0], call[0].type.dtype
+    if before and dtype is DType.FLOAT16:  # a sum of squares soon leaves its range
+        y = call.cast(y, DType.FLOAT32)
+    for step in filter(None, (before, op, after)):
+        y = call.add(step, y)
+    return call.cast(y, dtype)
+
+
+@maps("ArgMax", "ArgMin")
+def arg_reduction(call: Call) -> Value:
+    op = (ops.ArgMax if call.op_type == "ArgMax" else ops.ArgMin)(
+        axis=call.attribute("axis"),
+        keep_dims=bool(call.attribute("keepdims")),
+        last=bool(call.attribute("select_last_index")),
+    )
+    return call.add(op, call[0])
+
+
+@maps("Softmax", "LogSoftmax")
+def softmax(call: Call) -> Value:
+    kind = ops.Softmax if call.op_type == "Softmax" else ops.LogSoftmax
+    return call.add(kind(axis=call.attribute("axis")), call[0])

@@ -1,0 +1,79 @@
+"""ONNX's types and tensors as irc's."""
+
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto, ValueInfoProto, numpy_helper
+
+from irc.diagnostics import IrcError, error
+from irc.limits import MAX_NESTING, check_tensor_size
+from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, Array, DType, TensorType
+
+_DTYPES: dict[int, DType] = {
+    TensorProto.FLOAT16: DType.FLOAT16,
+    TensorProto.BFLOAT16: DType.BFLOAT16,
+    TensorProto.FLOAT: DType.FLOAT32,
+    TensorProto.DOUBLE: DType.FLOAT64,
+    TensorProto.INT8: DType.INT8,
+    TensorProto.UINT8: DType.UINT8,
+    TensorProto.INT16: DType.INT16,
+    TensorProto.INT32: DType.INT32,
+    TensorProto.INT64: DType.INT64,
+    TensorProto.BOOL: DType.BOOL,
+}
+
+
+def dtype_of(code: int, what: str) -> DType:
+    if code not in _DTYPES:
+        names = {number: name.lower() for name, number in TensorProto.DataType.items()}
+        raise error("onnx-dtype", f"{what} is {names.get(code, code)}, which irc has no dtype for")
+    return _DTYPES[code]
+
+
+def type_of(value: ValueInfoProto) -> TensorType:
+    if not value.type.HasField("tensor_type"):
+        raise error("onnx-dtype", f"The input {value.name} is not a tensor")
+    declared = value.type.tensor_type
+    dtype = dtype_of(declared.elem_type, f"The input {value.name}")
+    if not declared.HasField("shape"):
+        return TensorType(dtype, UNKNOWN_RANK)
+    dims = (d.dim_value if d.HasField("dim_value") else UNKNOWN_DIM for d in declared.shape.dim)
+    return TensorType(dtype, tuple(max(dim, UNKNOWN_DIM) for dim in dims))
+
+
+def array_of(tensor: TensorProto, folder: Path | None) -> Array:
+    """The tensor's elements. External data must lie within `folder`, the model's own."""
+    what = f"The tensor {tensor.name}".rstrip()
+    type = TensorType(dtype_of(tensor.data_type, what), tuple(tensor.dims))
+    if not type.is_static or type.rank > MAX_NESTING:
+        raise error("onnx-invalid", f"{what} has the dims {list(type.shape)}")
+    check_tensor_size(type, what)
+    if tensor.data_location == TensorProto.EXTERNAL:
+        return _external(tensor, type, folder)
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError:
+        raise error("onnx-invalid", f"{what} does not hold the data of a {type}") from None
+
+
+def _external(tensor: TensorProto, type: TensorType, folder: Path | None) -> Array:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    name = entries.get("location", "")
+
+    def refusal(problem: str) -> IrcError:
+        return error("onnx-external-data", f"The model keeps weights in {name!r}, which {problem}")
+
+    if folder is None:
+        raise refusal("has not been loaded")
+    try:
+        path = (folder / name).resolve()
+        offset, length = int(entries.get("offset", 0)), int(entries.get("length", type.nbytes))
+        if not path.is_relative_to(folder.resolve()):
+            raise refusal("is outside the model's folder; copy it there")
+        if not path.is_file():
+            raise refusal("is missing; it belongs beside the model")
+        if length != type.nbytes or not 0 <= offset <= path.stat().st_size - length:
+            raise refusal("is cut short, or belongs to another model")
+        return np.fromfile(path, type.dtype.numpy, type.size, offset=offset).reshape(type.shape)
+    except (OSError, RuntimeError, TypeError, ValueError) as failure:
+        raise refusal(f"cannot be read: {failure}") from None
