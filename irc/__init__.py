@@ -9,6 +9,12 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from irc.diagnostics import Diagnostic as Diagnostic
     from irc.diagnostics import IrcError as IrcError
+    from irc.frontend import load as load
+    from irc.frontend import parse as parse
+    from irc.frontend.builder import Builder as Builder
+    from irc.frontend.builder import composite as composite
+    from irc.ir.evaluate import evaluate as evaluate
+    from irc.ir.graph import Graph as Graph
     from irc.tensor import TensorType as TensorType
 
 __version__ = "0.1.0"
@@ -22,6 +28,7 @@ _HOMES = {
     "Session": "irc.runtime.session",
     "TensorType": "irc.tensor",
     "compile": "irc.compiler",
+    "composite": "irc.frontend.builder",
     "evaluate": "irc.ir.evaluate",
     "jit": "irc.specialize",
     "load": "irc.frontend",

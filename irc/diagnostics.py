@@ -3,8 +3,15 @@
 from __future__ import annotations
 
 import difflib
+import inspect
+import linecache
+import unicodedata
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+
+_OUR_MODULES = ("irc", "contextlib", "dataclasses")  # with those that call irc on its behalf
+_EXCERPT_RADIUS = 100
+_LONGEST_MISSPELLING = 100  # comparing two words takes quadratic time
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +49,33 @@ class Diagnostic:
     def __str__(self) -> str:
         place = str(self.location)
         text = f"{place + ': ' if place else ''}error[{self.rule}]: {self.message}"
+        text = "\n".join(map(printable, text.split("\n")))
         source = self.location.source_line
         if source is None or self.column is None:
             return text
-        indent = source[: self.column - 1].expandtabs(4)
-        return f"{text}\n  {source.expandtabs(4)}\n  {' ' * len(indent)}^"
+        return text + _excerpt(source, self.column - 1)
+
+
+def _excerpt(line: str, index: int) -> str:
+    """The part of `line` that is near `index`, over a caret."""
+    start, stop = max(index - _EXCERPT_RADIUS, 0), index + _EXCERPT_RADIUS
+    before = ("..." if start else "") + line[start:index]
+    after = line[index:stop] + ("..." if stop < len(line) else "")
+    indent = sum(map(_cells, printable(before.expandtabs(4))))
+    return f"\n  {printable((before + after).expandtabs(4))}\n  {' ' * indent}^"
+
+
+def _cells(character: str) -> int:
+    if unicodedata.combining(character):
+        return 0
+    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
+
+
+def printable(text: str) -> str:
+    """`text` with whatever a terminal would obey or hide written as an escape, `\\u{1b}`."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else f"\\u{{{ord(c):x}}}" for c in text)
 
 
 class IrcError(Exception):
@@ -74,11 +103,30 @@ def error(rule: str, message: str, location: Location = NOWHERE) -> IrcError:
     return IrcError(Diagnostic(rule, message, location))
 
 
+def caller_location(within: int | None = None) -> Location:
+    """The line of the user's Python that called irc, if it is at most `within` calls away."""
+    frame, distance = inspect.currentframe(), 0
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in _OUR_MODULES:
+        frame, distance = frame.f_back, distance + 1
+    if frame is None or (within is not None and distance > within):
+        return NOWHERE
+    file, line = frame.f_code.co_filename, frame.f_lineno
+    source = linecache.getline(file, line, frame.f_globals).rstrip()
+    return Location(file, line, len(source) - len(source.lstrip()) + 1, source or None)
+
+
+def nearest(word: str, known: Iterable[str]) -> str | None:
+    """The known word that `word` is most likely a misspelling of."""
+    if len(word) > _LONGEST_MISSPELLING:
+        return None
+    spellings = {name.lower(): name for name in known}
+    matches = difflib.get_close_matches(word.lower(), spellings, n=1)
+    return spellings[matches[0]] if matches else None
+
+
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A message's tail that offers the nearest known word, or nothing if none is near."""
-    spellings = {name.lower(): name for name in known}
-    nearest = difflib.get_close_matches(word.lower(), spellings, n=1)
-    return f"; did you mean {spellings[nearest[0]]}?" if nearest else ""
+    return f"; did you mean {match}?" if (match := nearest(word, known)) else ""
 
 
 def listing(items: Iterable[object], conjunction: str = "or") -> str:

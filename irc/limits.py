@@ -1,13 +1,19 @@
 """How much irc takes on. Each limit is far above real use, and is checked before the work."""
 
-from irc.diagnostics import error
+from irc.diagnostics import NOWHERE, Location, error
 from irc.tensor import TensorType
 
-MAX_SOURCE_BYTES = 64 << 20
+MAX_SOURCE_BYTES = 256 << 20
 MAX_NESTING = 32  # of lists, and so the rank of a tensor
 MAX_NODES = 200_000  # with users' operators inlined
 MAX_TENSOR_BYTES = 16 << 30  # binds only where memory would be taken, not in checking types
 MAX_TASKS = 1_000_000
+
+
+def check_node_count(count: int, location: Location = NOWHERE) -> None:
+    if count > MAX_NODES:
+        message = f"a graph may have {MAX_NODES:,} nodes, counting those in users' operators"
+        raise error("too-many-nodes", f"{message}; this one has more", location)
 
 
 def check_tensor_size(type: TensorType, what: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from enum import Enum
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import ml_dtypes
 import numpy as np
@@ -20,12 +20,21 @@ INT64_MAX = (1 << 63) - 1
 UNKNOWN_DIM = -1
 UNKNOWN_RANK: Shape = (-2,)
 
+SpelledT = TypeVar("SpelledT", bound="Spelled")
+
 
 class Spelled(str, Enum):
     """An enumeration whose members print as, and compare equal to, their spelling."""
 
     def __str__(self) -> str:
         return str(self.value)
+
+    @classmethod
+    def named(cls: type[SpelledT], word: object) -> SpelledT | None:
+        """The member that a user means by `word`, in whatever case."""
+        if isinstance(word, cls) or not isinstance(word, str):
+            return word if isinstance(word, cls) else None
+        return next((member for member in cls if member.value.lower() == word.lower()), None)
 
 
 class DType(Spelled):
@@ -40,6 +49,18 @@ class DType(Spelled):
     INT32 = "int32"
     INT64 = "int64"
     BOOL = "bool"
+
+    @classmethod
+    def named(cls, word: object) -> DType | None:
+        """Also by numpy's dtypes, GE's names (`DT_FLOAT16`) and the common short ones (`fp16`)."""
+        if isinstance(word, type) and issubclass(word, np.generic):
+            word = word.__name__
+        if isinstance(word, np.dtype):
+            word = word.name
+        if not isinstance(word, str):
+            return None
+        spelling = word.lower().removeprefix("dt_")
+        return super().named(_DTYPE_ALIASES.get(spelling, spelling))
 
     @staticmethod
     def of(array: Array) -> DType:
@@ -80,6 +101,22 @@ class DType(Spelled):
             return values.astype(self.numpy, copy=False)
 
 
+_DTYPE_ALIASES = {
+    alias: dtype
+    for dtype, aliases in {
+        DType.FLOAT16: "fp16 f16 half",
+        DType.BFLOAT16: "bf16",
+        DType.FLOAT32: "fp32 f32 float",
+        DType.FLOAT64: "fp64 f64 double",
+        DType.HIFLOAT8: "hif8",
+        DType.INT8: "i8",
+        DType.UINT8: "u8",
+        DType.INT16: "i16",
+        DType.INT32: "i32",
+        DType.INT64: "i64",
+    }.items()
+    for alias in aliases.split()
+}
 _STAND_INS = {DType.BFLOAT16: ml_dtypes.bfloat16, DType.HIFLOAT8: np.uint8}
 _STORAGE: dict[DType, np.dtype[Any]] = {
     dtype: np.dtype(_STAND_INS.get(dtype, dtype.value)) for dtype in DType
@@ -97,6 +134,13 @@ class Format(Spelled):
     NDHWC = "NDHWC"
     DHWCN = "DHWCN"
     DHWNC = "DHWNC"
+
+    @classmethod
+    def named(cls, word: object) -> Format | None:
+        """Also by GE's names (`FORMAT_NCDHW`)."""
+        return super().named(
+            word.upper().removeprefix("FORMAT_") if isinstance(word, str) else word
+        )
 
     @staticmethod
     def channels_first(rank: int) -> Format:

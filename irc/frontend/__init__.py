@@ -1,1 +1,38 @@
 """Text, ONNX and Python, to a graph."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from irc.diagnostics import error
+
+if TYPE_CHECKING:
+    from irc.files import PathLike
+    from irc.ir.graph import Graph
+
+# Each front end is imported when it is used: lark and onnx are both slow to load.
+
+
+def load(path: PathLike) -> Graph:
+    """The verified graph of a `.onnx` file, or else of a `.ir` file."""
+    if not isinstance(path, str | os.PathLike):
+        raise error("file-read", f"load takes a path, not a {type(path).__name__}")
+    if Path(path).suffix.lower() == ".onnx":
+        from irc.frontend.onnx import load_onnx
+
+        return load_onnx(Path(path))
+    from irc.frontend.text.source import read_text
+
+    return parse(read_text(path), path)
+
+
+def parse(text: str, path: PathLike | None = None) -> Graph:
+    """The verified graph of `.ir` text. `path` names it in errors, and anchors `file=`."""
+    from irc.frontend.text import Source, parse_source
+
+    if not isinstance(text, str):
+        message = f"parse takes text, not a {type(text).__name__}; irc.load reads a file"
+        raise error("syntax", message)
+    return parse_source(Source(text, path))

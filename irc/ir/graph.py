@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import networkx as nx
 
 from irc.diagnostics import NOWHERE, IrcError, Location, error
+from irc.ir.printer import to_text
 from irc.ops.base import Op
 from irc.ops.sources import Data
 from irc.tensor import Tensor, TensorType
@@ -53,6 +54,10 @@ class Graph:
     def outputs(self) -> dict[str, TensorType]:
         return {name: self[name].type for name in self._outputs}
 
+    @property
+    def output_names(self) -> list[str]:
+        return list(self._outputs)
+
     def __iter__(self) -> Iterator[Node[Any]]:
         return iter(self._nodes.values())
 
@@ -66,7 +71,20 @@ class Graph:
         return self._nodes[name]
 
     def __str__(self) -> str:
-        return self.name
+        return to_text(self)
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name} of {len(self)} nodes>"
+
+    def __eq__(self, other: object) -> bool:
+        """The same name, interface and nodes; where the nodes were written plays no part."""
+        return isinstance(other, Graph) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def _identity(self) -> object:
+        return self.name, list(self.inputs), self.output_names, self._nodes
 
     def add(
         self,

@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
+import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from string import Template
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
 
 import numpy as np
 
-from irc.diagnostics import Diagnostic, IrcError
+from irc.diagnostics import (
+    Diagnostic,
+    IrcError,
+    caller_location,
+    error,
+    listing,
+    nearest,
+    suggestion,
+)
+from irc.ops.values import Kind, field_kinds, plain, shown
 from irc.tensor import Array, Tensor, TensorType
 
 if TYPE_CHECKING:
@@ -28,6 +40,10 @@ Check = TypeVar("Check", bound=Callable[..., "str | None"])
 OpClass = TypeVar("OpClass", bound="type[Op]")
 
 OPERATORS: dict[str, type[Op]] = {}
+
+
+class Unreadable(Exception):
+    """A rule read a value that an earlier error left in doubt, so the rule is skipped."""
 
 
 @dataclass(frozen=True)
@@ -49,23 +65,35 @@ class Signature:
     optional: tuple[str, ...]
     variadic: str | None
 
+    @staticmethod
+    def of(function: Callable[..., object]) -> Signature:
+        parameters = list(inspect.signature(function).parameters.values())[1:]
+        fixed = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+        return Signature(
+            required=tuple(p.name for p in fixed if p.default is p.empty),
+            optional=tuple(p.name for p in fixed if p.default is not p.empty),
+            variadic=next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None),
+        )
+
     @property
     def names(self) -> tuple[str, ...]:
         return self.required + self.optional
 
-    def bind(self, types: Sequence[TensorType | None]) -> dict[str, Any]:
+    def bind(self, types: Sequence[object]) -> dict[str, Any]:
         bound: dict[str, Any] = dict.fromkeys(self.optional)
         bound.update(zip(self.names, types, strict=False))
         if self.variadic:
             bound[self.variadic] = tuple(types[len(self.names) :])
         return bound
 
-    def mismatch(self, types: Sequence[TensorType | None]) -> str | None:
+    def mismatch(self, types: Sequence[object]) -> str | None:
         bound = self.bind(types)
         if missing := [name for name in self.required if bound.get(name) is None]:
             return f"needs the input {' and '.join(missing)}"
         if self.variadic and not bound[self.variadic]:
             return "needs at least one input"
+        if self.variadic and any(type is None for type in bound[self.variadic]):
+            return "cannot have an input left out"
         if not self.variadic and len(types) > len(self.names):
             return f"takes the inputs ({', '.join(self.names)}), but was given {len(types)}"
         return None
@@ -77,12 +105,18 @@ class Op:
     name: ClassVar[str]
     signature: ClassVar[Signature]
     constraints: ClassVar[tuple[Constraint, ...]]
+    judges_malformed_types: ClassVar[bool] = False  # its rules name a bad dim or rank themselves
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if isinstance(value, list):
-                object.__setattr__(self, name, tuple(value))
+    def __eq__(self, other: Any) -> bool:
+        return self is other or (type(self) is type(other) and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @property
+    def _key(self) -> object:
+        return self.name, plain(self)  # in which one NaN equals another
 
     @classmethod
     def terms(cls) -> Mapping[str, object]:
@@ -102,20 +136,28 @@ class Op:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
 
-    def result_type(self, types: Sequence[TensorType | None]) -> TensorType:
-        """Check every constraint, then infer. The diagnostics raised have no location yet."""
+    def breaches(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
+        """Every rule that these inputs break. The diagnostics have no location yet."""
         if mismatch := self.signature.mismatch(types):
-            raise IrcError(Diagnostic("input-count", f"{self.name} {mismatch}"))
+            return [Diagnostic("input-count", f"{self.name} {mismatch}")]
         bound = self.signature.bind(types)
         unmet: set[str] = set()
         diagnostics = []
         for rule in self.constraints:
-            if not unmet.isdisjoint(rule.needs):
+            if unmet and not unmet.isdisjoint(rule.needs):
                 unmet.add(rule.rule)
-            elif breach := rule.check(self, *(bound[name] for name in rule.inputs)):
+                continue
+            try:
+                if breach := rule.check(self, *[bound[name] for name in rule.inputs]):
+                    unmet.add(rule.rule)
+                    diagnostics.append(Diagnostic(rule.rule, f"{rule.sentence} Here {breach}"))
+            except Unreadable:
                 unmet.add(rule.rule)
-                diagnostics.append(Diagnostic(rule.rule, f"{rule.sentence} Here {breach}"))
-        if diagnostics:
+        return diagnostics
+
+    def result_type(self, types: Sequence[TensorType | None]) -> TensorType:
+        """Check every constraint, then infer."""
+        if diagnostics := self.breaches(types):
             raise IrcError(*diagnostics)
         return self.infer(*types)
 
@@ -146,7 +188,7 @@ def constraint(rule: str, needs: Sequence[str] = ()) -> Callable[[Check], Check]
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def attributes(cls: OpClass) -> OpClass:
     """Declare a base class whose attributes and constraints several operators share."""
-    dataclass(frozen=True, kw_only=True)(cls)
+    dataclass(frozen=True, kw_only=True, eq=False)(cls)
     return cls
 
 
@@ -156,22 +198,102 @@ def operator(cls: OpClass) -> OpClass:
     cls = attributes(cls)
     prefix = "npu." if cls.__module__.startswith("irc.ops.npu") else ""
     cls.name = prefix + cls.__name__
-    cls.signature = _signature(cls)
+    cls.signature = Signature.of(cls.infer)
     members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
     cls.constraints = tuple(
         dataclasses.replace(rule, sentence=Template(rule.sentence).safe_substitute(cls.terms()))
         for member in members.values()
         if (rule := getattr(member, "constraint", None))
     )
+    setattr(cls, "__init__", _checking(cls.__init__))  # noqa: B010
     OPERATORS[cls.name] = cls
     return cls
 
 
-def _signature(cls: type[Op]) -> Signature:
-    parameters = list(inspect.signature(cls.infer).parameters.values())[1:]
-    fixed = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
-    return Signature(
-        required=tuple(p.name for p in fixed if p.default is p.empty),
-        optional=tuple(p.name for p in fixed if p.default is not p.empty),
-        variadic=next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), None),
-    )
+def operator_named(name: str, others: Iterable[str] = ()) -> type[Op]:
+    """The operator of this spelling. The error offers the nearest, which may be among `others`."""
+    if name not in OPERATORS and name.startswith("npu."):
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module("irc.ops.npu")
+    if name not in OPERATORS or name == "Data":
+        public = [known for known in OPERATORS if known != "Data" and "." not in known]
+        hint = suggestion(name, [*(OPERATORS if "." in name else public), *others])
+        raise error("unknown-operator", f"there is no operator named {name}{hint}")
+    return OPERATORS[name]
+
+
+def encode_op(op: Op) -> tuple[str, dict[str, Any]]:
+    """An operator's name and its attributes, ready for JSON. Constants have no such form."""
+    return op.name, {name: plain(value) for name, value in op.attributes().items()}
+
+
+def decode_op(name: str, attributes: Mapping[str, Any]) -> Op:
+    """The inverse of `encode_op`."""
+    return operator_named(name)(**attributes)
+
+
+@dataclass
+class Attributes:
+    """What a user gave an operator, sorted into the good and the bad."""
+
+    values: dict[str, Any]
+    errors: dict[str, Diagnostic]  # by the name as it was written
+    in_doubt: set[str]  # the attributes that those errors leave without a value
+
+
+def sort_attributes(cls: type[Op], given: Mapping[str, Any]) -> Attributes:
+    kinds = field_kinds(cls)
+    found = Attributes({}, {}, set())
+    for name, value in given.items():
+        if name not in kinds:
+            found.errors[name] = _unknown_attribute(cls, name)
+            found.in_doubt.add(
+                nearest(name, [n for n in (*kinds, *cls.signature.names) if n not in given]) or name
+            )
+            continue
+        try:
+            found.values[name] = kinds[name].convert(value)
+        except (ValueError, OverflowError) as failure:
+            found.errors[name] = _wrong_value(name, value, kinds[name], failure)
+            found.in_doubt.add(name)
+    for name, kind in kinds.items():
+        field = cls.__dataclass_fields__[name]
+        required = field.default is field.default_factory is dataclasses.MISSING
+        if required and name not in given and name not in found.in_doubt:
+            message = f"{cls.name} needs the attribute {name}: {kind.description}"
+            found.errors[name] = Diagnostic("missing-attribute", message)
+            found.in_doubt.add(name)
+    return found
+
+
+def _unknown_attribute(cls: type[Op], name: str) -> Diagnostic:
+    known = field_kinds(cls)
+    hint = suggestion(name, [*known, *cls.signature.names]) or f"; it has {listing(known, 'and')}"
+    if name in cls.signature.names:
+        hint = f"; {name} is an input, which takes a tensor"
+    return Diagnostic("unknown-attribute", f"{cls.name} has no attribute named {name}{hint}")
+
+
+def _wrong_value(name: str, value: Any, kind: Kind, failure: Exception) -> Diagnostic:
+    if isinstance(failure, OverflowError):
+        return Diagnostic("int64-overflow", f"{name} holds a number that does not fit in 64 bits")
+    hint = suggestion(value, kind.spellings) if isinstance(value, str) else ""
+    message = f"{name} must be {kind.description}, not {shown(value)}{hint}"
+    return Diagnostic("attribute-type", message)
+
+
+def _checking(initialize: Callable[..., None]) -> Callable[..., None]:
+    """A dataclass's `__init__`, made to convert what it is given and to refuse with diagnostics."""
+
+    @functools.wraps(initialize)
+    def checked(self: Op, /, *positional: object, **given: Any) -> None:
+        found = sort_attributes(type(self), given)
+        errors = list(found.errors.values())
+        if positional:
+            message = f"{self.name} takes attributes, by name; its inputs go to Builder.add"
+            errors = [Diagnostic("unknown-attribute", message)]
+        if errors:
+            raise IrcError(*errors).at(caller_location(within=2))
+        initialize(self, **found.values)
+
+    return checked

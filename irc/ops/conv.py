@@ -46,6 +46,7 @@ class Convolution(Op):
     padding: str | None = None
 
     axes: ClassVar[str]  # the spatial ones
+    judges_malformed_types = True
 
     @classmethod
     @functools.cache

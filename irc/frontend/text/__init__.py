@@ -1,0 +1,13 @@
+"""The .ir language: `syntax` reads it, `resolve` looks names up and `inline` builds the graph."""
+
+from irc.frontend.text.inline import inline
+from irc.frontend.text.resolve import resolve
+from irc.frontend.text.source import Source
+from irc.frontend.text.syntax import read_definitions
+from irc.ir.graph import Graph
+
+__all__ = ["Source", "parse_source"]
+
+
+def parse_source(source: Source) -> Graph:
+    return inline(resolve(read_definitions(source), source))

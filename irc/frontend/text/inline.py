@@ -1,0 +1,127 @@
+"""Building the graph of a resolved module, with users' operators expanded in place."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import networkx as nx
+
+from irc.diagnostics import Diagnostic, IrcError, listing
+from irc.frontend.names import FreshNames
+from irc.frontend.text.resolve import UNDEFINED, Body, Module, Step
+from irc.ir.assembler import Assembler
+from irc.ir.graph import Graph
+from irc.limits import MAX_NODES, check_node_count
+from irc.ops.moves import Identity
+
+
+def inline(module: Module) -> Graph:
+    sizes = _expanded_sizes(module)
+    try:
+        check_node_count(sizes[module.graph], module.graph.location)
+    except IrcError as refusal:
+        raise IrcError(*module.diagnostics, *refusal.diagnostics) from None
+    return _Inliner(module).run()
+
+
+def _expanded_sizes(module: Module) -> dict[Body, int]:
+    """How many steps each body expands to. Recursive calls are reported, and cut."""
+    bodies = [module.graph, *module.operators]
+    calls: nx.DiGraph[Body] = nx.DiGraph()
+    calls.add_nodes_from(bodies)
+    calls.add_edges_from((body, callee) for body in bodies for _, callee in _calls(body))
+    for group in list(nx.strongly_connected_components(calls)):
+        members = sorted(group, key=lambda body: (body.location.line, body.location.column))
+        cycle = [
+            (b, step, callee) for b in members for step, callee in _calls(b) if callee in group
+        ]
+        if cycle:
+            others = [body.name for body in members[1:6]]
+            way = f", by way of {listing(others, 'and')}" if others else ""
+            message = f"{members[0].name} uses itself{way}; operators are inlined, so none can"
+            module.diagnostics.append(Diagnostic("recursion", message, cycle[0][1].location))
+        for _, step, _ in cycle:
+            step.callee = None
+        calls.remove_edges_from((body, callee) for body, _, callee in cycle)
+    sizes: dict[Body, int] = {}
+    for body in reversed(list(nx.topological_sort(calls))):
+        inner = sum(sizes[callee] + len(step.targets) - 1 for step, callee in _calls(body))
+        sizes[body] = min(len(body.steps) + inner, MAX_NODES + 1)
+    return sizes
+
+
+def _calls(body: Body) -> Iterator[tuple[Step, Body]]:
+    return ((step, step.callee) for step in body.steps if isinstance(step.callee, Body))
+
+
+@dataclass
+class _Scope:
+    """One expansion of a body."""
+
+    body: Body
+    names: dict[str, str]  # what the body's values are called in the graph
+    call: Step | None = None  # the statement of the graph that this expansion is part of
+
+
+class _Inliner:
+    def __init__(self, module: Module) -> None:
+        self._graph = module.graph
+        self._assembler = Assembler(module.graph.name)
+        self._assembler.diagnostics += module.diagnostics
+        self._names = FreshNames(name for step in module.graph.steps for name in step.targets)
+
+    def run(self) -> Graph:
+        own = {name: name for step in self._graph.steps for name in step.targets}
+        stack = [self._expand(_Scope(self._graph, own))]
+        while stack:  # rather than recursion, which operators nested deeply would exhaust
+            if inner := next(stack[-1], None):
+                stack.append(self._expand(inner))
+            else:
+                stack.pop()
+        return self._assembler.finish(self._graph.results)
+
+    def _expand(self, scope: _Scope) -> Iterator[_Scope]:
+        """Add a body's steps, pausing for each scope that it yields to be expanded in turn."""
+        for step in scope.body.steps:
+            inputs = [name and scope.names.get(name, UNDEFINED) for name in step.inputs]
+            targets = [self._name(scope, target) for target in step.targets]
+            if isinstance(step.callee, Body):
+                yield from self._call(scope, step, step.callee, inputs, targets)
+            else:
+                self._add(scope, replace(step, targets=targets, inputs=inputs))
+            actual = self._assembler.type_of(targets[0])
+            if step.declared and actual and actual != step.declared:
+                message = f"{step.targets[0]} is declared {step.declared}, but it is {actual}"
+                self._report(scope, [Diagnostic("type-mismatch", message, step.location)])
+                self._assembler.doubt(targets[0])
+
+    def _call(
+        self, scope: _Scope, step: Step, body: Body, inputs: list[str | None], targets: list[str]
+    ) -> Iterator[_Scope]:
+        names = {role: name or UNDEFINED for role, name in zip(body.inputs, inputs, strict=True)}
+        for result, target in zip(body.results, targets, strict=True):
+            names.setdefault(result, target)
+        inner = _Scope(body, names, scope.call or step)
+        yield inner
+        for result, target in zip(body.results, targets, strict=True):
+            if names[result] != target:  # an input that is handed back, or a result given twice
+                self._add(inner, Step([target], Identity(), [names[result]], step.location))
+
+    def _name(self, scope: _Scope, local: str) -> str:
+        if local not in scope.names and scope.call:
+            scope.names[local] = self._names.take(f"{scope.call.targets[0]}_{local}")
+        return scope.names[local]
+
+    def _add(self, scope: _Scope, step: Step) -> None:
+        assert not isinstance(step.callee, Body)
+        origin = scope.call.targets[0] if scope.call else None
+        name, declared = step.targets[0], step.declared
+        found = self._assembler.add(name, step.callee, step.inputs, step.location, origin, declared)
+        self._report(scope, found)
+
+    def _report(self, scope: _Scope, found: list[Diagnostic]) -> None:
+        note = ""
+        if scope.call:
+            note = f" (in {scope.body.name}, used from line {scope.call.location.line})"
+        self._assembler.diagnostics += [replace(d, message=d.message + note) for d in found]

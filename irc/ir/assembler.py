@@ -1,0 +1,136 @@
+"""Putting a user's graph together, going on past each error to find the independent ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NoReturn
+
+from irc.diagnostics import Diagnostic, IrcError, Location
+from irc.ir.graph import Graph, Node
+from irc.limits import MAX_NESTING
+from irc.ops.base import Attributes, Op, Unreadable
+from irc.tensor import INT64_MAX, UNKNOWN_DIM, Format, TensorType
+
+
+def _unreadable(*_: object) -> NoReturn:
+    raise Unreadable
+
+
+class _InDoubt:
+    """Stands for the type of a value that was refused. A rule that looks at it is skipped."""
+
+    __getattr__ = __eq__ = __hash__ = __str__ = __repr__ = _unreadable
+
+
+@dataclass(frozen=True)
+class Incomplete:
+    """An operator with some attributes refused. The rules that do not read those still run."""
+
+    operator: type[Op]
+    attributes: Attributes
+
+    def breaches(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
+        doubts = self.attributes.in_doubt & self.operator.__dataclass_fields__.keys()
+        members = dict.fromkeys(doubts, property(_unreadable))
+        op: Op = object.__new__(type(self.operator.__name__, (self.operator,), members))
+        vars(op).update(self.attributes.values)
+        return op.breaches(types)
+
+
+class Assembler:
+    """Collects diagnostics instead of raising them; `finish` raises them all, in source order."""
+
+    def __init__(self, name: str, add_node: Callable[..., Node[Any]] = Graph.add) -> None:
+        self.graph = Graph(name)
+        self._add_node = add_node
+        self.diagnostics: list[Diagnostic] = []
+        self._stand_ins: dict[str, TensorType] = {}  # what refused values were declared to be
+        self._malformed: dict[str, Diagnostic] = {}  # reported unless an operator says it better
+        self._explained: set[str] = set()
+        self._doubted: set[str] = set()
+
+    def add(
+        self,
+        name: str,
+        op: Op | Incomplete | None,
+        inputs: Sequence[str | None],
+        location: Location,
+        origin: str | None = None,
+        declared: TensorType | None = None,
+    ) -> list[Diagnostic]:
+        """Add a node if it is sound, and return what is wrong with it for the caller to report.
+
+        `op` is None, and an input is not in the graph, after an error that is already reported.
+        """
+        operands = [operand for operand in inputs if operand is not None]
+        sound = all(n in self.graph and n not in self._doubted for n in operands)
+        if sound and isinstance(op, Op):
+            try:
+                type = self._add_node(self.graph, name, op, inputs, location, origin).type
+            except IrcError as refusal:
+                found = refusal.diagnostics
+            else:
+                if flaw := _flaw(name, type):
+                    self._malformed[name] = replace(flaw, location=location)
+                    self.doubt(name)
+                return []
+        else:
+            found = self._breaches_despite_errors(op, inputs) if op else []
+        if declared and not _flaw(name, declared):
+            self._stand_ins[name] = declared
+        return IrcError(*found).at(location).diagnostics
+
+    def doubt(self, name: str) -> None:
+        """Keep later rules from reading the type of a value, which may be the mistake."""
+        self._doubted.add(name)
+
+    def type_of(self, name: str) -> TensorType | None:
+        """The type of a value, unless an error has left it in doubt."""
+        if name in self._doubted:
+            return None
+        return self.graph[name].type if name in self.graph else self._stand_ins.get(name)
+
+    def flaws(self, names: Iterable[str | None]) -> list[Diagnostic]:
+        """What is malformed in the types of these values."""
+        return [self._malformed[name] for name in names if name in self._malformed]
+
+    def finish(self, outputs: Iterable[str]) -> Graph:
+        unexplained = self.flaws(name for name in self._malformed if name not in self._explained)
+        if found := self.diagnostics + unexplained:
+            raise IrcError(
+                *sorted(dict.fromkeys(found), key=lambda d: (d.line or 0, d.column or 0))
+            )
+        self.graph.set_outputs(outputs)
+        return self.graph
+
+    def _breaches_despite_errors(
+        self, op: Op | Incomplete, inputs: Sequence[str | None]
+    ) -> list[Diagnostic]:
+        judges = (op if isinstance(op, Op) else op.operator).judges_malformed_types
+        judged = {name for name in inputs if judges and name in self._malformed and name}
+
+        def seen(name: str) -> Any:
+            return self.graph[name].type if name in judged else self.type_of(name) or _InDoubt()
+
+        types = [None if name is None else seen(name) for name in inputs]
+        found = op.breaches(types)
+        if found:
+            self._explained |= judged
+        return found
+
+
+def _flaw(name: str, type: TensorType) -> Diagnostic | None:
+    """What makes a type one that no tensor can have."""
+    if not type.has_rank:
+        return None
+    if type.rank > MAX_NESTING:
+        message = f"{name} has {type.rank} dims; a tensor may have {MAX_NESTING}"
+        return Diagnostic("too-deep", message)
+    if not all(UNKNOWN_DIM <= dim <= INT64_MAX for dim in type.shape):
+        message = f"{name} is {type}, but a dim is a size below 2^63, or -1 for an unknown one"
+        return Diagnostic("dim-value", message)
+    if type.format is not Format.ND and type.rank != len(type.format):
+        message = f"{name} is {type}, but {type.format} names {len(type.format)} axes"
+        return Diagnostic("format-rank", message)
+    return None

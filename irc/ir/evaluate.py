@@ -1,0 +1,78 @@
+"""The numpy reference for a whole graph, with no NPU in it."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from irc.arrays import conform
+from irc.diagnostics import IrcError, error
+from irc.ir.graph import Graph, Node
+from irc.ir.shapes import bind_shapes
+from irc.limits import check_tensor_size
+from irc.ops.sources import Const
+from irc.tensor import Array, Tensor
+
+
+def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
+    """The graph's outputs, by name. Unknown dims follow the arrays that are given."""
+    outputs = {
+        node.name: np.array(tensor.array, order="C")  # never a view of an input or a constant
+        for node, tensor in trace(graph.pruned(), inputs)
+        if graph.is_output(node.name)
+    }
+    return {name: outputs[name] for name in graph.outputs}
+
+
+def trace(graph: Graph, inputs: Mapping[str, Any]) -> Iterator[tuple[Node[Any], Tensor]]:
+    """Each node with its value, after its inputs. A value is held only until its last use."""
+    arrays = conform(inputs, graph.inputs)
+    graph = bind_shapes(graph, {name: array.shape for name, array in arrays.items()})
+    check_tensor_sizes(graph)
+    uses_left = Counter(name for node in graph for name in node.operands)
+    live: dict[str | None, Tensor] = {}
+    for node in _constants_last_minute(graph):
+        if node.name in arrays:
+            tensor = Tensor(node.type, arrays.pop(node.name))
+        else:
+            tensor = _computed(node, [live.get(name) for name in node.inputs])
+        for name in node.operands:
+            uses_left[name] -= 1
+            if not uses_left[name]:
+                del live[name]
+        if uses_left[node.name]:
+            live[node.name] = tensor
+        yield node, tensor
+
+
+def check_tensor_sizes(graph: Graph) -> None:
+    """Refuse a graph in which some value is too large to hold, before any is computed."""
+    for node in graph:
+        try:
+            check_tensor_size(node.type, node.origin or node.name)
+        except IrcError as refusal:
+            raise refusal.at(node.location) from None
+
+
+def _constants_last_minute(graph: Graph) -> Iterator[Node[Any]]:
+    """The nodes in order, but each constant just before its first use."""
+    waiting = {}
+    for node in graph:
+        if isinstance(node.op, Const):
+            waiting[node.name] = node
+        else:
+            yield from (waiting.pop(name) for name in node.operands if name in waiting)
+            yield node
+    yield from waiting.values()
+
+
+def _computed(node: Node[Any], operands: list[Tensor | None]) -> Tensor:
+    try:
+        result: Tensor = node.op.evaluate(operands)
+    except IrcError as refusal:
+        raise refusal.at(node.location) from None
+    except MemoryError:
+        message = f"there is not enough memory to compute {node.name}, which is {node.type}"
+        raise error("out-of-memory", message, node.location) from None
+    return result

@@ -1,0 +1,99 @@
+"""A graph as the text that parses back to it."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from irc.diagnostics import printable
+from irc.ops.sources import Const, Data, Seeded
+from irc.ops.values import field_kinds
+from irc.tensor import Array, DType
+
+if TYPE_CHECKING:
+    from irc.ir.graph import Graph, Node
+
+MAX_LISTED_ELEMENTS = 256  # a larger constant is not for reading
+_KEYWORDS = ("graph", "op", "return")
+
+
+def spell_constant(const: Const) -> str:
+    """The arguments of a `Const` that make it again, from any working directory."""
+    source = const.source
+    if isinstance(source, Seeded):
+        return f"seed={source.seed}"
+    if source.file:
+        return spell_file(str(source.file), source.key)
+    array = const.stored if const.fill is None else const.fill
+    if (
+        array.size <= MAX_LISTED_ELEMENTS
+        and (numbers := _decimals(array, const.type.dtype)) is not None
+    ):
+        return f"value={spell_value(numbers)}"
+    return f'base64="{base64.b64encode(const.stored.tobytes()).decode()}"'
+
+
+def to_text(graph: Graph, constants: Callable[[Const], str] = spell_constant) -> str:
+    inputs = ", ".join(f"{spell_name(name)}: {type}" for name, type in graph.inputs.items())
+    body = [spell_node(node, constants) for node in graph if not isinstance(node.op, Data)]
+    body.append(f"return {', '.join(map(spell_name, graph.outputs))}")
+    lines = [f"graph {spell_name(graph.name)}({inputs}) {{", *(f"  {line}" for line in body), "}"]
+    return "\n".join(lines) + "\n"
+
+
+def spell_node(node: Node[Any], constants: Callable[[Const], str] = spell_constant) -> str:
+    arguments = constants(node.op) if isinstance(node.op, Const) else _arguments(node)
+    return f"{spell_name(node.name)} = {node.op.name}({arguments}) : {node.type}"
+
+
+def spell_name(name: str) -> str:
+    bare = name.isidentifier() and name.isprintable() and name not in _KEYWORDS
+    return name if bare else _quoted(name, "`")
+
+
+def spell_file(path: str, key: str | None) -> str:
+    return f"file={spell_value(path)}" + ("" if key is None else f", key={spell_value(key)}")
+
+
+def spell_value(value: object) -> str:
+    if isinstance(value, str):
+        return _quoted(str(value), '"')
+    if isinstance(value, tuple | list):
+        return f"[{', '.join(map(spell_value, value))}]"
+    if dataclasses.is_dataclass(value):
+        return spell_value([getattr(value, name) for name in field_kinds(type(value))])
+    return repr(value).lower()
+
+
+def _arguments(node: Node[Any]) -> str:
+    """Inputs by position up to the first that is left out, then by name, then the attributes."""
+    gap = node.inputs.index(None) if None in node.inputs else len(node.inputs)
+    named = zip(node.op.signature.names[gap:], node.inputs[gap:], strict=False)
+    return ", ".join(
+        [
+            *map(spell_name, node.operands[:gap]),
+            *(f"{role}={spell_name(name)}" for role, name in named if name is not None),
+            *(f"{name}={spell_value(value)}" for name, value in node.op.attributes().items()),
+        ]
+    )
+
+
+def _quoted(text: str, quote: str) -> str:
+    return quote + printable(text.replace("\\", "\\\\").replace(quote, f"\\{quote}")) + quote
+
+
+def _decimals(array: Array, dtype: DType) -> Any:
+    """The elements as short Python numbers, or None if those would read back as other bits."""
+    if not dtype.is_float:
+        return array.tolist()
+    values = array if dtype is DType.FLOAT16 else dtype.widen(array)
+    # A whole float16 is written out, since its shortest form (65500 for 65504) would mislead.
+    short = [
+        float(v if abs(float(v)) < 1e5 and float(v).is_integer() else str(v)) for v in values.flat
+    ]
+    numbers = np.reshape(short, array.shape)
+    return numbers.tolist() if dtype.narrow(numbers).tobytes() == array.tobytes() else None

@@ -1,0 +1,65 @@
+"""Writing a graph as a .ir file, with its large constants in safetensors files near it."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from irc.diagnostics import Location, error
+from irc.files import PathLike, atomic_write
+from irc.ir.graph import Graph
+from irc.ir.printer import MAX_LISTED_ELEMENTS, spell_constant, spell_file, to_text
+from irc.ops.sources import Const, Held
+
+
+class WeightStore:
+    """A folder with a file for each distinct constant, which many saved graphs can share."""
+
+    def __init__(self, folder: PathLike) -> None:
+        self.folder = Path(os.path.realpath(folder))
+        self._written: set[Path] = set()
+
+    def put(self, const: Const) -> Path:
+        """The file that holds `const` under its digest."""
+        path = self.folder / f"{const.digest}.safetensors"
+        if path not in self._written:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+            except OSError as failure:
+                message = f"cannot make this folder: {failure.strerror}"
+                raise error("file-write", message, Location(str(self.folder))) from None
+            _write_weights(path, [const])
+            self._written.add(path)
+        return path
+
+
+def save(graph: Graph, path: PathLike, store: WeightStore | None = None) -> None:
+    """Write `graph`. Its weights go to `store`, or else to `NAME.weights.safetensors` beside it.
+
+    The text names them by relative paths and names no other file, so the whole can be moved.
+    """
+    target = Path(os.path.realpath(path))
+    beside = target.parent / f"{target.stem}.weights.safetensors"
+    weights: list[Const] = []
+
+    def spell(const: Const) -> str:
+        if not isinstance(const.source, Held):
+            return spell_constant(const)
+        if const.type.size <= MAX_LISTED_ELEMENTS or const.fill is not None:
+            return spell_constant(Const(type=const.type, source=Held(const.stored)))
+        weights.append(const)
+        file = store.put(const) if store else beside
+        return spell_file(os.path.relpath(file, target.parent), const.digest)
+
+    text = to_text(graph, spell)
+    with atomic_write(path) as stream:
+        if weights and not store:
+            _write_weights(beside, weights)
+        stream.write(text.encode())
+
+
+def _write_weights(path: Path, constants: list[Const]) -> None:
+    arrays = {const.digest: np.ascontiguousarray(const.stored) for const in constants}
+    with atomic_write(path) as stream:
+        stream.write(safetensors.numpy.save(arrays))

@@ -1,0 +1,78 @@
+"""Giving sizes to the unknown dims of a graph's inputs."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+
+from irc.diagnostics import NOWHERE, Diagnostic, IrcError, error, listing, suggestion
+from irc.ir.assembler import Assembler
+from irc.ir.graph import Graph
+from irc.ir.settle import add_settled
+from irc.ops.base import Ints
+from irc.ops.deferred import Deferred
+from irc.ops.sources import Data
+from irc.ops.values import kind_of, shown
+from irc.tensor import UNKNOWN_DIM, Format, TensorType
+
+
+def bind_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
+    """The graph with these input shapes, after running every rule again. -1 leaves a dim as is."""
+    if not isinstance(shapes, Mapping):
+        raise error("shape-value", f"shapes go in a dict by input name, not {shown(shapes)}")
+    inputs, assembler = graph.inputs, Assembler(graph.name, add_settled)
+    bound: dict[str, TensorType] = {}
+    for name, dims in shapes.items():
+        try:
+            bound[name] = _bound_type(inputs, name, dims)
+        except IrcError as refusal:
+            place = graph[name].location if name in inputs else NOWHERE
+            assembler.diagnostics += refusal.at(place).diagnostics
+    waiting = any(isinstance(node.op, Deferred) for node in graph)
+    if not (assembler.diagnostics or waiting) and bound.items() <= inputs.items():
+        return graph
+    for node in graph:
+        op = Data(type=bound[node.name]) if node.name in bound else node.op
+        assembler.diagnostics += assembler.add(
+            node.name, op, node.inputs, node.location, node.origin
+        )
+    return assembler.finish(graph.outputs).pruned()
+
+
+def require_static(graph: Graph) -> None:
+    """Raise, naming the flag that each needs, if any input has an unknown dim."""
+    found = []
+    for name, type in graph.inputs.items():
+        if not type.is_static:
+            dims = _dims_to_fill(type)
+            message = (
+                f"the input {name} is {type}, and compiling needs every dim: pass --shape "
+                f"{shlex.quote(f'{name}={dims}')} with the sizes filled in (in Python, shapes=)"
+            )
+            found.append(Diagnostic("unbound-shape", message, graph[name].location))
+    if found:
+        raise IrcError(*found)
+
+
+def _dims_to_fill(type: TensorType) -> str:
+    if type.format is Format.ND:
+        return ",".join(str(d) if d >= 0 else "N" for d in type.shape) if type.has_rank else "DIMS"
+    return ",".join(
+        str(type.dim(axis)) if type.dim(axis) >= 0 else axis for axis in type.format.value
+    )
+
+
+def _bound_type(inputs: Mapping[str, TensorType], name: str, dims: Sequence[int]) -> TensorType:
+    if name not in inputs:
+        hint = suggestion(str(name), inputs) or f"; the inputs are {listing(inputs, 'and')}"
+        raise error("input-name", f"a shape is given for {name}, which is not an input{hint}")
+    try:
+        shape = kind_of(Ints).convert(dims)
+    except (ValueError, OverflowError):
+        message = f"the shape of {name} must be a list of sizes, not {shown(dims)}"
+        raise error("shape-value", message) from None
+    declared = inputs[name]
+    if declared.has_rank and len(shape) == declared.rank:
+        pairs = zip(shape, declared.shape, strict=True)
+        shape = tuple(known if dim == UNKNOWN_DIM else dim for dim, known in pairs)
+    if not declared.admits(shape):
+        raise error("shape-conflict", f"{name} is {declared}, so it cannot be {list(shape)}")
+    return declared.with_shape(shape)

@@ -1,0 +1,27 @@
+"""Checking a finished graph again, since a pass may append nodes on trust."""
+
+from irc.diagnostics import Diagnostic, IrcError
+from irc.ir.graph import Graph
+from irc.tensor import TensorType
+
+
+def verify(graph: Graph) -> None:
+    """Raise unless each node follows its inputs, meets its rules and has the type inferred."""
+    types: dict[str | None, TensorType | None] = {None: None}
+    found: list[Diagnostic] = []
+    for node in graph:
+        try:
+            if missing := [name for name in node.operands if name not in types]:
+                message = f"{node.name} uses {missing[0]}, which is not defined before it"
+                found.append(Diagnostic("undefined-name", message, node.location))
+            elif (type := node.op.result_type([types[n] for n in node.inputs])) != node.type:
+                message = f"{node.name} is marked {node.type}, but {node.op.name} gives {type}"
+                found.append(Diagnostic("type-mismatch", message, node.location))
+        except IrcError as refusal:
+            found += refusal.at(node.location).diagnostics
+        types[node.name] = node.type
+    for name in graph.output_names:
+        if name not in graph:
+            found.append(Diagnostic("undefined-name", f"the output {name} is not defined"))
+    if found:
+        raise IrcError(*found)

@@ -1,0 +1,183 @@
+"""Attribute values: from what users write to what a field's annotation says, and back to JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import numbers
+import reprlib
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from irc.diagnostics import listing
+from irc.tensor import INT64_MAX, Spelled
+
+_NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no numbers for these
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What an attribute holds. `convert` raises ValueError, or OverflowError past 64 bits."""
+
+    description: str
+    convert: Callable[[Any], Any]
+    spellings: tuple[str, ...] = ()
+
+
+def field_kinds(cls: Any) -> dict[str, Kind]:
+    """The kind of each field of a dataclass."""
+    return _field_kinds(cls)
+
+
+@functools.cache
+def _field_kinds(cls: Any) -> dict[str, Kind]:
+    hints = typing.get_type_hints(cls)
+    return {
+        field.name: kind_of(hints[field.name]) for field in dataclasses.fields(cls) if field.init
+    }
+
+
+def kind_of(annotation: Any) -> Kind:
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if annotation in _SCALARS:
+        return _SCALARS[annotation]
+    if origin in (types.UnionType, typing.Union):
+        return _any_of([kind_of(part) for part in sorted(parts, key=lambda part: part is float)])
+    if origin is typing.Literal:
+        return _choice({part: part for part in parts}.get, parts)
+    if origin is tuple:
+        return (
+            _list_of(kind_of(parts[0])) if parts[-1] is ... else _record(list(map(kind_of, parts)))
+        )
+    if issubclass(annotation, Spelled):
+        return _choice(annotation.named, list(annotation))
+    return _instance(annotation)
+
+
+def plain(value: Any) -> Any:
+    """A converted value as JSON can hold it. A dataclass is the list of its fields."""
+    if isinstance(value, Spelled):
+        return value.value
+    if isinstance(value, tuple):
+        return tuple(map(plain, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value)
+    if dataclasses.is_dataclass(value):
+        return tuple(plain(getattr(value, name)) for name in field_kinds(type(value)))
+    return value
+
+
+def shown(value: Any) -> str:
+    """A value for a message, cut short if it is long."""
+    return reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise ValueError
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic | np.ndarray) and not value.ndim else value
+
+
+def _integer(value: Any) -> int:
+    if type(value) is not int:
+        value = _scalar(value)
+        _require(isinstance(value, numbers.Integral) and not isinstance(value, bool))
+    if not -INT64_MAX - 1 <= value <= INT64_MAX:
+        raise OverflowError
+    return int(value)
+
+
+def _number(value: Any) -> float:
+    value = _scalar(value)
+    _require(value in _NOT_FINITE if isinstance(value, str) else isinstance(value, numbers.Real))
+    _require(not isinstance(value, bool))
+    return float(value)
+
+
+def _boolean(value: Any) -> bool:
+    value = _scalar(value)
+    _require(isinstance(value, int) and value in (0, 1))
+    return bool(value)
+
+
+def _string(value: Any) -> str:
+    _require(isinstance(value, str))
+    return str(value)
+
+
+def _items(value: Any) -> Sequence[Any]:
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    _require(isinstance(items, list | tuple | range))
+    return typing.cast("Sequence[Any]", items)
+
+
+_NONE = Kind("none", lambda value: _require(value is None))
+_SCALARS: dict[Any, Kind] = {
+    int: Kind("an integer", _integer),
+    float: Kind("a number", _number),
+    bool: Kind("true or false", _boolean),
+    str: Kind("a string", _string),
+    type(None): _NONE,
+}
+
+
+def _any_of(kinds: list[Kind]) -> Kind:
+    def convert(value: Any) -> Any:
+        for kind in kinds:
+            try:
+                return kind.convert(value)
+            except ValueError:
+                continue
+        raise ValueError
+
+    description = listing(kind.description for kind in kinds if kind is not _NONE)
+    return Kind(description, convert, sum((kind.spellings for kind in kinds), ()))
+
+
+def _choice(find: Callable[[Any], Any], choices: Sequence[Any]) -> Kind:
+    def convert(value: Any) -> Any:
+        found = find(tuple(value) if isinstance(value, list) else value)
+        _require(found is not None)
+        return found
+
+    return Kind(listing(choices), convert, tuple(map(str, choices)))
+
+
+def _list_of(item: Kind) -> Kind:
+    plural = {"an integer": "integers", "a number": "numbers"}.get(item.description)
+    description = f"a list of {plural}" if plural else f"a list, each entry {item.description}"
+
+    def convert(value: Any) -> tuple[Any, ...]:
+        lone = isinstance(value, numbers.Real)  # `pads=1` is `pads=[1]`
+        return tuple(map(item.convert, [value] if lone else _items(value)))
+
+    return Kind(description, convert)
+
+
+def _record(kinds: list[Kind]) -> Kind:
+    def convert(value: Any) -> tuple[Any, ...]:
+        return tuple(kind.convert(item) for kind, item in zip(kinds, _items(value), strict=True))
+
+    return Kind(f"[{'; '.join(kind.description for kind in kinds)}]", convert)
+
+
+def _instance(cls: type[Any]) -> Kind:
+    fields = field_kinds(cls) if dataclasses.is_dataclass(cls) else {}
+    record = _record(list(fields.values()))
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, cls):
+            return value
+        _require(fields)
+        return cls(**dict(zip(fields, record.convert(value), strict=True)))
+
+    return Kind(f"[{', '.join(fields)}]" if fields else f"a {cls.__name__}", convert)
