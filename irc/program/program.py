@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 
+from irc.files import PathLike
 from irc.options import Precision, Target
 from irc.program.steps import Batch, Region, Step, Task
 from irc.tensor import Array, Spelled, TensorType
@@ -61,3 +62,16 @@ class Program:
     @cached_property
     def tasks(self) -> list[Task]:
         return [task for step in self.steps if isinstance(step, Batch) for task in step.tasks]
+
+    def save(self, path: PathLike) -> None:
+        """Write a `.npu` file. If that fails, an older file at `path` stays whole."""
+        from irc.program.writer import save
+
+        save(self, path)
+
+    @staticmethod
+    def load(path: PathLike) -> Program:
+        """Read a `.npu` file, and check its version, its checksum and every step and address."""
+        from irc.program.reader import load
+
+        return load(path)

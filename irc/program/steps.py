@@ -117,3 +117,10 @@ class Copy:
 
 HostStep: TypeAlias = Pack | PackWeights | Unpack | Compute | Copy
 Step: TypeAlias = Batch | HostStep
+
+
+def operands(step: Step) -> list[str]:
+    """The names of the host arrays that a step reads."""
+    if isinstance(step, Compute):
+        return [name for name in step.inputs if name is not None]
+    return [step.value] if isinstance(step, Pack | PackWeights) else []

@@ -1,0 +1,168 @@
+"""Whether a program holds together: a run then stays inside its arrays and its regions."""
+
+import numpy as np
+
+from irc.diagnostics import IrcError, error
+from irc.limits import check_tensor_size
+from irc.npu.layout import ATOM, MAX_RANK
+from irc.npu.weights import WeightBlock, depthwise_group, kernel_group
+from irc.options import ADDRESS_WINDOW, Target
+from irc.program.program import Program
+from irc.program.reach import reaches
+from irc.program.steps import (
+    Address,
+    Batch,
+    Compute,
+    Copy,
+    HostStep,
+    Pack,
+    PackWeights,
+    RegionKind,
+    Unpack,
+)
+from irc.tensor import DType, TensorType
+
+CORES = 3
+_SLACK = 16 << 20  # a region may be this much larger than twice what is used of it
+
+
+def check(program: Program) -> None:
+    checker = _Checker(program)
+    checker.check_frame()
+    checker.check_tasks()
+    for number, step in enumerate(program.steps):
+        if not isinstance(step, Batch):
+            checker.subject = f"step {number}"
+            checker.check_host_step(step)
+    checker.check_ends()
+
+
+class _Checker:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.subject = "the program"
+        constants = program.host_constants.items()
+        self.values = {name: TensorType(DType.of(array), array.shape) for name, array in constants}
+        self.unread: set[str] = set()
+        self.used = [0] * len(program.regions)
+
+    def refusal(self, fault: str) -> IrcError:
+        return error("invalid-program", f"{self.subject} {fault}; compile the model again")
+
+    def require(self, holds: object, fault: str) -> None:
+        if not holds:
+            raise self.refusal(fault)
+
+    def check_frame(self) -> None:
+        program, regions = self.program, self.program.regions
+        self.require(1 <= program.cores <= CORES, f"asks for {program.cores} of {CORES} cores")
+        mapped = sum(region.size for region in regions if region.on_device)
+        self.require(mapped <= ADDRESS_WINDOW, f"maps {mapped} bytes, and the NPU reaches 4 GiB")
+        stored = [region.size for region in regions if region.kind is RegionKind.CONSTANTS]
+        self.require(
+            stored in ([], [len(program.constants)]),
+            f"has {len(program.constants)} bytes of constants for regions of {stored} bytes",
+        )
+        for name, type in program.inputs.items():
+            self.define(name, type)
+        for entry in program.allocations:
+            self.subject = f"the allocation {entry.name!r}"
+            self.check_range(Address(entry.region, entry.offset), entry.size, writes=False)
+        self.used = [0] * len(regions)  # only steps count as use
+
+    def check_tasks(self) -> None:
+        program = self.program
+        cores = program.cores if program.target is Target.RKNPU else 1
+        for number, task in enumerate(program.tasks):
+            if task.core >= cores or task.layer >= len(program.layers):
+                self.subject = f"task {number}"
+                raise self.refusal(f"has core {task.core} and layer {task.layer}: no such pair")
+        for reach in reaches(program.tasks):
+            self.subject = f"task {reach.task} ({program.tasks[reach.task].op!r})"
+            self.check_range(reach.address, reach.size, reach.writes)
+            self.require(
+                not reach.size or program.regions[reach.address.region].on_device,
+                "addresses a region that is not on the device",
+            )
+
+    def check_host_step(self, step: HostStep) -> None:
+        self.require(step.layer < len(self.program.layers), f"has no layer {step.layer}")
+        match step:
+            case Pack(name, layout, address) | Unpack(name, layout, address):
+                self.require(len(layout.shape) <= MAX_RANK, f"has more than {MAX_RANK} axes")
+                self.require(address.offset % ATOM == 0, f"is not aligned to {ATOM} bytes")
+                type = TensorType(layout.dtype, layout.shape)
+                check_tensor_size(type, self.subject)
+                self.check_range(address, layout.nbytes, writes=isinstance(step, Pack))
+                if isinstance(step, Pack):
+                    self.read(name, type, widens=True)
+                else:
+                    self.define(name, type)
+            case PackWeights(name, block, address):
+                self.require(_is_whole(block), "packs a block that its filter does not have")
+                self.require(address.offset % ATOM == 0, f"is not aligned to {ATOM} bytes")
+                self.check_range(address, block.nbytes, writes=True)
+                self.read(name, TensorType(block.dtype, block.filter_shape), widens=True)
+            case Compute(name, op, inputs, types):
+                for operand, expected in zip(inputs, types, strict=True):
+                    if operand is not None and expected is not None:
+                        check_tensor_size(expected, self.subject)
+                        self.read(operand, expected)
+                self.require(any(types), f"runs {op.name} on nothing")
+                self.define(name, op.result_type(types))
+                self.unread.add(name)
+            case Copy(source, target, size):
+                self.check_range(source, size, writes=False)
+                self.check_range(target, size, writes=True)
+
+    def check_ends(self) -> None:
+        """Nothing may take memory without a use, so that a small file cannot ask for much."""
+        self.subject = "the program"
+        for name, type in self.program.outputs.items():
+            check_tensor_size(type, f"the output {name}")
+            self.read(name, type)
+        self.require(not self.unread, f"computes {sorted(self.unread)} and never uses it")
+        for region, used in zip(self.program.regions, self.used, strict=True):
+            self.require(
+                region.kind is RegionKind.CONSTANTS or region.size <= 2 * used + _SLACK,
+                f"has a {region.kind} region of {region.size} bytes and uses {used} of them",
+            )
+
+    def check_range(self, address: Address, size: int, writes: bool) -> None:
+        if not size:
+            return
+        index, offset = address
+        self.require(index < len(self.used), f"addresses region {index}, which does not exist")
+        region = self.program.regions[index]
+        self.require(
+            offset >= 0 and offset + size <= region.size,
+            f"reaches bytes {offset} to {offset + size} of a {region.kind} region of {region.size}",
+        )
+        self.require(not (writes and region.kind is RegionKind.CONSTANTS), "writes to constants")
+        self.used[index] = max(self.used[index], offset + size)
+
+    def define(self, name: str, type: TensorType) -> None:
+        self.require(name not in self.values, f"defines {name!r} twice")
+        self.require(type.is_static, f"makes {name!r} a {type}")
+        check_tensor_size(type, repr(name))
+        self.values[name] = type
+
+    def read(self, name: str, expected: TensorType, widens: bool = False) -> None:
+        self.require(name in self.values, f"needs {name!r}, which nothing before it makes")
+        found = self.values[name]
+        fits = np.can_cast(found.dtype.numpy, expected.dtype.numpy, "safe" if widens else "no")
+        self.require(fits and found.size == expected.size, f"needs {expected}, not {found}")
+        self.unread.discard(name)
+
+
+def _is_whole(block: WeightBlock) -> bool:
+    kernels, group_channels, *extents = block.filter_shape
+    group = (depthwise_group if block.depthwise else kernel_group)(block.dtype)
+    return (
+        all(taps.slice.stop <= extent for taps, extent in zip(block.taps, extents, strict=True))
+        and kernels % block.groups == 0
+        and block.first_kernel < kernels
+        and block.kernels % group == 0
+        and (not block.depthwise or block.channels == block.kernels)
+        and (not block.depthwise or group_channels == block.taps[0].length == 1)
+    )

@@ -1,0 +1,102 @@
+"""The outside of a `.npu` file: named arrays in safetensors, with a version and a checksum."""
+
+import hashlib
+import os
+import stat
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+import irc
+from irc.diagnostics import IrcError, error
+from irc.files import PathLike, atomic_write
+from irc.tensor import Array
+
+FORMAT_VERSION = 1
+# The only metadata: safetensors writes several keys in an order that changes from run to run.
+VERSION_KEY = "irc_format_version"
+CHECKSUM = "sha256"
+_HEADER_LIMIT = 1 << 26
+_DTYPES = ("U8", "U32", "U64")
+
+
+class _Entry(msgspec.Struct):
+    dtype: str
+    data_offsets: tuple[int, int]
+
+
+def damaged(detail: str) -> IrcError:
+    return error("damaged-file", f"{detail}; copy or compile the file again")
+
+
+def checksum(arrays: Mapping[str, Array]) -> Array:
+    digest = hashlib.sha256()
+    for name, array in sorted(arrays.items()):
+        digest.update(f"{name} {array.dtype.name} {list(array.shape)}\n".encode())
+        digest.update(array.reshape(-1).data)
+    return np.frombuffer(digest.digest(), np.uint8)
+
+
+def write(path: PathLike, arrays: Mapping[str, Array]) -> None:
+    stored = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+    stored[CHECKSUM] = checksum(stored)
+    with atomic_write(path) as stream:
+        stream.write(safetensors.numpy.save(stored, {VERSION_KEY: str(FORMAT_VERSION)}))
+
+
+def read(path: PathLike) -> dict[str, Array]:
+    try:
+        _check_header(Path(path))
+        arrays: dict[str, Array] = safetensors.numpy.load_file(path)
+    except OSError as failure:
+        raise error("file-read", f"cannot read this file: {failure.strerror or failure}") from None
+    except (safetensors.SafetensorError, msgspec.DecodeError, ValueError) as failure:
+        raise damaged(f"its table of contents is wrong ({failure})") from None
+    recorded = arrays.pop(CHECKSUM, None)
+    if recorded is None or not np.array_equal(recorded, checksum(arrays)):
+        raise damaged("its contents do not match its checksum")
+    return arrays
+
+
+def _check_header(path: Path) -> None:
+    """Tell apart what safetensors would refuse in the same words: alien, too new, cut short."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        raise error("file-read", "cannot read this file: it is not a regular file")
+    with path.open("rb") as stream:
+        size = os.fstat(stream.fileno()).st_size
+        length = int.from_bytes(stream.read(8), "little")
+        text = stream.read(length) if length <= _HEADER_LIMIT else b""
+    if not text.startswith(b"{"):
+        raise _alien(f"its {size} bytes do not begin as one")
+    _check_size(size, 8 + length)
+    try:
+        header: dict[str, Any] = msgspec.json.decode(text)
+    except RecursionError:
+        raise damaged("its table of contents is nested too deeply") from None
+    metadata = msgspec.convert(header.pop("__metadata__", {}), dict[str, str])
+    if VERSION_KEY not in metadata:
+        raise _alien("it is a safetensors file with no irc format version")
+    if (version := metadata[VERSION_KEY]) != str(FORMAT_VERSION):
+        message = (
+            f"this file has format version {ascii(version[:20])[1:-1]}, and irc {irc.__version__} "
+            f"reads version {FORMAT_VERSION}; upgrade irc, or compile the model again with this one"
+        )
+        raise error("format-version", message)
+    entries = msgspec.convert(header, dict[str, _Entry]).values()
+    _check_size(size, 8 + length + max((entry.data_offsets[1] for entry in entries), default=0))
+    if any(entry.dtype not in _DTYPES for entry in entries):
+        raise damaged("it holds an array of a type that the format does not use")
+
+
+def _check_size(found: int, needed: int) -> None:
+    if found < needed:
+        raise damaged(f"it is cut short: it has {found} bytes and needs at least {needed}")
+
+
+def _alien(detail: str) -> IrcError:
+    return error("not-a-program", f"this is not a .npu file: {detail}; `irc compile` makes one")

@@ -1,0 +1,167 @@
+"""The arrays of a `.npu` file as a `Program`. Nothing in the file is trusted, or executed."""
+
+import os
+from collections.abc import Iterator
+from itertools import islice
+
+import msgspec
+import numpy as np
+
+from irc.diagnostics import IrcError, Location
+from irc.files import PathLike
+from irc.npu.layout import Layout
+from irc.npu.weights import Taps, WeightBlock
+from irc.ops.base import decode_op
+from irc.program import container, schema
+from irc.program.checks import check
+from irc.program.container import damaged
+from irc.program.program import Allocation, Layer, Program
+from irc.program.steps import (
+    Address,
+    Batch,
+    Compute,
+    Copy,
+    Pack,
+    PackWeights,
+    Region,
+    Relocation,
+    Step,
+    Task,
+    Unpack,
+)
+from irc.program.templates import Template
+from irc.tensor import Array, TensorType
+
+MAX_WORDS = 1 << 28  # of all tasks together: they share the device's 4 GiB with the data
+_ARRAYS = {
+    "manifest": ("uint8", 1),
+    "constants": ("uint8", 1),
+    "host_constants": ("uint8", 1),
+    "templates": ("uint64", 1),
+    "offsets": ("uint32", 1),
+    "tasks": ("uint32", 2),
+}
+
+
+def load(path: PathLike) -> Program:
+    try:
+        program = _program(container.read(path))
+        check(program)
+    except IrcError as refusal:
+        raise refusal.at(Location(os.fspath(path))) from None
+    return program
+
+
+def _program(arrays: dict[str, Array]) -> Program:
+    if {name: (array.dtype.name, array.ndim) for name, array in arrays.items()} != _ARRAYS:
+        raise damaged(f"it must hold the arrays {', '.join(_ARRAYS)}, each of its own type")
+    try:
+        manifest = msgspec.json.decode(arrays["manifest"].data, type=schema.Manifest)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
+        raise damaged(f"its manifest is wrong ({failure})") from None
+    tasks = iter(_tasks(manifest, arrays))
+    sizes = [_type(type).nbytes for type in manifest.host_constants.values()]
+    stored = _split(arrays["host_constants"], sizes, "host constants")
+    return Program(
+        name=manifest.name,
+        target=manifest.target,
+        cores=manifest.cores,
+        precision=manifest.precision,
+        inputs={name: _type(type) for name, type in manifest.inputs.items()},
+        outputs={name: _type(type) for name, type in manifest.outputs.items()},
+        regions=tuple(Region(r.kind, r.size, r.on_device) for r in manifest.regions),
+        steps=tuple(_step(step, tasks) for step in manifest.steps),
+        constants=arrays["constants"],
+        host_constants={
+            name: _host_constant(name, data, type)
+            for (name, type), data in zip(manifest.host_constants.items(), stored, strict=True)
+        },
+        layers=tuple(map(_layer, manifest.layers)),
+        allocations=tuple(Allocation(*msgspec.structs.astuple(a)) for a in manifest.allocations),
+    )
+
+
+def _split(array: Array, sizes: list[int], what: str) -> list[Array]:
+    if sum(sizes) != len(array):
+        raise damaged(f"its {what} have {len(array)} elements, and the manifest says {sum(sizes)}")
+    return np.split(array, np.cumsum(sizes[:-1], dtype=np.int64)) if sizes else []
+
+
+def _host_constant(name: str, data: Array, type: schema.Type) -> Array:
+    try:
+        return np.require(data.view(type.dtype.numpy), requirements="A").reshape(type.shape)
+    except ValueError:
+        raise damaged(f"no array can have the shape of its constant {name!r}") from None
+
+
+def _tasks(manifest: schema.Manifest, arrays: dict[str, Array]) -> list[Task]:
+    table, records = arrays["tasks"], manifest.templates
+    submitted = sum(step.tasks for step in manifest.steps if isinstance(step, schema.Batch))
+    if table.shape != (submitted, 4):
+        raise damaged(f"its batches take {submitted} tasks, and its table is {list(table.shape)}")
+    if (table[:, 0] >= len(records)).any() or (table[:, 3] >= len(manifest.task_ops)).any():
+        raise damaged("a task has a template or an operator name that the file lacks")
+    counts = np.bincount(table[:, 0], minlength=len(records)).tolist()
+    if sum(record.words * count for record, count in zip(records, counts, strict=True)) > MAX_WORDS:
+        raise damaged(f"its tasks have more than {MAX_WORDS} words")
+    codes = _split(arrays["templates"], [record.words for record in records], "templates")
+    sizes = [len(record.relocations) * n for record, n in zip(records, counts, strict=True)]
+    offsets = _split(arrays["offsets"], sizes, "offsets")
+    templates, words = [], []
+    for record, count, code, values in zip(records, counts, codes, offsets, strict=True):
+        if any(word >= record.words for word, _ in record.relocations):
+            raise damaged("a relocation lies outside its task")
+        templates.append(Template(code.tobytes(), tuple(map(Relocation._make, record.relocations))))
+        words.append(iter(templates[-1].fill(values.reshape(count, len(record.relocations)))))
+    return [
+        Task(core, manifest.task_ops[op], next(words[kind]), templates[kind].relocations, layer)
+        for kind, core, layer, op in table.tolist()
+    ]
+
+
+def _type(type: schema.Type) -> TensorType:
+    return TensorType(type.dtype, type.shape, type.format)
+
+
+def _layer(layer: schema.Layer) -> Layer:
+    return Layer(
+        name=layer.name,
+        origin=layer.origin,
+        operator=layer.operator,
+        type=_type(layer.result),
+        location=layer.location,
+        place=layer.place,
+        route=layer.route,
+        reason=layer.reason,
+        useful_macs=layer.useful_macs,
+    )
+
+
+def _step(step: schema.Step, tasks: Iterator[Task]) -> Step:
+    match step:
+        case schema.Batch(count):
+            return Batch(tuple(islice(tasks, count)))
+        case schema.Pack(value, dtype, shape, address, layer):
+            return Pack(value, Layout(dtype, shape), Address(*address), layer)
+        case schema.Unpack(value, dtype, shape, address, layer):
+            return Unpack(value, Layout(dtype, shape), Address(*address), layer)
+        case schema.PackWeights():
+            depth, height, width = map(Taps._make, step.taps)
+            block = WeightBlock(
+                dtype=step.dtype,
+                filter_shape=step.filter_shape,
+                groups=step.groups,
+                taps=(depth, height, width),
+                first_kernel=step.first_kernel,
+                kernels=step.kernels,
+                first_channel=step.first_channel,
+                channels=step.channels,
+                depthwise=step.depthwise,
+            )
+            return PackWeights(step.value, block, Address(*step.address), step.layer)
+        case schema.Compute(value, operator, attributes, inputs, layer):
+            names = tuple(None if operand is None else operand[0] for operand in inputs)
+            types = tuple(None if operand is None else _type(operand[1]) for operand in inputs)
+            return Compute(value, decode_op(operator, attributes), names, types, layer)
+        case schema.Copy(source, target, size, layer):
+            return Copy(Address(*source), Address(*target), size, layer)

@@ -1,0 +1,132 @@
+"""The manifest of a `.npu` file, format version 1.
+
+These structs are the format: the compiler's own types may change freely, and these may not. The
+spellings of the enumerations belong to it too.
+"""
+
+from typing import Annotated, Any, TypeAlias
+
+from msgspec import Meta, Struct
+
+from irc.options import Precision, Target
+from irc.program.program import Place
+from irc.program.steps import RegionKind
+from irc.tensor import DType, Format
+
+Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
+Positive: TypeAlias = Annotated[int, Meta(ge=1, le=1 << 62)]
+Dims: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=32)]
+Address: TypeAlias = tuple[Count, Count]  # region, offset
+Taps: TypeAlias = tuple[Count, Positive, Positive]  # first, length, step
+
+
+class Record(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    pass
+
+
+class Type(Record, frozen=True, array_like=True):
+    dtype: DType
+    shape: Dims
+    format: Format
+
+
+class Region(Record, frozen=True):
+    kind: RegionKind
+    size: Count
+    on_device: bool
+
+
+class Template(Record, frozen=True, array_like=True):
+    words: Positive
+    relocations: tuple[tuple[Count, Count], ...]  # word, region
+
+
+class Batch(Record, frozen=True, tag="batch"):
+    tasks: Count  # the next so many rows of the task table
+
+
+class Transfer(Record, frozen=True):
+    value: str
+    dtype: DType
+    shape: Dims
+    address: Address
+    layer: Count
+
+
+class Pack(Transfer, frozen=True, tag="pack"):
+    pass
+
+
+class Unpack(Transfer, frozen=True, tag="unpack"):
+    pass
+
+
+class PackWeights(Record, frozen=True, tag="pack-weights"):
+    value: str
+    dtype: DType
+    filter_shape: tuple[Positive, Positive, Positive, Positive, Positive]
+    groups: Positive
+    taps: tuple[Taps, Taps, Taps]
+    first_kernel: Count
+    kernels: Positive
+    first_channel: Count
+    channels: Positive
+    depthwise: bool
+    address: Address
+    layer: Count
+
+
+class Compute(Record, frozen=True, tag="compute"):
+    value: str
+    operator: str
+    attributes: dict[str, Any]
+    inputs: tuple[tuple[str, Type] | None, ...]
+    layer: Count
+
+
+class Copy(Record, frozen=True, tag="copy"):
+    source: Address
+    target: Address
+    size: Count
+    layer: Count
+
+
+Step: TypeAlias = Batch | Pack | Unpack | PackWeights | Compute | Copy
+
+
+class Layer(Record, frozen=True):
+    name: str
+    origin: str
+    operator: str
+    result: Type
+    location: str
+    place: Place
+    route: str
+    reason: str
+    useful_macs: Count
+
+
+class Allocation(Record, frozen=True, array_like=True):
+    name: str
+    region: Count
+    offset: Count
+    size: Count
+    first_layer: int
+    last_layer: int
+
+
+class Manifest(Record, frozen=True):
+    producer: str
+    name: str
+    target: Target
+    cores: Positive
+    precision: Precision | None
+    inputs: dict[str, Type]
+    outputs: dict[str, Type]
+    regions: tuple[Region, ...]
+    host_constants: dict[str, Type]
+    templates: tuple[Template, ...]
+    task_ops: tuple[str, ...]
+    steps: tuple[Step, ...]
+    layers: tuple[Layer, ...]
+    allocations: tuple[Allocation, ...]

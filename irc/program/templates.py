@@ -1,0 +1,69 @@
+"""Most tasks differ from others only in their addresses, so files and checks handle them once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from irc.npu.registers import BY_NAME, VALUE_SHIFT, Register
+from irc.program.steps import Relocation, Task
+
+VALUE_BITS = 0xFFFFFFFF << VALUE_SHIFT
+CBUF_CONTROL = BY_NAME["CNA.CBUF_CON0"]
+_REUSE_BITS = np.uint64(CBUF_CONTROL.pack(DATA_REUSE=1, WEIGHT_REUSE=1) << VALUE_SHIFT)
+
+
+def writes_to(words: NDArray[np.uint64], register: Register) -> NDArray[np.bool_]:
+    return np.asarray(words | VALUE_BITS == register.word(0) | VALUE_BITS)
+
+
+def without_reuse(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The same task, counting on nothing to be in the CBUF."""
+    return np.where(writes_to(words, CBUF_CONTROL), words & ~_REUSE_BITS, words)
+
+
+@dataclass(frozen=True)
+class Template:
+    """A task's words with every relocated value set to zero."""
+
+    code: bytes
+    relocations: tuple[Relocation, ...]
+
+    @cached_property
+    def words(self) -> NDArray[np.uint64]:
+        return np.frombuffer(self.code, np.uint64)
+
+    def fill(self, offsets: NDArray[np.integer]) -> NDArray[np.uint64]:
+        """A row of words for each row of `offsets`, which has a column for each relocation."""
+        words = np.tile(self.words, (len(offsets), 1))
+        columns = [word for word, _ in self.relocations]
+        words[:, columns] |= offsets.astype(np.uint64) << VALUE_SHIFT
+        return words
+
+
+@dataclass(frozen=True)
+class Family:
+    """The tasks of one template: where each is in the list of tasks, and a row of offsets each."""
+
+    template: Template
+    positions: list[int]
+    offsets: NDArray[np.int64]
+
+
+def families(tasks: Iterable[Task]) -> list[Family]:
+    members: dict[Template, tuple[list[int], list[list[int]]]] = {}
+    for position, task in enumerate(tasks):
+        words, offsets = task.words.copy(), []
+        for word, _ in task.relocations:
+            value = words.item(word) & VALUE_BITS
+            words[word] = words.item(word) ^ value
+            offsets.append(value >> VALUE_SHIFT)
+        positions, rows = members.setdefault(Template(words.tobytes(), task.relocations), ([], []))
+        positions.append(position)
+        rows.append(offsets)
+    return [
+        Family(template, positions, np.array(rows, np.int64))
+        for template, (positions, rows) in members.items()
+    ]

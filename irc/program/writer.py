@@ -1,0 +1,118 @@
+"""A `Program` as the arrays of a `.npu` file."""
+
+from dataclasses import astuple
+
+import msgspec
+import numpy as np
+
+import irc
+from irc.files import PathLike
+from irc.ops.base import encode_op
+from irc.program import container, schema
+from irc.program.program import Layer, Program
+from irc.program.steps import Batch, Compute, Copy, Pack, PackWeights, Step, Unpack
+from irc.program.templates import Family, families
+from irc.tensor import Array, DType, TensorType
+
+
+def save(program: Program, path: PathLike) -> None:
+    groups = families(program.tasks)
+    ops = {op: index for index, op in enumerate(dict.fromkeys(task.op for task in program.tasks))}
+    rows = [(0, task.core, task.layer, ops[task.op]) for task in program.tasks]
+    table = np.array(rows, np.uint32).reshape(-1, 4)
+    for index, family in enumerate(groups):
+        table[family.positions, 0] = index
+    # numpy's integers find their way into shapes, and are not JSON by themselves.
+    manifest = msgspec.json.encode(_manifest(program, groups, tuple(ops)), enc_hook=np.generic.item)
+    arrays = {
+        "manifest": np.frombuffer(manifest, np.uint8),
+        "constants": program.constants,
+        "host_constants": _joined(
+            [np.frombuffer(array.tobytes(), np.uint8) for array in program.host_constants.values()],
+            np.uint8,
+        ),
+        "templates": _joined([family.template.words for family in groups], np.uint64),
+        "offsets": _joined([family.offsets.ravel() for family in groups], np.uint32),
+        "tasks": table,
+    }
+    container.write(path, arrays)
+
+
+def _joined(parts: list[Array], dtype: type[np.unsignedinteger]) -> Array:
+    return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype, casting="unsafe")
+
+
+def _manifest(program: Program, groups: list[Family], ops: tuple[str, ...]) -> schema.Manifest:
+    return schema.Manifest(
+        producer=f"irc {irc.__version__}",
+        name=program.name,
+        target=program.target,
+        cores=program.cores,
+        precision=program.precision,
+        inputs={name: _type(type) for name, type in program.inputs.items()},
+        outputs={name: _type(type) for name, type in program.outputs.items()},
+        regions=tuple(schema.Region(r.kind, r.size, r.on_device) for r in program.regions),
+        host_constants={
+            name: _type(TensorType(DType.of(array), array.shape))
+            for name, array in program.host_constants.items()
+        },
+        templates=tuple(
+            schema.Template(len(family.template.words), family.template.relocations)
+            for family in groups
+        ),
+        task_ops=ops,
+        steps=tuple(map(_step, program.steps)),
+        layers=tuple(map(_layer, program.layers)),
+        allocations=tuple(schema.Allocation(*astuple(entry)) for entry in program.allocations),
+    )
+
+
+def _type(type: TensorType) -> schema.Type:
+    return schema.Type(type.dtype, type.shape, type.format)
+
+
+def _layer(layer: Layer) -> schema.Layer:
+    return schema.Layer(
+        name=layer.name,
+        origin=layer.origin,
+        operator=layer.operator,
+        result=_type(layer.type),
+        location=layer.location.encode(errors="replace").decode(),  # a path need not be UTF-8
+        place=layer.place,
+        route=layer.route,
+        reason=layer.reason,
+        useful_macs=layer.useful_macs,
+    )
+
+
+def _step(step: Step) -> schema.Step:
+    match step:
+        case Batch(tasks):
+            return schema.Batch(len(tasks))
+        case Pack(value, layout, address, layer):
+            return schema.Pack(value, layout.dtype, layout.shape, address, layer)
+        case Unpack(value, layout, address, layer):
+            return schema.Unpack(value, layout.dtype, layout.shape, address, layer)
+        case PackWeights(value, block, address, layer):
+            return schema.PackWeights(
+                value=value,
+                dtype=block.dtype,
+                filter_shape=block.filter_shape,
+                groups=block.groups,
+                taps=block.taps,
+                first_kernel=block.first_kernel,
+                kernels=block.kernels,
+                first_channel=block.first_channel,
+                channels=block.channels,
+                depthwise=block.depthwise,
+                address=address,
+                layer=layer,
+            )
+        case Compute(value, op, names, types, layer):
+            inputs = tuple(
+                None if name is None or type is None else (name, _type(type))
+                for name, type in zip(names, types, strict=True)
+            )
+            return schema.Compute(value, *encode_op(op), inputs, layer)
+        case Copy(source, target, size, layer):
+            return schema.Copy(source, target, size, layer)
