@@ -1,0 +1,106 @@
+"""A session's slots, lent to one thread at a time."""
+
+import threading
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from irc.diagnostics import IrcError, error
+from irc.program.program import Program
+from irc.program.steps import RegionKind
+from irc.runtime.device import OUT_OF_MEMORY, Buffer, Device, out_of_memory
+from irc.runtime.slot import Slot
+
+
+class Ring:
+    """Starts with one slot, and grows to what the devices can use once runs overlap."""
+
+    def __init__(self, program: Program, devices: Sequence[Device], owner: ExitStack) -> None:
+        self._program, self._owner = program, owner
+        self._homes = deque(list(devices) * devices[0].depth)  # of the slots still to be made
+        self._constants: dict[Device, dict[int, Buffer]] = {}
+        self._free: deque[Slot] = deque()
+        self._borrowers: dict[Slot, int] = {}
+        self._changed = threading.Condition()
+        self.closed = False
+        self._grow()
+
+    def fill(self) -> int:
+        """Make every slot that there is memory for, and return their number."""
+        with self._changed:
+            self.check_open()
+            while self._homes:
+                self._grow()
+            return self._size
+
+    @contextmanager
+    def borrow(self) -> Iterator[Slot]:
+        with self._changed:
+            while not self._free or self.closed:
+                self.check_open()
+                if self._homes:
+                    self._grow()
+                else:
+                    self._changed.wait()
+            slot = self._free.popleft()
+            self._borrowers[slot] = threading.get_ident()
+        try:
+            yield slot
+        finally:
+            with self._changed:
+                del self._borrowers[slot]
+                self._free.append(slot)
+                self._settle()
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise error("session-closed", "this session is closed; open a new one")
+
+    def close(self) -> None:
+        """Release everything, as soon as the runs in flight have ended."""
+        with self._changed:
+            self.closed = True
+            self._settle()
+            # A signal handler or a callback would be waiting for its own thread.
+            if threading.get_ident() not in self._borrowers.values():
+                self._changed.wait_for(lambda: not self._borrowers)
+
+    @property
+    def _size(self) -> int:
+        return len(self._free) + len(self._borrowers)
+
+    def _settle(self) -> None:
+        self._changed.notify_all()
+        if self.closed and not self._borrowers:
+            self._free.clear()
+            self._constants.clear()
+            self._owner.close()
+
+    def _grow(self) -> None:
+        try:
+            self._free.append(self._make_slot(self._homes.popleft()))
+        except IrcError as refusal:
+            if not self._size or refusal.diagnostics[0].rule != OUT_OF_MEMORY:
+                raise
+            self._homes.clear()  # a smaller ring is slower, and still right
+
+    def _make_slot(self, device: Device) -> Slot:
+        with ExitStack() as trial:
+            try:
+                constants = self._constants.get(device) or self._upload(device, trial)
+                slot = Slot(self._program, device, constants, trial.enter_context(ExitStack()))
+            except MemoryError:
+                size = sum(region.size for region in self._program.regions)
+                raise out_of_memory(size, "for the program's buffers") from None
+            self._owner.enter_context(trial.pop_all())
+        self._constants[device] = constants
+        return slot
+
+    def _upload(self, device: Device, owner: ExitStack) -> dict[int, Buffer]:
+        buffers = {}
+        for index, region in enumerate(self._program.regions):
+            if region.kind is RegionKind.CONSTANTS and region.on_device:
+                buffer = buffers[index] = device.allocate(region.size, owner)
+                buffer.for_cpu()[: len(self._program.constants)] = self._program.constants
+                buffer.for_device()
+        return buffers

@@ -1,0 +1,207 @@
+"""The vendor's kernel driver. Layouts follow its `rknpu_ioctl.h`."""
+
+import errno
+import mmap
+from collections.abc import Sequence
+from contextlib import ExitStack
+from ctypes import c_int32, c_int64, c_uint32, c_uint64
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate, islice, pairwise
+
+import numpy as np
+
+from irc.npu.registers import BY_NAME, TRAILER_WORDS, Block, split_command
+from irc.program.steps import Task
+from irc.program.templates import writes_to
+from irc.runtime.device import Buffer, Device, JobLimits, Launch, Submission, Tick
+from irc.runtime.drm import WORD, Commands, MappedBuffer, Node, Request, fields, hang
+from irc.tensor import Array
+
+_NON_CONTIGUOUS, _CACHEABLE, _KERNEL_MAPPING = 1, 2, 8
+_TO_DEVICE, _FROM_DEVICE = 1, 2
+_PC_MODE, _PING_PONG = 1, 4
+_DPU_DONE, _PPU_DONE, _ALL_INTERRUPTS = 0x300, 0xC00, 0x1FFFF
+_TIMEOUT_MS = 6000
+
+
+class Submit(Request):
+    index = 0x41
+    _fields_ = fields(
+        flags=c_uint32,
+        timeout=c_uint32,
+        task_start=c_uint32,
+        task_number=c_uint32,
+        task_counter=c_uint32,
+        priority=c_int32,
+        task_obj_addr=c_uint64,
+        iommu_domain_id=c_uint32,
+        task_base_addr=c_uint64,
+        hw_elapse_time=c_int64,
+        core_mask=c_uint32,
+        fence_fd=c_int32,
+        subcore_task=c_uint32 * 2 * 5,
+    )
+
+
+class MemCreate(Request):
+    """The short form, which old and new drivers both take."""
+
+    index = 0x42
+    _fields_ = fields(
+        handle=c_uint32,
+        flags=c_uint32,
+        size=c_uint64,
+        obj_addr=c_uint64,
+        dma_addr=c_uint64,
+        sram_size=c_uint64,
+    )
+
+
+class MemMap(Request):
+    index = 0x43
+    _fields_ = fields(handle=c_uint32, offset=c_uint64)
+
+
+class MemDestroy(Request):
+    index = 0x44
+    _fields_ = fields(handle=c_uint32, obj_addr=c_uint64)
+
+
+class MemSync(Request):
+    index = 0x45
+    _fields_ = fields(flags=c_uint32, obj_addr=c_uint64, offset=c_uint64, size=c_uint64)
+
+
+TASK = np.dtype(
+    [
+        ("flags", "<u4"),
+        ("op_idx", "<u4"),
+        ("enable_mask", "<u4"),
+        ("int_mask", "<u4"),
+        ("int_clear", "<u4"),
+        ("int_status", "<u4"),
+        ("regcfg_amount", "<u4"),
+        ("regcfg_offset", "<u4"),
+        ("regcmd_addr", "<u8"),
+    ]
+)
+
+
+class _Object(MappedBuffer):
+    def __init__(self, node: Node, created: MemCreate, mapping: mmap.mmap) -> None:
+        super().__init__(node, created.dma_addr, mapping)
+        self.kernel_pointer: int = created.obj_addr
+
+    def _sync_for_cpu(self) -> None:
+        self._sync(_FROM_DEVICE)
+
+    def _sync_for_device(self) -> None:
+        self._sync(_TO_DEVICE)
+
+    def _sync(self, direction: int) -> None:
+        with self.node.failing_to("sync a buffer"):
+            self.node.call(MemSync(flags=direction, obj_addr=self.kernel_pointer, size=self.size))
+
+
+class Rknpu(Device):
+    name = "rknpu"
+    # The PC counts to 4095. The wait cannot be interrupted, so Ctrl-C takes up to a job's time.
+    limits = JobLimits(tasks=4095, megahertz=300, usual_us=1e6, longest_us=_TIMEOUT_MS * 1e3 / 2)
+
+    def __init__(self, node: Node, cores: int, chain: bool) -> None:
+        self._node = node
+        self.depth = 3 // cores + 1  # a run on each free core, and one being packed
+        if not chain:
+            self.limits = replace(self.limits, tasks=1)
+
+    def allocate(self, size: int, owner: ExitStack, flags: int = 0) -> _Object:
+        with self._node.allocating(size) as pages:
+            created = MemCreate(flags=_NON_CONTIGUOUS | _CACHEABLE | flags, size=pages)
+            self._node.call(created)
+            destroy = MemDestroy(handle=created.handle, obj_addr=created.obj_addr)
+            owner.callback(self._node.release, destroy)
+            place = MemMap(handle=created.handle)
+            self._node.call(place)
+            return _Object(self._node, created, self._node.map(pages, place.offset, owner))
+
+    def prepare(
+        self,
+        submissions: Sequence[Submission],
+        read: Sequence[Buffer],
+        written: Sequence[Buffer],
+        owner: ExitStack,
+    ) -> list[Launch]:
+        jobs = [job for submission in submissions for job in submission]
+        tasks = [task for job in jobs for task in job]
+        ranges = [range(*ends) for ends in pairwise(accumulate(map(len, jobs), initial=0))]
+        commands = Commands(jobs, [*read, *written])
+        words = self.allocate(commands.size, owner)
+        table = self.allocate(len(tasks) * TASK.itemsize, owner, _KERNEL_MAPPING)
+        commands.write(words.for_cpu())
+        _link(words.for_cpu(), words.address, commands, ranges)
+        _describe(table.for_cpu(), tasks, words.address, commands)
+        words.for_device()
+        table.for_device()
+        spans = iter(ranges)
+        return [
+            partial(self._launch, _request(each, list(islice(spans, len(each))), table), each)
+            for each in submissions
+        ]
+
+    def _launch(self, request: Submit, submission: Submission, tick: Tick) -> None:
+        with self._node.failing_to("run a job"):
+            try:
+                self._node.call(Submit.from_buffer_copy(request))  # the driver writes into it
+            except OSError as failure:
+                if failure.errno == errno.ETIMEDOUT:
+                    symptom = f"the driver reset it after {_TIMEOUT_MS} ms"
+                    raise hang(submission, symptom) from None
+                raise
+        tick(sum(map(len, submission)))
+
+
+def _link(memory: Array, address: int, commands: Commands, jobs: Sequence[range]) -> None:
+    """The driver starts only a job's first task; each trailer leads to the next."""
+    words = memory[: commands.size].view(np.uint64)
+    offsets, counts = commands.offsets.tolist(), commands.counts.tolist()
+    for job in jobs:
+        for task, following in pairwise(job):
+            trailer = offsets[task] // WORD + counts[task] - TRAILER_WORDS
+            words[trailer] = BY_NAME["PC.BASE_ADDRESS"].word(address + offsets[following])
+            words[trailer + 1] = BY_NAME["PC.REGISTER_AMOUNTS"].word(counts[following] // 2 - 1)
+
+
+def _describe(memory: Array, tasks: Sequence[Task], address: int, commands: Commands) -> None:
+    table = memory[: len(tasks) * TASK.itemsize].view(TASK)
+    table[:] = 0
+    table["op_idx"] = [task.layer for task in tasks]
+    table["enable_mask"] = [split_command(task.words.item(-1))[2] for task in tasks]
+    table["int_mask"] = np.where(table["enable_mask"] & Block.PPU.enable, _PPU_DONE, _DPU_DONE)
+    table["int_clear"] = _ALL_INTERRUPTS
+    table["regcfg_amount"] = commands.counts - TRAILER_WORDS
+    table["regcfg_offset"] = commands.offsets
+    table["regcmd_addr"] = address + commands.offsets
+
+
+def _request(submission: Submission, spans: Sequence[range], table: _Object) -> Submit:
+    # In a chain, the loading of a lookup table races with the task before unless ping-pong is off.
+    lut = BY_NAME["DPU.LUT_ACCESS_DATA"]
+    races = any(
+        len(job) > 1 and writes_to(t.words, lut).sum() > 1 for job in submission for t in job
+    )
+    # The driver knows no mask of several cores but 3 and 7, so jobs take the lowest cores. It
+    # reads pair `core`, or `core + 2` with three cores; with mask 0 it picks the least busy core.
+    cores = len(spans)
+    request = Submit(
+        flags=_PC_MODE if races else _PC_MODE | _PING_PONG,
+        timeout=_TIMEOUT_MS,
+        task_start=spans[0].start,
+        task_number=sum(map(len, spans)),
+        task_obj_addr=table.kernel_pointer,
+        core_mask=0 if cores == 1 else (1 << cores) - 1,
+        fence_fd=-1,
+    )
+    for pair, span in enumerate([*spans] * 3 if cores == 1 else spans, 2 if cores == 3 else 0):
+        request.subcore_task[pair][:] = span.start, len(span)
+    return request

@@ -1,0 +1,129 @@
+"""The steps of one run, with the conversions of native inputs and outputs left out.
+
+A native buffer is a tensor as the tasks see it: `[N, D, C1, H, W, C2]`.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from irc.diagnostics import error, suggestion
+from irc.npu.layout import Layout, lanes
+from irc.program.program import Place, Program
+from irc.program.steps import Compute, Pack, Step, Unpack, operands
+from irc.tensor import TensorType
+
+
+@dataclass(frozen=True)
+class Edge:
+    """How an input gets into the NPU's memory, or an output out of it."""
+
+    conversions: tuple[Compute, ...]  # in the order in which they run
+    transfer: Pack | Unpack
+
+    @property
+    def type(self) -> TensorType:
+        return native_type(self.transfer.layout)
+
+
+def native_type(layout: Layout) -> TensorType:
+    batch, _, depth, height, width = layout.volume
+    shape = (batch, depth, layout.surfaces, height, width, lanes(layout.dtype))
+    return TensorType(layout.dtype, shape)
+
+
+class Edges:
+    """The inputs and outputs that the host does nothing with but convert."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._readers: dict[str, list[Step]] = defaultdict(list)
+        for step in program.steps:
+            for name in operands(step):
+                self._readers[name].append(step)
+        self._writers = {s.value: s for s in program.steps if isinstance(s, Compute | Unpack)}
+
+    @cached_property
+    def found(self) -> dict[str, Edge]:
+        edges = {name: self._way_in(name) for name in self._program.inputs}
+        edges |= {name: self._way_out(name) for name in self._program.outputs}
+        return {name: edge for name, edge in edges.items() if edge}
+
+    def __getitem__(self, name: str) -> Edge:
+        if name not in self.found:
+            message = (
+                f"{name} has no native form, which only an input or output that passes straight "
+                f"to or from the NPU has; here those are: {', '.join(self.found) or 'none'}"
+            )
+            raise error("native-buffer", message + suggestion(str(name), self.found))
+        return self.found[name]
+
+    def _way_in(self, name: str) -> Edge | None:
+        conversions: list[Compute] = []
+        while self._uses(name) == 1 and self._readers[name]:
+            step = self._readers[name][0]
+            if isinstance(step, Pack):
+                return Edge(tuple(conversions), step)
+            if not isinstance(step, Compute) or self._converted(step) != name:
+                break
+            conversions.append(step)
+            name = step.value
+        return None
+
+    def _way_out(self, name: str) -> Edge | None:
+        conversions: list[Compute] = []
+        while self._uses(name) == 1 and (step := self._writers.get(name)):
+            if isinstance(step, Unpack):
+                return Edge(tuple(reversed(conversions)), step)
+            if (source := self._converted(step)) is None:
+                break
+            conversions.append(step)
+            name = source
+        return None
+
+    def _uses(self, name: str) -> int:
+        return len(self._readers[name]) + (name in self._program.outputs)
+
+    def _converted(self, step: Compute) -> str | None:
+        """The array that the step converts, if that is all it does."""
+        sources = [name for name in operands(step) if name not in self._program.host_constants]
+        at_edge = self._program.layers[step.layer].place is Place.EDGE
+        return sources[0] if at_edge and len(sources) == 1 else None
+
+
+@dataclass(frozen=True)
+class Line:
+    step: Step
+    position: int  # in `Program.steps`
+    native: bool  # a transfer that only copies
+    frees: tuple[str, ...]  # the arrays that nothing needs after it
+
+
+class Script:
+    def __init__(self, program: Program, edges: Edges, native: Collection[str]) -> None:
+        chosen = {name: edges[name] for name in native}
+        self.inputs, self.outputs = (
+            {name: chosen[name].type if name in chosen else type for name, type in types.items()}
+            for types in (program.inputs, program.outputs)
+        )
+        skipped = {id(step) for edge in chosen.values() for step in edge.conversions}
+        copies = {id(e.transfer): replace(e.transfer, value=name) for name, e in chosen.items()}
+        self.lines = _with_frees(
+            (
+                Line(copies.get(id(step), step), position, id(step) in copies, ())
+                for position, step in enumerate(program.steps)
+                if id(step) not in skipped
+            ),
+            program.outputs,
+        )
+
+
+def _with_frees(lines: Iterable[Line], outputs: Iterable[str]) -> list[Line]:
+    needed, freed = set(outputs), []
+    for line in reversed(list(lines)):
+        step = line.step
+        names = {*operands(step), *([step.value] if isinstance(step, Compute | Unpack) else [])}
+        freed.append(replace(line, frees=tuple(names - needed)))
+        needed |= names
+    return freed[::-1]

@@ -1,0 +1,182 @@
+"""Running a compiled program."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import CancelledError
+from contextlib import ExitStack
+from functools import cache, partial
+
+import numpy as np
+
+from irc.arrays import conform
+from irc.diagnostics import IrcError, error, suggestion
+from irc.program.program import Program
+from irc.program.steps import Pack, Unpack
+from irc.runtime import host
+from irc.runtime.boards import open_board
+from irc.runtime.device import HANG, OUT_OF_MEMORY, Device
+from irc.runtime.ring import Ring
+from irc.runtime.script import Edges, Script
+from irc.runtime.simulated import SimulatedDevice
+from irc.runtime.streaming import overlapped
+from irc.runtime.timing import LayerTime, Profile
+from irc.tensor import Array, DType, TensorType
+
+DEVICES = ("simulator", "auto", "rocket", "rknpu")
+
+Arrays = Mapping[str, Array]
+Progress = Callable[[int, int], object]  # is given the tasks done, and the tasks in all
+
+
+class Session:
+    """A program loaded on a device. Any number of threads may call it at once.
+
+    `device` is `simulator`, `rocket`, `rknpu`, or `auto` for whichever driver the board has.
+    `chain=False` makes `rknpu` start every task by itself, which is slower and better proven.
+    """
+
+    def __init__(self, program: Program, device: str = "simulator", *, chain: bool = True) -> None:
+        if not isinstance(program, Program):
+            message = (
+                f"a Session runs a Program, not a {type(program).__name__}; "
+                "get one from irc.compile or irc.Program.load"
+            )
+            raise error("not-a-program", message)
+        self.program = program
+        self._edges = Edges(program)
+        self._scripts = cache(partial(Script, program, self._edges))
+        self._hang: IrcError | None = None
+        with ExitStack() as trial:
+            owner = trial.enter_context(ExitStack())
+            devices = _open(device, program, chain, owner)
+            self._ring = Ring(program, devices, owner)
+            trial.pop_all()
+        weakref.finalize(self, self._ring.close)
+        self.device = devices[0].name
+        self._watch_for_overflow = self.device != SimulatedDevice.name and any(
+            isinstance(step, Unpack) and step.layout.dtype is DType.FLOAT16
+            for step in program.steps
+        )
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Release the device. Runs in other threads stop at their next job."""
+        self._ring.close()
+
+    def run(
+        self, inputs: Arrays, *, native: Collection[str] = (), progress: Progress | None = None
+    ) -> dict[str, Array]:
+        """The outputs for these inputs. Those named in `native` are NC1HWC2 buffers."""
+        script = self._script(native)
+        return self._run(script, conform(inputs, script.inputs), progress)
+
+    def stream(
+        self, frames: Iterable[Arrays], *, native: Collection[str] = ()
+    ) -> Iterator[dict[str, Array]]:
+        """The outputs for each of `frames` in order, with the next ones already under way."""
+        script = self._script(native)
+        if isinstance(frames, Mapping) or not isinstance(frames, Iterable):
+            message = f"stream takes an iterable of input dicts, not a {type(frames).__name__}"
+            raise error("input-type", message)
+
+        def snapshot(frame: Arrays) -> Arrays:  # the source may refill its arrays once it resumes
+            return {name: array.copy() for name, array in conform(frame, script.inputs).items()}
+
+        def work(inputs: Arrays, abandoned: threading.Event) -> dict[str, Array]:
+            def stop_if_abandoned(done: int, total: int) -> None:
+                if abandoned.is_set():
+                    raise CancelledError
+
+            return self._run(script, inputs, stop_if_abandoned)
+
+        return overlapped(work, map(snapshot, frames), self._ring.fill())
+
+    def profile(
+        self, inputs: Arrays, *, native: Collection[str] = (), progress: Progress | None = None
+    ) -> Profile:
+        """One run with each layer submitted and timed by itself, so slower than `run`."""
+        script = self._script(native)
+        times = tuple(map(LayerTime, self.program.layers))
+        outputs = self._run(script, conform(inputs, script.inputs), progress, times)
+        return Profile(self.device, outputs, times)
+
+    @property
+    def native_types(self) -> dict[str, TensorType]:
+        """The inputs and outputs that can be native, each as `[N, D, C1, H, W, C2]`."""
+        return {name: edge.type for name, edge in self._edges.found.items()}
+
+    def convert(self, name: str, array: Array) -> Array:
+        """What `native` leaves out: an input as a native buffer, or a native output as usual."""
+        edge = self._edges[name]
+        layout = edge.transfer.layout
+        if isinstance(edge.transfer, Pack):
+            values = conform({name: array}, {name: self.program.inputs[name]})
+        else:
+            buffer = np.ascontiguousarray(conform({name: array}, {name: edge.type})[name])
+            values = {edge.transfer.value: layout.unpack(buffer.reshape(-1).view(np.uint8))}
+        values |= self.program.host_constants
+        for step in edge.conversions:
+            values[step.value] = host.compute(step, values, name)
+        if not isinstance(edge.transfer, Pack):
+            return values[name].reshape(self.program.outputs[name].shape).copy()
+        buffer = np.empty(edge.type.shape, layout.dtype.numpy)
+        layout.pack(values[edge.transfer.value], buffer.reshape(-1).view(np.uint8))
+        return buffer
+
+    def _script(self, native: Collection[str]) -> Script:
+        return self._scripts(frozenset([native] if isinstance(native, str) else native))
+
+    def _run(
+        self,
+        script: Script,
+        inputs: Arrays,
+        progress: Progress | None,
+        times: Sequence[LayerTime] | None = None,
+    ) -> dict[str, Array]:
+        done, total = 0, len(self.program.tasks)
+
+        def tick(finished: int) -> None:
+            nonlocal done
+            self._ring.check_open()
+            if self._hang:
+                raise IrcError(*self._hang.diagnostics)
+            done += finished
+            if progress:
+                progress(done, total)
+
+        try:
+            with self._ring.borrow() as slot:
+                outputs = slot.run(script, inputs, tick, times)
+        except IrcError as failure:
+            if failure.diagnostics[0].rule == HANG:
+                self._hang = IrcError(*failure.diagnostics)
+            raise
+        except MemoryError:
+            raise error(OUT_OF_MEMORY, "the host ran out of memory during the run") from None
+        if self._watch_for_overflow and not _finite(outputs) and _finite(inputs):
+            # A board reports no overflow. The simulator names the operator, or clears the program.
+            with Session(self.program) as twin:
+                twin._run(script, inputs, None)
+            self._watch_for_overflow = False
+        return outputs
+
+
+def _finite(arrays: Arrays) -> bool:
+    return all(map(host.all_finite, arrays.values()))
+
+
+def _open(name: str, program: Program, chain: bool, owner: ExitStack) -> Sequence[Device]:
+    if name == SimulatedDevice.name:
+        return [SimulatedDevice()]
+    if name in DEVICES:
+        return open_board(name, program, chain, owner)
+    message = f"there is no device {name!r}; the devices are {', '.join(DEVICES)}"
+    raise error("unknown-device", message + suggestion(str(name), DEVICES))

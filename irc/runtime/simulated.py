@@ -1,0 +1,51 @@
+"""The simulator as a device."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import numpy as np
+
+from irc.options import ADDRESS_WINDOW
+from irc.runtime.device import Buffer, Device, Launch, Submission, Tick, out_of_memory
+from irc.runtime.simulator import Simulator
+from irc.tensor import round_up
+
+_PAGE = 4096
+_GARBAGE = 0x7FFF  # NaN in every float type, so that a read of unwritten memory shows
+
+
+class SimulatedDevice(Device):
+    name = "simulator"
+
+    def __init__(self) -> None:
+        self._next_address = _PAGE
+
+    def allocate(self, size: int, owner: ExitStack) -> Buffer:
+        address = self._next_address
+        if address + size > ADDRESS_WINDOW:
+            raise out_of_memory(size, "more in the NPU's 4 GiB of addresses")
+        self._next_address = round_up(address + size, _PAGE) + _PAGE  # an overrun meets a hole
+        return Buffer(address, np.full(size // 2 + 1, _GARBAGE, np.uint16).view(np.uint8)[:size])
+
+    def prepare(
+        self,
+        submissions: Sequence[Submission],
+        read: Sequence[Buffer],
+        written: Sequence[Buffer],
+        owner: ExitStack,
+    ) -> list[Launch]:
+        memory = {buffer.address: buffer.for_cpu() for buffer in (*read, *written)}
+        for buffer in read:
+            memory[buffer.address].flags.writeable = False
+        cores = [Simulator.over(memory, strict=True)]
+        cores += [cores[0].another_core() for _ in range(1, max(map(len, submissions)))]
+        return [partial(_launch, cores, submission) for submission in submissions]
+
+
+def _launch(cores: list[Simulator], submission: Submission, tick: Tick) -> None:
+    for core, job in zip(cores, submission, strict=False):
+        core.begin_job()
+        for task in job:
+            core.execute(task.words, task.op)
+            tick(1)

@@ -1,0 +1,36 @@
+import gc
+
+import pytest
+
+from irc.runtime import kernel
+from tests.runtime import stand_ins
+
+
+def _installed(stand_in, monkeypatch):
+    monkeypatch.setattr(kernel, "SYSTEM", stand_in)
+    yield stand_in
+    if stand_in.leaks:
+        gc.collect()
+    assert not stand_in.leaks
+
+
+@pytest.fixture
+def rocket(monkeypatch):
+    yield from _installed(stand_ins.Rocket(), monkeypatch)
+
+
+@pytest.fixture
+def rknpu(monkeypatch):
+    yield from _installed(stand_ins.Rknpu(), monkeypatch)
+
+
+@pytest.fixture(params=["rocket", "rknpu"])
+def board(request):
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["simulator", "rocket", "rknpu"])
+def device(request):
+    if request.param != "simulator":
+        request.getfixturevalue(request.param)
+    return request.param
