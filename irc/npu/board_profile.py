@@ -1,0 +1,77 @@
+"""What a self-test found on one board, as the JSON file that the compiler can be given."""
+
+import os
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+
+from irc.diagnostics import Location, error
+from irc.files import PathLike, atomic_write
+from irc.npu.modes import MODES
+
+VERSION = 1
+_MAX_BYTES = 1 << 20
+
+Outcome = Literal["passed", "wrong", "hung", "skipped"]
+
+
+class ProbeResult(msgspec.Struct, frozen=True):
+    name: str
+    outcome: Outcome
+    detail: str
+    modes: tuple[str, ...] = ()  # all that its tasks use
+    measured_us: float | None = None  # its tasks, from submission to the end of the wait
+    estimated_us: float | None = None
+
+
+class _Versioned(msgspec.Struct, frozen=True):
+    irc_selftest: int
+
+
+class BoardProfile(_Versioned, frozen=True):
+    irc_version: str
+    device: str
+    kernel: str
+    modes: dict[str, bool]  # whether each passed; one that was not run is absent
+    probes: tuple[ProbeResult, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(probe.outcome in ("passed", "skipped") for probe in self.probes)
+
+    def save(self, path: PathLike) -> None:
+        with atomic_write(path) as stream:
+            stream.write(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+
+def read_board_modes(path: PathLike) -> dict[str, bool]:
+    """Whether each mode passed, for `Options.board_modes`."""
+    profile = _read(path)
+    # The simulator agrees with itself, which is no evidence for a mode. Another release of irc may
+    # know modes that this one cannot emit anyway.
+    return {
+        name: passed
+        for name, passed in profile.modes.items()
+        if name in MODES and not (passed and profile.device == "simulator")
+    }
+
+
+def _read(path: PathLike) -> BoardProfile:
+    place = Location(os.fspath(path))
+    try:
+        with Path(path).open("rb") as stream:
+            text = stream.read(_MAX_BYTES + 1)
+    except OSError as failure:
+        raise error("file-read", f"cannot read this file: {failure.strerror}", place) from None
+    try:
+        if len(text) > _MAX_BYTES:
+            fault = "it is larger than 1 MiB"
+        elif (version := msgspec.json.decode(text, type=_Versioned).irc_selftest) != VERSION:
+            fault = f"it has version {version}, and this irc reads version {VERSION}"
+        else:
+            return msgspec.json.decode(text, type=BoardProfile)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
+        fault = str(failure)
+    message = f"cannot use this as a board profile: {fault}; `irc selftest` writes one"
+    raise error("board-profile", message, place)
