@@ -162,11 +162,20 @@ class Session:
         except MemoryError:
             raise error(OUT_OF_MEMORY, "the host ran out of memory during the run") from None
         if self._watch_for_overflow and not _finite(outputs) and _finite(inputs):
-            # A board reports no overflow. The simulator names the operator, or clears the program.
-            with Session(self.program) as twin:
-                twin._run(script, inputs, None)
-            self._watch_for_overflow = False
+            self._explain_infinities(script, inputs)
         return outputs
+
+    def _explain_infinities(self, script: Script, inputs: Arrays) -> None:
+        """A board overflows in silence. The simulator names the operator, or clears the program."""
+        with Session(self.program) as twin:
+            expected = twin._run(script, inputs, None)
+        if _finite(expected):
+            message = (
+                f"{self.device} gave infinities or NaNs where the simulator gives none; unless "
+                "values are at the very end of float16's range, run `irc selftest`"
+            )
+            raise error("device-mismatch", message)
+        self._watch_for_overflow = False
 
 
 def _finite(arrays: Arrays) -> bool:

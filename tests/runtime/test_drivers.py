@@ -12,14 +12,16 @@ from numpy.testing import assert_array_equal
 
 import irc
 from irc.npu.cubes import Grid
+from irc.npu.pipeline import Combine, Lookup, Pipeline
 from irc.npu.registers import BY_NAME
-from irc.npu.tasks import Pooling, PoolSpec, Port, Window
+from irc.npu.tasks import ConvSpec, ElementwiseSpec, Pooling, PoolSpec, Port, Window
 from irc.options import Target
-from irc.program.steps import Address, Batch
+from irc.program.steps import Address, Batch, Region, RegionKind
 from irc.runtime import drm, kernel, rknpu, rocket
 from tests.reference_data import SHARED, needs_shared
 from tests.runtime import programs
 from tests.runtime.programs import affine, every_step, every_step_reference, refused, whole_numbers
+from tests.runtime.stand_ins import mac_cycles
 
 REQUESTS = {
     "CREATE_BO": (rocket.CreateBo, 0xC0186440),
@@ -147,6 +149,41 @@ def test_rknpu_chains_at_most_4095_tasks(rknpu):
     assert [len(job) for job in rknpu.jobs] == [4095, 105]
 
 
+def heavy(count, kernels):
+    """Tasks of 1024 pixels, 121 taps and 32 channels, which overwrite one output."""
+    source, sums = (
+        Grid.dense(programs.F16, 4, 32, 32),
+        Grid.dense(programs.F16, kernels // 8, 32, 32),
+    )
+    spec = ConvSpec(source, sums, Window(11, before=5), Window(11, before=5), weight_banks=10)
+    ports = Port.INPUT, Port.WEIGHTS, Port.OUTPUT
+    task = programs.task(spec, {port: Address(region, 0) for region, port in enumerate(ports)})
+    sizes = source.nbytes, spec.weight_bytes, sums.nbytes
+    regions = tuple(Region(RegionKind.SCRATCH, size) for size in sizes)
+    return programs.program(
+        {}, {}, [Batch((task,) * count)], regions=regions, layers=affine().layers
+    )
+
+
+def test_rocket_jobs_take_about_a_fifth_of_the_time_out(rocket):
+    rocket.run_task = lambda core, words: words[-1] >> 16 & 1 or core.execute(words)  # no MACs
+    with irc.Session(heavy(count=100, kernels=256), "rocket") as session:
+        session.run({})
+    seconds = [sum(map(mac_cycles, job)) / 198e6 for job in rocket.jobs]
+    assert sum(seconds) == pytest.approx(100 * 1024 * 121 * 16 / 198e6)
+    assert all(0.05 < time <= 0.1 for time in seconds[:-1])
+
+
+def test_rknpu_turns_ping_pong_off_for_a_chain_that_loads_a_lookup_table(rknpu):
+    grid, flat = Grid.dense(programs.F16, 2, 2, 3), (1,) * 513
+    spec = ElementwiseSpec(grid, grid, Pipeline(ew=Combine(lookup=Lookup(flat, flat))))
+    places = {Port.INPUT: Address(programs.INPUTS, 0), Port.OUTPUT: Address(programs.SCRATCH, 0)}
+    program = with_tasks(affine(), lambda tasks: [*tasks, programs.task(spec, places)])
+    with irc.Session(program, "rknpu") as session:
+        runs_right(session)
+    assert rknpu.submits == [(1, 0)]
+
+
 def test_unchained_tasks_do_not_reuse_the_cbuf(rknpu):
     inputs = whole_numbers(every_step())
     for chain in (True, False):
@@ -249,6 +286,12 @@ def test_an_overflow_on_a_board_is_traced_to_its_operator(board):
     with irc.Session(affine(), "auto") as session, refused("float16-overflow", r"\by\b"):
         session.run({"x": np.full((1, 16, 3, 2, 3), 4e4, np.float32)})
     assert len(board.jobs) == 1
+
+
+def test_garbage_from_a_board_is_not_passed_on(rknpu):
+    rknpu.run_task = lambda core, words: None
+    with irc.Session(affine(), "auto") as session, refused("device-mismatch", "irc selftest"):
+        runs_right(session)
 
 
 def test_an_infinity_that_the_graph_asks_for_is_no_overflow(board):
