@@ -5,9 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from irc.npu.decode.commands import Registers
-from irc.npu.decode.data import Cube, Element, Source, Walk, Window, ceil_div, limit_padded_size
+from irc.npu.decode.data import Cube, Element, Source, Walk, Window, limit_padded_size
 from irc.npu.decode.refusals import TOO_LARGE
 from irc.npu.registers import BY_NAME
+from irc.tensor import ceil_div
 
 BANKS, BANK_BYTES, ENTRY_BYTES = 12, 32768, 64
 DEPTHWISE_MODE = 3

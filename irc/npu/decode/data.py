@@ -8,14 +8,11 @@ from typing import NamedTuple
 
 from irc.npu.decode.refusals import TOO_LARGE
 from irc.npu.registers import BY_NAME, Register
+from irc.tensor import ceil_div
 
 ATOM = 16  # bytes: some channels of one pixel
 MAX_OPERAND_BYTES = 1 << 28
 MAX_PADDED_VALUES = 1 << 26
-
-
-def ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
 
 
 class Element(Enum):
@@ -136,5 +133,6 @@ class Window:
 
 
 def limit_padded_size(y: Window, x: Window, channels: int) -> None:
-    if y.span * x.span * channels > MAX_PADDED_VALUES:
+    under_one_row = x.outputs * y.kernel * x.kernel
+    if max(y.span * x.span, under_one_row) * channels > MAX_PADDED_VALUES:
         raise TOO_LARGE.error(f"the windows cover {y.span} x {x.span} x {channels} inputs")

@@ -7,8 +7,9 @@ from enum import Enum
 
 from irc.npu.decode.commands import LUT_ENTRIES, Registers
 from irc.npu.decode.conv import Conv
-from irc.npu.decode.data import Cube, Element, Source, Walk, ceil_div
+from irc.npu.decode.data import Cube, Element, Source, Walk
 from irc.npu.decode.refusals import NOT_FETCHED
+from irc.tensor import ceil_div
 
 TABLE_GROUP = 8  # channels
 TABLE_COLUMNS = {"alu": 4, "zero_point": 2, "mul": 2}  # bytes a channel, in the order of DATA_USE

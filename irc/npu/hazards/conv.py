@@ -2,8 +2,8 @@
 
 from irc.npu.decode import Conv, Cube, Element, Registers
 from irc.npu.decode.conv import BANK_BYTES, BANKS, DECONV_SPREADS, ENTRY_BYTES
-from irc.npu.decode.data import ceil_div
 from irc.npu.hazards.checks import Checks, Findings, expect
+from irc.tensor import ceil_div
 
 CHECKS = Checks[Conv]()
 

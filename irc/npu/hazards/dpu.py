@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from irc.npu.decode import ATOM, Alu, Conv, Dpu, Element, Operand, Registers
 from irc.npu.decode.conv import DEPTHWISE_MODE
-from irc.npu.decode.data import ceil_div
 from irc.npu.decode.dpu import BOTH_DMAS, TABLE_FIELDS, AluStep, MulStep
 from irc.npu.hazards.checks import Checks, Findings, expect
+from irc.tensor import ceil_div
 
 
 class Path(NamedTuple):

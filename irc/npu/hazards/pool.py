@@ -1,8 +1,8 @@
 """Hazards of the PPU. Past its limits it writes a whole, wrong output, and often hangs."""
 
 from irc.npu.decode import Pool, Registers
-from irc.npu.decode.data import ceil_div
 from irc.npu.hazards.checks import Checks, Findings, expect
+from irc.tensor import ceil_div
 
 CHECKS = Checks[Pool]()
 

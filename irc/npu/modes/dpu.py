@@ -54,7 +54,7 @@ def _scales_by_channel(dpu: Dpu) -> bool:
 def _plain_operand(conv: Conv, dpu: Dpu) -> bool:
     operand = dpu.ew.operand
     alone = not (_has_stages(dpu) or dpu.ew.relu or conv.filter.depthwise)
-    whole = operand is not None and not operand.has_surface_gaps
+    whole = operand is not None and operand.element is _FLOAT16 and not operand.has_surface_gaps
     return alone and whole and _keeps(dpu, _FLOAT16)
 
 

@@ -1,32 +1,110 @@
 """The CORE: the multipliers and the accumulator."""
 
-import numpy as np
+from collections.abc import Iterator
+from dataclasses import replace
 
-from irc.npu.decode import Conv
+import numpy as np
+from numpy.typing import DTypeLike
+
+from irc.npu.decode import Conv, Element, Window
+from irc.npu.decode.conv import Filter
 from irc.runtime.simulator.numbers import saturate, shift_right
 from irc.runtime.simulator.windows import patches
-from irc.tensor import Array
+from irc.tensor import Array, ceil_div
+
+# One float32 product sums at most this many terms. For int8, that keeps it below 2**24 and exact.
+# For floats, BLAS then has no need to cut the sum, at places that depend on the matrices' sizes.
+_LONGEST_SUM = 384
+_SHALLOW = 1024  # terms in an output's sum
+_LONG_KERNEL_ROW = 96  # terms: shorter rows make too small a product each
+_MOST_UNFOLDED = 1 << 22  # values
+_MANY_PIXELS = 128
+
+
+def product_type(shape: Filter) -> type[np.floating]:
+    """What a filter is multiplied in. It does not depend on how a layer is cut into tasks.
+
+    In float64 the order of a sum is of no account, so neither is the tiling. That takes twice the
+    time, which the deep sums, where a network's work lies, are spared.
+    """
+    shallow = shape.height * shape.width * shape.channels <= _SHALLOW
+    wide = shape.element is Element.INT16 or (shape.element.is_float and shallow)
+    return np.float64 if wide and not shape.depthwise else np.float32
 
 
 def accumulate(conv: Conv, canvas: Array, weights: Array) -> Array:
-    """The sums as (rows, columns, outputs): float32, or exact integers in float64."""
-    weights = weights[..., : canvas.shape[2]]
+    """The sums as (rows, columns, outputs). `weights` is (row, column, channel, kernel)."""
+    if conv.filter.depthwise:
+        sums = _depthwise(canvas, weights[..., 0], conv.y, conv.x)
+    else:
+        sums = _direct(conv, canvas.astype(weights.dtype, copy=False), weights)
     if conv.element.is_float:
-        return _correlate(conv, canvas, weights)
-    sums = _correlate(conv, canvas.astype(np.float64), weights.astype(np.float64))
-    return saturate(shift_right(sums, conv.truncate, conv.ties_away), 32)
+        return sums
+    sums = sums.astype(np.float64, copy=False)
+    return saturate(shift_right(sums, conv.truncate, conv.ties_away) if conv.truncate else sums, 32)
 
 
 def window_sums(conv: Conv, canvas: Array) -> Array:
     """The sum of the inputs under each window; for each channel, if depthwise."""
-    axes = (2, 3) if conv.filter.depthwise else (2, 3, 4)
-    sums: Array = patches(canvas, conv.y, conv.x).sum(axes, np.float64)
-    return sums.reshape(conv.y.outputs, conv.x.outputs, -1)
+    if not conv.filter.depthwise:
+        canvas = canvas.sum(axis=2, keepdims=True, dtype=np.float64)
+    ones = np.ones((conv.y.kernel, conv.x.kernel, canvas.shape[2]), canvas.dtype)
+    return _depthwise(canvas, ones, conv.y, conv.x).astype(np.float64, copy=False)
 
 
-def _correlate(conv: Conv, canvas: Array, weights: Array) -> Array:
-    seen = patches(canvas, conv.y, conv.x)
-    if conv.filter.depthwise:
-        return np.einsum("yxijc,ijc->yxc", seen, weights[0])  # type: ignore[no-any-return]
-    sums: Array = seen.reshape(-1, weights[0].size) @ weights.reshape(len(weights), -1).T
-    return sums.reshape(conv.y.outputs, conv.x.outputs, -1)
+def _depthwise(canvas: Array, weights: Array, y: Window, x: Window) -> Array:
+    seen = patches(canvas, y, x).transpose(0, 2, 3, 1, 4)
+    sums: Array
+    if x.stride > 1 or y.outputs * x.outputs < _MANY_PIXELS:
+        sums = np.einsum("yijxc,ijc->yxc", seen, weights)
+    else:  # a row of pixels is then one vector, and the inner loop is long
+        rows = seen.reshape(*seen.shape[:3], -1)
+        sums = np.einsum("yijv,ijv->yv", rows, np.tile(weights, x.outputs))
+    return sums.reshape(y.outputs, x.outputs, -1)
+
+
+def _direct(conv: Conv, canvas: Array, weights: Array) -> Array:
+    """In bands of rows, so that the unfolded input stays small."""
+    y, x = conv.y, conv.x
+    weights = weights[:, :, : canvas.shape[2]]  # packed pixels have fewer channels than are stored
+    total = weights.dtype if conv.element.is_float else np.float64
+    band = max(1, _MOST_UNFOLDED // (x.outputs * weights[..., 0].size))
+    if band >= y.outputs:
+        return _band(canvas, weights, y, x, total)
+    bands = []
+    for top in range(0, y.outputs, band):
+        rows = replace(y, outputs=min(band, y.outputs - top))
+        bands.append(_band(canvas[top * y.stride :], weights, rows, x, total))
+    return np.concatenate(bands)
+
+
+def _band(canvas: Array, weights: Array, y: Window, x: Window, total: DTypeLike) -> Array:
+    products = (
+        product for factors in _unfold(canvas, weights, y, x) for product in _products(*factors)
+    )
+    sums = next(products).astype(total, copy=False)
+    for product in products:
+        sums += product
+    return sums.reshape(y.outputs, x.outputs, -1)
+
+
+def _unfold(canvas: Array, weights: Array, y: Window, x: Window) -> Iterator[tuple[Array, Array]]:
+    """Pairs of matrices, (pixels, terms) and (terms, kernels), whose products sum to the result."""
+    pixels, kernels = y.outputs * x.outputs, weights.shape[3]
+    if weights[0, ..., 0].size < _LONG_KERNEL_ROW:
+        yield patches(canvas, y, x).reshape(pixels, -1), weights.reshape(-1, kernels)
+        return
+    # Only the columns are unfolded: the kernel's rows read the same strips, a row further down.
+    strips = patches(canvas, Window(y.span, y.span, 1, 1, 0), x)
+    if y.stride == 1:
+        strips = strips.reshape(y.span, x.outputs, -1)
+    for row in range(y.kernel):
+        seen = strips[row * y.dilation :: y.stride][: y.outputs]
+        yield seen.reshape(pixels, -1), weights[row].reshape(-1, kernels)
+
+
+def _products(left: Array, right: Array) -> Iterator[Array]:
+    terms = len(right)
+    step = terms if right.dtype == np.float64 else ceil_div(terms, ceil_div(terms, _LONGEST_SUM))
+    for first in range(0, terms, step):
+        yield left[:, first : first + step] @ right[first : first + step]

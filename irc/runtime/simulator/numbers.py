@@ -26,7 +26,7 @@ STORAGE: dict[Element, np.dtype[np.generic]] = {
 }
 
 _FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
-_FEW = 2048  # up to this many values, one slow cast beats several fast passes
+_FEW = 3072  # up to this many values, one slow cast beats several fast passes
 _LONGEST_SHIFT = 64  # nothing is left of any product after it
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from irc.npu.decode.conv import Filter
+from irc.runtime.simulator.core import product_type
 from irc.runtime.simulator.numbers import widen
 from irc.tensor import Array
 
@@ -15,23 +16,23 @@ CACHE_BYTES = 1 << 30
 class Weights:
     shape: Filter
     stream: Array  # the bytes, which never change
-    values: Array  # (kernel, row, column, channel)
+    values: Array  # (row, column, channel, kernel)
 
     @staticmethod
     def unpack(shape: Filter, stream: Array) -> "Weights":
-        """The order is kernel group, channel group, row, column, kernel, channel."""
+        """The stream's order is kernel group, channel group, row, column, kernel, channel."""
         flat = widen(stream, shape.element)
         taps = shape.height * shape.width
-        values = np.empty((shape.kernels, taps, shape.channels), np.float32)
+        depth = taps * shape.channels
+        values = np.empty((taps, shape.channels, shape.kernels), product_type(shape))
         for kernels, group in _groups(shape.kernels, shape.output_group):
-            part = flat[kernels.start * values[0].size : kernels.stop * values[0].size]
-            part = part.reshape(-1, group * values[0].size)
+            part = flat[kernels.start * depth : kernels.stop * depth].reshape(-1, group * depth)
             for channels, lanes in _groups(shape.channels, shape.channel_group):
                 stored = part[:, channels.start * taps * group : channels.stop * taps * group]
                 stored = stored.reshape(len(part), -1, taps, group, lanes)
-                target = values[kernels, :, channels].reshape(len(part), group, taps, -1, lanes)
-                target[...] = stored.transpose(0, 3, 2, 1, 4)
-        return Weights(shape, stream, values.reshape(-1, shape.height, shape.width, shape.channels))
+                target = values[:, channels, kernels].reshape(taps, -1, lanes, len(part), group)
+                target[...] = stored.transpose(2, 1, 4, 0, 3)
+        return Weights(shape, stream, values.reshape(shape.height, shape.width, shape.channels, -1))
 
     @property
     def size(self) -> int:

@@ -1,0 +1,128 @@
+import re
+
+import numpy as np
+import pytest
+
+from irc.npu.modes import MODES, Evidence, modes_of
+from tests.reference_data import SHARED, needs_shared
+from tests.streams import conv, memory_fed, pool, with_lut, with_operand, with_scalar
+
+ADD, ADD_RELU, TABLES = 0x108202C0, 0x108200C0, np.zeros(1025)
+
+
+def biased(task):
+    return task.dpu(BS_CFG=0x20150).dma(RDMA_BRDMA_CFG=2)
+
+
+def sloped(task):
+    return task.dpu(BN_CFG=0x62, BN_MUL_CFG=1).dma(RDMA_NRDMA_CFG=8)
+
+
+def packed(task):
+    return task.cna(NONALIGN_DMA=1, GROUP_LINE_OFF=1, ARGB_IN=10)
+
+
+def row_major(output):
+    task = conv("float16", output, (32, 4, 1)).cna(GROUP_LINE_OFF=1, LINE_STRIDE=4, SURF_STRIDE=0)
+    return task.dpu(NOTCH_ADDR_0=7, DST_SURF_STRIDE=16, SURF_ADD=4 if output == "float32" else 2)
+
+
+# A task, and all the modes that it uses.
+CASES = [
+    (biased(conv()).dpu(BN_CFG=0x12), "conv-float16 conv-bias conv-relu"),
+    (conv().dpu(BN_CFG=0x62), "conv-float16 conv-arithmetic"),
+    (conv("float16", "bfloat16"), "conv-other-output"),
+    (conv("bfloat16", "float32", kernel=(3, 3)), "conv-bfloat16 conv-window-other-type"),
+    (biased(conv("tf32", "float32")), "conv-tf32 conv-wide-epilogue"),
+    (conv("int16", "int32").set("CORE", CLIP_TRUNCATE=2), "conv-int16 accumulator-shift"),
+    (conv("int8", "int16").cna(IN_PRECISION=6, PROC_PRECISION=6), "conv-int4"),
+    (conv("int8", "float32"), "conv-int8-to-float32"),
+    (
+        biased(conv("int8", "int32")).dpu(DST_SURF_STRIDE=16 * 40, SURF_ADD=320),
+        "conv-int8-to-int32 conv-wide-epilogue int32-surface-pitch",
+    ),
+    (
+        conv("int8", pads=(1, 1))
+        .cna(PAD_VALUE=-1)
+        .dpu(BS_CFG=0x20140, BS_MUL_CFG=1, BN_CFG=0x12, OD_BYPASS=0, OW_OP=1)
+        .dma(RDMA_BRDMA_CFG=0xE),
+        "conv-int8 pad-zero-point conv-bias conv-channel-scales conv-relu-int8 weight-zero-point",
+    ),
+    (conv("int8", shape=(64, 5, 6), depthwise=True), "depthwise-int8"),
+    (conv(shape=(48, 5, 6), depthwise=True), "depthwise-float16 depthwise-short-group"),
+    (conv(shape=(24, 5, 6)), "conv-float16 three-atom-entry short-channel-group"),
+    (row_major("float32"), "conv-float16-to-float32 row-major-input row-major-output"),
+    (row_major("float16"), "conv-float16 row-major-input output-notch"),
+    (conv(spreads=(2, 1)), "conv-float16 deconv"),
+    (
+        conv(spreads=(2, 2)).cna(GROUP_LINE_OFF=1, LINE_STRIDE=9, SURF_STRIDE=99),
+        "conv-float16 deconv deconv-tile strided-rows",
+    ),
+    (conv(spreads=(2, 2)).cna(PAD_VALUE=1), "conv-float16 deconv deconv-general pad-other-value"),
+    (packed(conv()).cna(DATA_REUSE=1), "conv-float16 packed-pixels data-reuse"),
+    (packed(conv("int8")).cna(WEIGHT_REUSE=1), "conv-int8 packed-pixels-other weight-reuse"),
+    (conv(kernels=8192), "conv-float16 weight-streaming"),
+    (sloped(conv()), "conv-float16 conv-arithmetic conv-bn-table prelu-table"),
+    (with_operand(conv(), ADD, 30), "conv-float16 conv-operand"),
+    (with_operand(conv(), ADD, 30, 60), "conv-float16 conv-operand-combined"),
+    (with_operand(conv(), ADD_RELU | 0x400, 30), "conv-float16 conv-operand-combined ew-relux"),
+    (
+        with_operand(conv("int8"), 0x904202C0, 30).dpu(EW_OP_CVT_SCALE=3),
+        "conv-int8 conv-operand-int8 ew-gain",
+    ),
+    (with_operand(conv(), 0x10C203C0, 30), "conv-float16 conv-operand-other"),
+    (with_lut(biased(conv()), TABLES), "conv-float16 conv-bias lut lut-combined"),
+    (with_lut(memory_fed()), "memory-float16 lut lut-kept"),
+    (with_lut(memory_fed("int8"), TABLES), "memory-int8 lut-other"),
+    (
+        with_scalar(with_lut(memory_fed(), TABLES), 0x20300, 1),
+        "memory-float16 memory-elementwise lut lut-then-operation",
+    ),
+    (with_operand(memory_fed(), ADD_RELU, 15), "memory-float16 memory-elementwise"),
+    (
+        with_operand(memory_fed("int32"), 0x10C201C0, 15, 20).dpu(NOTCH_ADDR_0=1),
+        "memory-int32 memory-elementwise-combined memory-integer-stages memory-surface-notch "
+        "memory-strided-output",
+    ),
+    (memory_fed("float32").dpu(BS_CFG=0x42), "memory-float32 memory-stages wide-float-multiply"),
+    (memory_fed("int32", output="int8").dma(LINE_NOTCH_ADDR=1), "memory-other-types line-notch"),
+    (
+        sloped(memory_fed("int8")),
+        "memory-int8 memory-integer-stages prelu-table prelu-integer integer-late-arithmetic "
+        "table-other-layout",
+    ),
+    (
+        memory_fed().dpu(EW_CFG=0x50380, OUT_CVT_OFFSET=1),
+        "memory-float16 memory-elementwise-combined ew-other-operation float-output-offset",
+    ),
+    (pool(pads=(1, 1)).set("PPU", PAD_VALUE_0=0xFC00), "pool-float16"),
+    (pool("int8", pads=(1, 1)), "pool-integer pool-other-pad"),
+    (
+        pool().set("PPU", NOTCH_ADDR=1, DST_SURF_STRIDE=1600),
+        "pool-float16 pool-output-notch pool-surface-pitch",
+    ),
+    (
+        pool(method=0).set("PPU", RECIP_KERNEL_WIDTH=0x7C00).set("PPU_RDMA", SRC_LINE_STRIDE=99),
+        "pool-float16 pool-strided-input pool-across-frames pool-unit-reciprocal",
+    ),
+]
+
+
+@pytest.mark.parametrize(("task", "names"), CASES, ids=[names for _, names in CASES])
+def test_a_task_s_modes(task, names):
+    assert {mode.name for mode in modes_of(task.words)} == set(names.split())
+
+
+def test_every_mode_has_a_case_and_a_plain_name():
+    assert {name for _, names in CASES for name in names.split()} == set(MODES)
+    assert all(re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name) for name in MODES)
+
+
+@needs_shared
+def test_streams_that_ran_on_boards_use_reported_modes():
+    weaker = set()
+    for path in (SHARED / "rk3588" / "vectors").glob("*.npz"):
+        vector = np.load(path)
+        for words in np.split(vector["words"], np.cumsum(vector["task_words"])[:-1]):
+            weaker |= {mode.name for mode in modes_of(words) if mode.evidence > Evidence.REPORTED}
+    assert weaker == {"depthwise-short-group"}  # one source runs it, and another saw it hang
