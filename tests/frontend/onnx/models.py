@@ -1,0 +1,51 @@
+"""Small ONNX models, and onnxruntime as their oracle."""
+
+import numpy as np
+import onnxruntime
+from onnx import helper, numpy_helper
+
+import irc
+from irc.frontend.onnx import from_model
+
+node = helper.make_node
+
+
+def random(*shape, dtype=np.float32):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def model_of(nodes, inputs, constants=None, outputs=("y",), opset=19, dims=None):
+    """`inputs` and `constants` are arrays by name; `dims` gives inputs other declared shapes."""
+    declared = [
+        helper.make_tensor_value_info(
+            name, helper.np_dtype_to_tensor_dtype(array.dtype), (dims or {}).get(name, array.shape)
+        )
+        for name, array in inputs.items()
+    ]
+    initializers = [numpy_helper.from_array(np.asarray(v), k) for k, v in (constants or {}).items()]
+    results = [helper.make_empty_tensor_value_info(name) for name in outputs]
+    graph = helper.make_graph(nodes, "test", declared, results, initializers)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=10)
+
+
+def onnxruntime_results(model, inputs):
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(names, inputs), strict=True))
+
+
+def assert_matches_onnxruntime(model, inputs, tolerance=1e-5):
+    """Returns the imported graph."""
+    graph = from_model(model)
+    expected, got = onnxruntime_results(model, inputs), irc.evaluate(graph, inputs)
+    assert list(got) == list(expected)
+    for name, array in expected.items():
+        np.testing.assert_allclose(got[name], array, tolerance, tolerance, strict=True)
+    return graph
+
+
+def operators(graph):
+    return [node.op.name for node in graph if node.op.name not in ("Data", "Const")]

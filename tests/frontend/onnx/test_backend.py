@@ -1,0 +1,40 @@
+import numpy as np
+import pytest
+
+import irc
+from irc.frontend.onnx.call import MAPPINGS
+from tests.frontend.onnx.backend_cases import cases_by_operator, excluding_rule, imported
+
+
+def check_reference(case):
+    graph, inputs, expected = imported(case)
+    assert irc.parse(str(graph)) == graph
+    got = irc.evaluate(graph, inputs)
+    for name, array in expected.items():
+        assert (got[name].dtype, got[name].shape) == (array.dtype, array.shape)
+        if array.dtype.kind in "biu":
+            np.testing.assert_array_equal(got[name], array)
+        else:
+            wide = got[name].astype(np.float64), array.astype(np.float64)
+            np.testing.assert_allclose(*wide, rtol=case.rtol, atol=max(case.atol, 1e-6))
+
+
+@pytest.mark.parametrize("check", [check_reference])
+@pytest.mark.parametrize("operator", sorted(MAPPINGS))
+def test_node_cases(operator, check):
+    cases = cases_by_operator()[operator]
+    assert cases
+    failures = {}
+    for case in cases:
+        try:
+            if rule := excluding_rule(case):
+                with pytest.raises(irc.IrcError) as refusal:
+                    imported(case)
+                assert {d.rule for d in refusal.value.diagnostics} == {rule}
+            else:
+                check(case)
+        except (Exception, pytest.fail.Exception) as failure:
+            failures[case.name] = failure
+    assert not failures, "\n".join(
+        f"{name}: {failure!r:.400}" for name, failure in failures.items()
+    )

@@ -1,0 +1,108 @@
+"""Every attribute of the convolutions, pools and Resize, swept against onnxruntime."""
+
+import numpy as np
+import pytest
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+
+from tests.frontend.onnx.models import assert_matches_onnxruntime, model_of, node, operators, random
+
+
+@st.composite
+def geometries(draw, dilated_same=False):
+    """An input's spatial dims, and window attributes that fit them."""
+    axes = draw(st.integers(1, 3))
+
+    def each(low, high):
+        return [draw(st.integers(low, high)) for _ in range(axes)]
+
+    auto_pad = draw(st.sampled_from(["NOTSET", "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]))
+    taps = each(1, 3)
+    dilations = each(1, 2 if dilated_same or "SAME" not in auto_pad else 1)
+    attributes = {"kernel_shape": taps, "strides": each(1, 4), "dilations": dilations}
+    if auto_pad == "NOTSET":
+        attributes["pads"] = [draw(st.integers(0, count - 1)) for count in taps * 2]
+    return each(5, 8), attributes | {"auto_pad": auto_pad}
+
+
+def declared(symbolic, x):
+    return {"x": [f"d{axis}" for axis in range(x.ndim)]} if symbolic else None
+
+
+@given(geometries(), st.integers(1, 2), st.booleans())
+def test_conv(geometry, groups, symbolic):
+    sizes, attributes = geometry
+    x = random(2, 4, *sizes)
+    constants = {"w": random(6, 4 // groups, *attributes["kernel_shape"]), "b": random(6)}
+    conv = node("Conv", ["x", "w", "b"], ["y"], group=groups, **attributes)
+    dims = declared(symbolic and attributes["auto_pad"] != "SAME_LOWER", x)
+    assert_matches_onnxruntime(model_of([conv], {"x": x}, constants, dims=dims), {"x": x})
+
+
+@settings(max_examples=200)
+@given(geometries(dilated_same=True), st.integers(1, 2), st.booleans(), st.data())
+def test_conv_transpose(geometry, groups, symbolic, data):
+    sizes, attributes = geometry
+    strides = attributes["strides"]
+    attributes["output_padding"] = [data.draw(st.integers(0, stride - 1)) for stride in strides]
+    if not symbolic and data.draw(st.booleans()):
+        shortest = [(size - 1) * stride + 1 for size, stride in zip(sizes, strides, strict=True)]
+        attributes["output_shape"] = [size + data.draw(st.integers(-2, 0)) for size in shortest]
+    x = random(2, 4, *sizes)
+    constants = {"w": random(4, 3, *attributes["kernel_shape"]), "b": random(3 * groups)}
+    conv = node("ConvTranspose", ["x", "w", "b"], ["y"], group=groups, **attributes)
+    model = model_of([conv], {"x": x}, constants, dims=declared(symbolic, x))
+    assert_matches_onnxruntime(model, {"x": x})
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        ("MaxPool", {}),
+        ("AveragePool", {}),
+        ("AveragePool", {"count_include_pad": 1}),
+        ("LpPool", {"p": 3}),
+    ],
+)
+@settings(max_examples=150)
+@given(geometry=geometries(), ceil_mode=st.booleans())
+def test_pools(kind, more, geometry, ceil_mode):
+    sizes, attributes = geometry
+    gaps = np.less(attributes["kernel_shape"], attributes["strides"]).any()
+    assume(not (kind == "MaxPool" and "SAME" in attributes["auto_pad"] and gaps))  # it refuses
+    x = random(1, 2, *sizes)
+    pool = node(kind, ["x"], ["y"], ceil_mode=ceil_mode, **attributes, **more)
+    assert_matches_onnxruntime(model_of([pool], {"x": x}), {"x": x})
+
+
+@settings(max_examples=300)
+@given(
+    sizes=st.lists(st.tuples(st.integers(1, 7), st.integers(1, 15)), min_size=1, max_size=3),
+    mode=st.sampled_from(["nearest", "nearest", "linear", "cubic"]),
+    coordinates=st.sampled_from(
+        ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
+    ),
+    rounding=st.sampled_from(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]),
+    stretch=st.sampled_from([None, 1, 1.1]),
+)
+def test_resize(sizes, mode, coordinates, rounding, stretch):
+    assume(mode != "cubic" or len(sizes) == 2)  # all that onnxruntime has
+    before, after = np.array(sizes).T
+    x = random(1, 2, *before)
+    if stretch:
+        inputs, target = ["x", "", "t"], np.float32([1, 1, *(after * stretch / before + 1e-4)])
+    else:
+        inputs, target = ["x", "", "", "t"], np.int64([1, 2, *after])
+    modes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    resize = node("Resize", inputs, ["y"], mode=mode, **modes)
+    assert_matches_onnxruntime(model_of([resize], {"x": x}, {"t": target}), {"x": x})
+
+
+def test_one_spatial_axis_becomes_two_between_reshapes():
+    x = random(1, 2, 9)
+    model = model_of([node("MaxPool", ["x"], ["y"], kernel_shape=[2])], {"x": x})
+    assert operators(assert_matches_onnxruntime(model, {"x": x})) == [
+        "Reshape",
+        "MaxPool",
+        "Reshape",
+    ]
