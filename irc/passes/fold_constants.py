@@ -1,0 +1,58 @@
+"""fold-constants: what depends on no input is computed now."""
+
+import numpy as np
+
+from irc.diagnostics import IrcError
+from irc.limits import check_tensor_size
+from irc.ops import Concat, Const, Dequantize
+from irc.ops.sources import Data
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+
+_SMALL = 4096  # elements, which are always worth storing
+_GREATEST_GROWTH = 4
+
+
+@rule()
+def empty_result(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    type = node.type
+    if isinstance(node.op, Const | Data) or not type.is_static or type.size:
+        return None
+    check_tensor_size(type, node.name)
+    return rw.const(np.zeros(type.shape), type.dtype, type.format)
+
+
+@rule()
+def constant_result(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """Dequantize stays, since its integers and scales are what a quantized layer is made from."""
+    operands = [rw.graph[name] for name in node.operands]
+    if not operands or isinstance(node.op, Dequantize) or not node.type.is_static:
+        return None
+    if not all(isinstance(operand.op, Const) for operand in operands):
+        return None
+    if node.type.size > max(_SMALL, _GREATEST_GROWTH * sum(x.type.size for x in operands)):
+        return None
+    try:
+        check_tensor_size(node.type, node.name)
+        result = node.op.evaluate([rw.graph.constant(n) if n else None for n in node.inputs])
+    except IrcError as refusal:
+        raise refusal.at(node.location) from None
+    return rw.add(Const.of(result.array, node.type.format, node.type.dtype))
+
+
+@rule(on=Concat)
+def concat_of_less(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    if not node.type.is_static:
+        return None
+    parts = [rw.graph[name] for name in node.operands if 0 not in rw.graph[name].type.shape]
+    if not all(part.type.is_static for part in parts):
+        return None
+    if len(parts) == 1:
+        return parts[0]
+    return rw.add(node.op, *parts) if len(parts) < len(node.operands) else None
+
+
+fold_constants = Pass(
+    "fold-constants",
+    "Compute what depends on no input.",
+    rewriting(empty_result, constant_result, concat_of_less),
+)

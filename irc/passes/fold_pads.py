@@ -1,0 +1,83 @@
+"""fold-pads: a border that a convolution or a pool can supply itself is never stored."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from irc.ops import Pad, Relu, Relu6, window
+from irc.ops.conv import Convolution
+from irc.ops.pools import AveragePooling, MaxPooling
+from irc.ops.reductions import value_range
+from irc.ops.shapes import spatial_axes
+from irc.ops.window import Window
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+
+
+@rule(on=Pad)
+def merge_borders(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    x = rw.input(node)
+    if not any(node.op.pads):
+        return x
+    alike = isinstance(x.op, Pad) and replace(x.op, pads=node.op.pads) == node.op
+    if not alike or node.op.mode != "constant":
+        return None
+    pads = tuple(inner + outer for inner, outer in zip(x.op.pads, node.op.pads, strict=True))
+    return rw.add(replace(node.op, pads=pads), rw.input(x))
+
+
+@rule(on=Convolution)
+def into_convolution(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    pad = rw.input(node)
+    windows = _widened(rw, pad, node.op.windows(pad.type, rw.input(node, 1).type))
+    if not windows or pad.op.value != 0:
+        return None
+    op = replace(node.op, pads=window.pads_of(windows), padding=None)
+    return rw.add(op, rw.input(pad), *rw.inputs(node)[1:])
+
+
+@rule(on=AveragePooling)
+def into_average_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    pad = rw.input(node)
+    own = node.op.windows(pad.type)
+    windows = _widened(rw, pad, own)
+    if not windows or pad.op.value != 0 or node.op.ceil_mode:
+        return None
+    if any(window.pads_of(own)) and not node.op.count_include_pad:
+        return None  # the border counts toward the mean and the pool's own pads do not
+    op = replace(node.op, pads=window.pads_of(windows), padding=None, count_include_pad=True)
+    return rw.add(op, rw.input(pad))
+
+
+@rule(on=MaxPooling)
+def into_max_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """The border must be no greater than any element, and every window must meet an element."""
+    pad = rw.input(node)
+    windows = _widened(rw, pad, node.op.windows(pad.type))
+    if not windows or node.op.ceil_mode:
+        return None
+    x = rw.input(pad)
+    least = 0 if isinstance(x.op, Relu | Relu6) else value_range(x.type.dtype)[0]
+    harmless = pad.op.value <= least if x.type.dtype.is_float else pad.op.value == least
+    if not harmless or any(w.dilation > 1 or max(w.before, w.after) >= w.taps for w in windows):
+        return None
+    return rw.add(replace(node.op, pads=window.pads_of(windows), padding=None), x)
+
+
+def _widened(rw: Rewriter, pad: AnyNode, windows: Sequence[Window]) -> list[Window] | None:
+    """The windows with the border in their pads, if `pad` puts a constant on spatial axes alone."""
+    if not (isinstance(pad.op, Pad) and pad.op.mode == "constant" and pad.type.has_rank):
+        return None
+    borders = [pad.op.pairs[axis] for axis in spatial_axes(pad.type)]
+    unresolved = min(window.pads_of(windows)) < 0
+    if unresolved or sum(map(sum, borders)) != sum(pad.op.pads) or 0 in rw.input(pad).type.shape:
+        return None
+    return [
+        replace(w, before=w.before + before, after=w.after + after)
+        for w, (before, after) in zip(windows, borders, strict=True)
+    ]
+
+
+fold_pads = Pass(
+    "fold-pads",
+    "Move constant borders into the pads of convolutions and pools.",
+    rewriting(merge_borders, into_convolution, into_average_pool, into_max_pool),
+)

@@ -1,0 +1,119 @@
+"""fold-scales: a factor and an offset for each channel go into the layer that makes the channel."""
+
+import math
+
+import numpy as np
+
+from irc.ir.record import Accuracy
+from irc.ops import Add, BatchNorm, Dequantize, Div, MatMul, Mul, Sub
+from irc.ops.conv import Convolution
+from irc.ops.shapes import along, channel_axis, padded
+from irc.ops.transposed_conv import TransposedConvolution
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.tensor import Array, DType
+
+_LEAST, _GREATEST = 2.0**-14, 65504.0  # of float16's normal numbers
+
+
+@rule(on=BatchNorm)
+def batch_norm(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    x, *parameters = (rw.graph[name] for name in node.operands)
+    if not (x.type.has_rank and all(map(rw.is_constant, parameters))):
+        return None
+    factor, offset = node.op.affine(*(rw.graph.constant(p.name) for p in parameters))
+    axis, dtype = channel_axis(x.type), x.type.dtype
+    if x.type.shape[axis] != len(factor) or dtype is DType.HIFLOAT8:
+        return None
+    if _output_axis(rw, x) == axis and (folded := _folded(rw, x, factor, offset)):
+        return folded
+    shape = along(axis, -1, x.type.rank)
+    scaled = rw.add(Mul(), x, rw.const(factor.reshape(shape), dtype))
+    return rw.add(Add(), scaled, rw.const(offset.reshape(shape), dtype))
+
+
+@rule(on=(Add, Sub, Mul, Div))
+def arithmetic(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    position = int(rw.is_constant(rw.input(node)))
+    layer, constant = rw.input(node, position), rw.input(node, 1 - position)
+    axis = _output_axis(rw, layer)
+    if axis is None or not rw.is_constant(constant) or node.type.shape != layer.type.shape:
+        return None
+    channels, shape = layer.type.shape[axis], padded(constant.type.shape, layer.type.rank)
+    if math.prod(shape) != shape[axis] or (isinstance(node.op, Div) and position):
+        return None
+    values = np.broadcast_to(rw.values(constant).astype(np.float64).ravel(), channels)
+    ones, zeros = np.ones(channels), np.zeros(channels)
+    if isinstance(node.op, Add):
+        return _folded(rw, layer, ones, values)
+    if isinstance(node.op, Sub):
+        return _folded(rw, layer, -ones, values) if position else _folded(rw, layer, ones, -values)
+    if isinstance(node.op, Mul):
+        return _folded(rw, layer, values, zeros)
+    return _folded(rw, layer, 1 / values, zeros) if values.all() else None
+
+
+def _output_axis(rw: Rewriter, layer: AnyNode) -> int | None:
+    """The axis of the output channels, if this is a layer whose weights may change."""
+    type = layer.type
+    if not isinstance(layer.op, Convolution | TransposedConvolution | MatMul):
+        return None
+    if not (type.has_rank and type.dtype.is_float) or type.dtype is DType.HIFLOAT8:
+        return None
+    if not rw.used_once(layer) or (weights := rw.input(layer, 1).type).rank < 2:
+        return None
+    axis = type.rank - 1 if isinstance(layer.op, MatMul) else channel_axis(type)
+    return axis if weights.is_static and weights.size else None
+
+
+def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNode | None:
+    """The layer that gives `layer * factor + offset`, unless float16 could not hold its weights."""
+    x, weights, bias, *rest = rw.inputs(layer)
+    assert weights
+    dtype, scales = layer.type.dtype, (factor != 1).any()
+    if (scales and not _is_plain(rw, weights)) or (bias and not _is_plain(rw, bias)):
+        return None
+    if not np.isfinite([factor, offset]).all():
+        return None
+    new_bias = offset + factor * rw.values(bias) if bias else offset
+    if not _peak(new_bias) <= _GREATEST:
+        return None
+    if scales:
+        old = rw.values(weights)
+        with np.errstate(over="ignore"):
+            new = old * _against_weights(layer, weights, factor).astype(old.dtype)
+        if not min(_LEAST, _peak(old)) <= _peak(new) <= _GREATEST:
+            return None
+        weights = rw.const(new, dtype, weights.type.format)
+    bias = rw.const(new_bias, dtype) if new_bias.any() else None
+    return rw.add(layer.op, x, weights, bias, *rest)
+
+
+def _against_weights(layer: AnyNode, weights: AnyNode, factor: Array) -> Array:
+    """The factors, shaped to broadcast against the layer's weights."""
+    op, type = layer.op, weights.type
+    if isinstance(op, MatMul):
+        return factor[:, None] if op.transpose_x2 else factor
+    if isinstance(op, Convolution):
+        return factor.reshape(along(type.format.index("N"), -1, type.rank))
+    rows = np.repeat(factor.reshape(op.groups, -1), op.filter_shape(type)[0] // op.groups, axis=0)
+    first = rows.reshape(rows.shape + (1,) * (type.rank - 2))
+    return first.transpose(np.argsort(op.filter_perm(type)))
+
+
+def _is_plain(rw: Rewriter, value: AnyNode) -> bool:
+    """Whether the value is constant, and no quantized one whose scales must be kept."""
+    while rw.is_constant(value) and value.inputs and not isinstance(value.op, Dequantize):
+        value = rw.input(value)
+    return rw.is_constant(value) and not value.inputs
+
+
+def _peak(values: Array) -> float:
+    return float(np.abs(values).max())
+
+
+fold_scales = Pass(
+    "fold-scales",
+    "Fold batch norms and per-channel arithmetic into weights and biases.",
+    rewriting(batch_norm, arithmetic),
+    Accuracy.ROUNDING,
+)

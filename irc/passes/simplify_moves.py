@@ -1,0 +1,130 @@
+"""simplify-moves: data is rearranged as seldom as can be, and at the graph's edges if at all.
+
+It is one walk, in which every move is made from the value behind the moves before it.
+"""
+
+import numpy as np
+
+from irc.ir.graph import Graph
+from irc.ops import Cast, Identity, PRelu, Reshape, Transpose
+from irc.ops.elementwise import Elementwise
+from irc.ops.quantization import Quantization
+from irc.options import Options
+from irc.passes import moving
+from irc.passes.regions import Layout, better_layouts, own_axes, tensor_operands, turned
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.tensor import DType, Format
+
+
+def _run(graph: Graph, options: Options) -> Graph:
+    layouts = better_layouts(graph)
+
+    @rule()
+    def turn(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+        return _turned(rw, node, layouts[node.name]) if node.name in layouts else None
+
+    rules = (needless_cast, turn, identity, merge_axis_moves, merge_reshapes, merge_transposes)
+    return rewriting(*rules, sink_reshapes)(graph, options)
+
+
+def _turned(rw: Rewriter, node: AnyNode, layout: Layout) -> AnyNode:
+    """The node in its region's layout, between moves that its neighbours' moves will cancel."""
+    shape, kept = own_axes(rw.graph, node)
+    operands = [rw.graph[name] for name in node.operands]
+    op = turned(node.op, operands[0].type, layout.axes)
+    if isinstance(op, PRelu):
+        slopes = PRelu.slope_shape(operands[0].type, operands[1].type)
+        operands[1] = moving.reshaped(rw, operands[1], slopes, Format.ND)
+    for position, x in enumerate(operands[: len(tensor_operands(node))]):
+        if x.type.rank or position == 0 or not rw.is_constant(x):
+            aligned = (None,) * (len(shape) - x.type.rank) + tuple(range(x.type.rank))
+            axes = moving.composed(aligned, layout.axes)
+            operands[position] = moving.arranged(rw, x, axes, layout.format)
+    back = moving.composed(moving.inverted(layout.axes, len(shape)), kept)
+    return moving.arranged(rw, rw.add(op, *operands), back, node.type.format)
+
+
+@rule(on=Identity)
+def identity(rw: Rewriter, node: AnyNode) -> AnyNode:
+    return rw.input(node)
+
+
+@rule(on=Cast)
+def needless_cast(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    x = rw.input(node)
+    if isinstance(x.op, Cast) and _holds(x.type.dtype, node.type.dtype):
+        x = rw.input(x) if rw.input(x).type.dtype is node.type.dtype else x
+    return x if x.type.dtype is node.type.dtype else None
+
+
+def _holds(wide: DType, narrow: DType) -> bool:
+    """Whether every value of `narrow` is a value of `wide`."""
+    if narrow is DType.HIFLOAT8:
+        return wide in (DType.FLOAT32, DType.FLOAT64)
+    return wide.itemsize > narrow.itemsize and bool(np.can_cast(narrow.numpy, wide.numpy))
+
+
+@rule(on=(Reshape, Transpose))
+def merge_axis_moves(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    axes, x = moving.moved_axes(rw.graph, node), rw.input(node)
+    if axes is None:
+        return None
+    source, overall, earlier = moving.traced(rw.graph, x, axes)
+    order = moving.order_of(overall, source.type.shape)
+    if order != sorted(order):
+        needed = 1 if source.type.rank == node.type.rank else 2
+        shared = (
+            isinstance(node.op, Reshape) and isinstance(x.op, Transpose) and not rw.used_once(x)
+        )
+        if earlier + 1 <= needed or shared:
+            return None
+    return moving.arranged(rw, x, axes, node.type.format)
+
+
+@rule(on=Reshape)
+def merge_reshapes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    x = rw.input(node)
+    if not (isinstance(x.op, Identity | Reshape) and node.type.is_static):
+        return None
+    return moving.reshaped(rw, x, node.type.shape, node.type.format)
+
+
+@rule(on=Transpose)
+def merge_transposes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """What can be done while some dims are unknown."""
+    x, perm = rw.input(node), node.op.perm
+    if node.type.is_static:
+        return None
+    if isinstance(x.op, Transpose):
+        x, perm = rw.input(x), [x.op.perm[axis] for axis in perm]
+    return rw.transpose(x, perm, node.type.format) if x.type.has_rank else None
+
+
+@rule(on=(Elementwise, Cast, Quantization))
+def sink_reshapes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """Work on the values as they were made, so that it can fuse with their maker."""
+    if node.type.format is not Format.ND or getattr(node.op, "axis", None) is not None:
+        return None
+    operands = [rw.graph[name] for name in node.operands]
+    tensors = [x for x in operands if not (rw.is_constant(x) and x.type.shape in ((), (1,)))]
+    if not all(
+        isinstance(x.op, Reshape) and x.type == node.type.with_dtype(x.type.dtype) for x in tensors
+    ):
+        return None
+    sources = {x.name: rw.input(x) for x in tensors}
+    kinds = {(x.type.shape, x.type.format) for x in sources.values()}
+    if len(kinds) != 1 or rw.is_constant(tensors[0]) or not all(map(rw.used_once, tensors)):
+        return None
+    [(shape, format)] = kinds
+    settled = format in (Format.ND, Format.channels_first(len(shape))) and min(shape, default=0) > 0
+    if not settled or any(isinstance(x.op, Transpose) or not x.inputs for x in sources.values()):
+        return None
+    if isinstance(node.op, PRelu) and tensors != operands[:1]:
+        return None  # a slope's meaning depends on its rank
+    y = rw.add(node.op, *(sources.get(x.name, x) for x in operands))
+    return rw.reshape(y, node.type.shape)
+
+
+simplify_moves = Pass(
+    "simplify-moves", "Cancel transposes, reshapes and casts, or move them to the edges.", _run
+)

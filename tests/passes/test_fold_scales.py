@@ -1,0 +1,78 @@
+import pytest
+
+from irc.passes.fold_scales import fold_scales
+from tests.passes.rewritten import rewritten, work
+
+# The types of x and the weights, the layer, and the shape of a value for each of its 6 channels.
+LAYERS = [
+    (
+        "[1, 4, 5, 6] NCHW",
+        "[6, 2, 2, 1] NCHW",
+        'Conv2D(x, w, b, strides=[1, 1, 1, 1], pads=[1], data_format="NCHW")',
+        "[6, 1, 1]",
+    ),
+    (
+        "[1, 2, 6, 6, 4] NDHWC",
+        "[1, 2, 1, 4, 6] DHWCN",
+        "Conv3D(x, w, strides=[1, 1, 1, 1, 1], pads=[0])",
+        "[6]",
+    ),
+    (
+        "[1, 4, 3, 3] NCHW",
+        "[4, 3, 2, 2]",
+        "Conv2DTranspose(x, w, b, strides=[2], groups=2)",
+        "[1, 6, 1, 1]",
+    ),
+    ("[1, 3, 3, 4] NHWC", "[2, 1, 3, 4] HWCN", "Conv2DTranspose(x, w, groups=2)", "[6]"),
+    ("[6, 6]", "[6, 6]", "MatMul(x, w, b)", "[6]"),
+    ("[6, 6]", "[6, 6]", "MatMul(x, w, transpose_x2=true)", "[1, 6]"),
+]
+
+
+def after_layer(layer, statements, outputs="y"):
+    x, w, call, per_channel = layer
+    return f"""graph g(x: float32{x}) {{
+      w = Const(seed=1) : float32{w}
+      b = Const(seed=2) : float32[6]
+      v = Const(value=[0.5, 1, 2, 3, 4, 5]) : float32[6]
+      k = Reshape(v, shape={per_channel})
+      zero = Const(value=0) : float32[]
+      vast = Const(value=1e6) : float32[]
+      column = Const(seed=3) : float32[6, 1]
+      c = {call}
+      {statements}
+      return {outputs}
+    }}"""
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "y = BatchNorm(c, v, b, b, v)",
+        "d = Mul(k, c) e = Sub(d, k) f = Div(e, k) g = Sub(k, f) y = Add(g, k)",
+    ],
+)
+def test_folding(layer, statements):
+    assert len(work(rewritten(after_layer(layer, statements), fold_scales))) == 1
+
+
+@pytest.mark.parametrize(
+    ("statements", "outputs", "left"),
+    [
+        ("y = BatchNorm(c, v, b, b, v)", "y, c", ["MatMul", "Mul", "Add"]),
+        ("y = Div(k, c)", "y", ["MatMul", "Div"]),
+        ("y = Div(c, zero)", "y", ["MatMul", "Div"]),
+        ("y = Mul(c, column)", "y", ["MatMul", "Mul"]),
+        ("y = Mul(c, vast)", "y", ["MatMul", "Mul"]),
+        ("y = Div(c, vast)", "y", ["MatMul", "Div"]),
+        (
+            "q = Quantize(w, scale=[0.1]) d = Dequantize(q, scale=[0.1])"
+            " m = MatMul(c, d) y = Mul(m, k)",
+            "y",
+            ["MatMul", "MatMul", "Mul"],
+        ),
+    ],
+)
+def test_what_stays(statements, outputs, left):
+    assert work(rewritten(after_layer(LAYERS[4], statements, outputs), fold_scales)) == left
