@@ -1,4 +1,4 @@
-"""Tasks and memory images written by hand from the chip's description, with none of the compiler."""
+"""Tasks and memory images built from the chip's description, with none of the compiler."""
 
 import ml_dtypes
 import numpy as np

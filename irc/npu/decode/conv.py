@@ -131,7 +131,7 @@ class Conv:
 
 
 def decode_conv(r: Registers) -> Conv:
-    r.require_zero("CNA", "NN_MODE KERNEL_GROUP SURF_MODE FC_SKIP_EN DATA_OFFSET WEIGHT_OFFSET")
+    r.require_zero("CNA", "NN_MODE SURF_MODE FC_SKIP_EN DATA_OFFSET WEIGHT_OFFSET")
     r.require_zero("CNA", "DECOMP_CONTROL CSC_DO_EN CSC_WO_EN CMD_FIFO_SRST")
     shape = _filter(r)
     height, width = r.positive("CNA.DATAIN_HEIGHT"), r.positive("CNA.DATAIN_WIDTH")

@@ -35,8 +35,8 @@ NOT_FETCHED = Rule(
 )
 TOO_LARGE = Rule(
     "task-too-large",
-    "A task may move 256 MiB an operand, span 2^26 padded inputs and take 500 M MAC cycles, "
-    "which is the driver's time-out at full clock.",
+    "A task is limited to 256 MiB for each operand, to 2^26 inputs with their padding, and to "
+    "500 M MAC cycles, which is the driver's time-out at full clock.",
 )
 NOT_WRITTEN = Rule(
     "register-not-written",

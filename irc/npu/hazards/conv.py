@@ -24,6 +24,7 @@ def conv_mismatch(r: Registers, conv: Conv) -> Findings:
         "CORE.PROC_PRECISION": conv.element.value,
         "CORE.DW_EN": conv.filter.depthwise,
         "CNA.WEIGHT_KERNELS": conv.filter.kernels,
+        "CNA.KERNEL_GROUP": 0,
         "CNA.DATAOUT_WIDTH": conv.x.outputs,
         "CNA.DATAOUT_ATOMICS": conv.y.outputs * conv.x.outputs,
         "CNA.DMA_HEIGHT": conv.y.size,

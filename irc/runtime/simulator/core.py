@@ -54,13 +54,12 @@ def window_sums(conv: Conv, canvas: Array) -> Array:
 
 def _depthwise(canvas: Array, weights: Array, y: Window, x: Window) -> Array:
     seen = patches(canvas, y, x).transpose(0, 2, 3, 1, 4)
-    sums: Array
     if x.stride > 1 or y.outputs * x.outputs < _MANY_PIXELS:
-        sums = np.einsum("yijxc,ijc->yxc", seen, weights)
+        sums: Array = np.einsum("yijxc,ijc->yxc", seen, weights)
     else:  # a row of pixels is then one vector, and the inner loop is long
         rows = seen.reshape(*seen.shape[:3], -1)
         sums = np.einsum("yijv,ijv->yv", rows, np.tile(weights, x.outputs))
-    return sums.reshape(y.outputs, x.outputs, -1)
+    return np.reshape(sums, (y.outputs, x.outputs, -1))
 
 
 def _direct(conv: Conv, canvas: Array, weights: Array) -> Array:
