@@ -2,10 +2,18 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from numbers import Integral
+from typing import Any
 
-from irc.tensor import Array, Shape, Spelled
+import numpy as np
 
-ADDRESS_WINDOW = 1 << 32
+from irc.diagnostics import error, listing, suggestion
+from irc.tensor import Array, DType, Shape, Spelled
+
+CORES = 3
+# Of the 32-bit address space, some is left for the commands themselves.
+ADDRESS_WINDOW = (1 << 32) - (256 << 20)
+_LEAST_WINDOW = 1 << 16
 
 
 class Precision(Spelled):
@@ -31,6 +39,17 @@ class ImageInput:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
 
+    def __post_init__(self) -> None:
+        for name, given in vars(self).items():
+            try:
+                values = np.array(given, float).reshape(-1)
+            except (TypeError, ValueError):
+                values = np.array([np.nan])
+            if not np.isfinite(values).all() or (name == "std" and not values.all()):
+                message = f"an image's {name} must be finite numbers, and no std 0, not {given!r}"
+                raise error("option-value", message)
+            object.__setattr__(self, name, tuple(values.tolist()))
+
 
 @dataclass(frozen=True)
 class Options:
@@ -48,3 +67,30 @@ class Options:
     def cores_per_layer(self) -> int:
         """Under rocket cores share no buffers, so each takes whole inputs of a stream instead."""
         return self.cores if self.target is Target.RKNPU else 1
+
+    def computes_in_float16(self, dtype: DType) -> bool:
+        """Whether values declared as `dtype` are float16 on the NPU, where all its units work."""
+        narrows = self.precision in (Precision.FLOAT16, Precision.INT8)
+        return dtype is DType.FLOAT16 or (dtype is DType.FLOAT32 and narrows)
+
+
+def checked_options(**given: Any) -> Options:
+    """The options that a user gave, where None asks for the default."""
+    given = {name: value for name, value in given.items() if value is not None}
+    for name, choices in (("precision", list(Precision)), ("target", list(Target))):
+        spelling = str(given.get(name, choices[0]))
+        if spelling not in choices:
+            message = f"{name} must be {listing(choices)}, not {spelling!r}"
+            raise error("option-value", message + suggestion(spelling, choices))
+        given[name] = type(choices[0])(spelling)
+    for name, low, high in (("cores", 1, CORES), ("address_window", _LEAST_WINDOW, 1 << 32)):
+        value = given.get(name, getattr(Options, name))
+        if not (isinstance(value, Integral) and low <= int(value) <= high):
+            raise error("option-value", f"{name} must be from {low} to {high}, not {value!r}")
+        given[name] = int(value)
+    images = given.get("images", {})
+    if not (
+        isinstance(images, Mapping) and all(isinstance(i, ImageInput) for i in images.values())
+    ):
+        raise error("option-value", "images must map names to irc.ImageInput(mean, std)")
+    return Options(**given)

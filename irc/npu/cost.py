@@ -64,7 +64,7 @@ class Timing:
     task_us: float = 20
     core_bytes_per_us: float = 11_000
     dram_bytes_per_us: float = 17_000
-    host_bytes_per_us: float = 4_000
+    host_bytes_per_us: float = 2_000
 
     def task(self, work: Work) -> float:
         """Microseconds on one core."""
@@ -72,6 +72,10 @@ class Timing:
         streamed = max(work.weight_bytes, work.operand_bytes + work.output_bytes) / rate
         busy = max(work.mac_cycles / self.clock_mhz, streamed)
         return self.task_us + work.input_bytes / rate + busy
+
+    def host(self, copied_bytes: int) -> float:
+        """Microseconds for the host to pack, unpack or compute that many bytes."""
+        return copied_bytes / self.host_bytes_per_us
 
     def together(self, core_us: Iterable[float], traffic: int) -> float:
         """Microseconds for cores that work side by side and share the DRAM."""

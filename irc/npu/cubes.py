@@ -118,9 +118,8 @@ class Volume(NamedTuple):
         grid = self.grid._replace(height=height, width=width, row_pitch=width)
         return self._replace(first=Cube(grid, self.first.ref))
 
-    def frames_as_rows(self) -> Volume:
-        """One frame, in which each of these frames is a row."""
-        grid = self.grid._replace(
-            height=self.frames, width=self.grid.area, row_pitch=self.frame_pitch
-        )
-        return Volume(Cube(grid, self.first.ref), 1, self.frames * self.frame_pitch)
+    def frames_as_rows(self, frames: int) -> Volume:
+        """Just that many frames, in which each of the present ones is a row."""
+        rows = self.frames // frames
+        grid = self.grid._replace(height=rows, width=self.grid.area, row_pitch=self.frame_pitch)
+        return Volume(Cube(grid, self.first.ref), frames, rows * self.frame_pitch)

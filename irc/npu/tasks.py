@@ -8,7 +8,8 @@ from typing import NamedTuple, TypeAlias
 from irc.npu.cubes import Cube, Grid, Ref
 from irc.npu.pipeline import PER_CHANNEL, Pipeline
 
-MAX_CHANNELS = 8192  # that the DPU and the PPU take at once
+MAX_CHANNELS = 8128  # of one task: whole groups of any kind, and under 8191
+MAX_NOTCH = 8191  # atoms that the writer can skip after a row
 
 
 class Port(Enum):

@@ -13,12 +13,11 @@ from typing import NamedTuple
 from irc.npu import cbuf
 from irc.npu.axes import Axis, Limits, Segment
 from irc.npu.layout import channel_alignment, lanes
-from irc.npu.tasks import MAX_CHANNELS
+from irc.npu.tasks import MAX_CHANNELS, MAX_NOTCH
 from irc.npu.tiling import Block, ConvLayer, Tiling
 from irc.npu.weights import depthwise_group
 from irc.tensor import ceil_div, round_up
 
-MAX_NOTCH = 8191  # atoms that the writer can skip after a row
 _REGISTERS = Limits()
 _PARTS_TRIED = 3  # for each choice of taps: beyond these, parts only get more numerous
 _LONG_SPAN = 7  # rows; past it, fewer taps a task may pay for their partial sums
@@ -40,6 +39,15 @@ def tilings(layer: ConvLayer) -> tuple[Tiling, ...]:
     return tuple(sorted(found, key=lambda tiling: tiling.microseconds))
 
 
+def least_tasks(layer: ConvLayer) -> int:
+    """A quick lower bound, by which a hopeless layer is refused before any search."""
+    tiles = layer.batch * layer.depth.outputs
+    for axis in (layer.height, layer.width):
+        far = axis.stride > _REGISTERS.stride
+        tiles *= axis.outputs if far else ceil_div(axis.outputs, _REGISTERS.outputs)
+    return tiles
+
+
 def _blockings(layer: ConvLayer) -> list[tuple[Block, ...]]:
     alignment, total = channel_alignment(layer.dtype), layer.padded_kernels
     group_kernels, group_channels = layer.kernels // layer.groups, layer.channels // layer.groups
@@ -47,7 +55,7 @@ def _blockings(layer: ConvLayer) -> list[tuple[Block, ...]]:
     dense = [] if layer.is_depthwise and total > 4 * alignment else list(splits)
     if layer.groups > 1:  # neighbouring groups merge block-diagonally, up to the alignment
         merged = group_kernels * ceil_div(alignment, min(group_channels, group_kernels))
-        dense += [merged, 2 * merged, math.lcm(merged, alignment)]
+        dense += [merged, 2 * merged, 4 * merged, math.lcm(merged, alignment)]
     else:  # few enough kernels to stay in half of the CBUF while the tiles go by
         taps = layer.depth.kernel * layer.height.kernel * layer.width.kernel
         kernel_bytes = taps * layer.frame_channels * layer.dtype.itemsize

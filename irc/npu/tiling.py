@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import NamedTuple
@@ -53,8 +53,18 @@ class ConvLayer:
     @property
     def is_depthwise(self) -> bool:
         """Whether the chip's depthwise mode applies."""
-        upsamples = max(self.height.upsampling, self.width.upsampling) > 1
-        return self.groups == self.channels == self.kernels and self.sums_in_task and not upsamples
+        one_to_one = self.groups == self.channels == self.kernels
+        return one_to_one and self.sums_in_task and not self.width.can_deconvolve
+
+    def with_frames_as_rows(self, frame_pitch: int) -> ConvLayer | None:
+        """If the kernel is one pixel, many frames can be the rows of one, with depth as height."""
+        frames, area = self.batch * self.depth.size, self.height.size * self.width.size
+        if not (self.height.is_pointwise and self.width.is_pointwise) or frames == 1:
+            return None
+        flat = replace(self, depth=Axis(1, 1), width=Axis(area, area), row_pitch=frame_pitch)
+        if self.depth.is_pointwise:
+            return replace(flat, batch=1, height=Axis(frames, frames))
+        return replace(flat, height=self.depth)
 
 
 class Block(NamedTuple):

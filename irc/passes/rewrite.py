@@ -44,6 +44,21 @@ def rule(on: OpClasses = Op) -> Callable[[RuleFunction], Rule]:
     return lambda apply: Rule(on, apply)
 
 
+def lowering_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
+    """A rule for work that is left to run: not constant, with shapes known and none empty."""
+
+    def declare(apply: RuleFunction) -> Rule:
+        def guarded(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+            types = [node.type, *(rw.graph[name].type for name in node.operands)]
+            sized = all(dim > 0 for type in types for dim in type.shape)
+            runs = not all(map(rw.graph.is_constant, node.operands))
+            return apply(rw, node) if sized and runs else None
+
+        return Rule(on, guarded)
+
+    return declare
+
+
 def rewriting(*rules: Rule, repeat: bool = False) -> Callable[[Graph, Options], Graph]:
     """A pass's `run`: offer each node to the rules, and with `repeat` go on until none applies."""
 

@@ -1,0 +1,41 @@
+"""The work of a task, read from its words."""
+
+from collections import Counter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from irc.npu.cost import Work
+from irc.npu.decode import decode
+from irc.npu.decode.data import Element
+from irc.tensor import ceil_div, round_up
+
+
+def work_of(words: NDArray[np.uint64]) -> Work:
+    operation = decode(words).operation
+    read: Counter[str] = Counter()
+    for walk in operation.reads:
+        read[walk.register.name] += walk.size
+    features = read.pop("FEATURE_DATA_ADDR" if operation.conv else "RDMA_SRC_BASE_ADDR", 0)
+    weights = read.pop("DCOMP_ADDR0", 0)
+    cycles = operation.conv.mac_cycles if operation.conv else 0
+    return Work(
+        cycles, features, weights, read.total(), sum(walk.size for walk in operation.writes)
+    )
+
+
+def vendor_cycles(words: NDArray[np.uint64]) -> int:
+    """What rknn-toolkit2 would charge for the task, by the formula inferred from its logs.
+
+    It counts convolutions only, so it serves to compare with that compiler, not to predict time.
+    """
+    conv = decode(words).operation.conv
+    if conv is None:
+        return 0
+    filter, pixels = conv.filter, round_up(conv.y.outputs * conv.x.outputs, 16)
+    taps = filter.height * filter.width
+    if filter.depthwise:
+        return pixels * taps * ceil_div(filter.channels, 64)
+    least = 4 if conv.element is Element.INT8 else 2
+    steps = max(taps * ceil_div(filter.channels, filter.channel_group), least)
+    return pixels * steps * ceil_div(filter.kernels, filter.output_group)

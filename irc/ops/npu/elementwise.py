@@ -1,0 +1,37 @@
+"""Element-wise operators that are one task of the DPU."""
+
+import math
+
+import numpy as np
+
+from irc.ops.arithmetic import Add, Maximum, Minimum, Mul, Sub
+from irc.ops.base import constraint, operator
+from irc.ops.breaches import not_among
+from irc.ops.elementwise import Binary, FloatUnary
+from irc.tensor import Array
+
+OPERATIONS: dict[str, Binary] = {op.name: op() for op in (Add, Sub, Mul, Maximum, Minimum)}
+
+
+@operator
+class Clamped(Binary):
+    """An arithmetic `operation`, clamped to 0..ceiling before it is rounded."""
+
+    operation: str
+    ceiling: float = math.inf
+
+    @constraint("clamped-operation")
+    def operation_is_known(self) -> str | None:
+        """The operation must be one that the DPU has."""
+        return not_among(self.operation, OPERATIONS)
+
+    def apply(self, x1: Array, x2: Array) -> Array:
+        return np.clip(OPERATIONS[self.operation].apply(x1, x2), 0, self.ceiling)
+
+
+@operator
+class Step(FloatUnary):
+    """1 where x is above 0, and 0 elsewhere: the chip's only kind of comparison."""
+
+    def apply(self, x: Array) -> Array:
+        return np.asarray(x > 0, x.dtype)

@@ -1,0 +1,72 @@
+"""The parts of lowered operators that stay on the host."""
+
+import numpy as np
+
+from irc.ops.base import Floats, Op, attributes, constraint, operator
+from irc.tensor import Array, DType, Tensor, TensorType
+
+
+@operator
+class Normalize(Op):
+    """`(pixel - mean) / std` for uint8 pixels with their channels last, looked up in a table."""
+
+    mean: Floats
+    std: Floats
+    dtype: DType
+
+    @constraint("image-channels")
+    def statistics_fit(self, x: TensorType) -> str | None:
+        """x must be uint8, with one mean and one deviation, or one of each for every channel."""
+        lengths = {len(self.mean), len(self.std)}
+        if x.dtype is DType.UINT8 and x.rank and lengths <= {1, x.shape[-1]} - {0}:
+            return None
+        return f"x is {x}, mean is {list(self.mean)} and std is {list(self.std)}"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_dtype(self.dtype)
+
+    def reference(self, x: Tensor) -> Array:
+        table = self.dtype.narrow((np.arange(256.0)[:, None] - self.mean) / self.std)
+        return table[x.array, np.arange(table.shape[1])]
+
+
+@attributes
+class NormStatistic(Op):
+    """A statistic of each of `groups` groups of channels, for each channel, as [N, C, 1...]."""
+
+    groups: int
+
+    @constraint("norm-groups")
+    def groups_divide_channels(self, x: TensorType) -> str | None:
+        """x must hold floats, and groups must divide its channels."""
+        fits = x.dtype.is_float and x.rank > 1 and self.groups > 0 and x.shape[1] % self.groups == 0
+        return None if fits else f"x is {x} and groups is {self.groups}"
+
+    def of_groups(self, groups: Array) -> Array:
+        raise NotImplementedError
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_shape(x.shape[:2] + (1,) * (x.rank - 2))
+
+    def reference(self, x: Tensor) -> Array:
+        batch, channels = x.type.shape[:2]
+        statistics = self.of_groups(x.values.reshape(batch, self.groups, -1))
+        return statistics.repeat(channels // self.groups, 1).reshape(self.infer(x.type).shape)
+
+
+@operator
+class NormMean(NormStatistic):
+    """The mean that an instance or group norm subtracts."""
+
+    def of_groups(self, groups: Array) -> Array:
+        return np.asarray(groups.mean(-1))
+
+
+@operator
+class NormScale(NormStatistic):
+    """One over the deviation, by which an instance or group norm multiplies."""
+
+    epsilon: float
+
+    def of_groups(self, groups: Array) -> Array:
+        return np.asarray(1 / np.sqrt(groups.var(-1) + self.epsilon))

@@ -1,0 +1,100 @@
+"""Turning a kernel's taps into channels: in place along depth, or by copying along any axis."""
+
+import itertools
+import math
+
+import numpy as np
+
+from irc.ops.base import Ints, Op, attributes, constraint, operator
+from irc.ops.correlate import Sliding
+from irc.ops.npu.geometry import Slides
+from irc.tensor import Array, Format, Tensor, TensorType
+
+
+@attributes
+class Windows(Slides):
+    """Channel `c * taps + t` of the result holds what tap `t` sees of channel `c`."""
+
+    taps: Ints
+    pad_value: int = 0
+
+    def _unfolded(self, x: Array, axes: list[Sliding]) -> Array:
+        """The leading spatial axes of `x`, unfolded along `axes`."""
+        outputs = (*(axis.outputs for axis in axes), *x.shape[2 + len(axes) :])
+        y = np.full((*x.shape[:2], *self.taps, *outputs), self.pad_value, x.dtype)
+        reaches = [
+            [(tap, *reach) for tap in range(taps) if (reach := axis.reach(tap, size))]
+            for axis, size, taps in zip(axes, x.shape[2:], self.taps, strict=False)
+        ]
+        every_channel = (slice(None), slice(None))
+        for position in itertools.product(*reaches):
+            tap, targets, sources = zip(*position, strict=True)
+            y[every_channel + tap + targets] = x[every_channel + sources]
+        return y.reshape(len(x), -1, *outputs)
+
+
+@operator
+class Unfold(Windows):
+    """The windows of `taps`, copied into the channels while an input is packed."""
+
+    @constraint("unfold-window")
+    def window_fits(self, x: TensorType) -> str | None:
+        """The window must slide over x."""
+        return self.misfit(x.shape[2:], self.taps) if x.rank > 2 else f"x is {x}"
+
+    def infer(self, x: TensorType) -> TensorType:
+        sizes = (axis.outputs for axis in self.slidings(x.shape[2:], self.taps))
+        shape = (x.shape[0], x.shape[1] * math.prod(self.taps), *sizes)
+        return TensorType(x.dtype, shape, Format.channels_first(x.rank))
+
+    def reference(self, x: Tensor) -> Array:
+        return self._unfolded(x.array, self.slidings(x.type.shape[2:], self.taps))
+
+
+@operator
+class DepthWindow(Windows):
+    """For each output frame, the frames under it as one 2-D map. The frames become the batch.
+
+    Nothing is copied: in the NPU's memory those frames already lie as one cube.
+    """
+
+    taps: Ints = (1,)
+
+    @constraint("depth-window")
+    def window_fits(self, x: TensorType) -> str | None:
+        """x must be a static volume, over whose depth the window slides."""
+        is_volume = x.rank == 5 and x.is_static
+        return self.misfit(x.shape[2:3], self.taps) if is_volume else f"x is {x}"
+
+    def sliding(self, x: TensorType) -> Sliding:
+        return self.slidings(x.shape[2:3], self.taps)[0]
+
+    def infer(self, x: TensorType) -> TensorType:
+        batch, channels, _, height, width = x.shape
+        shape = (batch * self.sliding(x).outputs, channels * self.taps[0], height, width)
+        return TensorType(x.dtype, shape, Format.NCHW)
+
+    def reference(self, x: Tensor) -> Array:
+        windows = self._unfolded(x.array, [self.sliding(x.type)])
+        return windows.swapaxes(1, 2).reshape(self.infer(x.type).shape)
+
+
+@operator
+class StackFrames(Op):
+    """A batch of 2-D maps as volumes of `depth` frames each. Nothing is copied."""
+
+    depth: int
+
+    @constraint("stack-depth")
+    def depth_divides_batch(self, x: TensorType) -> str | None:
+        """x must be a static batch of maps that `depth` divides."""
+        fits = x.rank == 4 and x.is_static and self.depth > 0 and x.shape[0] % self.depth == 0
+        return None if fits else f"x is {x} and depth is {self.depth}"
+
+    def infer(self, x: TensorType) -> TensorType:
+        frames, channels, height, width = x.shape
+        shape = (frames // self.depth, channels, self.depth, height, width)
+        return TensorType(x.dtype, shape, Format.NCDHW)
+
+    def reference(self, x: Tensor) -> Array:
+        return x.array.reshape(-1, self.depth, *x.array.shape[1:]).swapaxes(1, 2)

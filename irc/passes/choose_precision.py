@@ -1,0 +1,134 @@
+"""choose-precision: operators get the dtypes that they compute in; the interface keeps its own."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+
+from irc import ops
+from irc.ir.graph import Graph
+from irc.ir.record import Accuracy
+from irc.ops import npu
+from irc.ops.base import Op
+from irc.options import Options, Precision
+from irc.passes.fuse_epilogues import fuse_epilogues
+from irc.passes.rewrite import AnyNode, Pass
+from irc.tensor import DType
+
+_MULTIPLIES_IN = {Precision.BFLOAT16: DType.BFLOAT16, Precision.TF32: DType.FLOAT32}
+# These compute nothing, so they take the dtype of their neighbours.
+_MOVES = (
+    *(ops.Identity, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Pad, ops.Gather),
+    *(ops.BroadcastTo, ops.Tile, ops.DepthToSpace, ops.SpaceToDepth),
+    *(npu.Unfold, npu.DepthWindow, npu.StackFrames),
+)
+
+
+def choose_precision(npu_operators: Collection[type[Op]]) -> Pass:
+    """Operators other than `npu_operators` run on the host, where float32 costs nothing."""
+    return Pass(
+        "choose-precision",
+        "Give each operator the dtypes that it computes in.",
+        partial(_run, tuple(npu_operators)),
+        Accuracy.LOSSY,
+        requires=(fuse_epilogues,),
+    )
+
+
+def _run(npu_operators: tuple[type[Op], ...], source: Graph, options: Options) -> Graph:
+    narrows = options.computes_in_float16(DType.FLOAT32)
+    halved = _halved(source, npu_operators) if narrows else set()
+    retyper = _Retyper(source)
+    for node in source:
+        declared = [type.dtype if type else None for type in source.types(node.inputs)]
+        if isinstance(node.op, npu.Conv) and not source.is_constant(node.name):
+            _retype_conv(retyper, node, options)
+        elif node.name in halved:
+            retyper.add(node, node.op, [_half(dtype) for dtype in declared])
+        else:
+            retyper.add(node, node.op, [None] if isinstance(node.op, ops.Cast) else declared)
+    retyper.graph.set_outputs(source.outputs)
+    return retyper.graph if retyper.changed else source
+
+
+def _half(dtype: DType | None) -> DType | None:
+    return DType.FLOAT16 if dtype is DType.FLOAT32 else dtype
+
+
+def _halved(graph: Graph, npu_operators: tuple[type[Op], ...]) -> set[str]:
+    """The NPU's operators, and the moves that follow one or lead only to such."""
+    nodes = [node for node in graph if not graph.is_constant(node.name)]
+    moves = [node for node in nodes if isinstance(node.op, _MOVES)]
+    halved = {node.name for node in nodes if isinstance(node.op, npu_operators)}
+    halved -= {node.name for node in moves}
+    for node in moves:
+        if not halved.isdisjoint(node.operands):
+            halved.add(node.name)
+    for node in reversed(moves):
+        users = graph.users(node.name)
+        if not graph.is_output(node.name) and all(user.name in halved for user in users):
+            halved.add(node.name)
+    return halved
+
+
+def _retype_conv(retyper: "_Retyper", node: AnyNode, options: Options) -> None:
+    declared = retyper.source[node.operands[0]].type.dtype
+    operands = {
+        DType.FLOAT32: _MULTIPLIES_IN.get(options.precision, DType.FLOAT16),
+        DType.HIFLOAT8: DType.FLOAT16,  # which holds every hifloat8 value exactly
+    }.get(declared, declared)
+    # The chip rounds to float16 itself. Other floats leave it as float32, for the host to round.
+    result = node.type.dtype
+    if result.is_float:
+        result = DType.FLOAT16 if options.computes_in_float16(result) else DType.FLOAT32
+    retyper.add(node, replace(node.op, dtype=result), [operands, operands, None, result])
+
+
+class _Retyper:
+    """Copies nodes, casting each operand to the dtype that is wanted of it, once."""
+
+    def __init__(self, source: Graph) -> None:
+        self.source = source
+        self.graph = Graph(source.name)
+        self.changed = False
+        self._computed: dict[str, AnyNode] = {}  # by source name, in whatever dtype it came out
+        self._casts: dict[tuple[str, DType], str] = {}
+
+    def add(self, node: AnyNode, op: Op, dtypes: list[DType | None]) -> None:
+        """Add `node` as `op`. A dtype of None takes that operand as it comes."""
+        wanted = zip(node.inputs, [*dtypes, *[None] * len(node.inputs)], strict=False)
+        inputs = tuple(
+            None if name is None else self._operand(name, dtype) for name, dtype in wanted
+        )
+        types = self.graph.types(inputs)
+        if op is node.op and types == self.source.types(node.inputs):
+            self._computed[node.name] = self.graph.append(replace(node, inputs=inputs))
+            return
+        declared, actual = node.type.dtype, op.result_type(types).dtype
+        # A wider result must be rounded now; a narrower one is widened only where that is needed.
+        must_cast = actual is not declared and (
+            self.source.is_output(node.name) or actual.itemsize > declared.itemsize
+        )
+        name = self._fresh_name(node.name, actual) if must_cast else node.name
+        added = self.graph.add(name, op, inputs, node.location, node.origin)
+        self._computed[node.name] = added
+        self.changed |= added != node
+        if must_cast:
+            cast = self._cast(added, declared, node.name)
+            self._computed[node.name] = cast if actual.itemsize > declared.itemsize else added
+
+    def _operand(self, name: str, dtype: DType | None) -> str:
+        node = self._computed[name]
+        if dtype is None or dtype is node.type.dtype:
+            return node.name
+        known = self._casts.get((node.name, dtype))
+        return known or self._cast(node, dtype, self._fresh_name(name, dtype)).name
+
+    def _cast(self, node: AnyNode, dtype: DType, name: str) -> AnyNode:
+        self._casts[node.name, dtype] = name
+        return self.graph.add(name, ops.Cast(dtype=dtype), [node.name], node.location, node.origin)
+
+    def _fresh_name(self, name: str, dtype: DType) -> str:
+        name = f"{name}_{dtype}"
+        while name in self.source or name in self.graph:
+            name += "_"
+        return name

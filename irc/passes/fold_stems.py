@@ -1,0 +1,112 @@
+"""fold-stems: taps move into the channels while an input is packed, where that is faster.
+
+The MAC array takes 32 channels at once, so an RGB input would leave most of it idle.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from irc.ir.edges import input_edge
+from irc.ir.graph import Graph
+from irc.ir.layers import conv_layer, volume_axes
+from irc.limits import MAX_TASKS
+from irc.npu.axes import Limits
+from irc.npu.cost import TIMING
+from irc.npu.layout import Layout
+from irc.npu.tiler import least_tasks, tilings
+from irc.npu.weights import channel_group
+from irc.ops import npu
+from irc.ops.correlate import Sliding
+from irc.ops.npu.geometry import geometry
+from irc.options import Options
+from irc.passes.lower_convolutions import lower_convolutions
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.tensor import Format, Shape, TensorType
+
+_MOST_GROWTH = 8  # of the packed input over the same input in float16
+
+
+@dataclass(frozen=True)
+class _Fold:
+    """A convolution split in two: the axes that packing unfolds, and what is left to slide."""
+
+    axes: tuple[bool, ...]
+    unfold: npu.Unfold
+    unfolded: TensorType
+    taps: Shape
+    slidings: list[Sliding]
+
+
+def _folds(x: TensorType, taps: Shape, slidings: list[Sliding]) -> Iterator[_Fold]:
+    """Every choice of axes, starting with none."""
+    sizes = x.shape[2:]
+    foldable = [
+        s.upsampling == 1 and max(n, s.stride) > 1 for n, s in zip(taps, slidings, strict=True)
+    ]
+    for axes in product(*([False, True] if can else [False] for can in foldable)):
+        rows = list(zip(axes, sizes, taps, slidings, strict=True))
+        moved = tuple(count if folded else 1 for folded, _, count, _ in rows)
+        copies = [axis if folded else Sliding(size) for folded, size, _, axis in rows]
+        unfold = npu.Unfold(**geometry(sizes, moved, copies), taps=moved)
+        left = tuple(1 if folded else count for folded, _, count, _ in rows)
+        slides = [Sliding(axis.outputs) if folded else axis for folded, _, _, axis in rows]
+        yield _Fold(axes, unfold, unfold.infer(x), left, slides)
+
+
+def _packed_bytes(type: TensorType) -> int:
+    return Layout(type.dtype, type.shape).nbytes
+
+
+def _microseconds(fold: _Fold, node: AnyNode, options: Options) -> float:
+    axes = volume_axes(fold.unfolded.shape[2:], fold.taps, fold.slidings)
+    layer = conv_layer(
+        fold.unfolded, node.type.dtype, node.type.shape[1], node.op.groups, axes, options
+    )
+    if least_tasks(layer) > MAX_TASKS:
+        return math.inf
+    copied = _packed_bytes(fold.unfolded) + any(fold.axes) * fold.unfolded.nbytes
+    return tilings(layer)[0].microseconds + TIMING.host(copied)
+
+
+def _apply(rw: Rewriter, node: AnyNode, fold: _Fold) -> AnyNode:
+    x, filter = rw.input(node, 0), rw.input(node, 1)
+    # Folded taps go next to the channels, in the order in which Unfold puts them there.
+    order = sorted(range(len(fold.axes)), key=lambda axis: not fold.axes[axis])
+    filter = rw.transpose(filter, (0, 1, *(2 + axis for axis in order)), Format.ND)
+    shape = (filter.type.shape[0], fold.unfolded.shape[1] // node.op.groups, *fold.taps)
+    filter = rw.reshape(filter, shape, fold.unfolded.format)
+    op = replace(node.op, **geometry(fold.unfolded.shape[2:], fold.taps, fold.slidings))
+    return rw.add(op, rw.add(fold.unfold, x), filter, *rw.inputs(node)[2:])
+
+
+def _run(graph: Graph, options: Options) -> Graph:
+    packed_by_host = input_edge(graph)
+
+    @lowering_rule(on=npu.Conv)
+    def fold_taps(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+        x, filter = rw.input(node, 0), rw.input(node, 1).type
+        slidings = node.op.slidings(x.type.shape[2:], filter.shape[2:])
+        idles = x.type.shape[1] < channel_group(x.type.dtype)
+        strides_far = any(axis.stride > Limits().stride for axis in slidings[-2:])
+        if x.name not in packed_by_host or not (idles or strides_far):
+            return None
+        most = max(_MOST_GROWTH * 2 * x.type.size, _packed_bytes(x.type))
+        folds = _folds(x.type, filter.shape[2:], slidings)
+        small = [fold for fold in folds if _packed_bytes(fold.unfolded) <= most]
+        within = [
+            fold for fold in small if _packed_bytes(fold.unfolded) <= _MOST_GROWTH * 2 * x.type.size
+        ]
+        best = min(within or small, key=lambda fold: _microseconds(fold, node, options))
+        return _apply(rw, node, best) if any(best.axes) else None
+
+    return rewriting(fold_taps)(graph, options)
+
+
+fold_stems = Pass(
+    "fold-stems",
+    "Fold the taps of a first layer with few channels into the packing of its input.",
+    _run,
+    requires=(lower_convolutions,),
+)

@@ -1,0 +1,58 @@
+"""Running passes: each is timed, its result verified, and on request dumped."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+
+from irc.diagnostics import IrcError, error, suggestion
+from irc.ir.graph import Graph
+from irc.ir.record import PassRecord
+from irc.ir.verify import verify
+from irc.options import Options
+from irc.passes.rewrite import Pass
+
+
+class PassFailure(Exception):
+    """A fault in irc itself: the pass `name` broke on `graph`."""
+
+    def __init__(self, name: str, graph: Graph) -> None:
+        super().__init__(f"the pass {name} failed")
+        self.name = name
+        self.graph = graph
+
+
+def run_passes(graph: Graph, passes: Iterable[Pass], options: Options) -> Iterator[PassRecord]:
+    for step in passes:
+        start = time.perf_counter()
+        try:
+            after = step.run(graph, options)
+            seconds = time.perf_counter() - start
+        except (IrcError, MemoryError):
+            raise
+        except Exception as fault:
+            raise PassFailure(step.name, graph) from fault
+        if after is not graph:
+            try:
+                verify(after)
+            except IrcError as fault:
+                raise PassFailure(step.name, graph) from fault
+        yield PassRecord(step.name, step.accuracy, seconds, graph, after)
+        graph = after
+
+
+def select(names: Iterable[str], known: Sequence[Pass]) -> list[Pass]:
+    """The passes of these names in this order, each after those that it requires."""
+    by_name = {step.name: step for step in known}
+    chosen: list[Pass] = []
+
+    def prepare(step: Pass) -> None:
+        for required in step.requires:
+            if required not in chosen:
+                prepare(required)
+                chosen.append(required)
+
+    for name in names:
+        if name not in by_name:
+            raise error("unknown-pass", f"there is no pass {name}{suggestion(name, by_name)}")
+        prepare(by_name[name])
+        chosen.append(by_name[name])
+    return chosen

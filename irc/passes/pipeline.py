@@ -1,0 +1,54 @@
+"""The passes of a compilation, in order."""
+
+from collections.abc import Collection
+
+from irc.ops.base import Op
+from irc.passes.accept_images import accept_images
+from irc.passes.canonicalize_formats import canonicalize_formats
+from irc.passes.choose_precision import choose_precision
+from irc.passes.decompose_conv3d import decompose_conv3d
+from irc.passes.fold_constants import fold_constants
+from irc.passes.fold_pads import fold_pads
+from irc.passes.fold_scales import fold_scales
+from irc.passes.fold_stems import fold_stems
+from irc.passes.fuse_epilogues import fuse_epilogues
+from irc.passes.infer_groups import infer_groups
+from irc.passes.lower_convolutions import lower_convolutions
+from irc.passes.lower_elementwise import lower_elementwise
+from irc.passes.lower_matmul import lower_matmul
+from irc.passes.lower_norms import lower_norms
+from irc.passes.lower_pools import lower_pools
+from irc.passes.merge_duplicates import merge_duplicates
+from irc.passes.recognize_activations import recognize_activations
+from irc.passes.remove_dead_code import remove_dead_code
+from irc.passes.resolve_pads import resolve_pads
+from irc.passes.rewrite import Pass
+from irc.passes.simplify_moves import simplify_moves
+
+
+def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
+    """`npu_operators` are those that the code generator can lower."""
+    return [
+        accept_images,
+        resolve_pads,
+        infer_groups,
+        remove_dead_code,
+        fold_constants,
+        canonicalize_formats,
+        simplify_moves,
+        fold_pads,
+        fold_scales,
+        recognize_activations,
+        lower_matmul,
+        simplify_moves,
+        lower_convolutions,
+        lower_pools,
+        lower_norms,
+        lower_elementwise,
+        fuse_epilogues,
+        choose_precision(npu_operators),
+        simplify_moves,
+        fold_stems,
+        merge_duplicates,
+        decompose_conv3d,
+    ]
