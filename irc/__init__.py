@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from irc.compiler import compile as compile
     from irc.diagnostics import Diagnostic as Diagnostic
     from irc.diagnostics import IrcError as IrcError
     from irc.frontend import load as load
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from irc.frontend.builder import composite as composite
     from irc.ir.evaluate import evaluate as evaluate
     from irc.ir.graph import Graph as Graph
+    from irc.options import ImageInput as ImageInput
     from irc.tensor import TensorType as TensorType
 
 __version__ = "0.1.0"
@@ -23,6 +25,7 @@ _HOMES = {
     "Builder": "irc.frontend.builder",
     "Diagnostic": "irc.diagnostics",
     "Graph": "irc.ir.graph",
+    "ImageInput": "irc.options",
     "IrcError": "irc.diagnostics",
     "Program": "irc.program",
     "Session": "irc.runtime.session",

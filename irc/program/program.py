@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from irc.files import PathLike
 from irc.options import Precision, Target
@@ -62,6 +63,12 @@ class Program:
     @cached_property
     def tasks(self) -> list[Task]:
         return [task for step in self.steps if isinstance(step, Batch) for task in step.tasks]
+
+    def summary(self) -> dict[str, Any]:
+        """The program in figures, ready for JSON. Its times are estimates."""
+        from irc.program.summary import summarize
+
+        return summarize(self)
 
     def save(self, path: PathLike) -> None:
         """Write a `.npu` file. If that fails, an older file at `path` stays whole."""

@@ -1,0 +1,139 @@
+"""Giving buffers addresses: constants are stored once, and others share memory by liveness."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from irc.codegen.plan import Plan, Transfer
+from irc.npu.cubes import Buffer, Ref
+from irc.program.program import Allocation
+from irc.program.steps import Address, Region, RegionKind, Unpack
+from irc.tensor import Array, round_up
+
+ALIGNMENT = 64
+
+
+@dataclass
+class _Life:
+    """When a buffer is first and last used, in steps of the plan and in layers."""
+
+    buffer: Buffer
+    kind: RegionKind
+    size: int
+    first: int
+    last: int
+    first_layer: int
+    last_layer: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Memory:
+    regions: tuple[Region, ...]
+    constants: Array
+    allocations: tuple[Allocation, ...]
+    starts: dict[Buffer, Address]
+
+    def address(self, ref: Ref, core: int = 0) -> Address:
+        region, offset = self.starts[ref.buffer]
+        own_copy = core * round_up(ref.buffer.size, ALIGNMENT) if ref.buffer.per_core else 0
+        return Address(region, offset + own_copy + ref.offset)
+
+
+def allocate(plan: Plan, cores: int) -> Memory:
+    lives = _lives(plan, cores)
+    regions: list[Region] = []
+    allocations, starts, constants = [], {}, np.zeros(0, np.uint8)
+    for kind in RegionKind:
+        members = [life for life in lives if life.kind is kind]
+        if not members:
+            continue
+        if kind is RegionKind.CONSTANTS:
+            constants = _store_constants(members)
+        else:
+            _share(members)
+            allocations += [
+                Allocation(
+                    m.buffer.name, len(regions), m.offset, m.size, m.first_layer, m.last_layer
+                )
+                for m in members
+            ]
+        starts.update({life.buffer: Address(len(regions), life.offset) for life in members})
+        regions.append(Region(kind, max(life.offset + life.size for life in members)))
+    return Memory(tuple(regions), constants, tuple(allocations), starts)
+
+
+def _uses(plan: Plan) -> Iterator[tuple[int, RegionKind | None, list[Buffer]]]:
+    """For each step in order: its layer, the region that it asks for, and its buffers."""
+    last_section = (
+        max((i for i, section in enumerate(plan.sections) if section.phases), default=0) + 1
+    )
+    for index, section in enumerate(plan.sections):
+        for transfer in section.host:
+            if isinstance(transfer, Transfer):
+                edge = (
+                    RegionKind.OUTPUTS if isinstance(transfer.step, Unpack) else RegionKind.INPUTS
+                )
+                kind = edge if index in (0, last_section) else RegionKind.EXCHANGE
+                yield transfer.step.layer, kind, [transfer.ref.buffer]
+        for layer, chains in section.phases:
+            buffers = (
+                ref.buffer for chain in chains for task in chain for ref in task.refs.values()
+            )
+            yield layer, None, list(dict.fromkeys(buffers))
+
+
+def _lives(plan: Plan, cores: int) -> list[_Life]:
+    """In the order of their first use."""
+    lives: dict[Buffer, _Life] = {}
+    for step, (layer, asked, buffers) in enumerate(_uses(plan)):
+        for buffer in buffers:
+            if buffer not in lives:
+                kind = RegionKind.CONSTANTS if buffer.fill else RegionKind.SCRATCH
+                size = round_up(buffer.size, ALIGNMENT) * (cores if buffer.per_core else 1)
+                lives[buffer] = _Life(buffer, kind, size, step, step, layer, layer)
+            life = lives[buffer]
+            life.last, life.last_layer = step, max(life.last_layer, layer)
+            if asked and not buffer.fill:
+                life.kind = (
+                    asked if life.kind in (RegionKind.SCRATCH, asked) else RegionKind.EXCHANGE
+                )
+    return list(lives.values())
+
+
+def _store_constants(lives: list[_Life]) -> Array:
+    memory = np.zeros(sum(life.size for life in lives), np.uint8)
+    stored: dict[tuple[int, int], int] = {}
+    end = 0
+    for life in lives:
+        content = memory[end : end + life.size]
+        assert life.buffer.fill
+        life.buffer.fill(content[: life.buffer.size])
+        life.offset = stored.setdefault((life.size, zlib.crc32(content.data)), end)
+        if life.offset != end and np.array_equal(memory[life.offset :][: life.size], content):
+            content[:] = 0
+        else:
+            life.offset, end = end, end + life.size
+    return memory[:end]
+
+
+def _share(lives: list[_Life]) -> None:
+    """Largest first, each at the lowest offset that is free for all of its life."""
+    rivals: list[list[int]] = [[] for _ in lives]
+    alive: list[int] = []
+    for index, life in enumerate(lives):
+        alive = [other for other in alive if lives[other].last >= life.first]
+        for other in alive:
+            larger, smaller = (other, index) if lives[other].size >= life.size else (index, other)
+            rivals[smaller].append(larger)
+        alive.append(index)
+    for index in sorted(range(len(lives)), key=lambda index: -lives[index].size):
+        life = lives[index]
+        for offset, size in sorted(
+            (lives[other].offset, lives[other].size) for other in rivals[index]
+        ):
+            if offset >= life.offset + life.size:
+                break
+            life.offset = max(life.offset, offset + size)

@@ -1,0 +1,170 @@
+"""Where each value lies while a graph is lowered, and the steps that bring it where it is needed.
+
+Host steps run as early as they can, so that the NPU is interrupted as seldom as possible.
+"""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from irc.codegen.plan import UNPLACED, LayerPhase, Plan, Transfer
+from irc.codegen.routes import Phase
+from irc.codegen.streams import Stream, stream_phase
+from irc.diagnostics import error
+from irc.ir.graph import Graph, Node
+from irc.limits import MAX_TASKS
+from irc.npu.cubes import Buffer, Ref, Volume
+from irc.npu.layout import Layout
+from irc.npu.weights import WeightBlock
+from irc.ops import Cast
+from irc.options import Options
+from irc.program.steps import Compute, Pack, PackWeights, Unpack
+from irc.tensor import Array, DType, TensorType
+
+
+def layout_of(type: TensorType) -> Layout:
+    return Layout(type.dtype, type.shape)
+
+
+def scratch(name: str, layout: Layout) -> Volume:
+    return Volume.of(layout, Ref(Buffer(name, layout.nbytes)))
+
+
+def constant(name: str, layout: Layout, values: Callable[[], Array]) -> Ref:
+    """A constant in `layout`. `values` is called only if a chosen task reads it."""
+    return Ref(Buffer(name, layout.nbytes, lambda memory: layout.pack(values(), memory)))
+
+
+def require_room_for(tasks: int, name: str) -> None:
+    if tasks > MAX_TASKS:
+        message = f"with {name} the program would have at least {tasks:,} tasks"
+        raise error("too-many-tasks", f"{message}; the limit is {MAX_TASKS:,}")
+
+
+class _Resident(NamedTuple):
+    volume: Volume
+    section: int  # whose tasks write it
+    layer: int
+
+
+class Context:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph = graph
+        self.options = options
+        self.cores = options.cores_per_layer
+        self.plan = Plan()
+        self.homes: dict[str, Volume] = {}  # results that are to be written inside another
+        self.gatherings: dict[str, Volume] = {}  # where each concatenation collects its operands
+        self.values = lru_cache(maxsize=2)(self._checked_constant)
+        self._section = 0
+        self._tasks = 0
+        self._on_npu: dict[str, _Resident] = {}
+        self._on_host = dict.fromkeys(graph.inputs, 0)  # the section from which each is there
+        self._packed: dict[tuple[str, Layout | WeightBlock], Ref] = {}
+        self._uploads: dict[Buffer, Transfer] = {}  # made, but not yet needed by a chosen task
+
+    @property
+    def layer(self) -> int:
+        """The index of the layer that is being lowered."""
+        return len(self.plan.layers)
+
+    def input(self, node: Node[Any], position: int = 0) -> Node[Any]:
+        return self.graph[node.inputs[position] or ""]
+
+    def is_on_npu(self, name: str) -> bool:
+        return name in self._on_npu
+
+    def volume(self, node: Node[Any]) -> Volume:
+        """A value in the NPU's memory, packed there if need be."""
+        if node.name in self._on_npu:
+            return self._on_npu[node.name].volume
+        layout = layout_of(node.type)
+        return Volume.of(layout, self.packed(node.name, layout))
+
+    def packed(self, name: str, form: Layout | WeightBlock) -> Ref:
+        """A constant packed now, or any other value packed by the host on each run."""
+        if (name, form) in self._packed:
+            return self._packed[name, form]
+        if self.graph.is_constant(name):
+            buffer = Buffer(name, form.nbytes, lambda memory: form.pack(self.values(name), memory))
+        else:
+            self.fetch(name)
+            buffer = Buffer(name, form.nbytes)
+            step = (
+                Pack(name, form, UNPLACED, self.layer)
+                if isinstance(form, Layout)
+                else PackWeights(name, form, UNPLACED, self.layer)
+            )
+            self._uploads[buffer] = Transfer(step, Ref(buffer))
+        return self._packed.setdefault((name, form), Ref(buffer))
+
+    def result(self, node: Node[Any]) -> Volume:
+        return self.homes.get(node.name) or scratch(node.name, layout_of(node.type))
+
+    def run_on_npu(self, node: Node[Any], result: Volume | None, phases: list[Phase]) -> None:
+        for phase in phases:
+            self._add_phase(phase, self.layer, node.origin)
+        if result is not None:
+            self._upload(result.first.ref.buffer)
+            self._on_npu[node.name] = _Resident(result, self._section, self.layer)
+
+    def run_on_host(self, node: Node[Any]) -> None:
+        section = max(map(self.fetch, node.operands))
+        types = tuple(self.graph.types(node.inputs))
+        step = Compute(node.name, node.op, node.inputs, types, self.layer)
+        self.plan.section(section).host.append(step)
+        self._on_host[node.name] = section
+
+    def fetch(self, name: str) -> int:
+        """Have a value on the host, and return the first section that can use it there."""
+        if name in self._on_host:
+            return self._on_host[name]
+        if self.graph.is_constant(name):
+            self.plan.host_constants[name] = self.values(name)
+            return self._on_host.setdefault(name, 0)
+        (volume, section, layer), node = self._on_npu[name], self.graph[name]
+        if not volume.has_adjacent_frames:
+            dense = scratch(name, layout_of(node.type))
+            self._add_phase(stream_phase(volume, dense, Stream(), self.cores), layer, node.origin)
+            volume, section = dense, self._section
+        step = Unpack(name, layout_of(node.type), UNPLACED, layer)
+        self.plan.section(section + 1).host.append(Transfer(step, volume.first.ref))
+        return self._on_host.setdefault(name, section + 1)
+
+    def _add_phase(self, phase: Phase, layer: int, name: str) -> None:
+        self._tasks += sum(map(len, phase))
+        require_room_for(self._tasks, name)
+        for chain in phase:
+            for task in chain:
+                for ref in task.refs.values():
+                    self._upload(ref.buffer)
+        self.plan.section(self._section).phases.append(LayerPhase(layer, phase))
+
+    def _upload(self, buffer: Buffer) -> None:
+        if transfer := self._uploads.pop(buffer, None):
+            section = self._on_host[transfer.step.value]
+            self.plan.section(section).host.append(transfer)
+            self._section = max(self._section, section)
+
+    def _checked_constant(self, name: str) -> Array:
+        """A constant's array, unless narrowing it to float16 made a value infinite."""
+        array = self.graph.constant(name).array
+        if array.dtype == np.float16 and ((array.view(np.uint16) & 0x7FFF) == 0x7C00).any():
+            node = self.graph[name]
+            while node.operands and not isinstance(node.op, Cast):
+                node = self.input(node)
+            if node.operands and node.type.dtype is DType.FLOAT16:
+                _refuse_overflow(node, self.graph.constant(node.operands[0]).values)
+        return array
+
+
+def _refuse_overflow(cast: Node[Any], values: Array) -> None:
+    finite = values[np.isfinite(values)]
+    if np.isinf(DType.FLOAT16.narrow(finite)).any():
+        message = (
+            f"the constant {cast.origin} holds {np.abs(finite).max():g}, but float16 ends at "
+            "65504; rescale it, or compile with the precision tf32 or bfloat16"
+        )
+        raise error("float16-overflow", message, cast.location)

@@ -1,0 +1,126 @@
+"""Operators whose every result is one of their input's elements, or zero, axis by axis.
+
+Slices, pads, nearest resizes and broadcasts all run as convolutions that copy.
+"""
+
+from collections.abc import Iterator
+from functools import reduce
+from itertools import product
+
+import numpy as np
+
+from irc import ops
+from irc.codegen.context import Context, scratch
+from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
+from irc.codegen.routes import Declined, Lowered, Route, followed_by
+from irc.codegen.tiles import Operands
+from irc.codegen.windows import constant_filter, window_routes
+from irc.ir.edges import PACKING
+from irc.ir.layers import conv_layer
+from irc.npu.axes import Axis, PickedAxis
+from irc.npu.cubes import Volume
+from irc.npu.layout import Layout, channel_alignment
+from irc.tensor import Array, DType, TensorType, round_up
+
+_PADDING = -1
+
+
+def _picks(ctx: Context, node: AnyNode, axis: int) -> Array:
+    """For each place of the result along `axis`, the place of the input that it shows."""
+    x, op, size = ctx.input(node).type, node.op, node.type.shape[axis]
+    places = np.arange(x.shape[axis])
+    match op:
+        case ops.Slice():
+            return places[op.slices(x.rank)[axis]]
+        case ops.Pad(mode="constant", value=0):
+            return np.pad(places, op.pairs[axis], constant_values=_PADDING)
+        case ops.Pad(mode="edge" | "reflect" | "wrap" as mode):
+            return np.pad(places, op.pairs[axis], mode)
+        case ops.Resize(mode="nearest"):
+            return op.nearest_indices(x, axis)
+        case ops.BroadcastTo() | ops.Tile():
+            return np.resize(places, size)
+        case ops.Gather() if ctx.graph.is_constant(indices := node.operands[1]):
+            return places[ctx.values(indices)] if axis == op.axis % x.rank else places
+    raise Declined("it computes or fills in values, and the NPU can only copy them or write zeros")
+
+
+@lowers(ops.Slice, ops.Pad, ops.Resize, ops.BroadcastTo, ops.Tile, ops.Gather)
+def pick(ctx: Context, node: AnyNode) -> Lowered:
+    x = ctx.input(node)
+    require_dtype(node, DType.FLOAT16, DType.INT8)
+    if isinstance(node.op, PACKING) and not ctx.is_on_npu(x.name):
+        raise Declined("its input is on the host")
+    if x.type.rank != node.type.rank or x.type.rank < 2:
+        raise Declined("it changes the rank, or has no batch axis")
+    try:
+        batch, channels, *spatial = (_picks(ctx, node, axis) for axis in range(x.type.rank))
+    except IndexError:
+        raise Declined("an index is out of range") from None
+    if not np.array_equal(batch, np.arange(x.type.shape[0])):
+        raise Declined("it picks along the batch axis")
+    layout = Layout(x.type.dtype, x.type.shape)
+    axes = [Axis(1, 1)] * (3 - len(spatial)) + list(map(_axis, x.type.shape[2:], spatial))
+    source, in_plane = ctx.volume(x), [i for i, axis in enumerate(axes) if not axis.is_pointwise]
+    alignment, first = channel_alignment(layout.dtype), int(channels[0])
+    is_aligned_run = first >= 0 and first % alignment == 0 and (np.diff(channels) == 1).all()
+    steps: list[list[Route]] = []
+    shape = [len(batch), len(channels), *layout.volume[2:]]
+    if is_aligned_run:
+        source = source.channels(first, round_up(len(channels), alignment))
+        if not in_plane:
+            return Lowered(source)
+    target = ctx.result(node)
+    if not is_aligned_run:
+        selected = scratch(node.name, Layout(layout.dtype, tuple(shape))) if in_plane else target
+        steps.append(list(select_channels(ctx, node, layout, source, channels, selected)))
+        source = selected
+    copies = [_copies(ctx, node, shape, source, axes, [in_plane], target)] if in_plane else []
+    if len(in_plane) > 1:
+        copies.append(_copies(ctx, node, shape, source, axes, [[i] for i in in_plane], target))
+    ways = [steps + legs for legs in copies] or [steps]
+    return Lowered(target, [reduce(followed_by, legs) for way in ways for legs in product(*way)])
+
+
+def _axis(size: int, picks: Array) -> Axis:
+    factor = len(picks) // size
+    if factor and np.array_equal(picks, np.arange(size).repeat(factor)):
+        return Axis(size, len(picks), kernel=factor, before=factor - 1, upsampling=factor)
+    return PickedAxis(size, len(picks), picks=tuple(picks.tolist()))
+
+
+def _copies(
+    ctx: Context,
+    node: AnyNode,
+    shape: list[int],
+    source: Volume,
+    axes: list[Axis],
+    passes: list[list[int]],
+    target: Volume,
+) -> list[list[Route]]:
+    """The routes of each pass, which picks along some of the spatial axes."""
+    dtype, (batch, channels, *sizes) = node.type.dtype, shape
+    legs = []
+    for moved in passes:
+        now = [axes[i] if i in moved else Axis(size, size) for i, size in enumerate(sizes)]
+        x, sizes = TensorType(dtype, (batch, channels, *sizes)), [axis.outputs for axis in now]
+        layout = Layout(dtype, (batch, channels, *sizes))
+        result = target if moved is passes[-1] else scratch(node.name, layout)
+        ones = np.ones((channels, *(axis.kernel for axis in now)), dtype.numpy)
+        operands = Operands(source, constant_filter(node.name, ones.view), result)
+        layer = conv_layer(x, dtype, channels, channels, now, ctx.options)
+        legs.append(list(window_routes(node.origin, layer, operands)))
+        source = result
+    return legs
+
+
+def select_channels(
+    ctx: Context, node: AnyNode, layout: Layout, source: Volume, picks: Array, target: Volume
+) -> Iterator[Route]:
+    """Channels that do not move by whole groups go through a matrix of zeros and ones."""
+    dtype, axes = layout.dtype, [Axis(size, size) for size in layout.volume[2:]]
+    filter = constant_filter(
+        node.name, lambda: dtype.narrow(picks[:, None] == np.arange(layout.channels))
+    )
+    layer = conv_layer(TensorType(dtype, layout.volume), dtype, len(picks), 1, axes, ctx.options)
+    return window_routes(node.origin, layer, Operands(source, filter, target))

@@ -1,0 +1,115 @@
+"""Pools: on the PPU where the target and the window allow, or else as depthwise convolutions."""
+
+import math
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from irc.codegen.context import Context
+from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
+from irc.codegen.routes import Declined, Lowered, Phase, Route, built_route
+from irc.codegen.tiles import Operands
+from irc.codegen.windows import constant_filter, window_routes
+from irc.ir.layers import conv_layer, volume_axes
+from irc.npu.axes import Axis, Limits
+from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
+from irc.npu.layout import channel_alignment
+from irc.npu.pipeline import Pipeline
+from irc.npu.tasks import (
+    MAX_CHANNELS,
+    MAX_NOTCH,
+    Pooling,
+    PoolSpec,
+    Port,
+    TaskDescription,
+    elementwise_task,
+)
+from irc.npu.tiling import ConvLayer
+from irc.ops import npu
+from irc.options import Target
+from irc.tensor import DType, ceil_div, round_up
+
+_PPU = Limits(taps=8, inputs=8191, outputs=8190, stride=8, pad=7)
+_LEAST_DIVISOR = 0.5  # its reciprocal must stay in the register's range
+
+
+@lowers(npu.Pool)
+def pool(ctx: Context, node: AnyNode) -> Lowered:
+    op, x = node.op, ctx.input(node)
+    require_dtype(node, DType.FLOAT16, *([] if op.divisors else [DType.INT8]))
+    sizes, channels, dtype = x.type.shape[2:], x.type.shape[1], x.type.dtype
+    axes = volume_axes(sizes, op.taps, op.slidings(sizes, op.taps))
+    if not op.divisors and any(
+        not s.runs for axis in axes for s in axis.segments(Limits(1, pad=0))
+    ):
+        raise Declined("one of its windows holds nothing but padding")
+    layer = replace(
+        conv_layer(x.type, dtype, channels, channels, axes, ctx.options), maximum=not op.divisors
+    )
+    source, target = ctx.volume(x), ctx.result(node)
+    weight = dtype.narrow(np.array(1 / math.prod(op.divisors)))
+    filter = constant_filter(node.name, lambda: np.full((channels, *op.taps), weight))
+    routes = list(window_routes(node.origin, layer, Operands(source, filter, target)))
+    if ctx.options.target is Target.RKNPU and _suits_ppu(layer, op.divisors):
+        # The PPU rounds once and leaves the MAC array alone, so the others are its fallbacks.
+        by_ppu = built_route("PPU", [_ppu_phase(node, layer, source, target)], ctx.cores)
+        routes = [by_ppu, *(_after(by_ppu, route) for route in routes)]
+    return Lowered(target, routes)
+
+
+def _after(first: Route, route: Route) -> Route:
+    return replace(route, microseconds=max(route.microseconds, first.microseconds))
+
+
+def _suits_ppu(layer: ConvLayer, divisors: tuple[float, ...]) -> bool:
+    def fits(axis: Axis) -> bool:
+        after = (axis.outputs - 1) * axis.stride + axis.kernel - axis.before - axis.size
+        in_range = axis.stride <= axis.kernel <= _PPU.taps and axis.dilation == 1
+        return in_range and max(axis.before, after) < axis.kernel
+
+    in_plane = layer.depth.is_pointwise and math.prod(divisors[:-2]) == 1
+    divisible = all(divisor > _LEAST_DIVISOR for divisor in divisors)
+    planes = fits(layer.height) and fits(layer.width) and layer.width.outputs <= MAX_NOTCH
+    return in_plane and divisible and planes
+
+
+def _widest_band(rows: Axis) -> int:
+    """The PPU holds a row of partial results for each window that is open at once."""
+    open_windows = ceil_div(rows.kernel, rows.stride)
+    return 64 if open_windows <= 2 else 32 if open_windows <= 4 else 16
+
+
+def _ppu_phase(node: AnyNode, layer: ConvLayer, source: Volume, target: Volume) -> Phase:
+    """Frames are just more channels. A band of columns is pooled densely, then copied in place."""
+    adjacent = source.has_adjacent_frames and target.has_adjacent_frames
+    runs, frames = (1, source.frames) if adjacent else (source.frames, 1)
+    channels = frames * source.grid.channels
+    share = round_up(
+        ceil_div(channels, ceil_div(layer.cores, runs)), channel_alignment(layer.dtype)
+    )
+    step = min(MAX_CHANNELS, share)
+    rows = layer.height.segments(_PPU)
+    bands = layer.width.segments(_PPU._replace(outputs=_widest_band(layer.height)))
+    band_pixels = max(s.size for s in rows) * max(s.size for s in bands)
+    spare = Ref(
+        Buffer(f"{node.name} band", band_pixels * step * layer.dtype.itemsize, per_core=True)
+    )
+    divisors = node.op.divisors[-2:] or (1, 1)
+    method = Pooling.MAXIMUM if layer.maximum else Pooling.AVERAGE
+    phase = []
+    for run, first, down, across in product(range(runs), range(0, channels, step), rows, bands):
+        (row_run,), (column_run,) = down.runs, across.runs
+        cube, tile = (
+            v.frame(run).channels(first, min(step, channels - first)) for v in (source, target)
+        )
+        cube = cube.tile(row_run.start, row_run.size, column_run.start, column_run.size)
+        pooled = tile = tile.tile(down.start, down.size, across.start, across.size)
+        if not tile.grid.has_dense_rows:
+            pooled = Cube(Grid.dense(*tile.grid[:4]), spare)
+        spec = PoolSpec(cube.grid, pooled.grid, row_run.window, column_run.window, method, divisors)
+        chain = [TaskDescription(spec, {Port.INPUT: cube.ref, Port.OUTPUT: pooled.ref})]
+        phase.append(
+            chain if pooled is tile else [*chain, elementwise_task(pooled, tile, Pipeline())]
+        )
+    return phase

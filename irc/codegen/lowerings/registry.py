@@ -1,0 +1,31 @@
+"""Which operators have a lowering to the NPU's tasks."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from irc.codegen.context import Context
+from irc.codegen.routes import Declined, Lowered
+from irc.ir.graph import Node
+from irc.ops.base import Op
+from irc.tensor import DType
+
+AnyNode: TypeAlias = Node[Any]
+Lowering: TypeAlias = Callable[[Context, AnyNode], Lowered]
+
+LOWERINGS: dict[type[Op], Lowering] = {}
+
+
+def lowers(*operators: type[Op]) -> Callable[[Lowering], Lowering]:
+    """Register a lowering, which raises `Declined` to leave its node to the host."""
+
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys(operators, lowering))
+        return lowering
+
+    return register
+
+
+def require_dtype(node: AnyNode, *dtypes: DType) -> None:
+    if node.type.dtype not in dtypes:
+        known = " and ".join(dtypes)
+        raise Declined(f"the NPU does this in {known} only, not in {node.type.dtype}")

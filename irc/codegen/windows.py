@@ -1,0 +1,111 @@
+"""Routes for a kernel that slides over a volume: convolutions, and whatever is computed as one."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache, partial
+
+from irc.codegen.context import require_room_for, scratch
+from irc.codegen.routes import Phase, Route, built_route, followed_by
+from irc.codegen.streams import Stream, stream_phase
+from irc.codegen.tiles import Epilogue, Filter, Operands, tile_chains
+from irc.limits import MAX_TASKS
+from irc.npu.cubes import Buffer, Ref
+from irc.npu.layout import Layout
+from irc.npu.pipeline import Combine, Operation, Pipeline
+from irc.npu.tiler import least_tasks, tilings
+from irc.npu.tiling import ConvLayer, Tiling
+from irc.npu.weights import WeightBlock
+from irc.tensor import Array
+
+
+def constant_filter(name: str, values: Callable[[], Array]) -> Filter:
+    """A filter that the compiler makes up, as for a pool or a copy."""
+
+    @cache
+    def packed(block: WeightBlock) -> Ref:
+        return Ref(Buffer(name, block.nbytes, lambda memory: block.pack(values(), memory)))
+
+    return packed
+
+
+def window_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
+    """The fastest route of each kind, with the epilogue in the task and in a task of its own."""
+    epilogue = operands.epilogue
+    yield from _fused_routes(name, layer, operands)
+    if (epilogue.activation == Pipeline() and not epilogue.residual) or not layer.sums_in_task:
+        return
+    shape = (
+        layer.batch,
+        layer.kernels,
+        *(a.outputs for a in (layer.depth, layer.height, layer.width)),
+    )
+    sums = scratch(f"{name} before its epilogue", Layout(layer.result, shape))
+    phase = stream_phase(sums, operands.target, _as_stream(epilogue), layer.cores)
+    finish = built_route("the epilogue from memory", [phase], layer.cores)
+    plain = operands._replace(target=sums, epilogue=Epilogue(epilogue.bias))
+    yield from (followed_by(route, finish) for route in _fused_routes(name, layer, plain))
+
+
+def _as_stream(epilogue: Epilogue) -> Stream:
+    pipeline = epilogue.activation
+    if not epilogue.residual:
+        return Stream(pipeline)
+    if epilogue.residual_first:
+        return Stream(
+            Pipeline(ew=Combine(Operation.ADD, ceiling=pipeline.bn.ceiling)), epilogue.residual
+        )
+    return Stream(pipeline._replace(ew=Combine(Operation.ADD)), epilogue.residual)
+
+
+def _fused_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
+    views = [(replace(layer, adjacent_frames=operands.source.has_adjacent_frames), operands)]
+    if as_rows := layer.with_frames_as_rows(operands.target.frame_pitch):
+        views.append((as_rows, operands.frames_as_rows(as_rows.batch)))
+    require_room_for(min(least_tasks(view) for view, _ in views), name)
+    for view, viewed in views:
+        kinds: dict[tuple[bool, ...], Tiling] = {}
+        for tiling in tilings(view) if least_tasks(view) <= MAX_TASKS else ():
+            if operands.epilogue.fits(tiling):
+                kinds.setdefault(_kind(tiling), tiling)
+        for tiling in kinds.values():
+            yield Route(
+                describe(tiling), tiling.microseconds, partial(_build, name, tiling, viewed)
+            )
+
+
+def _kind(tiling: Tiling) -> tuple[bool, ...]:
+    """Tilings of one kind use the same hardware modes, so only the fastest is of interest."""
+    split = tiling.most_parts > 1
+    whole_rows = len(tiling.columns) == 1
+    return (
+        tiling.blocks[0].depthwise,
+        split,
+        whole_rows,
+        tiling.writes_dense_rows,
+        tiling.deconvolves,
+    )
+
+
+def _build(name: str, tiling: Tiling, operands: Operands) -> list[Phase]:
+    require_room_for(tiling.tasks, name)
+    return [tile_chains(name, tiling, operands)]
+
+
+def describe(tiling: Tiling) -> str:
+    layer = tiling.layer
+    frames = max((run.size for segment in tiling.depth for run in segment.runs), default=1)
+    kind = "depthwise" if tiling.blocks[0].depthwise else "direct"
+    if layer.groups > 1 and kind == "direct":
+        kind = "block-diagonal"
+    traits = {
+        kind: True,
+        "frames as rows": layer.row_pitch,
+        f"depth windows of {frames}": frames > 1,
+        "deconvolution": tiling.deconvolves,
+        f"{tiling.most_parts} partial {'maxima' if layer.maximum else 'sums'}": tiling.most_parts
+        > 1,
+        f"{len(tiling.blocks)} kernel blocks": len(tiling.blocks) > 1,
+        f"{len(tiling.rows)}x{len(tiling.columns)} tiles": len(tiling.rows) * len(tiling.columns)
+        > 1,
+    }
+    return ", ".join(trait for trait, holds in traits.items() if holds)

@@ -1,0 +1,93 @@
+"""From a graph to a program: bind its shapes, run the passes, generate the tasks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from irc.codegen.assemble import generate
+from irc.codegen.lowerings import LOWERINGS
+from irc.diagnostics import error
+from irc.files import PathLike
+from irc.ir.evaluate import check_tensor_sizes
+from irc.ir.graph import Graph
+from irc.ir.record import PassRecord
+from irc.ir.shapes import bind_shapes, require_static
+from irc.npu.board_profile import read_board_modes
+from irc.options import ADDRESS_WINDOW, ImageInput, Options, checked_options
+from irc.passes.dumps import Dumps
+from irc.passes.manager import run_passes
+from irc.passes.pipeline import pipeline
+from irc.program import Program
+from irc.tensor import DType
+
+PIPELINE = pipeline(LOWERINGS)
+
+
+def compile(
+    graph: Graph,
+    precision: str | None = None,
+    target: str = "rknpu",
+    cores: int = 1,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    calibration: Iterable[Mapping[str, Any]] | None = None,
+    dump_dir: PathLike | None = None,
+    *,
+    images: Mapping[str, ImageInput] | None = None,
+    proven_only: bool = False,
+    board: PathLike | None = None,
+    address_window: int = ADDRESS_WINDOW,
+) -> Program:
+    """Compile `graph` into the NPU's tasks.
+
+    precision: how float32 parts compute: "float16" (the default), "bfloat16", "tf32" or "int8".
+    target: the kernel driver, "rknpu" or "rocket".
+    cores: how many of the NPU's three cores to use.
+    shapes: the dims of inputs that have unknown ones, by name.
+    calibration: input dicts from which "int8" takes its ranges.
+    dump_dir: a folder that gets the graph after each pass.
+    images: the inputs that are fed as uint8 pixels with their channels last, by name.
+    proven_only: use only hardware modes that a source reports, whole, from a board.
+    board: a profile from `irc selftest`, which enables and forbids modes.
+    address_window: the bytes that the NPU may address; a larger program passes through them.
+    """
+    options = checked_options(
+        precision=precision,
+        target=target,
+        cores=cores,
+        shapes=shapes,
+        calibration=calibration,
+        images=images,
+        proven_only=proven_only,
+        board_modes=None if board is None else read_board_modes(board),
+        address_window=address_window,
+    )
+    return compile_with(graph, options, dump_dir)
+
+
+def compile_with(
+    graph: Graph,
+    options: Options,
+    dump_dir: PathLike | None = None,
+    observe: Callable[[PassRecord], None] = lambda record: None,
+) -> Program:
+    graph = bound(graph, options)
+    has_float32 = any(node.type.dtype is DType.FLOAT32 for node in graph if node.inputs)
+    dumps = None if dump_dir is None else Dumps(dump_dir)
+    if dumps:
+        dumps.write("input", graph)
+    for record in run_passes(graph, PIPELINE, options):
+        graph = record.after
+        if dumps:
+            dumps.write(record.name, graph)
+        observe(record)
+    return generate(graph, options, options.precision if has_float32 else None)
+
+
+def bound(graph: Graph, options: Options) -> Graph:
+    """The graph with every shape known, and small enough to compile."""
+    if not isinstance(graph, Graph):
+        message = f"expected a graph, not {type(graph).__name__}; irc.load reads one from a file"
+        raise error("not-a-graph", message)
+    graph = bind_shapes(graph, options.shapes)
+    require_static(graph)
+    check_tensor_sizes(graph)
+    return graph

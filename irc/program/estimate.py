@@ -1,0 +1,68 @@
+"""When each task and host step of a program would run, by the cost model."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from irc.npu.cost import TIMING, Timing, Work
+from irc.npu.measure import work_of
+from irc.program.steps import Batch, Compute, Copy, HostStep, PackWeights, Task
+
+if TYPE_CHECKING:
+    from irc.program.program import Program
+
+
+@dataclass(frozen=True)
+class Event:
+    """A task on its core, or a step on the host. Times are estimated microseconds."""
+
+    step: Task | HostStep
+    start: float
+    duration: float
+    work: Work
+
+    @property
+    def end(self) -> float:
+        return self.start + self.duration
+
+
+def timeline(program: Program, timing: Timing = TIMING) -> list[Event]:
+    events: list[Event] = []
+    now = 0.0
+    for step in program.steps:
+        if isinstance(step, Batch):
+            added = list(_batch_events(step, now, timing))
+        else:
+            added = [Event(step, now, timing.host(_host_bytes(step, program)), Work())]
+        events += added
+        now = max((event.end for event in added), default=now)
+    return events
+
+
+def _batch_events(batch: Batch, start: float, timing: Timing) -> Iterator[Event]:
+    works = [work_of(task.words) for task in batch.tasks]
+    alone = [timing.task(work) for work in works]
+    busy: dict[int, float] = defaultdict(float)
+    for task, time in zip(batch.tasks, alone, strict=True):
+        busy[task.core] += time
+    if not busy:
+        return
+    # When the DRAM binds, it slows every task alike.
+    stretch = timing.together(busy.values(), sum(w.traffic for w in works)) / max(busy.values())
+    clocks = dict.fromkeys(busy, start)
+    for task, time, work in zip(batch.tasks, alone, works, strict=True):
+        yield Event(task, clocks[task.core], time * stretch, work)
+        clocks[task.core] += time * stretch
+
+
+def _host_bytes(step: HostStep, program: Program) -> int:
+    if isinstance(step, Compute):
+        return max(
+            type.nbytes for type in (program.layers[step.layer].type, *step.input_types) if type
+        )
+    if isinstance(step, Copy):
+        return step.size
+    return step.block.nbytes if isinstance(step, PackWeights) else step.layout.nbytes

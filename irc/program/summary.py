@@ -1,0 +1,62 @@
+"""A program in figures."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from irc.npu.measure import vendor_cycles
+from irc.npu.modes import Evidence, modes_of
+from irc.program.estimate import Event, timeline
+from irc.program.program import Place, Program
+from irc.program.steps import Batch, RegionKind, Task
+
+
+def summarize(program: Program) -> dict[str, Any]:
+    events = timeline(program)
+    on_host = [layer for layer in program.layers if layer.place is Place.HOST]
+    sizes: Counter[RegionKind] = Counter()
+    for region in program.regions:
+        sizes[region.kind] += region.size
+    modes = Counter(mode for task in program.tasks for mode in modes_of(task.words))
+    host_weights = sum(array.nbytes for array in program.host_constants.values())
+    return {
+        "name": program.name,
+        "target": str(program.target),
+        "cores": program.cores,
+        "precision": program.precision and str(program.precision),
+        "inputs": {name: str(type) for name, type in program.inputs.items()},
+        "outputs": {name: str(type) for name, type in program.outputs.items()},
+        "tasks": len(program.tasks),
+        "batches": sum(isinstance(step, Batch) for step in program.steps),
+        "host_ops": [layer.operator for layer in on_host],
+        "host_steps": [
+            {"name": layer.origin, "operator": layer.operator, "reason": layer.reason}
+            for layer in on_host
+        ],
+        "weight_bytes": sizes[RegionKind.CONSTANTS] + host_weights,
+        "scratch_bytes": sizes[RegionKind.SCRATCH] + sizes[RegionKind.EXCHANGE],
+        "packed_input_bytes": sizes[RegionKind.INPUTS],
+        "traffic_bytes": sum(event.work.traffic for event in events),
+        "useful_macs": sum(layer.useful_macs for layer in program.layers),
+        "mac_cycles": sum(event.work.mac_cycles for event in events),
+        "vendor_formula_cycles": sum(vendor_cycles(task.words) for task in program.tasks),
+        "estimated_us": round(max((event.end for event in events), default=0.0), 1),
+        "estimated_host_us": _microseconds([e for e in events if not isinstance(e.step, Task)]),
+        "per_core": [_core_summary(events, core) for core in range(program.cores)],
+        "unproven_modes": {
+            mode.name: {"evidence": mode.evidence.name.lower(), "tasks": tasks}
+            for mode, tasks in sorted(modes.items(), key=lambda item: item[0].name)
+            if mode.evidence is not Evidence.REPORTED
+        },
+    }
+
+
+def _core_summary(events: list[Event], core: int) -> dict[str, float]:
+    own = [event for event in events if isinstance(event.step, Task) and event.step.core == core]
+    cycles = sum(event.work.mac_cycles for event in own)
+    return {"tasks": len(own), "mac_cycles": cycles, "estimated_us": _microseconds(own)}
+
+
+def _microseconds(events: list[Event]) -> float:
+    return round(sum(event.duration for event in events), 1)

@@ -1,0 +1,43 @@
+"""Compiling and running graphs in tests, always with the loader's checks and a strict simulator."""
+
+import numpy as np
+
+import irc
+from irc.arrays import random_inputs
+from irc.program.checks import check
+
+
+def relative_error(got, expected):
+    got, expected = np.asarray(got, np.float64), np.asarray(expected, np.float64)
+    return np.linalg.norm(got - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def run(graph, inputs, **options):
+    """The program and its outputs."""
+    program = irc.compile(graph, **options)
+    check(program)
+    with irc.Session(program) as session:
+        return program, session.run(inputs)
+
+
+def matching_program(source, tolerance=3e-3, inputs=None, **options):
+    """Compile text or a graph, and require the results of `irc.evaluate`."""
+    graph = irc.parse(source) if isinstance(source, str) else source
+    inputs = random_inputs(graph.inputs, 1) if inputs is None else inputs
+    program, outputs = run(graph, inputs, **options)
+    for name, expected in irc.evaluate(graph, inputs).items():
+        dtype = graph.outputs[name].dtype
+        assert (outputs[name].shape, outputs[name].dtype) == (expected.shape, expected.dtype)
+        if dtype.is_float:
+            assert relative_error(dtype.widen(outputs[name]), dtype.widen(expected)) <= tolerance
+        else:
+            np.testing.assert_array_equal(outputs[name], expected)
+    return program
+
+
+def routes(program):
+    return " | ".join(layer.route for layer in program.layers)
+
+
+def uses_ppu(program):
+    return any(int(task.words[-1]) >> 16 & 0xFF == 0x60 for task in program.tasks)
