@@ -94,7 +94,8 @@ def better_layouts(graph: Graph) -> dict[str, Layout]:
     """The layout for each node whose region is better off turned."""
     survey = _Survey(graph)
     chosen: dict[str, Layout] = {}
-    pinned: set[str] = set()
+    # A move within a region would still be there in any layout, which the costs do not see.
+    pinned = {region for region, others in survey.neighbours.items() if region in others}
     for region, members in survey.members.items():
         if region not in pinned and (layout := _best(graph, members, survey.crossings[region])):
             chosen.update(dict.fromkeys((node.name for node in members), layout))

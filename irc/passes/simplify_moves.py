@@ -15,19 +15,22 @@ from irc.passes.regions import Layout, better_layouts, own_axes, tensor_operands
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
 from irc.tensor import DType, Format
 
+_Entered = dict[tuple[str, Layout], AnyNode]  # values that have been put in a layout already
+
 
 def _run(graph: Graph, options: Options) -> Graph:
     layouts = better_layouts(graph)
+    entered: _Entered = {}
 
     @rule()
     def turn(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-        return _turned(rw, node, layouts[node.name]) if node.name in layouts else None
+        return _turned(rw, node, layouts[node.name], entered) if node.name in layouts else None
 
     rules = (needless_cast, turn, identity, merge_axis_moves, merge_reshapes, merge_transposes)
     return rewriting(*rules, sink_reshapes)(graph, options)
 
 
-def _turned(rw: Rewriter, node: AnyNode, layout: Layout) -> AnyNode:
+def _turned(rw: Rewriter, node: AnyNode, layout: Layout, entered: _Entered) -> AnyNode:
     """The node in its region's layout, between moves that its neighbours' moves will cancel."""
     shape, kept = own_axes(rw.graph, node)
     operands = [rw.graph[name] for name in node.operands]
@@ -39,7 +42,9 @@ def _turned(rw: Rewriter, node: AnyNode, layout: Layout) -> AnyNode:
         if x.type.rank or position == 0 or not rw.is_constant(x):
             aligned = (None,) * (len(shape) - x.type.rank) + tuple(range(x.type.rank))
             axes = moving.composed(aligned, layout.axes)
-            operands[position] = moving.arranged(rw, x, axes, layout.format)
+            if (x.name, layout) not in entered:
+                entered[x.name, layout] = moving.arranged(rw, x, axes, layout.format)
+            operands[position] = entered[x.name, layout]
     back = moving.composed(moving.inverted(layout.axes, len(shape)), kept)
     return moving.arranged(rw, rw.add(op, *operands), back, node.type.format)
 
