@@ -93,7 +93,9 @@ def _agree(node: AnyNode, x: AnyNode, found: list[float], wanted: list[float]) -
 def _number(rw: Rewriter, node: AnyNode) -> float | None:
     if not (rw.is_constant(node) and node.type.is_static and node.type.size == 1):
         return None
-    stored = node.op.stored if isinstance(node.op, ops.Const) else rw.graph.constant(node.name).array
+    stored = (
+        node.op.stored if isinstance(node.op, ops.Const) else rw.graph.constant(node.name).array
+    )
     return float(node.type.dtype.widen(stored).item())
 
 

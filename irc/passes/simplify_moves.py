@@ -6,9 +6,10 @@ It is one walk, in which every move is made from the value behind the moves befo
 import numpy as np
 
 from irc.ir.graph import Graph
-from irc.ops import Cast, Identity, PRelu, Reshape, Transpose
+from irc.ops import Cast, Gather, GroupNorm, Identity, InstanceNorm, PRelu, Reshape, Transpose
 from irc.ops.elementwise import Elementwise
 from irc.ops.quantization import Quantization
+from irc.ops.shapes import channel_axis
 from irc.options import Options
 from irc.passes import moving
 from irc.passes.regions import Layout, better_layouts, own_axes, tensor_operands, turned
@@ -26,7 +27,15 @@ def _run(graph: Graph, options: Options) -> Graph:
     def turn(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return _turned(rw, node, layouts[node.name], entered) if node.name in layouts else None
 
-    rules = (needless_cast, turn, identity, merge_axis_moves, merge_reshapes, merge_transposes)
+    rules = (
+        needless_cast,
+        turn,
+        identity,
+        group_norm,
+        merge_axis_moves,
+        merge_reshapes,
+        merge_transposes,
+    )
     return rewriting(*rules, sink_reshapes)(graph, options)
 
 
@@ -67,6 +76,27 @@ def _holds(wide: DType, narrow: DType) -> bool:
     if narrow is DType.HIFLOAT8:
         return wide in (DType.FLOAT32, DType.FLOAT64)
     return wide.itemsize > narrow.itemsize and bool(np.can_cast(narrow.numpy, wide.numpy))
+
+
+@rule(on=Reshape)
+def group_norm(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """PyTorch exports one as an instance norm between reshapes that make each group a channel."""
+    norm = rw.input(node)
+    if not (isinstance(norm.op, InstanceNorm) and isinstance(rw.input(norm).op, Reshape)):
+        return None
+    x = rw.input(rw.input(norm))
+    if x.type.shape != node.type.shape or not (
+        x.type.is_static and x.type.size and x.type.rank > 1
+    ):
+        return None
+    if not (norm.type.is_static and channel_axis(x.type) == channel_axis(norm.type) == 1):
+        return None
+    (batch, channels), groups = x.type.shape[:2], norm.type.shape[1]
+    if batch != norm.type.shape[0] or channels % groups:
+        return None
+    owners = rw.const(np.arange(channels) * groups // channels, DType.INT64)
+    gamma, beta = (rw.add(Gather(), p, owners) if p else None for p in rw.inputs(norm)[1:])
+    return rw.add(GroupNorm(groups=groups, epsilon=norm.op.epsilon), x, gamma, beta)
 
 
 @rule(on=(Reshape, Transpose))

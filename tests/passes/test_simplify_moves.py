@@ -36,6 +36,11 @@ def simplified(x, statements):
             ["Conv2D"],
         ),
         (f"a = Transpose(x, {LAST}) b = Identity(a) y = Transpose(b, {LAST})", ["Transpose"]),
+        (
+            """a = Reshape(x, shape=[1, 2, -1]) g = Const(value=[2, -3]) : float32[2]
+            b = InstanceNorm(a, g, g) y = Reshape(b, shape=[1, 4, 5, 6], format="NCHW")""",
+            ["GroupNorm"],
+        ),
         ("y = Transpose(x, perm=[1, 2, 0, 3])", ["Reshape"]),
         (
             f"""a = Transpose(x, {LAST}) b = Reshape(a, shape=[5, 6, 4])

@@ -6,12 +6,19 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import ModelProto, NodeProto, checker, helper
+from onnx import GraphProto, ModelProto, NodeProto, checker, helper
 
 from irc.diagnostics import Diagnostic, IrcError, Location, error
 from irc.frontend.onnx.call import MAPPINGS, Call, Value, unsupported
 from irc.frontend.onnx.formats import channels_first_ranks
-from irc.frontend.onnx.model import STANDARD_DOMAINS, first_line, modernized, needed_nodes, opset_of
+from irc.frontend.onnx.model import (
+    STANDARD_DOMAINS,
+    first_line,
+    modernized,
+    names_read,
+    needed_nodes,
+    opset_of,
+)
 from irc.frontend.onnx.tensors import array_of, dtype_of, type_of
 from irc.ir.graph import Graph, Node
 from irc.ir.settle import add_settled
@@ -50,14 +57,14 @@ class Importer:
         self._initializers = {tensor.name: tensor for tensor in model.graph.initializer}
         self._channels_first = channels_first_ranks(model.graph, self._nodes)
         self._outputs = dict.fromkeys(value.name for value in model.graph.output)
-        self._used = {*self._outputs, *(name for node in self._nodes for name in node.input)} - {""}
+        self._used = {*self._outputs, *(name for node in self._nodes for name in names_read(node))}
         self._reserved = {*self._used, *(name for node in self._nodes for name in node.output)}
         self._aliases: dict[str, str] = {}
         self._current: NodeProto
         self._newest: Value | None = None
 
     def run(self) -> Graph:
-        self._check_operators()
+        self._check_operators(self._nodes)
         for declared in self._model.input:
             if declared.name not in self._initializers and declared.name not in self._constants:
                 type = type_of(declared)
@@ -68,7 +75,7 @@ class Importer:
         failed: set[str] = set()
         for node in self._nodes:
             try:
-                if failed.isdisjoint(node.input):
+                if failed.isdisjoint(names_read(node)):
                     self._translate(node)
                     continue
             except IrcError as refusal:
@@ -98,6 +105,16 @@ class Importer:
             name, Const.of(array, self.format(name, array.ndim)), (), self._location
         )
 
+    def inline(self, branch: GraphProto) -> list[Value]:
+        """Translate a branch of the current node in its place, and return the branch's outputs."""
+        outer, nodes = self._current, needed_nodes(branch)
+        self._check_operators(nodes)
+        self._initializers.update((tensor.name, tensor) for tensor in branch.initializer)
+        for node in nodes:
+            self._translate(node)
+        self._current = outer
+        return [self.value(output.name) for output in branch.output]
+
     def format(self, name: str, rank: int) -> Format:
         return Format.channels_first(rank) if self._channels_first.get(name) == rank else Format.ND
 
@@ -118,9 +135,9 @@ class Importer:
         if not isinstance(node.op, Shape) and not self.run_time.isdisjoint(node.operands):
             self.run_time.add(node.name)
 
-    def _check_operators(self) -> None:
+    def _check_operators(self, nodes: Sequence[NodeProto]) -> None:
         diagnostics = []
-        for node in self._nodes:
+        for node in nodes:
             standard = node.domain in STANDARD_DOMAINS
             known = standard or (node.domain, node.op_type) in _BORROWED
             if not (known and node.op_type in MAPPINGS):
@@ -142,7 +159,7 @@ class Importer:
             if result and name in self._used:
                 self._bind(name, result)
             elif name in self._used:
-                raise unsupported(f"its output {call.schema.outputs[position].name}")
+                raise unsupported(f"its output {position + 1} ({name})")
         call.check_attributes(mapping.ignored)
 
     def _schema(self, node: NodeProto) -> onnx.defs.OpSchema:
@@ -151,8 +168,8 @@ class Importer:
         context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": self._opset}
         try:
             schema = onnx.defs.get_schema(node.op_type, self._opset)
-            # The checker would refuse deprecated operators, and a constant's external data.
-            if not (node.domain or schema.deprecated or node.op_type == "Constant"):
+            # The checker would refuse deprecated operators, external data and outer values.
+            if not (node.domain or schema.deprecated or node.op_type in ("Constant", "If")):
                 checker.check_node(node, context)
             return schema
         except (checker.ValidationError, onnx.defs.SchemaError, UnicodeDecodeError) as failure:

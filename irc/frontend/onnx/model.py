@@ -77,6 +77,15 @@ def _convertible(model: ModelProto) -> ModelProto:
     return model
 
 
+def names_read(node: NodeProto) -> list[str]:
+    """The node's inputs, and whatever its branches read."""
+    names = list(node.input)
+    for branch in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        names += [name for inner in branch.node for name in names_read(inner)]
+        names += [value.name for value in branch.output]
+    return [name for name in names if name]
+
+
 def needed_nodes(graph: GraphProto) -> Sequence[NodeProto]:
     """The nodes that the outputs depend on, each after its inputs and otherwise in file order."""
     nodes = list(graph.node)
@@ -84,7 +93,7 @@ def needed_nodes(graph: GraphProto) -> Sequence[NodeProto]:
     flow: nx.DiGraph[int] = nx.DiGraph()
     end = len(nodes)
     flow.add_node(end)
-    for index, names in enumerate([*(n.input for n in nodes), [o.name for o in graph.output]]):
+    for index, names in enumerate([*map(names_read, nodes), [o.name for o in graph.output]]):
         flow.add_edges_from((producers[name], index) for name in names if name in producers)
     flow.remove_nodes_from(set(flow) - nx.ancestors(flow, end))
     try:

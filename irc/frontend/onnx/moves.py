@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from onnx import TensorProto
+from onnx import GraphProto, TensorProto
 
 from irc import ops
 from irc.diagnostics import error
@@ -41,6 +41,15 @@ def constant_of_shape(call: Call) -> Value:
     fill = array_of(tensor, call.importer.folder) if tensor else np.zeros(1, np.float32)
     number = call.add(ops.Reshape(shape=()), call.add(ops.Const.of(fill)))
     return call.add(ops.DynamicBroadcastTo(), number, call.shape_input(0))
+
+
+@maps("If", ignoring=["then_branch", "else_branch"])
+def if_(call: Call) -> Iterator[Value]:
+    """Exporters branch on shapes, as for a squeeze of a dim that may not be 1."""
+    branch = call.attribute("then_branch" if call.number(0) else "else_branch")
+    if not isinstance(branch, GraphProto) or len(branch.output) != len(call.node.output):
+        raise error("onnx-invalid", "Its branch is missing, or has other outputs than the node")
+    yield from call.importer.inline(branch)
 
 
 @maps("Range", ignoring=["stash_type"])
@@ -101,7 +110,16 @@ def concat(call: Call) -> Value:
 
 @maps("Gather")
 def gather(call: Call) -> Value:
-    return call.add(ops.Gather(axis=call.attribute("axis")), *call.inputs)
+    op, (x, indices) = ops.Gather(axis=call.attribute("axis")), call.inputs
+    if isinstance(x.op, ops.Shape) and x.type.is_static and call.is_constant(indices):
+        graph = (
+            call.importer.graph
+        )  # the dims that are asked for may be known, though others are not
+        dims = ops.Const.of(np.array(graph[x.operands[0]].type.shape, np.int64)).evaluate([])
+        picked = op.evaluate([dims, graph.constant(indices.name)]).array
+        if (picked >= 0).all():
+            return call.const(picked)
+    return call.add(op, x, indices)
 
 
 @maps("DepthToSpace", "SpaceToDepth")

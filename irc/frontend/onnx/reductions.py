@@ -1,5 +1,8 @@
 """Reductions and the softmaxes."""
 
+import math
+from dataclasses import replace
+
 from irc import ops
 from irc.frontend.onnx.call import Call, Value, maps
 from irc.ops.base import Op
@@ -23,15 +26,33 @@ _REDUCTIONS: dict[str, tuple[Op | None, type[Reduction], Op | None]] = {
 @maps(*_REDUCTIONS)
 def reduction(call: Call) -> Value:
     before, kind, after = _REDUCTIONS[call.op_type]
-    axes = call.attribute("axes") or call.ints(1)
-    no_axes = () if call.attribute("noop_with_empty_axes") else None
-    op = kind(axes=axes or no_axes, keep_dims=bool(call.attribute("keepdims")))
+    op = _reducing(call, kind)
     y, dtype = call[0], call[0].type.dtype
     if before and dtype is DType.FLOAT16:  # a sum of squares soon leaves its range
         y = call.cast(y, DType.FLOAT32)
     for step in filter(None, (before, op, after)):
         y = call.add(step, y)
     return call.cast(y, dtype)
+
+
+@maps("ReduceLogSumExp")
+def log_sum_exp(call: Call) -> Value:
+    dtype = call[0].type.dtype
+    x = call.cast(call[0], DType.FLOAT32) if dtype.itemsize < 4 else call[0]
+    greatest = _reducing(call, ops.ReduceMax)
+    # Taking off the peak keeps the powers in range; an infinite one would leave NaN.
+    peak = call.add(replace(greatest, keep_dims=True), x)
+    finite = call.broadcasting(ops.Less(), call.add(ops.Abs(), peak), math.inf)
+    peak = call.add(ops.Select(), finite, peak, call.const(0, x.type.dtype))
+    powers = call.add(ops.Exp(), call.add(ops.Sub(), x, peak))
+    logarithm = call.add(ops.Log(), call.add(_reducing(call, ops.ReduceSum), powers))
+    return call.cast(call.add(ops.Add(), logarithm, call.add(greatest, peak)), dtype)
+
+
+def _reducing(call: Call, kind: type[Reduction]) -> Reduction:
+    axes = call.attribute("axes") or call.ints(1)
+    no_axes = () if call.attribute("noop_with_empty_axes") else None
+    return kind(axes=axes or no_axes, keep_dims=bool(call.attribute("keepdims")))
 
 
 @maps("ArgMax", "ArgMin")

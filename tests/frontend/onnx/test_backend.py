@@ -1,9 +1,12 @@
+import re
+
 import numpy as np
 import pytest
 
 import irc
 from irc.frontend.onnx.call import MAPPINGS
 from tests.frontend.onnx.backend_cases import cases_by_operator, excluding_rule, imported
+from tests.reference_data import ROOT
 
 
 def check_reference(case):
@@ -38,3 +41,9 @@ def test_node_cases(operator, check):
     assert not failures, "\n".join(
         f"{name}: {failure!r:.400}" for name, failure in failures.items()
     )
+
+
+def test_the_manual_lists_the_operators():
+    table = (ROOT / "docs/onnx.md").read_text().split("## Operators")[1].split("##")[0]
+    cells = [row.split("|")[2] for row in table.splitlines() if row.startswith("|")]
+    assert set(re.findall(r"`(\w+)`", " ".join(cells))) == set(MAPPINGS)
