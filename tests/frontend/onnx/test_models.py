@@ -174,13 +174,13 @@ def test_shape_arithmetic_waits_for_the_shapes(shape):
 def test_a_branch_on_a_known_dim(channels):
     model = onnx.parser.parse_model(f"""
     <ir_version: 10, opset_import: ["": 17]>
-    squeeze (float[N, {channels}, 3] x) => (float[N, 3] y) <int64[1] one = {{1}}> {{
+    branch (float[N, {channels}, 3] x) => (float[N, 3] y) <int64[1] one = {{1}}> {{
         rectified = Relu(x)
         dims = Shape(x)
         dim = Gather(dims, one)
         single = Equal(dim, one)
         y = If <
-            then_branch = yes () => (float[N, 3] a) {{ a = Squeeze(rectified, one) }},
+            then_branch = yes () => (float[N, 3] a) {{ a = ReduceSum<keepdims = 0>(rectified, one) }},
             else_branch = no () => (float[N, 3] b) {{ b = ReduceSum<keepdims = 0>(x, one) }}
         > (single)
     }}""")
