@@ -28,7 +28,7 @@ def choose_precision(npu_operators: Collection[type[Op]]) -> Pass:
     return Pass(
         "choose-precision",
         "Give each operator the dtypes that it computes in.",
-        partial(_run, tuple(npu_operators)),
+        partial(_run, (*npu_operators, npu.Conv)),
         Accuracy.LOSSY,
         requires=(fuse_epilogues,),
     )
@@ -44,10 +44,12 @@ def _run(npu_operators: tuple[type[Op], ...], source: Graph, options: Options) -
             _retype_conv(retyper, node, options)
         elif node.name in halved:
             retyper.add(node, node.op, [_half(dtype) for dtype in declared])
+        elif isinstance(node.op, ops.Cast):
+            retyper.add_cast(node)
         else:
-            retyper.add(node, node.op, [None] if isinstance(node.op, ops.Cast) else declared)
+            retyper.add(node, node.op, declared)
     retyper.graph.set_outputs(source.outputs)
-    return retyper.graph if retyper.changed else source
+    return retyper.graph.pruned() if retyper.changed else source
 
 
 def _half(dtype: DType | None) -> DType | None:
@@ -115,6 +117,15 @@ class _Retyper:
         if must_cast:
             cast = self._cast(added, declared, node.name)
             self._computed[node.name] = cast if actual.itemsize > declared.itemsize else added
+
+    def add_cast(self, node: AnyNode) -> None:
+        """One of the graph's own casts, which may now have less to do, or nothing."""
+        operand = self._computed[node.operands[0]]
+        is_done = operand.type.dtype is node.type.dtype
+        self.add(node, ops.Identity() if is_done else node.op, [None])
+        if (operand.type.dtype, node.type.dtype) == (DType.FLOAT16, DType.FLOAT32):
+            self._computed[node.name] = operand
+            self._casts[operand.name, DType.FLOAT32] = node.name
 
     def _operand(self, name: str, dtype: DType | None) -> str:
         node = self._computed[name]

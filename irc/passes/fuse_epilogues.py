@@ -27,7 +27,8 @@ def activation_into_conv(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     has_residual = rw.inputs(conv)[3] is not None
     if ceiling is not None:
         op = Relu() if ceiling == math.inf else Clip(min=0, max=ceiling)
-    elif has_residual or isinstance(op, Clip):  # only a clamp can follow the EW stage's add
+    # Relu is all that is known to work after the EW stage's add.
+    if (has_residual and not isinstance(op, Relu)) or (ceiling is None and isinstance(op, Clip)):
         return None
     if not (isinstance(op, Relu) or rw.options.computes_in_float16(node.type.dtype)):
         return None
@@ -50,19 +51,23 @@ def residual_into_conv(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 @lowering_rule(on=(Relu, Clip))
-def clamp_into_arithmetic(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    source, ceiling = rw.input(node), _ceiling(node.op)
-    if ceiling is None or source.op.name not in OPERATIONS or not rw.used_once(source):
+def relu_into_arithmetic(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    source = rw.input(node)
+    if (
+        _ceiling(node.op) != math.inf
+        or source.op.name not in OPERATIONS
+        or not rw.used_once(source)
+    ):
         return None
     if not rw.options.computes_in_float16(node.type.dtype):
         return None
-    return rw.add(npu.Clamped(operation=source.op.name, ceiling=ceiling), *rw.inputs(source))
+    return rw.add(npu.Rectified(operation=source.op.name), *rw.inputs(source))
 
 
 fuse_epilogues = Pass(
     "fuse-epilogues",
     "Fuse activations and residual adds into the operators before them.",
-    rewriting(activation_into_conv, residual_into_conv, clamp_into_arithmetic),
+    rewriting(activation_into_conv, residual_into_conv, relu_into_arithmetic),
     Accuracy.ROUNDING,
     requires=(lower_convolutions,),
 )

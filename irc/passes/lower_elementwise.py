@@ -90,8 +90,7 @@ def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if any(rw.is_constant(x) and not _fits_float16(rw.values(x)) for x in (larger, smaller)):
         return None
     if not (_is_all(rw, smaller, 0) and larger.type.shape == node.type.shape):
-        # Clamped, the difference cannot overflow.
-        larger = rw.add(npu.Clamped(operation=ops.Sub.name, ceiling=1), larger, smaller)
+        larger = rw.add(npu.Rectified(operation=ops.Sub.name), larger, smaller)
     return rw.cast(rw.add(npu.Step(), larger), DType.BOOL)
 
 
@@ -108,7 +107,7 @@ def select(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(ops.Add(), rw.add(ops.Mul(), chosen, mask), rw.add(ops.Mul(), other, rest))
 
 
-@_float16_rule(on=(ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum, npu.Clamped))
+@_float16_rule(on=(ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum, npu.Rectified))
 def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """One run-time operand must be whole, and any other whole or a value for each channel."""
     operands, whole = [rw.input(node, 0), rw.input(node, 1)], node.type.shape

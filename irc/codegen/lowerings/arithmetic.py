@@ -9,7 +9,7 @@ from irc.codegen.lowerings.streaming import constant_table, streamed
 from irc.codegen.routes import Declined, Lowered
 from irc.codegen.streams import ChannelTable, Stream
 from irc.npu.cubes import Volume
-from irc.npu.pipeline import PER_CHANNEL, Combine, Operation, Pipeline, Stage, Table
+from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Operation, Pipeline, Stage, Table
 from irc.npu.tasks import Port
 from irc.ops import npu
 from irc.ops.shapes import padded
@@ -24,11 +24,11 @@ _OPERATIONS = {
 }
 
 
-@lowers(ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum, npu.Clamped)
+@lowers(ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum, npu.Rectified)
 def arithmetic(ctx: Context, node: AnyNode) -> Lowered:
     require_dtype(node, DType.FLOAT16)
-    clamped = isinstance(node.op, npu.Clamped)
-    operation = _OPERATIONS[node.op.operation if clamped else node.op.name]
+    rectified = isinstance(node.op, npu.Rectified)
+    operation = _OPERATIONS[node.op.operation if rectified else node.op.name]
     x, other = ctx.input(node, 0), ctx.input(node, 1)
     swapped = x.type.shape != node.type.shape or ctx.graph.is_constant(x.name)
     if swapped:
@@ -41,10 +41,10 @@ def arithmetic(ctx: Context, node: AnyNode) -> Lowered:
     pipeline = stream.pipeline
     if negates:  # BN multiplies before it adds, and both come before EW
         pipeline = pipeline._replace(bn=pipeline.bn._replace(multiply=-1.0))
-    if clamped and pipeline.ew.operation:
-        pipeline = pipeline._replace(ew=pipeline.ew._replace(ceiling=node.op.ceiling))
-    elif clamped:
-        pipeline = pipeline._replace(bn=pipeline.bn._replace(ceiling=node.op.ceiling))
+    if rectified and pipeline.ew.operation:
+        pipeline = pipeline._replace(ew=pipeline.ew._replace(ceiling=RELU))
+    elif rectified:
+        pipeline = pipeline._replace(bn=pipeline.bn._replace(ceiling=RELU))
     streams = [stream._replace(pipeline=pipeline)]
     return Lowered(
         target, [streamed(ctx, node, f"DPU, with {kind}", ctx.volume(x), target, streams)]

@@ -1,13 +1,12 @@
 """Operators that only passes create. They are channels-first, whatever their inputs' formats."""
 
 from irc.ops.npu.conv import Conv, Conv2D, Conv3D
-from irc.ops.npu.elementwise import Clamped, Step
+from irc.ops.npu.elementwise import Rectified, Step
 from irc.ops.npu.host import Normalize, NormMean, NormScale
 from irc.ops.npu.pool import Pool
 from irc.ops.npu.windows import DepthWindow, StackFrames, Unfold
 
 __all__ = [
-    "Clamped",
     "Conv",
     "Conv2D",
     "Conv3D",
@@ -16,6 +15,7 @@ __all__ = [
     "NormScale",
     "Normalize",
     "Pool",
+    "Rectified",
     "StackFrames",
     "Step",
     "Unfold",

@@ -1,6 +1,5 @@
 """Element-wise operators that are one task of the DPU."""
 
-import math
 
 import numpy as np
 
@@ -14,19 +13,18 @@ OPERATIONS: dict[str, Binary] = {op.name: op() for op in (Add, Sub, Mul, Maximum
 
 
 @operator
-class Clamped(Binary):
-    """An arithmetic `operation`, clamped to 0..ceiling before it is rounded."""
+class Rectified(Binary):
+    """An arithmetic `operation`, then Relu."""
 
     operation: str
-    ceiling: float = math.inf
 
-    @constraint("clamped-operation")
+    @constraint("rectified-operation")
     def operation_is_known(self) -> str | None:
         """The operation must be one that the DPU has."""
         return not_among(self.operation, OPERATIONS)
 
     def apply(self, x1: Array, x2: Array) -> Array:
-        return np.clip(OPERATIONS[self.operation].apply(x1, x2), 0, self.ceiling)
+        return np.maximum(OPERATIONS[self.operation].apply(x1, x2), 0)
 
 
 @operator
