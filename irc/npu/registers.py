@@ -9,6 +9,7 @@ from importlib import resources
 NOP_TARGET, SYNC_TARGET, ENABLE_TARGET = 0x0000, 0x0041, 0x0081
 ENABLE_OFFSET = 0x0008
 TRAILER_WORDS = 4
+ADDRESS_SPACE = 1 << 32  # all that an address register can reach
 VALUE_SHIFT, TARGET_SHIFT = 16, 48
 
 

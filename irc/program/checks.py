@@ -5,8 +5,9 @@ import numpy as np
 from irc.diagnostics import IrcError, error
 from irc.limits import check_tensor_size
 from irc.npu.layout import ATOM, MAX_RANK
+from irc.npu.registers import ADDRESS_SPACE
 from irc.npu.weights import WeightBlock, depthwise_group, kernel_group
-from irc.options import ADDRESS_WINDOW, Target
+from irc.options import CORES, Target
 from irc.program.program import Program
 from irc.program.reach import reaches
 from irc.program.steps import (
@@ -22,7 +23,6 @@ from irc.program.steps import (
 )
 from irc.tensor import DType, TensorType
 
-CORES = 3
 _SLACK = 16 << 20  # a region may be this much larger than twice what is used of it
 
 
@@ -57,7 +57,7 @@ class _Checker:
         program, regions = self.program, self.program.regions
         self.require(1 <= program.cores <= CORES, f"asks for {program.cores} of {CORES} cores")
         mapped = sum(region.size for region in regions if region.on_device)
-        self.require(mapped <= ADDRESS_WINDOW, f"maps {mapped} bytes, and the NPU reaches 4 GiB")
+        self.require(mapped <= ADDRESS_SPACE, f"maps {mapped} bytes, and the NPU reaches 4 GiB")
         stored = [region.size for region in regions if region.kind is RegionKind.CONSTANTS]
         self.require(
             stored in ([], [len(program.constants)]),

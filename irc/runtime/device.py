@@ -11,6 +11,8 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from irc.diagnostics import IrcError, error
+from irc.npu.cost import Timing
+from irc.npu.layout import ATOM
 from irc.program.steps import Task
 from irc.tensor import Array
 
@@ -54,9 +56,14 @@ class Buffer:
 @dataclass(frozen=True)
 class JobLimits:
     tasks: int | None = None
-    megahertz: float | None = None  # the slowest clock, at which times are estimated
+    timing: Timing | None = None
     usual_us: float = math.inf  # jobs are cut to this
     longest_us: float = math.inf  # a task that takes more is refused
+
+
+def at_clock(megahertz: float) -> Timing:
+    """The cost model for a slow clock, at which the bus moves one atom a cycle."""
+    return Timing(clock_mhz=megahertz, core_bytes_per_us=ATOM * megahertz)
 
 
 class Device(ABC):

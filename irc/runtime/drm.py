@@ -12,7 +12,7 @@ import numpy as np
 
 from irc.diagnostics import IrcError, error
 from irc.npu.hazards import Validator
-from irc.options import ADDRESS_WINDOW
+from irc.npu.registers import ADDRESS_SPACE
 from irc.runtime import kernel
 from irc.runtime.device import HANG, Buffer, Job, Submission, out_of_memory
 from irc.tensor import Array, round_up
@@ -89,7 +89,7 @@ class Node:
     def allocating(self, size: int) -> Iterator[int]:
         """Around the making of a buffer; gives its size in whole pages."""
         pages = round_up(max(size, 1), mmap.PAGESIZE)
-        if pages >= ADDRESS_WINDOW:
+        if pages >= ADDRESS_SPACE:
             raise out_of_memory(size, f"on {self.path}")
         with self.failing_to("make a buffer"):
             try:
@@ -109,7 +109,7 @@ class MappedBuffer(Buffer):
     def __init__(self, node: Node, address: int, mapping: mmap.mmap) -> None:
         super().__init__(address, mapping)
         self.node = node
-        if address + self.size > ADDRESS_WINDOW:
+        if address + self.size > ADDRESS_SPACE:
             message = (
                 f"{node.path} put a buffer at {address:#x}, which the NPU's 32-bit addresses do "
                 "not reach; enable the NPU's IOMMU in the device tree"

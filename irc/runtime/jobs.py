@@ -6,8 +6,7 @@ from dataclasses import replace
 from itertools import groupby, zip_longest
 
 from irc.diagnostics import error
-from irc.npu.cost import Timing, Work
-from irc.npu.decode import decode
+from irc.npu.measure import work_of
 from irc.npu.registers import VALUE_SHIFT
 from irc.program.steps import Batch, Task
 from irc.program.templates import CBUF_CONTROL, VALUE_BITS, without_reuse, writes_to
@@ -42,11 +41,11 @@ def _cut(tasks: Sequence[Task], limits: JobLimits) -> Iterator[Job]:
     job: list[Task] = []
     elapsed = 0.0
     for task in tasks:
-        cost = _estimated_us(task, limits.megahertz) if limits.megahertz else 0
+        cost = limits.timing.task(work_of(task.words)) if limits.timing else 0
         if cost > limits.longest_us:
             message = (
-                f"one task of {task.op} would take an estimated {cost / 1e3:.0f} ms at "
-                f"{limits.megahertz:.0f} MHz, too near the driver's time-out; split that layer"
+                f"one task of {task.op} would take an estimated {cost / 1e3:.0f} ms at the "
+                "slowest clock, too near the driver's time-out; split that layer"
             )
             raise error("task-too-long", message)
         if job and (len(job) == limits.tasks or elapsed + cost > limits.usual_us):
@@ -55,16 +54,6 @@ def _cut(tasks: Sequence[Task], limits: JobLimits) -> Iterator[Job]:
         job.append(task)
         elapsed += cost
     yield job
-
-
-def _estimated_us(task: Task, megahertz: float) -> float:
-    operation = decode(task.words).operation
-    work = Work(
-        mac_cycles=operation.conv.mac_cycles if operation.conv else 0,
-        input_bytes=sum(walk.size for walk in operation.reads),
-        output_bytes=sum(walk.size for walk in operation.writes),
-    )
-    return Timing(clock_mhz=megahertz, core_bytes_per_us=16 * megahertz).task(work)
 
 
 def _relocated(job: Job, addresses: Mapping[int, int]) -> Job:

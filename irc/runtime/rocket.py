@@ -14,7 +14,7 @@ import numpy as np
 
 from irc.diagnostics import error
 from irc.runtime import receipt
-from irc.runtime.device import HANG, Buffer, Device, JobLimits, Launch, Submission, Tick
+from irc.runtime.device import HANG, Buffer, Device, JobLimits, Launch, Submission, Tick, at_clock
 from irc.runtime.drm import IN, Commands, MappedBuffer, Node, Request, fields, hang
 from irc.tensor import Array
 
@@ -95,7 +95,7 @@ class Rocket(Device):
     """One descriptor, which keeps one core busy."""
 
     name = "rocket"
-    limits = JobLimits(megahertz=198, usual_us=100e3, longest_us=400e3)
+    limits = JobLimits(timing=at_clock(198), usual_us=100e3, longest_us=400e3)
     depth = 2
 
     def __init__(self, node: Node) -> None:

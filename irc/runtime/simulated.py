@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from irc.options import ADDRESS_WINDOW
+from irc.npu.registers import ADDRESS_SPACE
 from irc.runtime.device import Buffer, Device, Launch, Submission, Tick, out_of_memory
 from irc.runtime.simulator import Simulator
 from irc.tensor import round_up
@@ -23,7 +23,7 @@ class SimulatedDevice(Device):
 
     def allocate(self, size: int, owner: ExitStack) -> Buffer:
         address = self._next_address
-        if address + size > ADDRESS_WINDOW:
+        if address + size > ADDRESS_SPACE:
             raise out_of_memory(size, "more in the NPU's 4 GiB of addresses")
         self._next_address = round_up(address + size, _PAGE) + _PAGE  # an overrun meets a hole
         return Buffer(address, np.full(size // 2 + 1, _GARBAGE, np.uint16).view(np.uint8)[:size])

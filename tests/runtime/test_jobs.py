@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 from irc.program.steps import Batch
-from irc.runtime.device import JobLimits
+from irc.runtime.device import JobLimits, at_clock
 from irc.runtime.jobs import by_layer, submissions
 from tests.runtime.programs import affine, every_step, refused
 from tests.runtime.stand_ins import register
@@ -27,7 +27,9 @@ def test_cores_with_fewer_jobs_sit_out_the_later_submissions():
 def test_a_task_that_would_outlast_the_time_out_is_refused():
     with refused("task-too-long", "one task of y .* estimated"):
         submissions(
-            Batch(tuple(every_step().tasks)), JobLimits(megahertz=1, longest_us=30), ADDRESSES
+            Batch(tuple(every_step().tasks)),
+            JobLimits(timing=at_clock(1), longest_us=30),
+            ADDRESSES,
         )
 
 

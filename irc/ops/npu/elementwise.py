@@ -1,6 +1,5 @@
 """Element-wise operators that are one task of the DPU."""
 
-
 import numpy as np
 
 from irc.ops.arithmetic import Add, Maximum, Minimum, Mul, Sub
