@@ -1,0 +1,121 @@
+"""A program layer by layer, as plain rows that are ready for JSON. All times are estimates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TypedDict
+
+from irc.npu.cost import TIMING, Work
+from irc.npu.decode import decode
+from irc.npu.modes import modes_of
+from irc.program.estimate import Event, timeline
+from irc.program.program import Layer, Place, Program
+from irc.program.steps import Compute, Task
+
+
+class CoreShare(TypedDict):
+    tasks: int
+    mac_cycles: int
+    estimated_us: float
+
+
+class LayerRow(TypedDict):
+    index: int  # into `Program.layers`
+    name: str
+    origin: str  # the user's node
+    operator: str
+    type: str
+    location: str
+    place: str  # npu, host or edge
+    route: str
+    reason: str
+    tasks: int
+    useful_macs: int
+    mac_cycles: int
+    mac_use: float | None  # useful MACs over those that its cycles could hold
+    traffic_bytes: int
+    compute_us: float  # its tasks on the busiest core, or its operator on the host
+    packing_us: float  # converting and copying into and out of the NPU's memory
+    estimated_us: float  # the two together
+    bound: str | None  # MACs, memory, task starts, host or packing; None if it costs nothing
+    evidence: str | None  # the weakest of its modes; None if it has no task
+    modes: dict[str, str]  # the evidence for each
+    per_core: list[CoreShare]
+
+
+def layer_rows(program: Program, events: Sequence[Event] | None = None) -> list[LayerRow]:
+    """A row for each of `program.layers`. `events` is its timeline, if that is at hand."""
+    by_layer: list[list[Event]] = [[] for _ in program.layers]
+    for event in timeline(program) if events is None else events:
+        by_layer[event.step.layer].append(event)
+    return [
+        _row(index, layer, by_layer[index], program.cores)
+        for index, layer in enumerate(program.layers)
+    ]
+
+
+def _row(index: int, layer: Layer, events: list[Event], cores: int) -> LayerRow:
+    tasks = [(event.step, event) for event in events if isinstance(event.step, Task)]
+    per_core = [_share([e for task, e in tasks if task.core == core]) for core in range(cores)]
+    on_host = sum(event.duration for event in events if not isinstance(event.step, Task))
+    computing = sum(event.duration for event in events if isinstance(event.step, Compute))
+    if layer.place is Place.EDGE:
+        computing = 0.0
+    packing_us = round(on_host - computing, 1)
+    compute_us = round(computing + max(share["estimated_us"] for share in per_core), 1)
+    modes = {mode for task, _ in tasks for mode in modes_of(task.words)}
+    capacity = sum(event.work.mac_cycles * _macs_per_cycle(task) for task, event in tasks)
+    causes = _causes([event.work for _, event in tasks]) if tasks else {"host": computing}
+    bound = "packing" if packing_us > compute_us else max(causes, key=causes.__getitem__)
+    return {
+        "index": index,
+        "name": layer.name,
+        "origin": layer.origin,
+        "operator": layer.operator,
+        "type": str(layer.type),
+        "location": layer.location,
+        "place": str(layer.place),
+        "route": layer.route,
+        "reason": layer.reason,
+        "tasks": len(tasks),
+        "useful_macs": layer.useful_macs,
+        "mac_cycles": sum(share["mac_cycles"] for share in per_core),
+        "mac_use": round(layer.useful_macs / capacity, 4) if capacity else None,
+        "traffic_bytes": sum(event.work.traffic for event in events),
+        "compute_us": compute_us,
+        "packing_us": packing_us,
+        "estimated_us": round(compute_us + packing_us, 1),
+        "bound": bound if compute_us + packing_us else None,
+        "evidence": str(max(mode.evidence for mode in modes)) if modes else None,
+        "modes": dict(sorted((mode.name, str(mode.evidence)) for mode in modes)),
+        "per_core": per_core,
+    }
+
+
+def _share(events: list[Event]) -> CoreShare:
+    return {
+        "tasks": len(events),
+        "mac_cycles": sum(event.work.mac_cycles for event in events),
+        "estimated_us": round(sum((event.duration for event in events), 0.0), 1),
+    }
+
+
+def _macs_per_cycle(task: Task) -> int:
+    """Of the whole array, of which a depthwise task uses one row."""
+    conv = decode(task.words).operation.conv
+    if conv is None:
+        return 0
+    dense = replace(conv.filter, depthwise=False)
+    return dense.channel_group * dense.output_group
+
+
+def _causes(works: list[Work]) -> dict[str, float]:
+    """The time that each cause would take if the others cost nothing."""
+    start = TIMING.task(Work())
+    causes = {"MACs": 0.0, "memory": 0.0, "task starts": start * len(works)}
+    for work, count in Counter(works).items():
+        causes["MACs"] += count * (TIMING.task(Work(work.mac_cycles)) - start)
+        causes["memory"] += count * (TIMING.task(work._replace(mac_cycles=0)) - start)
+    return causes

@@ -1,0 +1,58 @@
+"""What a pass changed, as lines of the graph's text."""
+
+from collections import defaultdict
+from typing import Any, NamedTuple
+
+from irc.ir.graph import Graph, Node
+from irc.ir.printer import spell_constant, spell_name, spell_node
+from irc.ops.sources import Const, Data, Seeded
+
+_LISTED_ELEMENTS = 8
+
+
+class Hunk(NamedTuple):
+    """Neighbouring statements that went, and those that came in their place."""
+
+    removed: list[str]
+    added: list[str]
+
+
+def graph_diff(before: Graph, after: Graph) -> list[Hunk]:
+    """Nodes are matched by name, so this takes linear time. Weights are elided as `...`."""
+    if after is before:
+        return []
+    kept = {node.name for node in after if node.name in before and before[node.name] == node}
+    removed, added = _runs(before, kept), _runs(after, kept)
+    anchors = [None, *(node.name for node in after if node.name in kept)]
+    hunks = [Hunk(removed[anchor], added[anchor]) for anchor in anchors]
+    if before.output_names != after.output_names:
+        hunks.append(Hunk([_return(before)], [_return(after)]))
+    return [hunk for hunk in hunks if hunk.removed or hunk.added]
+
+
+def brief_constant(const: Const) -> str:
+    """The arguments of a `Const` for reading, not for parsing."""
+    short = isinstance(const.source, Seeded) or const.type.size <= _LISTED_ELEMENTS
+    return spell_constant(const) if short else "..."
+
+
+def _runs(graph: Graph, kept: set[str]) -> dict[str | None, list[str]]:
+    """The statements that are not kept, by the kept node that they follow."""
+    runs: dict[str | None, list[str]] = defaultdict(list)
+    anchor = None
+    for node in graph:
+        if node.name in kept:
+            anchor = node.name
+        else:
+            runs[anchor].append(_statement(node))
+    return runs
+
+
+def _statement(node: Node[Any]) -> str:
+    if isinstance(node.op, Data):
+        return f"{spell_name(node.name)}: {node.type}"
+    return spell_node(node, brief_constant)
+
+
+def _return(graph: Graph) -> str:
+    return f"return {', '.join(map(spell_name, graph.outputs))}"
