@@ -1,5 +1,6 @@
 """Normalizations. `stash_type` is ignored, since the statistics are always float32 or wider."""
 
+import math
 from collections.abc import Iterator
 
 from irc import ops
@@ -74,12 +75,16 @@ def lp_norm(call: Call) -> Value:
 
 @maps("LRN")
 def local_response_norm(call: Call) -> Value:
-    x, size = call.cast(call[0], DType.FLOAT32), call.attribute("size")
+    x = call.cast(call[0], DType.FLOAT32)
+    size, alpha = call.attribute("size"), call.attribute("alpha")
+    if alpha < 0:
+        raise unsupported(f"alpha={alpha}")
+    # Scaled first, the squares stay within float16's range.
+    squares = call.add(ops.Square(), call.broadcasting(ops.Mul(), x, math.sqrt(alpha)))
     # The channels become the depth of a volume, so that a pool can average their neighbours.
-    squares = call.add(ops.Unsqueeze(axes=(1,), format=Format.NCDHW), call.add(ops.Square(), x))
+    volume = call.add(ops.Unsqueeze(axes=(1,), format=Format.NCDHW), squares)
     pads = ((size - 1) // 2, size // 2, 0, 0, 0, 0)
-    means = call.add(ops.AvgPool3D(ksize=(size, 1, 1), pads=pads, count_include_pad=True), squares)
-    y = call.add(ops.Squeeze(axes=(1,)), means)
-    for op, name in ((ops.Mul(), "alpha"), (ops.Add(), "bias"), (ops.Pow(), "beta")):
-        y = call.broadcasting(op, y, call.attribute(name))
-    return call.cast(call.add(ops.Div(), x, y), call[0].type.dtype)
+    means = call.add(ops.AvgPool3D(ksize=(size, 1, 1), pads=pads, count_include_pad=True), volume)
+    y = call.broadcasting(ops.Add(), call.add(ops.Squeeze(axes=(1,)), means), call.attribute("bias"))
+    y = call.add(ops.Div(), x, call.broadcasting(ops.Pow(), y, call.attribute("beta")))
+    return call.cast(y, call[0].type.dtype)

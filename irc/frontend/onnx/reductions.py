@@ -1,7 +1,8 @@
 """Reductions and the softmaxes."""
 
-import math
 from dataclasses import replace
+
+import numpy as np
 
 from irc import ops
 from irc.frontend.onnx.call import Call, Value, maps
@@ -41,9 +42,8 @@ def log_sum_exp(call: Call) -> Value:
     x = call.cast(call[0], DType.FLOAT32) if dtype.itemsize < 4 else call[0]
     greatest = _reducing(call, ops.ReduceMax)
     # Taking off the peak keeps the powers in range; an infinite one would leave NaN.
-    peak = call.add(replace(greatest, keep_dims=True), x)
-    finite = call.broadcasting(ops.Less(), call.add(ops.Abs(), peak), math.inf)
-    peak = call.add(ops.Select(), finite, peak, call.const(0, x.type.dtype))
+    limit = float(np.finfo(np.float64 if dtype is DType.FLOAT64 else np.float32).max)
+    peak = call.add(ops.Clip(min=-limit, max=limit), call.add(replace(greatest, keep_dims=True), x))
     powers = call.add(ops.Exp(), call.add(ops.Sub(), x, peak))
     logarithm = call.add(ops.Log(), call.add(_reducing(call, ops.ReduceSum), powers))
     return call.cast(call.add(ops.Add(), logarithm, call.add(greatest, peak)), dtype)

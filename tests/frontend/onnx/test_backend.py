@@ -9,20 +9,32 @@ from tests.frontend.onnx.backend_cases import cases_by_operator, excluding_rule,
 from tests.reference_data import ROOT
 
 
+def assert_close(got, expected, **tolerance):
+    assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
+    if expected.dtype.kind in "biu":
+        np.testing.assert_array_equal(got, expected)
+    else:
+        np.testing.assert_allclose(got.astype(np.float64), expected.astype(np.float64), **tolerance)
+
+
 def check_reference(case):
     graph, inputs, expected = imported(case)
     assert irc.parse(str(graph)) == graph
     got = irc.evaluate(graph, inputs)
     for name, array in expected.items():
-        assert (got[name].dtype, got[name].shape) == (array.dtype, array.shape)
-        if array.dtype.kind in "biu":
-            np.testing.assert_array_equal(got[name], array)
-        else:
-            wide = got[name].astype(np.float64), array.astype(np.float64)
-            np.testing.assert_allclose(*wide, rtol=case.rtol, atol=max(case.atol, 1e-6))
+        assert_close(got[name], array, rtol=case.rtol, atol=max(case.atol, 1e-6))
 
 
-@pytest.mark.parametrize("check", [check_reference])
+def check_compiled(case):
+    graph, inputs, expected = imported(case)
+    with irc.Session(irc.compile(graph), device="simulator") as session:
+        got = session.run(inputs)
+    for name, array in expected.items():
+        finite = np.abs(array[np.isfinite(array)].astype(np.float64))
+        assert_close(got[name], array, rtol=4e-3, atol=4e-3 * finite.max(initial=0))
+
+
+@pytest.mark.parametrize("check", [check_reference, check_compiled])
 @pytest.mark.parametrize("operator", sorted(MAPPINGS))
 def test_node_cases(operator, check):
     cases = cases_by_operator()[operator]
