@@ -40,6 +40,8 @@ def reduction(call: Call) -> Value:
 def log_sum_exp(call: Call) -> Value:
     dtype = call[0].type.dtype
     x = call.cast(call[0], DType.FLOAT32) if dtype.itemsize < 4 else call[0]
+    if 0 in x.type.shape:
+        return call.add(ops.Log(), call.add(_reducing(call, ops.ReduceSum), call[0]))
     greatest = _reducing(call, ops.ReduceMax)
     # Taking off the peak keeps the powers in range; an infinite one would leave NaN.
     limit = float(np.finfo(np.float64 if dtype is DType.FLOAT64 else np.float32).max)
