@@ -24,7 +24,7 @@ def read_model(path: Path) -> ModelProto:
         fits = stat.S_ISREG(status.st_mode) and status.st_size < _LARGEST_FILE
         model = onnx.load_model_from_string(path.read_bytes()) if fits else ModelProto()
     except OSError as failure:
-        raise error("cannot-read", f"Cannot read the file: {failure.strerror}") from None
+        raise error("file-read", f"Cannot read the file: {failure.strerror}") from None
     except (DecodeError, UnicodeDecodeError):
         model = ModelProto()
     if not (model.graph.output and model.opset_import and _names_are_text(model.graph)):

@@ -85,6 +85,8 @@ def local_response_norm(call: Call) -> Value:
     volume = call.add(ops.Unsqueeze(axes=(1,), format=Format.NCDHW), squares)
     pads = ((size - 1) // 2, size // 2, 0, 0, 0, 0)
     means = call.add(ops.AvgPool3D(ksize=(size, 1, 1), pads=pads, count_include_pad=True), volume)
-    y = call.broadcasting(ops.Add(), call.add(ops.Squeeze(axes=(1,)), means), call.attribute("bias"))
+    y = call.broadcasting(
+        ops.Add(), call.add(ops.Squeeze(axes=(1,)), means), call.attribute("bias")
+    )
     y = call.add(ops.Div(), x, call.broadcasting(ops.Pow(), y, call.attribute("beta")))
     return call.cast(y, call[0].type.dtype)

@@ -180,8 +180,8 @@ def test_a_branch_on_a_known_dim(channels):
         dim = Gather(dims, one)
         single = Equal(dim, one)
         y = If <
-            then_branch = yes () => (float[N, 3] a) {{ a = ReduceSum<keepdims = 0>(rectified, one) }},
-            else_branch = no () => (float[N, 3] b) {{ b = ReduceSum<keepdims = 0>(x, one) }}
+            then_branch = y () => (float[N, 3] a) {{ a = ReduceSum<keepdims = 0>(rectified, one) }},
+            else_branch = n () => (float[N, 3] b) {{ b = ReduceSum<keepdims = 0>(x, one) }}
         > (single)
     }}""")
     assert_matches_onnxruntime(model, {"x": random(2, channels, 3)})
