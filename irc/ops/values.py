@@ -62,6 +62,8 @@ def kind_of(annotation: Any) -> Kind:
 
 def plain(value: Any) -> Any:
     """A converted value as JSON can hold it. A dataclass is the list of its fields."""
+    if type(value) is int:
+        return value
     if isinstance(value, Spelled):
         return value.value
     if isinstance(value, tuple):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 import sys
@@ -14,7 +15,7 @@ from typing import Any
 from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
 
-from irc.diagnostics import Location, error, listing
+from irc.diagnostics import error, listing
 from irc.frontend.text.source import Source
 from irc.frontend.text.tree import (
     Argument,
@@ -29,7 +30,7 @@ from irc.limits import MAX_NESTING, MAX_NODES, check_node_count
 
 _ESCAPE = re.compile(r"""\\([\\"'`])|\\u\{([0-9a-fA-F]{1,6})\}""")
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_NOT_CODE = re.compile(r"""(?://|#).*|"[^"\n]*"|'[^'\n]*'|`[^`\n]*`""")
+_CALL_OR_NOT_CODE = re.compile(r"""\(|//.*|#.*|"[^"\n]*"|'[^'\n]*'|`[^`\n]*`""")
 _MAX_DIGITS = 300  # any more, and an integer is beyond the floats
 _TERMINALS = {
     **dict.fromkeys(("NAME", "QUOTED_NAME"), "a name"),
@@ -60,8 +61,7 @@ class _Refusal(Exception):
 
 
 def read_definitions(source: Source) -> list[Definition]:
-    if source.text.count("(") > MAX_NODES:  # each statement has one; counting is far quicker
-        check_node_count(_NOT_CODE.sub("", source.text).count("(") - 1, Location(source.file))
+    _count_statements(source)
     try:
         definitions: Any = _parser().parse(source.text)
     except _Refusal as refusal:
@@ -74,6 +74,14 @@ def read_definitions(source: Source) -> list[Definition]:
     else:
         return list(definitions)
     raise error(rule, message, source.at_offset(offset))
+
+
+def _count_statements(source: Source) -> None:
+    """Refuse too many by their opening parentheses, which is far quicker than parsing them."""
+    if source.text.count("(") > MAX_NODES:
+        calls = (found for found in _CALL_OR_NOT_CODE.finditer(source.text) if found[0] == "(")
+        if excess := next(itertools.islice(calls, MAX_NODES + 1, None), None):
+            check_node_count(MAX_NODES + 1, source.at_offset(excess.start()))
 
 
 @functools.cache
@@ -232,7 +240,9 @@ class _TreeBuilder(Transformer[Token, Any]):
 
     def numbers(self, children: list[Any]) -> Literal:
         token = children[0]
-        values = [_number(text.strip(), token) for text in token[1:-1].split(",")]
+        values = [
+            _number(text.strip(), token) for text in token[1:-1].rstrip().rstrip(",").split(",")
+        ]
         return Literal(values, token.line, token.column)
 
     def number(self, children: list[Any]) -> Literal:

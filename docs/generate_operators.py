@@ -1,0 +1,103 @@
+"""Writes operators.md from the operators' declarations: `python -m docs.generate_operators`."""
+
+import dataclasses
+import inspect
+from collections import defaultdict
+from pathlib import Path
+
+from irc.ir.printer import spell_value
+from irc.ops.base import OPERATORS, Op
+from irc.ops.values import field_kinds
+
+PAGE = Path(__file__).with_name("operators.md")
+
+INTRODUCTION = """\
+# Operators
+
+<!-- Generated from irc/ops/ by `python -m docs.generate_operators`. -->
+
+Each operator has the same name, inputs and attributes in [the language](language.md) and in
+Python (`irc.ops.Conv3D`). An input marked `?` is optional, and `...` stands for any number. A
+broken rule is reported under its name, as in `error[x-rank]`.
+"""
+
+CONV3D = """\
+Conv3D mirrors the Conv3D operator of Huawei's CANN. Its attributes and rules follow that operator's
+documentation and, where that is silent, the source and tests in
+[hicann/ops-nn](https://github.com/hicann/ops-nn) (`conv/conv3d`), which deserve the credit for it.
+irc's own target is the RK3588; it does not run on these products, for which CANN documents:
+
+| Product | CANN's Conv3D |
+|---|---|
+| Ascend 950PR, Ascend 950DT | supported |
+| Atlas A3, Atlas A2, Atlas 200I/500 A2 inference | not supported |
+| Atlas inference series, Atlas training series | not supported |
+
+| x and filter | bias | y | NCDHW, filter NCDHW | NDHWC, filter DHWCN |
+|---|---|---|---|---|
+| float16 | float16 | float16 | yes | yes |
+| bfloat16 | bfloat16 | bfloat16 | yes | yes |
+| float32 | float32 | float32 | yes | yes |
+| hifloat8 | float32 | hifloat8 | yes | no |
+| int8 | int32 | int32 | yes | yes |
+
+Each output axis is `(in + before + after - span) / stride + 1`, truncated, where `span` is
+`dilation * (taps - 1) + 1`. `"SAME"` pads to `ceil(in / stride)` outputs and puts an odd pad last.
+"""
+
+
+def page() -> str:
+    spellings = defaultdict(list)
+    for name, operator in OPERATORS.items():
+        if name not in ("Data", "Const") and not name.startswith("npu."):
+            spellings[operator].append(name)
+    operators = sorted(spellings, key=lambda op: (op.name != "Conv3D", op.name.lower()))
+    index = " · ".join(f"[{op.name}](#{op.name.lower()})" for op in operators)
+    sections = (section(operator, spellings[operator]) for operator in operators)
+    return "\n".join([INTRODUCTION, f"{index} · [Const](language.md#constants)\n", *sections])
+
+
+def section(operator: type[Op], spellings: list[str]) -> str:
+    signature = operator.signature
+    inputs = [*signature.required, *(f"{name}?" for name in signature.optional)]
+    inputs += [f"{signature.variadic}..."] if signature.variadic else []
+    aliases = [f"`{name}`" for name in spellings if name != operator.name]
+    call = f"`{operator.name}({', '.join(inputs)})`"
+    kinds = field_kinds(operator)
+    attributes = [
+        (f"`{field.name}`", kinds[field.name].description, default(operator, field))
+        for field in dataclasses.fields(operator)
+    ]
+    rules = [(f"`{rule.rule}`", rule.sentence) for rule in operator.constraints]
+    parts = [
+        f"## {operator.name}",
+        f"{call}, also spelled {' or '.join(aliases)}" if aliases else call,
+        inspect.cleandoc(operator.__doc__ or ""),
+        CONV3D.rstrip() if operator.name == "Conv3D" else "",
+        table(("Attribute", "Value", "Default"), attributes),
+        table(("Rule", "What must hold"), rules),
+    ]
+    return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def default(operator: type[Op], field: dataclasses.Field) -> str:
+    if field.default is dataclasses.MISSING or any(
+        rule.rule == f"{field.name}-required" for rule in operator.constraints
+    ):
+        return (
+            "required, or `padding`" if field.name == "pads" and not field.default else "required"
+        )
+    return "unset" if field.default is None else f"`{spell_value(field.default)}`"
+
+
+def table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    if not rows:
+        return ""
+    lines = [
+        "| " + " | ".join(c.replace("|", "\\|") for c in row) + " |" for row in [header, *rows]
+    ]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
