@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
 from irc.diagnostics import listing, suggestion
 from irc.ops import window
-from irc.ops.base import Ints, Op, attributes, constraint, operator
+from irc.ops.base import Ints, Op, Unreadable, attributes, constraint, operator
 from irc.ops.correlate import correlate
 from irc.ops.window import SAME, VALID, Window
 from irc.tensor import INT64_MAX, UNKNOWN_DIM, Array, DType, Format, Tensor, TensorType
@@ -132,8 +133,9 @@ class Convolution(Op):
 
     def _by_axis(self, x: TensorType, entries: Ints) -> Iterable[tuple[str, int]]:
         """An attribute's spatial entries, or none if their order is in doubt."""
-        if self.data_format_matches_x(x) and x.format in self.formats()[:2]:
-            return ()
+        with contextlib.suppress(Unreadable):  # an x that was refused casts no doubt on it
+            if x.format in self.formats()[:2] and x.format != self.data_format:
+                return ()
         return zip(self.axes, window.spatial(entries, self.data_format), strict=True)
 
     def _is_empty(self, x: TensorType, filter: TensorType) -> bool:

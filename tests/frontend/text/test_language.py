@@ -149,7 +149,7 @@ def test_mistakes_outside_statements(text, expected):
 def test_one_run_reports_every_independent_error_and_no_other():
     text = graph_of(
         "a = Conv3D(x, w, stride=[1, 1, 1, 1, 1], pads=[0], groups=0)",
-        f"b = Conv3D(a, w, {PLAIN}, dilations=[1])",
+        f"b = Conv3D(a, w, {PLAIN}, dilations=[1, 0, 1, 1, 1])",
         "c = Relu(b) : int8[1]",
         "d = Relu(missing)",
         'e = Const(file="absent.npy") : float16[5]',
@@ -157,7 +157,7 @@ def test_one_run_reports_every_independent_error_and_no_other():
         inputs=CONV_INPUTS,
     )
     assert found(text) == [
-        *(("groups-positive", 2), ("unknown-attribute", 2), ("dilations-length", 3)),
+        *(("groups-positive", 2), ("unknown-attribute", 2), ("dilations-range", 3)),
         *(("undefined-name", 5), ("file-read", 6), ("bias-shape", 7)),
     ]
 
