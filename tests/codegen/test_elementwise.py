@@ -1,0 +1,168 @@
+import numpy as np
+import pytest
+
+import irc
+from tests.compiling import matching_program, run
+from tests.reference_data import ROOT
+
+EVERY_FLOAT16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+FINITE = EVERY_FLOAT16[np.isfinite(EVERY_FLOAT16)]
+
+
+def on_the_npu(source, tolerance=2e-3, **options):
+    program = matching_program(source, tolerance, **options)
+    assert program.summary()["host_ops"] == []
+    assert program.tasks
+    return program
+
+
+@pytest.mark.parametrize(
+    ("call", "absolute", "relative"),
+    [
+        ("Relu(x)", 0, 0),
+        ("Relu6(x)", 0, 0),
+        ("Clip(x, min=-1.5, max=0.75)", 0, 0),
+        ("Clip(x, max=-2)", 0, 0),
+        ("Abs(x)", 0, 0),
+        ("Neg(x)", 0, 0),
+        ("LeakyRelu(x, negative_slope=0.1)", 1e-7, 1e-3),
+        ("HardSigmoid(x, alpha=0.2)", 5e-4, 0),
+        ("HardSwish(x)", 1e-7, 2e-3),
+        ("Sigmoid(x)", 1e-4, 1e-3),
+        ("Tanh(x)", 2.5e-4, 1e-3),
+        ("Erf(x)", 2.5e-4, 1e-3),
+        ("SiLU(x)", 7e-4, 2e-3),
+        ("Gelu(x)", 3e-4, 2e-3),
+        ('Gelu(x, approximate="tanh")', 3e-4, 2e-3),
+        ("Mish(x)", 7e-4, 2e-3),
+    ],
+)
+def test_activations_at_every_finite_float16(call, absolute, relative):
+    graph = irc.parse(f"graph g(x: float16[{len(FINITE)}]) {{ y = {call} return y }}")
+    program, outputs = run(graph, {"x": FINITE})
+    assert program.summary()["host_ops"] == []
+    expected = irc.evaluate(graph, {"x": FINITE})["y"].astype(np.float64)
+    np.testing.assert_allclose(outputs["y"].astype(np.float64), expected, relative, absolute)
+
+
+def test_a_comparison_with_zero_is_exact_at_every_finite_float16():
+    graph = irc.parse(f"""graph g(x: float16[{len(FINITE)}]) {{
+        zero = Const(value=0) : float16[]
+        y = Greater(x, zero)
+        return y
+    }}""")
+    program, outputs = run(graph, {"x": FINITE})
+    assert program.tasks
+    np.testing.assert_array_equal(outputs["y"], FINITE > 0)
+
+
+@pytest.mark.parametrize("op", ["Add", "Sub", "Mul", "Maximum", "Minimum"])
+@pytest.mark.parametrize("constant", [False, True])
+@pytest.mark.parametrize(
+    "other", [[], [1], [5, 1, 1, 1], [2, 5, 1, 1, 1], [2, 1, 3, 4, 5], [5], [2, 5, 3, 4, 5]]
+)
+def test_arithmetic_broadcasts_either_operand(op, constant, other):
+    declared = (
+        f") {{ k = Const(seed=3) : float16{other}" if constant else f", k: float16{other}) {{"
+    )
+    program = matching_program(f"""graph g(x: float16[2, 5, 3, 4, 5]{declared}
+        y = {op}(x, k)
+        swapped = {op}(k, x)
+        z = Relu(swapped)
+        return y, z
+    }}""")
+    along_the_batch = not constant and other == [5]
+    assert program.summary()["host_ops"] == ["BroadcastTo"] * along_the_batch
+
+
+@pytest.mark.parametrize(
+    "shape", [[], [7], [3, 20000], [1, 3, 9001], [1, 20, 8200, 1], [700, 30, 2, 1, 2]]
+)
+@pytest.mark.parametrize("cores", [1, 3])
+def test_shapes_past_the_dpu_s_limits(shape, cores):
+    channels = [*shape[:2][-1:], *[1] * (len(shape) - 2)]
+    on_the_npu(
+        f"""graph g(x: float16{shape}) {{
+        k = Const(seed=1) : float16{channels}
+        scaled = Mul(x, k)
+        y = Sub(scaled, x)
+        return y
+    }}""",
+        cores=cores,
+    )
+
+
+PRELU = """graph g(x: float16[1, 3, 2, 2, 3] NCDHW) {{
+    slope = Const(value={}) : float16{}
+    y = PRelu(x, slope)
+    return y
+}}"""
+
+
+@pytest.mark.parametrize("proven_only", [False, True])
+@pytest.mark.parametrize("shape", [[3], [3, 1, 1, 1]])
+def test_prelu_slopes_follow_the_channel_axis(shape, proven_only):
+    graph = irc.parse(PRELU.format(np.reshape([0.25, -0.5, 2], shape).tolist(), shape))
+    y = run(graph, {"x": np.full((1, 3, 2, 2, 3), -1.0)}, proven_only=proven_only)[1]["y"]
+    assert y.reshape(3, -1).tolist() == [[-0.25] * 12, [0.5] * 12, [-2.0] * 12]
+
+
+def test_prelu_slopes_of_the_wrong_length_are_a_located_error():
+    with pytest.raises(irc.IrcError) as refusal:
+        irc.parse(PRELU.format(1, [4]))
+    assert refusal.value.diagnostics[0].line == 3
+
+
+@pytest.mark.parametrize("slope", ["[6]", "[3, 4, 1]", "[1]"])
+def test_prelu_on_channels_last_maps_with_constant_and_run_time_slopes(slope):
+    on_the_npu(f"""graph g(x: float32[1, 3, 4, 6] NHWC, given: float32{slope}) {{
+        fixed = Const(seed=1) : float32{slope}
+        y = PRelu(x, fixed)
+        z = PRelu(x, given)
+        return y, z
+    }}""")
+
+
+@pytest.mark.parametrize("target", ["rknpu", "rocket"])
+def test_a_prelu_composed_by_the_user_matches_the_built_in_one(target):
+    graph = irc.load(ROOT / "examples" / "composed_prelu.ir")
+    x = np.random.default_rng(0).standard_normal((1, 3, 4, 8, 8))
+    program, outputs = run(graph, {"x": x}, target=target)
+    assert program.summary()["host_ops"] == []
+    np.testing.assert_array_equal(outputs["composed"], outputs["built_in"])
+
+
+def test_select_by_a_comparison_or_by_an_input_is_exact():
+    on_the_npu(
+        """graph g(a: float16[2, 3, 4], b: float16[2, 3, 4], given: bool[2, 1, 4]) {
+        less = Less(a, b)
+        y = Select(less, a, b)
+        z = Select(given, a, b)
+        return less, y, z
+    }""",
+        tolerance=0,
+    )
+
+
+def test_channels_that_only_pad_do_not_overflow():
+    on_the_npu(
+        """graph g(x: float16[1, 3, 4, 4]) {
+        mean = Const(value=100) : float16[]
+        gain = Const(value=1000) : float16[]
+        centred = Sub(x, mean)
+        y = Mul(centred, gain)
+        return y
+    }""",
+        inputs={"x": np.random.default_rng(0).normal(100, 1, (1, 3, 4, 4))},
+    )
+
+
+@pytest.mark.parametrize("call", ["InstanceNorm(x, g, b)", "GroupNorm(x, g, b, groups=2)"])
+def test_a_norm_leaves_only_its_statistics_on_the_host(call):
+    program = matching_program(f"""graph g(x: float32[2, 6, 3, 4, 5] NCDHW) {{
+        g = Const(seed=1) : float32[6]
+        b = Const(seed=2) : float32[6]
+        y = {call}
+        return y
+    }}""")
+    assert program.summary()["host_ops"] == ["npu.NormMean", "npu.NormScale"]

@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+
+from irc.npu.cubes import Grid
+from irc.npu.encoder import encode
+from irc.npu.registers import BY_OFFSET, split_command
+from irc.npu.tasks import ConvSpec, Pooling, PoolSpec, Window
+from irc.tensor import DType
+from tests.reference_data import SHARED, needs_shared
+
+F16, I8 = DType.FLOAT16, DType.INT8
+# Addresses, and settings in which the board-tested generators differ among themselves.
+FREE = ("ADDR", "ADDR0", "CONV_CON2", "RDMA_FEATURE_MODE_CFG")
+
+
+def settings(words):
+    commands = (split_command(int(word)) for word in words[:-4])
+    named = {str(BY_OFFSET[offset]): value for target, offset, value in commands if target}
+    return {name: value for name, value in named.items() if not name.endswith(FREE)}
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("vector", "spec"),
+    [
+        (
+            "conv_fp16_c96_6x6_o16_k5x3_s2x1_p2x1_ru",
+            ConvSpec(
+                Grid.dense(F16, 12, 6, 6),
+                Grid.dense(F16, 2, 3, 6),
+                Window(5, 2, 1, 2),
+                Window(3, 1, 1, 1),
+                11,
+            ),
+        ),
+        (
+            "conv_int8_c64_7x11_o64_k1x5_p0x2_ru",
+            ConvSpec(
+                Grid.dense(I8, 4, 7, 11),
+                Grid.dense(DType.INT32, 16, 7, 11),
+                Window(),
+                Window(5, 1, 1, 2),
+                10,
+            ),
+        ),
+        (
+            "pool_max_c8_6x6_k3x3_s1x1_p1_ru",
+            PoolSpec(*[Grid.dense(F16, 1, 6, 6)] * 2, *[Window(3, 1, 1, 1)] * 2, Pooling.MAXIMUM),
+        ),
+        (
+            "pool_avg_c8_6x6_k3x3_s1x1_ru",
+            PoolSpec(
+                Grid.dense(F16, 1, 6, 6),
+                Grid.dense(F16, 1, 4, 4),
+                Window(3),
+                Window(3),
+                Pooling.AVERAGE,
+                (3, 3),
+            ),
+        ),
+    ],
+)
+def test_registers_equal_those_of_a_board_tested_generator(vector, spec):
+    theirs = np.load(SHARED / "rk3588" / "vectors" / f"{vector}.npz")["words"]
+    ours = encode(spec).words
+    assert settings(ours) == settings(theirs)
+    assert ours[-3:].tolist() == theirs[-3:].tolist()
+
+
+def test_a_value_past_its_field_raises_and_is_never_masked():
+    row = Grid.dense(F16, 2, 1, 2048)
+    with pytest.raises(OverflowError, match="DATAIN_WIDTH"):
+        encode(ConvSpec(row, row, Window(), Window(), 1))
