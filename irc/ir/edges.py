@@ -7,7 +7,16 @@ from irc.ops.sources import Data
 
 CONVERSIONS = (ops.Identity, ops.Reshape, ops.Transpose, ops.Cast, ops.Quantize, ops.Dequantize)
 # Packing an input can also select and gather, as in a space-to-depth spelled with slices.
-PACKING = (Data, *CONVERSIONS, ops.Slice, ops.Concat, ops.SpaceToDepth, npu.Unfold, npu.Normalize)
+PACKING = (
+    Data,
+    *CONVERSIONS,
+    ops.Slice,
+    ops.Concat,
+    ops.SpaceToDepth,
+    ops.BroadcastTo,
+    npu.Unfold,
+    npu.Normalize,
+)
 
 
 def input_edge(graph: Graph) -> set[str]:

@@ -5,14 +5,17 @@ division, comparison or select.
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from irc import ops
+from irc.ir.graph import Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.shapes import padded
+from irc.options import Options
 from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.rewrite import (
     AnyNode,
@@ -24,9 +27,21 @@ from irc.passes.rewrite import (
     lowering_rule,
     rewriting,
 )
-from irc.tensor import Array, DType
+from irc.tensor import DType
 
 _FLOAT16 = np.finfo(np.float16)
+# Functions that a select often guards, since they are not finite everywhere.
+_PARTIAL = (
+    ops.Div,
+    ops.Reciprocal,
+    ops.Sqrt,
+    ops.Rsqrt,
+    ops.Log,
+    ops.Exp,
+    ops.Pow,
+    ops.Mod,
+    ops.FloorMod,
+)
 
 
 def _float16_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
@@ -48,8 +63,8 @@ def _is_all(rw: Rewriter, x: AnyNode, number: float) -> bool:
     return rw.is_constant(x) and bool((rw.values(x) == number).all())
 
 
-def _fits_float16(values: Array) -> bool:
-    return bool((np.abs(values) <= _FLOAT16.max).all())
+def _is_past_float16(rw: Rewriter, x: AnyNode) -> bool:
+    return rw.is_constant(x) and not (np.abs(rw.values(x)) <= _FLOAT16.max).all()
 
 
 @_float16_rule(on=ops.Div)
@@ -61,6 +76,13 @@ def divide_by_constant(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if not ((sizes >= 1 / _FLOAT16.max) & (sizes <= 1 / _FLOAT16.tiny)).all():
         return None
     return rw.add(ops.Mul(), x, rw.add(ops.Reciprocal(), divisor))
+
+
+@_float16_rule(on=ops.Pow)
+def square(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    x = rw.input(node)
+    squares = x.type.shape == node.type.shape and _is_all(rw, rw.input(node, 1), 2)
+    return rw.add(ops.Square(), x) if squares else None
 
 
 @_float16_rule(on=ops.Relu6)
@@ -87,18 +109,27 @@ def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     larger, smaller = rw.input(node, 0), rw.input(node, 1)
     if isinstance(node.op, ops.Less):
         larger, smaller = smaller, larger
-    if any(rw.is_constant(x) and not _fits_float16(rw.values(x)) for x in (larger, smaller)):
+    if any(_is_past_float16(rw, x) for x in (larger, smaller)):
         return None
     if not (_is_all(rw, smaller, 0) and larger.type.shape == node.type.shape):
         larger = rw.add(npu.Rectified(operation=ops.Sub.name), larger, smaller)
     return rw.cast(rw.add(npu.Step(), larger), DType.BOOL)
 
 
-@_float16_rule(on=ops.Select)
-def select(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """A blend by a mask of 0 and 1, which an infinity on either side would spoil."""
+def _maybe_not_finite(graph: Graph) -> set[str]:
+    """The values that can hold an infinity or a NaN when the graph's inputs hold none."""
+    found: set[str] = set()
+    for node in graph:
+        by_constant = isinstance(node.op, ops.Div) and graph.is_constant(node.operands[1])
+        if (isinstance(node.op, _PARTIAL) and not by_constant) or found.intersection(node.operands):
+            found.add(node.name)
+    return found
+
+
+def _select(unsafe: set[str], rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """A blend by a mask of 0 and 1, which an infinity or a NaN on either side would spoil."""
     condition, chosen, other = (rw.input(node, position) for position in range(3))
-    if any(rw.is_constant(x) and not _fits_float16(rw.values(x)) for x in (chosen, other)):
+    if any(x.name in unsafe or _is_past_float16(rw, x) for x in (chosen, other)):
         return None
     if isinstance(condition.op, ops.Cast) and isinstance(rw.input(condition).op, npu.Step):
         condition = rw.input(condition)
@@ -125,10 +156,16 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return None if expanded == operands else rw.add(node.op, *expanded)
 
 
+def _run(graph: Graph, options: Options) -> Graph:
+    select = _float16_rule(on=ops.Select)(partial(_select, _maybe_not_finite(graph)))
+    rules = (divide_by_constant, square, relu6, prelu, compare, select, expand_broadcasts)
+    return rewriting(*rules, repeat=True)(graph, options)
+
+
 lower_elementwise = Pass(
     "lower-elementwise",
     "Spell divisions, comparisons, selects and broadcasts in the DPU's operations.",
-    rewriting(divide_by_constant, relu6, prelu, compare, select, expand_broadcasts, repeat=True),
+    _run,
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),
 )

@@ -32,6 +32,11 @@ class _Stage:
     sliding: Sliding
     divisor: float | None
 
+    @property
+    def suits_ppu(self) -> bool:
+        axis = self.sliding
+        return axis.dilation == 1 and (axis.outputs == 1 or axis.stride <= self.taps)
+
     @staticmethod
     def keeping(size: int, averages: bool) -> "_Stage":
         return _Stage(1, Sliding(size), 1.0 if averages else None)
@@ -61,26 +66,47 @@ def _shortened(size: int, stage: _Stage, longest: int) -> Iterator[_Stage]:
     yield stage
 
 
-def _pool(rw: Rewriter, x: AnyNode, stages: list[_Stage]) -> AnyNode:
-    """The plane first, which the PPU can take, and then depth."""
-    averages = stages[0].divisor is not None
-    longest = [_LONGEST_DEPTH_SUM, *[_LONGEST_WINDOW[rw.options.target]] * 2][-len(stages) :]
-    chains = [
-        list(_shortened(*axis)) for axis in zip(x.type.shape[2:], stages, longest, strict=True)
+def _subsampled(stage: _Stage) -> list[_Stage]:
+    """The PPU's stride is at most its window, so a longer one becomes a second step."""
+    axis = stage.sliding
+    if stage.taps == 1 or axis.outputs == 1 or axis.dilation > 1 or axis.stride <= stage.taps:
+        return [stage]
+    stride = max(n for n in range(1, stage.taps + 1) if axis.stride % n == 0)
+    skip = axis.stride // stride
+    dense = replace(axis, outputs=(axis.outputs - 1) * skip + 1, stride=stride)
+    return [
+        replace(stage, sliding=dense),
+        _Stage(1, Sliding(axis.outputs, skip), stage.divisor and 1),
     ]
-    *depth, height, width = range(len(stages))
-    # On the DPU a maximum takes a task for each tap, so rows and columns go apart.
-    apart = not averages and rw.options.target is Target.ROCKET
-    for axes in ([[height], [width]] if apart else [[height, width]]) + [depth]:
-        while any(chains[axis] for axis in axes):
-            sizes = x.type.shape[2:]
-            kept = [_Stage.keeping(size, averages) for size in sizes]
-            step = [chains[i].pop(0) if i in axes and chains[i] else k for i, k in enumerate(kept)]
-            taps = tuple(stage.taps for stage in step)
-            window = geometry(sizes, taps, [stage.sliding for stage in step])
-            divisors = tuple(float(stage.divisor) for stage in step if stage.divisor)
-            if max(taps) > 1 or any(window.values()):
-                x = rw.add(npu.Pool(**window, taps=taps, divisors=divisors), x)
+
+
+def _steps(chains: list[list[_Stage]], has_ppu: bool) -> Iterator[dict[int, _Stage]]:
+    """The stages that run together, by axis: the plane first, which the PPU takes, then depth."""
+    *depth, height, width = range(len(chains))
+    for axes in ([height, width], depth):
+        while step := {axis: chains[axis][0] for axis in axes if chains[axis]}:
+            # Off the PPU, a maximum takes a task for each tap: rows and columns are better apart.
+            alone = [
+                a for a, s in step.items() if s.divisor is None and not (has_ppu and s.suits_ppu)
+            ]
+            yield {axis: chains[axis].pop(0) for axis in alone[:1] or step}
+
+
+def _pool(rw: Rewriter, x: AnyNode, stages: list[_Stage]) -> AnyNode:
+    averages, has_ppu = stages[0].divisor is not None, rw.options.target is Target.RKNPU
+    longest = [_LONGEST_DEPTH_SUM, *[_LONGEST_WINDOW[rw.options.target]] * 2][-len(stages) :]
+    axes = zip(x.type.shape[2:], stages, longest, strict=True)
+    chains = [list(_shortened(*axis)) for axis in axes]
+    for chain in chains[-2:] if has_ppu else ():
+        chain[-1:] = _subsampled(chain[-1])
+    for moving in _steps(chains, has_ppu):
+        sizes = x.type.shape[2:]
+        step = [moving.get(axis, _Stage.keeping(size, averages)) for axis, size in enumerate(sizes)]
+        taps = tuple(stage.taps for stage in step)
+        window = geometry(sizes, taps, [stage.sliding for stage in step])
+        divisors = tuple(float(stage.divisor) for stage in step if stage.divisor)
+        if max(taps) > 1 or any(window.values()):
+            x = rw.add(npu.Pool(**window, taps=taps, divisors=divisors), x)
     return x
 
 

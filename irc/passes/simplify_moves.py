@@ -3,6 +3,8 @@
 It is one walk, in which every move is made from the value behind the moves before it.
 """
 
+import math
+
 import numpy as np
 
 from irc.ir.graph import Graph
@@ -14,7 +16,7 @@ from irc.options import Options
 from irc.passes import moving
 from irc.passes.regions import Layout, better_layouts, own_axes, tensor_operands, turned
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
-from irc.tensor import DType, Format
+from irc.tensor import DType, Format, Shape
 
 _Entered = dict[tuple[str, Layout], AnyNode]  # values that have been put in a layout already
 
@@ -141,23 +143,44 @@ def sink_reshapes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if node.type.format is not Format.ND or getattr(node.op, "axis", None) is not None:
         return None
     operands = [rw.graph[name] for name in node.operands]
-    tensors = [x for x in operands if not (rw.is_constant(x) and x.type.shape in ((), (1,)))]
-    if not all(
-        isinstance(x.op, Reshape) and x.type == node.type.with_dtype(x.type.dtype) for x in tensors
-    ):
-        return None
-    sources = {x.name: rw.input(x) for x in tensors}
-    kinds = {(x.type.shape, x.type.format) for x in sources.values()}
-    if len(kinds) != 1 or rw.is_constant(tensors[0]) or not all(map(rw.used_once, tensors)):
-        return None
-    [(shape, format)] = kinds
-    settled = format in (Format.ND, Format.channels_first(len(shape))) and min(shape, default=0) > 0
-    if not settled or any(isinstance(x.op, Transpose) or not x.inputs for x in sources.values()):
-        return None
-    if isinstance(node.op, PRelu) and tensors != operands[:1]:
+    made = [x for x in operands if _reshapes_a_result(rw, x, node) and rw.used_once(x)]
+    if not made or (isinstance(node.op, PRelu) and operands[1].type.size != 1):
         return None  # a slope's meaning depends on its rank
-    y = rw.add(node.op, *(sources.get(x.name, x) for x in operands))
-    return rw.reshape(y, node.type.shape)
+    source = rw.input(made[0]).type
+    shapes = [_shape_beside(rw, x, node, source.shape) for x in operands]
+    if None in shapes:
+        return None
+    moved = [
+        moving.reshaped(rw, x, shape, source.format if shape == source.shape else Format.ND)
+        for x, shape in zip(operands, shapes, strict=True)
+        if shape is not None
+    ]
+    return rw.reshape(rw.add(node.op, *moved), node.type.shape)
+
+
+def _reshapes_a_result(rw: Rewriter, x: AnyNode, user: AnyNode) -> bool:
+    if not isinstance(x.op, Reshape) or x.type != user.type.with_dtype(x.type.dtype):
+        return False
+    source = rw.input(x)
+    shape, format = source.type.shape, source.type.format
+    settled = format in (Format.ND, Format.channels_first(len(shape))) and min(shape, default=0) > 0
+    computed = source.inputs and not (rw.is_constant(source) or isinstance(source.op, Transpose))
+    return settled and bool(computed)
+
+
+def _shape_beside(rw: Rewriter, x: AnyNode, user: AnyNode, shape: Shape) -> Shape | None:
+    """The shape that an operand takes if `user` works in `shape`, if it can take one for free."""
+    constant, whole = rw.is_constant(x), x.type.shape == user.type.shape
+    if constant and x.type.shape in ((), (1,)):
+        return x.type.shape
+    if whole and (constant or not x.inputs):
+        return shape
+    if whole and isinstance(x.op, Reshape) and rw.input(x).type.shape == shape:
+        return shape
+    rows = len(shape) > 1 and math.prod(shape[1:]) == shape[1]  # as a matrix product leaves them
+    if constant and rows and x.type.shape == user.type.shape[-1:] == shape[1:2]:
+        return shape[1:]
+    return None
 
 
 simplify_moves = Pass(

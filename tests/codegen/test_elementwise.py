@@ -65,14 +65,21 @@ def test_arithmetic_broadcasts_either_operand(op, constant, other):
     declared = (
         f") {{ k = Const(seed=3) : float16{other}" if constant else f", k: float16{other}) {{"
     )
-    program = matching_program(f"""graph g(x: float16[2, 5, 3, 4, 5]{declared}
+    on_the_npu(f"""graph g(x: float16[2, 5, 3, 4, 5]{declared}
         y = {op}(x, k)
         swapped = {op}(k, x)
         z = Relu(swapped)
         return y, z
     }}""")
-    along_the_batch = not constant and other == [5]
-    assert program.summary()["host_ops"] == ["BroadcastTo"] * along_the_batch
+
+
+@pytest.mark.parametrize("other", [[2, 1, 4, 5], [1, 3, 1, 1], [2, 1, 1, 1], [2, 3, 4, 1]])
+def test_computed_operands_are_broadcast_on_the_npu(other):
+    on_the_npu(f"""graph g(x: float16[2, 3, 4, 5], k: float16{other}) {{
+        gate = Sigmoid(k)
+        y = Mul(x, gate)
+        return y
+    }}""")
 
 
 @pytest.mark.parametrize(
@@ -142,6 +149,18 @@ def test_select_by_a_comparison_or_by_an_input_is_exact():
     }""",
         tolerance=0,
     )
+
+
+def test_a_select_that_guards_against_nan_is_not_blended():
+    program = matching_program("""graph g(x: float16[2, 30]) {
+        zero = Const(value=0) : float16[]
+        positive = Greater(x, zero)
+        logarithm = Log(x)
+        shifted = Add(logarithm, x)
+        y = Select(positive, shifted, zero)
+        return y
+    }""")
+    assert program.summary()["host_ops"] == ["Cast", "Log", "Select"]
 
 
 def test_channels_that_only_pad_do_not_overflow():

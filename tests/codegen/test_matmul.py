@@ -51,7 +51,7 @@ def product(left, right, dtype="float16", constant=True, **transposes):
 )
 def test_products_agree_with_numpy(left, right, transposes, constant, dtype):
     program = product(left, right, dtype, constant, **transposes)
-    assert set(program.summary()["host_ops"]) <= {"BroadcastTo"}
+    assert program.summary()["host_ops"] == []
     assert program.summary()["mac_cycles"]
 
 
