@@ -8,3 +8,5 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+pytest_plugins = ["tests.runtime.fixtures"]

@@ -1,3 +1,5 @@
+"""Devices for any test to ask for. A test that leaks on a stand-in kernel fails."""
+
 import gc
 
 import pytest
