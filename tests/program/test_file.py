@@ -75,6 +75,13 @@ def test_a_file_cut_in_half(path):
         irc.Program.load(path)
 
 
+def test_a_compiled_file_on_a_machine_with_no_npu(path, rocket):
+    irc.compile(irc.parse("graph g(x: float16[1, 8, 2, 2]) { y = Relu(x) return y }")).save(path)
+    rocket.drivers.clear()
+    with refused("no-device", "found no device node, and need the driver .*; run on .*simulator"):
+        irc.Session(irc.Program.load(path), "auto")
+
+
 def test_a_flipped_bit(path):
     data = bytearray(path.read_bytes())
     data[len(data) // 2] ^= 1

@@ -17,6 +17,19 @@ OTHERS = [None, True, 0.5, [], {}, [[]], "", "x", "int8", "bool", "float64", "hi
 OTHERS += ["constants", "pack", "unpack", "rocket", "Const", "Data", "Relu", "Identity"]
 
 
+def host_operators():
+    return irc.compile(
+        irc.parse("""graph g(x: int32[1, 2, 4, 4] NCHW) {
+            p = Pad(x, pads=[0, 0, 0, 0, 1, 1, 1, 1], value=2)
+            t = Tile(p, multiples=[1, 1, 2, 1])
+            m = MaxPool(t, ksize=[1, 1, 3, 3], strides=[1, 1, 2, 2], pads=[1])
+            h = Cast(m, dtype="float16")
+            y = Sigmoid(h)
+            return y
+        }""")
+    )
+
+
 def places(node):
     if isinstance(node, dict | list):
         for key in list(node) if isinstance(node, dict) else range(len(node)):
@@ -91,7 +104,7 @@ def test_damage_is_always_noticed(mutate, tmp_path):
 
 
 @pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("make", [affine, every_step])
+@pytest.mark.parametrize("make", [affine, every_step, host_operators])
 @pytest.mark.parametrize("mutate", [edit_manifest, edit_array])
 def test_edits_with_a_mended_checksum(mutate, make, count, tmp_path):
     found = outcomes(make(), mutate, range(count), tmp_path / "a.npu")

@@ -1,0 +1,66 @@
+"""Record the file format as it is now: `python -m tests.program.stored.make`.
+
+A stored file is made once, when its version is new, and then never again: the point of it is that
+later releases still run it. The list of operators only grows.
+"""
+
+import dataclasses
+import json
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+
+import irc
+from irc.arrays import random_inputs
+from irc.ops.base import OPERATORS
+from irc.ops.values import plain
+from irc.program.container import FORMAT_VERSION
+
+HERE = Path(__file__).parent
+
+# A filter that is an input, an operator that stays on the host, and more than fits the window.
+GRAPH = """
+graph stored(x: float32[1, 10, 16, 16, 16] NDHWC, w: float32[3, 3, 3, 16, 16] DHWCN) {
+  b = Const(seed=1) : float32[16]
+  c = Conv3D(x, w, b, strides=[1, 1, 1, 1, 1], padding="SAME")
+  r = Relu(c)
+  p = MaxPool3D(r, ksize=[1, 1, 8, 8, 1], strides=[1, 1, 8, 8, 1], padding="VALID")
+  k = Const(seed=2) : float32[16]
+  s = Softmax(p, axis=4)
+  y = Div(k, s)
+  return p, y
+}
+"""
+WINDOW = 1 << 17
+
+
+def operator_facts():
+    """A line for each input and each attribute of each operator that a file may hold."""
+    import_module("irc.ops.npu")
+    for name, op in OPERATORS.items():
+        if name not in ("Const", "Data") and op.__module__.startswith("irc."):
+            signature = op.signature
+            for position, input in enumerate(filter(None, (*signature.names, signature.variadic))):
+                yield f"{name} input {position}" + " required" * (input in signature.required)
+            for field in dataclasses.fields(op):
+                required = field.default is dataclasses.MISSING
+                default = "required" if required else f"= {json.dumps(plain(field.default))}"
+                yield f"{name} {field.name} {default}"
+
+
+def main():
+    listed = HERE / "operators.txt"
+    known = listed.read_text().splitlines() if listed.exists() else []
+    listed.write_text("".join(f"{line}\n" for line in sorted({*known, *operator_facts()})))
+    path = HERE / f"version{FORMAT_VERSION}.npu"
+    if not path.exists():
+        graph = irc.parse(GRAPH)
+        irc.compile(graph, address_window=WINDOW).save(path)
+        # Few distinct values, so that the inputs compress.
+        inputs = {name: np.sign(array) / 4 for name, array in random_inputs(graph.inputs).items()}
+        np.savez_compressed(path.with_suffix(".npz"), **inputs, **irc.evaluate(graph, inputs))
+
+
+if __name__ == "__main__":
+    main()
