@@ -37,7 +37,7 @@ _HOMES = {
     "load": "irc.frontend",
     "parse": "irc.frontend",
 }
-_SUBMODULES = ("ops", "runtime", "testing")
+_SUBMODULES = ("ops", "runtime", "selftest", "testing")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,117 @@
+import json
+
+import numpy as np
+import pytest
+
+import irc
+from irc.npu.board_profile import read_board_modes
+from irc.npu.footprint import accesses
+from irc.npu.modes import MODES, Evidence, modes_of
+from irc.selftest import selftest
+from irc.selftest.probes import LINKED_TASKS, PROBES, THREE_CORES
+from tests.reference_data import ROOT
+from tests.runtime.programs import refused
+
+NAMES = [probe.name for probe in PROBES]
+
+
+@pytest.fixture(scope="module")
+def simulated():
+    return selftest("simulator")
+
+
+def outcomes(profile):
+    return {probe.name: probe.outcome for probe in profile.probes}
+
+
+def uses(words, mode):
+    return MODES[mode] in modes_of(words)
+
+
+def test_each_probe_exercises_its_mode(simulated):
+    assert outcomes(simulated) == dict.fromkeys(NAMES, "passed")
+    assert all(probe.name in probe.modes for probe in simulated.probes)
+    assert all(probe.measured_us > 0 < probe.estimated_us for probe in simulated.probes)
+    assert set(NAMES) - set(MODES) == {LINKED_TASKS, THREE_CORES}
+
+
+def test_the_safest_come_first(simulated):
+    doubts = [
+        max(MODES[name].evidence for name in probe.modes if name in MODES)
+        for probe in simulated.probes
+    ]
+    assert doubts == sorted(doubts) and doubts[0] is Evidence.REPORTED
+
+
+def test_the_examples_use_only_modes_that_have_a_probe():
+    for path in ROOT.glob("examples/*.ir"):
+        graph = irc.load(path)
+        if all(type.is_static for type in graph.inputs.values()) and "r3d" not in path.name:
+            tasks = irc.compile(graph).tasks
+            assert {mode.name for task in tasks for mode in modes_of(task.words)} <= set(NAMES)
+
+
+def test_a_sound_board_passes(board, tmp_path):
+    seen = []
+    profile = selftest(path=tmp_path / "board.json", observe=seen.append)
+    assert profile.passed and profile.device == board.name and tuple(seen) == profile.probes
+    skipped = {name for name, outcome in outcomes(profile).items() if outcome == "skipped"}
+    needs_rknpu = {name for name in NAMES if "pool" in name}
+    needs_rknpu |= {LINKED_TASKS, THREE_CORES, "memory-strided-output"}
+    assert skipped == (needs_rknpu if board.name == "rocket" else set())
+    assert read_board_modes(tmp_path / "board.json") == dict.fromkeys(
+        set(NAMES) - skipped - {LINKED_TASKS, THREE_CORES}, True
+    )
+
+
+def test_a_faulty_mode_is_blamed_alone_and_then_avoided(rknpu, tmp_path):
+    def run_task(core, words):
+        core.execute(words)
+        if uses(words, "prelu-table"):
+            start = accesses(words)[-1].start
+            (file,) = rknpu.files.values()
+            (memory,) = (m for m in file.buffers.values() if 0 <= start - m.address < m.size)
+            memory.device[start - memory.address :].view(np.float16)[0] += 0.1
+
+    rknpu.run_task = run_task
+    profile = selftest(path=tmp_path / "board.json")
+    assert not profile.passed
+    assert [mode for mode, passed in profile.modes.items() if not passed] == ["prelu-table"]
+    assert profile.probes[NAMES.index("prelu-table")].detail.startswith("1 of 2048 values differ")
+    graph = irc.parse(PROBES[NAMES.index("prelu-table")].text)
+    for board_file, used in ((None, True), (tmp_path / "board.json", False)):
+        tasks = irc.compile(graph, board=board_file).tasks
+        assert any(uses(task.words, "prelu-table") for task in tasks) == used
+
+
+def test_tasks_stay_unlinked_if_linking_fails(rknpu):
+    rknpu.run_task = lambda core, words: len(rknpu.jobs[-1]) > 1 or core.execute(words)
+    profile = selftest()
+    assert [mode for mode, passed in profile.modes.items() if not passed] == [LINKED_TASKS]
+    assert outcomes(profile)["weight-reuse"] == "skipped"
+    assert outcomes(profile)["conv-arithmetic"] == "passed"
+
+
+def test_it_stops_at_the_first_hang(board, tmp_path):
+    on_disk = []
+    board.before_job = lambda _: on_disk.append(json.loads((tmp_path / "b.json").read_text()))
+    board.hang_at = 2
+    profile = selftest(path=tmp_path / "b.json")
+    assert list(outcomes(profile).values()) == ["passed", "hung"] + ["skipped"] * (len(NAMES) - 2)
+    assert len(board.jobs) == 3
+    assert profile.modes == on_disk[-1]["modes"] == {"conv-float16": True, "conv-bias": False}
+
+
+def test_ctrl_c_blames_nothing(rocket, tmp_path):
+    rocket.fail("submit", KeyboardInterrupt(), after=2)
+    with pytest.raises(KeyboardInterrupt):
+        selftest(path=tmp_path / "board.json")
+    assert read_board_modes(tmp_path / "board.json") == {"conv-float16": True}
+
+
+def test_with_no_board_an_older_profile_is_kept(rocket, tmp_path):
+    rocket.drivers.clear()
+    (tmp_path / "board.json").write_text("older")
+    with refused("no-device"):
+        selftest(path=tmp_path / "board.json")
+    assert (tmp_path / "board.json").read_text() == "older"
