@@ -1,0 +1,134 @@
+"""The lowered graph as a picture, which wraps like a musical score so that a deep one fits."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from irc.diagnostics import printable
+from irc.ir.graph import Graph
+from irc.report.html.layout import Column, lay_out
+from irc.report.html.markup import Markup, tag
+from irc.report.html.profile import Cause, Profile
+from irc.report.html.widgets import note, section, tail
+from irc.report.layers import LayerRow
+from irc.report.units import duration, plural
+from irc.tensor import ceil_div
+
+MAX_CARDS = 600
+_COLUMNS = 8
+_WIDTH, _HEIGHT, _GAP = 118, 38, 22
+_PITCH = _WIDTH + _GAP
+_CARD_LANE, _WIRE_LANE, _BAND_GAP = _HEIGHT + 8, 8, 12
+_NAME_LETTERS, _TITLE_LETTERS = 17, 9
+
+
+@dataclass
+class _Card:
+    name: str
+    is_end: bool  # an input or an output of the graph
+    rows: list[LayerRow] = field(default_factory=list)
+    operands: list[int] = field(default_factory=list)
+
+    @property
+    def time(self) -> float:
+        return sum(row["estimated_us"] for row in self.rows)
+
+
+def graph_section(profile: Profile, graph: Graph) -> Markup:
+    cards = _cards(profile, graph)
+    run = ceil_div(len(cards), MAX_CARDS)
+    if run > 1:
+        cards = _merged(cards, run)
+    longest = max((card.time for card in cards), default=0.0)
+    faces = [_face(profile, card, longest) for card in cards]
+    columns = lay_out([card.operands for card in cards])
+    bands = (_band(columns, start, faces) for start in range(0, len(columns), _COLUMNS))
+    return section(
+        "Graph",
+        "The graph after the last pass, without its constants and views, read like lines of text. "
+        "The hue says what binds a layer, and a deeper one takes longer.",
+        tag("div", *bands, class_="panel scroll graph"),
+        note(f"The graph is large: each box holds {run} layers in a row.") if run > 1 else "",
+    )
+
+
+def _cards(profile: Profile, graph: Graph) -> list[_Card]:
+    """The inputs, the layers that do something, and the outputs."""
+    rows = {row["name"]: row for row in profile.rows}
+    cards = [_Card(name, is_end=True) for name in graph.inputs]
+    makers = {name: index for index, name in enumerate(graph.inputs)}
+    for node in graph:
+        if row := rows.get(node.name):
+            operands = list(dict.fromkeys(makers[name] for name in node.operands if name in makers))
+            if row["bound"] is None and len(operands) == 1:
+                makers[node.name] = operands[0]
+            else:
+                makers[node.name] = len(cards)
+                cards.append(_Card(row["origin"], False, [row], operands))
+    for name in graph.outputs:
+        cards.append(_Card(name, True, operands=[makers[name]] if name in makers else []))
+    return cards
+
+
+def _merged(cards: list[_Card], run: int) -> list[_Card]:
+    """Neighbours in the order of execution can share a card without making a cycle."""
+    merged = []
+    for index, start in enumerate(range(0, len(cards), run)):
+        members = cards[start : start + run]
+        rows = [row for card in members for row in card.rows]
+        operands = {operand // run for card in members for operand in card.operands} - {index}
+        merged.append(_Card(members[0].name, not rows, rows, sorted(operands)))
+    return merged
+
+
+def _face(profile: Profile, card: _Card, longest: float) -> Markup:
+    name = tail(printable(card.name), _NAME_LETTERS)
+    if card.is_end:
+        pill = tag("rect", width=_WIDTH, height=_HEIGHT, rx=_HEIGHT // 2)
+        label = tag("text", name, x=_WIDTH // 2, y=23, class_="name")
+        return tag("g", pill, label, class_="end", data_tip=card.name)
+    row = max(card.rows, key=lambda row: row["estimated_us"])
+    several = plural(len(card.rows), "layer") if len(card.rows) > 1 else None
+    title = several or row["operator"].removeprefix("npu.")
+    if len(title) > _TITLE_LETTERS:
+        title = title[: _TITLE_LETTERS - 1] + "…"
+    depth = 0.06 + 0.44 * card.time / longest if longest else 0
+    return tag(
+        "g",
+        tag("rect", width=_WIDTH, height=_HEIGHT, rx=6, fill_opacity=f"{depth:.2f}"),
+        tag("text", title, x=7, y=16, class_="title"),
+        tag("text", duration(card.time) if card.time else "", x=_WIDTH - 6, y=16, class_="time"),
+        tag("text", name, x=7, y=30, class_="name"),
+        class_=Cause(row["bound"]).style if row["bound"] else None,
+        **profile.link(row, several and f"the slowest of {several}"),
+    )
+
+
+def _band(columns: Sequence[Column], start: int, faces: Sequence[Markup]) -> Markup:
+    """One line of the score. An edge that leaves at its right end enters the next at the left."""
+    band, following = columns[start : start + _COLUMNS], columns[start + _COLUMNS :][:1]
+    with_cards = {lane for column in band for lane in column.nodes.values()}
+    used = with_cards | {lane for column in band for edge in column.edges for lane in edge}
+    heights = {lane: _CARD_LANE if lane in with_cards else _WIRE_LANE for lane in sorted(used)}
+    bottoms = zip(heights, accumulate(heights.values()), strict=True)
+    ys = {lane: bottom - heights[lane] // 2 for lane, bottom in bottoms}
+    strokes = [stroke for at, column in enumerate(band) for stroke in _strokes(column, at, ys)]
+    leaving = sorted({lane for column in following for lane, _ in column.edges})
+    strokes += [f"M{_COLUMNS * _PITCH} {ys[lane]}h{_GAP}" for lane in leaving]
+    cards = (
+        tag(
+            "g", faces[node], transform=f"translate({at * _PITCH + _GAP} {ys[lane] - _HEIGHT // 2})"
+        )
+        for at, column in enumerate(band)
+        for node, lane in column.nodes.items()
+    )
+    box = f"0 0 {_COLUMNS * _PITCH + _GAP} {sum(heights.values()) + _BAND_GAP}"
+    return tag("svg", tag("path", d="".join(strokes)), *cards, viewBox=box)
+
+
+def _strokes(column: Column, at: int, ys: dict[int, int]) -> Iterator[str]:
+    wires, half = set(column.wires.values()), _GAP // 2
+    for source, target in column.edges:
+        drop = ys[target] - ys[source]
+        bend = f"c{half} 0 {half} {drop} {_GAP} {drop}" if drop else f"h{_GAP}"
+        yield f"M{at * _PITCH} {ys[source]}{bend}" + (f"h{_WIDTH}" if target in wires else "")

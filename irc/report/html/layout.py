@@ -1,0 +1,57 @@
+"""Laying out an acyclic graph in columns and lanes, as a history of commits is drawn.
+
+A node stands in the column after its last operand. A value that is read further on than the next
+column travels there in a lane of its own, so that no edge passes behind a node.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from heapq import heapify, heappop
+
+
+@dataclass
+class Column:
+    nodes: dict[int, int] = field(default_factory=dict)  # the lane of each node
+    wires: dict[int, int] = field(default_factory=dict)  # the lane of each value that passes
+    edges: list[tuple[int, int]] = field(default_factory=list)  # a lane of the last, to one here
+
+    @property
+    def lanes(self) -> dict[int, int]:
+        return self.nodes | self.wires
+
+
+def lay_out(operands: Sequence[Sequence[int]]) -> list[Column]:
+    """Node `i` reads the nodes `operands[i]`, all of which come before it."""
+    ranks = _ranks(operands)
+    last_use = list(ranks)
+    members: list[list[int]] = [[] for _ in range(max(ranks, default=-1) + 1)]
+    for node, rank in enumerate(ranks):
+        members[rank].append(node)
+        for operand in operands[node]:
+            last_use[operand] = max(last_use[operand], rank)
+
+    columns = [Column()]
+    for rank, nodes in enumerate(members):
+        last, before = columns[-1], columns[-1].lanes
+        wires = {value: lane for value, lane in last.wires.items() if last_use[value] > rank}
+        departing = [value for value in last.nodes if last_use[value] > rank]
+        free = list(set(range(len(wires) + len(departing) + len(nodes))) - set(wires.values()))
+        heapify(free)
+        nodes.sort(key=lambda node: min((before[o] for o in operands[node]), default=len(before)))
+        placed = {node: heappop(free) for node in nodes}
+        wires |= {value: heappop(free) for value in departing}
+        edges = [(before[operand], placed[node]) for node in nodes for operand in operands[node]]
+        edges += [(before[value], lane) for value, lane in wires.items()]
+        columns.append(Column(placed, wires, edges))
+    return columns[1:]
+
+
+def _ranks(operands: Sequence[Sequence[int]]) -> list[int]:
+    """As early as can be, except that an input waits until just before its first use."""
+    ranks: list[int] = []
+    first_use: dict[int, int] = {}
+    for reads in operands:
+        ranks.append(max((ranks[operand] + 1 for operand in reads), default=0))
+        for operand in reads:
+            first_use[operand] = min(first_use.get(operand, ranks[-1]), ranks[-1])
+    return [rank or first_use.get(node, 1) - 1 for node, rank in enumerate(ranks)]

@@ -1,0 +1,86 @@
+"""The sections put together, with the style sheet and the script inlined."""
+
+import base64
+import hashlib
+from collections.abc import Sequence
+from importlib.resources import files
+
+from irc.ir.record import PassRecord
+from irc.program.program import Program
+from irc.report.html.graph import graph_section
+from irc.report.html.markup import Markup, joined, tag, void
+from irc.report.html.overview import figures, time_section
+from irc.report.html.passes import passes_section
+from irc.report.html.profile import Profile
+from irc.report.html.tables import AccuracyRows, accuracy_section, layers_section, modes_section
+from irc.report.html.timeline import timeline_section
+from irc.report.units import plural
+
+_LISTED_TENSORS = 4
+
+
+def render(
+    program: Program, records: Sequence[PassRecord] = (), accuracy: AccuracyRows | None = None
+) -> str:
+    """The page, to be written as UTF-8. The graph and the diffs come from the passes' `records`."""
+    profile = Profile(program)
+    sections = {
+        "Time": time_section(profile),
+        "Timeline": timeline_section(profile),
+        "Graph": graph_section(profile, records[-1].after) if records else "",
+        "Layers": layers_section(profile),
+        "Accuracy": accuracy_section(accuracy) if accuracy else "",
+        "Passes": passes_section(records) if records else "",
+        "Modes": modes_section(profile),
+    }
+    links = (tag("a", name, href=f"#{name.lower()}") for name in sections if sections[name])
+    script = _asset("report.js")
+    body = tag(
+        "body",
+        tag("nav", tag("div", tag("b", "irc"), *links)),
+        tag("main", _header(program), figures(profile), *sections.values()),
+        tag("div", id="tip", role="tooltip", hidden=""),
+        tag("script", script),
+    )
+    return f"<!doctype html>\n{tag('html', _head(program, script), body, lang='en')}\n"
+
+
+def _head(program: Program, script: str) -> Markup:
+    """The policy lets the page run its own script, and load nothing."""
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
+    policy += f"script-src 'sha256-{digest}'"
+    return tag(
+        "head",
+        void("meta", charset="utf-8"),
+        void("meta", http_equiv="Content-Security-Policy", content=policy),
+        void("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        void("link", rel="icon", href="data:,"),
+        tag("title", f"{program.name} · irc report"),
+        tag("style", _asset("report.css")),
+    )
+
+
+def _header(program: Program) -> Markup:
+    settings = ["RK3588", str(program.target), plural(program.cores, "core")]
+    if program.precision:
+        settings.append(f"float32 as {program.precision}")
+    ends = []
+    for role, tensors in (("in", program.inputs), ("out", program.outputs)):
+        listed = [f"{name}: {type}" for name, type in list(tensors.items())[:_LISTED_TENSORS]]
+        if len(tensors) > len(listed):
+            listed.append(f"and {len(tensors) - len(listed):,} more")
+        ends.append(joined([tag("b", role), tag("span", ", ".join(listed), class_="name")]))
+    return tag(
+        "header",
+        tag("h1", program.name),
+        *(tag("span", setting, class_="badge") for setting in settings),
+        tag("p", *ends),
+        tag(
+            "p", "Times for the chip are estimates from irc's cost model, not measured on a board."
+        ),
+    )
+
+
+def _asset(name: str) -> Markup:
+    return Markup((files("irc.report.html") / name).read_text(encoding="utf-8"))

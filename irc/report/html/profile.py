@@ -1,0 +1,87 @@
+"""The estimated run of a program: what every section of the page is drawn from."""
+
+from collections import defaultdict
+from enum import Enum
+from heapq import nlargest
+
+from irc.program.estimate import Event, timeline
+from irc.program.program import Place, Program
+from irc.program.steps import Compute, Task
+from irc.report.layers import LayerRow, layer_rows
+from irc.report.units import duration
+
+MAX_LISTED_LAYERS = 1000
+
+
+class Cause(Enum):
+    """What binds. The values are those of a row's `bound`, and the names are CSS classes."""
+
+    MACS = "MACs"
+    MEMORY = "memory"
+    STARTS = "task starts"
+    HOST = "host"
+    PACKING = "packing"
+
+    @property
+    def style(self) -> str:
+        return self.name.lower()
+
+
+class Profile:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.summary = program.summary()
+        self.events = timeline(program)
+        self.rows = layer_rows(program, self.events)
+        self.total_us = max((event.end for event in self.events), default=0.0)
+        slowest = nlargest(MAX_LISTED_LAYERS, self.rows, key=lambda row: row["estimated_us"])
+        self.listed = {row["index"] for row in slowest}
+        self._task_causes = self._causes_of_tasks()
+        self.spent = self._time_spent()
+
+    def share(self, microseconds: float) -> float:
+        return microseconds / self.total_us if self.total_us else 0.0
+
+    def cause(self, event: Event) -> Cause:
+        if isinstance(event.step, Task):
+            return self._task_causes[event.step.layer]
+        on_host = self.program.layers[event.step.layer].place is Place.HOST
+        return Cause.HOST if on_host and isinstance(event.step, Compute) else Cause.PACKING
+
+    def link(self, row: LayerRow, tip: str | None = None) -> dict[str, object]:
+        """The attributes that tie a shape to a layer's row, or describe a layer that has none."""
+        if row["index"] in self.listed:
+            return {"data_layer": row["index"], "data_tip": tip}
+        return {"data_tip": f"{row['origin']}: {tip or duration(row['estimated_us'])}"}
+
+    def _causes_of_tasks(self) -> dict[int, Cause]:
+        """By layer. Where packing outweighs the tasks, they are judged again without it."""
+        rows = [row for row in self.rows if row["tasks"]]
+        outweighed = {row["index"] for row in rows if row["bound"] == Cause.PACKING.value}
+        if outweighed:
+            tasks = (event for event in self.events if isinstance(event.step, Task))
+            rows += layer_rows(self.program, [e for e in tasks if e.step.layer in outweighed])
+        return {row["index"]: Cause(row["bound"]) for row in rows if row["tasks"]}
+
+    def _time_spent(self) -> dict[tuple[int, Cause], float]:
+        """Microseconds by layer and cause that add up to the whole run.
+
+        Cores work side by side, so each moment is divided evenly among the events that span it.
+        """
+        moments = sorted(
+            (time, ends, index)
+            for index, event in enumerate(self.events)
+            for ends, time in enumerate((event.start, event.end))
+        )
+        spent: dict[tuple[int, Cause], float] = defaultdict(float)
+        running: dict[int, tuple[int, Cause]] = {}
+        before = 0.0
+        for time, ends, index in moments:
+            for key in running.values():
+                spent[key] += (time - before) / len(running)
+            if ends:
+                del running[index]
+            else:
+                running[index] = self.events[index].step.layer, self.cause(self.events[index])
+            before = time
+        return {key: time for key, time in spent.items() if time}

@@ -1,0 +1,140 @@
+"""The tables: layers, hardware modes and accuracy."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from pathlib import PurePath
+
+from irc.npu.modes import MODES
+from irc.report.html.markup import Markup, tag, void
+from irc.report.html.profile import MAX_LISTED_LAYERS, Cause, Profile
+from irc.report.html.widgets import badge, meter, note, number, section, table
+from irc.report.layers import LayerRow
+from irc.report.units import count, duration, plural, share, size
+
+AccuracyRows = Sequence[Mapping[str, object]]
+
+_LAYER_COLUMNS = {
+    "#": True,
+    "Layer": False,
+    "Route, and why": False,
+    "Est. time": True,
+    "Bound by": False,
+    "Tasks": True,
+    "Cycles": True,
+    "MAC use": True,
+    "Traffic": True,
+    "Evidence": False,
+}
+
+
+def layers_section(profile: Profile) -> Markup:
+    rows = [row for row in profile.rows if row["index"] in profile.listed]
+    longest = max((row["estimated_us"] for row in rows), default=0.0)
+    free = sum(row["bound"] is None for row in rows)
+    search = void("input", type="search", id="filter", placeholder="Filter", aria_label="Filter")
+    toggle = void("input", type="checkbox", id="show-free")
+    omitted = (
+        f"These are the slowest {len(rows):,} of {len(profile.rows):,} layers; "
+        "irc inspect lists them all."
+    )
+    return section(
+        "Layers",
+        "A layer's time is that of its busiest core, plus its packing. "
+        "Layers can overlap, so their times may add up to more than the whole.",
+        tag(
+            "div",
+            tag("label", toggle, f"Show {plural(free, 'free layer')}") if free else "",
+            search,
+            class_="controls",
+        ),
+        table(_LAYER_COLUMNS, (_layer(row, longest) for row in rows)),
+        note(omitted) if len(rows) < len(profile.rows) else "",
+    )
+
+
+def _layer(row: LayerRow, longest: float) -> Markup:
+    time, use = row["estimated_us"], row["mac_use"]
+    style = Cause(row["bound"]).style if row["bound"] else None
+    bar = meter({style: time / longest}) if style else ""
+    source = PurePath(row["location"]).name
+    return tag(
+        "tr",
+        number(row["index"], str(row["index"])),
+        tag(
+            "td",
+            tag("span", row["origin"], class_="name"),
+            tag("small", f"{row['operator']} → {row['type']}"),
+            tag("small", source) if ":" in source else "",
+        ),
+        tag("td", row["route"], tag("small", row["reason"])),
+        number(time or None, duration(time), bar),
+        tag("td", tag("span", row["bound"], class_=f"key {style}") if row["bound"] else ""),
+        number(row["tasks"] or None, f"{row['tasks']:,}"),
+        number(row["mac_cycles"] or None, count(row["mac_cycles"])),
+        number(use or None, share(use or 0)),
+        number(row["traffic_bytes"] or None, size(row["traffic_bytes"])),
+        tag("td", badge(row["evidence"]), data_tip=", ".join(row["modes"]) or None),
+        id=f"layer-{row['index']}",
+        class_=None if style else "free",
+    )
+
+
+def modes_section(profile: Profile) -> Markup:
+    layers = Counter(name for row in profile.rows for name in row["modes"])
+    modes = sorted((MODES[name] for name in layers), key=lambda m: (-m.evidence, m.name))
+    rows = (
+        tag(
+            "tr",
+            tag("td", tag("span", mode.name, class_="name")),
+            tag("td", badge(str(mode.evidence))),
+            number(layers[mode.name], f"{layers[mode.name]:,}"),
+            tag("td", mode.summary, tag("small", mode.source)),
+        )
+        for mode in modes
+    )
+    columns = {"Mode": False, "Evidence": False, "Layers": True, "What it is, and source": False}
+    return section(
+        "Modes",
+        "The register settings that this program uses, least certain first. Reported: a source "
+        "has run it on a board. Composed: each part is reported, but not the whole. "
+        "Inferred: only documented, or deduced.",
+        table(columns, rows) if modes else note("This program gives the NPU no task."),
+    )
+
+
+def accuracy_section(rows: AccuracyRows) -> Markup:
+    """A column for each key of the rows, whichever they are."""
+    shown = rows[:MAX_LISTED_LAYERS]
+    keys = list(dict.fromkeys(key for row in shown for key in row))
+    largest = {
+        key: max((value for row in shown if (value := _finite(row.get(key)))), default=0.0)
+        for key in keys
+    }
+    columns = {
+        key.replace("_", " ").capitalize(): any(isinstance(row.get(key), Real) for row in shown)
+        for key in keys
+    }
+    body = (tag("tr", *(_measure(row.get(k), largest[k]) for k in keys)) for row in shown)
+    omitted = f"These are the first {len(shown):,} of {len(rows):,} layers."
+    return section(
+        "Accuracy",
+        "How far each quantized layer is from the float graph.",
+        table(columns, body),
+        note(omitted) if len(shown) < len(rows) else "",
+    )
+
+
+def _finite(value: object) -> float | None:
+    return float(value) if isinstance(value, Real) and math.isfinite(value) else None
+
+
+def _measure(value: object, largest: float) -> Markup:
+    if value is None:
+        return number(None)
+    if not isinstance(value, Real):
+        return tag("td", tag("span", str(value), class_="name"))
+    finite = _finite(value)
+    bar = meter({"memory": finite / largest}) if finite and largest > 0 else ""
+    return number(float(value), f"{float(value):.3g}", bar)
