@@ -55,9 +55,10 @@ def kind_of(annotation: Any) -> Kind:
         return (
             _list_of(kind_of(parts[0])) if parts[-1] is ... else _record(list(map(kind_of, parts)))
         )
-    if issubclass(annotation, Spelled):
-        return _choice(annotation.named, list(annotation))
-    return _instance(annotation)
+    cls = origin or annotation
+    if hasattr(cls, "__value__"):  # made by a `type` statement, as numpy's NDArray is from 2.5
+        return kind_of(cls.__value__)
+    return _choice(cls.named, list(cls)) if issubclass(cls, Spelled) else _instance(cls)
 
 
 def plain(value: Any) -> Any:
