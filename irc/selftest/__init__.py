@@ -2,6 +2,7 @@
 
 import platform
 from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 
 import numpy as np
 
@@ -70,9 +71,10 @@ class _Test:
         if any(result.outcome == "hung" for result in self.results):
             return ProbeResult(probe.name, "skipped", "the NPU has hung")
         verdicts = _verdicts(self.results)
-        linked = probe.name == LINKED_TASKS or verdicts.get(LINKED_TASKS, False)
-        if self.target is Target.RKNPU and not linked:
-            verdicts |= dict.fromkeys(_NEED_LINKS, False)
+        linked = False
+        if self.target is Target.RKNPU:
+            linked = probe.name == LINKED_TASKS or verdicts.get(LINKED_TASKS, False)
+            verdicts |= dict.fromkeys(() if linked else _NEED_LINKS, False)
         if verdicts.get(probe.name) is False:
             return ProbeResult(probe.name, "skipped", "an earlier probe that used it failed")
         for program in _compilations(probe, self.target, verdicts):
@@ -123,10 +125,11 @@ def _compilations(probe: Probe, target: Target, verdicts: Mapping[str, bool]) ->
     """The probe first with no untried mode but its own, then with any that has not failed."""
     graph = parse(probe.text)
     cores = CORES if probe.name == THREE_CORES else 1
-    for untried in (dict.fromkeys(MODES, False), {}):
+    targets = dict.fromkeys([target, Target.ROCKET])  # either driver runs a program for rocket
+    for untried, choice in product([dict.fromkeys(MODES, False), {}], targets):
         modes = {**untried, **verdicts, probe.name: True}
         try:
-            yield compile_with(graph, Options(probe.precision, target, cores, board_modes=modes))
+            yield compile_with(graph, Options(probe.precision, choice, cores, board_modes=modes))
         except IrcError as refusal:
             if refusal.diagnostics[0].rule != "unproven-mode":
                 raise
@@ -135,7 +138,7 @@ def _compilations(probe: Probe, target: Target, verdicts: Mapping[str, bool]) ->
 def _modes(program: Program, linked: bool) -> tuple[str, ...]:
     names = {mode.name for task in program.tasks for mode in modes_of(task.words)}
     cores = {task.core for task in program.tasks}
-    if program.target is Target.RKNPU and linked and len(program.tasks) > len(cores):
+    if linked and len(program.tasks) > len(cores):
         names.add(LINKED_TASKS)
     if len(cores) == CORES:
         names.add(THREE_CORES)
