@@ -44,6 +44,7 @@ _ARRAYS = {
 
 
 def load(path: PathLike) -> Program:
+    container.check_path(path, "file-read")
     try:
         program = _program(container.read(path))
         check(program)

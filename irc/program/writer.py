@@ -16,6 +16,7 @@ from irc.tensor import Array, DType, TensorType
 
 
 def save(program: Program, path: PathLike) -> None:
+    container.check_path(path, "file-write")
     groups = families(program.tasks)
     ops = {op: index for index, op in enumerate(dict.fromkeys(task.op for task in program.tasks))}
     rows = [(0, task.core, task.layer, ops[task.op]) for task in program.tasks]

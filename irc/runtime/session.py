@@ -132,7 +132,10 @@ class Session:
         return buffer
 
     def _script(self, native: Collection[str]) -> Script:
-        return self._scripts(frozenset([native] if isinstance(native, str) else native))
+        if not isinstance(native, Iterable):
+            message = f"native takes the names of inputs and outputs, not {native!r}"
+            raise error("native-buffer", message)
+        return self._scripts(frozenset(map(str, [native] if isinstance(native, str) else native)))
 
     def _run(
         self,

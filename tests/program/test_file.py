@@ -103,6 +103,14 @@ def test_no_file(tmp_path, name):
         irc.Program.load(tmp_path / name)
 
 
+@pytest.mark.parametrize("path", [None, 3, b"a.npu", "a\0.npu"])
+def test_no_path(path):
+    with refused("file-read", "expected the path"):
+        irc.Program.load(path)
+    with refused("file-write", "expected the path"):
+        affine().save(path)
+
+
 @pytest.mark.parametrize("fault", [OSError(28, "No space left on device"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_the_old_file(path, monkeypatch, fault):
     def fail(descriptor):

@@ -182,3 +182,5 @@ def test_only_what_passes_straight_through_is_native():
     assert list(session.native_types) == ["x"]
     with refused("native-buffer", "those are: x"):
         session.run(whole_numbers(session.program), native=["y"])
+    with refused("native-buffer", "takes the names"):
+        session.run(whole_numbers(session.program), native=True)
