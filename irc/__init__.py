@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from irc.ir.evaluate import evaluate as evaluate
     from irc.ir.graph import Graph as Graph
     from irc.options import ImageInput as ImageInput
+    from irc.specialize import jit as jit
     from irc.tensor import TensorType as TensorType
 
 __version__ = "0.1.0"

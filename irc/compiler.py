@@ -1,11 +1,12 @@
 """From a graph to a program: bind its shapes, run the passes, generate the tasks."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from irc.codegen.assemble import generate
 from irc.codegen.lowerings import LOWERINGS
-from irc.diagnostics import error
+from irc.diagnostics import error, suggestion
 from irc.files import PathLike
 from irc.ir.evaluate import check_tensor_sizes
 from irc.ir.graph import Graph
@@ -61,6 +62,17 @@ def compile(
         address_window=address_window,
     )
     return compile_with(graph, options, dump_dir)
+
+
+def options_of(keywords: Mapping[str, Any]) -> Options:
+    """The options that `compile` would make of these keywords."""
+    known = list(inspect.signature(compile).parameters)[1:]
+    for name in keywords:
+        if name not in known:
+            raise error("option-name", f"there is no option {name}{suggestion(name, known)}")
+    given = {name: value for name, value in keywords.items() if name != "dump_dir"}
+    board = given.pop("board", None)
+    return checked_options(**given, board_modes=None if board is None else read_board_modes(board))
 
 
 def compile_with(

@@ -1,0 +1,37 @@
+"""`irc compile`"""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from irc.cli.compiling import Source
+from irc.cli.flags import CompileFlags, Json, Model, Report, with_compile_flags
+from irc.cli.paths import check_outputs, write_report
+from irc.cli.terminal import show, show_json
+from irc.ir.record import PassRecord
+from irc.report.summary import summary_view
+from irc.report.text import facts
+
+
+@with_compile_flags
+def command(
+    file: Model,
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT.npu", help="The program.")],
+    flags: CompileFlags,
+    report: Report = None,
+    json: Json = False,
+) -> None:
+    """Compile a model to a .npu file."""
+    source = Source.read(file, flags)
+    check_outputs([output, report], source.files())
+    records: list[PassRecord] = []
+    program = source.compile(records if report else None)
+    program.save(output)
+    if report:
+        write_report(report, program, records)
+    if json:
+        show_json(program.summary())
+    else:
+        written = [str(path) for path in (output, report, flags.dump_dir) if path]
+        show(summary_view(program.summary()), facts([("wrote", written)]))

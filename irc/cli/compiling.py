@@ -1,0 +1,89 @@
+"""A model file with its flags, and compiling it with a progress bar and a reproducer on failure."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from irc.cli.faults import REPRODUCER, internal_error
+from irc.cli.flags import CompileFlags, usage
+from irc.cli.terminal import progress
+from irc.compiler import PIPELINE, compile_with, options_of
+from irc.diagnostics import IrcError
+from irc.frontend import load
+from irc.ir.graph import Graph
+from irc.ir.record import PassRecord
+from irc.ops.sources import Const, Held
+from irc.options import Options
+from irc.passes.manager import PassFailure
+from irc.program import Program
+from irc.specialize import shapes_of
+from irc.tensor import Array
+
+
+def load_model(file: Path) -> Graph:
+    if file.suffix.lower() == ".npu":
+        raise usage(f"{file} is already compiled; `irc run` and `irc inspect` take it")
+    with progress(f"reading {file.name}"):
+        return load(file)
+
+
+@dataclass
+class Source:
+    file: Path
+    flags: CompileFlags
+    graph: Graph
+    options: Options
+
+    @staticmethod
+    def read(file: Path, flags: CompileFlags) -> "Source":
+        options = options_of(flags.keywords())  # first, so that a mistyped flag costs no wait
+        is_dump = re.fullmatch(r"\d\d-.*\.ir", file.resolve().name)
+        if flags.dump_dir and is_dump and file.resolve().parent == flags.dump_dir.resolve():
+            raise usage(f"the dumps could overwrite {file}; choose another --dump-dir")
+        return Source(file, flags, load_model(file), options)
+
+    def files(self) -> list[Path | None]:
+        """All that it is read from."""
+        sources = (node.op.source for node in self.graph if isinstance(node.op, Const))
+        weights = {source.file for source in sources if isinstance(source, Held)}
+        return [self.file, self.flags.board, self.flags.calibration, *weights]
+
+    def take_shapes_from(self, inputs: Mapping[str, Array]) -> None:
+        self.options = replace(self.options, shapes=shapes_of(self.graph, inputs, self.options))
+
+    def compile(self, records: list[PassRecord] | None = None) -> Program:
+        """`records` is given each pass's record, which keeps all their graphs in memory."""
+        with self.reproducing(), progress("compiling") as advance:
+            done = 0
+
+            def observe(record: PassRecord) -> None:
+                nonlocal done
+                done += 1
+                advance(done, len(PIPELINE) + 1)
+                if records is not None:
+                    records.append(record)
+
+            return compile_with(self.graph, self.options, self.flags.dump_dir, observe)
+
+    @contextmanager
+    def reproducing(self) -> Iterator[None]:
+        try:
+            yield
+        except PassFailure as failure:
+            applied = ("--shape", *(() if failure.name == "accept-images" else ["--image"]))
+            flags = self.flags.arguments("--dump-dir", *applied)
+            command = ["opt", REPRODUCER, "--passes", failure.name, *flags]
+            cause = failure.__cause__ or failure
+            raise internal_error(
+                f"the pass {failure.name}", cause, failure.graph, command
+            ) from None
+        except (IrcError, MemoryError):
+            raise
+        except Exception as fault:
+            flags = self.flags.arguments("--dump-dir", "--shape")
+            for name, dims in self.options.shapes.items():
+                flags += ["--shape", f"{name}={','.join(map(str, dims))}"]
+            command = ["compile", REPRODUCER, "-o", "reproducer.npu", *flags]
+            raise internal_error("compiling", fault, self.graph, command) from None

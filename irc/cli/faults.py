@@ -1,0 +1,46 @@
+"""A fault in irc itself leaves a file to report, not a traceback."""
+
+from __future__ import annotations
+
+import platform
+import shlex
+import tempfile
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import irc
+from irc.diagnostics import IrcError, error, printable
+
+if TYPE_CHECKING:
+    from irc.ir.graph import Graph
+
+REPRODUCER = "reproducer.ir"
+
+
+def internal_error(
+    what: str, fault: BaseException, graph: Graph | None = None, command: Sequence[str] = ()
+) -> IrcError:
+    """With a graph the file is a reproducer, which starts with the `irc` command that fails."""
+    cause = f"{type(fault).__name__}: {fault}".splitlines()[0]
+    lines = [f"RUN: irc {shlex.join(command)}"] if command else []
+    lines += [f"irc {irc.__version__}, Python {platform.python_version()}"]
+    lines += "".join(traceback.format_exception(fault)).splitlines()
+    try:
+        path = Path(
+            tempfile.mkdtemp(prefix="irc-fault-"), "fault.txt" if graph is None else REPRODUCER
+        )
+        body = b"" if graph is None else _saved(graph, path)
+        path.write_bytes("".join(f"// {printable(line)}\n" for line in lines).encode() + body)
+        advice = f"please report it with {path}"
+    except (OSError, IrcError, MemoryError):
+        advice = "no file about it could be written"
+    return error("internal", f"{what} failed ({cause}). This is a fault in irc; {advice}")
+
+
+def _saved(graph: Graph, path: Path) -> bytes:
+    from irc.ir.save import save
+
+    save(graph, path)
+    return path.read_bytes()

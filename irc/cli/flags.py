@@ -1,0 +1,157 @@
+"""The flags that several commands share, declared once."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, fields
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from irc.diagnostics import IrcError, error
+from irc.options import ImageInput
+from irc.tensor import Shape
+
+Model = Annotated[Path, Argument(metavar="FILE", help="A .ir or .onnx file.", readable=False)]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Of random inputs.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page about the program.")]
+DEVICE = "simulator, rocket, rknpu, or auto for the driver that the board has."
+
+
+def usage(message: str) -> IrcError:
+    return error("usage", message)
+
+
+def _option(metavar: str, help: str) -> Any:
+    return Option(metavar=metavar, help=help, rich_help_panel="Compiling", show_default=False)
+
+
+Shapes = Annotated[list[str] | None, _option("NAME=1,3,8", "The dims of an input.")]
+
+
+def shapes_from(items: Shapes) -> dict[str, Shape]:
+    return _by_name("--shape", "NAME=1,3,8", items or (), _dims)
+
+
+@dataclass(frozen=True)
+class CompileFlags:
+    precision: Annotated[
+        str | None, _option("NAME", "For float32: float16 (default), bfloat16, tf32 or int8.")
+    ] = None
+    target: Annotated[str | None, _option("DRIVER", "rknpu (default) or rocket.")] = None
+    cores: Annotated[int | None, _option("N", "1 (default), 2 or 3.")] = None
+    shape: Shapes = None
+    image: Annotated[
+        list[str] | None,
+        _option("NAME=MEAN/STD", "Feed an input as uint8 pixels, channels last."),
+    ] = None
+    calibration: Annotated[
+        Path | None, _option("PATH", "For int8: a folder of samples, or a stacked array.")
+    ] = None
+    keep_float: Annotated[
+        list[str] | None, _option("LAYER", "For int8: a layer that stays in float16.")
+    ] = None
+    proven_only: Annotated[
+        bool,
+        Option(
+            "--proven-only",
+            help="Use only modes that are reported whole from a board.",
+            rich_help_panel="Compiling",
+        ),
+    ] = False
+    board: Annotated[Path | None, _option("FILE", "A profile from irc selftest.")] = None
+    address_window: Annotated[
+        str | None, _option("BYTES", "What the NPU may address, as 512M or 2G.")
+    ] = None
+    dump_dir: Annotated[Path | None, _option("DIR", "Write the graph after each pass.")] = None
+
+    def given(self) -> dict[str, Any]:
+        """The flags that were given, as they are spelled."""
+        values = {f"--{name.replace('_', '-')}": value for name, value in vars(self).items()}
+        return {flag: value for flag, value in values.items() if value or str(value) == "0"}
+
+    def arguments(self, *left_out: str) -> list[str]:
+        """A command line that gives these flags again, from any folder."""
+        arguments = []
+        for flag, value in self.given().items():
+            for item in [] if flag in left_out else value if isinstance(value, list) else [value]:
+                spelled = item.absolute() if isinstance(item, Path) else item
+                arguments += [flag] if item is True else [flag, str(spelled)]
+        return arguments
+
+    def keywords(self) -> dict[str, Any]:
+        """As `irc.compile` takes them, but for those that need the graph."""
+        return {
+            "precision": self.precision and self.precision.lower(),
+            "target": self.target and self.target.lower(),
+            "cores": self.cores,
+            "shapes": shapes_from(self.shape),
+            "images": _by_name("--image", "NAME=MEAN/STD", self.image or (), _image),
+            "proven_only": self.proven_only,
+            "board": self.board,
+            "address_window": None if self.address_window is None else _bytes(self.address_window),
+        }
+
+
+def with_compile_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Let typer see the fields of `CompileFlags` in place of the command's `flags`."""
+    own, shared = inspect.signature(command).parameters, inspect.signature(CompileFlags).parameters
+    parameters = [
+        parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in {**own, **shared}.items()
+        if name != "flags"
+    ]
+
+    @wraps(command)
+    def gathering(**given: Any) -> None:
+        flags = CompileFlags(
+            **{field.name: given.pop(field.name) for field in fields(CompileFlags)}
+        )
+        command(flags=flags, **given)
+
+    vars(gathering)["__signature__"] = inspect.Signature(parameters)
+    gathering.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return gathering
+
+
+def _by_name(
+    flag: str, form: str, items: Iterable[str], read: Callable[[str], Any]
+) -> dict[str, Any]:
+    values = {}
+    for item in items:
+        name, _, text = item.rpartition("=")
+        if name in values:
+            raise usage(f"{flag} is given twice for {name}")
+        try:
+            if not name:
+                raise ValueError
+            values[name] = read(text)
+        except ValueError:
+            raise usage(f"{flag} takes {form}, not {item!r}") from None
+    return values
+
+
+def _numbers(text: str) -> list[str]:
+    """A list as people write one: `1,3,8`, `[1, 3, 8]` or `1x3x8`."""
+    inner = text.strip().strip("[]()").lower().replace("x", ",").strip().removesuffix(",")
+    return inner.split(",") if inner else []
+
+
+def _dims(text: str) -> Shape:
+    return tuple(map(int, _numbers(text)))
+
+
+def _image(text: str) -> ImageInput:
+    mean, std = (tuple(map(float, _numbers(part))) for part in text.split("/"))
+    if not (mean and std):
+        raise ValueError
+    return ImageInput(mean, std)
+
+
+def _bytes(text: str) -> int:
+    if match := re.fullmatch(r"(\d{1,20}) ?([KMG]?)(?:I?B)?", text.strip().upper()):
+        return int(match[1]) << {"": 0, "K": 10, "M": 20, "G": 30}[match[2]]
+    raise usage(f"--address-window takes bytes, as 1048576, 512M or 2G, not {text!r}")

@@ -1,0 +1,181 @@
+"""`irc opt`"""
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from rich.text import Text
+from typer import Argument, Option
+
+from irc.cli.compiling import Source
+from irc.cli.flags import CompileFlags, Json, Seed, usage, with_compile_flags
+from irc.cli.paths import check_outputs, write_text
+from irc.cli.terminal import note, progress, show, show_json, show_lines, write
+from irc.compiler import PIPELINE
+from irc.ir.graph import Graph
+from irc.ir.printer import MAX_LISTED_ELEMENTS, spell_constant, to_text
+from irc.ir.record import PassRecord
+from irc.ir.save import save
+from irc.ir.shapes import bind_shapes, require_static
+from irc.ops.sources import Const
+from irc.passes.dumps import Dumps
+from irc.passes.manager import run_passes, select
+from irc.passes.rewrite import Pass
+from irc.report.dot import to_dot
+from irc.report.pass_diff import brief_constant, graph_diff
+from irc.report.text import plain, table
+from irc.report.units import duration
+from irc.verification import PassChecker
+
+
+def _switch(name: str, help: str) -> Any:
+    return Option(name, help=help)
+
+
+@with_compile_flags
+def command(
+    flags: CompileFlags,
+    file: Annotated[Path | None, Argument(metavar="FILE", help="A .ir or .onnx file.")] = None,
+    passes: Annotated[
+        list[str] | None, Option(metavar="A,B", help="These passes, or none; by default all.")
+    ] = None,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="OUT.ir", help="Write the graph, weights beside it."),
+    ] = None,
+    list_passes: Annotated[bool, _switch("--list-passes", "List the passes in order.")] = False,
+    print_after: Annotated[
+        list[str] | None, Option(metavar="NAME|all", help="Print the graph after a pass.")
+    ] = None,
+    diff: Annotated[bool, _switch("--diff", "Print only what each pass changed.")] = False,
+    timing: Annotated[bool, _switch("--timing", "Time each pass.")] = False,
+    verify_each: Annotated[
+        bool, _switch("--verify-each", "Compare values before and after each pass.")
+    ] = False,
+    seed: Seed = 0,
+    dot: Annotated[bool, _switch("--dot", "Give the graph as Graphviz DOT.")] = False,
+    json: Json = False,
+) -> None:
+    """Run passes, and print the graph."""
+    if list_passes:
+        return _list_passes(json)
+    if file is None:
+        raise usage("opt needs a FILE, or --list-passes")
+    chosen = PIPELINE if passes is None else select(_names(passes, "none"), PIPELINE)
+    watched = _watched(print_after or [], chosen)
+    source = Source.read(file, flags)
+    weights = None if dot or not output else output.parent / f"{output.stem}.weights.safetensors"
+    check_outputs([output, weights], source.files())
+    graph = bind_shapes(source.graph, source.options.shapes)
+    rows = []
+    with source.reproducing():
+        for record in _records(graph, chosen, source, seed if verify_each else None):
+            graph = record.after
+            rows.append(_row(record, diff, record.name in watched))
+    if verify_each:
+        note("every pass kept the values within what it declares")
+    if output:
+        write_text(output, to_dot(graph)) if dot else save(graph, output)
+    if json:
+        return show_json({"passes": rows, "graph": None if output else _spelled(graph, dot)})
+    for row in rows:
+        show_lines(_pass_lines(row))
+    if not (output or diff or print_after):
+        write(_spelled(graph, dot))
+    if timing:
+        note(_timing_table(rows))
+    return None
+
+
+def _names(items: list[str], nothing: str) -> list[str]:
+    names = (name.strip() for item in items for name in item.split(","))
+    return [name for name in names if name not in ("", nothing)]
+
+
+def _watched(items: list[str], chosen: list[Pass]) -> set[str]:
+    names, running = _names(items, ""), {step.name for step in chosen}
+    for name in set(names) - running - {"all"}:
+        select([name], PIPELINE)  # a misspelling gets the nearest name
+        raise usage(f"--print-after names {name}, which is not among the passes to run")
+    return running if "all" in names else set(names)
+
+
+def _records(
+    graph: Graph, passes: list[Pass], source: Source, seed: int | None
+) -> Iterator[PassRecord]:
+    """Run the passes, dumping as the flags ask. With a seed, compare values too."""
+    if seed is not None:
+        require_static(graph)
+    checker = None if seed is None else PassChecker(graph, source.options, seed)
+    dumps = source.flags.dump_dir and Dumps(source.flags.dump_dir)
+    if dumps:
+        dumps.write("input", graph)
+    with progress("running passes") as advance:
+        for done, record in enumerate(run_passes(graph, passes, source.options), 1):
+            if dumps:
+                dumps.write(record.name, record.after)
+            if checker:
+                checker.check(record)
+            advance(done, len(passes))
+            yield record
+
+
+def _row(record: PassRecord, diff: bool, printed: bool) -> dict[str, Any]:
+    row = {
+        "name": record.name,
+        "accuracy": str(record.accuracy),
+        "changed": record.changed,
+        "nodes": len(record.after),
+        "seconds": record.seconds,
+    }
+    if diff:
+        row["diff"] = [hunk._asdict() for hunk in graph_diff(record.before, record.after)]
+    if printed:
+        row["graph"] = to_text(record.after, _for_reading)
+    return row
+
+
+def _pass_lines(row: dict[str, Any]) -> Iterator[Text]:
+    if row.get("diff"):
+        yield plain(f"@@ {row['name']} ({row['accuracy']})", "bold cyan")
+    for hunk in row.get("diff", ()):
+        yield from (plain(f"- {line}", "red") for line in hunk["removed"])
+        yield from (plain(f"+ {line}", "green") for line in hunk["added"])
+    if "graph" in row:
+        yield plain(
+            f"// after {row['name']}{'' if row['changed'] else ' (no change)'}", "bold cyan"
+        )
+        yield from map(plain, row["graph"].splitlines())
+
+
+def _spelled(graph: Graph, dot: bool) -> str:
+    """Text that parses again, unless a person is reading it."""
+    if dot:
+        return to_dot(graph)
+    return to_text(graph, _for_reading) if sys.stdout.isatty() else str(graph)
+
+
+def _for_reading(const: Const) -> str:
+    short = const.type.size <= MAX_LISTED_ELEMENTS or const.fill is not None
+    return spell_constant(const) if short else brief_constant(const)
+
+
+def _timing_table(rows: list[dict[str, Any]]) -> Any:
+    cells = [
+        (row["name"], duration(row["seconds"] * 1e6), str(row["nodes"]) if row["changed"] else "")
+        for row in rows
+    ]
+    total = ("total", duration(sum(row["seconds"] for row in rows) * 1e6), "")
+    return table(("pass", ">time", ">nodes, if changed"), [*cells, total])
+
+
+def _list_passes(json: bool) -> None:
+    rows = [
+        {"name": step.name, "accuracy": str(step.accuracy), "summary": step.summary}
+        for step in PIPELINE
+    ]
+    if json:
+        show_json(rows)
+    else:
+        show(table(("pass", "accuracy", "what it does"), (list(row.values()) for row in rows)))

@@ -1,0 +1,67 @@
+"""The files that commands take and make."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from irc.diagnostics import Location, error
+from irc.files import atomic_write
+
+if TYPE_CHECKING:
+    from irc.ir.record import PassRecord
+    from irc.program import Program
+
+
+def is_program(path: Path) -> bool:
+    """Whether it is named, or begins, as a .npu file does."""
+    if path.suffix.lower() == ".npu":
+        return True
+    try:
+        if not path.is_file():  # reading a pipe here would use it up
+            return False
+        with path.open("rb") as stream:
+            return stream.read(10)[4:] == b'\0\0\0\0{"'
+    except OSError:
+        return False
+
+
+def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    """Refuse, before the work, an output that has no place or would destroy an input."""
+    taken = {_identity(path): f"the input {path}" for path in inputs if path}
+    for path in filter(None, outputs):
+        place = Location(str(path))
+        if os.path.isdir(path):  # noqa: PTH112 (pathlib raises on a name that is too long)
+            raise error("file-write", "cannot write this file: it is a folder", place)
+        if not os.path.isdir(path.parent):  # noqa: PTH112
+            raise error("file-write", f"cannot write this file: no folder {path.parent}", place)
+        if other := taken.get(_identity(path)):
+            raise error("usage", f"writing this would destroy {other}; choose another name", place)
+        if str(path) != os.devnull:
+            taken[_identity(path)] = "another output"
+
+
+def _identity(path: Path) -> object:
+    try:
+        status = path.stat()
+    except OSError:
+        return os.path.realpath(path)
+    return status.st_dev, status.st_ino
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as stream:
+        stream.write(text.encode(errors="backslashreplace"))
+
+
+def write_report(
+    path: Path,
+    program: Program,
+    records: Sequence[PassRecord] = (),
+    accuracy: Sequence[Mapping[str, Any]] | None = None,
+) -> None:
+    from irc.report.html import render
+
+    write_text(path, render(program, records, accuracy))

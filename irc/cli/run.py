@@ -1,0 +1,223 @@
+"""`irc run`. The compiler is imported only when there is a model to compile or to verify by."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import numpy as np
+from rich.text import Text
+from typer import Argument, Exit, Option
+
+from irc.arrays import conform, random_inputs
+from irc.cli.flags import DEVICE, CompileFlags, Json, Report, Seed, usage, with_compile_flags
+from irc.cli.paths import check_outputs, is_program, write_report
+from irc.cli.tensors import check_output_form, read_inputs, write_outputs
+from irc.cli.terminal import progress, show, show_json
+from irc.diagnostics import listing, suggestion
+from irc.program import Program
+from irc.report.layers import layer_rows
+from irc.report.summary import summary_view
+from irc.report.tables import profile_table
+from irc.report.text import Cell, facts, plain
+from irc.report.units import duration, plural
+from irc.runtime.session import DEVICES, Session
+from irc.tensor import Array, Tensor
+
+if TYPE_CHECKING:
+    from irc.cli.compiling import Source
+    from irc.cli.verifying import Judge
+    from irc.ir.record import PassRecord
+
+Arrays = dict[str, Array]
+
+
+@with_compile_flags
+def command(
+    file: Annotated[Path, Argument(metavar="FILE", help="A .npu, .ir or .onnx file.")],
+    flags: CompileFlags,
+    input: Annotated[
+        list[str] | None,
+        Option("--input", "-i", metavar="NAME=FILE.npy", help="An input; others are random."),
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE.npz", help="Write the outputs.")
+    ] = None,
+    device: Annotated[str, Option(metavar="NAME", help=DEVICE)] = "simulator",
+    no_chain: Annotated[
+        bool, Option("--no-chain", help="On rknpu, start each task by itself.")
+    ] = False,
+    verify: Annotated[bool, Option("--verify", help="Compare with the numpy reference.")] = False,
+    tolerance: Annotated[
+        float | None, Option(metavar="RATIO", help="The relative L2 error that --verify allows.")
+    ] = None,
+    model: Annotated[
+        Path | None, Option("--source", metavar="FILE", help="The model to verify a .npu by.")
+    ] = None,
+    repeat: Annotated[int | None, Option(min=1, metavar="N", help="Time N more runs.")] = None,
+    profile: Annotated[bool, Option("--profile", help="Time each layer.")] = False,
+    seed: Seed = 0,
+    report: Report = None,
+    json: Json = False,
+) -> None:
+    """Run a program or a model, on the simulator or on a board."""
+    verify = verify or tolerance is not None or model is not None
+    if device not in DEVICES:
+        raise usage(f"--device is {listing(DEVICES)}, not {device!r}{suggestion(device, DEVICES)}")
+    subject, source = _read(file, model, flags, verify)
+    interface = subject if isinstance(subject, Program) else subject.graph
+    given = read_inputs(input or (), interface.inputs)
+    files = [file, *(source.files() if source else ()), *(item.file for item in given.values())]
+    check_outputs([output, report], files)
+    if output:
+        check_output_form(output, interface.outputs)
+    arrays = {name: item.array for name, item in given.items()}
+    records: list[PassRecord] = []
+    if isinstance(subject, Program):
+        program = subject
+    else:
+        subject.take_shapes_from(arrays)
+        program = subject.compile(records if report else None)
+    judge = _judge(source, program, tolerance) if source and verify else None
+    drawn = {name: type for name, type in program.inputs.items() if name not in arrays}
+    inputs = conform(arrays | random_inputs(drawn, seed), program.inputs)
+
+    result: dict[str, Any] = {"summary": program.summary(), "seed": seed}
+    result["inputs"] = {name: str(given[name].file) if name in given else None for name in inputs}
+    with Session(program, device, chain=not no_chain) as session:
+        outputs = _run(session, inputs, repeat, profile, result)
+    if output:
+        write_outputs(output, outputs)
+    verdict = judge.verdict(inputs, outputs, result["device"]) if judge else None
+    if report:
+        write_report(report, program, records, verdict.accuracy if verdict else None)
+    if json:
+        show_json(result | ({"verification": verdict.row()} if verdict else {}))
+    else:
+        written: list[Cell] = [str(path) for path in (output, report, flags.dump_dir) if path]
+        verified = verdict.lines() if verdict else []
+        show(summary_view(result["summary"]), "")
+        show(facts([*_facts(result), ("verify", verified), ("wrote", written)]))
+        if verdict and verdict.accuracy:
+            show("", verdict.accuracy_table())
+        if profile:
+            show("", profile_table(result["profile"]))
+    if verdict and not verdict.passed:
+        raise Exit(1)
+
+
+def _read(
+    file: Path, model: Path | None, flags: CompileFlags, verify: bool
+) -> "tuple[Program | Source, Source | None]":
+    """What is to run, and the model to verify it by."""
+    if not is_program(file):
+        if model:
+            raise usage(f"--source is for a .npu file; {file} is its own source")
+        source = _source(file, flags)
+        return source, source
+    if verify and not model:
+        raise usage(
+            f"{file} does not hold the graph that --verify compares with; "
+            "name the model with --source FILE, or run the model itself"
+        )
+    describes_source = {"--image", "--shape", "--calibration", "--keep-float"} if model else set()
+    if idle := [flag for flag in flags.given() if flag not in describes_source]:
+        raise usage(f"{file} is already compiled; give {listing(idle, 'and')} to `irc compile`")
+    program = Program.load(file)
+    if not model:
+        return program, None
+    precision = program.precision and str(program.precision)
+    flags = replace(flags, precision=precision, target=str(program.target), cores=program.cores)
+    return program, _source(model, flags)
+
+
+def _source(file: Path, flags: CompileFlags) -> "Source":
+    from irc.cli.compiling import Source
+
+    return Source.read(file, flags)
+
+
+def _judge(source: "Source", program: Program, tolerance: float | None) -> "Judge":
+    from irc.cli.verifying import Judge
+
+    return Judge(source, program, tolerance)
+
+
+def _run(
+    session: Session, inputs: Arrays, repeat: int | None, profile: bool, result: dict[str, Any]
+) -> Arrays:
+    """The outputs. What was measured goes into `result`."""
+    with progress(f"running on {session.device}") as advance:
+        start = time.perf_counter()
+        outputs = session.run(inputs, progress=advance)
+        result |= {"device": session.device, "measured_us": _since(start)}
+    types = session.program.outputs
+    result["outputs"] = {name: _statistics(Tensor(types[name], outputs[name])) for name in types}
+    if repeat:
+        result["latency"] = _latency(session, inputs, repeat)
+    if profile:
+        result["profile"] = _profile(session, inputs)
+    return outputs
+
+
+def _since(start: float) -> float:
+    return round((time.perf_counter() - start) * 1e6, 1)
+
+
+def _latency(session: Session, inputs: Arrays, runs: int) -> dict[str, float]:
+    times = []
+    with progress("timing") as advance:
+        for done in range(runs):
+            advance(done, runs)
+            start = time.perf_counter()
+            session.run(inputs)
+            times.append(_since(start))
+    median = round(statistics.median(times), 1)
+    return {"runs": runs, "median_us": median, "min_us": min(times), "max_us": max(times)}
+
+
+def _profile(session: Session, inputs: Arrays) -> list[dict[str, Any]]:
+    with progress("profiling") as advance:
+        measured = session.profile(inputs, progress=advance).layers
+    return [
+        {
+            **row,
+            "measured_compute_us": round(times.npu_us + times.host_us, 1),
+            "measured_packing_us": round(times.packing_us, 1),
+        }
+        for row, times in zip(layer_rows(session.program), measured, strict=True)
+        if times.total_us or row["bound"]
+    ]
+
+
+def _statistics(tensor: Tensor) -> dict[str, Any]:
+    values = tensor.values
+    finite = values[np.isfinite(values)]
+    row: dict[str, Any] = {"type": str(tensor.type), "not_finite": values.size - finite.size}
+    if finite.size:
+        row |= {"min": finite.min().item(), "max": finite.max().item()}
+        row["mean"] = float((finite.astype(np.float64) / finite.size).sum())
+    return row
+
+
+def _facts(result: dict[str, Any]) -> Iterator[tuple[str, list[Cell]]]:
+    device = result["device"]
+    caveat = ", which says nothing of the chip" if device == "simulator" else ""
+    took = f" in {duration(result['measured_us'])}{caveat}"
+    yield "ran on", [Text.assemble((device, "bold"), took)]
+    random = f"random, seed {result['seed']}"
+    yield "fed", [f"{name}: {file or random}" for name, file in result["inputs"].items()]
+    yield "got", [_output_line(name, row) for name, row in result["outputs"].items()]
+    if latency := result.get("latency"):
+        median, low, high = (duration(latency[f"{key}_us"]) for key in ("median", "min", "max"))
+        yield "latency", [f"median {median} of {plural(latency['runs'], 'run')}, {low} to {high}"]
+
+
+def _output_line(name: str, row: dict[str, Any]) -> Text:
+    spread = "{min:.6g} to {max:.6g}, mean {mean:.4g}" if "min" in row else "no finite value"
+    line = plain(f"{name}: {spread.format(**row)}")
+    if row["not_finite"]:
+        line.append(f"; {row['not_finite']:,} NaN or infinite", "yellow")
+    return line

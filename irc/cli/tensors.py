@@ -1,0 +1,68 @@
+"""The arrays that `irc run` reads and writes."""
+
+import os
+import zipfile
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from irc.array_files import read_array, read_arrays
+from irc.cli.flags import usage
+from irc.diagnostics import listing
+from irc.files import atomic_write
+from irc.tensor import Array
+
+
+class Given(NamedTuple):
+    array: Array
+    file: Path
+
+
+def read_inputs(items: Iterable[str], names: Collection[str]) -> dict[str, Given]:
+    """Each item is `NAME=FILE`, a file of arrays by name, or the array of the only input."""
+    given: dict[str, Given] = {}
+    for item in items:
+        name, file = _split(item, names)
+        arrays = read_arrays(file)
+        if name is not None:
+            only = next(iter(arrays.values())) if len(arrays) == 1 else None
+            arrays = {name: read_array(file, name) if only is None else only}
+        elif list(arrays) == [""]:
+            if len(names) != 1:
+                raise usage(
+                    f"say which input {file} is, as NAME=FILE; there are {listing(names, 'and')}"
+                )
+            arrays = dict.fromkeys(names, arrays[""])
+        elif not arrays:
+            raise usage(f"{file} holds no array")
+        if twice := given.keys() & arrays.keys():
+            raise usage(f"--input is given twice for {listing(twice, 'and')}")
+        given |= {key: Given(array, file) for key, array in arrays.items()}
+    return given
+
+
+def _split(item: str, names: Collection[str]) -> tuple[str | None, Path]:
+    """Names and paths may both hold a `=`. A shell leaves the `~` in `NAME=~/FILE` alone."""
+    name = max((name for name in names if item.startswith(f"{name}=")), key=len, default=None)
+    if name is None and "=" in item and not os.path.lexists(item):
+        name = item.partition("=")[0]
+    file = item if name is None else item[len(name) + 1 :]
+    return name, Path(os.path.expanduser(file))  # noqa: PTH111 (pathlib's raises on a bad user)
+
+
+def check_output_form(path: Path, names: Collection[str]) -> None:
+    if path.suffix.lower() == ".npy" and len(names) > 1:
+        raise usage(f"a .npy file holds one array, and there are {len(names)} outputs; use .npz")
+
+
+def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
+    with atomic_write(path) as stream:
+        if path.suffix.lower() == ".npy":
+            np.save(stream, next(iter(arrays.values())))
+            return
+        with zipfile.ZipFile(stream, "w") as archive:  # np.savez cannot take the name "file"
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)

@@ -1,0 +1,88 @@
+"""Results go to stdout; progress and diagnostics go to stderr."""
+
+import json
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, TextIO
+
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from irc.diagnostics import Diagnostic, IrcError, error, printable
+
+_UNWRAPPED = 100_000  # columns for a pipe or a file, where a line is a record
+_BROKEN_PIPE = 141  # as a shell reports that signal
+
+
+def show(*views: RenderableType) -> None:
+    write(_rendered(views, sys.stdout))
+
+
+def show_lines(lines: Iterable[Text]) -> None:
+    """Many lines, quickly and never wrapped."""
+    if _console(sys.stdout).is_terminal:
+        write(_rendered([Text("\n").join(lines)], sys.stdout, wrap=False))
+    else:
+        write("".join(f"{line.plain.rstrip()}\n" for line in lines))
+
+
+def show_json(value: Any) -> None:
+    write(json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def write(text: str) -> None:
+    try:
+        sys.stdout.write(text)
+        sys.stdout.flush()
+    except OSError as failure:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit
+        if isinstance(failure, BrokenPipeError):
+            sys.exit(_BROKEN_PIPE)
+        raise error("file-write", f"cannot write to standard output: {failure.strerror}") from None
+
+
+def note(*views: RenderableType) -> None:
+    sys.stderr.write(_rendered(views, sys.stderr))
+
+
+def show_errors(failure: IrcError, as_json: bool = False) -> None:
+    text = Text(str(failure))
+    text.highlight_regex(r"error\[[\w-]+\]|(?m:^ +\^$)", "bold red")
+    sys.stderr.write(_rendered([text], sys.stderr, wrap=False))
+    if as_json:
+        show_json({"errors": list(map(diagnostic_row, failure.diagnostics))})
+
+
+def diagnostic_row(diagnostic: Diagnostic) -> dict[str, Any]:
+    place = {"file": diagnostic.location.file, "line": diagnostic.line, "column": diagnostic.column}
+    return {"rule": diagnostic.rule, "message": diagnostic.message, **place}
+
+
+@contextmanager
+def progress(description: str) -> Iterator[Callable[[int, int], None]]:
+    """A bar that the block moves by calling with (done, total). Only a terminal shows it."""
+    if not sys.stderr.isatty():
+        yield lambda done, total: None
+        return
+    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn(printable(description), markup=False), BarColumn(), TimeElapsedColumn()
+    console = _console(sys.stderr)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as bar:
+        task = bar.add_task("", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def _console(stream: TextIO) -> Console:
+    width = None if stream.isatty() else _UNWRAPPED
+    return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+
+
+def _rendered(views: Iterable[RenderableType], stream: TextIO, wrap: bool = True) -> str:
+    console = _console(stream)
+    with console.capture() as capture:
+        for view in views:
+            console.print(view, soft_wrap=not wrap)
+    return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())

@@ -1,0 +1,85 @@
+"""What `irc run --verify` finds, for a person and as JSON."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from rich.table import Table
+from rich.text import Text
+
+from irc.cli.compiling import Source
+from irc.cli.terminal import progress
+from irc.diagnostics import Location, error
+from irc.options import Precision
+from irc.program import Program
+from irc.report.text import Cell, plain, table
+from irc.tensor import Array
+from irc.verification import Comparison, Reference
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outputs: list[Comparison]
+    departure: str | None
+    accuracy: list[dict[str, Any]] | None
+
+    @property
+    def passed(self) -> bool:
+        return all(found.passed for found in self.outputs)
+
+    def lines(self) -> list[Cell]:
+        marks = {True: ("ok", "bold green"), False: ("FAILED", "bold red")}
+        lines = [Text.assemble(marks[found.passed], " ", plain(found)) for found in self.outputs]
+        return [*lines, *filter(None, [self.departure])]
+
+    def accuracy_table(self) -> Table:
+        return table((), ())
+
+    def row(self) -> dict[str, Any]:
+        outputs = {
+            found.name: {
+                "passed": found.passed,
+                "error": None if math.isinf(found.error) else found.error,
+                "tolerance": found.tolerance,
+                "detail": found.detail,
+            }
+            for found in self.outputs
+        }
+        found = {"outputs": outputs, "departure": self.departure, "accuracy": self.accuracy}
+        return {"passed": self.passed, **found}
+
+
+class Judge:
+    """Made before the run, so that a model which is not the program's source costs no wait."""
+
+    def __init__(self, source: Source, program: Program, tolerance: float | None) -> None:
+        shapes = {
+            name: type.shape
+            for name, type in program.inputs.items()
+            if name in source.graph.inputs and name not in source.options.images
+            if source.graph[name].type.admits(type.shape)
+        }
+        self._options = replace(source.options, shapes={**shapes, **source.options.shapes})
+        self._reference = Reference(source.graph, self._options, tolerance)
+        graph = self._reference.graph
+        for ours, theirs in ((graph.inputs, program.inputs), (graph.outputs, program.outputs)):
+            for name in (name for name in ours | theirs if ours.get(name) != theirs.get(name)):
+                message = (
+                    f"{name} is {ours.get(name, 'absent')} here and {theirs.get(name, 'absent')} "
+                    "in the program; give the model, and any --image, that it was compiled from"
+                )
+                raise error("wrong-source", message, Location(str(source.file)))
+
+    def verdict(
+        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], device: str
+    ) -> Verdict:
+        with progress("computing the reference"):
+            compared = self._reference.compare(inputs, outputs)
+        if self._options.precision is Precision.INT8:
+            return Verdict(compared, None, None)
+        departure = None
+        if wrong := next((found for found in compared if not found.passed), None):
+            with progress("looking for the first layer that departs"):
+                departure = self._reference.first_departure(wrong.name, inputs, device)
+        return Verdict(compared, departure, None)

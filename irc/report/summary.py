@@ -1,0 +1,84 @@
+"""`Program.summary()` for a person."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rich.console import Group
+from rich.text import Text
+
+from irc.diagnostics import listing
+from irc.npu.modes import MODES
+from irc.report.text import Cell, facts, plain
+from irc.report.units import count, duration, plural, size
+
+_PRECISIONS = {
+    "float16": "float32 computes in float16; --precision tf32 or bfloat16 keeps its range",
+    "int8": "float32 is quantized to int8",
+}
+
+
+def summary_view(summary: Mapping[str, Any]) -> Group:
+    target = f" for {summary['target']}, {plural(summary['cores'], 'core')}"
+    precision = summary["precision"]
+    computes = _PRECISIONS.get(precision, f"float32 computes in {precision}")
+    memory = (
+        f"{size(summary['weight_bytes'])} of weights, {size(summary['scratch_bytes'])} of scratch"
+    )
+    rows: list[tuple[str, list[Cell]]] = [
+        *interface(summary["inputs"], summary["outputs"]),
+        ("precision", [computes] if precision else []),
+        ("work", [_work(summary)]),
+        ("memory", [f"{memory}, {size(summary['traffic_bytes'])} of traffic"]),
+        ("cores", list(_cores(summary)) if summary["cores"] > 1 else []),
+        ("host", list(_host_steps(summary)) or ["no operator runs on the host"]),
+        ("unproven", list(_unproven(summary))),
+        ("time", [_time(summary)]),
+    ]
+    return Group(plain(summary["name"], "bold").append(target, "not bold"), facts(rows))
+
+
+def interface(
+    inputs: Mapping[str, object], outputs: Mapping[str, object]
+) -> list[tuple[str, list[Cell]]]:
+    return [
+        (label + "s" * (len(types) > 1), [f"{name}: {type}" for name, type in types.items()])
+        for label, types in (("input", inputs), ("output", outputs))
+    ]
+
+
+def _work(summary: Mapping[str, Any]) -> str:
+    tasks = f"{plural(summary['tasks'], 'task')} in {plural(summary['batches'], 'batch')}"
+    if not summary["mac_cycles"]:
+        return tasks
+    return f"{tasks}, {count(summary['useful_macs'])} MACs in {count(summary['mac_cycles'])} cycles"
+
+
+def _cores(summary: Mapping[str, Any]) -> Iterator[str]:
+    if summary["target"] == "rocket":
+        yield "each runs the whole program, on its own input of a stream"
+        return
+    for core, share in enumerate(summary["per_core"]):
+        work = f"{plural(share['tasks'], 'task')}, {count(share['mac_cycles'])} cycles"
+        yield f"core {core}: {work}, an estimated {duration(share['estimated_us'])}"
+
+
+def _host_steps(summary: Mapping[str, Any]) -> Iterator[Text]:
+    names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
+    for step in summary["host_steps"]:
+        names[step["operator"], step["reason"]][step["name"]] = None
+    for (operator, reason), group in names.items():
+        yield Text.assemble(
+            plain(operator, "yellow"), plain(f" in {listing(group, 'and')}: {reason}")
+        )
+
+
+def _unproven(summary: Mapping[str, Any]) -> Iterator[Text]:
+    for name, use in summary["unproven_modes"].items():
+        detail = f" ({use['evidence']}, {plural(use['tasks'], 'task')}): {MODES[name].summary}"
+        yield Text.assemble((name, "yellow"), detail)
+
+
+def _time(summary: Mapping[str, Any]) -> Text:
+    host = f", of which {duration(summary['estimated_host_us'])} is on the host, packing included"
+    return Text.assemble("an estimated ", (duration(summary["estimated_us"]), "bold"), host)

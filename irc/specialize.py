@@ -1,0 +1,113 @@
+"""`irc.jit`: one program for each shape of input, compiled on first use."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+from irc.arrays import as_numbers, conform
+from irc.compiler import compile_with, options_of
+from irc.diagnostics import error
+from irc.ir.graph import Graph
+from irc.ir.shapes import bind_shapes
+from irc.ops.shapes import channel_axis
+from irc.options import Options
+from irc.runtime.session import Session
+from irc.tensor import Array, Shape
+
+
+def jit(graph: Graph, *, device: str = "simulator", cache_size: int = 8, **options: Any) -> Jitted:
+    """A function of input dicts that compiles `graph` for each new shape. Options are `compile`'s.
+
+    It keeps the `cache_size` programs that were used last, each loaded on `device`.
+    """
+    if not isinstance(graph, Graph):
+        raise error("not-a-graph", f"jit takes a graph, not a {type(graph).__name__}")
+    if not (isinstance(cache_size, Integral) and cache_size > 0):
+        raise error("option-value", f"cache_size must be 1 or more, not {cache_size!r}")
+    if isinstance(options.get("calibration"), Iterator):  # each compilation reads it again
+        options["calibration"] = list(options["calibration"])
+    return Jitted(graph, device, cache_size, options)
+
+
+def shapes_of(graph: Graph, inputs: Mapping[str, Any], options: Options) -> dict[str, Shape]:
+    """The shapes that `options` give, with dims that are still unknown taken from the arrays."""
+    shapes = {}
+    for name, type in bind_shapes(graph, options.shapes).inputs.items():
+        shapes[name] = type.shape
+        if name in inputs and not type.is_static:
+            dims = list(as_numbers(inputs[name], f"the input {name}", "input").shape)
+            if name not in options.images:
+                conform({name: inputs[name]}, {name: type})
+            elif dims and type.rank in (1, len(dims)):
+                dims.insert(channel_axis(type.with_shape(tuple(dims))), dims.pop())
+            shapes[name] = tuple(dims)
+    return {name: shape for name, shape in shapes.items() if shape != graph[name].type.shape}
+
+
+@dataclass
+class _Entry:
+    session: Session
+    holders: int = 1  # the cache, and each call under way
+
+    def release(self) -> None:
+        self.holders -= 1
+        if not self.holders:
+            self.session.close()
+
+
+class Jitted:
+    """Any number of threads may call it. `close`, or `with`, releases the device."""
+
+    def __init__(self, graph: Graph, device: str, size: int, options: dict[str, Any]) -> None:
+        self._graph, self._device, self._size = graph, device, size
+        self._options, self._dump_dir = options_of(options), options.get("dump_dir")
+        self._entries: OrderedDict[object, _Entry] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._graph.inputs.keys():
+            conform(inputs, self._graph.inputs)  # which says what is wrong
+        with self._lock:
+            entry = self._entry(inputs)
+            entry.holders += 1
+        try:
+            return entry.session.run(inputs)
+        finally:
+            with self._lock:
+                entry.release()
+
+    def __enter__(self) -> Jitted:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Drop every program. A later call compiles again."""
+        with self._lock:
+            self._shrink_to(0)
+
+    def _entry(self, inputs: Mapping[str, Any]) -> _Entry:
+        key = tuple(
+            as_numbers(inputs[name], f"the input {name}", "input").shape
+            for name, type in self._graph.inputs.items()
+            if not type.is_static
+        )
+        if key not in self._entries:
+            shapes = shapes_of(self._graph, inputs, self._options)
+            options = replace(self._options, shapes=shapes)
+            program = compile_with(self._graph, options, self._dump_dir)
+            conform(inputs, program.inputs)  # a refused call evicts nothing
+            self._shrink_to(self._size - 1)
+            self._entries[key] = _Entry(Session(program, self._device))
+        self._entries.move_to_end(key)
+        return self._entries[key]
+
+    def _shrink_to(self, size: int) -> None:
+        while len(self._entries) > size:
+            self._entries.popitem(last=False)[1].release()

@@ -1,0 +1,200 @@
+"""Comparing a program's results, or a pass's, with the numpy reference."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from irc.arrays import random_inputs
+from irc.compiler import bound, compile_with
+from irc.diagnostics import IrcError, error, printable
+from irc.ir.evaluate import evaluate
+from irc.ir.graph import Graph, Node
+from irc.ir.record import Accuracy, PassRecord
+from irc.ops import Quantize
+from irc.options import Options, Precision
+from irc.passes.accept_images import accept_images
+from irc.runtime.session import Session
+from irc.tensor import Array, DType
+
+# The relative L2 error allowed to a float that passed through each kind of number on its way.
+# docs/commands.md has the measurements behind these.
+TOLERANCES = {"float16": 0.01, "tf32": 0.01, "bfloat16": 0.05, "hifloat8": 0.05, "int8": 0.1}
+_FLOAT32_TOLERANCE = 1e-4  # before a precision is chosen
+_REORDERED_SHARE = 0.25  # of the tolerance: a sum in another order rounds a few values apart
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One value against the reference. `error` is infinite where no ratio describes it."""
+
+    name: str
+    error: float
+    tolerance: float
+    detail: str = ""
+
+    @property
+    def passed(self) -> bool:
+        return self.error <= self.tolerance
+
+    def __str__(self) -> str:
+        allowed = f"{self.tolerance * 100:.3g}% allowed" if self.tolerance else "must be exact"
+        found = f"relative L2 error {self.error * 100:.3g}%" if self.error else "exact"
+        if math.isinf(self.error):
+            return printable(f"{self.name}: {self.detail}")
+        text = f"{self.name}: {found}" + (f" ({allowed})" if self.error else "")
+        return printable(text + (f"; {self.detail}" if self.detail else ""))
+
+
+def compare(name: str, got: Array, expected: Array, dtype: DType, tolerance: float) -> Comparison:
+    """NaNs and infinities must be the same in both; the other values are compared by L2 norm."""
+    if (got.shape, got.dtype) != (expected.shape, expected.dtype):
+        kinds = [f"{array.dtype}{list(array.shape)}" for array in (got, expected)]
+        return Comparison(name, math.inf, tolerance, "it is {}, not {}".format(*kinds))
+    got, expected = dtype.widen(got), dtype.widen(expected)
+    differs = ~((got == expected) | (np.isnan(got) & np.isnan(expected)))
+    finite = np.isfinite(got) & np.isfinite(expected)
+    if (lost := differs & ~finite).any():
+        return Comparison(name, math.inf, tolerance, _differences(lost, got, expected))
+    others = finite.size - np.count_nonzero(finite)
+    detail = f"{others:,} of {finite.size:,} values are NaN or infinite in both" if others else ""
+    if not differs.any():
+        blank = expected.size > 1 and not expected.any()
+        return Comparison(
+            name, 0.0, tolerance, "all zeros, which proves little" if blank else detail
+        )
+    reference = expected[finite].astype(np.float64)
+    if not (scale := np.abs(reference).max()):
+        detail = f"the reference is all zeros, but {_differences(differs, got, expected)}"
+        return Comparison(name, math.inf, tolerance, detail)
+    reference /= scale
+    with np.errstate(over="ignore"):
+        ratio = float(np.linalg.norm(got[finite] / scale - reference) / np.linalg.norm(reference))
+    ratio = max(ratio, math.ulp(0))  # large integers can differ by less than float64 shows
+    if ratio > tolerance:
+        detail = _differences(differs, got, expected)
+    return Comparison(name, ratio, tolerance, detail)
+
+
+def _differences(differs: Array, got: Array, expected: Array) -> str:
+    with np.errstate(invalid="ignore", over="ignore"):
+        gaps = np.where(differs, np.abs(got.astype(np.float64) - expected), -1)
+    worst = np.unravel_index(np.argmax(gaps), gaps.shape)  # argmax takes a NaN for the largest
+    return (
+        f"{np.count_nonzero(differs):,} of {differs.size:,} values differ, most at "
+        f"{[int(index) for index in worst]}: {got[worst]!s} for {expected[worst]!s}"
+    )
+
+
+def default_tolerance(graph: Graph, name: str, precision: Precision | None) -> float:
+    """That of the coarsest numbers behind the value. Without `precision`, float32 is float32."""
+    if not graph[name].type.dtype.is_float:
+        return 0.0
+    nodes = _ancestry(graph, name)
+    kinds = {str(node.type.dtype) for node in nodes if node.type.dtype.is_float}
+    if any(isinstance(node.op, Quantize) for node in nodes) or precision is Precision.INT8:
+        kinds.add("int8")
+    if precision:
+        kinds.add(str(precision if "float32" in kinds else Precision.FLOAT16))
+    return max(TOLERANCES.get(kind, _FLOAT32_TOLERANCE) for kind in kinds)
+
+
+def _ancestry(graph: Graph, name: str) -> list[Node[Any]]:
+    """The node, after all that it is computed from."""
+    cone = graph.pruned([name])
+    return [node for node in cone if cone.use_count(node.name)]
+
+
+class Reference:
+    """The source graph, as a judge of programs that were compiled from it with `options`."""
+
+    def __init__(self, graph: Graph, options: Options, tolerance: float | None = None) -> None:
+        if tolerance is not None and not 0 <= tolerance < math.inf:
+            raise error("option-value", f"a tolerance is a ratio of 0 or more, not {tolerance}")
+        self.graph = accept_images.run(bound(graph, options), options)
+        self._options = replace(options, shapes={}, images={})
+        self._tolerance = tolerance
+
+    def compare(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> list[Comparison]:
+        return self._compare(self.graph, inputs, outputs)
+
+    def first_departure(self, output: str, inputs: Mapping[str, Any], device: str) -> str:
+        """Say which layer first departs on the way to a wrong output, by bisection.
+
+        Each trial compiles and runs the part of the graph that ends in one layer.
+        """
+        culprit = self.graph[output]
+        suspects = self._computed(output)[:-1]
+        while suspects:
+            node = suspects[len(suspects) // 2]
+            behind = {ancestor.name for ancestor in self._computed(node.name)}
+            departs = self._departs(node.name, inputs, device)
+            if departs:
+                culprit = node
+            if departs is not None:
+                suspects = [other for other in suspects if (other.name in behind) == departs]
+            suspects = [other for other in suspects if other is not node]
+        place = f" at {culprit.location}" if culprit.location.line else ""
+        layer = f"{culprit.name} ({culprit.op.name}{place})"
+        return printable(f"the first layer that departs from the reference is {layer}")
+
+    def _computed(self, name: str) -> list[Node[Any]]:
+        nodes = _ancestry(self.graph, name)
+        return [node for node in nodes if node.inputs and not self.graph.is_constant(node.name)]
+
+    def _departs(self, name: str, inputs: Mapping[str, Any], device: str) -> bool | None:
+        """None if the graph cannot end there, as when only a fused form has a route."""
+        part = self.graph.pruned([name])
+        try:
+            program = compile_with(part, self._options)
+        except IrcError:
+            return None
+        with Session(program, device) as session:
+            return not self._compare(part, inputs, session.run(inputs))[0].passed
+
+    def _compare(
+        self, graph: Graph, inputs: Mapping[str, Any], outputs: Mapping[str, Array]
+    ) -> list[Comparison]:
+        return [
+            compare(name, outputs[name], expected, graph[name].type.dtype, self._allowed(name))
+            for name, expected in evaluate(graph, inputs).items()
+        ]
+
+    def _allowed(self, name: str) -> float:
+        if self._tolerance is not None:
+            return self._tolerance
+        return default_tolerance(self.graph, name, self._options.precision)
+
+
+class PassChecker:
+    """Evaluates after each pass of a pipeline, and holds the pass to the accuracy it declares."""
+
+    def __init__(self, graph: Graph, options: Options, seed: int = 0) -> None:
+        self._precision, self._seed = options.precision, seed
+        self._start_from(graph)
+
+    def check(self, record: PassRecord) -> None:
+        if record.after.inputs != record.before.inputs:  # images: there is nothing to compare with
+            self._start_from(record.after)
+        elif record.changed:
+            before = self._outputs
+            self._outputs = evaluate(record.after, self._inputs)
+            for name, expected in before.items():
+                dtype, allowed = record.before[name].type.dtype, self._allowed(record, name)
+                found = compare(name, self._outputs[name], expected, dtype, allowed)
+                if not found.passed:
+                    message = f'the pass {record.name} is declared "{record.accuracy}", but moved'
+                    raise error("pass-accuracy", f"{message} {found}")
+
+    def _start_from(self, graph: Graph) -> None:
+        self._inputs = random_inputs(graph.inputs, self._seed)
+        self._outputs: dict[str, Array] = evaluate(graph, self._inputs)
+
+    def _allowed(self, record: PassRecord, name: str) -> float:
+        precision = self._precision if record.accuracy is Accuracy.LOSSY else None
+        allowed = default_tolerance(record.before, name, precision)
+        return allowed * _REORDERED_SHARE if record.accuracy is Accuracy.EXACT else allowed
