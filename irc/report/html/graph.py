@@ -8,7 +8,7 @@ from irc.diagnostics import printable
 from irc.ir.graph import Graph
 from irc.report.html.layout import Column, lay_out
 from irc.report.html.markup import Markup, tag
-from irc.report.html.profile import Cause, Profile
+from irc.report.html.profile import Profile, style_of
 from irc.report.html.widgets import note, section, tail
 from irc.report.layers import LayerRow
 from irc.report.units import duration, plural
@@ -60,7 +60,7 @@ def _cards(profile: Profile, graph: Graph) -> list[_Card]:
     for node in graph:
         if row := rows.get(node.name):
             operands = list(dict.fromkeys(makers[name] for name in node.operands if name in makers))
-            if row["bound"] is None and len(operands) == 1:
+            if style_of(row) is None and len(operands) == 1:
                 makers[node.name] = operands[0]
             else:
                 makers[node.name] = len(cards)
@@ -99,7 +99,7 @@ def _face(profile: Profile, card: _Card, longest: float) -> Markup:
         tag("text", title, x=7, y=16, class_="title"),
         tag("text", duration(card.time) if card.time else "", x=_WIDTH - 6, y=16, class_="time"),
         tag("text", name, x=7, y=30, class_="name"),
-        class_=Cause(row["bound"]).style if row["bound"] else None,
+        class_=style_of(row),
         **profile.link(row, several and f"the slowest of {several}"),
     )
 

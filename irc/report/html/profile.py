@@ -27,6 +27,13 @@ class Cause(Enum):
         return self.name.lower()
 
 
+def style_of(row: LayerRow) -> str | None:
+    """None for a layer that is free. One on the host never is, however short it may be."""
+    if row["bound"]:
+        return Cause(row["bound"]).style
+    return Cause.HOST.style if row["place"] == Place.HOST else None
+
+
 class Profile:
     def __init__(self, program: Program) -> None:
         self.program = program

@@ -3,17 +3,18 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from pathlib import PurePath
+from typing import Any
 
 from irc.npu.modes import MODES
 from irc.report.html.markup import Markup, tag, void
-from irc.report.html.profile import MAX_LISTED_LAYERS, Cause, Profile
+from irc.report.html.profile import MAX_LISTED_LAYERS, Profile, style_of
 from irc.report.html.widgets import badge, meter, note, number, section, table
 from irc.report.layers import LayerRow
 from irc.report.units import count, duration, plural, share, size
 
-AccuracyRows = Sequence[Mapping[str, object]]
+AccuracyRows = Sequence[Mapping[str, Any]]  # a name, an operator, and these fractions:
+_ERRORS = {"alone": "Error alone", "accumulated": "Error accumulated", "clipped": "Clipped"}
 
 _LAYER_COLUMNS = {
     "#": True,
@@ -32,7 +33,7 @@ _LAYER_COLUMNS = {
 def layers_section(profile: Profile) -> Markup:
     rows = [row for row in profile.rows if row["index"] in profile.listed]
     longest = max((row["estimated_us"] for row in rows), default=0.0)
-    free = sum(row["bound"] is None for row in rows)
+    free = sum(style_of(row) is None for row in rows)
     search = void("input", type="search", id="filter", placeholder="Filter", aria_label="Filter")
     toggle = void("input", type="checkbox", id="show-free")
     omitted = (
@@ -41,8 +42,7 @@ def layers_section(profile: Profile) -> Markup:
     )
     return section(
         "Layers",
-        "A layer's time is that of its busiest core, plus its packing. "
-        "Layers can overlap, so their times may add up to more than the whole.",
+        "A layer's time is that of its busiest core, plus its packing. Layers can overlap.",
         tag(
             "div",
             tag("label", toggle, f"Show {plural(free, 'free layer')}") if free else "",
@@ -56,8 +56,8 @@ def layers_section(profile: Profile) -> Markup:
 
 def _layer(row: LayerRow, longest: float) -> Markup:
     time, use = row["estimated_us"], row["mac_use"]
-    style = Cause(row["bound"]).style if row["bound"] else None
-    bar = meter({style: time / longest}) if style else ""
+    style = style_of(row)
+    bar = meter({style: time / longest}) if style and time else ""
     source = PurePath(row["location"]).name
     return tag(
         "tr",
@@ -105,36 +105,31 @@ def modes_section(profile: Profile) -> Markup:
 
 
 def accuracy_section(rows: AccuracyRows) -> Markup:
-    """A column for each key of the rows, whichever they are."""
     shown = rows[:MAX_LISTED_LAYERS]
-    keys = list(dict.fromkeys(key for row in shown for key in row))
     largest = {
-        key: max((value for row in shown if (value := _finite(row.get(key)))), default=0.0)
-        for key in keys
+        key: max((row[key] for row in shown if math.isfinite(row[key])), default=0.0)
+        for key in _ERRORS
     }
-    columns = {
-        key.replace("_", " ").capitalize(): any(isinstance(row.get(key), Real) for row in shown)
-        for key in keys
-    }
-    body = (tag("tr", *(_measure(row.get(k), largest[k]) for k in keys)) for row in shown)
+    body = (
+        tag(
+            "tr",
+            tag("td", tag("span", row["name"], class_="name")),
+            tag("td", row["operator"]),
+            *(_fraction(row[key], largest[key]) for key in _ERRORS),
+        )
+        for row in shown
+    )
+    columns = {"Layer": False, "Operator": False} | dict.fromkeys(_ERRORS.values(), True)
     omitted = f"These are the first {len(shown):,} of {len(rows):,} layers."
     return section(
         "Accuracy",
-        "How far each quantized layer is from the float graph.",
+        "The relative L2 error of each int8 layer against float: alone, and with all that the "
+        "layers before it add; and the share of its values that were clipped.",
         table(columns, body),
         note(omitted) if len(shown) < len(rows) else "",
     )
 
 
-def _finite(value: object) -> float | None:
-    return float(value) if isinstance(value, Real) and math.isfinite(value) else None
-
-
-def _measure(value: object, largest: float) -> Markup:
-    if value is None:
-        return number(None)
-    if not isinstance(value, Real):
-        return tag("td", tag("span", str(value), class_="name"))
-    finite = _finite(value)
-    bar = meter({"memory": finite / largest}) if finite and largest > 0 else ""
-    return number(float(value), f"{float(value):.3g}", bar)
+def _fraction(value: float, largest: float) -> Markup:
+    bar = meter({"lossy": value / largest}) if 0 < value <= largest else ""
+    return number(value, f"{value:.2%}" if math.isfinite(value) else "overflow", bar)
