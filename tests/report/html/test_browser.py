@@ -2,10 +2,11 @@ import pytest
 
 import irc
 from irc.report.html import render
-from tests.reference_data import ROOT
+from tests.reference_data import ROOT, needs_shared
 from tests.report.html.browser import CHROMIUM, chromium
 from tests.report.html.pages import ACCURACY, RESIDUAL, compiled
 from tests.report.names import AWKWARD_NAMES, awkward_graph
+from tests.test_networks import zoo_case
 
 pytestmark = pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")
 
@@ -116,3 +117,12 @@ def test_names_show_as_text(show, name):
 def test_r3d_18_is_bound_by_its_macs(show):
     tab = show(render(*compiled(irc.load(ROOT / "examples/r3d_18_trunk.ir"), cores=3)))
     assert "multipliers" in tab.texts("#time .lead")[0]
+
+
+@needs_shared
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "kind"), [("r3d_18", "direct"), ("x3d_s", "depthwise")])
+def test_whole_networks_give_small_pages_that_name_their_main_work(show, name, kind):
+    page = render(*compiled(zoo_case(name)[0], cores=3))
+    assert len(page.encode()) < 2 << 20
+    assert f"Conv2D, {kind}" in show(page).texts(".rank[data-tip] > :first-child")[:2]

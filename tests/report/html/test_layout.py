@@ -12,7 +12,7 @@ def graphs(draw):
     ]
 
 
-@settings(max_examples=150, deadline=None, derandomize=True)
+@settings(max_examples=150)
 @given(graphs())
 def test_following_the_lines_gives_the_graph_back(operands):
     found, carried = {}, {}
