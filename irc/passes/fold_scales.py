@@ -85,6 +85,7 @@ def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNo
             return None
         weights = rw.const(new, dtype, weights.type.format)
     bias = rw.const(new_bias, dtype) if new_bias.any() else None
+    rw.credit(layer)
     return rw.add(layer.op, x, weights, bias, *rest)
 
 

@@ -32,6 +32,7 @@ def activation_into_conv(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     if not (isinstance(op, Relu) or rw.options.computes_in_float16(node.type.dtype)):
         return None
+    rw.credit(conv)
     return rw.add(
         replace(conv.op.with_activation(op), residual_first=has_residual), *rw.inputs(conv)
     )
@@ -46,6 +47,7 @@ def residual_into_conv(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         if isinstance(conv.op, npu.Conv) and rw.used_once(conv):
             x, filter, bias, taken = rw.inputs(conv)
             if taken is None and conv.op.activation != Sigmoid.name:  # its LUT is in the EW stage
+                rw.credit(conv)
                 return rw.add(conv.op, x, filter, bias, residual)
     return None
 
@@ -61,6 +63,7 @@ def relu_into_arithmetic(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     if not rw.options.computes_in_float16(node.type.dtype):
         return None
+    rw.credit(source)
     return rw.add(npu.Rectified(operation=source.op.name), *rw.inputs(source))
 
 

@@ -18,6 +18,7 @@ from irc.passes.lower_elementwise import lower_elementwise
 from irc.passes.lower_matmul import lower_matmul
 from irc.passes.lower_norms import lower_norms
 from irc.passes.lower_pools import lower_pools
+from irc.passes.lower_shuffles import lower_shuffles
 from irc.passes.merge_duplicates import merge_duplicates
 from irc.passes.recognize_activations import recognize_activations
 from irc.passes.remove_dead_code import remove_dead_code
@@ -40,6 +41,7 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         simplify_moves,
         fold_pads,
         fold_scales,
+        lower_shuffles,
         lower_matmul,
         simplify_moves,
         lower_convolutions,

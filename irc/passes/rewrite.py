@@ -110,6 +110,10 @@ class Rewriter:
         """A constant's elements, as numbers to compute with."""
         return self.graph.constant(node.name).values
 
+    def credit(self, node: AnyNode) -> None:
+        """Give what is added next the location and origin of `node`, which absorbs its user."""
+        self._current = node
+
     def add(self, op: OpT, *inputs: AnyNode | None) -> Node[OpT]:
         names = [node.name if node else None for node in inputs]
         current = self._current

@@ -33,6 +33,7 @@ def _run(graph: Graph, options: Options) -> Graph:
         needless_cast,
         turn,
         identity,
+        gather_in_order,
         group_norm,
         merge_axis_moves,
         merge_reshapes,
@@ -63,6 +64,17 @@ def _turned(rw: Rewriter, node: AnyNode, layout: Layout, entered: _Entered) -> A
 @rule(on=Identity)
 def identity(rw: Rewriter, node: AnyNode) -> AnyNode:
     return rw.input(node)
+
+
+@rule(on=Gather)
+def gather_in_order(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """PyTorch exports a view with strides as a gather, even if it takes every element in order."""
+    x, indices = rw.input(node, 0), rw.input(node, 1)
+    if not (x.type.is_static and x.type.size and rw.is_constant(indices)):
+        return None
+    if not np.array_equal(rw.values(indices).ravel(), np.arange(x.type.shape[node.op.axis])):
+        return None
+    return moving.reshaped(rw, x, node.type.shape, node.type.format)
 
 
 @rule(on=Cast)

@@ -128,7 +128,8 @@ def test_cost_follows_the_taps_that_exist_and_not_the_dilated_span():
 
 
 def test_bias_and_relu_share_the_convolution_s_task():
-    assert len(matching_program(layer([1, 32, 1, 8, 8], [16, 32, 3, 3, 3])).tasks) == 1
+    program = matching_program(layer([1, 32, 1, 8, 8], [16, 32, 3, 3, 3]))
+    assert [task.op for task in program.tasks] == ["c"]
 
 
 def test_a_hopeless_task_count_is_refused_before_any_tiling():

@@ -34,6 +34,7 @@ def on_the_npu(source, tolerance=2e-3, **options):
         ("SiLU(x)", 7e-4, 2e-3),
         ("Gelu(x)", 3e-4, 2e-3),
         ('Gelu(x, approximate="tanh")', 3e-4, 2e-3),
+        ("Elu(x, alpha=0.9)", 4e-4, 1e-3),
         ("Mish(x)", 7e-4, 2e-3),
     ],
 )

@@ -44,6 +44,22 @@ def test_copying_operators_run_on_the_npu(statements, cores):
     between_tasks(statements, cores=cores)
 
 
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "b = DepthToSpace(a, block_size=2)",
+        'b = DepthToSpace(a, block_size=3, mode="CRD")',
+        "b = SpaceToDepth(a, block_size=2)",
+        """s = Reshape(a, shape=[2, 4, 9, 4, 6])  t = Transpose(s, perm=[0, 2, 1, 3, 4])
+        b = Reshape(t, shape=[2, 36, 4, 6])""",
+        """s = Reshape(a, shape=[2, 36, 24])  i = Const(value=[[0], [1]]) : int64[2, 1]
+        g = Gather(s, i)  b = Reshape(g, shape=[2, 36, 4, 6])""",
+    ],
+)
+def test_shuffles_run_on_the_npu(statements):
+    between_tasks(statements, (2, 36, 4, 6))
+
+
 @pytest.mark.parametrize("shape", [(2, 32, 3, 4, 5), (5, 16), (1, 48, 9)])
 def test_aligned_channel_concats_and_slices_are_free(shape):
     program = between_tasks(
@@ -122,6 +138,12 @@ def test_camera_frames_go_in_as_they_are_and_padding_stays_zero():
     assert str(program.inputs["x"]) == "uint8[1, 2, 20, 18, 3] NDHWC"
     assert program.summary()["host_ops"] == []
     assert "packing" in routes(program)
+
+
+def test_a_deviation_that_overflows_float16_is_refused():
+    graph = irc.parse(CAMERA.replace("float32", "float16"))
+    with pytest.raises(irc.IrcError, match="image-range"):
+        irc.compile(graph, images={"x": irc.ImageInput(std=1e-3)})
 
 
 @pytest.mark.parametrize(

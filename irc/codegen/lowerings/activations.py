@@ -22,6 +22,7 @@ from irc.tensor import Array, DType
 _LARGEST = float(np.finfo(np.float16).max)
 _INDEXES = np.arange(-16384, 16385, 32)
 _GATE_BITS, _SIGNED_BITS = 15, 14
+_UNSCALE = Stage(multiply=2.0**-_SIGNED_BITS)
 # Table indexes for one unit of x: past the table's ends each curve is flat to float16's eye.
 _INDEX_GAIN: dict[type[Unary], int] = {
     ops.Sigmoid: 1400,
@@ -29,6 +30,7 @@ _INDEX_GAIN: dict[type[Unary], int] = {
     ops.Erf: 5120,
     ops.Gelu: 3584,
     ops.Mish: 1400,
+    ops.Elu: 1600,
 }
 
 
@@ -101,12 +103,17 @@ def _streams(op: Unary, x: Volume) -> tuple[str, list[Stream]]:
             return "lookup table gate, then multiply", [Stream(gate), times_x]
         case ops.Tanh() | ops.Erf():  # these cross 0, so a second pass must scale them
             curve = _lookup(op.apply, _INDEX_GAIN[type(op)], _SIGNED_BITS)
-            scale = Pipeline(bs=Stage(multiply=2.0**-_SIGNED_BITS))
-            return "lookup table, then scale", [Stream(curve), Stream(scale)]
-    raise Declined(f"the attributes of {op.name} do not fit float16")
+            return "lookup table, then scale", [Stream(curve), Stream(Pipeline(bs=_UNSCALE))]
+        case ops.Elu(alpha=alpha) if 0 < alpha <= 1:  # below 0, such a curve lies above x
+            curve = _lookup(
+                lambda x: op.apply(np.minimum(x, 0)), _INDEX_GAIN[ops.Elu], _SIGNED_BITS
+            )
+            larger = Pipeline(bs=_UNSCALE, ew=Combine(Operation.MAXIMUM))
+            return "lookup table, then maximum", [Stream(curve), Stream(larger, x)]
+    raise Declined(f"the DPU has no route for {op.name} with these attributes")
 
 
-@lowers(ops.Relu, ops.Clip, ops.LeakyRelu, ops.Abs, ops.Neg, ops.Square, npu.Step)
+@lowers(ops.Relu, ops.Clip, ops.LeakyRelu, ops.Abs, ops.Neg, ops.Square, ops.Elu, npu.Step)
 @lowers(
     ops.Sigmoid, ops.HardSigmoid, ops.Tanh, ops.Erf, ops.SiLU, ops.HardSwish, ops.Gelu, ops.Mish
 )

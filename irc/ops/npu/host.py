@@ -22,11 +22,21 @@ class Normalize(Op):
             return None
         return f"x is {x}, mean is {list(self.mean)} and std is {list(self.std)}"
 
+    @constraint("image-range", needs=["image-channels"])
+    def results_are_finite(self) -> str | None:
+        """Every pixel value must be finite once it is normalized."""
+        finite = np.isfinite(self.dtype.widen(self._table())).all()
+        return None if finite else f"std is {list(self.std)} and the dtype is {self.dtype}"
+
+    def _table(self) -> Array:
+        with np.errstate(all="ignore"):
+            return self.dtype.narrow((np.arange(256.0)[:, None] - self.mean) / self.std)
+
     def infer(self, x: TensorType) -> TensorType:
         return x.with_dtype(self.dtype)
 
     def reference(self, x: Tensor) -> Array:
-        table = self.dtype.narrow((np.arange(256.0)[:, None] - self.mean) / self.std)
+        table = self._table()
         return table[x.array, np.arange(table.shape[1])]
 
 
