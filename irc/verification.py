@@ -173,6 +173,8 @@ class Reference:
 class PassChecker:
     """Evaluates after each pass of a pipeline, and holds the pass to the accuracy it declares."""
 
+    _outputs: dict[str, Array]
+
     def __init__(self, graph: Graph, options: Options, seed: int = 0) -> None:
         self._precision, self._seed = options.precision, seed
         self._start_from(graph)
@@ -192,7 +194,7 @@ class PassChecker:
 
     def _start_from(self, graph: Graph) -> None:
         self._inputs = random_inputs(graph.inputs, self._seed)
-        self._outputs: dict[str, Array] = evaluate(graph, self._inputs)
+        self._outputs = evaluate(graph, self._inputs)
 
     def _allowed(self, record: PassRecord, name: str) -> float:
         precision = self._precision if record.accuracy is Accuracy.LOSSY else None
