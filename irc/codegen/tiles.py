@@ -14,21 +14,49 @@ from irc.npu.layout import channel_alignment, lanes
 from irc.npu.pipeline import PER_CHANNEL, Combine, Operation, Pipeline, Stage
 from irc.npu.tasks import Chain, ConvSpec, Port, TaskDescription, Window, elementwise_task
 from irc.npu.tiling import Block, Tiling
-from irc.npu.weights import WeightBlock
+from irc.npu.weights import Taps, WeightBlock
 
 Filter: TypeAlias = Callable[[WeightBlock], Ref]  # where a block of the filter lies packed
 
-_BIAS_BYTES = 4
+_ADD_TABLE = Stage(add=PER_CHANNEL)
 _BLANK_WEIGHT_BANKS = 8  # a tile of padding reads zeros, which this keeps to 128 KB
 
 
-class Epilogue(NamedTuple):
-    """What follows the sum. The activation leaves the BS stage to the bias."""
+class Bias(NamedTuple):
+    """What the BS stage does to a task's sums.
 
-    bias: Ref | None = None
+    `table` is given the task's weights, and whether the task is the first of its tile. It may
+    answer that there is nothing to do. A tile that sees only padding has weights of no channels.
+    """
+
+    stage: Stage
+    table: Callable[[WeightBlock, bool], Ref | None]
+
+    @staticmethod
+    def of(table: Ref, stage: Stage = _ADD_TABLE) -> Bias:
+        """From a table over all the kernels, which counts once for each tile."""
+
+        def entries(block: WeightBlock, is_first: bool) -> Ref | None:
+            return table.plus(block.first_kernel * stage.table_bytes) if is_first else None
+
+        return Bias(stage, entries)
+
+
+class Epilogue(NamedTuple):
+    """What follows the sum. The activation leaves the BS stage to the bias.
+
+    Behind a bias that scales, the activation also says how the residual joins.
+    """
+
+    bias: Bias | None = None
     activation: Pipeline = Pipeline()
     residual: Volume | None = None
     residual_first: bool = False
+
+    @property
+    def requantizes(self) -> bool:
+        """Whether sums are scaled as they leave the MAC array, so that none can be partial."""
+        return self.bias is not None and self.bias.stage.multiply is not None
 
     @property
     def clamps_last(self) -> bool:
@@ -39,7 +67,8 @@ class Epilogue(NamedTuple):
 
     def fits(self, tiling: Tiling) -> bool:
         readable = not self.residual or tiling.writes_dense_rows
-        return readable and (self.clamps_last or tiling.most_parts <= 1)
+        divisible = self.clamps_last and not self.requantizes
+        return readable and (divisible or tiling.most_parts <= 1)
 
 
 class Operands(NamedTuple):
@@ -47,6 +76,7 @@ class Operands(NamedTuple):
     filter: Filter
     target: Volume
     epilogue: Epilogue = Epilogue()
+    pad_value: int = 0
 
     def frames_as_rows(self, frames: int) -> Operands:
         residual = self.epilogue.residual
@@ -62,20 +92,19 @@ class _Part(NamedTuple):
 
     source: Cube
     weights: Ref
+    block: WeightBlock
     rows: Window
     columns: Window
-    depthwise: bool
     weight_banks: int
 
 
 class _Tile(NamedTuple):
     target: Cube
     residual: Cube | None
-    bias: Ref | None
 
     def rows(self, top: int, height: int) -> _Tile:
         box = (top, height, 0, self.target.grid.width)
-        return _Tile(self.target.tile(*box), self.residual and self.residual.tile(*box), self.bias)
+        return _Tile(self.target.tile(*box), self.residual and self.residual.tile(*box))
 
 
 def tile_chains(name: str, tiling: Tiling, operands: Operands) -> Phase:
@@ -85,7 +114,7 @@ def tile_chains(name: str, tiling: Tiling, operands: Operands) -> Phase:
 class _Emitter:
     def __init__(self, name: str, tiling: Tiling, operands: Operands) -> None:
         self.tiling, self.layer = tiling, tiling.layer
-        self.source, self.filter, self.target, self.epilogue = operands
+        self.source, self.filter, self.target, self.epilogue, self.pad_value = operands
         pixels = max(s.size for s in tiling.rows) * max(s.size for s in tiling.columns)
         size = pixels * max(b.kernels for b in tiling.blocks) * self.layer.result.itemsize
         self.partials = [Ref(Buffer(f"{name} partial sum", size, per_core=True)) for _ in range(3)]
@@ -102,53 +131,58 @@ class _Emitter:
             if parts := list(self._parts(block, item, depth, rows, columns)):
                 yield self._sum(parts, tile)
             else:
-                yield from self._blank(tile)
+                yield from self._blank(block, tile)
 
     def _tile(self, block: Block, frame: int, rows: Segment, columns: Segment) -> _Tile:
         def cut(volume: Volume) -> Cube:
             kernels = volume.frame(frame).channels(block.first_kernel, block.kernels)
             return kernels.tile(rows.start, rows.size, columns.start, columns.size, rows.step)
 
-        bias, residual = self.epilogue.bias, self.epilogue.residual
-        bias = bias and bias.plus(block.first_kernel * _BIAS_BYTES)
-        return _Tile(cut(self.target), residual and cut(residual), bias)
+        residual = self.epilogue.residual
+        return _Tile(cut(self.target), residual and cut(residual))
 
     def _parts(
         self, block: Block, item: int, depth: Segment, rows: Segment, columns: Segment
     ) -> Iterator[_Part]:
         layer, pieces = self.layer, self.tiling.pieces(block.channels)
-        taps = (layer.depth.kernel, layer.height.kernel, layer.width.kernel)
-        shape = (layer.kernels, layer.channels // layer.groups, *taps)
         for frames, (start, size), down, across in product(
             depth.runs, pieces, rows.runs, columns.runs
         ):
             channels = (block.first_channel + start, frames.size * size)
             window = self.source.frame(item * layer.depth.size + frames.start).channels(*channels)
-            weights = WeightBlock(
-                dtype=layer.dtype,
-                filter_shape=shape,
-                groups=layer.groups,
-                taps=(frames.taps, down.taps, across.taps),
-                first_kernel=block.first_kernel,
-                kernels=block.kernels,
-                first_channel=channels[0],
-                channels=channels[1],
-                depthwise=block.depthwise,
-            )
+            weights = self._weights(block, (frames.taps, down.taps, across.taps), *channels)
             source = window.tile(down.start, down.size, across.start, across.size)
             packed, banks = self.filter(weights), self.tiling.weight_banks
-            yield _Part(source, packed, down.window, across.window, block.depthwise, banks)
+            yield _Part(source, packed, weights, down.window, across.window, banks)
 
-    def _blank(self, tile: _Tile) -> Iterator[Chain]:
+    def _weights(
+        self, block: Block, taps: tuple[Taps, Taps, Taps], first_channel: int, channels: int
+    ) -> WeightBlock:
+        layer = self.layer
+        kernel = (layer.depth.kernel, layer.height.kernel, layer.width.kernel)
+        return WeightBlock(
+            dtype=layer.dtype,
+            filter_shape=(layer.kernels, layer.channels // layer.groups, *kernel),
+            groups=layer.groups,
+            taps=taps,
+            first_kernel=block.first_kernel,
+            kernels=block.kernels,
+            first_channel=first_channel,
+            channels=channels,
+            depthwise=block.depthwise and channels > 0,
+        )
+
+    def _blank(self, block: Block, tile: _Tile) -> Iterator[Chain]:
         """Outputs that see only padding still get their epilogue, from a convolution of zeros."""
         dtype, grid = self.layer.dtype, tile.target.grid
         surfaces = channel_alignment(dtype) // lanes(dtype)
         step = cbuf.rows_that_fit(grid.width, surfaces, _BLANK_WEIGHT_BANKS)
         weights = self._zeros(grid.channels * channel_alignment(dtype) * dtype.itemsize)
+        nothing = self._weights(block, (Taps(0, 1),) * 3, 0, 0)
         for top in range(0, grid.height, step):
             zeros = Grid.dense(dtype, surfaces, min(step, grid.height - top), grid.width)
             source = Cube(zeros, self._zeros(zeros.nbytes))
-            part = _Part(source, weights, Window(), Window(), False, _BLANK_WEIGHT_BANKS)
+            part = _Part(source, weights, nothing, Window(), Window(), _BLANK_WEIGHT_BANKS)
             yield self._sum([part], tile.rows(top, zeros.height))
 
     def _zeros(self, size: int) -> Ref:
@@ -164,12 +198,11 @@ class _Emitter:
             last = index == len(parts) - 1
             target = tile.target if last else spare[index % 2]
             pipeline, refs = self._combining(so_far, last)
-            bias = None if index else tile.bias
             if so_far and not self.layer.sums_in_task:
-                chain.append(self._convolution(part, spare[2], Pipeline(), {}, None))
+                chain.append(self._convolution(part, spare[2], Pipeline(), {}, is_first=False))
                 chain.append(elementwise_task(spare[2], target, pipeline, refs))
             else:
-                chain.append(self._convolution(part, target, pipeline, refs, bias))
+                chain.append(self._convolution(part, target, pipeline, refs, is_first=not index))
             so_far = target
         return chain
 
@@ -177,13 +210,16 @@ class _Emitter:
         pipeline = self.epilogue.activation if last else Pipeline()
         if operand is None:
             return pipeline, {}
+        if self.epilogue.requantizes:
+            joined = pipeline._replace(ew=pipeline.ew._replace(operand=operand.grid))
+            return joined, {Port.OPERAND: operand.ref}
         combine = Combine(Operation.MAXIMUM if self.layer.maximum else Operation.ADD, operand.grid)
         if self.epilogue.clamps_last:
             pipeline, combine = Pipeline(), combine._replace(ceiling=pipeline.bn.ceiling)
         return pipeline._replace(ew=combine), {Port.OPERAND: operand.ref}
 
     def _convolution(
-        self, part: _Part, target: Cube, pipeline: Pipeline, refs: dict[Port, Ref], bias: Ref | None
+        self, part: _Part, target: Cube, pipeline: Pipeline, refs: dict[Port, Ref], is_first: bool
     ) -> TaskDescription:
         refs = {
             Port.INPUT: part.source.ref,
@@ -191,10 +227,11 @@ class _Emitter:
             Port.OUTPUT: target.ref,
             **refs,
         }
-        if bias:
-            pipeline, refs[Port.BS_TABLE] = pipeline._replace(bs=Stage(add=PER_CHANNEL)), bias
+        bias = self.epilogue.bias
+        if bias and (table := bias.table(part.block, is_first)):
+            pipeline, refs[Port.BS_TABLE] = pipeline._replace(bs=bias.stage), table
         spec = ConvSpec(
             *(part.source.grid, target.grid, part.rows, part.columns),
-            *(part.weight_banks, pipeline, part.depthwise),
+            *(part.weight_banks, pipeline, part.block.depthwise, self.pad_value),
         )
         return TaskDescription(spec, refs)

@@ -32,7 +32,8 @@ def window_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[R
     """The fastest route of each kind, with the epilogue in the task and in a task of its own."""
     epilogue = operands.epilogue
     yield from _fused_routes(name, layer, operands)
-    if (epilogue.activation == Pipeline() and not epilogue.residual) or not layer.sums_in_task:
+    is_empty = epilogue.activation == Pipeline() and not epilogue.residual
+    if is_empty or epilogue.requantizes or not layer.sums_in_task:
         return
     shape = (
         layer.batch,

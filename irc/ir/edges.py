@@ -5,7 +5,10 @@ from irc.ir.graph import Graph
 from irc.ops import npu
 from irc.ops.sources import Data
 
-CONVERSIONS = (ops.Identity, ops.Reshape, ops.Transpose, ops.Cast, ops.Quantize, ops.Dequantize)
+CONVERSIONS = (
+    *(ops.Identity, ops.Reshape, ops.Transpose),
+    *(ops.Cast, ops.Quantize, ops.Dequantize, npu.Recentre),
+)
 # Packing an input can also select and gather, as in a space-to-depth spelled with slices.
 PACKING = (
     Data,

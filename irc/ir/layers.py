@@ -1,9 +1,13 @@
 """Lowered convolutions as the tiler sees them, for the passes and the code generator alike."""
 
+import math
 from collections.abc import Sequence
 
+from irc.limits import MAX_TASKS
 from irc.npu.axes import Axis
-from irc.npu.tiling import ConvLayer
+from irc.npu.layout import Layout
+from irc.npu.tiler import least_tasks, tilings
+from irc.npu.tiling import ConvLayer, Tiling
 from irc.ops.correlate import Sliding
 from irc.options import Options
 from irc.tensor import DType, Shape, TensorType
@@ -28,3 +32,34 @@ def conv_layer(
         cores=options.cores_per_layer,
         address_window=options.address_window,
     )
+
+
+def usable_tilings(layer: ConvLayer, has_residual: bool = False) -> list[Tiling]:
+    """The tilings of a convolution. One that gives int8 must finish each sum in a single task."""
+    views = [layer]
+    if not has_residual:  # which is read in dense rows
+        area = layer.height.outputs * layer.width.outputs
+        views += filter(None, [layer.with_frames_as_rows(area)])
+    found = [t for view in views if least_tasks(view) <= MAX_TASKS for t in tilings(view)]
+    if layer.result is not DType.INT8:
+        return found
+    return [t for t in found if t.most_parts <= 1 and (t.writes_dense_rows or not has_residual)]
+
+
+def fastest(tilings: Sequence[Tiling]) -> float:
+    """Estimated microseconds, which are infinite if there is no tiling."""
+    return min((tiling.microseconds for tiling in tilings), default=math.inf)
+
+
+def byte_layer(result: TensorType, options: Options) -> ConvLayer:
+    """The convolution between int8 channels and the bytes of as many float16 ones."""
+    batch, channels, *sizes = Layout(result.dtype, result.shape).volume
+    inputs, outputs = (2, 1) if result.dtype is DType.INT8 else (1, 2)
+    x = TensorType(DType.INT8, (batch, inputs * channels, *sizes))
+    axes = [Axis(size, size) for size in sizes]
+    return conv_layer(x, DType.INT8, outputs * channels, channels, axes, options)
+
+
+def converts_on_npu(scale: float) -> bool:
+    """Whether the scale, its inverse and 255 steps of it all lie well within float16."""
+    return 2.0**-15 <= scale <= 2.0**7

@@ -6,7 +6,10 @@ import math
 from enum import Enum
 from typing import NamedTuple
 
+import numpy as np
+
 from irc.npu.cubes import Grid
+from irc.tensor import Array
 
 RELU = math.inf  # as a `ceiling`: clamp at zero, and not above
 
@@ -32,12 +35,19 @@ class Stage(NamedTuple):
     negatives_only: bool = False  # PReLU: multiply only what is below zero
     shift: int = 0  # integers: the product's rounding right shift
     ceiling: float | None = None  # clamp to 0..ceiling
+    centres_weights: bool = False  # the table's weight zero points are used
 
     @property
     def table_bytes(self) -> int:
         """For each channel."""
         adds, multiplies = self.add is PER_CHANNEL, self.multiply is PER_CHANNEL
         return 8 if adds and multiplies else 4 * adds + 2 * multiplies
+
+
+def requantization_table(addends: Array, weight_zero_points: Array, multipliers: Array) -> Array:
+    """The bytes of a table with all three columns, for a multiple of 8 channels."""
+    columns = (addends.astype("<i4"), -weight_zero_points.astype("<i2"), multipliers.astype("<i2"))
+    return np.hstack([column.reshape(-1, 8).view(np.uint8) for column in columns]).reshape(-1)
 
 
 class Operation(Enum):

@@ -87,8 +87,11 @@ class WeightBlock:
         return block
 
     def pack(self, filter: Array, memory: Array) -> None:
+        self.arrange(self.select(filter), memory)
+
+    def arrange(self, block: Array, memory: Array) -> None:
         """Write the block over the `nbytes` of `memory`, in the order that the chip reads it."""
-        block, stream = self.select(filter), memory.view(self.dtype.numpy)
+        stream = memory.view(self.dtype.numpy)
         taps = block.shape[2] * block.shape[3]
         if self.depthwise:
             groups = block.reshape(-1, depthwise_group(self.dtype), taps)

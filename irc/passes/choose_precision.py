@@ -9,6 +9,7 @@ from irc.ir.graph import Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.base import Op
+from irc.ops.quantization import Quantization
 from irc.options import Options, Precision
 from irc.passes.fuse_epilogues import fuse_epilogues
 from irc.passes.rewrite import AnyNode, Pass
@@ -46,6 +47,8 @@ def _run(npu_operators: tuple[type[Op], ...], source: Graph, options: Options) -
             retyper.add(node, node.op, [_half(dtype) for dtype in declared])
         elif isinstance(node.op, ops.Cast):
             retyper.add_cast(node)
+        elif isinstance(node.op, ops.Quantize) and not source.is_constant(node.name):
+            retyper.add(node, node.op, [None])
         else:
             retyper.add(node, node.op, declared)
     retyper.graph.set_outputs(source.outputs)
@@ -61,7 +64,7 @@ def _halved(graph: Graph, npu_operators: tuple[type[Op], ...]) -> set[str]:
     nodes = [node for node in graph if not graph.is_constant(node.name)]
     moves = [node for node in nodes if isinstance(node.op, _MOVES)]
     halved = {node.name for node in nodes if isinstance(node.op, npu_operators)}
-    halved -= {node.name for node in moves}
+    halved -= {node.name for node in nodes if isinstance(node.op, (*_MOVES, Quantization))}
     for node in moves:
         if not halved.isdisjoint(node.operands):
             halved.add(node.name)
@@ -136,7 +139,12 @@ class _Retyper:
 
     def _cast(self, node: AnyNode, dtype: DType, name: str) -> AnyNode:
         self._casts[node.name, dtype] = name
-        return self.graph.add(name, ops.Cast(dtype=dtype), [node.name], node.location, node.origin)
+        op: Op = ops.Cast(dtype=dtype)
+        inputs = [node.name]
+        is_activation = not self.graph.is_constant(node.name)
+        if isinstance(node.op, ops.Dequantize) and is_activation and dtype is DType.FLOAT16:
+            op, inputs = replace(node.op, dtype=dtype), node.operands
+        return self.graph.add(name, op, inputs, node.location, node.origin)
 
     def _fresh_name(self, name: str, dtype: DType) -> str:
         name = f"{name}_{dtype}"

@@ -18,7 +18,8 @@ def over_depth_windows(rw: Rewriter, node: AnyNode) -> AnyNode:
         filter.type.shape[2:],
     )
     depth, *plane = node.op.slidings(sizes, taps)
-    windows = rw.add(npu.DepthWindow(**geometry(sizes[:1], taps[:1], [depth]), taps=taps[:1]), x)
+    window = geometry(sizes[:1], taps[:1], [depth])
+    windows = rw.add(npu.DepthWindow(**window, taps=taps[:1], pad_value=node.op.x_zero_point), x)
     flat_filter = rw.reshape(filter, (kernels, channels * taps[0], *taps[1:]), Format.NCHW)
     residual_frames = rw.add(npu.DepthWindow(), residual) if residual else None
     attributes = {field.name: getattr(node.op, field.name) for field in dataclasses.fields(node.op)}

@@ -3,19 +3,16 @@
 The MAC array takes 32 channels at once, so an RGB input would leave most of it idle.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
 from irc.ir.edges import input_edge
 from irc.ir.graph import Graph
-from irc.ir.layers import conv_layer, volume_axes
-from irc.limits import MAX_TASKS
+from irc.ir.layers import conv_layer, fastest, usable_tilings, volume_axes
 from irc.npu.axes import Limits
 from irc.npu.cost import TIMING
 from irc.npu.layout import Layout
-from irc.npu.tiler import least_tasks, tilings
 from irc.npu.weights import channel_group
 from irc.ops import npu
 from irc.ops.correlate import Sliding
@@ -64,10 +61,8 @@ def _microseconds(fold: _Fold, node: AnyNode, options: Options) -> float:
     layer = conv_layer(
         fold.unfolded, node.type.dtype, node.type.shape[1], node.op.groups, axes, options
     )
-    if least_tasks(layer) > MAX_TASKS:
-        return math.inf
     copied = _packed_bytes(fold.unfolded) + any(fold.axes) * fold.unfolded.nbytes
-    return tilings(layer)[0].microseconds + TIMING.host(copied)
+    return fastest(usable_tilings(layer, bool(node.inputs[3:]))) + TIMING.host(copied)
 
 
 def _apply(rw: Rewriter, node: AnyNode, fold: _Fold) -> AnyNode:
@@ -78,7 +73,8 @@ def _apply(rw: Rewriter, node: AnyNode, fold: _Fold) -> AnyNode:
     shape = (filter.type.shape[0], fold.unfolded.shape[1] // node.op.groups, *fold.taps)
     filter = rw.reshape(filter, shape, fold.unfolded.format)
     op = replace(node.op, **geometry(fold.unfolded.shape[2:], fold.taps, fold.slidings))
-    return rw.add(op, rw.add(fold.unfold, x), filter, *rw.inputs(node)[2:])
+    unfolded = rw.add(replace(fold.unfold, pad_value=op.x_zero_point), x)
+    return rw.add(op, unfolded, filter, *rw.inputs(node)[2:])
 
 
 def _run(graph: Graph, options: Options) -> Graph:

@@ -6,8 +6,8 @@ from dataclasses import replace
 from irc.ir.record import Accuracy
 from irc.ops import Add, Clip, Relu, Sigmoid, npu
 from irc.ops.base import Op
-from irc.ops.npu.conv import ACTIVATIONS
 from irc.ops.npu.elementwise import OPERATIONS
+from irc.ops.npu.epilogue import ACTIVATIONS
 from irc.passes.lower_convolutions import lower_convolutions
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
 

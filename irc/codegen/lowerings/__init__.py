@@ -4,13 +4,25 @@ from irc.codegen.lowerings import (
     activations,
     arithmetic,
     concat,
+    conversions,
     convolution,
+    integers,
     picks,
     pooling,
     views,
 )
 from irc.codegen.lowerings.registry import LOWERINGS
 
-FAMILIES = (activations, arithmetic, concat, convolution, picks, pooling, views)
+FAMILIES = (
+    activations,
+    arithmetic,
+    concat,
+    conversions,
+    convolution,
+    integers,
+    picks,
+    pooling,
+    views,
+)
 
 __all__ = ["LOWERINGS"]

@@ -15,7 +15,7 @@ from irc.ops import npu
 from irc.ops.shapes import padded
 from irc.tensor import Array, DType
 
-_OPERATIONS = {
+OPERATIONS = {
     ops.Add.name: Operation.ADD,
     ops.Sub.name: Operation.SUBTRACT,
     ops.Mul.name: Operation.MULTIPLY,
@@ -28,7 +28,7 @@ _OPERATIONS = {
 def arithmetic(ctx: Context, node: AnyNode) -> Lowered:
     require_dtype(node, DType.FLOAT16)
     rectified = isinstance(node.op, npu.Rectified)
-    operation = _OPERATIONS[node.op.operation if rectified else node.op.name]
+    operation = OPERATIONS[node.op.operation if rectified else node.op.name]
     x, other = ctx.input(node, 0), ctx.input(node, 1)
     swapped = x.type.shape != node.type.shape or ctx.graph.is_constant(x.name)
     if swapped:

@@ -3,15 +3,21 @@
 import math
 from functools import partial
 
-from irc.codegen.context import Context
+import numpy as np
+
+from irc.codegen.context import Context, layout_of, scratch
 from irc.codegen.lowerings.activations import pipeline_of
+from irc.codegen.lowerings.integers import QuantizedWeights, after_scaling
 from irc.codegen.lowerings.registry import AnyNode, lowers
-from irc.codegen.routes import Declined, Lowered
-from irc.codegen.tiles import Epilogue, Operands
+from irc.codegen.routes import Declined, Lowered, built_route, followed_by
+from irc.codegen.streams import Stream, stream_phase
+from irc.codegen.tiles import Bias, Epilogue, Operands
 from irc.codegen.windows import window_routes
-from irc.ir.layers import conv_layer, volume_axes
+from irc.ir.layers import conv_layer, usable_tilings, volume_axes
+from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
 from irc.npu.pipeline import Pipeline
+from irc.npu.tiling import ConvLayer
 from irc.ops import npu
 from irc.tensor import DType
 
@@ -19,7 +25,7 @@ _MODES = {  # operands -> results
     DType.FLOAT16: (DType.FLOAT16, DType.FLOAT32),
     DType.BFLOAT16: (DType.FLOAT32,),
     DType.FLOAT32: (DType.FLOAT32,),
-    DType.INT8: (DType.INT32,),
+    DType.INT8: (DType.INT32, DType.INT8),
 }
 
 
@@ -29,56 +35,79 @@ def reads_in_place(ctx: Context, window: AnyNode, user: AnyNode) -> bool:
         return False
     groups_fit = ctx.input(window).type.shape[1] % user.op.groups == 0
     only_input = user.inputs.count(window.name) == 1 and user.inputs[0] == window.name
-    return only_input and groups_fit and not window.op.pad_value and _objection(ctx, user) is None
+    pads_alike = window.op.pad_value == user.op.x_zero_point
+    return only_input and groups_fit and pads_alike and _objection(ctx, user, window) is None
 
 
-def _objection(ctx: Context, node: AnyNode) -> str | None:
-    operands, result = ctx.input(node).type.dtype, node.type.dtype
+def _layer(ctx: Context, node: AnyNode, window: AnyNode | None) -> ConvLayer:
+    """The convolution by itself, or over the volume behind a window that it reads in place."""
+    x = ctx.input(node).type
+    taps = ctx.input(node, 1).type.shape[2:]
+    slidings = node.op.slidings(x.shape[2:], taps)
+    if window:
+        x = ctx.input(window).type
+        taps, slidings = window.op.taps + taps, [window.op.sliding(x), *slidings]
+    axes = volume_axes(x.shape[2:], taps, slidings)
+    return conv_layer(x, node.type.dtype, node.type.shape[1], node.op.groups, axes, ctx.options)
+
+
+def _objection(ctx: Context, node: AnyNode, window: AnyNode | None) -> str | None:
+    operands, result, has_residual = ctx.input(node).type.dtype, node.type.dtype, node.inputs[3:]
     if result not in _MODES.get(operands, ()):
         return f"the NPU has no convolution from {operands} to {result}"
-    if result is not DType.FLOAT16 and (node.inputs[3:] or node.op.activation not in ("", "Relu")):
+    if result.itemsize == 4 and (has_residual or node.op.activation not in ("", "Relu")):
         return f"the NPU has no such epilogue in {result}"
+    if node.op.is_quantized and (objection := _objection_to_weights(ctx, node)):
+        return objection
+    if result is DType.INT8 and not usable_tilings(_layer(ctx, node, window), bool(has_residual)):
+        return "no task can hold a whole sum, as requantizing it needs"
+    return None
+
+
+def _objection_to_weights(ctx: Context, node: AnyNode) -> str | None:
+    filter, bias = ctx.input(node, 1), (*node.inputs, None)[2]
+    if not all(ctx.graph.is_constant(name) for name in (filter.name, bias) if name):
+        return "zero points and multipliers need constant weights"
+    if any(node.op.filter_zero_points) and node.type.dtype is not DType.INT8:
+        return "the NPU applies the weights' zero points only on the way to int8"
+    largest = np.abs(ctx.graph.constant(bias).values).max() if bias else 0
+    if largest + abs(node.op.x_zero_point) * 255 * math.prod(filter.type.shape[1:]) >= 2**31:
+        return "with the zero point folded in, its bias might not fit int32"
     return None
 
 
 @lowers(npu.Conv2D)
 def convolution(ctx: Context, node: AnyNode) -> Lowered:
-    if objection := _objection(ctx, node):
-        raise Declined(objection)
     x, filter = ctx.input(node, 0), ctx.input(node, 1)
-    sizes, taps = x.type.shape[2:], filter.type.shape[2:]
-    slidings = node.op.slidings(sizes, taps)
-    if reads_in_place(ctx, x, node):
-        window, x = x.op, ctx.input(x)
-        sizes, taps, slidings = (
-            x.type.shape[2:],
-            window.taps + taps,
-            [window.sliding(x.type), *slidings],
-        )
-    axes = volume_axes(sizes, taps, slidings)
-    layer = conv_layer(
-        x.type, node.type.dtype, node.type.shape[1], node.op.groups, axes, ctx.options
-    )
-    target = ctx.result(node)
-    operands = Operands(
-        ctx.volume(x), partial(ctx.packed, filter.name), target, _epilogue(ctx, node)
-    )
-    macs = (
-        node.type.size * math.prod(filter.type.shape[1:]) // math.prod(a.upsampling for a in axes)
-    )
-    return Lowered(target, window_routes(node.origin, layer, operands), macs)
+    window = x if reads_in_place(ctx, x, node) else None
+    if not window and (objection := _objection(ctx, node, None)):
+        raise Declined(objection)
+    layer, x = _layer(ctx, node, window), ctx.input(window) if window else x
+    operands = _operands(ctx, node, ctx.volume(x))
+    routes = list(window_routes(node.origin, layer, operands))
+    if not routes:  # one task must see all the frames under it, and these have gaps between them
+        dense = scratch(x.name, layout_of(x.type))
+        phase = stream_phase(operands.source, dense, Stream(), ctx.cores)
+        copy = built_route("frames copied together", [phase], ctx.cores)
+        copied = window_routes(node.origin, layer, operands._replace(source=dense))
+        routes = [followed_by(copy, route) for route in copied]
+    upsampling = math.prod(axis.upsampling for axis in (layer.depth, layer.height, layer.width))
+    macs = node.type.size * math.prod(filter.type.shape[1:]) // upsampling
+    return Lowered(operands.target, routes, macs)
 
 
-def _epilogue(ctx: Context, node: AnyNode) -> Epilogue:
-    bias, residual = (*node.inputs[2:], None, None)[:2]
+def _operands(ctx: Context, node: AnyNode, source: Volume) -> Operands:
+    op, (bias, residual_name) = node.op, (*node.inputs[2:], None, None)[:2]
+    residual = ctx.volume(ctx.graph[residual_name]) if residual_name else None
+    if op.is_quantized:
+        weights = QuantizedWeights(ctx, node)
+        epilogue = Epilogue(weights.bias, after_scaling(op, residual is not None), residual)
+        return Operands(source, weights.filter, ctx.result(node), epilogue, op.x_zero_point)
     table = Layout(DType.FLOAT32 if node.type.dtype.is_float else DType.INT32, node.type.shape[1:2])
-    activation = node.op.activation_op
+    activation = op.activation_op
     pipeline = pipeline_of(activation) if activation else Pipeline()
     if pipeline is None:
         raise Declined(f"the DPU cannot apply {activation} in one pass")
-    return Epilogue(
-        ctx.packed(bias, table) if bias else None,
-        pipeline,
-        ctx.volume(ctx.graph[residual]) if residual else None,
-        node.op.residual_first,
-    )
+    added = Bias.of(ctx.packed(bias, table)) if bias else None
+    epilogue = Epilogue(added, pipeline, residual, op.residual_first)
+    return Operands(source, partial(ctx.packed, node.operands[1]), ctx.result(node), epilogue)

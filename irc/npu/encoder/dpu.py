@@ -208,5 +208,6 @@ def _set_writer(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:
         group, requantizes = kernels // lanes(cube.dtype), cube.dtype is DType.INT8
     sizes = {f"SIZE_E_{index}": group - 1 for index in range(3)}
     settings.set("DPU.BS_OW_CFG", OD_BYPASS=not requantizes, **sizes)
+    settings.set("DPU.BS_OW_CFG", OW_SRC=spec.pipeline.bs.centres_weights)
     settings.set_value("DPU.DST_SURF_STRIDE", cube.surface_pitch)
     settings.set_value("DPU.SURFACE_ADD", group * cube.surface_pitch)

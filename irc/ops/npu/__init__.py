@@ -2,7 +2,9 @@
 
 from irc.ops.npu.conv import Conv, Conv2D, Conv3D
 from irc.ops.npu.elementwise import Rectified, Step
+from irc.ops.npu.epilogue import Epilogue
 from irc.ops.npu.host import Normalize, NormMean, NormScale
+from irc.ops.npu.integers import Recentre, Requantize
 from irc.ops.npu.pool import Pool
 from irc.ops.npu.windows import DepthWindow, StackFrames, Unfold
 
@@ -11,11 +13,14 @@ __all__ = [
     "Conv2D",
     "Conv3D",
     "DepthWindow",
+    "Epilogue",
     "NormMean",
     "NormScale",
     "Normalize",
     "Pool",
+    "Recentre",
     "Rectified",
+    "Requantize",
     "StackFrames",
     "Step",
     "Unfold",

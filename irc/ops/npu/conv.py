@@ -1,49 +1,34 @@
 """The one convolution that the back end knows, with the epilogue that the DPU adds to it."""
 
-import dataclasses
-from dataclasses import replace
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
-from irc.ops.activations import Clip, HardSigmoid, LeakyRelu, Relu, Sigmoid
-from irc.ops.base import Floats, attributes, constraint, operator
+import numpy as np
+
+from irc.ops.base import Ints, attributes, constraint, operator
 from irc.ops.conv import BIAS_DTYPES
 from irc.ops.correlate import correlate
-from irc.ops.elementwise import Unary
+from irc.ops.npu.epilogue import Epilogue
 from irc.ops.npu.geometry import Slides
+from irc.ops.shapes import along
 from irc.tensor import Array, DType, Format, Tensor, TensorType
-
-Self = TypeVar("Self", bound="Conv")
-
-ACTIVATIONS: dict[str, type[Unary]] = {
-    op.name: op for op in (Relu, Clip, LeakyRelu, Sigmoid, HardSigmoid)
-}
 
 
 @attributes
-class Conv(Slides):
-    """`activation(x * filter + bias) + residual`, rounded once, to `dtype`.
+class Conv(Epilogue, Slides):
+    """`x * filter + bias`, then the epilogue, rounded once, to `dtype`.
 
-    With `residual_first` the activation comes last. `activation_args` are its attributes in order.
+    Integers count from their zero points, so x is in effect padded with its own.
     """
 
     groups: int = 1
     dtype: DType
-    activation: str = ""
-    activation_args: Floats = ()
-    residual_first: bool = False
+    filter_zero_points: Ints = (0,)
 
     rank: ClassVar[int]
 
     @property
-    def activation_op(self) -> Unary | None:
-        if not self.activation:
-            return None
-        op = ACTIVATIONS[self.activation]
-        names = (field.name for field in dataclasses.fields(op))
-        return op(**dict(zip(names, self.activation_args, strict=False)))
-
-    def with_activation(self: Self, op: Unary) -> Self:
-        return replace(self, activation=op.name, activation_args=dataclasses.astuple(op))
+    def is_quantized(self) -> bool:
+        return self.dtype is DType.INT8 or bool(self.x_zero_point) or any(self.filter_zero_points)
 
     @constraint("conv-operands")
     def operands_fit(self, x: TensorType, filter: TensorType) -> str | None:
@@ -76,9 +61,15 @@ class Conv(Slides):
         y = self.infer(x, filter)
         if bias and (bias.shape, bias.dtype.is_float) != (y.shape[1:2], y.dtype.is_float):
             return f"the bias is {bias} and the result is {y}"
-        if residual and (residual.shape, residual.dtype) != (y.shape, y.dtype):
-            return f"the residual is {residual} and the result is {y}"
-        return None if self.activation in ("", *ACTIVATIONS) else f"it is {self.activation}"
+        return self.epilogue_misfit(y, residual)
+
+    @constraint("conv-zero-points", needs=["conv-operands"])
+    def filter_zero_points_fit(self, filter: TensorType) -> str | None:
+        """An int8 filter may have one int8 zero point, or one for each kernel."""
+        points = self.filter_zero_points
+        low, high = (-128, 127) if filter.dtype is DType.INT8 else (0, 0)
+        fits = len(points) in (1, filter.shape[0]) and low <= min(points) <= max(points) <= high
+        return None if fits else f"the filter is {filter} and there are {len(points)}"
 
     def infer(
         self,
@@ -95,12 +86,12 @@ class Conv(Slides):
         self, x: Tensor, filter: Tensor, bias: Tensor | None = None, residual: Tensor | None = None
     ) -> Array:
         axes = self.slidings(x.type.shape[2:], filter.type.shape[2:])
-        y = correlate(x.values, filter.values, bias.values if bias else None, axes, self.groups)
-        if residual and self.residual_first:
-            y = y + residual.values
-        if activation := self.activation_op:
-            y = activation.apply(y)
-        return y + residual.values if residual and not self.residual_first else y
+        values, weights = x.values, filter.values
+        if self.is_quantized:
+            values = values - self.x_zero_point
+            weights = weights - np.reshape(self.filter_zero_points, along(0, -1, self.rank))
+        sums = correlate(values, weights, bias.values if bias else None, axes, self.groups)
+        return self.finished(sums, residual, self.dtype)
 
 
 @operator

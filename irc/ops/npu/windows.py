@@ -8,7 +8,7 @@ import numpy as np
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.correlate import Sliding
 from irc.ops.npu.geometry import Slides
-from irc.tensor import Array, Format, Tensor, TensorType
+from irc.tensor import Array, DType, Format, Tensor, TensorType
 
 
 @attributes
@@ -17,6 +17,12 @@ class Windows(Slides):
 
     taps: Ints
     pad_value: int = 0
+
+    @constraint("pad-value")
+    def pad_value_fits(self, x: TensorType) -> str | None:
+        """Only int8 can be padded with other than 0, and only with an int8."""
+        fits = not self.pad_value or (x.dtype is DType.INT8 and -128 <= self.pad_value <= 127)
+        return None if fits else f"x is {x} and pad_value is {self.pad_value}"
 
     def _unfolded(self, x: Array, axes: list[Sliding]) -> Array:
         """The leading spatial axes of `x`, unfolded along `axes`."""

@@ -1,0 +1,102 @@
+"""Between int8 and float16 on the NPU, with no mode that changes a value's type.
+
+From 1024 to 2047 the float16 values are the integers, so 1536 + q has the byte q at the bottom,
+under 0x66, or 0x65 if q is negative. A frame of float16 is also a frame of int8 with twice the
+channels, and an int8 convolution can take those low bytes out or make both bytes.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from irc import ops
+from irc.codegen.context import Context, layout_of, scratch
+from irc.codegen.lowerings.registry import AnyNode, lowers
+from irc.codegen.lowerings.streaming import constant_table, streamed
+from irc.codegen.routes import Declined, Lowered, Route, followed_by
+from irc.codegen.streams import Stream
+from irc.codegen.tiles import Bias, Epilogue, Operands
+from irc.codegen.windows import constant_filter, window_routes
+from irc.ir.layers import byte_layer, converts_on_npu
+from irc.npu.cubes import Buffer, Cube, Ref, Volume
+from irc.npu.pipeline import PER_CHANNEL, Pipeline, Stage, requantization_table
+from irc.npu.tasks import Port
+from irc.tensor import Array, DType, round_up
+
+_CENTRE, _HIGH_BYTE = 1536, 0x66
+_SHIFT = 9  # the high byte is 0x66 + floor(q / 256), which is (2 q - 255) / 512 rounded
+_MANTISSAS = 1 + np.arange(1024) / 1024
+
+
+def _factors(gain: float) -> tuple[float, float]:
+    """The two float16 numbers, the second from 1 to 2, whose product is nearest to `gain`."""
+    firsts = (gain / _MANTISSAS).astype(np.float16)
+    best = np.abs(firsts * _MANTISSAS - gain).argmin()
+    return float(firsts[best]), float(_MANTISSAS[best])
+
+
+def _as_bytes(volume: Volume) -> Volume:
+    return volume._replace(first=Cube(volume.grid._replace(dtype=DType.INT8), volume.first.ref))
+
+
+def _source(ctx: Context, node: AnyNode) -> Volume:
+    x = ctx.input(node)
+    if not ctx.is_on_npu(x.name) or ctx.graph.is_output(node.name):
+        raise Declined("the host has its input, or needs its result")
+    if {x.type.dtype, node.type.dtype} != {DType.INT8, DType.FLOAT16} or node.op.axis is not None:
+        raise Declined("the NPU converts only between int8 and float16, with one scale")
+    if not converts_on_npu(node.op.scale[0]):
+        raise Declined("its scale does not suit float16")
+    return ctx.volume(x)
+
+
+def _byte_routes(
+    ctx: Context, node: AnyNode, weights: tuple[int, int], *operands: Volume, bias: Bias | None
+) -> Iterator[Route]:
+    """`weights` join each int8 channel with the low and the high byte of its float16 twin."""
+    layer = byte_layer(node.type, ctx.options)
+    values = np.tile(np.array(weights, np.int8), layer.groups)
+    source, target = map(_as_bytes, operands)
+    filter = constant_filter(node.name, values.view)
+    return window_routes(node.origin, layer, Operands(source, filter, target, Epilogue(bias)))
+
+
+@lowers(ops.Quantize)
+def quantize(ctx: Context, node: AnyNode) -> Lowered:
+    source, target = _source(ctx, node), ctx.result(node)
+    (scale,), (zero_point,) = node.op.scale, node.op.zero_point
+    first, second = _factors(1 / scale)
+    pipeline = Pipeline(
+        Stage(add=(zero_point + 128) * scale, multiply=first, ceiling=255 / second),
+        Stage(multiply=second, add=_CENTRE - 128),
+    )
+    codes = scratch(f"{node.name} codes", layout_of(ctx.input(node).type))
+    rounding = streamed(ctx, node, "rounded in float16", source, codes, [Stream(pipeline)])
+    picking = _byte_routes(ctx, node, (1, 0), codes, target, bias=None)
+    return Lowered(target, [followed_by(rounding, route) for route in picking])
+
+
+@lowers(ops.Dequantize)
+def dequantize(ctx: Context, node: AnyNode) -> Lowered:
+    source, target = _source(ctx, node), ctx.result(node)
+    (scale,), (zero_point,) = node.op.scale, node.op.zero_point
+    codes = scratch(f"{node.name} codes", layout_of(node.type))
+    channels = layout_of(node.type).channels
+    making = _byte_routes(ctx, node, (1, 2), source, codes, bias=_both_bytes(node, channels))
+    first, second = _factors(scale)
+    pipeline = Pipeline(Stage(add=PER_CHANNEL, multiply=first), Stage(multiply=second))
+    offsets = constant_table(node, target, np.array(-_CENTRE - zero_point), DType.FLOAT32)
+    stream = Stream(pipeline, tables={Port.BS_TABLE: offsets})
+    scaling = streamed(ctx, node, "scaled in float16", codes, target, [stream])
+    return Lowered(target, [followed_by(route, scaling) for route in making])
+
+
+def _both_bytes(node: AnyNode, channels: int) -> Bias:
+    def column(low: int, high: int) -> Array:
+        return np.pad(np.tile([low, high], channels), (0, 2 * (round_up(channels, 16) - channels)))
+
+    table = requantization_table(
+        column(0, (_HIGH_BYTE << _SHIFT) - 255), column(0, 0), column(1 << _SHIFT, 1)
+    )
+    ref = Ref(Buffer(f"{node.name} table", table.size, lambda memory: np.copyto(memory, table)))
+    return Bias.of(ref, Stage(PER_CHANNEL, PER_CHANNEL, shift=_SHIFT))

@@ -1,0 +1,116 @@
+"""Fixed-point arithmetic in the DPU, behind a convolution or by itself."""
+
+from functools import cache
+
+import numpy as np
+
+from irc.codegen.context import Context, constant
+from irc.codegen.lowerings.activations import pipeline_of
+from irc.codegen.lowerings.arithmetic import OPERATIONS
+from irc.codegen.lowerings.registry import AnyNode, lowers
+from irc.codegen.lowerings.streaming import streamed
+from irc.codegen.routes import Declined, Lowered
+from irc.codegen.streams import ChannelTable, Stream, frames_in_one_task
+from irc.codegen.tiles import Bias, Filter
+from irc.npu.cubes import Buffer, Ref
+from irc.npu.layout import Layout
+from irc.npu.pipeline import PER_CHANNEL, Combine, Pipeline, Rescale, Stage, requantization_table
+from irc.npu.tasks import Port
+from irc.npu.weights import WeightBlock
+from irc.ops import npu
+from irc.tensor import Array, DType
+
+
+def after_scaling(op: npu.Epilogue, has_residual: bool) -> Pipeline:
+    """The stages that follow BS. The EW stage is yet to be given its operand."""
+    activation = op.activation_op
+    pipeline = (pipeline_of(activation) if activation else None) or Pipeline()
+    pipeline = pipeline._replace(output=Rescale(1, op.output_shift, op.zero_point))
+    if not has_residual:
+        return pipeline
+    rescale = Rescale(op.residual_multiplier, op.residual_shift, -op.residual_zero_point)
+    combine = Combine(OPERATIONS[op.residual_operation], rescale=rescale)
+    if op.residual_first:
+        return pipeline._replace(bn=Stage(), ew=combine._replace(ceiling=pipeline.bn.ceiling))
+    return pipeline._replace(ew=combine)
+
+
+def _for_kernels(values: Array | tuple[int, ...], total: int, first: int, count: int) -> Array:
+    """A value for each of `count` kernels from `first`. Those past `total` only pad, and get 0."""
+    real = np.broadcast_to(values, total)[first : first + count]
+    return np.pad(real, (0, count - len(real))).astype(np.int64)
+
+
+class QuantizedWeights:
+    """A convolution's weights and bias as its tasks take them, with the zero points folded in.
+
+    A task multiplies x itself, not x less its zero point, so its addends take off what the zero
+    point adds through the very taps that the task has.
+    """
+
+    def __init__(self, ctx: Context, node: AnyNode) -> None:
+        self._ctx, self._op, self._kernels = ctx, node.op, node.type.shape[1]
+        self._name, self._filter = node.name, node.operands[1]
+        self._bias = (*node.inputs, None)[2]
+        stage = Stage(add=PER_CHANNEL)
+        if node.type.dtype is DType.INT8:
+            centres = any(node.op.filter_zero_points)
+            stage = Stage(PER_CHANNEL, PER_CHANNEL, shift=node.op.shift, centres_weights=centres)
+        self.bias = Bias(stage, cache(self._table))
+        self.filter: Filter = cache(self._packed)
+
+    def _of(self, values: Array | tuple[int, ...], block: WeightBlock) -> Array:
+        return _for_kernels(values, self._kernels, block.first_kernel, block.kernels)
+
+    def _centred(self, block: WeightBlock) -> Array:
+        weights = self._ctx.values(self._filter)
+        if any(zero_points := self._op.filter_zero_points):
+            weights = weights.reshape(self._kernels, -1) - np.array(zero_points, np.int16)[:, None]
+        return block.select(weights)
+
+    def _packed(self, block: WeightBlock) -> Ref:
+        if not any(self._op.filter_zero_points):
+            return self._ctx.packed(self._filter, block)
+
+        def fill(memory: Array) -> None:  # the weights that only pad must be the zero point too
+            zero_points = self._of(self._op.filter_zero_points, block).reshape(-1, 1, 1, 1)
+            block.arrange(self._centred(block) + zero_points, memory)
+
+        return Ref(Buffer(self._filter, block.nbytes, fill))
+
+    def _table(self, block: WeightBlock, is_first: bool) -> Ref:
+        def fill(memory: Array) -> None:
+            biased = self._bias and is_first
+            addends = self._of(self._ctx.values(self._bias) if biased else (0,), block)
+            if self._op.x_zero_point and block.channels:
+                sums = self._centred(block).sum((1, 2, 3), np.int64)
+                addends -= self._op.x_zero_point * sums
+            if self.bias.stage.multiply is None:
+                memory.view(np.int32)[:] = addends
+            else:
+                zero_points = self._of(self._op.filter_zero_points, block)
+                multipliers = self._of(self._op.multipliers, block)
+                memory[:] = requantization_table(addends, zero_points, multipliers)
+
+        return Ref(Buffer(f"{self._name} table", block.kernels * self.bias.stage.table_bytes, fill))
+
+
+@lowers(npu.Requantize)
+def requantize(ctx: Context, node: AnyNode) -> Lowered:
+    op, x = node.op, ctx.input(node)
+    if x.type.dtype is not DType.INT8:
+        raise Declined("the NPU has no known way to requantize int32 sums that lie in memory")
+    target = ctx.result(node)
+    residual = ctx.volume(ctx.input(node, 1)) if node.inputs[1:] else None
+    pipeline = after_scaling(op, residual is not None)
+    stage, tables = Stage(-op.x_zero_point, op.multipliers[0], shift=op.shift), {}
+    if len(set(op.multipliers)) > 1:
+        stage = stage._replace(add=PER_CHANNEL, multiply=PER_CHANNEL)
+        multipliers = _for_kernels(op.multipliers, len(op.multipliers), 0, target.grid.channels)
+        addends = np.full_like(multipliers, -op.x_zero_point)
+        repeats = frames_in_one_task(target)
+        rows = np.tile(requantization_table(addends, 0 * addends, multipliers), repeats)
+        ref = constant(f"{node.name} table", Layout(DType.UINT8, rows.shape), rows.view)
+        tables = {Port.BS_TABLE: ChannelTable(ref, stage.table_bytes, repeats)}
+    stream = Stream(pipeline._replace(bs=stage), residual, tables)
+    return Lowered(target, [streamed(ctx, node, "one DPU pass", ctx.volume(x), target, [stream])])
