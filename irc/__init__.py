@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from irc.compiler import compile as compile
     from irc.diagnostics import Diagnostic as Diagnostic
     from irc.diagnostics import IrcError as IrcError
+    from irc.diagnostics import IrcWarning as IrcWarning
     from irc.frontend import load as load
     from irc.frontend import parse as parse
     from irc.frontend.builder import Builder as Builder
@@ -28,6 +29,7 @@ _HOMES = {
     "Graph": "irc.ir.graph",
     "ImageInput": "irc.options",
     "IrcError": "irc.diagnostics",
+    "IrcWarning": "irc.diagnostics",
     "Program": "irc.program",
     "Session": "irc.runtime.session",
     "TensorType": "irc.tensor",

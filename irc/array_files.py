@@ -10,10 +10,10 @@ import warnings
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 import numpy as np
 import safetensors
@@ -53,6 +53,32 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
         return {name: file.read(name) for name in file.names()}
 
 
+def array_shapes(path: PathLike) -> dict[str, Shape]:
+    """The shape of every array of a .npy or .npz file, by name, from the headers alone."""
+    with _opened(path) as file:
+        if isinstance(file, _Safetensors):
+            raise ValueError("it is not a .npy or .npz file")
+        return {name: _read_header(file, name) for name in file.names()}
+
+
+def _read_header(file: _Npy | _Npz, name: str) -> Shape:
+    with file.member(name) as member:
+        return member.header()[0]
+
+
+def read_pieces(path: PathLike, key: str, shape: Shape) -> Iterator[Array]:
+    """An array of a .npy or .npz file as consecutive ones of `shape`, each read when it is due."""
+    with _opened(path) as file:
+        assert not isinstance(file, _Safetensors)
+        with file.member(key) as member:
+            whole, order, dtype = member.header()
+            if order == "F":  # then a piece is spread over all of the file
+                yield from member.elements(whole, order, dtype).reshape(-1, *shape)
+                return
+            for _ in range(math.prod(whole) // max(math.prod(shape), 1)):
+                yield member.elements(shape, order, dtype)
+
+
 @dataclass(frozen=True)
 class _Npy:
     stream: IO[bytes]
@@ -61,7 +87,13 @@ class _Npy:
     def names(self) -> list[str]:
         return [""]
 
+    def member(self, name: str) -> AbstractContextManager[_Npy]:
+        return nullcontext(self)
+
     def read(self, name: str) -> Array:
+        return self.elements(*self.header())
+
+    def header(self) -> tuple[Shape, Literal["C", "F"], np.dtype[Any]]:
         version = np.lib.format.read_magic(self.stream)
         old = version == (1, 0)
         read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
@@ -76,6 +108,10 @@ class _Npy:
             raise ValueError(f"it holds {dtype} values, not real numbers")
         if min(shape, default=0) < 0 or math.prod(shape) * dtype.itemsize > self.size:
             raise ValueError(f"it is too short for the {dtype.name}{list(shape)} that it declares")
+        return shape, "F" if fortran_order else "C", dtype
+
+    def elements(self, shape: Shape, order: Literal["C", "F"], dtype: np.dtype[Any]) -> Array:
+        """The next ones in the file."""
         _check_size(shape, dtype.itemsize)
         data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
         for start in range(0, data.size, _CHUNK_BYTES):
@@ -83,7 +119,7 @@ class _Npy:
             if len(content := self.stream.read(chunk.size)) < chunk.size:
                 raise ValueError("it is cut short")
             chunk[:] = np.frombuffer(content, np.uint8)
-        return data.view(dtype).reshape(shape, order="F" if fortran_order else "C")
+        return data.view(dtype).reshape(shape, order=order)
 
 
 @dataclass(frozen=True)
@@ -95,9 +131,14 @@ class _Npz:
         return [name[:-4] for name in self.archive.namelist() if name.endswith(".npy")]
 
     def read(self, name: str) -> Array:
+        with self.member(name) as member:
+            return member.read("")
+
+    @contextmanager
+    def member(self, name: str) -> Iterator[_Npy]:
         member = self.archive.getinfo(f"{name}.npy")
         with self.archive.open(member) as stream:
-            return _Npy(stream, min(member.file_size, self.size * _MAX_DEFLATE_RATIO)).read("")
+            yield _Npy(stream, min(member.file_size, self.size * _MAX_DEFLATE_RATIO))
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
 from irc.ir.shapes import bind_shapes, require_static
 from irc.npu.board_profile import read_board_modes
-from irc.options import ADDRESS_WINDOW, ImageInput, Options, checked_options
+from irc.options import ADDRESS_WINDOW, Calibration, ImageInput, Options, checked_options
 from irc.passes.dumps import Dumps
 from irc.passes.manager import run_passes
 from irc.passes.pipeline import pipeline
@@ -29,9 +29,11 @@ def compile(
     target: str = "rknpu",
     cores: int = 1,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    calibration: Iterable[Mapping[str, Any]] | None = None,
+    calibration: Calibration | None = None,
     dump_dir: PathLike | None = None,
     *,
+    ranges: str = "minmax",
+    keep_float: Iterable[str] = (),
     images: Mapping[str, ImageInput] | None = None,
     proven_only: bool = False,
     board: PathLike | None = None,
@@ -43,8 +45,10 @@ def compile(
     target: the kernel driver, "rknpu" or "rocket".
     cores: how many of the NPU's three cores to use.
     shapes: the dims of inputs that have unknown ones, by name.
-    calibration: input dicts from which "int8" takes its ranges.
+    calibration: input dicts from which "int8" takes its ranges, or a path to files of them.
     dump_dir: a folder that gets the graph after each pass.
+    ranges: how "int8" sets a range from what it has seen: "minmax", "percentile" or "mse".
+    keep_float: the layers that "int8" leaves in float16, by name or by shell pattern.
     images: the inputs that are fed as uint8 pixels with their channels last, by name.
     proven_only: use only hardware modes that a source reports, whole, from a board.
     board: a profile from `irc selftest`, which enables and forbids modes.
@@ -56,6 +60,8 @@ def compile(
         cores=cores,
         shapes=shapes,
         calibration=calibration,
+        ranges=ranges,
+        keep_float=keep_float,
         images=images,
         proven_only=proven_only,
         board_modes=None if board is None else read_board_modes(board),

@@ -6,6 +6,7 @@ import difflib
 import inspect
 import linecache
 import unicodedata
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
@@ -101,6 +102,15 @@ class IrcError(Exception):
 def error(rule: str, message: str, location: Location = NOWHERE) -> IrcError:
     """An `IrcError` of one diagnostic, ready to raise."""
     return IrcError(Diagnostic(rule, message, location))
+
+
+class IrcWarning(UserWarning):
+    """irc did what was asked, but not in the way that the user may expect."""
+
+
+def warn(message: str) -> None:
+    place = caller_location()
+    warnings.warn_explicit(printable(message), IrcWarning, place.file or "irc", place.line or 0)
 
 
 def caller_location(within: int | None = None) -> Location:

@@ -1,19 +1,22 @@
 """What a user asks of a compilation, as the passes and the code generator see it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from irc.diagnostics import error, listing, suggestion
-from irc.tensor import Array, DType, Shape, Spelled
+from irc.files import PathLike
+from irc.tensor import DType, Shape, Spelled
 
 CORES = 3
 # Of the 32-bit address space, some is left for the commands themselves.
 ADDRESS_WINDOW = (1 << 32) - (256 << 20)
 _LEAST_WINDOW = 1 << 16
+
+Calibration: TypeAlias = Iterable[Mapping[str, Any]] | PathLike
 
 
 class Precision(Spelled):
@@ -23,6 +26,14 @@ class Precision(Spelled):
     BFLOAT16 = "bfloat16"
     TF32 = "tf32"
     INT8 = "int8"
+
+
+class Ranges(Spelled):
+    """How calibration turns the values that it has seen into a range."""
+
+    MINMAX = "minmax"
+    PERCENTILE = "percentile"
+    MSE = "mse"
 
 
 class Target(Spelled):
@@ -58,7 +69,10 @@ class Options:
     cores: int = 1
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     images: Mapping[str, ImageInput] = field(default_factory=dict)
-    calibration: Iterable[Mapping[str, Array]] | None = None
+    calibration: Calibration | None = None
+    ranges: Ranges = Ranges.MINMAX
+    keep_float: frozenset[str] = frozenset()  # patterns; for the passes, the origins that match
+    progress: Callable[[int, int | None], None] = lambda done, total: None  # of calibration
     proven_only: bool = False
     board_modes: Mapping[str, bool] = field(default_factory=dict)  # mode -> passed its self-test
     address_window: int = ADDRESS_WINDOW
@@ -77,12 +91,13 @@ class Options:
 def checked_options(**given: Any) -> Options:
     """The options that a user gave, where None asks for the default."""
     given = {name: value for name, value in given.items() if value is not None}
-    for name, choices in (("precision", list(Precision)), ("target", list(Target))):
+    for name, kind in (("precision", Precision), ("target", Target), ("ranges", Ranges)):
+        choices: list[Spelled] = list(kind)
         spelling = str(given.get(name, choices[0]))
         if spelling not in choices:
             message = f"{name} must be {listing(choices)}, not {spelling!r}"
             raise error("option-value", message + suggestion(spelling, choices))
-        given[name] = type(choices[0])(spelling)
+        given[name] = kind(spelling)
     for name, low, high in (("cores", 1, CORES), ("address_window", _LEAST_WINDOW, 1 << 32)):
         value = given.get(name, getattr(Options, name))
         if not (isinstance(value, Integral) and low <= int(value) <= high):
@@ -93,4 +108,9 @@ def checked_options(**given: Any) -> Options:
         isinstance(images, Mapping) and all(isinstance(i, ImageInput) for i in images.values())
     ):
         raise error("option-value", "images must map names to irc.ImageInput(mean, std)")
+    kept = given.get("keep_float", ())
+    kept = list(kept) if isinstance(kept, Iterable) and not isinstance(kept, str) else [kept]
+    if not all(isinstance(name, str) for name in kept):
+        raise error("option-value", f"keep_float must be names of layers, not {kept!r}")
+    given["keep_float"] = frozenset(kept)
     return Options(**given)

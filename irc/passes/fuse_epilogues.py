@@ -10,25 +10,26 @@ from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import ACTIVATIONS
 from irc.passes.lower_convolutions import lower_convolutions
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.tensor import DType
 
 
-def _ceiling(op: Op) -> float | None:
-    """The upper end, if `op` clamps to a range from 0, as each stage of the DPU can."""
+def clamp_of(op: Op) -> Relu | Clip | None:
+    """`op` in its plainest form, if it clamps to a range from 0, as each stage of the DPU can."""
     if isinstance(op, Clip) and op.min == 0 and (op.max is None or op.max > 0):
-        return math.inf if op.max is None else op.max
-    return math.inf if isinstance(op, Relu) else None
+        return Relu() if op.max in (None, math.inf) else op
+    return op if isinstance(op, Relu) else None
 
 
 @lowering_rule(on=tuple(ACTIVATIONS.values()))
 def activation_into_conv(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    conv, op, ceiling = rw.input(node), node.op, _ceiling(node.op)
+    conv, op = rw.input(node), clamp_of(node.op) or node.op
     if not isinstance(conv.op, npu.Conv) or conv.op.activation or not rw.used_once(conv):
         return None
+    if conv.type.dtype is DType.INT8:  # its activation would come before it requantizes
+        return None
     has_residual = rw.inputs(conv)[3] is not None
-    if ceiling is not None:
-        op = Relu() if ceiling == math.inf else Clip(min=0, max=ceiling)
     # Relu is all that is known to work after the EW stage's add.
-    if (has_residual and not isinstance(op, Relu)) or (ceiling is None and isinstance(op, Clip)):
+    if (has_residual and not isinstance(op, Relu)) or (isinstance(op, Clip) and not clamp_of(op)):
         return None
     if not (isinstance(op, Relu) or rw.options.computes_in_float16(node.type.dtype)):
         return None
@@ -55,11 +56,7 @@ def residual_into_conv(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 @lowering_rule(on=(Relu, Clip))
 def relu_into_arithmetic(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     source = rw.input(node)
-    if (
-        _ceiling(node.op) != math.inf
-        or source.op.name not in OPERATIONS
-        or not rw.used_once(source)
-    ):
+    if clamp_of(node.op) != Relu() or source.op.name not in OPERATIONS or not rw.used_once(source):
         return None
     if not rw.options.computes_in_float16(node.type.dtype):
         return None

@@ -2,12 +2,14 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from irc.diagnostics import IrcError, error, suggestion
 from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
 from irc.ir.verify import verify
 from irc.options import Options
+from irc.passes.kept_layers import followed, named_layers
 from irc.passes.rewrite import Pass
 
 
@@ -21,6 +23,8 @@ class PassFailure(Exception):
 
 
 def run_passes(graph: Graph, passes: Iterable[Pass], options: Options) -> Iterator[PassRecord]:
+    if options.keep_float:
+        options = replace(options, keep_float=named_layers(graph, options.keep_float))
     for step in passes:
         start = time.perf_counter()
         try:
@@ -36,6 +40,8 @@ def run_passes(graph: Graph, passes: Iterable[Pass], options: Options) -> Iterat
             except IrcError as fault:
                 raise PassFailure(step.name, graph) from fault
         yield PassRecord(step.name, step.accuracy, seconds, graph, after)
+        if options.keep_float:
+            options = replace(options, keep_float=followed(options.keep_float, graph, after))
         graph = after
 
 

@@ -20,6 +20,10 @@ from irc.passes.lower_norms import lower_norms
 from irc.passes.lower_pools import lower_pools
 from irc.passes.lower_shuffles import lower_shuffles
 from irc.passes.merge_duplicates import merge_duplicates
+from irc.passes.quantization.calibrate import quantize
+from irc.passes.quantization.fuse import fuse_integer_epilogues
+from irc.passes.quantization.lower import lower_quantized
+from irc.passes.quantization.marks import gather_quantization
 from irc.passes.recognize_activations import recognize_activations
 from irc.passes.remove_dead_code import remove_dead_code
 from irc.passes.resolve_pads import resolve_pads
@@ -48,6 +52,10 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         lower_pools,
         lower_norms,
         lower_elementwise,
+        fuse_integer_epilogues,
+        quantize(npu_operators),
+        gather_quantization,
+        lower_quantized,
         fuse_epilogues,
         choose_precision(npu_operators),
         fold_stems,

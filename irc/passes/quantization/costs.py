@@ -1,0 +1,83 @@
+"""Estimated microseconds of a node in int8 and in float16, and of converting between the two."""
+
+import math
+from typing import NamedTuple
+
+from irc import ops
+from irc.ir.layers import byte_layer, conv_layer, fastest, usable_tilings, volume_axes
+from irc.npu.cost import TIMING, Work
+from irc.npu.layout import Layout
+from irc.npu.tiling import ConvLayer
+from irc.options import Options
+from irc.passes.quantization.forms import Form, Linear
+from irc.passes.rewrite import AnyNode
+from irc.tensor import DType, TensorType
+
+_HOST_BYTES = 10  # for each sum: unpacked, read, written as int8, and packed
+_FREE = (ops.Identity, ops.Reshape, ops.Concat)
+
+
+class IntegerRoutes(NamedTuple):
+    """A convolution that requantizes by itself, and one whose int32 sums the host requantizes."""
+
+    on_npu: float
+    through_host: float
+
+
+def _layer(
+    node: AnyNode, form: Linear, operands: DType, result: DType, options: Options
+) -> ConvLayer:
+    sizes = form.x.shape[2:]
+    axes = volume_axes(sizes, form.taps, form.op.slidings(sizes, form.taps))
+    x = form.x.with_dtype(operands)
+    return conv_layer(x, result, node.type.shape[1], form.op.groups, axes, options)
+
+
+def _stream(type: TensorType, dtype: DType, operands: int = 1) -> float:
+    size = Layout(dtype, type.shape).nbytes
+    return TIMING.task(Work(0, size, 0, (operands - 1) * size, size))
+
+
+def requantized_on_npu(
+    node: AnyNode, form: Linear, options: Options, has_residual: bool, zero_point: int = 0
+) -> float:
+    tilings = usable_tilings(_layer(node, form, DType.INT8, DType.INT8, options), has_residual)
+    # No source has run a deconvolution that pads with other than 0.
+    return fastest([tiling for tiling in tilings if not (zero_point and tiling.deconvolves)])
+
+
+def integer_routes(
+    node: AnyNode, form: Linear, options: Options, zero_point: int = 0
+) -> IntegerRoutes:
+    on_npu = requantized_on_npu(node, form, options, len(form.activations) > 1, zero_point)
+    if on_npu < math.inf:
+        return IntegerRoutes(on_npu, math.inf)
+    sums = fastest(usable_tilings(_layer(node, form, DType.INT8, DType.INT32, options)))
+    return IntegerRoutes(on_npu, sums + TIMING.host(_HOST_BYTES * node.type.size))
+
+
+def both_ways(node: AnyNode, form: Form, options: Options) -> tuple[float, float]:
+    """In int8 and in float16. int8 was asked for, so only a host step counts against it."""
+    as_floats = in_float16(node, form, options)
+    if not isinstance(form, Linear):
+        return min(_without_weights(node, form, DType.INT8), as_floats), as_floats
+    on_npu, through_host = integer_routes(node, form, options)
+    return min(on_npu, as_floats) if on_npu < math.inf else through_host, as_floats
+
+
+def in_float16(node: AnyNode, form: Form, options: Options) -> float:
+    if isinstance(form, Linear) and form.factors:
+        return _stream(form.x, DType.FLOAT16)
+    if isinstance(form, Linear):
+        return fastest(usable_tilings(_layer(node, form, DType.FLOAT16, DType.FLOAT16, options)))
+    return _without_weights(node, form, DType.FLOAT16)
+
+
+def _without_weights(node: AnyNode, form: Form, dtype: DType) -> float:
+    return 0 if isinstance(node.op, _FREE) else _stream(node.type, dtype, len(form.activations))
+
+
+def conversion(type: TensorType, options: Options) -> float:
+    """Either way, it is a convolution over bytes and a pass in float16."""
+    layer = byte_layer(type.with_dtype(DType.INT8), options)
+    return fastest(usable_tilings(layer)) + _stream(type, DType.FLOAT16)

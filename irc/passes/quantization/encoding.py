@@ -1,0 +1,56 @@
+"""How the int8 values of one tensor stand for real numbers."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from irc.ops import Dequantize, Quantize
+from irc.passes.rewrite import AnyNode
+from irc.tensor import DType
+
+LEAST, GREATEST = -128, 127
+LEAST_SCALE = float(np.finfo(np.float32).tiny)
+
+
+class Encoding(NamedTuple):
+    """`real = (q - zero_point) * scale`."""
+
+    scale: float
+    zero_point: int
+
+    @staticmethod
+    def covering(low: float, high: float, symmetric: bool = False) -> Encoding:
+        """The finest that holds this range, and zero exactly, as padding needs."""
+        low, high = min(low, 0.0), max(high, 0.0)
+        step = max(-low, high) / GREATEST if symmetric else (high - low) / (GREATEST - LEAST)
+        scale = float(np.float32(max(step or 1 / GREATEST, LEAST_SCALE)))
+        return Encoding(scale, 0 if symmetric else LEAST - round(low / scale))
+
+    @staticmethod
+    def of(op: Quantize | Dequantize, integers: DType) -> Encoding | None:
+        """The operator's, if its integers are int8 and share one."""
+        if integers is not DType.INT8 or len({*op.scale}) > 1 or len({*op.zero_point}) > 1:
+            return None
+        scale = float(np.float32(op.scale[0]))
+        return Encoding(scale, op.zero_point[0]) if 0 < scale < math.inf else None
+
+    def quantize(self) -> Quantize:
+        return Quantize(scale=(self.scale,), zero_point=(self.zero_point,))
+
+    def dequantize(self, dtype: DType) -> Dequantize:
+        return Dequantize(scale=(self.scale,), zero_point=(self.zero_point,), dtype=dtype)
+
+    def saturates_at(self, low: float | None, high: float | None) -> bool:
+        """Whether quantizing alone holds values within these bounds."""
+        below = low is None or low / self.scale + self.zero_point < LEAST + 0.5
+        return below and (high is None or high / self.scale + self.zero_point > GREATEST - 0.5)
+
+
+class Quantized(NamedTuple):
+    """A node of int8 values, and what they mean."""
+
+    node: AnyNode
+    encoding: Encoding

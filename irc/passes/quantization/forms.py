@@ -1,0 +1,167 @@
+"""Which float operators have an integer form, and of what kind."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from irc import ops
+from irc.ir.graph import Graph
+from irc.npu.layout import MAX_RANK
+from irc.ops import npu
+from irc.ops.npu.elementwise import OPERATIONS
+from irc.ops.shapes import padded
+from irc.passes.fuse_epilogues import clamp_of
+from irc.passes.rewrite import AnyNode
+from irc.tensor import Array, Format, Shape, TensorType
+
+_REARRANGING = (
+    *(ops.Identity, ops.Reshape, ops.Transpose, ops.Slice, ops.Gather),
+    *(ops.BroadcastTo, ops.Tile, ops.DepthToSpace, ops.SpaceToDepth),
+)
+_READERS_OF_SCORES = (ops.Softmax, ops.LogSoftmax, ops.ArgMax, ops.ArgMin)
+_FEW_SCORES = 1 << 14  # as int32, these cost the host about as much as the NPU one more task
+
+
+@dataclass(frozen=True)
+class Form:
+    activations: tuple[str, ...]  # the operands that must be int8
+
+
+@dataclass(frozen=True)
+class Move(Form):
+    """It only selects values, so it takes them in any one encoding, and keeps that."""
+
+
+class Factors(NamedTuple):
+    """A depthwise kernel with one factor for all the taps of a channel, and a bias."""
+
+    factors: Array
+    bias: Array
+
+
+@dataclass(frozen=True)
+class Linear(Form):
+    """It is the convolution `op` of the first activation, seen as `x`, with `taps`."""
+
+    op: npu.Conv
+    x: TensorType
+    taps: Shape
+    factors: Factors | None = None  # for what is no convolution with a filter of its own
+
+
+@dataclass(frozen=True)
+class Pointwise(Form):
+    """It is the epilogue `op`, where a second activation is the residual."""
+
+    op: npu.Requantize
+
+
+@dataclass(frozen=True)
+class Leaky(Form):
+    """It multiplies what is negative by one slope, or by one for each channel."""
+
+    slopes: Array
+
+
+def form_of(graph: Graph, node: AnyNode) -> Form | None:
+    types = [node.type, *(graph[name].type for name in node.operands)]
+    if graph.is_constant(node.name) or not node.operands or not node.type.dtype.is_float:
+        return None
+    if not all(type.is_static and type.size and type.rank <= MAX_RANK for type in types):
+        return None
+    op, x = node.op, graph[node.operands[0]]
+    match op:
+        case ops.Concat():
+            return Move(tuple(node.operands))
+        case npu.Pool(divisors=()) | ops.Resize(mode="nearest"):
+            return Move((x.name,))
+        case ops.Pad():
+            return None if op.mode == "constant" else Move((x.name,))
+        case npu.Conv():
+            return _convolution(graph, node)
+        case npu.Pool():
+            mean = Factors(np.array(1 / math.prod(op.divisors)), np.zeros(()))
+            window = {"strides": op.strides, "dilations": op.dilations, "pads": op.pads}
+            return _depthwise(x, op.taps, mean, **window)
+        case ops.LeakyRelu():
+            return _leaky(x, np.array([op.negative_slope]))
+        case ops.PRelu():
+            slope = graph[node.operands[1]]
+            shape = ops.PRelu.slope_shape(x.type, slope.type)
+            slopes = _by_channel(graph, slope, shape)
+            return None if slopes is None else _leaky(x, slopes)
+        case npu.Rectified():
+            return _arithmetic(graph, node, op.operation, ops.Relu.name)
+    if clamp := clamp_of(op):
+        return Pointwise((x.name,), npu.Requantize().with_activation(clamp))
+    if op.name in OPERATIONS:
+        return _arithmetic(graph, node, op.name, "")
+    return Move((x.name,)) if isinstance(op, _REARRANGING) else None
+
+
+def keeps_sums(graph: Graph, node: AnyNode) -> bool:
+    """Whether a convolution gives a few scores to the host, which are better left unrounded."""
+    if not isinstance(node.op, npu.Conv) or node.inputs[3:] or node.op.activation:
+        return False
+    waiting = graph.users(node.name) if node.type.size <= _FEW_SCORES else [node]
+    while waiting:
+        user = waiting.pop()
+        if isinstance(user.op, ops.Identity | ops.Reshape | ops.Transpose):
+            waiting += graph.users(user.name)
+        elif not isinstance(user.op, _READERS_OF_SCORES):
+            return False
+    return True
+
+
+def _convolution(graph: Graph, node: AnyNode) -> Linear | None:
+    x, filter, bias, residual = (*node.inputs, None, None)[:4]
+    activation = node.op.activation_op
+    if not all(graph.is_constant(name) for name in (filter, bias) if name):
+        return None
+    if activation and not clamp_of(activation):
+        return None
+    activations = tuple(name for name in (x, residual) if name)
+    return Linear(activations, node.op, graph[x or ""].type, graph[filter or ""].type.shape[2:])
+
+
+def _depthwise(x: AnyNode, taps: Shape, factors: Factors, **attributes: object) -> Linear:
+    shape = x.type.shape
+    shape = shape[:2] + (1,) * (4 - len(shape)) + shape[2:]
+    seen = TensorType(x.type.dtype, shape, Format.channels_first(len(shape)))
+    kind: type = npu.Conv3D if len(shape) == 5 else npu.Conv2D
+    op = kind(groups=shape[1], dtype=x.type.dtype, **attributes)
+    return Linear((x.name,), op, seen, taps or (1,) * (len(shape) - 2), factors)
+
+
+def _leaky(x: AnyNode, slopes: Array) -> Leaky | None:
+    return Leaky((x.name,), slopes) if np.isfinite(slopes).all() else None
+
+
+def _by_channel(graph: Graph, node: AnyNode, shape: Shape) -> Array | None:
+    """A finite constant's values, if in this shape there is one, or one for each channel."""
+    if not graph.is_constant(node.name) or math.prod(shape) not in (1, *shape[1:2]):
+        return None
+    values = graph.constant(node.name).values.astype(np.float64).ravel()
+    return values if np.isfinite(values).all() else None
+
+
+def _arithmetic(graph: Graph, node: AnyNode, operation: str, activation: str) -> Form | None:
+    first, second = (graph[name] for name in node.operands)
+    x, other = (second, first) if graph.is_constant(first.name) else (first, second)
+    values = _by_channel(graph, other, padded(other.type.shape, node.type.rank))
+    if values is not None and x.type.shape == node.type.shape and x.type.rank > 1:
+        sign = np.array(1.0 if x is first else -1.0)
+        factors = {
+            ops.Add.name: Factors(np.ones(()), values),
+            ops.Sub.name: Factors(sign, -sign * values),
+            ops.Mul.name: Factors(values, np.zeros(())),
+        }.get(operation)
+        return _depthwise(x, (), factors, activation=activation) if factors else None
+    if first.type.shape != second.type.shape:
+        return None
+    op = npu.Requantize(
+        residual_operation=operation, activation=activation, residual_first=bool(activation)
+    )
+    return Pointwise((first.name, second.name), op)

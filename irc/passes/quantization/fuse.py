@@ -1,0 +1,42 @@
+"""fuse-integer-epilogues: what an int8 task can do is fused before ranges are taken.
+
+A value inside a task is never rounded to int8, so it needs no range and loses nothing.
+"""
+
+import math
+
+from irc import ops
+from irc.ir.graph import Graph
+from irc.ir.record import Accuracy
+from irc.options import Options, Precision
+from irc.passes import fuse_epilogues as fusing
+from irc.passes.lower_convolutions import lower_convolutions
+from irc.passes.quantization.costs import requantized_on_npu
+from irc.passes.quantization.forms import Linear, form_of
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, Rule, lowering_rule, rewriting
+
+
+@lowering_rule(on=ops.Add)
+def residual_into_one_task(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    fused = fusing.residual_into_conv.apply(rw, node)
+    if fused and isinstance(form := form_of(rw.graph, fused), Linear):
+        return fused if requantized_on_npu(fused, form, rw.options, True) < math.inf else None
+    return None
+
+
+def _run(graph: Graph, options: Options) -> Graph:
+    is_quantized = any(isinstance(node.op, ops.Quantize) for node in graph)
+    if options.precision is not Precision.INT8 and not is_quantized:
+        return graph
+    clamp_into_conv = Rule((ops.Relu, ops.Clip), fusing.activation_into_conv.apply)
+    rules = (clamp_into_conv, residual_into_one_task, fusing.relu_into_arithmetic)
+    return rewriting(*rules)(graph, options)
+
+
+fuse_integer_epilogues = Pass(
+    "fuse-integer-epilogues",
+    "For int8, fuse clamps and residual adds into the operators before them.",
+    _run,
+    Accuracy.ROUNDING,
+    requires=(lower_convolutions,),
+)

@@ -1,0 +1,87 @@
+"""gather-quantization: Quantize rises and Dequantize sinks, until each touches what computes."""
+
+from dataclasses import replace
+
+from irc import ops
+from irc.ir.graph import Graph
+from irc.ops import npu
+from irc.ops.base import Op
+from irc.options import Options
+from irc.passes.quantization.encoding import Encoding, Quantized
+from irc.passes.quantization.forms import Move, form_of
+from irc.passes.quantization.fuse import fuse_integer_epilogues
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.tensor import DType
+
+
+def quantized(rw: Rewriter, name: str) -> Quantized | None:
+    """The int8 values that a float value is dequantized from, if there are such."""
+    node = rw.graph[name]
+    if not isinstance(node.op, ops.Dequantize):
+        return None
+    encoding = Encoding.of(node.op, rw.input(node).type.dtype)
+    return Quantized(rw.input(node), encoding) if encoding else None
+
+
+def _recentred(rw: Rewriter, x: AnyNode) -> AnyNode:
+    return rw.input(x) if isinstance(x.op, npu.Recentre) else rw.add(npu.Recentre(), x)
+
+
+@lowering_rule(on=(ops.Quantize, ops.Dequantize))
+def signed_bytes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    x = rw.input(node)
+    if DType.UINT8 not in (x.type.dtype, node.type.dtype):
+        return None
+    op = replace(node.op, zero_point=tuple(point - 128 for point in node.op.zero_point))
+    if isinstance(op, ops.Quantize):
+        return _recentred(rw, rw.add(replace(op, dtype=DType.INT8), x))
+    return rw.add(op, _recentred(rw, x))
+
+
+def _with_operands(rw: Rewriter, node: AnyNode, operands: list[AnyNode]) -> AnyNode:
+    return rw.add(node.op, *operands, *rw.inputs(node)[len(operands) :])
+
+
+@lowering_rule(on=ops.Quantize)
+def rise(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    x, y = rw.input(node), Encoding.of(node.op, node.type.dtype)
+    if y is None:
+        return None
+    if (behind := quantized(rw, x.name)) and behind.encoding == y:
+        return behind.node
+    bounds = (x.op.min, x.op.max) if isinstance(x.op, ops.Clip) else (0, None)
+    if isinstance(x.op, ops.Relu | ops.Clip) and y.saturates_at(*bounds):
+        return rw.add(node.op, rw.input(x))
+    if not (isinstance(form := form_of(rw.graph, x), Move) and rw.used_once(x)):
+        return None
+    sources = [rw.graph[name] for name in form.activations]
+    is_shared = any(not (rw.used_once(s) or quantized(rw, s.name)) for s in sources)
+    if is_shared or x.origin in rw.options.keep_float:
+        return None
+    rw.act_for(x)
+    return _with_operands(rw, x, [rw.add(y.quantize(), source) for source in sources])
+
+
+@lowering_rule(on=Op)
+def sink(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    if not isinstance(form := form_of(rw.graph, node), Move):
+        return None
+    sources = [found for name in form.activations if (found := quantized(rw, name))]
+    if len(sources) < len(form.activations) or len({s.encoding for s in sources}) > 1:
+        return None
+    moved = _with_operands(rw, node, [source.node for source in sources])
+    return rw.add(sources[0].encoding.dequantize(node.type.dtype), moved)
+
+
+def _run(graph: Graph, options: Options) -> Graph:
+    if not any(isinstance(node.op, ops.Quantize | ops.Dequantize) for node in graph):
+        return graph
+    return rewriting(signed_bytes, rise, sink, repeat=True)(graph, options)
+
+
+gather_quantization = Pass(
+    "gather-quantization",
+    "Make quantized bytes signed, and let moves and maxima work on them.",
+    _run,
+    requires=(fuse_integer_epilogues,),
+)

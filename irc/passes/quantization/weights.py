@@ -1,0 +1,92 @@
+"""A convolution's weights as integers: made from floats, or found behind a Dequantize."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from irc import ops
+from irc.ir.graph import Graph
+from irc.ops.shapes import along
+from irc.passes.quantization.encoding import GREATEST, LEAST, LEAST_SCALE
+from irc.passes.quantization.forms import Linear
+from irc.passes.rewrite import AnyNode
+from irc.tensor import Array, DType, Tensor
+
+_REARRANGING = (ops.Identity, ops.Reshape, ops.Transpose, ops.Slice, ops.BroadcastTo)
+
+
+class Weights(NamedTuple):
+    """int8 values, with a scale and a zero point for each kernel."""
+
+    values: Array
+    scales: Array
+    zero_points: Array
+
+
+def symmetric(filter: Array) -> Weights:
+    peaks = np.abs(filter).max(tuple(range(1, filter.ndim)))
+    scales = np.maximum(peaks / GREATEST, LEAST_SCALE).astype(np.float32)
+    values = np.rint(filter / scales.reshape(along(0, -1, filter.ndim)))
+    return Weights(values.clip(-GREATEST, GREATEST).astype(np.int8), scales, np.zeros(len(scales)))
+
+
+def mean_error(form: Linear, filter: Array, weights: Weights, channel_means: Array) -> Array:
+    """What rounding the weights adds to each kernel's result on average; a bias can take it off.
+
+    A tap counts for the share of the outputs at which it meets the input, and not its padding.
+    """
+    sizes, shares = form.x.shape[2:], []
+    for axis, size, taps in zip(form.op.slidings(sizes, form.taps), sizes, form.taps, strict=True):
+        reaches = (axis.reach(tap, size) for tap in range(taps))
+        met = [len(range(axis.outputs)[reach[0]]) if reach else 0 for reach in reaches]
+        shares.append(np.array(met, np.float32) / axis.outputs)
+    errors = weights.values * weights.scales.reshape(along(0, -1, filter.ndim)) - filter
+    by_channel = errors.reshape(*filter.shape[:2], -1) @ reduce(np.multiply.outer, shares).ravel()
+    grouped = by_channel.reshape(form.op.groups, -1, filter.shape[1])
+    return np.asarray(grouped @ channel_means.reshape(form.op.groups, -1, 1)).ravel()
+
+
+def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None:
+    """The node's weights, if they are bytes whose scale is the same all over each kernel."""
+    if form.factors:
+        factors = np.broadcast_to(form.factors.factors, form.op.groups)
+        signs = np.sign(factors).reshape(along(0, -1, form.x.rank)) * GREATEST
+        values = np.broadcast_to(signs, (len(factors), 1, *form.taps)).astype(np.int8)
+        return Weights(values, np.abs(factors) / GREATEST, np.zeros(len(factors)))
+    moves, source = [], graph[node.operands[1]]
+    while isinstance(source.op, _REARRANGING):
+        moves.append(source.op)
+        source = graph[source.operands[0]]
+    if not isinstance(source.op, ops.Dequantize):
+        return None
+    stored = graph.constant(source.operands[0])
+    if stored.type.dtype not in (DType.INT8, DType.UINT8):
+        return None
+
+    def by_kernel(array: Array) -> Array:
+        type = stored.type.with_dtype(DType.of(array))
+        tensor = Tensor(type, np.broadcast_to(array, type.shape))
+        return reduce(lambda moved, op: op.evaluate([moved]), reversed(moves), tensor).array
+
+    values = by_kernel(stored.array)
+    scales, zero_points = (
+        by_kernel(array).reshape(len(values), -1) if array.size > 1 else array.reshape(1, 1)
+        for array in source.op.parameters(stored.type.rank)
+    )
+    if any((array != array[:, :1]).any() for array in (scales, zero_points)):
+        return None
+    scales, zero_points = (np.broadcast_to(a[:, 0], len(values)) for a in (scales, zero_points))
+    return _signed(Weights(values, scales, zero_points))
+
+
+def _signed(weights: Weights) -> Weights:
+    """As int8, with zero points of 0 wherever the values leave room for that."""
+    values, scales, zero_points = weights
+    if values.dtype == np.int8 and not zero_points.any():
+        return weights
+    rows = values.reshape(len(values), -1)
+    least, most = rows.max(1).astype(int) - GREATEST, rows.min(1).astype(int) - LEAST
+    offsets = zero_points.clip(least, most)
+    moved = rows - offsets.astype(np.int16)[:, None]
+    return Weights(moved.astype(np.int8).reshape(values.shape), scales, zero_points - offsets)
