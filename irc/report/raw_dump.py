@@ -21,6 +21,8 @@ _WIDE = range(13, 17)  # the digits of a whole command, whose leading zeros may 
 
 _COMMENT = re.compile(r"/\*(?s:.*?)(?:\*/|\Z)|(?://|#|\|).*")
 _LABEL = re.compile(r"\s*(?:\[[\s\d.]{1,16}\])?\s*(?:\w+(?: <\S+>)?:)?")  # an index or an address
+_GROUPING = re.compile(r"(?<=[0-9a-f]{4})_(?=[0-9a-f]{4})", re.IGNORECASE)
+_DECIMALS, _LONG_DECIMAL = re.compile(r"[-\d\s,\[\]]*"), re.compile(r"\d{18}")
 _TOKEN = re.compile(r"""[^\s,;=:(){}\[\]"']+""")
 _NUMBER = re.compile(r"(0x)?([0-9a-f]+)(?:u?l{0,2}|u64|h)", re.IGNORECASE)
 
@@ -79,6 +81,9 @@ def _is_legible(text: str) -> bool:
 def _hex_bytes(text: str, file: str) -> tuple[bytes, int]:
     """The numbers' bytes as they are written, and how many each number has."""
     bare = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text)
+    bare = _GROUPING.sub("", bare)
+    if _DECIMALS.fullmatch(bare) and _LONG_DECIMAL.search(bare):
+        bare = re.sub(r"-?\d{1,20}", lambda number: hex(int(number[0]) % 2**64), bare)
     lines = [_TOKEN.findall(_LABEL.sub("", line, count=1)) for line in bare.split("\n")]
     numbers = [[_NUMBER.fullmatch(token) for token in line] for line in lines]
     lengths = Counter[int]()

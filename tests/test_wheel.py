@@ -1,0 +1,34 @@
+"""irc as a user installs it."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.commands import ROOT, STEM
+
+
+@pytest.mark.slow
+def test_the_wheel_works_in_a_fresh_environment_from_any_folder(tmp_path):
+    def run(*arguments):
+        done = subprocess.run(arguments, cwd=tmp_path, capture_output=True, encoding="utf-8")
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    run(sys.executable, "-m", "build", "--outdir", "dist", ROOT)  # by way of the sdist
+    run(sys.executable, "-m", "venv", "environment")
+    tools = tmp_path / "environment" / "bin"
+    run(
+        tools / "python",
+        "-m",
+        "pip",
+        "install",
+        "--only-binary=:all:",
+        *tmp_path.glob("dist/*.whl"),
+    )
+    shutil.copy(STEM, tmp_path)
+    assert "ok y" in run(tools / "irc", "run", "stem.ir", "--verify")
+    run(tools / "irc", "compile", "stem.ir", "-o", "stem.npu", "--report", "stem.html")
+    assert "CNA.CONV_CON1" in run(tools / "irc", "inspect", "stem.npu")
+    assert list(tmp_path.glob("environment/lib/*/site-packages/irc/py.typed"))
