@@ -9,7 +9,6 @@ from irc.arrays import random_inputs
 from irc.compiler import compile_with, options_of
 from irc.diagnostics import Diagnostic, IrcError, error, listing
 from irc.ir.graph import Graph
-from irc.options import Precision
 from irc.runtime.session import Session
 from irc.specialize import shapes_of
 from irc.tensor import Array
@@ -47,8 +46,7 @@ def assert_matches_reference(
         source = f"random inputs of seed {seed}" if inputs is None else "the given inputs"
         lines = [f"{graph.name} on {session.device} differs from the reference, for {source}"]
         lines += map(str, wrong)
-        if checked.precision is not Precision.INT8:
-            lines.append(reference.first_departure(wrong[0].name, given, session.device))
+        lines += filter(None, [reference.first_departure(wrong[0].name, given, session.device)])
         raise AssertionError("\n  ".join(lines))
     return outputs
 

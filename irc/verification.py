@@ -122,11 +122,14 @@ class Reference:
     def compare(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> list[Comparison]:
         return self._compare(self.graph, inputs, outputs)
 
-    def first_departure(self, output: str, inputs: Mapping[str, Any], device: str) -> str:
+    def first_departure(self, output: str, inputs: Mapping[str, Any], device: str) -> str | None:
         """Say which layer first departs on the way to a wrong output, by bisection.
 
-        Each trial compiles and runs the part of the graph that ends in one layer.
+        Each trial compiles and runs the part of the graph that ends in one layer. None where
+        irc quantizes, since a part would be calibrated, and so rounded, unlike the whole.
         """
+        if self._options.precision is Precision.INT8:
+            return None
         culprit = self.graph[output]
         suspects = self._computed(output)[:-1]
         while suspects:

@@ -2,6 +2,7 @@
 
 import io
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated
@@ -10,8 +11,8 @@ import typer
 
 import irc
 from irc.cli.faults import internal_error
-from irc.cli.terminal import show_errors
-from irc.diagnostics import IrcError, error
+from irc.cli.terminal import show_errors, show_warning
+from irc.diagnostics import IrcError, IrcWarning, error
 
 COMMANDS = ("check", "opt", "compile", "run", "inspect", "selftest")
 _BAD_USAGE = {"usage", "option-value", "unknown-pass", "unknown-device"}
@@ -38,7 +39,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 def _attempt(arguments: list[str]) -> int | IrcError:
     try:
-        _app(arguments)(arguments, prog_name="irc")
+        with warnings.catch_warnings():
+            warnings.simplefilter("default", IrcWarning)
+            warnings.showwarning = show_warning
+            _app(arguments)(arguments, prog_name="irc")
     except IrcError as refusal:
         return refusal
     except MemoryError:

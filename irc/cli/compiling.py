@@ -48,7 +48,9 @@ class Source:
         """All that it is read from."""
         sources = (node.op.source for node in self.graph if isinstance(node.op, Const))
         weights = {source.file for source in sources if isinstance(source, Held)}
-        return [self.file, self.flags.board, self.flags.calibration, *weights]
+        calibration = self.flags.calibration
+        samples = calibration.glob("*.np[yz]") if calibration else ()
+        return [self.file, self.flags.board, calibration, *samples, *weights]
 
     def take_shapes_from(self, inputs: Mapping[str, Array]) -> None:
         self.options = replace(self.options, shapes=shapes_of(self.graph, inputs, self.options))
@@ -65,7 +67,8 @@ class Source:
                 if records is not None:
                     records.append(record)
 
-            return compile_with(self.graph, self.options, self.flags.dump_dir, observe)
+            options = replace(self.options, progress=advance)  # which calibration moves
+            return compile_with(self.graph, options, self.flags.dump_dir, observe)
 
     @contextmanager
     def reproducing(self) -> Iterator[None]:

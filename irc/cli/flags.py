@@ -52,8 +52,9 @@ class CompileFlags:
         Path | None, _option("PATH", "For int8: a folder of samples, or a stacked array.")
     ] = None
     keep_float: Annotated[
-        list[str] | None, _option("LAYER", "For int8: a layer that stays in float16.")
+        list[str] | None, _option("LAYER", "For int8: a layer, or a pattern, to keep in float16.")
     ] = None
+    ranges: Annotated[str | None, _option("METHOD", "For int8: minmax, percentile or mse.")] = None
     proven_only: Annotated[
         bool,
         Option(
@@ -83,13 +84,16 @@ class CompileFlags:
         return arguments
 
     def keywords(self) -> dict[str, Any]:
-        """As `irc.compile` takes them, but for those that need the graph."""
+        """As `irc.compile` takes them."""
         return {
             "precision": self.precision and self.precision.lower(),
             "target": self.target and self.target.lower(),
             "cores": self.cores,
             "shapes": shapes_from(self.shape),
             "images": _by_name("--image", "NAME=MEAN/STD", self.image or (), _image),
+            "calibration": self.calibration,
+            "keep_float": self.keep_float,
+            "ranges": self.ranges,
             "proven_only": self.proven_only,
             "board": self.board,
             "address_window": None if self.address_window is None else _bytes(self.address_window),

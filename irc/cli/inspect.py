@@ -127,15 +127,15 @@ def _show_program(
     program: Program, tasks: list[Listed], chosen: _Filter, zeros: bool, json: bool
 ) -> None:
     shown = chosen.among(tasks)
-    names = {*chosen.layers, *(task.layer for task in shown)}
-    rows = [row for row in layer_rows(program) if not chosen or row["name"] in names]
+    rows = [row for row in layer_rows(program) if not chosen.layers or row["name"] in chosen.layers]
     if json:
         decoded = list(map(task_row, shown))
         return show_json({"summary": program.summary(), "layers": rows, "tasks": decoded})
     if not chosen:
         show(summary_view(program.summary()), "")
         rows = [row for row in rows if row["bound"] or row["place"] == "host"]
-    show(cost_table(rows), "", route_table(rows))
+    if chosen.layers or not chosen:
+        show(cost_table(rows), "", route_table(rows))
     return _show_tasks(shown, len(tasks), chosen, zeros)
 
 

@@ -2,9 +2,11 @@
 
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
+from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
@@ -75,8 +77,10 @@ def command(
             rows.append(_row(record, diff, record.name in watched))
     if verify_each:
         note("every pass kept the values within what it declares")
-    if output:
-        write_text(output, to_dot(graph)) if dot else save(graph, output)
+    if output and dot:
+        write_text(output, to_dot(graph))
+    elif output:
+        save(graph, output)
     if json:
         return show_json({"passes": rows, "graph": None if output else _spelled(graph, dot)})
     for row in rows:
@@ -112,7 +116,8 @@ def _records(
     if dumps:
         dumps.write("input", graph)
     with progress("running passes") as advance:
-        for done, record in enumerate(run_passes(graph, passes, source.options), 1):
+        options = replace(source.options, progress=advance)
+        for done, record in enumerate(run_passes(graph, passes, options), 1):
             if dumps:
                 dumps.write(record.name, record.after)
             if checker:
@@ -161,7 +166,7 @@ def _for_reading(const: Const) -> str:
     return spell_constant(const) if short else brief_constant(const)
 
 
-def _timing_table(rows: list[dict[str, Any]]) -> Any:
+def _timing_table(rows: list[dict[str, Any]]) -> Table:
     cells = [
         (row["name"], duration(row["seconds"] * 1e6), str(row["nodes"]) if row["changed"] else "")
         for row in rows

@@ -20,7 +20,7 @@ from irc.diagnostics import listing, suggestion
 from irc.program import Program
 from irc.report.layers import layer_rows
 from irc.report.summary import summary_view
-from irc.report.tables import profile_table
+from irc.report.tables import accuracy_table, profile_table
 from irc.report.text import Cell, facts, plain
 from irc.report.units import duration, plural
 from irc.runtime.session import DEVICES, Session
@@ -79,7 +79,7 @@ def command(
         program = subject
     else:
         subject.take_shapes_from(arrays)
-        program = subject.compile(records if report else None)
+        program = subject.compile(records if report or verify else None)
     judge = _judge(source, program, tolerance) if source and verify else None
     drawn = {name: type for name, type in program.inputs.items() if name not in arrays}
     inputs = conform(arrays | random_inputs(drawn, seed), program.inputs)
@@ -90,7 +90,7 @@ def command(
         outputs = _run(session, inputs, repeat, profile, result)
     if output:
         write_outputs(output, outputs)
-    verdict = judge.verdict(inputs, outputs, result["device"]) if judge else None
+    verdict = judge.verdict(inputs, outputs, result["device"], records) if judge else None
     if report:
         write_report(report, program, records, verdict.accuracy if verdict else None)
     if json:
@@ -101,7 +101,7 @@ def command(
         show(summary_view(result["summary"]), "")
         show(facts([*_facts(result), ("verify", verified), ("wrote", written)]))
         if verdict and verdict.accuracy:
-            show("", verdict.accuracy_table())
+            show("", accuracy_table(verdict.accuracy))
         if profile:
             show("", profile_table(result["profile"]))
     if verdict and not verdict.passed:
@@ -122,7 +122,7 @@ def _read(
             f"{file} does not hold the graph that --verify compares with; "
             "name the model with --source FILE, or run the model itself"
         )
-    describes_source = {"--image", "--shape", "--calibration", "--keep-float"} if model else set()
+    describes_source = {"--image", "--shape"} if model else set()
     if idle := [flag for flag in flags.given() if flag not in describes_source]:
         raise usage(f"{file} is already compiled; give {listing(idle, 'and')} to `irc compile`")
     program = Program.load(file)

@@ -10,7 +10,7 @@ import numpy as np
 
 from irc.array_files import read_array, read_arrays
 from irc.cli.flags import usage
-from irc.diagnostics import listing
+from irc.diagnostics import Location, error, listing, suggestion
 from irc.files import atomic_write
 from irc.tensor import Array
 
@@ -37,6 +37,9 @@ def read_inputs(items: Iterable[str], names: Collection[str]) -> dict[str, Given
             arrays = dict.fromkeys(names, arrays[""])
         elif not arrays:
             raise usage(f"{file} holds no array")
+        for key in (key for key in arrays if key not in names):
+            hint = suggestion(key, names) or f"; the inputs are {listing(names, 'and')}"
+            raise error("input-name", f"there is no input named {key}{hint}", Location(str(file)))
         if twice := given.keys() & arrays.keys():
             raise usage(f"--input is given twice for {listing(twice, 'and')}")
         given |= {key: Given(array, file) for key, array in arrays.items()}

@@ -55,13 +55,18 @@ def show_errors(failure: IrcError, as_json: bool = False) -> None:
         show_json({"errors": list(map(diagnostic_row, failure.diagnostics))})
 
 
+def show_warning(message: Warning | str, *origin: Any, **named: Any) -> None:
+    line = Text.assemble(("warning", "bold yellow"), f": {printable(str(message))}")
+    sys.stderr.write(_rendered([line], sys.stderr, wrap=False))
+
+
 def diagnostic_row(diagnostic: Diagnostic) -> dict[str, Any]:
     place = {"file": diagnostic.location.file, "line": diagnostic.line, "column": diagnostic.column}
     return {"rule": diagnostic.rule, "message": diagnostic.message, **place}
 
 
 @contextmanager
-def progress(description: str) -> Iterator[Callable[[int, int], None]]:
+def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
     """A bar that the block moves by calling with (done, total). Only a terminal shows it."""
     if not sys.stderr.isatty():
         yield lambda done, total: None

@@ -1,19 +1,19 @@
 """What `irc run --verify` finds, for a person and as JSON."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from rich.table import Table
 from rich.text import Text
 
 from irc.cli.compiling import Source
 from irc.cli.terminal import progress
 from irc.diagnostics import Location, error
-from irc.options import Precision
+from irc.ir.record import PassRecord
+from irc.passes.quantization.accuracy import layer_errors
 from irc.program import Program
-from irc.report.text import Cell, plain, table
+from irc.report.text import Cell, plain
 from irc.tensor import Array
 from irc.verification import Comparison, Reference
 
@@ -22,7 +22,7 @@ from irc.verification import Comparison, Reference
 class Verdict:
     outputs: list[Comparison]
     departure: str | None
-    accuracy: list[dict[str, Any]] | None
+    accuracy: list[dict[str, Any]]  # by layer, if the graph is quantized
 
     @property
     def passed(self) -> bool:
@@ -32,9 +32,6 @@ class Verdict:
         marks = {True: ("ok", "bold green"), False: ("FAILED", "bold red")}
         lines = [Text.assemble(marks[found.passed], " ", plain(found)) for found in self.outputs]
         return [*lines, *filter(None, [self.departure])]
-
-    def accuracy_table(self) -> Table:
-        return table((), ())
 
     def row(self) -> dict[str, Any]:
         outputs = {
@@ -72,14 +69,17 @@ class Judge:
                 raise error("wrong-source", message, Location(str(source.file)))
 
     def verdict(
-        self, inputs: Mapping[str, Array], outputs: Mapping[str, Array], device: str
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Mapping[str, Array],
+        device: str,
+        records: Sequence[PassRecord],
     ) -> Verdict:
         with progress("computing the reference"):
             compared = self._reference.compare(inputs, outputs)
-        if self._options.precision is Precision.INT8:
-            return Verdict(compared, None, None)
+            accuracy = [asdict(row) for row in layer_errors(records, inputs)]
         departure = None
         if wrong := next((found for found in compared if not found.passed), None):
             with progress("looking for the first layer that departs"):
                 departure = self._reference.first_departure(wrong.name, inputs, device)
-        return Verdict(compared, departure, None)
+        return Verdict(compared, departure, accuracy)

@@ -68,5 +68,11 @@ def profile_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     return table(headings, cells)
 
 
+def accuracy_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    keys = ("alone", "accumulated", "clipped")
+    cells = ([row["name"], row["operator"], *(f"{row[key]:.2%}" for key in keys)] for row in rows)
+    return table(("layer", "operator", ">error alone", ">accumulated", ">clipped"), cells)
+
+
 def _time(microseconds: float) -> str:
     return duration(microseconds) if microseconds else ""

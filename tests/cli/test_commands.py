@@ -6,6 +6,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import warnings
 from contextlib import suppress
 
 import numpy as np
@@ -67,7 +68,7 @@ def test_compile_writes_what_the_library_would(tmp_path):
 def test_unproven_modes_are_named_or_avoided(tmp_path):
     arguments = ["compile", ROOT / "examples" / "composed_prelu.ir", "-o", tmp_path / "p.npu"]
     assert "prelu-table (composed" in command(*arguments).out
-    assert "unproven" not in command(*arguments, "--proven-only").out
+    assert "prelu-table" not in command(*arguments, "--proven-only").out
 
 
 @pytest.mark.parametrize(
@@ -107,7 +108,7 @@ def test_files_that_cannot_be_read(name, tmp_path):
 
 
 def test_no_output_destroys_an_input_or_another_output(tmp_path):
-    text = "graph g(x: float16[300]) { w = Const(file='g.weights.safetensors') y = Add(x, w) return y }"
+    text = "graph g(x: float16[300]) { w = Const(file='g.weights.safetensors') return w }"
     weights = tmp_path / "g.weights.safetensors"
     save_file({"w": np.ones(300, np.float16)}, weights)
     path = model(tmp_path, text, "00-input.ir")
@@ -167,7 +168,8 @@ def test_interruptions_leave_the_old_file(fault, status, says, tmp_path, monkeyp
 
 def test_names_stay_text(tmp_path):
     name = "[red]:smile:<script>\\u{1b}[2J{min}"
-    text = f"graph `{name}`(`{name}`: float32[2, 8]) {{ `{name}y` = Softmax(`{name}`) return `{name}y` }}"
+    text = f"graph `{name}`(`{name}`: float32[2, 8]) {{ `{name}y` = Softmax(`{name}`)"
+    text += f" return `{name}y` }}"
     path, out = model(tmp_path, text), tmp_path / "out.npu"
     for arguments in (
         ["check", path],
@@ -222,3 +224,12 @@ def test_selftest_writes_a_profile_that_compile_reads(rocket, tmp_path, monkeypa
     command("compile", STEM, "-o", "a.npu", "--board", "irc-selftest.json")
     assert command("selftest", "--device", "simulator", "--json").json["device"] == "simulator"
     command("compile", STEM, "-o", "a.npu", "--board", STEM, status=1)
+
+
+def test_warnings_are_plain_lines_on_stderr(monkeypatch):
+    def warning(graph, options):
+        warnings.warn("mind [red]y\x1b", irc.IrcWarning, stacklevel=1)
+        return graph
+
+    break_pass(monkeypatch, "lower-pools", warning)
+    assert command("opt", STEM).err == "warning: mind [red]y\\u{1b}\n"

@@ -50,7 +50,7 @@ def test_inputs_that_are_left_out_are_seeded_and_said_to_be():
         (["-i", "both.npz", "--tolerance", "nan"], 2, "tolerance"),
         (["-i", "both.npz", "--tolerance", "-1"], 2, "tolerance"),
         (["--device", "rockt"], 2, "did you mean rocket"),
-        (["--repeat", "0"], 2, "0"),
+        (["--repeat", "0"], 2, "repeat"),
     ],
 )
 def test_mistakes(flags, status, says):
@@ -101,3 +101,18 @@ def test_values_that_are_not_finite_give_valid_json(tmp_path):
     result = command("run", path, "--verify", "--json").json
     assert result["outputs"]["y"]["not_finite"] > 0
     assert "NaN or infinite in both" in result["verification"]["outputs"]["y"]["detail"]
+
+
+def test_int8_is_verified_with_a_table_by_layer(tmp_path):
+    path = model(tmp_path, STEM.read_text().replace("float16", "float32"))
+    np.save("samples.npy", np.random.default_rng(0).uniform(-1, 1, (4, 8, 32, 32, 3)))
+    flags = ["--precision", "int8", "--calibration", "samples.npy", "--verify"]
+    out = command("run", path, *flags, "--ranges", "mse", "--report", "r.html").out
+    assert "quantized to int8" in out and "error alone" in out
+    quantized = command("run", path, *flags, "--json").json["verification"]
+    alone = [row["alone"] for row in quantized["accuracy"]]
+    assert len(alone) > 1 and alone == sorted(alone, reverse=True)
+    kept = command("run", path, *flags, "--keep-float", "*", "--json").json["verification"]
+    assert kept["outputs"]["y"]["error"] < 1e-3 < quantized["outputs"]["y"]["error"] < 0.03
+    command("opt", path, *flags[:-1], "--verify-each")
+    command("run", path, *flags, "-o", "samples.npy", status=2)
