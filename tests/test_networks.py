@@ -3,6 +3,7 @@
 import functools
 import runpy
 
+import numpy as np
 import pytest
 
 import irc
@@ -48,3 +49,31 @@ def test_the_trunk_of_r3d_18_at_full_size():
     program = matching_program(irc.load(ROOT / "examples" / "r3d_18_trunk.ir"))
     assert str(program.outputs["features"]) == "float16[1, 512, 2, 7, 7] NCDHW"
     assert program.summary()["host_ops"] == []
+
+
+# Random weights pass rounding on more than trained ones do; only r3d_18's bound is a requirement.
+INT8_ERRORS = {
+    "r3d_18": 0.03,
+    "resnet18": 0.03,
+    "x3d_s": 0.03,
+    "mobilenet_v2": 0.05,
+    "unet3d_bn": 0.1,
+}
+
+
+@needs_shared
+@pytest.mark.filterwarnings("ignore::irc.IrcWarning")
+@pytest.mark.parametrize("target", ["rknpu", "rocket"])
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in INT8_ERRORS]
+)
+def test_the_zoo_in_int8(name, target):
+    graph, inputs, expected = zoo_case(name)
+    rng = np.random.default_rng(1)
+    others = ({name: rng.normal(size=x.shape) for name, x in inputs.items()} for _ in range(3))
+    program, outputs = run(graph, inputs, target=target, precision="int8", calibration=others)
+    for output, values in expected.items():
+        assert relative_error(outputs[output], values) < INT8_ERRORS[name]
+    summary = program.summary()
+    assert name == "x3d_s" or summary["host_ops"] == []
+    assert name != "r3d_18" or summary["vendor_formula_cycles"] <= 46e6

@@ -25,9 +25,14 @@ def named_layers(graph: Graph, patterns: Iterable[str]) -> frozenset[str]:
 def followed(kept: frozenset[str], before: Graph, after: Graph) -> frozenset[str]:
     """With the origins of the nodes that a pass has absorbed kept ones into."""
     found = set(kept)
+    absorbing: set[str] = set()
     for node in before:
-        computes = node.operands and not isinstance(node.op, CONVERSIONS)
-        is_gone = node.name not in after and not before.is_constant(node.name)
-        if node.origin in found and computes and is_gone and before.use_count(node.name) == 1:
-            found.update(user.origin for user in before.users(node.name))
+        is_layer = node.operands and not isinstance(node.op, CONVERSIONS)
+        is_kept = node.origin in kept and is_layer and not before.is_constant(node.name)
+        if not (is_kept or node.name in absorbing):
+            continue
+        if node.name in after:
+            found.add(after[node.name].origin)
+        elif before.use_count(node.name) == 1:
+            absorbing.update(user.name for user in before.users(node.name))
     return frozenset(found)

@@ -114,10 +114,6 @@ class Rewriter:
         """Give what is added next the location and origin of `node`, which absorbs its user."""
         self._current = node
 
-    def act_for(self, node: AnyNode) -> None:
-        """Give what this rule adds from now on the location and the origin of another node."""
-        self._current = node
-
     def add(self, op: OpT, *inputs: AnyNode | None) -> Node[OpT]:
         names = [node.name if node else None for node in inputs]
         current = self._current

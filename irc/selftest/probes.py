@@ -49,6 +49,16 @@ _DECONV = """
     w = Const(seed=1) : float16[32, 32, 3, 3] NCHW
     y = Conv2DTranspose(x, w, strides=[1, 1, 2, 2], pads=[1])"""
 
+_SCALING = "x_zero_point=-9, multipliers=[20000], shift=22, output_shift=2, zero_point=5"
+
+
+def _quantized(attributes: str = "", residual: str = "") -> str:
+    return f"""
+        w = Const(seed=1) : {_W8} NCHW
+        b = Const(seed=2) : int32[32]
+        y = npu.Conv2D(x, w, b, {residual} {_SCALING}, dtype=int8, {attributes})"""
+
+
 PROBES = (
     Probe("conv-float16", _X, _conv(_W)),
     Probe("conv-bias", _X, _conv(_W, bias=_BIAS)),
@@ -60,6 +70,9 @@ PROBES = (
     Probe("depthwise-float16", "float16[1, 64, 8, 8]", _conv("float16[64, 1, 3, 3]")),
     Probe("conv-int8", "int8[1, 32, 3, 3]", _pool("Max", 1, 1, 2)),
     Probe("depthwise-int8", "int8[1, 64, 3, 3]", _pool("Max", 1, 1, 2)),
+    Probe("conv-channel-scales", _X8, _quantized()),
+    Probe("pad-zero-point", _X8, _quantized("pads=[1, 1, 1, 1]")),
+    Probe("weight-zero-point", _X8, _quantized("filter_zero_points=[7]")),
     Probe("conv-bfloat16", _X32, _conv("float32[32, 32, 1, 1]"), Precision.BFLOAT16),
     Probe("conv-tf32", _X32, _conv("float32[32, 32, 1, 1]"), Precision.TF32),
     Probe("weight-streaming", "float16[1, 64, 8, 8]", _conv("float16[512, 64, 3, 3]")),
@@ -88,6 +101,9 @@ PROBES = (
     Probe("deconv", _X, _DECONV),
     Probe("deconv-tile", "float16[1, 32, 6, 10]", _DECONV),
     Probe("conv-operand-int8", "int8[1, 64, 4, 4]", _pool("Max", 2, 1, 2)),
+    Probe("conv-relu-int8", _X8, _quantized('activation="Relu"')),
+    Probe("memory-integer-stages", _X8, "y = npu.Requantize(x, multipliers=[5], shift=3)"),
+    Probe("ew-gain", _X8, _quantized("pads=[1, 1, 1, 1], residual_multiplier=3", residual="x,")),
     Probe("memory-strided-output", "float16[1, 16, 4, 40]", _pool("Max", 3, 3, 1)),
     Probe("pool-strided-input", "int8[1, 32, 4, 40]", _pool("Max", 3, 3, 1)),
     Probe("pool-surface-pitch", "float16[1, 16, 2, 300]", _pool("Max", 2, 2, 2)),

@@ -21,7 +21,7 @@ from irc.ops.base import Op
 from irc.options import Calibration, Options, Precision
 from irc.passes.quantization import weights
 from irc.passes.quantization.encoding import Encoding
-from irc.passes.quantization.forms import Form, Linear, Move, form_of, keeps_sums
+from irc.passes.quantization.forms import Form, Linear, Move, form_of, is_allowed, keeps_sums
 from irc.passes.quantization.fuse import fuse_integer_epilogues
 from irc.passes.quantization.partition import integer_nodes
 from irc.passes.quantization.ranges import Statistics
@@ -53,6 +53,7 @@ def _run(npu_operators: Collection[type[Op]], graph: Graph, options: Options) ->
         return graph
     floats = [node for node in graph if options.computes_in_float16(node.type.dtype)]
     forms = {node.name: form for node in floats if (form := form_of(graph, node))}
+    forms = {name: form for name, form in forms.items() if is_allowed(form, options)}
     if all(isinstance(form, Move) for form in forms.values()):
         return graph
     if options.calibration is None:
@@ -135,7 +136,7 @@ def _encodings(
     rounded: set[str] = set()
     inherited, symmetric = set(), set()
     for name, form in forms.items():
-        rounded.update(form.activations, [] if keeps_sums(graph, graph[name]) else [name])
+        rounded.update(form.activations, [] if keeps_sums(graph, graph[name], options) else [name])
         if isinstance(form, Move):
             alike = [x for x in form.activations if not _stands_apart(graph, x, name, statistics)]
             shared.union(name, *alike)

@@ -38,19 +38,14 @@ def _stream(type: TensorType, dtype: DType, operands: int = 1) -> float:
     return TIMING.task(Work(0, size, 0, (operands - 1) * size, size))
 
 
-def requantized_on_npu(
-    node: AnyNode, form: Linear, options: Options, has_residual: bool, zero_point: int = 0
-) -> float:
-    tilings = usable_tilings(_layer(node, form, DType.INT8, DType.INT8, options), has_residual)
-    # No source has run a deconvolution that pads with other than 0.
-    return fastest([tiling for tiling in tilings if not (zero_point and tiling.deconvolves)])
-
-
 def integer_routes(
     node: AnyNode, form: Linear, options: Options, zero_point: int = 0
 ) -> IntegerRoutes:
-    on_npu = requantized_on_npu(node, form, options, len(form.activations) > 1, zero_point)
-    if on_npu < math.inf:
+    layer = _layer(node, form, DType.INT8, DType.INT8, options)
+    tilings = usable_tilings(layer, has_residual=len(form.activations) > 1)
+    # No source has run a deconvolution that pads with other than 0.
+    on_npu = fastest([tiling for tiling in tilings if not (zero_point and tiling.deconvolves)])
+    if on_npu < math.inf or options.proven_only:
         return IntegerRoutes(on_npu, math.inf)
     sums = fastest(usable_tilings(_layer(node, form, DType.INT8, DType.INT32, options)))
     return IntegerRoutes(on_npu, sums + TIMING.host(_HOST_BYTES * node.type.size))

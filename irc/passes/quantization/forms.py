@@ -12,6 +12,7 @@ from irc.npu.layout import MAX_RANK
 from irc.ops import npu
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.shapes import padded
+from irc.options import Options
 from irc.passes.fuse_epilogues import clamp_of
 from irc.passes.rewrite import AnyNode
 from irc.tensor import Array, Format, Shape, TensorType
@@ -101,11 +102,19 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
     return Move((x.name,)) if isinstance(op, _REARRANGING) else None
 
 
-def keeps_sums(graph: Graph, node: AnyNode) -> bool:
+def is_allowed(form: Form, options: Options) -> bool:
+    """No source reports the DPU's integer stages whole, but for a convolution's own scaling."""
+    is_reported = isinstance(form, Move) or (isinstance(form, Linear) and not form.activations[1:])
+    return is_reported or not options.proven_only
+
+
+def keeps_sums(graph: Graph, node: AnyNode, options: Options) -> bool:
     """Whether a convolution gives a few scores to the host, which are better left unrounded."""
     if not isinstance(node.op, npu.Conv) or node.inputs[3:] or node.op.activation:
         return False
-    waiting = graph.users(node.name) if node.type.size <= _FEW_SCORES else [node]
+    if node.type.size > _FEW_SCORES or options.proven_only:  # which forbids a bias on int32
+        return False
+    waiting = graph.users(node.name)
     while waiting:
         user = waiting.pop()
         if isinstance(user.op, ops.Identity | ops.Reshape | ops.Transpose):

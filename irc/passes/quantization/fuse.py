@@ -11,17 +11,18 @@ from irc.ir.record import Accuracy
 from irc.options import Options, Precision
 from irc.passes import fuse_epilogues as fusing
 from irc.passes.lower_convolutions import lower_convolutions
-from irc.passes.quantization.costs import requantized_on_npu
-from irc.passes.quantization.forms import Linear, form_of
+from irc.passes.quantization.costs import integer_routes
+from irc.passes.quantization.forms import Linear, form_of, is_allowed
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, Rule, lowering_rule, rewriting
 
 
 @lowering_rule(on=ops.Add)
 def residual_into_one_task(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     fused = fusing.residual_into_conv.apply(rw, node)
-    if fused and isinstance(form := form_of(rw.graph, fused), Linear):
-        return fused if requantized_on_npu(fused, form, rw.options, True) < math.inf else None
-    return None
+    form = form_of(rw.graph, fused) if fused else None
+    if not (fused and isinstance(form, Linear) and is_allowed(form, rw.options)):
+        return None
+    return fused if integer_routes(fused, form, rw.options).on_npu < math.inf else None
 
 
 def _run(graph: Graph, options: Options) -> Graph:

@@ -13,15 +13,25 @@ from irc.options import Options
 from irc.passes.quantization import costs
 from irc.passes.quantization.encoding import LEAST, LEAST_SCALE, Encoding, Quantized
 from irc.passes.quantization.fixed_point import representable, requantizing, with_room_for
-from irc.passes.quantization.forms import Form, Leaky, Linear, Pointwise, form_of, keeps_sums
+from irc.passes.quantization.forms import (
+    Form,
+    Leaky,
+    Linear,
+    Pointwise,
+    form_of,
+    is_allowed,
+    keeps_sums,
+)
 from irc.passes.quantization.marks import gather_quantization, quantized
 from irc.passes.quantization.weights import Weights, integer_weights
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, DType, Format
 
+_CLAMP = ("activation", "activation_args", "residual_first")
+
 
 def _operands(rw: Rewriter, node: AnyNode, form: Form | None) -> list[Quantized] | None:
-    if form is None or node.origin in rw.options.keep_float:
+    if not (form and is_allowed(form, rw.options)) or node.origin in rw.options.keep_float:
         return None
     found = [operand for name in form.activations if (operand := quantized(rw, name))]
     return found if len(found) == len(form.activations) else None
@@ -32,12 +42,13 @@ def between_marks(rw: Rewriter, mark: AnyNode) -> AnyNode | None:
     node, y = rw.input(mark), Encoding.of(mark.op, mark.type.dtype)
     if y is None:
         return None
-    if x := quantized(rw, node.name):
-        return _pointwise(rw, npu.Requantize(), np.ones(1), y, x)
-    form = form_of(rw.graph, node)
-    if not (rw.used_once(node) and (operands := _operands(rw, node, form))):
+    if isinstance(node.op, ops.Dequantize):
+        form: Form | None = Pointwise((node.name,), npu.Requantize())
+    else:
+        form = form_of(rw.graph, node) if rw.used_once(node) else None
+        rw.credit(node)
+    if not (operands := _operands(rw, node, form)):
         return None
-    rw.act_for(node)
     match form:
         case Pointwise():
             return _pointwise(rw, form.op, np.ones(1), y, *operands)
@@ -130,9 +141,6 @@ def _linear(
     return rw.reshape(result, node.type.shape, node.type.format)
 
 
-_CLAMP = ("activation", "activation_args", "residual_first")
-
-
 def _route(
     node: AnyNode, form: Linear, weights: Weights, x: Encoding, options: Options
 ) -> DType | None:
@@ -152,7 +160,7 @@ def _route(
 @lowering_rule(on=npu.Conv)
 def scores_as_sums(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     form = form_of(rw.graph, node)
-    if not (isinstance(form, Linear) and keeps_sums(rw.source, rw.source[node.name])):
+    if not (isinstance(form, Linear) and keeps_sums(rw.source, rw.source[node.name], rw.options)):
         return None
     operands = _operands(rw, node, form)
     weights = integer_weights(rw.graph, node, form) if operands else None

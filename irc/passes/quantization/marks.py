@@ -58,7 +58,7 @@ def rise(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     is_shared = any(not (rw.used_once(s) or quantized(rw, s.name)) for s in sources)
     if is_shared or x.origin in rw.options.keep_float:
         return None
-    rw.act_for(x)
+    rw.credit(x)
     return _with_operands(rw, x, [rw.add(y.quantize(), source) for source in sources])
 
 

@@ -53,7 +53,7 @@ def integer_nodes(
     found: set[str] = set()
     for name, form in forms.items():
         is_idle = isinstance(form, Move) and all(
-            x not in found or keeps_sums(graph, graph[x]) for x in form.activations
+            x not in found or keeps_sums(graph, graph[x], options) for x in form.activations
         )
         if name in chosen and not is_idle:
             found.add(name)
