@@ -135,7 +135,8 @@ def _show_program(
         show(summary_view(program.summary()), "")
         rows = [row for row in rows if row["bound"] or row["place"] == "host"]
     if chosen.layers or not chosen:
-        show(cost_table(rows), "", route_table(rows))
+        show(plain("estimated costs", "bold"), cost_table(rows), "")
+        show(plain("routes", "bold"), route_table(rows))
     return _show_tasks(shown, len(tasks), chosen, zeros)
 
 

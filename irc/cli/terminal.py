@@ -1,5 +1,6 @@
 """Results go to stdout; progress and diagnostics go to stderr."""
 
+import io
 import json
 import os
 import sys
@@ -22,7 +23,7 @@ def show(*views: RenderableType) -> None:
 
 def show_lines(lines: Iterable[Text]) -> None:
     """Many lines, quickly and never wrapped."""
-    if _console(sys.stdout).is_terminal:
+    if sys.stdout.isatty():
         write(_rendered([Text("\n").join(lines)], sys.stdout, wrap=False))
     else:
         write("".join(f"{line.plain.rstrip()}\n" for line in lines))
@@ -81,13 +82,19 @@ def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
 
 
 def _console(stream: TextIO) -> Console:
-    width = None if stream.isatty() else _UNWRAPPED
-    return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
+    return Console(
+        file=stream,
+        force_terminal=stream.isatty(),
+        width=None if stream.isatty() else _UNWRAPPED,
+        markup=False,
+        emoji=False,
+        highlight=False,
+    )
 
 
 def _rendered(views: Iterable[RenderableType], stream: TextIO, wrap: bool = True) -> str:
     console = _console(stream)
-    with console.capture() as capture:
-        for view in views:
-            console.print(view, soft_wrap=not wrap)
-    return "".join(f"{line.rstrip()}\n" for line in capture.get().splitlines())
+    console.file = buffer = io.StringIO()  # so that only `write` meets a full disk or a closed pipe
+    for view in views:
+        console.print(view, soft_wrap=not wrap)
+    return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())

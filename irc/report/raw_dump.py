@@ -4,13 +4,14 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from irc.array_files import read_array
-from irc.diagnostics import IrcError, Location, error
+from irc.diagnostics import Location, error
 from irc.files import PathLike, decode_text, read_bytes
 from irc.npu.registers import ENABLE_TARGET, TARGET_SHIFT
 from irc.report.disassembly import Listed, register_of
@@ -84,22 +85,33 @@ def _hex_bytes(text: str, file: str) -> tuple[bytes, int]:
     bare = _GROUPING.sub("", bare)
     if _DECIMALS.fullmatch(bare) and _LONG_DECIMAL.search(bare):
         bare = re.sub(r"-?\d{1,20}", lambda number: hex(int(number[0]) % 2**64), bare)
-    lines = [_TOKEN.findall(_LABEL.sub("", line, count=1)) for line in bare.split("\n")]
-    numbers = [[_NUMBER.fullmatch(token) for token in line] for line in lines]
-    lengths = Counter[int]()
-    for number in (number for line in numbers for number in line if number):
-        lengths[16 if len(number[2]) in _WIDE else len(number[2])] += len(number[2])
-    width = max(lengths, key=lengths.__getitem__, default=16)
+    width = _usual_width(bare)
     digits: list[str] = []
-    for index, (tokens, line) in enumerate(zip(lines, numbers, strict=True)):
+    for index, (tokens, line) in enumerate(_lines(bare)):
         try:
             if tokens == ["*"] and digits and int(digits[-1], 16):
                 raise ValueError("this line stands for repeated ones; dump again with -v")
             digits += _whole_words(tokens, line) if width == 16 else _parts(line, width)
         except ValueError as fault:
-            raise _syntax(str(fault), file, index + 1) from None
+            raise error("dump-syntax", str(fault), Location(file, index + 1)) from None
     joined = "".join(digits)
     return bytes.fromhex(joined[: len(joined) // 2 * 2]), width // 2 if width in (4, 8, 16) else 1
+
+
+def _lines(text: str) -> Iterator[tuple[list[str], list[re.Match[str] | None]]]:
+    """Each line's tokens, and which of them are numbers."""
+    for line in text.split("\n"):
+        tokens = _TOKEN.findall(_LABEL.sub("", line, count=1))
+        yield tokens, [_NUMBER.fullmatch(token) for token in tokens]
+
+
+def _usual_width(text: str) -> int:
+    """The length of the numbers that hold most of the digits."""
+    digits = Counter[int]()
+    numbers = (number[2] for _, line in _lines(text) for number in line if number)
+    for number in islice(numbers, _SAMPLE):
+        digits[16 if len(number) in _WIDE else len(number)] += len(number)
+    return max(digits, key=digits.__getitem__, default=16)
 
 
 def _whole_words(tokens: list[str], numbers: list[re.Match[str] | None]) -> Iterator[str]:
@@ -121,7 +133,3 @@ def _parts(numbers: list[re.Match[str] | None], width: int) -> Iterator[str]:
             yield number[2].zfill(width)
         elif position:
             return
-
-
-def _syntax(message: str, file: str, line: int) -> IrcError:
-    return error("dump-syntax", message, Location(file, line))

@@ -12,8 +12,8 @@ from irc.report.units import count, duration, size
 
 def cost_table(rows: Sequence[LayerRow]) -> Table:
     split = any(share["tasks"] for row in rows for share in row["per_core"][1:])
-    headings = [">#", "layer", ">tasks by core" if split else ">tasks", ">cycles", ">MAC use"]
-    headings += [">traffic", ">est. compute", ">est. packing", "bound by", "evidence"]
+    headings = [">#", "layer", ">tasks", ">cycles", ">MAC use"]
+    headings += [">traffic", ">compute", ">packing", "bound by"]
     return table(headings, (_costs(row, split) for row in rows))
 
 
@@ -29,7 +29,6 @@ def _costs(row: LayerRow, split: bool) -> list[Cell]:
         _time(row["compute_us"]),
         _time(row["packing_us"]),
         row["bound"] or "",
-        plain(row["evidence"] or "", "" if row["evidence"] == "reported" else "yellow"),
     ]
 
 
@@ -40,11 +39,12 @@ def route_table(rows: Sequence[LayerRow]) -> Table:
             _source(row),
             row["operator"],
             row["route"],
+            plain(row["evidence"] or "", "" if row["evidence"] == "reported" else "yellow"),
             plain(row["reason"], "dim"),
         )
         for row in rows
     )
-    return table((">#", "source", "operator", "route", "why"), cells)
+    return table((">#", "source", "operator", "route", "evidence", "why"), cells)
 
 
 def _source(row: LayerRow) -> str:

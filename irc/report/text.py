@@ -29,10 +29,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
     """A heading that starts with `>` is over numbers, which align to the right."""
     result = Table(box=None, header_style="bold cyan", padding=(0, 0, 0, 2))
     for heading in headings:
-        numbers = heading.startswith(">")
-        result.add_column(
-            heading.lstrip(">"), justify="right" if numbers else "left", overflow="fold"
-        )
+        if heading.startswith(">"):
+            result.add_column(heading[1:], justify="right", no_wrap=True)
+        else:
+            result.add_column(heading, overflow="fold")
     for row in rows:
         result.add_row(*map(_text, row))
     return result

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import warnings
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -188,6 +189,13 @@ def test_a_closed_pipe_ends_quietly():
     with process("opt", STEM, stdout=writer) as child:
         os.close(writer)
         assert (child.stderr.read(), child.wait()) == (b"", 128 + signal.SIGPIPE)
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_a_full_disk_is_one_line():
+    with Path("/dev/full").open("w") as full, process("check", STEM, stdout=full) as child:
+        assert child.stderr.read().startswith(b"error[file-write]: cannot write to standard output")
+        assert child.wait() == 1
 
 
 def test_a_terminal_gets_colour_and_progress():
