@@ -16,12 +16,12 @@ def plain(text: object, style: str = "") -> Text:
 
 def facts(rows: Iterable[tuple[str, Iterable[Cell]]]) -> Table:
     """Labels down the left, each with its lines. One with no lines is left out."""
-    grid = Table.grid(padding=(0, 0, 0, 2), pad_edge=True)
-    grid.add_column(style="cyan", min_width=11, no_wrap=True)
+    grid = Table.grid()
+    grid.add_column(style="cyan", no_wrap=True)
     grid.add_column(overflow="fold")
     for label, cells in rows:
         if lines := [_text(cell) for cell in cells]:
-            grid.add_row(plain(label), Text("\n").join(lines))
+            grid.add_row(plain(f"  {label:11}"), Text("\n").join(lines))
     return grid
 
 
