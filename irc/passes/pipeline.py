@@ -22,6 +22,7 @@ from irc.passes.lower_shuffles import lower_shuffles
 from irc.passes.merge_duplicates import merge_duplicates
 from irc.passes.quantization.calibrate import quantize
 from irc.passes.quantization.fuse import fuse_integer_epilogues
+from irc.passes.quantization.hoist import hoist_rounding
 from irc.passes.quantization.lower import lower_quantized
 from irc.passes.quantization.marks import gather_quantization
 from irc.passes.recognize_activations import recognize_activations
@@ -40,6 +41,7 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         remove_dead_code,
         fold_constants,
         merge_duplicates,
+        hoist_rounding,
         recognize_activations,
         canonicalize_formats,
         simplify_moves,

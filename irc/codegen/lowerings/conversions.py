@@ -41,8 +41,10 @@ def _as_bytes(volume: Volume) -> Volume:
 
 def _source(ctx: Context, node: AnyNode) -> Volume:
     x = ctx.input(node)
-    if not ctx.is_on_npu(x.name) or ctx.graph.is_output(node.name):
-        raise Declined("the host has its input, or needs its result")
+    if not ctx.is_on_npu(x.name):
+        raise Declined("its input is on the host")
+    if ctx.graph.is_output(node.name) or node.type.dtype is DType.FLOAT32:
+        raise Declined("it is the host that needs its result")
     if {x.type.dtype, node.type.dtype} != {DType.INT8, DType.FLOAT16} or node.op.axis is not None:
         raise Declined("the NPU converts only between int8 and float16, with one scale")
     if not converts_on_npu(node.op.scale[0]):

@@ -13,6 +13,7 @@ from irc.ir.record import PassRecord
 from irc.ops.reductions import value_range
 from irc.ops.sources import Data
 from irc.passes.quantization import calibrate
+from irc.passes.quantization.forms import Move, form_of
 from irc.passes.rewrite import AnyNode
 from irc.tensor import Array, Tensor
 
@@ -41,7 +42,7 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
     original = record.before if record.changed else _unrounded(graph)
     twins = {mark.name: _twin(graph, mark, original) for mark in marks}
     for name, type in graph.outputs.items():
-        if type.dtype.is_float and not isinstance(graph[name].op, ops.Dequantize):
+        if type.dtype.is_float and not _is_rounded(graph, graph[name]):
             twins[name] = name
     wanted = set(twins.values())
     floats = {n.name: tensor for n, tensor in trace(original, inputs) if n.name in wanted}
@@ -60,6 +61,12 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
 def _marks(graph: Graph) -> list[AnyNode]:
     marks = (node for node in graph if isinstance(node.op, ops.Quantize))
     return [node for node in marks if node.type.size and not graph.is_constant(node.name)]
+
+
+def _is_rounded(graph: Graph, node: AnyNode) -> bool:
+    while isinstance(form := form_of(graph, node), Move):
+        node = graph[form.activations[0]]
+    return isinstance(node.op, ops.Dequantize)
 
 
 def _twin(graph: Graph, mark: AnyNode, original: Graph) -> str:

@@ -168,7 +168,9 @@ def _arithmetic(graph: Graph, node: AnyNode, operation: str, activation: str) ->
             ops.Mul.name: Factors(values, np.zeros(())),
         }.get(operation)
         return _depthwise(x, (), factors, activation=activation) if factors else None
-    if first.type.shape != second.type.shape:
+    if x.type.shape != node.type.shape:
+        return None
+    if other.type.shape != node.type.shape and not graph.is_constant(other.name):
         return None
     op = npu.Requantize(
         residual_operation=operation, activation=activation, residual_first=bool(activation)

@@ -25,7 +25,7 @@ from irc.passes.quantization.forms import (
 from irc.passes.quantization.marks import gather_quantization, quantized
 from irc.passes.quantization.weights import Weights, integer_weights
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
-from irc.tensor import Array, DType, Format
+from irc.tensor import Array, DType, Format, TensorType
 
 _CLAMP = ("activation", "activation_args", "residual_first")
 
@@ -51,12 +51,19 @@ def between_marks(rw: Rewriter, mark: AnyNode) -> AnyNode | None:
         return None
     match form:
         case Pointwise():
-            return _pointwise(rw, form.op, np.ones(1), y, *operands)
+            whole = [_stretched(rw, operand, node.type) for operand in operands]
+            return _pointwise(rw, form.op, np.ones(1), y, *whole)
         case Leaky():
             return _leaky(rw, form.slopes, y, operands[0])
         case Linear():
             return _linear(rw, node, form, y, *operands)
     return None
+
+
+def _stretched(rw: Rewriter, x: Quantized, type: TensorType) -> Quantized:
+    if x.node.type.shape == type.shape:
+        return x
+    return x._replace(node=rw.add(ops.BroadcastTo(shape=type.shape), x.node))
 
 
 def _pointwise(

@@ -28,6 +28,7 @@ MIDDLES = {
     "prelu": f"{SLOPES} m = PRelu(a, k)",
     "max pool": f"m = MaxPool(a, {POOL})",
     "average pool": f"m = AvgPool(a, {POOL}, count_include_pad=true)",
+    "average of what is there": f"m = AvgPool(a, {POOL})",
     "relu after a pool": f"p = MaxPool(a, {POOL}) m = Relu(p)",
     "residual": conv("b", "a", 16, 16) + "s = Add(a, b) m = Relu(s)",
     "activation, then residual": conv("b", "a", 16, 16) + "r = Relu(b) m = Add(r, a)",

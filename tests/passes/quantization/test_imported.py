@@ -170,3 +170,38 @@ def test_a_window_too_wide_for_one_task_goes_the_faster_way(channels, side, sums
     difference = result.run(inputs)["y"].astype(int) - irc.evaluate(result.source, inputs)["y"]
     assert np.abs(difference).max() <= 1
     assert result.host_ops == ["npu.Requantize"] * sums_on_host
+
+
+def qdq(name, x, scale, zero_point):
+    marks = f"scale=[{scale}], zero_point=[{zero_point}]"
+    return f"{name}_q = Quantize({x}, {marks}, dtype=uint8) {name} = Dequantize({name}_q, {marks})"
+
+
+def test_a_marked_flatten_before_a_product_moves_no_data():
+    result = compiled(f"""graph g(x: float32[1, 8, 5, 5] NCHW) {{
+        {qdq("a", "x", 0.01, 120)}  r = Relu(a)
+        {qdq("b", "r", 0.00437, 0)}  t = Transpose(b, perm=[0, 3, 2, 1])
+        {qdq("c", "t", 0.00437, 0)}  f = Reshape(c, shape=[1, 200])
+        {qdq("d", "f", 0.00391, 0)}
+        k = Const(seed=1) : int8[200, 10]
+        w = Dequantize(k, scale=[0.002])  m = MatMul(d, w)
+        {qdq("y", "m", 0.03, 128)}
+        return y }}""")
+    assert result.host_ops == []
+    assert result.error(irc.arrays.random_inputs(result.source.inputs)) < 0.01
+
+
+def test_one_layer_differs_from_exact_arithmetic_seldom_and_by_one_step():
+    scales = np.geomspace(0.0002, 0.002, 32).tolist()
+    result = compiled(f"""graph g(x: int8[1, 32, 40, 40] NCHW) {{
+        k = Const(seed=1) : int8[32, 32, 3, 3] NCHW
+        b = Const(seed=2) : float32[32]
+        w = Dequantize(k, scale={scales}, axis=0)
+        d = Dequantize(x, scale=[0.0173], zero_point=[-21])
+        c = Conv2D(d, w, b, strides=[1, 1, 1, 1], pads=[1], data_format="NCHW")
+        y = Quantize(c, scale=[0.091], zero_point=[7])
+        return y }}""")
+    inputs = irc.arrays.random_inputs(result.source.inputs)
+    steps = result.run(inputs)["y"].astype(int) - irc.evaluate(result.source, inputs)["y"]
+    assert np.abs(steps).max() <= 1
+    assert np.abs(steps).mean() < 0.005

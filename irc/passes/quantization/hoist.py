@@ -1,0 +1,39 @@
+"""hoist-rounding: a Quantize and its Dequantize go before the moves that led to them.
+
+Quantizers mark every move, and those marks would keep moves from cancelling or being absorbed.
+"""
+
+from irc.ops import Dequantize, Identity, Quantize, Reshape, Transpose
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+
+
+@lowering_rule(on=Dequantize)
+def before_moves(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    mark = rw.input(node)
+    if not isinstance(mark.op, Quantize) or {node.op.axis, mark.op.axis} != {None}:
+        return None
+    moves, source = [], rw.input(mark)
+    while isinstance(source.op, Identity | Reshape | Transpose):
+        moves.append(source)
+        source = rw.input(source)
+    is_rounded = (
+        source.op == node.op
+        and (mark.op.scale, mark.op.zero_point) == (node.op.scale, node.op.zero_point)
+        and rw.input(source).type.dtype is mark.type.dtype
+        and mark.type.dtype.itemsize == 1  # which any float gives back exactly
+    )
+    if is_rounded:
+        return rw.input(mark)
+    if not (moves and all(map(rw.used_once, (mark, *moves)))):
+        return None
+    y = rw.add(node.op, rw.add(mark.op, source))
+    for move in reversed(moves):
+        y = rw.add(move.op, y)
+    return y
+
+
+hoist_rounding = Pass(
+    "hoist-rounding",
+    "Round values before they are moved, and not again in the same way.",
+    rewriting(before_moves),
+)
