@@ -13,7 +13,8 @@ from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
 from irc.ir.shapes import bind_shapes, require_static
 from irc.npu.board_profile import read_board_modes
-from irc.options import ADDRESS_WINDOW, Calibration, ImageInput, Options, checked_options
+from irc.ops import Quantize
+from irc.options import ADDRESS_WINDOW, Calibration, ImageInput, Options, Precision, checked_options
 from irc.passes.dumps import Dumps
 from irc.passes.manager import run_passes
 from irc.passes.pipeline import pipeline
@@ -89,6 +90,9 @@ def compile_with(
 ) -> Program:
     graph = bound(graph, options)
     has_float32 = any(node.type.dtype is DType.FLOAT32 for node in graph if node.inputs)
+    precision = options.precision
+    if any(isinstance(node.op, Quantize) and not graph.is_constant(node.name) for node in graph):
+        precision = Precision.INT8 if precision is Precision.FLOAT16 else precision
     dumps = None if dump_dir is None else Dumps(dump_dir)
     if dumps:
         dumps.write("input", graph)
@@ -97,7 +101,7 @@ def compile_with(
         if dumps:
             dumps.write(record.name, graph)
         observe(record)
-    return generate(graph, options, options.precision if has_float32 else None)
+    return generate(graph, options, precision if has_float32 else None)
 
 
 def bound(graph: Graph, options: Options) -> Graph:

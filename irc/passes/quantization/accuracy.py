@@ -42,7 +42,7 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
     original = record.before if record.changed else _unrounded(graph)
     twins = {mark.name: _twin(graph, mark, original) for mark in marks}
     for name, type in graph.outputs.items():
-        if type.dtype.is_float and not _is_rounded(graph, graph[name]):
+        if type.dtype.is_float and not isinstance(_behind_moves(graph, name).op, ops.Dequantize):
             twins[name] = name
     wanted = set(twins.values())
     floats = {n.name: tensor for n, tensor in trace(original, inputs) if n.name in wanted}
@@ -52,7 +52,11 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
     rows = []
     for name, error, clipped in _measured(graph, inputs, expected):
         node = graph[name]
-        layer = graph[node.operands[0]] if isinstance(node.op, ops.Quantize) else node
+        layer = (
+            graph[node.operands[0]]
+            if isinstance(node.op, ops.Quantize)
+            else _behind_moves(graph, name)
+        )
         operator = "input" if isinstance(layer.op, Data) else layer.op.name
         rows.append(LayerError(layer.origin, operator, alone[name], error, clipped))
     return sorted(rows, key=lambda row: -row.alone)
@@ -63,10 +67,11 @@ def _marks(graph: Graph) -> list[AnyNode]:
     return [node for node in marks if node.type.size and not graph.is_constant(node.name)]
 
 
-def _is_rounded(graph: Graph, node: AnyNode) -> bool:
+def _behind_moves(graph: Graph, name: str) -> AnyNode:
+    node = graph[name]
     while isinstance(form := form_of(graph, node), Move):
         node = graph[form.activations[0]]
-    return isinstance(node.op, ops.Dequantize)
+    return node
 
 
 def _twin(graph: Graph, mark: AnyNode, original: Graph) -> str:

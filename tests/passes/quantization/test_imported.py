@@ -104,7 +104,7 @@ def test_what_onnxruntime_s_quantizer_writes(tmp_path, rank, per_channel, activa
     result = compiled(graph)
     floats = {name for name, dtype in result.convolutions.items() if dtype != "int8"}
     assert floats <= {"ConvTranspose8"}
-    assert result.host_ops == []
+    assert (result.host_ops, result.program.precision) == ([], "int8")
     # A value near a half may round the other way, and later layers spread that one step.
     features, scores = steps_off(result, inputs, expected)
     assert max(features.max(), scores.max()) <= 2
