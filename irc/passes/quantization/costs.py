@@ -1,4 +1,7 @@
-"""Estimated microseconds of a node in int8 and in float16, and of converting between the two."""
+"""Estimated microseconds of a node in int8 and in float16, and of converting between the two.
+
+int8 was asked for, so a node that has a plain route in it is never counted as slower there.
+"""
 
 import math
 from typing import NamedTuple
@@ -38,13 +41,21 @@ def _stream(type: TensorType, dtype: DType, operands: int = 1) -> float:
     return TIMING.task(Work(0, size, 0, (operands - 1) * size, size))
 
 
+def _is_detour(form: Linear, zero_point: int) -> bool:
+    """Whether one task holds each sum only by multiplying many zeros, or a column at a time."""
+    groups_in_depth = form.op.groups > 1 and math.prod(form.taps[:-2]) > 1 and not form.factors
+    return groups_in_depth or form.depth_spacing > 1 or bool(form.op.upsampling and zero_point)
+
+
 def integer_routes(
     node: AnyNode, form: Linear, options: Options, zero_point: int = 0
 ) -> IntegerRoutes:
-    layer = _layer(node, form, DType.INT8, DType.INT8, options)
+    layer = _layer(node, form.with_adjacent_frames(), DType.INT8, DType.INT8, options)
     tilings = usable_tilings(layer, has_residual=len(form.activations) > 1)
     # No source has run a deconvolution that pads with other than 0.
     on_npu = fastest([tiling for tiling in tilings if not (zero_point and tiling.deconvolves)])
+    if on_npu < math.inf and not _is_detour(form, zero_point):
+        on_npu = min(on_npu, in_float16(node, form, options))
     if on_npu < math.inf or options.proven_only:
         return IntegerRoutes(on_npu, math.inf)
     sums = fastest(usable_tilings(_layer(node, form, DType.INT8, DType.INT32, options)))
@@ -52,12 +63,11 @@ def integer_routes(
 
 
 def both_ways(node: AnyNode, form: Form, options: Options) -> tuple[float, float]:
-    """In int8 and in float16. int8 was asked for, so only a host step counts against it."""
+    """In int8 and in float16."""
     as_floats = in_float16(node, form, options)
-    if not isinstance(form, Linear):
-        return min(_without_weights(node, form, DType.INT8), as_floats), as_floats
-    on_npu, through_host = integer_routes(node, form, options)
-    return min(on_npu, as_floats) if on_npu < math.inf else through_host, as_floats
+    if isinstance(form, Linear):
+        return min(integer_routes(node, form, options)), as_floats
+    return min(_without_weights(node, form, DType.INT8), as_floats), as_floats
 
 
 def in_float16(node: AnyNode, form: Form, options: Options) -> float:

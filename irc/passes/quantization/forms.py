@@ -1,7 +1,7 @@
 """Which float operators have an integer form, and of what kind."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -50,6 +50,19 @@ class Linear(Form):
     x: TensorType
     taps: Shape
     factors: Factors | None = None  # for what is no convolution with a filter of its own
+
+    @property
+    def depth_spacing(self) -> int:
+        return self.op.dilations[0] if len(self.op.dilations) == 3 else 1
+
+    def with_adjacent_frames(self) -> "Linear":
+        """With taps on the frames that a dilation skips, since one task reads them in one cube."""
+        if self.depth_spacing == 1:
+            return self
+        op = replace(self.op, dilations=(1, *self.op.dilations[1:]))
+        return replace(
+            self, op=op, taps=((self.taps[0] - 1) * self.depth_spacing + 1, *self.taps[1:])
+        )
 
 
 @dataclass(frozen=True)

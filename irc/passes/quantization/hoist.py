@@ -3,8 +3,15 @@
 Quantizers mark every move, and those marks would keep moves from cancelling or being absorbed.
 """
 
-from irc.ops import Dequantize, Identity, Quantize, Reshape, Transpose
+from irc.ops import Dequantize, Identity, Pad, Quantize, Reshape, Transpose
+from irc.ops.base import Op
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+
+
+def _keeps_values(op: Op) -> bool:
+    """Every encoding holds the zeros of a border exactly."""
+    adds_zeros = isinstance(op, Pad) and op.mode == "constant" and op.value == 0
+    return adds_zeros or isinstance(op, Identity | Reshape | Transpose)
 
 
 @lowering_rule(on=Dequantize)
@@ -13,7 +20,7 @@ def before_moves(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if not isinstance(mark.op, Quantize) or {node.op.axis, mark.op.axis} != {None}:
         return None
     moves, source = [], rw.input(mark)
-    while isinstance(source.op, Identity | Reshape | Transpose):
+    while _keeps_values(source.op):
         moves.append(source)
         source = rw.input(source)
     is_rounded = (

@@ -136,6 +136,7 @@ def _linear(
     units = representable(units, y)
     added, encoding = residual or (None, None)
     if route is DType.INT8:
+        form, weights = form.with_adjacent_frames(), weights.spaced_in_depth(form.depth_spacing)
         op = requantizing(replace(form.op, dtype=DType.INT8), units, y, encoding)
         result = _convolve(rw, op, form, x, weights, bias / units, added)
     else:
@@ -153,8 +154,6 @@ def _route(
 ) -> DType | None:
     """What the convolution is to give: int8, int32 for the host, or None to leave it in float16."""
     on_npu, through_host = costs.integer_routes(node, form, options, x.zero_point)
-    if on_npu < math.inf and not (form.op.upsampling and x.zero_point):
-        return DType.INT8
     conversions = costs.conversion(form.x, options) + costs.conversion(node.type, options)
     routes = {
         DType.INT8: on_npu,

@@ -23,6 +23,16 @@ class Weights(NamedTuple):
     scales: Array
     zero_points: Array
 
+    def spaced_in_depth(self, spacing: int) -> "Weights":
+        """With taps that count for nothing between its own."""
+        if spacing == 1:
+            return self
+        kernels, channels, depth, *plane = self.values.shape
+        values = np.empty((kernels, channels, (depth - 1) * spacing + 1, *plane), np.int8)
+        values[:] = self.zero_points.reshape(along(0, -1, values.ndim))
+        values[:, :, ::spacing] = self.values
+        return self._replace(values=values)
+
 
 def symmetric(filter: Array) -> Weights:
     peaks = np.abs(filter).max(tuple(range(1, filter.ndim)))

@@ -205,3 +205,18 @@ def test_one_layer_differs_from_exact_arithmetic_seldom_and_by_one_step():
     steps = result.run(inputs)["y"].astype(int) - irc.evaluate(result.source, inputs)["y"]
     assert np.abs(steps).max() <= 1
     assert np.abs(steps).mean() < 0.005
+
+
+def test_a_marked_border_with_channels_last_folds_into_the_convolution():
+    result = compiled(f"""graph g(x: float32[1, 9, 9, 8] NHWC) {{
+        {qdq("a", "x", 0.0101, 120)}
+        p = Pad(a, pads=[0, 0, 0, 1, 0, 1, 0, 0])
+        {qdq("b", "p", 0.0101, 120)}
+        k = Const(seed=1) : int8[3, 3, 8, 4] HWCN
+        w = Dequantize(k, scale=[0.001, 0.002, 0.003, 0.004], axis=3)
+        c = Conv2D(b, w, strides=[1, 2, 2, 1], pads=[0])
+        {qdq("y", "c", 0.0317, 128)}
+        return y }}""")
+    assert (result.convolutions, result.host_ops) == ({"c": "int8"}, [])
+    assert len(result.program.tasks) == 1
+    assert result.error(irc.arrays.random_inputs(result.source.inputs)) < 0.01
