@@ -19,7 +19,7 @@ from irc.ops.correlate import Sliding
 from irc.ops.npu.geometry import geometry
 from irc.options import Options
 from irc.passes.lower_convolutions import lower_convolutions
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import AnyNode, Pass, Rewriter, Rule, lowering_rule, rewriting
 from irc.tensor import Format, Shape, TensorType
 
 _MOST_GROWTH = 8  # of the packed input over the same input in float16
@@ -77,7 +77,7 @@ def _apply(rw: Rewriter, node: AnyNode, fold: _Fold) -> AnyNode:
     return rw.add(op, unfolded, filter, *rw.inputs(node)[2:])
 
 
-def _run(graph: Graph, options: Options) -> Graph:
+def stem_folding(graph: Graph) -> Rule:
     packed_by_host = input_edge(graph)
 
     @lowering_rule(on=npu.Conv)
@@ -94,10 +94,14 @@ def _run(graph: Graph, options: Options) -> Graph:
         within = [
             fold for fold in small if _packed_bytes(fold.unfolded) <= _MOST_GROWTH * 2 * x.type.size
         ]
-        best = min(within or small, key=lambda fold: _microseconds(fold, node, options))
+        best = min(within or small, key=lambda fold: _microseconds(fold, node, rw.options))
         return _apply(rw, node, best) if any(best.axes) else None
 
-    return rewriting(fold_taps)(graph, options)
+    return fold_taps
+
+
+def _run(graph: Graph, options: Options) -> Graph:
+    return rewriting(stem_folding(graph))(graph, options)
 
 
 fold_stems = Pass(

@@ -75,12 +75,19 @@ def _calibrated(
     watched = {*forms, *(name for form in forms.values() for name in form.activations)}
     statistics = {name: Statistics(options.ranges) for name in watched}
     samples = Samples(calibration, graph.inputs)
+    masked: set[str] = set()  # by a constant's infinities, which are no fault of the data
     for done, sample in enumerate(samples, 1):
         for node, tensor in trace(graph, sample.inputs):
+            if not masked.isdisjoint(node.operands):
+                masked.add(node.name)
             if seen := statistics.get(node.name):
                 with np.errstate(all="ignore"):
                     seen.add(tensor.values)
-                if not (math.isfinite(seen.span) or graph.is_constant(node.name)):
+                if math.isfinite(seen.span) or node.name in masked:
+                    continue
+                if graph.is_constant(node.name):
+                    masked.add(node.name)
+                else:
                     message = f"with {sample.source}, {node.origin} holds a NaN or an infinity"
                     raise error("calibration-value", message, node.location)
         options.progress(done, samples.total)

@@ -19,7 +19,7 @@ from irc.tensor import Array, Format, Shape, TensorType
 
 _REARRANGING = (
     *(ops.Identity, ops.Reshape, ops.Transpose, ops.Slice, ops.Gather),
-    *(ops.BroadcastTo, ops.Tile, ops.DepthToSpace, ops.SpaceToDepth),
+    *(ops.BroadcastTo, ops.Tile, ops.DepthToSpace, ops.SpaceToDepth, npu.Unfold),
 )
 _READERS_OF_SCORES = (ops.Softmax, ops.LogSoftmax, ops.ArgMax, ops.ArgMin)
 _FEW_SCORES = 1 << 14  # as int32, these cost the host about as much as the NPU one more task

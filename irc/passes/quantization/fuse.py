@@ -1,6 +1,7 @@
 """fuse-integer-epilogues: what an int8 task can do is fused before ranges are taken.
 
-A value inside a task is never rounded to int8, so it needs no range and loses nothing.
+A value inside a task is never rounded to int8, so it needs no range and loses nothing. A first
+layer whose window no task could hold is folded now, or it would seem to have no int8 route.
 """
 
 import math
@@ -8,12 +9,18 @@ import math
 from irc import ops
 from irc.ir.graph import Graph
 from irc.ir.record import Accuracy
+from irc.ops import npu
 from irc.options import Options, Precision
 from irc.passes import fuse_epilogues as fusing
+from irc.passes.fold_stems import stem_folding
 from irc.passes.lower_convolutions import lower_convolutions
 from irc.passes.quantization.costs import integer_routes
 from irc.passes.quantization.forms import Linear, form_of, is_allowed
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, Rule, lowering_rule, rewriting
+
+
+def _fits_one_task(rw: Rewriter, node: AnyNode, form: Linear) -> bool:
+    return integer_routes(node, form, rw.options).on_npu < math.inf
 
 
 @lowering_rule(on=ops.Add)
@@ -22,7 +29,7 @@ def residual_into_one_task(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     form = form_of(rw.graph, fused) if fused else None
     if not (fused and isinstance(form, Linear) and is_allowed(form, rw.options)):
         return None
-    return fused if integer_routes(fused, form, rw.options).on_npu < math.inf else None
+    return fused if _fits_one_task(rw, fused, form) else None
 
 
 def _run(graph: Graph, options: Options) -> Graph:
@@ -30,7 +37,16 @@ def _run(graph: Graph, options: Options) -> Graph:
     if options.precision is not Precision.INT8 and not is_quantized:
         return graph
     clamp_into_conv = Rule((ops.Relu, ops.Clip), fusing.activation_into_conv.apply)
-    rules = (clamp_into_conv, residual_into_one_task, fusing.relu_into_arithmetic)
+    fold = stem_folding(graph)
+
+    @lowering_rule(on=npu.Conv)
+    def narrow_stem(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+        """Other stems are folded later, for the dtype that they get."""
+        form = form_of(rw.graph, node)
+        is_wide = isinstance(form, Linear) and not _fits_one_task(rw, node, form)
+        return fold.apply(rw, node) if is_wide else None
+
+    rules = (narrow_stem, clamp_into_conv, residual_into_one_task, fusing.relu_into_arithmetic)
     return rewriting(*rules)(graph, options)
 
 

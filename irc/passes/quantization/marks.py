@@ -38,8 +38,9 @@ def signed_bytes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(op, _recentred(rw, x))
 
 
-def _with_operands(rw: Rewriter, node: AnyNode, operands: list[AnyNode]) -> AnyNode:
-    return rw.add(node.op, *operands, *rw.inputs(node)[len(operands) :])
+def _with_operands(rw: Rewriter, node: AnyNode, operands: list[AnyNode], y: Encoding) -> AnyNode:
+    op = replace(node.op, pad_value=y.zero_point) if isinstance(node.op, npu.Unfold) else node.op
+    return rw.add(op, *operands, *rw.inputs(node)[len(operands) :])
 
 
 @lowering_rule(on=ops.Quantize)
@@ -59,7 +60,7 @@ def rise(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if is_shared or x.origin in rw.options.keep_float:
         return None
     rw.credit(x)
-    return _with_operands(rw, x, [rw.add(y.quantize(), source) for source in sources])
+    return _with_operands(rw, x, [rw.add(y.quantize(), source) for source in sources], y)
 
 
 @lowering_rule(on=Op)
@@ -69,7 +70,7 @@ def sink(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     sources = [found for name in form.activations if (found := quantized(rw, name))]
     if len(sources) < len(form.activations) or len({s.encoding for s in sources}) > 1:
         return None
-    moved = _with_operands(rw, node, [source.node for source in sources])
+    moved = _with_operands(rw, node, [source.node for source in sources], sources[0].encoding)
     return rw.add(sources[0].encoding.dequantize(node.type.dtype), moved)
 
 

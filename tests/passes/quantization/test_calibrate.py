@@ -80,6 +80,23 @@ def test_a_dilation_in_depth_stays_in_one_task():
     assert result.error(inputs) < 0.02
 
 
+def test_a_wide_first_layer_is_folded_to_fit_one_task():
+    result, inputs = calibrated(
+        network((1, 3, 4, 30, 30), conv("y", "x", 3, 600, (2, 14, 14), 14)).replace(
+            'padding="SAME"', "pads=[1]"
+        )
+    )
+    assert (result.convolutions, result.host_ops) == ({"y": "int8"}, [])
+    result.assert_bit_exact(inputs)
+    assert result.error(inputs) < 0.02
+
+
+def test_a_mask_of_infinities_is_left_in_float16():
+    mask = "k = Const(value=[0, 0, 0, -inf]) : float32[4] a = Add(x, k) y = Softmax(a)"
+    result, inputs = calibrated(network((1, 2, 4), mask))
+    assert result.error(inputs) < 0.002
+
+
 def test_every_dump_is_valid_input_and_gives_about_the_same(tmp_path):
     graph = irc.parse(CHAIN)
     data = samples(graph)
