@@ -1,66 +1,114 @@
 """From a lowered graph to a `Program`."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from itertools import groupby
 
 from irc.codegen.allocate import Memory, allocate
 from irc.codegen.intervals import Span
 from irc.codegen.lower import lower
 from irc.codegen.paging import paged
 from irc.codegen.plan import Plan, Transfer
-from irc.codegen.reuse import with_reuse
+from irc.codegen.reuse import reusing
+from irc.codegen.routes import doubts
 from irc.codegen.schedule import Scheduled, schedule
 from irc.ir.graph import Graph
+from irc.npu.cubes import Ref
 from irc.npu.encoder import encode
+from irc.npu.tasks import Spec
 from irc.options import Options, Precision
+from irc.program.dataflow import CONSTANT, prove_dataflow
 from irc.program.program import Program
-from irc.program.steps import Address, Batch, Copy, Region, RegionKind, Relocation, Step, Task
+from irc.program.steps import (
+    Address,
+    Batch,
+    Copy,
+    HostStep,
+    Region,
+    RegionKind,
+    Relocation,
+    Step,
+    Task,
+)
 
 
 def generate(graph: Graph, options: Options, precision: Precision | None) -> Program:
     plan = lower(graph, options)
-    memory = allocate(plan, options.cores_per_layer)
-    regions, window = memory.regions, None
-    if sum(region.size for region in regions) > options.address_window:
-        window = Span(Address(len(regions), 0), options.address_window)
-        on_host = (replace(region, on_device=False) for region in regions)
-        regions = (*on_host, Region(RegionKind.WINDOW, window.size))
-    return Program(
+    assembly = _Assembly(plan, allocate(plan, options.cores_per_layer), options)
+    steps = tuple(assembly.steps())
+    program = Program(
         name=graph.name,
         target=options.target,
         cores=options.cores,
         precision=precision,
         inputs=graph.inputs,
         outputs=graph.outputs,
-        regions=regions,
-        steps=tuple(_steps(plan, memory, window, options)),
-        constants=memory.constants,
+        regions=assembly.regions(steps),
+        steps=steps,
+        constants=assembly.memory.constants,
         host_constants=plan.host_constants,
         layers=tuple(plan.layers),
-        allocations=memory.allocations,
+        allocations=assembly.memory.allocations,
     )
+    prove_dataflow(program, assembly.intents)
+    return program
 
 
-def _steps(plan: Plan, memory: Memory, window: Span | None, options: Options) -> Iterator[Step]:
-    for section in plan.sections:
-        for step in section.host:
-            yield (
-                replace(step.step, address=memory.address(step.ref))
-                if isinstance(step, Transfer)
-                else step
-            )
-        for batch in schedule(section.phases, memory, options.cores_per_layer):
-            for part in paged(batch, window, plan.layers) if window else [batch]:
-                if isinstance(part, Copy):
-                    yield part
-                else:
-                    yield Batch(tuple(_encoded(task, plan) for task in with_reuse(part, options)))
+class _Assembly:
+    def __init__(self, plan: Plan, memory: Memory, options: Options) -> None:
+        self.plan, self.memory, self.options = plan, memory, options
+        self.intents: dict[Task | HostStep, list[Hashable]] = {}
+        fits = sum(region.size for region in memory.regions) <= options.address_window
+        start = Address(len(memory.regions), 0)
+        self.window = None if fits else Span(start, options.address_window)
+
+    def regions(self, steps: Iterable[Step]) -> tuple[Region, ...]:
+        if self.window is None:
+            return self.memory.regions
+        used = max(
+            address.offset + step.size
+            for step in steps
+            if isinstance(step, Copy)
+            for address in (step.source, step.target)
+            if address.region == self.window.start.region
+        )
+        on_host = (replace(region, on_device=False) for region in self.memory.regions)
+        return (*on_host, Region(RegionKind.WINDOW, used))
+
+    def steps(self) -> Iterator[Step]:
+        memory, window = self.memory, self.window
+        for section in self.plan.sections:
+            for step in section.host:
+                yield self._transfer(step) if isinstance(step, Transfer) else step
+            for batch in schedule(section.phases, memory, self.options):
+                for part in paged(batch, window, memory, self.plan.layers) if window else [batch]:
+                    yield part if isinstance(part, Copy) else Batch(tuple(self._tasks(part)))
+
+    def _transfer(self, transfer: Transfer) -> HostStep:
+        step = replace(transfer.step, address=self.memory.address(transfer.ref))
+        self.intents[step] = [_intent(transfer.ref)]
+        return step
+
+    def _tasks(self, batch: list[Scheduled]) -> Iterator[Task]:
+        for _, group in groupby(batch, lambda entry: (entry.layer, entry.core)):
+            entries = list(group)
+            for entry, spec in zip(entries, reusing(e.task for e in entries), strict=True):
+                plain = entry.task.spec
+                proven = spec is plain or doubts([spec], self.options) == doubts(
+                    [plain], self.options
+                )
+                yield self._encoded(entry, spec if proven else plain)
+
+    def _encoded(self, entry: Scheduled, spec: Spec) -> Task:
+        template, addresses = encode(spec), entry.addresses
+        words = template.filled({port: address.offset for port, address in addresses.items()})
+        holes = template.holes
+        relocations = tuple(Relocation(hole.word, addresses[hole.port].region) for hole in holes)
+        origin = self.plan.layers[entry.layer].origin
+        task = Task(entry.core, origin, words, relocations, entry.layer)
+        self.intents[task] = [_intent(entry.task.refs[hole.port]) for hole in holes]
+        return task
 
 
-def _encoded(task: Scheduled, plan: Plan) -> Task:
-    template = encode(task.spec)
-    words = template.filled({port: address.offset for port, address in task.addresses.items()})
-    relocations = (
-        Relocation(hole.word, task.addresses[hole.port].region) for hole in template.holes
-    )
-    return Task(task.core, plan.layers[task.layer].origin, words, tuple(relocations), task.layer)
+def _intent(ref: Ref) -> Hashable:
+    return CONSTANT if ref.buffer.fill else ref.buffer

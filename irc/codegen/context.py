@@ -15,6 +15,7 @@ from irc.codegen.streams import Stream, stream_phase
 from irc.diagnostics import error
 from irc.ir.graph import Graph, Node
 from irc.limits import MAX_TASKS
+from irc.npu.cost import TIMINGS
 from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import Layout
 from irc.npu.weights import WeightBlock
@@ -53,7 +54,7 @@ class Context:
     def __init__(self, graph: Graph, options: Options) -> None:
         self.graph = graph
         self.options = options
-        self.cores = options.cores_per_layer
+        self.timing = TIMINGS[options.target]
         self.plan = Plan()
         self.homes: dict[str, Volume] = {}  # results that are to be written inside another
         self.gatherings: dict[str, Volume] = {}  # where each concatenation collects its operands
@@ -127,7 +128,7 @@ class Context:
         (volume, section, layer), node = self._on_npu[name], self.graph[name]
         if not volume.has_adjacent_frames:
             dense = scratch(name, layout_of(node.type))
-            self._add_phase(stream_phase(volume, dense, Stream(), self.cores), layer, node.origin)
+            self._add_phase(stream_phase(volume, dense, Stream()), layer, node.origin)
             volume, section = dense, self._section
         step = Unpack(name, layout_of(node.type), UNPLACED, layer)
         self.plan.section(section + 1).host.append(Transfer(step, volume.first.ref))

@@ -2,23 +2,28 @@
 
 All regions stay in host memory. Each batch is cut into runs of tasks whose memory fits the
 window, and that memory is copied in before a run and, where it was written, out after it.
+A task that spans more than the window goes through alone, without its gaps, and in pieces.
 """
 
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate
+from typing import TypeAlias
 
+from irc.codegen.allocate import ALIGNMENT, Memory
 from irc.codegen.intervals import AddressSet, Span
 from irc.codegen.schedule import Scheduled
 from irc.diagnostics import error
-from irc.npu.tasks import Port
+from irc.npu.pieces import Along, grain, grids, piece, with_grids, without_gaps
+from irc.npu.tasks import Port, Spec, TaskDescription, extents
 from irc.program.program import Layer
 from irc.program.steps import Address, Copy
+from irc.tensor import round_up
+
+Paged: TypeAlias = Iterator[Copy | list[Scheduled]]
 
 
-def paged(
-    batch: list[Scheduled], window: Span, layers: list[Layer]
-) -> Iterator[Copy | list[Scheduled]]:
+def paged(batch: list[Scheduled], window: Span, memory: Memory, layers: list[Layer]) -> Paged:
     run: list[Scheduled] = []
     needed = AddressSet()
     for task in batch:
@@ -27,11 +32,14 @@ def paged(
             yield from _through(window, run)
             run, needed = [], AddressSet()
             _add(needed, task)
-        if needed.size > window.size:
-            message = f"one task of {layers[task.layer].origin} spans {needed.size:,} bytes"
-            raise error("address-window", f"{message}, and the window has {window.size:,}")
-        run.append(task)
-    yield from _through(window, run)
+        if needed.size <= window.size:
+            run.append(task)
+            continue
+        for part in _fitting(task.task, window.size, layers[task.layer].origin):
+            yield from _gathered(window, Scheduled.placed(task.core, task.layer, part, memory))
+        needed = AddressSet()
+    if run:
+        yield from _through(window, run)
 
 
 def _add(addresses: AddressSet, task: Scheduled) -> None:
@@ -39,7 +47,7 @@ def _add(addresses: AddressSet, task: Scheduled) -> None:
         addresses.add(span)
 
 
-def _through(window: Span, run: list[Scheduled]) -> Iterator[Copy | list[Scheduled]]:
+def _through(window: Span, run: list[Scheduled]) -> Paged:
     needed, written = AddressSet(), AddressSet()
     for task in run:
         _add(needed, task)
@@ -58,3 +66,49 @@ def _through(window: Span, run: list[Scheduled]) -> Iterator[Copy | list[Schedul
         for task in run
     ]
     yield from (Copy(inside(start), start, size, run[-1].layer) for start, size in written)
+
+
+def _dense(spec: Spec) -> Spec:
+    return with_grids(spec, {port: without_gaps(grid) for port, grid in grids(spec).items()})
+
+
+def _room(spec: Spec) -> dict[Port, int]:
+    return {port: round_up(size, ALIGNMENT) for port, size in extents(_dense(spec)).items()}
+
+
+def _fitting(task: TaskDescription, room: int, name: str) -> Iterator[TaskDescription]:
+    """Halve a task, each time along the axis that repeats least data, until its pieces fit."""
+
+    def size(task: TaskDescription) -> int:
+        return sum(_room(task.spec).values())
+
+    if size(task) <= room:
+        yield task
+        return
+    halvings = []
+    for along in Along:
+        length = along.length(task.spec.output)
+        if 0 < (half := round_up(length // 2, grain(task.spec, along))) < length:
+            halvings.append([piece(task, along, 0, half), piece(task, along, half, length - half)])
+    if not halvings:
+        message = f"the smallest task of {name} needs {size(task):,} bytes"
+        raise error("address-window", f"{message}, and the window has {room:,}")
+    for part in min(halvings, key=lambda halves: sum(map(size, halves))):
+        yield from _fitting(part, room, name)
+
+
+def _gathered(window: Span, task: Scheduled) -> Paged:
+    region, room = window.start.region, _room(task.task.spec)
+    starts = dict(zip(room, accumulate(room.values(), initial=0), strict=False))
+
+    def copies(port: Port) -> Iterator[tuple[Address, Address, int]]:
+        for index, (outside, size) in enumerate(task.runs(port)):
+            yield outside, Address(region, starts[port] + index * size), size
+
+    for port in room:
+        if port is not Port.OUTPUT:
+            yield from (Copy(*copy, task.layer) for copy in copies(port))
+    addresses = {port: Address(region, start) for port, start in starts.items()}
+    yield [task._replace(task=task.task._replace(spec=_dense(task.task.spec)), addresses=addresses)]
+    for outside, inside, size in copies(Port.OUTPUT):
+        yield Copy(inside, outside, size, task.layer)

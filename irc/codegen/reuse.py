@@ -1,40 +1,39 @@
 """Skipping the fetch of weights or features that a core's previous task left in the CBUF."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from irc.codegen.routes import doubts
-from irc.codegen.schedule import Scheduled
 from irc.npu import cbuf
-from irc.npu.tasks import ConvSpec, Port
-from irc.options import Options
+from irc.npu.tasks import ConvSpec, Port, Spec, TaskDescription
 
 
-def with_reuse(batch: list[Scheduled], options: Options) -> Iterator[Scheduled]:
-    previous: dict[int, Scheduled] = {}
-    for task in batch:
-        before, previous[task.core] = previous.get(task.core), task
-        if before and isinstance(task.spec, ConvSpec) and (port := _still_there(before, task)):
-            reusing = task.spec._replace(reuse=port)
-            if doubts([reusing], options) == doubts([task.spec], options):
-                task = task._replace(spec=reusing)
-        yield task
+def reusing(tasks: Iterable[TaskDescription]) -> Iterator[Spec]:
+    """The specs of tasks that one core runs in a row, each reusing what it can."""
+    before = None
+    for task in tasks:
+        port = before and _still_there(before, task)
+        spec, before = task.spec, task
+        yield spec._replace(reuse=port) if port and isinstance(spec, ConvSpec) else spec
 
 
-def _still_there(before: Scheduled, task: Scheduled) -> Port | None:
+def _still_there(before: TaskDescription, task: TaskDescription) -> Port | None:
     old, new = before.spec, task.spec
     if not (isinstance(old, ConvSpec) and isinstance(new, ConvSpec)):
         return None
-    if before.layer != task.layer or old.weight_banks != new.weight_banks:
+    if old.weight_banks != new.weight_banks:
         return None
 
     def same(port: Port) -> bool:
-        return before.addresses[port] == task.addresses[port]
+        return before.refs[port] == task.refs[port]
 
     resident = cbuf.resident_banks(new.weight_bytes) <= new.weight_banks
     if same(Port.WEIGHTS) and resident and _filter_shape(old) == _filter_shape(new):
         return Port.WEIGHTS
-    return Port.INPUT if same(Port.INPUT) and old.input == new.input else None
+    return Port.INPUT if same(Port.INPUT) and _fetch(old) == _fetch(new) else None
 
 
 def _filter_shape(spec: ConvSpec) -> tuple[int, ...]:
     return spec.stored_kernels, spec.input.channels, spec.rows.taps, spec.columns.taps
+
+
+def _fetch(spec: ConvSpec) -> tuple[object, ...]:
+    return spec.input, spec.rows, spec.columns, spec.depthwise

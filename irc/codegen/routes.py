@@ -6,13 +6,12 @@ from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 from irc.diagnostics import error, listing
-from irc.npu.cost import TIMING, planned_work
+from irc.npu.cost import Timing, planned_work
 from irc.npu.cubes import Volume
 from irc.npu.encoder import encode
 from irc.npu.modes import Evidence, Mode, modes_of
 from irc.npu.tasks import Chain, Spec
 from irc.options import Options
-from irc.tensor import ceil_div
 
 Phase: TypeAlias = list[Chain]  # chains that do not depend on each other
 
@@ -24,12 +23,13 @@ class Declined(Exception):
 @dataclass(frozen=True)
 class Route:
     name: str
-    microseconds: float
+    microseconds: float  # on one core, so that the choice is the same on any number
     build: Callable[[], list[Phase]]
 
 
-def built_route(name: str, phases: list[Phase], cores: int) -> Route:
-    return Route(name, sum(phase_time(phase, cores) for phase in phases), lambda: phases)
+def built_route(name: str, phases: list[Phase], timing: Timing) -> Route:
+    time = sum(chain_time(chain, timing) for phase in phases for chain in phase)
+    return Route(name, time, lambda: phases)
 
 
 def followed_by(first: Route, second: Route) -> Route:
@@ -40,12 +40,8 @@ def followed_by(first: Route, second: Route) -> Route:
     )
 
 
-def chain_time(chain: Chain) -> float:
-    return sum(TIMING.task(planned_work(task.spec)) for task in chain)
-
-
-def phase_time(phase: Phase, cores: int) -> float:
-    return sum(map(chain_time, phase)) / len(phase) * ceil_div(len(phase), cores)
+def chain_time(chain: Chain, timing: Timing) -> float:
+    return sum(timing.task(planned_work(task.spec)) for task in chain)
 
 
 class Lowered(NamedTuple):

@@ -1,33 +1,70 @@
-"""Sharing tasks out among the cores, with a barrier only where data crosses between them."""
+"""Putting tasks in batches, with a barrier only where data crosses between the cores."""
 
-from collections.abc import Iterable, Iterator
-from itertools import accumulate
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from irc.codegen.allocate import Memory
 from irc.codegen.intervals import AddressSet, Span
 from irc.codegen.plan import LayerPhase
-from irc.codegen.routes import chain_time
-from irc.npu.tasks import Port, Spec, extents
+from irc.codegen.sharing import share_out
+from irc.npu.cubes import Grid
+from irc.npu.layout import ATOM
+from irc.npu.pieces import grids
+from irc.npu.tasks import Port, TaskDescription, extents
+from irc.options import Options
 from irc.program.steps import Address
 
 
 class Scheduled(NamedTuple):
     core: int
     layer: int
-    spec: Spec
+    task: TaskDescription
     addresses: dict[Port, Address]
 
+    @staticmethod
+    def placed(core: int, layer: int, task: TaskDescription, memory: Memory) -> Scheduled:
+        addresses = {port: memory.address(ref, core) for port, ref in task.refs.items()}
+        return Scheduled(core, layer, task, addresses)
+
     def spans(self) -> dict[Port, Span]:
-        return {port: Span(self.addresses[port], size) for port, size in extents(self.spec).items()}
+        """From each port's first byte to its last, gaps included."""
+        sizes = extents(self.task.spec)
+        return {port: Span(self.addresses[port], size) for port, size in sizes.items()}
+
+    def runs(self, port: Port) -> list[Span]:
+        """Just the bytes that a port touches: surface by surface, and row by row."""
+        grid, (region, start) = grids(self.task.spec).get(port), self.addresses[port]
+        if grid is None:
+            return [self.spans()[port]]
+        starts, size = _runs(grid)
+        return [Span(Address(region, start + first * ATOM), size * ATOM) for first in starts]
 
 
-def schedule(phases: Iterable[LayerPhase], memory: Memory, cores: int) -> list[list[Scheduled]]:
+def _runs(grid: Grid) -> tuple[list[int], int]:
+    starts, size = [0], grid.width
+    for count, pitch in ((grid.height, grid.row_pitch), (grid.surfaces, grid.surface_pitch)):
+        if pitch == size and len(starts) == 1:
+            size *= count
+        else:
+            starts = [step * pitch + start for step in range(count) for start in starts]
+    return starts, size
+
+
+def schedule(
+    phases: Sequence[LayerPhase], memory: Memory, options: Options
+) -> list[list[Scheduled]]:
     """Batches, each in an order in which one core alone could run it."""
     batches: list[list[Scheduled]] = []
+    cores = options.cores_per_layer
     touched = _Touched(cores)
-    for phase in phases:
-        tasks = list(_assigned(phase, memory, cores))
+    for phase, shares in zip(phases, share_out([p.chains for p in phases], options), strict=True):
+        tasks = [
+            Scheduled.placed(core, phase.layer, task, memory)
+            for core, share in enumerate(shares)
+            for task in share
+        ]
         if not batches or (cores > 1 and any(map(touched.crosses_cores, tasks))):
             batches.append([])
             touched = _Touched(cores)
@@ -35,17 +72,6 @@ def schedule(phases: Iterable[LayerPhase], memory: Memory, cores: int) -> list[l
         for task in tasks if cores > 1 else ():
             touched.add(task)
     return batches
-
-
-def _assigned(phase: LayerPhase, memory: Memory, cores: int) -> Iterator[Scheduled]:
-    """Each core takes a run of neighbouring chains, which tend to share weights and inputs."""
-    times = [chain_time(chain) for chain in phase.chains]
-    share = sum(times) / min(cores, len(times))
-    for chain, time, end in zip(phase.chains, times, accumulate(times), strict=True):
-        core = int((end - time / 2) / share)
-        for spec, refs in chain:
-            addresses = {port: memory.address(ref, core) for port, ref in refs.items()}
-            yield Scheduled(core, phase.layer, spec, addresses)
 
 
 class _Touched:
@@ -56,15 +82,21 @@ class _Touched:
         self._written = [AddressSet() for _ in range(cores)]
 
     def add(self, task: Scheduled) -> None:
-        spans = task.spans()
-        self._written[task.core].add(spans[Port.OUTPUT])
-        for span in spans.values():
-            self._used[task.core].add(span)
+        for port, run in _changeable(task):
+            self._used[task.core].add(run)
+            if port is Port.OUTPUT:
+                self._written[task.core].add(run)
 
     def crosses_cores(self, task: Scheduled) -> bool:
         return any(
-            theirs.overlaps(span)
-            for port, span in task.spans().items()
+            theirs.overlaps(run)
+            for port, run in _changeable(task)
             for core, theirs in enumerate(self._used if port is Port.OUTPUT else self._written)
             if core != task.core
         )
+
+
+def _changeable(task: Scheduled) -> Iterator[tuple[Port, Span]]:
+    for port, ref in task.task.refs.items():
+        if not ref.buffer.fill:
+            yield from ((port, run) for run in task.runs(port))

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from irc.codegen.routes import Phase
-from irc.npu.cost import TIMING
 from irc.npu.cubes import Cube, Grid, Ref, Volume
 from irc.npu.layout import ATOM, lanes
 from irc.npu.pipeline import Pipeline
@@ -16,6 +15,7 @@ from irc.tensor import ceil_div
 
 _MAX_WIDTH, _MAX_HEIGHT = 8176, 8190
 _SHORTEST_ROW = 64  # atoms; shorter rows would waste the DMA's bursts
+_ROWS_TO_SHARE = 24  # enough for the cores to get nearly equal parts
 
 
 class ChannelTable(NamedTuple):
@@ -39,14 +39,11 @@ def frames_in_one_task(volume: Volume) -> int:
     return max(1, min(volume.frames, MAX_CHANNELS // volume.grid.channels))
 
 
-def stream_phase(source: Volume, target: Volume, stream: Stream, cores: int) -> Phase:
+def stream_phase(source: Volume, target: Volume, stream: Stream) -> Phase:
     volumes = [source, target, *([stream.tensor] if stream.tensor else [])]
     adjacent = all(volume.has_adjacent_frames for volume in volumes)
-    # Sharing pays only if each core gets more work than a task costs to start.
-    worthwhile = int(source.frames * source.grid.nbytes / TIMING.core_bytes_per_us / TIMING.task_us)
-    shares = max(1, min(cores, worthwhile))
     tasks = _by_channel if stream.tables else _flat
-    return [[task] for task in tasks(volumes, stream, adjacent, shares)]
+    return [[task] for task in tasks(volumes, stream, adjacent)]
 
 
 def _task(cubes: list[Cube], stream: Stream, tables: dict[Port, Ref]) -> TaskDescription:
@@ -58,37 +55,32 @@ def _task(cubes: list[Cube], stream: Stream, tables: dict[Port, Ref]) -> TaskDes
     return elementwise_task(source, target, pipeline, tables)
 
 
-def _flat(
-    volumes: list[Volume], stream: Stream, adjacent: bool, shares: int
-) -> Iterator[TaskDescription]:
+def _flat(volumes: list[Volume], stream: Stream, adjacent: bool) -> Iterator[TaskDescription]:
     """With no tables, channels do not matter: any run of atoms is one surface."""
     frames, frame_atoms = volumes[0].frames, volumes[0].grid.nbytes // ATOM
     runs, atoms = (1, frames * frame_atoms) if adjacent else (frames, frame_atoms)
     for run in range(runs):
         starts = [volume.frame(run) for volume in volumes]
-        for cubes in _surface_pieces(starts, atoms, ceil_div(shares, runs)):
+        for cubes in _surface_pieces(starts, atoms):
             yield _task(cubes, stream, {})
 
 
-def _by_channel(
-    volumes: list[Volume], stream: Stream, adjacent: bool, shares: int
-) -> Iterator[TaskDescription]:
+def _by_channel(volumes: list[Volume], stream: Stream, adjacent: bool) -> Iterator[TaskDescription]:
     frames, grid = volumes[0].frames, volumes[0].grid
     repeats = min(table.repeats for table in stream.tables.values()) if adjacent else 1
-    frame_step = min(repeats, ceil_div(frames, shares))
+    frame_step = min(repeats, frames)
     plane_fits = grid.width <= _MAX_WIDTH and grid.height <= _MAX_HEIGHT
     per_atom = lanes(grid.dtype)
     for frame in range(0, frames, frame_step):
         channels = min(frame_step, frames - frame) * grid.channels
-        share = ceil_div(channels // per_atom, ceil_div(shares, frames)) * per_atom
-        step = min(MAX_CHANNELS, share) if plane_fits else per_atom
+        step = MAX_CHANNELS if plane_fits else per_atom
         for first in range(0, channels, step):
             cubes = [v.frame(frame).channels(first, min(step, channels - first)) for v in volumes]
             tables = {
                 port: table.ref.plus((_row(table, frame) * grid.channels + first) * table.itemsize)
                 for port, table in stream.tables.items()
             }
-            for piece in [cubes] if plane_fits else _surface_pieces(cubes, grid.area, 1):
+            for piece in [cubes] if plane_fits else _surface_pieces(cubes, grid.area):
                 yield _task(piece, stream, tables)
 
 
@@ -96,14 +88,15 @@ def _row(table: ChannelTable, frame: int) -> int:
     return frame // table.frames_per_row if table.frames_per_row else 0
 
 
-def _surface_pieces(starts: list[Cube], atoms: int, shares: int) -> Iterator[list[Cube]]:
+def _surface_pieces(starts: list[Cube], atoms: int) -> Iterator[list[Cube]]:
     """A run of atoms from each start, as rectangles that the DPU can take."""
-    widths = np.arange(1, min(_MAX_WIDTH, ceil_div(atoms, shares * shares)) + 1)
+    widest = min(_MAX_WIDTH, atoms, max(atoms // _ROWS_TO_SHARE, 4 * _SHORTEST_ROW))
+    widths = np.arange(1, widest + 1)
     width = int(widths[atoms % widths == 0][-1])
     if width < min(_SHORTEST_ROW, atoms):
         width = len(widths)
     rows = atoms // width
-    row_step = ceil_div(rows, max(shares, ceil_div(rows, _MAX_HEIGHT)))
+    row_step = ceil_div(rows, ceil_div(rows, _MAX_HEIGHT))
     pieces = [(top * width, min(row_step, rows - top), width) for top in range(0, rows, row_step)]
     pieces += [(rows * width, 1, atoms % width)] if atoms % width else []
     for start, height, columns in pieces:

@@ -41,8 +41,8 @@ def window_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[R
         *(a.outputs for a in (layer.depth, layer.height, layer.width)),
     )
     sums = scratch(f"{name} before its epilogue", Layout(layer.result, shape))
-    phase = stream_phase(sums, operands.target, _as_stream(epilogue), layer.cores)
-    finish = built_route("the epilogue from memory", [phase], layer.cores)
+    phase = stream_phase(sums, operands.target, _as_stream(epilogue))
+    finish = built_route("the epilogue from memory", [phase], layer.timing)
     plain = operands._replace(target=sums, epilogue=Epilogue(epilogue.bias))
     yield from (followed_by(route, finish) for route in _fused_routes(name, layer, plain))
 

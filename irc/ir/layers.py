@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from irc.limits import MAX_TASKS
 from irc.npu.axes import Axis
+from irc.npu.cost import TIMINGS
 from irc.npu.layout import Layout
 from irc.npu.tiler import least_tasks, tilings
 from irc.npu.tiling import ConvLayer, Tiling
@@ -29,7 +30,7 @@ def conv_layer(
     batch, channels = x.shape[:2]
     return ConvLayer(
         *(x.dtype, result, batch, channels, kernels, groups, depth, height, width),
-        cores=options.cores_per_layer,
+        timing=TIMINGS[options.target],
         address_window=options.address_window,
     )
 

@@ -8,9 +8,15 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from irc.npu.cubes import Grid
+from irc.npu.layout import ATOM
 from irc.npu.tasks import ConvSpec, PoolSpec, Port, Spec
 from irc.npu.weights import channel_group, depthwise_group, kernel_group
+from irc.options import Target
 from irc.tensor import DType, ceil_div
+
+_OUTPUTS_A_CYCLE, _LOOKUPS_A_CYCLE = 8, 2  # the vendor profiler's figure; a board's, with Swish
+# irc's host steps on one core of a 2.6 GHz Xeon, by `make bench`; a Cortex-A76 is assumed alike.
+_HOST_STEP_US, _HOST_BYTES_PER_US = 20, 2000
 
 
 class Work(NamedTuple):
@@ -19,6 +25,7 @@ class Work(NamedTuple):
     weight_bytes: int = 0
     operand_bytes: int = 0
     output_bytes: int = 0
+    dpu_cycles: int = 0
 
     @property
     def traffic(self) -> int:
@@ -35,6 +42,10 @@ def mac_cycles(
     return pixels * taps * groups
 
 
+def dpu_cycles(outputs: int, looks_up: bool = False) -> int:
+    return ceil_div(outputs, _LOOKUPS_A_CYCLE if looks_up else _OUTPUTS_A_CYCLE)
+
+
 @lru_cache(maxsize=4096)
 def planned_work(spec: Spec) -> Work:
     source, target = spec.input, spec.output
@@ -42,8 +53,9 @@ def planned_work(spec: Spec) -> Work:
         return Work(input_bytes=source.nbytes, output_bytes=target.nbytes)
     operand = spec.pipeline.ew.operand
     operand_bytes = operand.nbytes if isinstance(operand, Grid) else 0
+    dpu = dpu_cycles(target.area * target.channels, spec.pipeline.ew.lookup is not None)
     if not isinstance(spec, ConvSpec):
-        return Work(0, source.nbytes, 0, operand_bytes, target.nbytes)
+        return Work(0, source.nbytes, 0, operand_bytes, target.nbytes, dpu)
     taps = spec.rows.taps * spec.columns.taps
     return Work(
         mac_cycles(
@@ -53,33 +65,41 @@ def planned_work(spec: Spec) -> Work:
         0 if spec.reuse is Port.WEIGHTS else spec.weight_bytes,
         operand_bytes,
         target.nbytes,
+        dpu,
     )
 
 
 @dataclass(frozen=True)
 class Timing:
-    """Features load before the MACs start; weights, operands and output overlap with them."""
+    """The chip under one driver. `benchmarks/calibration.py` fits the constants marked so."""
 
     clock_mhz: float = 1000
-    task_us: float = 20
-    core_bytes_per_us: float = 11_000
+    task_us: float = 15  # a tiny task alone, at best; a task in a chain has never been timed
+    submit_us: float = 21  # fitted
+    core_bytes_per_us: float = 8300  # fitted
+    exposed: float = 0.52  # fitted: of the shorter of MACs and streams, what the longer cannot hide
     dram_bytes_per_us: float = 17_000
-    host_bytes_per_us: float = 2_000
 
     def task(self, work: Work) -> float:
-        """Microseconds on one core."""
-        rate = self.core_bytes_per_us
-        streamed = max(work.weight_bytes, work.operand_bytes + work.output_bytes) / rate
-        busy = max(work.mac_cycles / self.clock_mhz, streamed)
-        return self.task_us + work.input_bytes / rate + busy
-
-    def host(self, copied_bytes: int) -> float:
-        """Microseconds for the host to pack, unpack or compute that many bytes."""
-        return copied_bytes / self.host_bytes_per_us
+        """Microseconds on one core. Features load first; all else streams while the MACs run."""
+        rate = min(self.core_bytes_per_us, ATOM * self.clock_mhz)  # the bus moves an atom a cycle
+        macs = work.mac_cycles / self.clock_mhz
+        streams = (work.weight_bytes + work.operand_bytes + work.output_bytes) / rate
+        busy = work.input_bytes / rate + max(macs, streams) + self.exposed * min(macs, streams)
+        return self.task_us + max(busy, work.dpu_cycles / self.clock_mhz)
 
     def together(self, core_us: Iterable[float], traffic: int) -> float:
         """Microseconds for cores that work side by side and share the DRAM."""
         return max(*core_us, traffic / self.dram_bytes_per_us)
 
 
-TIMING = Timing()
+TIMINGS = {
+    Target.RKNPU: Timing(),
+    # The stock kernel fixes the clock, and starts each task from the interrupt of the one before.
+    Target.ROCKET: Timing(clock_mhz=198, task_us=36),  # fitted
+}
+
+
+def host_us(nbytes: int) -> float:
+    """Microseconds for one host step, by the larger of what it reads and what it writes."""
+    return _HOST_STEP_US + nbytes / _HOST_BYTES_PER_US

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 from numpy.typing import NDArray
 
-from irc.npu.cost import Work
+from irc.npu.cost import Work, dpu_cycles
 from irc.npu.decode import decode
 from irc.npu.decode.data import Element
 from irc.tensor import ceil_div, round_up
@@ -19,9 +19,9 @@ def work_of(words: NDArray[np.uint64]) -> Work:
     features = read.pop("FEATURE_DATA_ADDR" if operation.conv else "RDMA_SRC_BASE_ADDR", 0)
     weights = read.pop("DCOMP_ADDR0", 0)
     cycles = operation.conv.mac_cycles if operation.conv else 0
-    return Work(
-        cycles, features, weights, read.total(), sum(walk.size for walk in operation.writes)
-    )
+    written, dpu = sum(walk.size for walk in operation.writes), operation.dpu
+    passes = dpu_cycles(dpu.output.area * dpu.output.channels, bool(dpu.ew.lut)) if dpu else 0
+    return Work(cycles, features, weights, read.total(), written, passes)
 
 
 def vendor_cycles(words: NDArray[np.uint64]) -> int:

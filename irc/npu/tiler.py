@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from irc.npu import cbuf
 from irc.npu.axes import Axis, Limits, Segment
-from irc.npu.layout import channel_alignment, lanes
+from irc.npu.layout import ATOM, channel_alignment, lanes
 from irc.npu.tasks import MAX_CHANNELS, MAX_NOTCH
 from irc.npu.tiling import Block, ConvLayer, Tiling
-from irc.npu.weights import depthwise_group
+from irc.npu.weights import GROUP_BYTES, depthwise_group, kernel_group
 from irc.tensor import ceil_div, round_up
 
 _REGISTERS = Limits()
@@ -51,8 +51,7 @@ def least_tasks(layer: ConvLayer) -> int:
 def _blockings(layer: ConvLayer) -> list[tuple[Block, ...]]:
     alignment, total = channel_alignment(layer.dtype), layer.padded_kernels
     group_kernels, group_channels = layer.kernels // layer.groups, layer.channels // layer.groups
-    splits = [total, ceil_div(total, layer.cores)]
-    dense = [] if layer.is_depthwise and total > 4 * alignment else list(splits)
+    dense = [] if layer.is_depthwise and total > 4 * alignment else [total]
     if layer.groups > 1:  # neighbouring groups merge block-diagonally, up to the alignment
         merged = group_kernels * ceil_div(alignment, min(group_channels, group_kernels))
         dense += [merged, 2 * merged, 4 * merged, math.lcm(merged, alignment)]
@@ -61,13 +60,15 @@ def _blockings(layer: ConvLayer) -> list[tuple[Block, ...]]:
         kernel_bytes = taps * layer.frame_channels * layer.dtype.itemsize
         resident = cbuf.BANKS // 2 * cbuf.BANK_BYTES // kernel_bytes // alignment * alignment
         dense += [resident] if resident else []
-    # A task's weights must pass through the address window beside its other operands.
-    most = min(MAX_CHANNELS, max(1, layer.address_window // 4 // cbuf.MAX_KERNEL_BYTES))
-    found = [_dense_blocks(layer, 0, round_up(min(step, most), alignment)) for step in dense]
+    found = [
+        _dense_blocks(layer, 0, round_up(min(step, MAX_CHANNELS), alignment)) for step in dense
+    ]
     if layer.is_depthwise:
         group = depthwise_group(layer.dtype)
-        steps = [*splits, *(ceil_div(total, count) for count in (2, 4)), group]
-        found += [_depthwise_blocks(layer, round_up(min(step, most), group)) for step in steps]
+        steps = [*(ceil_div(total, count) for count in (1, 2, 4)), group]
+        found += [
+            _depthwise_blocks(layer, round_up(min(step, MAX_CHANNELS), group)) for step in steps
+        ]
     return list(dict.fromkeys(found))
 
 
@@ -164,13 +165,24 @@ def _with_tiles(
         columns = layer.width.segments(limits._replace(outputs=outputs))
         width = max((run.size for segment in columns for run in segment.runs), default=1)
         capacity = cbuf.rows_that_fit(width, surfaces, untiled.weight_banks)
-        choices = _row_choices(layer, part, columns, capacity)
-        found = [replace(untiled, rows=rows, columns=columns) for rows in choices]
-        yield from found
-        fastest = min((tiling.microseconds for tiling in found), default=math.inf)
-        if found and (fastest >= best or capacity >= layer.height.size):
+        if capacity < _span(layer.height, part.row_taps):
+            continue
+        found = replace(untiled, rows=_rows(layer, part, columns, capacity), columns=columns)
+        if found.deconvolves and not _passes_whole(found, width * surfaces):
+            continue
+        yield found
+        if found.microseconds >= best or capacity >= layer.height.size:
             return
-        best = fastest
+        best = found.microseconds
+
+
+def _passes_whole(tiling: Tiling, row_atoms: int) -> bool:
+    """Whether a tile's pixels fit the address window, as they must where they cannot be cut."""
+    layer, height = tiling.layer, max(segment.size for segment in tiling.rows)
+    pixels = height * max(segment.size for segment in tiling.columns)
+    written = pixels * kernel_group(layer.dtype) * layer.result.itemsize
+    read = max((run.size for s in tiling.rows for run in s.runs), default=1) * row_atoms * ATOM
+    return read + 2 * written <= layer.address_window // 2
 
 
 def _bank_choices(
@@ -183,7 +195,9 @@ def _bank_choices(
             kernel_bytes = taps * kernels * layer.dtype.itemsize
         else:
             kernel_bytes = taps * channels * layer.dtype.itemsize
-        if kernel_bytes > cbuf.MAX_KERNEL_BYTES:
+        # The least that passes through the address window is one group, beside its features.
+        group_bytes = taps * GROUP_BYTES if depthwise else kernel_bytes * kernel_group(layer.dtype)
+        if kernel_bytes > cbuf.MAX_KERNEL_BYTES or group_bytes > layer.address_window // 2:
             return []
         holding = cbuf.resident_banks(kernel_bytes * (1 if depthwise else kernels))
         streaming = holding if depthwise else cbuf.streaming_banks(layer.dtype, kernel_bytes)
@@ -201,13 +215,11 @@ def _span(axis: Axis, taps: int) -> int:
     return 1 if spacing > _REGISTERS.dilation else min(axis.size, (taps - 1) * spacing + 1)
 
 
-def _row_choices(
+def _rows(
     layer: ConvLayer, part: _Part, columns: tuple[Segment, ...], capacity: int
-) -> Iterator[tuple[Segment, ...]]:
-    """The fewest row tiles that fit, and a number of them that the cores share evenly."""
+) -> tuple[Segment, ...]:
+    """The fewest row tiles that fit."""
     axis = layer.height
-    if capacity < _span(axis, part.row_taps):
-        return
     pitch = (layer.row_pitch or layer.width.outputs) * axis.upsampling
     skippable = pitch - min(segment.size for segment in columns) <= MAX_NOTCH
     limits = _limits(layer, part.row_taps)._replace(
@@ -215,8 +227,4 @@ def _row_choices(
         outputs=cbuf.MAX_ROWS if skippable else 1,
         spaced_outputs=True,
     )
-    rows = axis.segments(limits)
-    yield rows
-    if len(rows) % layer.cores and skippable:
-        shared = ceil_div(axis.outputs, round_up(len(rows), layer.cores))
-        yield axis.segments(limits._replace(outputs=min(shared, limits.outputs)))
+    return axis.segments(limits)

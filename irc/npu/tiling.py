@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from irc.npu import cbuf
 from irc.npu.axes import Axis, Segment
-from irc.npu.cost import TIMING, Work, mac_cycles
+from irc.npu.cost import TIMINGS, Timing, Work, dpu_cycles, mac_cycles
 from irc.npu.layout import channel_alignment
-from irc.options import ADDRESS_WINDOW
+from irc.options import ADDRESS_WINDOW, Target
 from irc.tensor import DType, ceil_div, round_up
 
 
@@ -34,7 +34,7 @@ class ConvLayer:
     adjacent_frames: bool = True  # of the input, so that a depth window is one cube
     row_pitch: int = 0  # of the output, in atoms, if its rows are not dense
     maximum: bool = False  # taps combine by maximum: one a task, and never on padding
-    cores: int = 1
+    timing: Timing = TIMINGS[Target.RKNPU]
     address_window: int = ADDRESS_WINDOW
 
     @property
@@ -117,26 +117,24 @@ class Tiling:
     def tasks(self) -> int:
         return self._totals[0]
 
-    @cached_property
+    @property
     def microseconds(self) -> float:
-        _, tiles, busy, traffic = self._totals
-        return TIMING.together([busy / tiles * ceil_div(tiles, self.layer.cores)], traffic)
+        """On one core."""
+        return self._totals[1]
 
     @cached_property
-    def _totals(self) -> tuple[int, int, float, int]:
-        """Tasks, tiles, microseconds on one core, and bytes moved. Like tiles are costed once."""
+    def _totals(self) -> tuple[int, float]:
+        """Tasks and microseconds. Like tiles are costed once."""
         blocks = Counter(Block(0, b.kernels, 0, b.channels, b.depthwise) for b in self.blocks)
         axes = [_shapes(axis) for axis in (self.depth, self.rows, self.columns)]
-        tasks, tiles, busy, traffic = 0, 0, 0.0, 0
+        tasks, busy = 0, 0.0
         for (block, like_blocks), shapes in product(blocks.items(), product(*axes)):
             repeats = self.layer.batch * math.prod(shape.copies for shape in shapes)
-            tiles += like_blocks * repeats
             for work, like_parts in self._tile_work(block, shapes, repeats):
                 count = like_blocks * repeats * like_parts
                 tasks += count
-                busy += count * TIMING.task(work)
-                traffic += count * work.traffic
-        return tasks, tiles, busy, traffic
+                busy += count * self.layer.timing.task(work)
+        return tasks, busy
 
     def _tile_work(
         self, block: Block, shapes: tuple[_Shape, ...], repeats: int
@@ -145,6 +143,7 @@ class Tiling:
         layer, (depth, rows, columns) = self.layer, shapes
         itemsize, pixels = layer.dtype.itemsize, rows.outputs * columns.outputs
         written = pixels * block.kernels * layer.result.itemsize
+        dpu = dpu_cycles(pixels * block.kernels)
         pieces = _run_shapes((1, size) for _, size in self.pieces(block.channels))
         kinds = list(product(depth.runs, pieces, rows.runs, columns.runs))
         counts = [math.prod(run.copies for run in kind) for kind in kinds]
@@ -158,10 +157,10 @@ class Tiling:
             channels, taps = frames.inputs * piece.inputs, down.taps * across.taps
             weights = taps * channels * (1 if block.depthwise else block.kernels) * itemsize
             if parts == 1 and cbuf.resident_banks(weights) <= self.weight_banks:
-                weights //= ceil_div(repeats, layer.cores)  # they stay in the CBUF
+                weights //= repeats  # they stay in the CBUF
             cycles = mac_cycles(layer.dtype, pixels, taps, channels, block.kernels, block.depthwise)
             features = down.inputs * across.inputs * channels * itemsize
-            yield Work(cycles, features, weights, operand, written), count
+            yield Work(cycles, features, weights, operand, written, dpu), count
 
 
 class _RunShape(NamedTuple):

@@ -11,7 +11,7 @@ from irc.ir.edges import input_edge
 from irc.ir.graph import Graph
 from irc.ir.layers import conv_layer, fastest, usable_tilings, volume_axes
 from irc.npu.axes import Limits
-from irc.npu.cost import TIMING
+from irc.npu.cost import host_us
 from irc.npu.layout import Layout
 from irc.npu.weights import channel_group
 from irc.ops import npu
@@ -62,7 +62,7 @@ def _microseconds(fold: _Fold, node: AnyNode, options: Options) -> float:
         fold.unfolded, node.type.dtype, node.type.shape[1], node.op.groups, axes, options
     )
     copied = _packed_bytes(fold.unfolded) + any(fold.axes) * fold.unfolded.nbytes
-    return fastest(usable_tilings(layer, bool(node.inputs[3:]))) + TIMING.host(copied)
+    return fastest(usable_tilings(layer, bool(node.inputs[3:]))) + host_us(copied)
 
 
 def _apply(rw: Rewriter, node: AnyNode, fold: _Fold) -> AnyNode:

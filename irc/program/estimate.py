@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from irc.npu.cost import TIMING, Timing, Work
+from irc.npu.cost import TIMINGS, Timing, Work, host_us
 from irc.npu.measure import work_of
 from irc.program.steps import Batch, Compute, Copy, HostStep, PackWeights, Task
 
@@ -29,14 +29,16 @@ class Event:
         return self.start + self.duration
 
 
-def timeline(program: Program, timing: Timing = TIMING) -> list[Event]:
+def timeline(program: Program) -> list[Event]:
+    """A gap before each batch is the time that the driver takes to submit it."""
+    timing = TIMINGS[program.target]
     events: list[Event] = []
     now = 0.0
     for step in program.steps:
         if isinstance(step, Batch):
-            added = list(_batch_events(step, now, timing))
+            added = list(_batch_events(step, now + timing.submit_us, timing))
         else:
-            added = [Event(step, now, timing.host(_host_bytes(step, program)), Work())]
+            added = [Event(step, now, host_us(_host_bytes(step, program)), Work())]
         events += added
         now = max((event.end for event in added), default=now)
     return events

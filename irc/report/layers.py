@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypedDict
 
-from irc.npu.cost import TIMING, Work
+from irc.npu.cost import TIMINGS, Timing, Work
 from irc.npu.decode import decode
 from irc.npu.modes import modes_of
 from irc.program.estimate import Event, timeline
@@ -51,12 +51,12 @@ def layer_rows(program: Program, events: Sequence[Event] | None = None) -> list[
     for event in timeline(program) if events is None else events:
         by_layer[event.step.layer].append(event)
     return [
-        _row(index, layer, by_layer[index], program.cores)
-        for index, layer in enumerate(program.layers)
+        _row(index, layer, by_layer[index], program) for index, layer in enumerate(program.layers)
     ]
 
 
-def _row(index: int, layer: Layer, events: list[Event], cores: int) -> LayerRow:
+def _row(index: int, layer: Layer, events: list[Event], program: Program) -> LayerRow:
+    cores, timing = program.cores, TIMINGS[program.target]
     tasks = [(event.step, event) for event in events if isinstance(event.step, Task)]
     per_core = [_share([e for task, e in tasks if task.core == core]) for core in range(cores)]
     on_host = sum(event.duration for event in events if not isinstance(event.step, Task))
@@ -67,7 +67,7 @@ def _row(index: int, layer: Layer, events: list[Event], cores: int) -> LayerRow:
     compute_us = round(computing + max(share["estimated_us"] for share in per_core), 1)
     modes = {mode for task, _ in tasks for mode in modes_of(task.words)}
     capacity = sum(event.work.mac_cycles * _macs_per_cycle(task) for task, event in tasks)
-    causes = _causes([event.work for _, event in tasks]) if tasks else {"host": computing}
+    causes = _causes([event.work for _, event in tasks], timing) if tasks else {"host": computing}
     bound = "packing" if packing_us > compute_us else max(causes, key=causes.__getitem__)
     return {
         "index": index,
@@ -111,11 +111,11 @@ def _macs_per_cycle(task: Task) -> int:
     return dense.channel_group * dense.output_group
 
 
-def _causes(works: list[Work]) -> dict[str, float]:
+def _causes(works: list[Work], timing: Timing) -> dict[str, float]:
     """The time that each cause would take if the others cost nothing."""
-    start = TIMING.task(Work())
+    start = timing.task(Work())
     causes = {"MACs": 0.0, "memory": 0.0, "task starts": start * len(works)}
     for work, count in Counter(works).items():
-        causes["MACs"] += count * (TIMING.task(Work(work.mac_cycles)) - start)
-        causes["memory"] += count * (TIMING.task(work._replace(mac_cycles=0)) - start)
+        causes["MACs"] += count * (timing.task(Work(work.mac_cycles)) - start)
+        causes["memory"] += count * (timing.task(work._replace(mac_cycles=0)) - start)
     return causes

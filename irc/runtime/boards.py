@@ -6,6 +6,7 @@ from irc.diagnostics import IrcError, error, listing
 from irc.npu.registers import Block, split_command
 from irc.options import Target
 from irc.program.checks import check
+from irc.program.dataflow import prove_dataflow
 from irc.program.program import Program
 from irc.runtime import kernel
 from irc.runtime.device import Device
@@ -23,6 +24,7 @@ _INSTEAD = "or use the device simulator"
 def open_board(wanted: str, program: Program, chain: bool, owner: ExitStack) -> list[Device]:
     driver, path = find(wanted)
     check(program)
+    prove_dataflow(program)
     split = 1 + max((task.core for task in program.tasks), default=0)
     if driver is Target.RKNPU:
         return [Rknpu(_open(path, owner), split, chain)]

@@ -12,7 +12,6 @@ import numpy as np
 
 from irc.diagnostics import IrcError, error
 from irc.npu.cost import Timing
-from irc.npu.layout import ATOM
 from irc.program.steps import Task
 from irc.tensor import Array
 
@@ -59,11 +58,6 @@ class JobLimits:
     timing: Timing | None = None
     usual_us: float = math.inf  # jobs are cut to this
     longest_us: float = math.inf  # a task that takes more is refused
-
-
-def at_clock(megahertz: float) -> Timing:
-    """The cost model for a slow clock, at which the bus moves one atom a cycle."""
-    return Timing(clock_mhz=megahertz, core_bytes_per_us=ATOM * megahertz)
 
 
 class Device(ABC):

@@ -11,10 +11,11 @@ from itertools import accumulate, islice, pairwise
 
 import numpy as np
 
+from irc.npu.cost import Timing
 from irc.npu.registers import BY_NAME, TRAILER_WORDS, Block, split_command
 from irc.program.steps import Task
 from irc.program.templates import writes_to
-from irc.runtime.device import Buffer, Device, JobLimits, Launch, Submission, Tick, at_clock
+from irc.runtime.device import Buffer, Device, JobLimits, Launch, Submission, Tick
 from irc.runtime.drm import WORD, Commands, MappedBuffer, Node, Request, fields, hang
 from irc.tensor import Array
 
@@ -108,7 +109,7 @@ class Rknpu(Device):
     name = "rknpu"
     # The PC counts to 4095. The wait cannot be interrupted, so Ctrl-C takes up to a job's time.
     limits = JobLimits(
-        tasks=4095, timing=at_clock(300), usual_us=1e6, longest_us=_TIMEOUT_MS * 1e3 / 2
+        tasks=4095, timing=Timing(clock_mhz=300), usual_us=1e6, longest_us=_TIMEOUT_MS * 1e3 / 2
     )
 
     def __init__(self, node: Node, cores: int, chain: bool) -> None:

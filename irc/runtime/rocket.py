@@ -13,8 +13,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from irc.diagnostics import error
+from irc.npu.cost import TIMINGS
+from irc.options import Target
 from irc.runtime import receipt
-from irc.runtime.device import HANG, Buffer, Device, JobLimits, Launch, Submission, Tick, at_clock
+from irc.runtime.device import HANG, Buffer, Device, JobLimits, Launch, Submission, Tick
 from irc.runtime.drm import IN, Commands, MappedBuffer, Node, Request, fields, hang
 from irc.tensor import Array
 
@@ -95,7 +97,7 @@ class Rocket(Device):
     """One descriptor, which keeps one core busy."""
 
     name = "rocket"
-    limits = JobLimits(timing=at_clock(198), usual_us=100e3, longest_us=400e3)
+    limits = JobLimits(timing=TIMINGS[Target.ROCKET], usual_us=100e3, longest_us=400e3)
     depth = 2
 
     def __init__(self, node: Node) -> None:

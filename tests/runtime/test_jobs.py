@@ -1,7 +1,8 @@
 from dataclasses import replace
 
+from irc.npu.cost import Timing
 from irc.program.steps import Batch
-from irc.runtime.device import JobLimits, at_clock
+from irc.runtime.device import JobLimits
 from irc.runtime.jobs import by_layer, submissions
 from tests.runtime.programs import affine, every_step, refused
 from tests.runtime.stand_ins import register
@@ -28,7 +29,7 @@ def test_a_task_that_would_outlast_the_time_out_is_refused():
     with refused("task-too-long", "one task of y .* estimated"):
         submissions(
             Batch(tuple(every_step().tasks)),
-            JobLimits(timing=at_clock(1), longest_us=30),
+            JobLimits(timing=Timing(clock_mhz=1), longest_us=30),
             ADDRESSES,
         )
 

@@ -69,11 +69,9 @@ def concat(ctx: Context, node: AnyNode) -> Lowered:
         raise Declined("its inputs are on the host")
     gathering = _Gathering(ctx, node)
     moves = zip(map(ctx.volume, gathering.operands), gathering.slots, strict=True)
-    copies = [
-        c for x, slot in moves if x != slot for c in stream_phase(x, slot, Stream(), ctx.cores)
-    ]
+    copies = [c for x, slot in moves if x != slot for c in stream_phase(x, slot, Stream())]
     gather = built_route(
-        "copied together" if copies else "written in place", [copies] if copies else [], ctx.cores
+        "copied together" if copies else "written in place", [copies] if copies else [], ctx.timing
     )
     if not gathering.has_gaps:
         return Lowered(gathering.volume, [gather])

@@ -87,8 +87,8 @@ def convolution(ctx: Context, node: AnyNode) -> Lowered:
     routes = list(window_routes(node.origin, layer, operands))
     if not routes:  # one task must see all the frames under it, and these have gaps between them
         dense = scratch(x.name, layout_of(x.type))
-        phase = stream_phase(operands.source, dense, Stream(), ctx.cores)
-        copy = built_route("frames copied together", [phase], ctx.cores)
+        phase = stream_phase(operands.source, dense, Stream())
+        copy = built_route("frames copied together", [phase], ctx.timing)
         copied = window_routes(node.origin, layer, operands._replace(source=dense))
         routes = [followed_by(copy, route) for route in copied]
     upsampling = math.prod(axis.upsampling for axis in (layer.depth, layer.height, layer.width))

@@ -14,7 +14,6 @@ from irc.codegen.windows import constant_filter, window_routes
 from irc.ir.layers import conv_layer, volume_axes
 from irc.npu.axes import Axis, Limits
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
-from irc.npu.layout import channel_alignment
 from irc.npu.pipeline import Pipeline
 from irc.npu.tasks import (
     MAX_CHANNELS,
@@ -28,7 +27,7 @@ from irc.npu.tasks import (
 from irc.npu.tiling import ConvLayer
 from irc.ops import npu
 from irc.options import Target
-from irc.tensor import DType, ceil_div, round_up
+from irc.tensor import DType, ceil_div
 
 _PPU = Limits(taps=8, inputs=8191, outputs=8190, stride=8, pad=7)
 _LEAST_DIVISOR = 0.5  # its reciprocal must stay in the register's range
@@ -53,7 +52,7 @@ def pool(ctx: Context, node: AnyNode) -> Lowered:
     routes = list(window_routes(node.origin, layer, Operands(source, filter, target)))
     if ctx.options.target is Target.RKNPU and _suits_ppu(layer, op.divisors):
         # The PPU rounds once and leaves the MAC array alone, so the others are its fallbacks.
-        by_ppu = built_route("PPU", [_ppu_phase(node, layer, source, target)], ctx.cores)
+        by_ppu = built_route("PPU", [_ppu_phase(node, layer, source, target)], ctx.timing)
         routes = [by_ppu, *(_after(by_ppu, route) for route in routes)]
     return Lowered(target, routes)
 
@@ -85,10 +84,7 @@ def _ppu_phase(node: AnyNode, layer: ConvLayer, source: Volume, target: Volume) 
     adjacent = source.has_adjacent_frames and target.has_adjacent_frames
     runs, frames = (1, source.frames) if adjacent else (source.frames, 1)
     channels = frames * source.grid.channels
-    share = round_up(
-        ceil_div(channels, ceil_div(layer.cores, runs)), channel_alignment(layer.dtype)
-    )
-    step = min(MAX_CHANNELS, share)
+    step = min(MAX_CHANNELS, channels)
     rows = layer.height.segments(_PPU)
     bands = layer.width.segments(_PPU._replace(outputs=_widest_band(layer.height)))
     band_pixels = max(s.size for s in rows) * max(s.size for s in bands)

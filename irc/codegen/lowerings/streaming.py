@@ -24,7 +24,7 @@ def streamed(
     """Each stream takes the result of the one before."""
     between = [scratch(f"{node.name} step", layout_of(node.type)) for _ in streams[1:]]
     legs = zip([source, *between], [*between, target], streams, strict=True)
-    return built_route(name, [stream_phase(*leg, ctx.cores) for leg in legs], ctx.cores)
+    return built_route(name, [stream_phase(*leg) for leg in legs], ctx.timing)
 
 
 def constant_table(node: AnyNode, target: Volume, values: Array, dtype: DType) -> ChannelTable:

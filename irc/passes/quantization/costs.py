@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from irc import ops
 from irc.ir.layers import byte_layer, conv_layer, fastest, usable_tilings, volume_axes
-from irc.npu.cost import TIMING, Work
+from irc.npu.cost import TIMINGS, Work, host_us
 from irc.npu.layout import Layout
 from irc.npu.tiling import ConvLayer
 from irc.options import Options
@@ -36,9 +36,9 @@ def _layer(
     return conv_layer(x, result, node.type.shape[1], form.op.groups, axes, options)
 
 
-def _stream(type: TensorType, dtype: DType, operands: int = 1) -> float:
+def _stream(type: TensorType, dtype: DType, options: Options, operands: int = 1) -> float:
     size = Layout(dtype, type.shape).nbytes
-    return TIMING.task(Work(0, size, 0, (operands - 1) * size, size))
+    return TIMINGS[options.target].task(Work(0, size, 0, (operands - 1) * size, size))
 
 
 def _is_detour(form: Linear, zero_point: int) -> bool:
@@ -59,7 +59,7 @@ def integer_routes(
     if on_npu < math.inf or options.proven_only:
         return IntegerRoutes(on_npu, math.inf)
     sums = fastest(usable_tilings(_layer(node, form, DType.INT8, DType.INT32, options)))
-    return IntegerRoutes(on_npu, sums + TIMING.host(_HOST_BYTES * node.type.size))
+    return IntegerRoutes(on_npu, sums + host_us(_HOST_BYTES * node.type.size))
 
 
 def both_ways(node: AnyNode, form: Form, options: Options) -> tuple[float, float]:
@@ -67,22 +67,26 @@ def both_ways(node: AnyNode, form: Form, options: Options) -> tuple[float, float
     as_floats = in_float16(node, form, options)
     if isinstance(form, Linear):
         return min(integer_routes(node, form, options)), as_floats
-    return min(_without_weights(node, form, DType.INT8), as_floats), as_floats
+    return min(_without_weights(node, form, DType.INT8, options), as_floats), as_floats
 
 
 def in_float16(node: AnyNode, form: Form, options: Options) -> float:
     if isinstance(form, Linear) and form.factors:
-        return _stream(form.x, DType.FLOAT16)
+        return _stream(form.x, DType.FLOAT16, options)
     if isinstance(form, Linear):
         return fastest(usable_tilings(_layer(node, form, DType.FLOAT16, DType.FLOAT16, options)))
-    return _without_weights(node, form, DType.FLOAT16)
+    return _without_weights(node, form, DType.FLOAT16, options)
 
 
-def _without_weights(node: AnyNode, form: Form, dtype: DType) -> float:
-    return 0 if isinstance(node.op, _FREE) else _stream(node.type, dtype, len(form.activations))
+def _without_weights(node: AnyNode, form: Form, dtype: DType, options: Options) -> float:
+    return (
+        0
+        if isinstance(node.op, _FREE)
+        else _stream(node.type, dtype, options, len(form.activations))
+    )
 
 
 def conversion(type: TensorType, options: Options) -> float:
     """Either way, it is a convolution over bytes and a pass in float16."""
     layer = byte_layer(type.with_dtype(DType.INT8), options)
-    return fastest(usable_tilings(layer)) + _stream(type, DType.FLOAT16)
+    return fastest(usable_tilings(layer)) + _stream(type, DType.FLOAT16, options)

@@ -1,0 +1,1 @@
+"""Measurements of irc: `python -m benchmarks --help`. They are no part of the installed package."""

@@ -1,0 +1,138 @@
+"""Times that others measured on RK3588 boards, each with the work that it stands for.
+
+R: gregordinary/rockchip-npu-notes and rocket-userspace. E: Ecazy/rockchip-npu-notes.
+O: oRKLLM/ork-driver. V: `eval_perf` logs of the vendor's runtime, for YOLOv5s in the K1 Pro board's
+manual (V1 to V7), for YOLOv8n in channyHuang's blog (V8, V9, V11, V12) and for YOLOv10 in
+THU-MIG/yolov10's tracker (V10, V13).
+"""
+
+from typing import NamedTuple
+
+from irc.npu.cost import Work, dpu_cycles, mac_cycles
+from irc.npu.layout import channel_alignment
+from irc.tensor import DType, round_up
+
+_IOMMU_ATTACH_US = 17.5  # of each rocket job; a kernel patch removes it
+
+
+class Row(NamedTuple):
+    name: str
+    work: Work  # of one task
+    measured_us: float
+    clock_mhz: float = 1000
+    tasks: int = 1  # on each core
+    cores: int = 1
+    restarted: bool = False  # the kernel starts each task, as stock rocket does
+    submits: int = 0  # that lie inside the measured time
+
+
+def _convolution(
+    dtype: DType,
+    pixels: int,
+    channels: int,
+    kernels: int,
+    size: int = 1,
+    stride: int = 1,
+    *,
+    adds: bool = False,
+    swish: bool = False,
+    depthwise: bool = False,
+) -> Work:
+    outputs, kernels = pixels // stride**2, round_up(kernels, channel_alignment(dtype))
+    written = outputs * kernels * dtype.itemsize
+    return Work(
+        mac_cycles(dtype, outputs, size**2, channels, kernels, depthwise),
+        input_bytes=pixels * channels * dtype.itemsize,
+        weight_bytes=size**2 * channels * (1 if depthwise else kernels) * dtype.itemsize,
+        operand_bytes=written * adds,
+        output_bytes=written,
+        dpu_cycles=dpu_cycles(outputs * kernels, swish),
+    )
+
+
+def _half(*shape: int) -> Work:
+    return _convolution(DType.FLOAT16, *shape)
+
+
+_TILE = _half(256, 384, 256)
+_JOB = Row("", _TILE, 0, 816, tasks=64, restarted=True, submits=1)
+_LONE = _JOB._replace(tasks=1)
+_TO_INT32 = _convolution(DType.INT8, 36, 3584, 1216)._replace(output_bytes=36 * 1216 * 4)
+
+# Open generators, whose tasks are known: the model is fitted to these.
+CALIBRATION = [
+    _JOB._replace(name="R1 64 matmuls 256x384x256", measured_us=7680),
+    _JOB._replace(name="R2 three such jobs", measured_us=23560, tasks=192, submits=3),
+    *(
+        _JOB._replace(
+            name=f"R3 that job at 198 MHz, {cores} at once",
+            measured_us=cores * 1e6 / jobs_a_second,
+            clock_mhz=198,
+            cores=cores,
+        )
+        for cores, jobs_a_second in ((1, 39.5), (2, 84.3), (3, 116.1))
+    ),
+    _LONE._replace(name="R4 matmul 8x64x16", work=_half(8, 64, 16), measured_us=54),
+    _LONE._replace(
+        name="R5 matmul 64x256x512", work=_half(64, 256, 512), measured_us=109 + _IOMMU_ATTACH_US
+    ),
+    _JOB._replace(name="R6 320 of R1's tasks", measured_us=62000, tasks=320),
+    _JOB._replace(name="R6 the same, chained", measured_us=48000, tasks=320, restarted=False),
+    Row("E1 3x3, 64x32, 32 to 32", _half(64 * 32, 32, 32, 3), 52),
+    Row("E2 3x3, 32x32, 64 to 64", _half(32 * 32, 64, 64, 3), 117),
+    Row("E3 1x1, 64x64, 32 to 32", _half(64 * 64, 32, 32), 80),
+    Row("O1 int8 matmul 36x3584x1216", _TO_INT32, 640),
+]
+
+
+def _layers(
+    name: str,
+    kernel: tuple[int, int],
+    cases: list[tuple[int, int, int, int]],
+    clock_mhz: float = 1000,
+    **traits: bool,
+) -> list[Row]:
+    """`kernel` is a size and a stride; a case is a side, channels, kernels and microseconds."""
+    return [
+        Row(
+            f"{name}, {side}x{side}, {channels} to {kernels}",
+            _convolution(DType.INT8, side**2, channels, kernels, *kernel, **traits),
+            microseconds,
+            clock_mhz,
+        )
+        for side, channels, kernels, microseconds in cases
+    ]
+
+
+def _streamed(values: int, operands: int) -> Work:
+    return Work(0, values, 0, values * (operands - 1), values, dpu_cycles(values))
+
+
+# The vendor's runtime in int8. Its tiling is unknown, so each layer counts as one task.
+# fmt: off
+VALIDATION = [
+    *_layers("V1 3x3 stride 2", (3, 2), [
+        (320, 32, 64, 924), (160, 64, 128, 817), (80, 128, 256, 684), (40, 256, 512, 747)]),
+    *_layers("V2 3x3 and add", (3, 1), [
+        (160, 32, 32, 474), (80, 64, 64, 347), (40, 128, 128, 330), (20, 256, 256, 315)],
+        adds=True),
+    *_layers("V3 1x1", (1, 1), [
+        (160, 64, 64, 645), (80, 128, 128, 365), (40, 256, 256, 235), (20, 512, 512, 206)]),
+    *_layers("V4 1x1", (1, 1), [
+        (160, 64, 32, 433), (80, 128, 64, 277), (40, 256, 128, 182), (20, 512, 256, 150)]),
+    *_layers("V5 1x1", (1, 1), [(20, 1024, 512, 365)]),
+    *_layers("V6 1x1", (1, 1), [(20, 256, 256, 101)]),
+    *_layers("V7 6x6 stride 2", (6, 2), [(640, 3, 32, 4041)]),
+    *_layers("V8 3x3 Swish", (3, 1), [
+        (480, 16, 16, 3921), (240, 32, 32, 1211), (120, 64, 64, 721), (60, 128, 128, 725)],
+        swish=True),
+    *_layers("V9 1x1 Swish", (1, 1), [
+        (480, 32, 32, 4204), (240, 64, 64, 2306), (120, 128, 128, 1230)], swish=True),
+    *_layers("V10 depthwise 3x3 Swish", (3, 1), [
+        (80, 128, 128, 703), (40, 128, 128, 290), (20, 256, 256, 224)],
+        800, swish=True, depthwise=True),
+    Row("V11 copy, 480x480, 32", _streamed(480**2 * 32, 1), 1195),
+    Row("V12 add, 480x480, 16", _streamed(480**2 * 16, 2), 945),
+    *_layers("V13 3x3 Swish", (3, 1), [(80, 128, 64, 758), (80, 64, 64, 454)], 800, swish=True),
+]
+# fmt: on

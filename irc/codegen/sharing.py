@@ -1,0 +1,97 @@
+"""Sharing each phase out among the cores.
+
+Routes and tiles are chosen for one core. Here chains are only cut along their outputs, so the
+weights, the sums and their rounding are the same on any number of cores.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from typing import TypeAlias
+
+from irc.codegen.reuse import reusing
+from irc.codegen.routes import Phase, chain_time, doubts
+from irc.npu.cost import TIMINGS, Timing, planned_work
+from irc.npu.pieces import Along, grain, grids, piece, with_grids, without_gaps
+from irc.npu.tasks import Chain, TaskDescription
+from irc.options import Options
+from irc.tensor import ceil_div
+
+Shares: TypeAlias = list[list[TaskDescription]]  # what each core does, in order
+
+
+def share_out(phases: Sequence[Phase], options: Options) -> list[Shares]:
+    """Small phases stay on the first core where the barriers around them would cost more."""
+    alone: list[Shares] = [[[task for chain in phase for task in chain]] for phase in phases]
+    if options.cores_per_layer == 1:
+        return alone
+    timing = TIMINGS[options.target]
+    spread = [_fastest_spread(phase, options) for phase in phases]
+    # The least time up to each phase, if it runs alone and if it is spread.
+    times = [(-timing.submit_us, -timing.submit_us)]
+    for one, many in zip(alone, spread, strict=True):
+        stayed, any_way = times[-1][0], min(times[-1]) + timing.submit_us
+        ahead = min(stayed, any_way) if len(times) > 1 else any_way
+        times.append((ahead + _time(one, timing), any_way + _time(many, timing)))
+    chosen, saved = [], 0.0
+    for one, many, (time_alone, time_spread) in zip(
+        alone[::-1], spread[::-1], times[:0:-1], strict=True
+    ):
+        stays = time_alone - saved <= time_spread
+        chosen.append(one if stays else many)
+        saved = timing.submit_us if stays else 0
+    return chosen[::-1]
+
+
+def _time(shares: Shares, timing: Timing) -> float:
+    works = [[planned_work(spec) for spec in reusing(tasks)] for tasks in shares]
+    busy = [sum(map(timing.task, core)) for core in works]
+    return timing.together(busy, sum(work.traffic for core in works for work in core))
+
+
+def _fastest_spread(phase: Phase, options: Options) -> Shares:
+    timing = TIMINGS[options.target]
+    times = [chain_time(chain, timing) for chain in phase]
+    allowed = doubts((task.spec for chain in phase for task in chain), options)
+
+    def is_as_proven(shares: Shares) -> bool:
+        found = doubts((task.spec for tasks in shares for task in tasks), options)
+        return found.forbidden <= allowed.forbidden and found.inferred <= allowed.inferred
+
+    cuts = (None, Along.ROWS, Along.CHANNELS)
+    spreads = (_spread(phase, times, options.cores_per_layer, along) for along in cuts)
+    return next(filter(is_as_proven, sorted(spreads, key=lambda shares: _time(shares, timing))))
+
+
+def _spread(phase: Phase, times: list[float], cores: int, along: Along | None) -> Shares:
+    """Each core takes a run of neighbouring chains, which tend to share weights and inputs."""
+    shares: Shares = [[] for _ in range(cores)]
+    share = sum(times) / cores
+    for chain, time, end in zip(phase, times, accumulate(times), strict=True):
+        borders = [min(max((n * share - end) / time + 1, 0), 1) for n in range(1, cores)]
+        for core, part in _parts(chain, borders, along):
+            shares[core] += part
+    return shares
+
+
+def _parts(chain: Chain, borders: list[float], along: Along | None) -> Iterator[tuple[int, Chain]]:
+    """Each core's part of a chain, cut as near as can be to these fractions of it."""
+    length = step = 1
+    if along and any(0 < border < 1 for border in borders):
+        lengths = {along.length(task.spec.output) for task in chain}
+        if len(lengths) == 1:
+            (length,) = lengths
+            step = max(grain(task.spec, along) for task in chain)
+    grains = ceil_div(length, step)
+    stops = [min(round(border * grains) * step, length) for border in borders]
+    for core, (start, stop) in enumerate(pairwise([0, *stops, length])):
+        if stop - start == length:
+            yield core, chain
+        elif along and start < stop:
+            yield core, [_piece(task, along, start, stop - start) for task in chain]
+
+
+def _piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDescription:
+    """A core's own buffers hold just its piece, densely."""
+    spec, refs = piece(task, along, start, size)
+    own = {p: without_gaps(grid) for p, grid in grids(spec).items() if refs[p].buffer.per_core}
+    return TaskDescription(with_grids(spec, own), refs | {port: task.refs[port] for port in own})

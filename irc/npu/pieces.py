@@ -1,0 +1,102 @@
+"""Cutting a task along one axis of its output. Each output is still the same sum."""
+
+from enum import Enum
+from typing import Any
+
+from irc.npu.cubes import Cube, Grid
+from irc.npu.layout import channel_alignment
+from irc.npu.tasks import (
+    ConvSpec,
+    ElementwiseSpec,
+    PoolSpec,
+    Port,
+    Spec,
+    TaskDescription,
+    Window,
+    extents,
+)
+from irc.npu.weights import depthwise_group
+
+
+class Along(Enum):
+    CHANNELS = "channels"
+    ROWS = "rows"
+    COLUMNS = "columns"  # leaves gaps between rows, which not every unit can skip
+
+    def length(self, grid: Grid) -> int:
+        if self is Along.CHANNELS:
+            return grid.channels
+        return grid.height if self is Along.ROWS else grid.width
+
+
+def grids(spec: Spec) -> dict[Port, Grid]:
+    """The ports that hold cubes. The others hold something for each output channel."""
+    operand = None if isinstance(spec, PoolSpec) else spec.pipeline.ew.operand
+    found = {Port.INPUT: spec.input, Port.OUTPUT: spec.output}
+    return {**found, Port.OPERAND: operand} if isinstance(operand, Grid) else found
+
+
+def with_grids(spec: Spec, new: dict[Port, Grid]) -> Spec:
+    if Port.OPERAND in new and not isinstance(spec, PoolSpec):
+        combine = spec.pipeline.ew._replace(operand=new[Port.OPERAND])
+        spec = spec._replace(pipeline=spec.pipeline._replace(ew=combine))
+    source, target = new.get(Port.INPUT, spec.input), new.get(Port.OUTPUT, spec.output)
+    return spec._replace(input=source, output=target)
+
+
+def without_gaps(grid: Grid) -> Grid:
+    return Grid.dense(grid.dtype, grid.surfaces, grid.height, grid.width)
+
+
+def grain(spec: Spec, along: Along) -> int:
+    """A cut must be at a multiple of this. It is the whole length if there can be none."""
+    length = along.length(spec.output)
+    if along is Along.CHANNELS:
+        if isinstance(spec, ConvSpec) and spec.depthwise:
+            return depthwise_group(spec.input.dtype)
+        return max(channel_alignment(grid.dtype) for grid in grids(spec).values())
+    window = _window(spec, along)
+    last_start = (length - 1) * window.stride - window.before
+    all_see_inputs = window.before < _span(window) and last_start < along.length(spec.input)
+    return 1 if all_see_inputs and window.upsampling == 1 else length
+
+
+def piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDescription:
+    """The task that computes just `size` of the outputs, from `start`."""
+    spec, refs = task.spec, dict(task.refs)
+    ranges = dict.fromkeys(grids(spec), (start, size))
+    if along is Along.CHANNELS:
+        for port, nbytes in extents(spec).items():
+            if port not in ranges:
+                refs[port] = refs[port].plus(nbytes // spec.output.channels * start)
+        if isinstance(spec, ConvSpec) and not spec.depthwise:
+            del ranges[Port.INPUT]
+    elif not isinstance(spec, ElementwiseSpec):
+        window = _window(spec, along)
+        low = start * window.stride - window.before
+        high = min(along.length(spec.input), low + (size - 1) * window.stride + _span(window))
+        ranges[Port.INPUT] = (max(low, 0), high - max(low, 0))
+        moved: dict[str, Any] = {along.value: window._replace(before=max(-low, 0))}
+        spec = spec._replace(**moved)
+    whole = grids(spec)
+    cubes = {port: _cut(Cube(whole[port], refs[port]), along, *ranges[port]) for port in ranges}
+    refs.update({port: cube.ref for port, cube in cubes.items()})
+    return TaskDescription(with_grids(spec, {port: c.grid for port, c in cubes.items()}), refs)
+
+
+def _cut(cube: Cube, along: Along, start: int, size: int) -> Cube:
+    if along is Along.CHANNELS:
+        return cube.channels(start, size)
+    if along is Along.ROWS:
+        return cube.tile(start, size, 0, cube.grid.width)
+    return cube.tile(0, cube.grid.height, start, size)
+
+
+def _window(spec: Spec, along: Along) -> Window:
+    if isinstance(spec, ElementwiseSpec):
+        return Window()
+    return spec.rows if along is Along.ROWS else spec.columns
+
+
+def _span(window: Window) -> int:
+    return (window.taps - 1) * window.dilation + 1

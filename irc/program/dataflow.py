@@ -1,0 +1,147 @@
+"""A proof, from the tasks' own words, that cores never race and that no live bytes are lost.
+
+It shares nothing with the scheduler or the allocator. It follows the program byte by byte,
+noting whose data each holds, and requires every read to find the data that it is meant to.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from irc.diagnostics import IrcError, error
+from irc.npu.footprint import accesses
+from irc.program.program import Program
+from irc.program.steps import Batch, Copy, HostStep, Pack, PackWeights, RegionKind, Task, Unpack
+from irc.program.templates import Template, families, without_reuse
+
+# The buffer that each relocation of a task, or the address of a host step, is meant to reach.
+Intents: TypeAlias = Mapping[Task | HostStep, Sequence[Hashable]]
+
+CONSTANT = "a constant"  # stands for all of them, since equal ones are stored once
+_ANY = "any data"
+
+
+class _Use(NamedTuple):
+    """Runs of `run` bytes, each at one of the ascending `starts` past `base`."""
+
+    region: int
+    base: int
+    starts: Sequence[int]
+    run: int
+    writes: bool
+    operand: int = 0
+
+
+class _Labels:
+    """A label for each byte of a region, None at first, kept as the places where it changes."""
+
+    def __init__(self) -> None:
+        self._edges: list[int] = [-1]
+        self._labels: list[Hashable] = [None]
+
+    def paint(self, low: int, high: int, label: Hashable) -> None:
+        first, stop = bisect_left(self._edges, low), bisect_right(self._edges, high)
+        before, after = self._labels[first - 1], self._labels[stop - 1]
+        edges, labels = ([], []) if before == label else ([low], [label])
+        if after != label:
+            edges, labels = [*edges, high], [*labels, after]
+        self._edges[first:stop], self._labels[first:stop] = edges, labels
+
+    def mark(self, use: _Use, label: Hashable) -> None:
+        for start in use.starts:
+            self.paint(use.base + start, use.base + start + use.run, label)
+
+    def stretches(self, low: int, high: int) -> list[tuple[int, int, Hashable]]:
+        first, stop = bisect_right(self._edges, low), bisect_left(self._edges, high)
+        edges = [low, *self._edges[first:stop], high]
+        return list(zip(edges, edges[1:], self._labels[first - 1 : stop], strict=False))
+
+    def stranger(self, use: _Use, *expected: Hashable) -> tuple[int, Hashable] | None:
+        """The first byte of `use` whose label is none of those expected, and that label."""
+        low, high = use.base + use.starts[0], use.base + use.starts[-1] + use.run
+        index = bisect_right(self._edges, low)
+        if index == bisect_left(self._edges, high) and self._labels[index - 1] in expected:
+            return None
+        for start in use.starts:
+            for byte, _, label in self.stretches(use.base + start, use.base + start + use.run):
+                if label not in expected:
+                    return byte, label
+        return None
+
+
+def prove_dataflow(program: Program, intents: Intents | None = None) -> None:
+    """Raise at a race, or at a read of bytes that nothing wrote.
+
+    With `intents`, which only the compiler has, also raise where a read finds another buffer's.
+    """
+    uses = _uses(program.tasks)
+    contents: dict[int, _Labels] = defaultdict(_Labels)
+    for index, region in enumerate(program.regions):
+        if region.kind is RegionKind.CONSTANTS:
+            contents[index].paint(0, region.size, CONSTANT if intents else _ANY)
+
+    def follow(step: Task | HostStep, use: _Use) -> None:
+        meant = intents[step][use.operand] if intents else _ANY
+        if use.writes:
+            contents[use.region].mark(use, meant)
+        elif found := contents[use.region].stranger(use, meant):
+            byte, label = found
+            rule, what = ("live-overlap", "another buffer") if label else ("unwritten", "nothing")
+            raise _fault(rule, program, step, f"reads byte {byte}, where {what} was written", use)
+
+    for step in program.steps:
+        if isinstance(step, Batch):
+            _exclude_races(program, step, uses)
+            for task in step.tasks:
+                for use in uses[task]:
+                    follow(task, use)
+        elif isinstance(step, Copy):
+            (source, start), (target, offset) = step.source, step.target
+            for low, high, label in contents[source].stretches(start, start + step.size):
+                contents[target].paint(low - start + offset, high - start + offset, label)
+        elif isinstance(step, Pack | PackWeights | Unpack):
+            size = step.block.nbytes if isinstance(step, PackWeights) else step.layout.nbytes
+            if size:
+                follow(step, _Use(*step.address, [0], size, not isinstance(step, Unpack)))
+
+
+def _exclude_races(program: Program, batch: Batch, uses: Mapping[Task, list[_Use]]) -> None:
+    """No core may touch a byte that another writes in the same batch."""
+    if len({task.core for task in batch.tasks}) < 2:
+        return
+    writers: dict[int, _Labels] = defaultdict(_Labels)
+    touches = [(task, use) for task in batch.tasks for use in uses[task]]
+    for task, use in sorted(touches, key=lambda touch: not touch[1].writes):
+        if found := writers[use.region].stranger(use, None, task.core):
+            fault = f"on core {task.core} races with core {found[1]} for byte {found[0]}"
+            raise _fault("core-race", program, task, fault, use)
+        if use.writes:
+            writers[use.region].mark(use, task.core)
+
+
+def _uses(tasks: Sequence[Task]) -> dict[Task, list[_Use]]:
+    """What each task reads, and then what it writes. An operand in the CBUF counts as read."""
+    uses = {}
+    for family in families(tasks):
+        shapes = list(_shapes(family.template))
+        for position, offsets in zip(family.positions, family.offsets.tolist(), strict=True):
+            uses[tasks[position]] = [use._replace(base=offsets[use.operand]) for use in shapes]
+    return uses
+
+
+def _shapes(template: Template) -> Iterator[_Use]:
+    relocations = template.relocations
+    operands: dict[int | None, int] = {word: n for n, (word, _) in enumerate(relocations)}
+    for access in accesses(without_reuse(template.words)):
+        operand, starts = operands[access.word], access.starts().tolist()
+        yield _Use(relocations[operand].region, 0, starts, access.run, access.writes, operand)
+
+
+def _fault(rule: str, program: Program, step: Task | HostStep, fault: str, use: _Use) -> IrcError:
+    who = f"task {program.tasks.index(step)}" if isinstance(step, Task) else "a host step"
+    where = f"in the {program.regions[use.region].kind} region"
+    message = f"{who} of {program.layers[step.layer].origin} {fault}, {where}"
+    return error(rule, f"{message}; this is a fault of the compiler that made the program")

@@ -1,0 +1,78 @@
+"""Several cores give the bits of one, and wait for each other only where they must."""
+
+import numpy as np
+import pytest
+
+import irc
+from irc.arrays import random_inputs
+from tests.compiling import matching_program, run
+
+
+def conv(x, w, attributes='padding="SAME"', dtype="float16"):
+    return f"""graph g(x: {dtype}{x} NCDHW) {{
+      w = Const(seed=1) : {dtype}{w} NCDHW
+      y = Conv3D(x, w, strides=[1, 1, 1, 1, 1], data_format="NCDHW", {attributes})
+      return y
+    }}"""
+
+
+def unary(shape, *statements):
+    return f"graph g(x: float16{shape}) {{ {' '.join(statements)} return y }}"
+
+
+GRAPHS = {
+    "conv3d": conv([1, 32, 6, 16, 16], [32, 32, 3, 3, 3]),
+    "one frame": conv([1, 64, 1, 30, 23], [16, 64, 1, 3, 3]),
+    "one row": conv([1, 256, 1, 1, 9], [208, 256, 1, 1, 3]),
+    "partial sums": conv([1, 512, 2, 7, 7], [80, 512, 3, 3, 3]),
+    "depthwise": conv([1, 96, 2, 20, 20], [96, 1, 3, 3, 3], 'padding="SAME", groups=96'),
+    "dilated": conv([1, 32, 1, 40, 40], [32, 32, 1, 3, 3], "pads=[2], dilations=[1, 1, 1, 3, 2]"),
+    "int8": conv([1, 64, 4, 14, 14], [96, 64, 3, 3, 3], dtype="int8"),
+    "int8 partial sums": conv([1, 1024, 2, 7, 7], [96, 1024, 3, 3, 3], dtype="int8"),
+    "matmul": unary([64, 128], "w = Const(seed=1) : float16[128, 256]", "y = MatMul(x, w)"),
+    "element-wise": unary([1, 48, 50, 50], "s = Sigmoid(x)", "y = Mul(x, s)"),
+    "by channel": unary([1, 80, 40, 40], "a = Const(seed=2) : float16[80, 1, 1]", "y = Add(x, a)"),
+    "pool": unary(
+        "[1, 48, 2, 41, 150] NCDHW",
+        'y = MaxPool3D(x, ksize=[1, 1, 1, 3, 3], strides=[1, 1, 1, 2, 2], padding="SAME",',
+        'data_format="NCDHW")',
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GRAPHS)
+def test_any_number_of_cores_gives_the_same_bits_from_the_same_weights(name):
+    graph = irc.parse(GRAPHS[name])
+    inputs = random_inputs(graph.inputs, 1)
+    alone, expected = run(graph, inputs)
+    for cores in (2, 3):
+        program, outputs = run(graph, inputs, cores=cores)
+        assert outputs["y"].tobytes() == expected["y"].tobytes()
+        np.testing.assert_array_equal(program.constants, alone.constants)
+        assert all(core["tasks"] for core in program.summary()["per_core"])
+        assert program.summary()["estimated_us"] < alone.summary()["estimated_us"]
+
+
+def test_frames_that_do_not_divide_among_the_cores_are_still_shared_evenly():
+    program = irc.compile(irc.parse(conv([1, 64, 4, 28, 28], [64, 64, 3, 3, 3])), cores=3)
+    times = [core["estimated_us"] for core in program.summary()["per_core"]]
+    assert max(times) < 1.1 * min(times)
+
+
+@pytest.mark.parametrize(("taps", "batches"), [(1, 1), (3, 2)])
+def test_a_barrier_stands_only_where_a_core_reads_the_frames_of_another(taps, batches):
+    conv = 'strides=[1, 1, 1, 1, 1], padding="SAME", data_format="NCDHW"'
+    source = f"""graph g(x: float16[1, 32, 6, 40, 40] NCDHW) {{
+      w = Const(seed=1) : float16[32, 32, {taps}, 3, 3] NCDHW
+      a = Conv3D(x, w, {conv})
+      y = Conv3D(a, w, {conv})
+      return y
+    }}"""
+    assert matching_program(source, cores=3).summary()["batches"] == batches
+
+
+def test_layers_too_small_to_pay_for_barriers_stay_on_one_core():
+    layers = [f"h{n + 1} = MatMul(h{n}, w)" for n in range(6)]
+    weights = "w = Const(seed=1) : float16[64, 64] h0 = Relu(x)"
+    program = matching_program(unary([1, 64], weights, *layers, "y = Relu(h6)"), cores=3)
+    assert program.summary()["batches"] == 1
