@@ -1,6 +1,7 @@
 """Fitting the cost model to times from boards. Run as a module, it lists each row's error."""
 
 from collections.abc import Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -36,16 +37,21 @@ def errors(rows: Sequence[Row], constants: Constants) -> np.ndarray:
 
 
 def fit() -> Constants:
-    """Least squares on the logarithms of the times, to two digits, by Gauss-Newton steps."""
+    """Least squares on the logarithms of the times, to two digits.
 
-    def residuals(logs: np.ndarray) -> np.ndarray:
-        return np.log1p(errors(CALIBRATION, Constants(*np.exp(logs))))
+    The model has corners, so the search tries every neighbour rather than follow a slope.
+    """
 
-    logs, nudge = np.log(Constants(20, 30, 11_000, 0.5)), 1e-6
-    for _ in range(200):
-        now = residuals(logs)
-        slopes = [(residuals(logs + step) - now) / nudge for step in nudge * np.eye(len(logs))]
-        logs -= np.linalg.lstsq(np.transpose(slopes), now)[0] / 4
+    def misfit(logs: np.ndarray) -> float:
+        return float(
+            np.square(np.log1p(errors(CALIBRATION, Constants(*np.exp(logs).tolist())))).sum()
+        )
+
+    logs, step = np.log(Constants(20, 30, 11_000, 0.5)), 0.25
+    moves = np.array(list(product((0, -1, 1), repeat=len(logs))))
+    while step > 1e-4:
+        move = min(moves, key=lambda move: misfit(logs + step * move))
+        logs, step = logs + step * move, step if move.any() else step / 2
     return Constants(*(float(f"{value:.2g}") for value in np.exp(logs)))
 
 

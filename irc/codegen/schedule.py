@@ -34,7 +34,7 @@ class Scheduled(NamedTuple):
         return {port: Span(self.addresses[port], size) for port, size in sizes.items()}
 
     def runs(self, port: Port) -> list[Span]:
-        """Just the bytes that a port touches: surface by surface, and row by row."""
+        """Just the bytes that a port touches, in ascending order."""
         grid, (region, start) = grids(self.task.spec).get(port), self.addresses[port]
         if grid is None:
             return [self.spans()[port]]
@@ -44,7 +44,9 @@ class Scheduled(NamedTuple):
 
 def _runs(grid: Grid) -> tuple[list[int], int]:
     starts, size = [0], grid.width
-    for count, pitch in ((grid.height, grid.row_pitch), (grid.surfaces, grid.surface_pitch)):
+    for pitch, count in sorted(
+        [(grid.row_pitch, grid.height), (grid.surface_pitch, grid.surfaces)]
+    ):
         if pitch == size and len(starts) == 1:
             size *= count
         else:

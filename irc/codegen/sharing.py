@@ -6,7 +6,8 @@ weights, the sums and their rounding are the same on any number of cores.
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
-from typing import TypeAlias
+from statistics import fmean
+from typing import NamedTuple, TypeAlias
 
 from irc.codegen.reuse import reusing
 from irc.codegen.routes import Phase, chain_time, doubts
@@ -31,43 +32,55 @@ def share_out(phases: Sequence[Phase], options: Options) -> list[Shares]:
     for one, many in zip(alone, spread, strict=True):
         stayed, any_way = times[-1][0], min(times[-1]) + timing.submit_us
         ahead = min(stayed, any_way) if len(times) > 1 else any_way
-        times.append((ahead + _time(one, timing), any_way + _time(many, timing)))
+        times.append((ahead + _timed(one, timing).microseconds, any_way + many.microseconds))
     chosen, saved = [], 0.0
     for one, many, (time_alone, time_spread) in zip(
         alone[::-1], spread[::-1], times[:0:-1], strict=True
     ):
         stays = time_alone - saved <= time_spread
-        chosen.append(one if stays else many)
+        chosen.append(one if stays else many.shares)
         saved = timing.submit_us if stays else 0
     return chosen[::-1]
 
 
-def _time(shares: Shares, timing: Timing) -> float:
+class _Spread(NamedTuple):
+    shares: Shares
+    busy: list[float]  # each core's microseconds, if it had the DRAM to itself
+    microseconds: float
+
+
+def _timed(shares: Shares, timing: Timing) -> _Spread:
     works = [[planned_work(spec) for spec in reusing(tasks)] for tasks in shares]
     busy = [sum(map(timing.task, core)) for core in works]
-    return timing.together(busy, sum(work.traffic for core in works for work in core))
+    traffic = sum(work.traffic for core in works for work in core)
+    return _Spread(shares, busy, timing.together(busy, traffic))
 
 
-def _fastest_spread(phase: Phase, options: Options) -> Shares:
-    timing = TIMINGS[options.target]
+def _fastest_spread(phase: Phase, options: Options) -> _Spread:
+    timing, cores = TIMINGS[options.target], options.cores_per_layer
     times = [chain_time(chain, timing) for chain in phase]
     allowed = doubts((task.spec for chain in phase for task in chain), options)
 
-    def is_as_proven(shares: Shares) -> bool:
-        found = doubts((task.spec for tasks in shares for task in tasks), options)
+    def is_as_proven(spread: _Spread) -> bool:
+        found = doubts((task.spec for tasks in spread.shares for task in tasks), options)
         return found.forbidden <= allowed.forbidden and found.inferred <= allowed.inferred
 
-    cuts = (None, Along.ROWS, Along.CHANNELS)
-    spreads = (_spread(phase, times, options.cores_per_layer, along) for along in cuts)
-    return next(filter(is_as_proven, sorted(spreads, key=lambda shares: _time(shares, timing))))
+    spreads = []
+    for along in (None, Along.ROWS, Along.CHANNELS):
+        portions = [sum(times) / cores] * cores
+        for _ in range(2):  # cuts and reuse change the times, which the second try makes up for
+            spreads.append(_timed(_dealt(phase, times, portions, along), timing))
+            busy = spreads[-1].busy
+            portions = [max(0, p + fmean(busy) - t) for p, t in zip(portions, busy, strict=True)]
+    return next(filter(is_as_proven, sorted(spreads, key=lambda spread: spread.microseconds)))
 
 
-def _spread(phase: Phase, times: list[float], cores: int, along: Along | None) -> Shares:
+def _dealt(phase: Phase, times: list[float], portions: list[float], along: Along | None) -> Shares:
     """Each core takes a run of neighbouring chains, which tend to share weights and inputs."""
-    shares: Shares = [[] for _ in range(cores)]
-    share = sum(times) / cores
+    shares: Shares = [[] for _ in portions]
+    limits = list(accumulate(portions[:-1]))
     for chain, time, end in zip(phase, times, accumulate(times), strict=True):
-        borders = [min(max((n * share - end) / time + 1, 0), 1) for n in range(1, cores)]
+        borders = [min(max((limit - end) / time + 1, 0), 1) for limit in limits]
         for core, part in _parts(chain, borders, along):
             shares[core] += part
     return shares

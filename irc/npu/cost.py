@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from irc.npu.cubes import Grid
 from irc.npu.layout import ATOM
-from irc.npu.tasks import ConvSpec, PoolSpec, Port, Spec
+from irc.npu.tasks import ConvSpec, PoolSpec, Port, Spec, extents
 from irc.npu.weights import channel_group, depthwise_group, kernel_group
 from irc.options import Target
 from irc.tensor import DType, ceil_div
@@ -52,7 +52,10 @@ def planned_work(spec: Spec) -> Work:
     if isinstance(spec, PoolSpec):
         return Work(input_bytes=source.nbytes, output_bytes=target.nbytes)
     operand = spec.pipeline.ew.operand
-    operand_bytes = operand.nbytes if isinstance(operand, Grid) else 0
+    sizes = extents(spec)
+    if isinstance(operand, Grid):
+        sizes[Port.OPERAND] = operand.nbytes
+    operand_bytes = sum(sizes.get(port, 0) for port in (Port.OPERAND, Port.BS_TABLE, Port.BN_TABLE))
     dpu = dpu_cycles(target.area * target.channels, spec.pipeline.ew.lookup is not None)
     if not isinstance(spec, ConvSpec):
         return Work(0, source.nbytes, 0, operand_bytes, target.nbytes, dpu)
@@ -75,9 +78,9 @@ class Timing:
 
     clock_mhz: float = 1000
     task_us: float = 15  # a tiny task alone, at best; a task in a chain has never been timed
-    submit_us: float = 21  # fitted
-    core_bytes_per_us: float = 8300  # fitted
-    exposed: float = 0.52  # fitted: of the shorter of MACs and streams, what the longer cannot hide
+    submit_us: float = 20  # fitted
+    core_bytes_per_us: float = 8400  # fitted
+    exposed: float = 0.49  # fitted: of the shorter of MACs and streams, what the longer cannot hide
     dram_bytes_per_us: float = 17_000
 
     def task(self, work: Work) -> float:
@@ -96,7 +99,7 @@ class Timing:
 TIMINGS = {
     Target.RKNPU: Timing(),
     # The stock kernel fixes the clock, and starts each task from the interrupt of the one before.
-    Target.ROCKET: Timing(clock_mhz=198, task_us=36),  # fitted
+    Target.ROCKET: Timing(clock_mhz=198, task_us=38),  # fitted
 }
 
 

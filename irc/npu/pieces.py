@@ -45,6 +45,9 @@ def with_grids(spec: Spec, new: dict[Port, Grid]) -> Spec:
 
 
 def without_gaps(grid: Grid) -> Grid:
+    """The same box, with its surfaces and rows in the same order and nothing between them."""
+    if grid.height > 1 and grid.surfaces > 1 and grid.row_pitch > grid.surface_pitch:
+        return grid._replace(surface_pitch=grid.width, row_pitch=grid.surfaces * grid.width)
     return Grid.dense(grid.dtype, grid.surfaces, grid.height, grid.width)
 
 

@@ -49,7 +49,8 @@ def test_any_number_of_cores_gives_the_same_bits_from_the_same_weights(name):
         program, outputs = run(graph, inputs, cores=cores)
         assert outputs["y"].tobytes() == expected["y"].tobytes()
         np.testing.assert_array_equal(program.constants, alone.constants)
-        assert all(core["tasks"] for core in program.summary()["per_core"])
+        working = sum(core["tasks"] > 0 for core in program.summary()["per_core"])
+        assert working >= (2 if name == "depthwise" else cores)  # there, two fill the DRAM's bus
         assert program.summary()["estimated_us"] < alone.summary()["estimated_us"]
 
 
