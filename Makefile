@@ -21,6 +21,11 @@ test: lint
 test-all: lint
 	$(PYTEST) -m ""
 
+# make bench MODELS=folder BASELINE=vendor.json; add DOCS=1 to rewrite docs/performance.md's figures.
+MODELS ?= examples
+bench: $(VENV)/.installed-dev
+	$(BIN)/python -m benchmarks "$(MODELS)" $(if $(BASELINE),--baseline "$(BASELINE)") $(if $(DOCS),--docs)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 

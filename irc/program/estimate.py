@@ -30,13 +30,13 @@ class Event:
 
 
 def timeline(program: Program) -> list[Event]:
-    """A gap before each batch is the time that the driver takes to submit it."""
+    """Each core's first task in a batch includes the time that the driver takes to submit it."""
     timing = TIMINGS[program.target]
     events: list[Event] = []
     now = 0.0
     for step in program.steps:
         if isinstance(step, Batch):
-            added = list(_batch_events(step, now + timing.submit_us, timing))
+            added = list(_batch_events(step, now, timing))
         else:
             added = [Event(step, now, host_us(_host_bytes(step, program)), Work())]
         events += added
@@ -56,8 +56,9 @@ def _batch_events(batch: Batch, start: float, timing: Timing) -> Iterator[Event]
     stretch = timing.together(busy.values(), sum(w.traffic for w in works)) / max(busy.values())
     clocks = dict.fromkeys(busy, start)
     for task, time, work in zip(batch.tasks, alone, works, strict=True):
-        yield Event(task, clocks[task.core], time * stretch, work)
-        clocks[task.core] += time * stretch
+        duration = time * stretch + (timing.submit_us if clocks[task.core] == start else 0)
+        yield Event(task, clocks[task.core], duration, work)
+        clocks[task.core] += duration
 
 
 def _host_bytes(step: HostStep, program: Program) -> int:

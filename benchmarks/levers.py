@@ -1,0 +1,34 @@
+"""What each way to speed a model up is estimated to give, by itself and with the others."""
+
+import irc
+from irc.arrays import random_inputs
+from irc.npu.cost import TIMINGS
+from irc.program.estimate import timeline
+from irc.program.steps import Batch, Task
+
+
+def _estimated_us(program: irc.Program, *, native: bool = False, batched: bool = False) -> float:
+    events = timeline(program)
+    total = events[-1].end
+    if native:  # the caller's buffers are in the NPU's layout, so nothing precedes the first task
+        first = next(n for n, event in enumerate(events) if isinstance(event.step, Task))
+        total -= sum(event.duration for event in events[:first])
+    if not batched:
+        batches = sum(isinstance(step, Batch) for step in program.steps)
+        total += (len(program.tasks) - batches) * TIMINGS[program.target].submit_us
+    return total
+
+
+def levers(graph: irc.Graph) -> dict[str, float]:
+    """Estimated microseconds, the host's included."""
+    int8 = {"precision": "int8", "calibration": [random_inputs(graph.inputs)]}
+    plain = irc.compile(graph)
+    together = irc.compile(graph, cores=3, **int8)
+    return {
+        "None: float16, one core, a submit for each task": _estimated_us(plain),
+        "Native input layout": _estimated_us(plain, native=True),
+        "Batched submission (the default)": _estimated_us(plain, batched=True),
+        "int8": _estimated_us(irc.compile(graph, **int8)),
+        "Three cores, batched": _estimated_us(irc.compile(graph, cores=3), batched=True),
+        "All four": _estimated_us(together, native=True, batched=True),
+    }

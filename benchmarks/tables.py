@@ -1,0 +1,133 @@
+"""The figures as Markdown tables."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from statistics import geometric_mean
+
+import numpy as np
+
+from benchmarks import calibration, scaling
+from benchmarks.board_times import CALIBRATION, VALIDATION
+from benchmarks.models import Figures
+
+MIB = 1 << 20
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(3, *map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def read_baseline(path: Path) -> dict[str, dict]:
+    """The vendor's float16 figures for each model that it compiles, if need be after an edit."""
+    found = {}
+    for name, entry in json.loads(path.read_text()).items():
+        if (run := entry.get("fp16_edited", entry["fp16"]))["ok"]:
+            inferences = run["compile_wall_s"] * 1e3 / entry["onnxruntime_ms"]
+            found[name] = {**run, "is_3d": len(entry["input_shape"]) == 5, "inferences": inferences}
+    return found
+
+
+def savings(cycles: dict[str, int], vendor: dict[str, dict]) -> dict[str, float]:
+    """The vendor's cycles over ours."""
+    return {name: vendor[name]["npu_cycles"] / n for name, n in cycles.items() if name in vendor}
+
+
+def mean_saving_in_3d(ratios: dict[str, float], vendor: dict[str, dict]) -> float:
+    return geometric_mean(ratio for name, ratio in ratios.items() if vendor[name]["is_3d"])
+
+
+def _beside(ours: float, theirs: float | None, unit: float, digits: int) -> str:
+    return f"{ours / unit:.{digits}f}" + (f" ({theirs / unit:.{digits}f})" if theirs else "")
+
+
+def code(results: dict[str, Figures], vendor: dict[str, dict]) -> str:
+    header = (
+        *("Model", "Tasks", "Mcycles", "Modelled ms", "On 3 cores"),
+        *("Estimated ms", "Of that, host", "File MiB", "Scratch MiB"),
+    )
+    rows = []
+    for name, figures in results.items():
+        (summary, file_bytes, one, three), theirs = figures.code, vendor.get(name, {})
+        times = (one, three, summary["estimated_us"], summary["estimated_host_us"])
+        rows.append(
+            [
+                name,
+                summary["tasks"],
+                _beside(summary["vendor_formula_cycles"], theirs.get("npu_cycles"), 1e6, 2),
+                *(f"{time / 1e3:.1f}" for time in times),
+                _beside(file_bytes, theirs.get("file_bytes"), MIB, 1),
+                _beside(summary["scratch_bytes"], theirs.get("internal_kb", 0) * 1024, MIB, 1),
+            ]
+        )
+    return table(header, rows)
+
+
+def tools(results: dict[str, Figures], vendor: dict[str, dict]) -> str:
+    header = (
+        *("Model", "Compile s", "Peak MiB", "Simulate s", "Of that, host", "onnxruntime s"),
+        *("Compile, in inferences", "Simulate, in inferences"),
+    )
+    rows = []
+    for name, ((seconds, peak), _, simulated, host, reference) in results.items():
+        theirs = vendor.get(name, {})
+        relative = ["", "", ""]
+        if reference:
+            compiling = _beside(seconds / reference, theirs.get("inferences"), 1, 1)
+            relative = [f"{reference:.3f}", compiling, f"{simulated / reference:.1f}"]
+        rows.append(
+            [
+                name,
+                _beside(seconds, theirs.get("compile_wall_s"), 1, 2),
+                _beside(peak / MIB, theirs.get("peak_rss_mb"), 1, 0),
+                f"{simulated:.3f}",
+                f"{host:.4f}",
+                *relative,
+            ]
+        )
+    return table(header, rows)
+
+
+def against_vendor(ratios: dict[str, float], vendor: dict[str, dict]) -> str:
+    least = min(ratios, key=ratios.__getitem__)
+    rows = [(f"The least ({least})", f"{ratios[least]:.2f}")]
+    if any(vendor[name]["is_3d"] for name in ratios):
+        mean = mean_saving_in_3d(ratios, vendor)
+        rows.append(("Geometric mean of the 3-D models and layers", f"{mean:.2f}"))
+    return table(("The vendor's cycles over irc's", "Ratio"), rows)
+
+
+def lever_times(name: str, times: dict[str, float]) -> str:
+    slowest = next(iter(times.values()))
+    rows = [(lever, f"{us / 1e3:.1f}", f"{slowest / us:.2f}") for lever, us in times.items()]
+    return table((f"Lever, for {name}", "Estimated ms", "Speed-up"), rows)
+
+
+def growth() -> str:
+    short, long = (scaling.cost(scaling.chain(length)) for length in (1000, 10_000))
+    thin, deep = (scaling.cost(scaling.layer_3x3x3(depth), traced=True) for depth in (16, 160))
+    chain, layer = "Chain of 1,000 and 10,000 operators", "3x3x3 layer, 16 and 160 frames"
+    rows = [
+        (f"{chain}: check, s", short.check_seconds, long.check_seconds),
+        (f"{chain}: compile, s", short.compile_seconds, long.compile_seconds),
+        (f"{layer}: compile, ms", thin.compile_seconds * 1e3, deep.compile_seconds * 1e3),
+        (f"{layer}: memory, MiB", thin.peak_bytes / MIB, deep.peak_bytes / MIB),
+        (f"{layer}: weights, MiB", thin.weight_bytes / MIB, deep.weight_bytes / MIB),
+    ]
+    return table(
+        ("Growth", "Small", "Large", "Ratio"),
+        [(what, f"{a:.2f}", f"{b:.2f}", f"{b / a:.1f}") for what, a, b in rows],
+    )
+
+
+def model_errors() -> str:
+    rows = []
+    for name, measured in (("Fitted", CALIBRATION), ("Held out", VALIDATION)):
+        errors = calibration.errors(measured, calibration.in_use())
+        spread = (f"{np.median(abs(errors)):.0%}", f"{errors.min():+.0%}", f"{errors.max():+.0%}")
+        rows.append((name, len(measured), *spread))
+    return table(("Times from boards", "Rows", "Median error", "Lowest", "Highest"), rows)
