@@ -15,8 +15,9 @@ from irc.options import Target
 from irc.tensor import DType, ceil_div
 
 _OUTPUTS_A_CYCLE, _LOOKUPS_A_CYCLE = 8, 2  # the vendor profiler's figure; a board's, with Swish
-# irc's host steps on one core of a 2.6 GHz Xeon, by `make bench`; a Cortex-A76 is assumed alike.
-_HOST_STEP_US, _HOST_BYTES_PER_US = 20, 2000
+# On a core of a 2.6 GHz Xeon, packing, unpacking and float16 casts run at 1,200 to 3,200 bytes a
+# microsecond, and a tiny step takes 10 microseconds. The board's Cortex-A76 is assumed to be alike.
+_HOST_STEP_US, _HOST_BYTES_PER_US = 10, 2000
 
 
 class Work(NamedTuple):

@@ -156,13 +156,11 @@ def heavy(count, kernels):
         Grid.dense(programs.F16, kernels // 8, 32, 32),
     )
     spec = ConvSpec(source, sums, Window(11, before=5), Window(11, before=5), weight_banks=10)
-    ports = Port.INPUT, Port.WEIGHTS, Port.OUTPUT
-    task = programs.task(spec, {port: Address(region, 0) for region, port in enumerate(ports)})
-    sizes = source.nbytes, spec.weight_bytes, sums.nbytes
-    regions = tuple(Region(RegionKind.SCRATCH, size) for size in sizes)
-    return programs.program(
-        {}, {}, [Batch((task,) * count)], regions=regions, layers=affine().layers
-    )
+    zeros = np.zeros(spec.weight_bytes, np.uint8)
+    places = {Port.INPUT: Address(0, 0), Port.WEIGHTS: Address(0, 0), Port.OUTPUT: Address(1, 0)}
+    regions = Region(RegionKind.CONSTANTS, zeros.size), Region(RegionKind.SCRATCH, sums.nbytes)
+    steps = [Batch((programs.task(spec, places),) * count)]
+    return programs.program({}, {}, steps, regions=regions, layers=affine().layers, constants=zeros)
 
 
 def test_rocket_jobs_take_about_a_fifth_of_the_time_out(rocket):

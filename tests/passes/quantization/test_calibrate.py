@@ -123,13 +123,15 @@ def test_random_networks(seed, monkeypatch):
     if seed % 4:  # mostly without the lookup table, next to which small layers stay in float16
         monkeypatch.setattr(test_random_graphs, "UNARY", test_random_graphs.UNARY[:4])
     graph = test_random_graphs.RandomGraph(seed).build()
-    result, inputs = calibrated(graph, target=["rknpu", "rocket"][seed // 4 % 2])
+    target = ["rknpu", "rocket"][seed // 4 % 2]
+    result, inputs = calibrated(graph, target=target)
     [marked] = (record.after for record in result.records if record.name == "quantize")
     outputs = result.run(inputs)
     for name, expected in irc.evaluate(marked, inputs).items():
         assert relative_error(outputs[name], expected) < 0.01
     assert result.error(inputs) < 0.1
-    assert result.host_ops == []
+    # At rocket's 198 MHz the host can requantize sooner than the NPU multiplies a detour's zeros.
+    assert set(result.host_ops) <= ({"npu.Requantize"} if target == "rocket" else set())
     layer_errors(result.records, inputs)
 
 

@@ -192,7 +192,8 @@ def test_many_tasks_share_bars(tasks):
     page = render(replace(program, cores=3, steps=(batch,)))
     assert len(page.encode()) < 1 << 20
     bars = tracks(parsed(page))["Core 0"]
-    assert sum(int(bar.get("data-tip").split()[0]) for bar in bars) == -(-tasks // 3)
+    counts = [bar.get("data-tip").split()[0] for bar in bars]
+    assert sum(1 if count == "Task" else int(count) for count in counts) == -(-tasks // 3)
 
 
 def test_a_host_operator_shows_however_short_it_is():
