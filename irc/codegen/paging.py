@@ -14,7 +14,7 @@ from irc.codegen.allocate import ALIGNMENT, Memory
 from irc.codegen.intervals import AddressSet, Span
 from irc.codegen.schedule import Scheduled
 from irc.diagnostics import error
-from irc.npu.pieces import Along, grain, grids, piece, with_grids, without_gaps
+from irc.npu.pieces import Along, gathered, grain, piece, strides_far
 from irc.npu.tasks import Port, Spec, TaskDescription, extents
 from irc.program.program import Layer
 from irc.program.steps import Address, Copy
@@ -28,15 +28,16 @@ def paged(batch: list[Scheduled], window: Span, memory: Memory, layers: list[Lay
     needed = AddressSet()
     for task in batch:
         _add(needed, task)
-        if needed.size > window.size and run:
+        far = strides_far(task.task.spec)
+        if run and (far or needed.size > window.size):
             yield from _through(window, run)
             run, needed = [], AddressSet()
             _add(needed, task)
-        if needed.size <= window.size:
+        if needed.size <= window.size and not far:
             run.append(task)
             continue
         for part in _fitting(task.task, window.size, layers[task.layer].origin):
-            yield from _gathered(window, Scheduled.placed(task.core, task.layer, part, memory))
+            yield from _alone(window, Scheduled.placed(task.core, task.layer, part, memory))
         needed = AddressSet()
     if run:
         yield from _through(window, run)
@@ -68,12 +69,8 @@ def _through(window: Span, run: list[Scheduled]) -> Paged:
     yield from (Copy(inside(start), start, size, run[-1].layer) for start, size in written)
 
 
-def _dense(spec: Spec) -> Spec:
-    return with_grids(spec, {port: without_gaps(grid) for port, grid in grids(spec).items()})
-
-
 def _room(spec: Spec) -> dict[Port, int]:
-    return {port: round_up(size, ALIGNMENT) for port, size in extents(_dense(spec)).items()}
+    return {port: round_up(size, ALIGNMENT) for port, size in extents(gathered(spec)).items()}
 
 
 def _fitting(task: TaskDescription, room: int, name: str) -> Iterator[TaskDescription]:
@@ -97,7 +94,7 @@ def _fitting(task: TaskDescription, room: int, name: str) -> Iterator[TaskDescri
         yield from _fitting(part, room, name)
 
 
-def _gathered(window: Span, task: Scheduled) -> Paged:
+def _alone(window: Span, task: Scheduled) -> Paged:
     region, room = window.start.region, _room(task.task.spec)
     starts = dict(zip(room, accumulate(room.values(), initial=0), strict=False))
 
@@ -109,6 +106,8 @@ def _gathered(window: Span, task: Scheduled) -> Paged:
         if port is not Port.OUTPUT:
             yield from (Copy(*copy, task.layer) for copy in copies(port))
     addresses = {port: Address(region, start) for port, start in starts.items()}
-    yield [task._replace(task=task.task._replace(spec=_dense(task.task.spec)), addresses=addresses)]
+    yield [
+        task._replace(task=task.task._replace(spec=gathered(task.task.spec)), addresses=addresses)
+    ]
     for outside, inside, size in copies(Port.OUTPUT):
         yield Copy(inside, outside, size, task.layer)

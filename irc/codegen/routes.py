@@ -10,6 +10,7 @@ from irc.npu.cost import Timing, planned_work
 from irc.npu.cubes import Volume
 from irc.npu.encoder import encode
 from irc.npu.modes import Evidence, Mode, modes_of
+from irc.npu.pieces import gathered, strides_far
 from irc.npu.tasks import Chain, Spec
 from irc.options import Options
 
@@ -60,7 +61,7 @@ class Choice(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _modes(spec: Spec) -> frozenset[Mode]:
-    return modes_of(encode(spec).words)
+    return modes_of(encode(gathered(spec) if strides_far(spec) else spec).words)
 
 
 class Doubts(NamedTuple):

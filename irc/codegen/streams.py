@@ -8,10 +8,10 @@ import numpy as np
 
 from irc.codegen.routes import Phase
 from irc.npu.cubes import Cube, Grid, Ref, Volume
-from irc.npu.layout import ATOM, lanes
+from irc.npu.layout import ATOM, channel_alignment, lanes
 from irc.npu.pipeline import Pipeline
-from irc.npu.tasks import MAX_CHANNELS, Port, TaskDescription, elementwise_task
-from irc.tensor import ceil_div
+from irc.npu.tasks import MAX_CHANNELS, MAX_CUBE_BYTES, Port, TaskDescription, elementwise_task
+from irc.tensor import DType, ceil_div
 
 _MAX_WIDTH, _MAX_HEIGHT = 8176, 8190
 _SHORTEST_ROW = 64  # atoms; shorter rows would waste the DMA's bursts
@@ -37,6 +37,12 @@ class Stream(NamedTuple):
 
 def frames_in_one_task(volume: Volume) -> int:
     return max(1, min(volume.frames, MAX_CHANNELS // volume.grid.channels))
+
+
+def channels_in_one_task(dtype: DType, pixels: int) -> int:
+    alignment = channel_alignment(dtype)
+    fitting = MAX_CUBE_BYTES // (pixels * dtype.itemsize) // alignment * alignment
+    return min(MAX_CHANNELS, max(alignment, fitting))
 
 
 def stream_phase(source: Volume, target: Volume, stream: Stream) -> Phase:
@@ -70,10 +76,11 @@ def _by_channel(volumes: list[Volume], stream: Stream, adjacent: bool) -> Iterat
     repeats = min(table.repeats for table in stream.tables.values()) if adjacent else 1
     frame_step = min(repeats, frames)
     plane_fits = grid.width <= _MAX_WIDTH and grid.height <= _MAX_HEIGHT
+    plane_fits &= grid.area * ATOM <= MAX_CUBE_BYTES
     per_atom = lanes(grid.dtype)
     for frame in range(0, frames, frame_step):
         channels = min(frame_step, frames - frame) * grid.channels
-        step = MAX_CHANNELS if plane_fits else per_atom
+        step = channels_in_one_task(grid.dtype, grid.area) if plane_fits else per_atom
         for first in range(0, channels, step):
             cubes = [v.frame(frame).channels(first, min(step, channels - first)) for v in volumes]
             tables = {
@@ -96,7 +103,7 @@ def _surface_pieces(starts: list[Cube], atoms: int) -> Iterator[list[Cube]]:
     if width < min(_SHORTEST_ROW, atoms):
         width = len(widths)
     rows = atoms // width
-    row_step = ceil_div(rows, ceil_div(rows, _MAX_HEIGHT))
+    row_step = ceil_div(rows, ceil_div(rows, min(_MAX_HEIGHT, MAX_CUBE_BYTES // ATOM // width)))
     pieces = [(top * width, min(row_step, rows - top), width) for top in range(0, rows, row_step)]
     pieces += [(rows * width, 1, atoms % width)] if atoms % width else []
     for start, height, columns in pieces:

@@ -17,6 +17,8 @@ from irc.npu.tasks import (
 )
 from irc.npu.weights import depthwise_group
 
+_FAR_PITCH = 1 << 25  # atoms; a pitch register has 28 bits, and may hold 8 surfaces
+
 
 class Along(Enum):
     CHANNELS = "channels"
@@ -49,6 +51,16 @@ def without_gaps(grid: Grid) -> Grid:
     if grid.height > 1 and grid.surfaces > 1 and grid.row_pitch > grid.surface_pitch:
         return grid._replace(surface_pitch=grid.width, row_pitch=grid.surfaces * grid.width)
     return Grid.dense(grid.dtype, grid.surfaces, grid.height, grid.width)
+
+
+def gathered(spec: Spec) -> Spec:
+    """The same task, on copies of its cubes that have no gaps."""
+    return with_grids(spec, {port: without_gaps(grid) for port, grid in grids(spec).items()})
+
+
+def strides_far(spec: Spec) -> bool:
+    """Whether a pitch might overflow its register, as only tensors past 4 GiB can make it."""
+    return any(max(g.surface_pitch, g.row_pitch) >= _FAR_PITCH for g in grids(spec).values())
 
 
 def grain(spec: Spec, along: Along) -> int:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from irc.npu import cbuf
 from irc.npu.axes import Axis, Limits, Segment
 from irc.npu.layout import ATOM, channel_alignment, lanes
-from irc.npu.tasks import MAX_CHANNELS, MAX_NOTCH
+from irc.npu.tasks import MAX_CHANNELS, MAX_CUBE_BYTES, MAX_NOTCH
 from irc.npu.tiling import Block, ConvLayer, Tiling
 from irc.npu.weights import GROUP_BYTES, depthwise_group, kernel_group
 from irc.tensor import ceil_div, round_up
@@ -167,7 +167,7 @@ def _with_tiles(
         capacity = cbuf.rows_that_fit(width, surfaces, untiled.weight_banks)
         if capacity < _span(layer.height, part.row_taps):
             continue
-        found = replace(untiled, rows=_rows(layer, part, columns, capacity), columns=columns)
+        found = replace(untiled, rows=_rows(untiled, part, columns, capacity), columns=columns)
         if found.deconvolves and not _passes_whole(found, width * surfaces):
             continue
         yield found
@@ -216,15 +216,17 @@ def _span(axis: Axis, taps: int) -> int:
 
 
 def _rows(
-    layer: ConvLayer, part: _Part, columns: tuple[Segment, ...], capacity: int
+    untiled: Tiling, part: _Part, columns: tuple[Segment, ...], capacity: int
 ) -> tuple[Segment, ...]:
     """The fewest row tiles that fit."""
-    axis = layer.height
+    layer, axis = untiled.layer, untiled.layer.height
+    row = max(s.size for s in columns) * max(block.kernels for block in untiled.blocks)
+    most = min(cbuf.MAX_ROWS, ceil_div(MAX_CUBE_BYTES, row * layer.result.itemsize))
     pitch = (layer.row_pitch or layer.width.outputs) * axis.upsampling
     skippable = pitch - min(segment.size for segment in columns) <= MAX_NOTCH
     limits = _limits(layer, part.row_taps)._replace(
         inputs=min(capacity, axis.size),
-        outputs=cbuf.MAX_ROWS if skippable else 1,
+        outputs=most if skippable else 1,
         spaced_outputs=True,
     )
     return axis.segments(limits)

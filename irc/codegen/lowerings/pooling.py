@@ -9,6 +9,7 @@ import numpy as np
 from irc.codegen.context import Context
 from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
 from irc.codegen.routes import Declined, Lowered, Phase, Route, built_route
+from irc.codegen.streams import channels_in_one_task
 from irc.codegen.tiles import Operands
 from irc.codegen.windows import constant_filter, window_routes
 from irc.ir.layers import conv_layer, volume_axes
@@ -16,7 +17,6 @@ from irc.npu.axes import Axis, Limits
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
 from irc.npu.pipeline import Pipeline
 from irc.npu.tasks import (
-    MAX_CHANNELS,
     MAX_NOTCH,
     Pooling,
     PoolSpec,
@@ -84,9 +84,10 @@ def _ppu_phase(node: AnyNode, layer: ConvLayer, source: Volume, target: Volume) 
     adjacent = source.has_adjacent_frames and target.has_adjacent_frames
     runs, frames = (1, source.frames) if adjacent else (source.frames, 1)
     channels = frames * source.grid.channels
-    step = min(MAX_CHANNELS, channels)
     rows = layer.height.segments(_PPU)
     bands = layer.width.segments(_PPU._replace(outputs=_widest_band(layer.height)))
+    read = math.prod(max(s.runs[0].size for s in axis) for axis in (rows, bands))
+    step = min(channels, channels_in_one_task(layer.dtype, read))
     band_pixels = max(s.size for s in rows) * max(s.size for s in bands)
     spare = Ref(
         Buffer(f"{node.name} band", band_pixels * step * layer.dtype.itemsize, per_core=True)
