@@ -49,7 +49,7 @@ def test_a_window_smaller_than_a_frame_or_a_filter_gives_the_right_values(name, 
         unary([1, 16, 20000, 20000], "y = Relu(x)"),
         unary([1, 16, 18000, 18000], "a = Const(seed=2) : float16[16, 1, 1]", "y = Add(x, a)"),
         conv([1, 32, 300, 512, 512], [32, 32, 3, 1, 1]),
-        conv([1, 16, 1, 13000, 13000], [16, 16, 1, 1, 1]),
+        conv([1, 16, 1, 68000, 2000], [16, 16, 1, 1, 1]),
     ],
     ids=["relu", "by channel", "volume", "frame"],
 )
