@@ -55,6 +55,10 @@ class Graph:
         return {name: self[name].type for name in self._outputs}
 
     @property
+    def is_static(self) -> bool:
+        return all(type.is_static for type in self.inputs.values())
+
+    @property
     def output_names(self) -> list[str]:
         return list(self._outputs)
 

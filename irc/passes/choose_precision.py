@@ -4,18 +4,22 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
+
 from irc import ops
 from irc.ir.graph import Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.base import Op
+from irc.ops.elementwise import Elementwise
 from irc.ops.quantization import Quantization
 from irc.options import Options, Precision
 from irc.passes.fuse_epilogues import fuse_epilogues
 from irc.passes.rewrite import AnyNode, Pass
-from irc.tensor import DType
+from irc.tensor import Array, DType
 
 _MULTIPLIES_IN = {Precision.BFLOAT16: DType.BFLOAT16, Precision.TF32: DType.FLOAT32}
+_ROUNDING_ALLOWED = 0.02  # of a constant's largest element
 # These compute nothing, so they take the dtype of their neighbours.
 _MOVES = (
     *(ops.Identity, ops.Reshape, ops.Transpose, ops.Slice, ops.Concat, ops.Pad, ops.Gather),
@@ -36,6 +40,8 @@ def choose_precision(npu_operators: Collection[type[Op]]) -> Pass:
 
 
 def _run(npu_operators: tuple[type[Op], ...], source: Graph, options: Options) -> Graph:
+    if not source.is_static:  # its arithmetic on shapes is still there, and must stay exact
+        return source
     narrows = options.computes_in_float16(DType.FLOAT32)
     halved = _halved(source, npu_operators) if narrows else set()
     retyper = _Retyper(source)
@@ -65,6 +71,7 @@ def _halved(graph: Graph, npu_operators: tuple[type[Op], ...]) -> set[str]:
     moves = [node for node in nodes if isinstance(node.op, _MOVES)]
     halved = {node.name for node in nodes if isinstance(node.op, npu_operators)}
     halved -= {node.name for node in nodes if isinstance(node.op, (*_MOVES, Quantization))}
+    halved -= _kept_wide(graph, nodes, halved)
     for node in moves:
         if not halved.isdisjoint(node.operands):
             halved.add(node.name)
@@ -73,6 +80,37 @@ def _halved(graph: Graph, npu_operators: tuple[type[Op], ...]) -> set[str]:
         if not graph.is_output(node.name) and all(user.name in halved for user in users):
             halved.add(node.name)
     return halved
+
+
+def _kept_wide(graph: Graph, nodes: list[AnyNode], halved: set[str]) -> set[str]:
+    """Arithmetic that leads only to the host, with a constant that float16 would lose.
+
+    Such are the 1e-12 that guards a division, and the -1e9 of a mask before a softmax.
+    """
+    kept: set[str] = set()
+    narrowed: set[str] = set()  # the nodes that would take their operands as float16
+    for node in reversed(nodes):
+        is_wanted = any(user.name in narrowed for user in graph.users(node.name))
+        if node.name in halved and not is_wanted and _loses_a_constant(graph, node):
+            kept.add(node.name)
+        elif node.name in halved or (is_wanted and isinstance(node.op, _MOVES)):
+            narrowed.add(node.name)
+    return kept
+
+
+def _loses_a_constant(graph: Graph, node: AnyNode) -> bool:
+    if node.type.dtype is not DType.FLOAT32 or not isinstance(node.op, Elementwise):
+        return False
+    if isinstance(node.op, ops.Clip):  # a bound past float16's range only never binds
+        bounds = np.clip([node.op.min or 0, node.op.max or 0], -1, 1)
+        return any(map(_is_lost, bounds.reshape(2, 1)))
+    constants = filter(graph.is_constant, node.operands)
+    return any(_is_lost(graph.constant(name).values) for name in constants)
+
+
+def _is_lost(values: Array) -> bool:
+    largest = np.abs(values[np.isfinite(values)]).max(initial=0, keepdims=True)
+    return bool(abs(DType.FLOAT16.narrow(largest) - largest) > _ROUNDING_ALLOWED * largest)
 
 
 def _retype_conv(retyper: "_Retyper", node: AnyNode, options: Options) -> None:

@@ -157,6 +157,8 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _run(graph: Graph, options: Options) -> Graph:
+    if not graph.is_static:  # its arithmetic on shapes is still there, and must stay exact
+        return graph
     select = _float16_rule(on=ops.Select)(partial(_select, _maybe_not_finite(graph)))
     rules = (divide_by_constant, square, relu6, prelu, compare, select, expand_broadcasts)
     return rewriting(*rules, repeat=True)(graph, options)

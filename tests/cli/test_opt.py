@@ -89,3 +89,18 @@ def test_dot_and_dumps(tmp_path):
     out = command("opt", STEM, "--passes", "resolve-pads", "--dot", "--dump-dir", tmp_path).out
     assert out.startswith("digraph") and "Conv3D" in out
     assert sorted(path.name for path in tmp_path.iterdir()) == ["00-input.ir", "01-resolve-pads.ir"]
+
+
+def test_arithmetic_on_unknown_dims_stays_exact(tmp_path):
+    text = """graph g(x: float32[1, 4, -1]) {
+        dims = Shape(x)
+        real = Cast(dims, dtype=float32)
+        steps = Const(value=[1.0, 1.0, 41.0])
+        fewer = Div(real, steps)
+        sizes = Cast(fewer, dtype=int64)
+        y = DynamicResize(x, sizes)
+        return y
+    }"""
+    graph = irc.parse(command("opt", model(tmp_path, text)).out)
+    for size in (1, 2049):
+        assert irc.evaluate(graph, {"x": np.ones((1, 4, 41 * size))})["y"].shape == (1, 4, size)

@@ -186,3 +186,28 @@ def test_a_norm_leaves_only_its_statistics_on_the_host(call):
         return y
     }}""")
     assert program.summary()["host_ops"] == ["npu.NormMean", "npu.NormScale"]
+
+
+@pytest.mark.parametrize(
+    ("number", "statements", "expected"),
+    [
+        (1e-10, "a = Add(r, k) y = Log(a)", lambda r: np.log(r + 1e-10)),
+        (1e-12, "a = Maximum(r, k) y = Div(r, a)", np.sign),
+        (0, "a = Clip(r, min=1e-12) b = Reshape(a, shape=[1, 8, 4]) y = Div(r, b)", np.sign),
+        (1e-8, "a = Mul(r, k) y = Div(a, k)", lambda r: r),
+        (1e9, "a = Mul(r, k) y = Sqrt(a)", lambda r: np.sqrt(r * 1e9)),
+    ],
+)
+def test_a_constant_that_float16_would_lose_reaches_the_host_whole(number, statements, expected):
+    graph = irc.parse(f"""graph g(x: float32[1, 8, 4]) {{
+        r = Relu(x)
+        k = Const(value={number}) : float32[]
+        {statements}
+        return y
+    }}""")
+    x = np.arange(-16.0, 16).reshape(1, 8, 4)
+    np.testing.assert_allclose(run(graph, {"x": x})[1]["y"], expected(np.maximum(x, 0)), rtol=1e-5)
+
+
+def test_a_constant_that_float16_only_rounds_stays_on_the_npu():
+    on_the_npu("graph g(x: float32[1, 8]) { k = Const(value=1e-5) y = Add(x, k) return y }")
