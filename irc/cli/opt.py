@@ -15,6 +15,7 @@ from irc.cli.flags import CompileFlags, Json, Seed, usage, with_compile_flags
 from irc.cli.paths import check_outputs, write_text
 from irc.cli.terminal import note, progress, show, show_json, show_lines, write
 from irc.compiler import PIPELINE
+from irc.frontend import is_onnx
 from irc.ir.graph import Graph
 from irc.ir.printer import MAX_LISTED_ELEMENTS, spell_constant, to_text
 from irc.ir.record import PassRecord
@@ -40,7 +41,7 @@ def command(
     flags: CompileFlags,
     file: Annotated[Path | None, Argument(metavar="FILE", help="A .ir or .onnx file.")] = None,
     passes: Annotated[
-        list[str] | None, Option(metavar="A,B", help="These passes, or none; by default all.")
+        list[str] | None, Option(metavar="A,B", help="These passes, none or all.")
     ] = None,
     output: Annotated[
         Path | None,
@@ -64,7 +65,10 @@ def command(
         return _list_passes(json)
     if file is None:
         raise usage("opt needs a FILE, or --list-passes")
-    chosen = PIPELINE if passes is None else select(_names(passes, "none"), PIPELINE)
+    observes = print_after or diff or timing or verify_each or dot
+    shapes_only = flags.given().keys() <= {"--shape"}
+    converts = is_onnx(file) and output and shapes_only and not observes
+    chosen = _chosen(passes or ["none" if converts else "all"])
     watched = _watched(print_after or [], chosen)
     source = Source.read(file, flags)
     weights = None if dot or not output else output.parent / f"{output.stem}.weights.safetensors"
@@ -95,6 +99,11 @@ def command(
 def _names(items: list[str], nothing: str) -> list[str]:
     names = (name.strip() for item in items for name in item.split(","))
     return [name for name in names if name not in ("", nothing)]
+
+
+def _chosen(items: list[str]) -> list[Pass]:
+    names = _names(items, "none")
+    return PIPELINE if names == ["all"] else select(names, PIPELINE)
 
 
 def _watched(items: list[str], chosen: list[Pass]) -> set[str]:

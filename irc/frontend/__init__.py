@@ -15,11 +15,15 @@ if TYPE_CHECKING:
 # Each front end is imported when it is used: lark and onnx are both slow to load.
 
 
+def is_onnx(path: PathLike) -> bool:
+    return Path(path).suffix.lower() == ".onnx"
+
+
 def load(path: PathLike) -> Graph:
     """The verified graph of a `.onnx` file, or else of a `.ir` file."""
     if not isinstance(path, str | os.PathLike):
         raise error("file-read", f"load takes a path, not a {type(path).__name__}")
-    if Path(path).suffix.lower() == ".onnx":
+    if is_onnx(path):
         from irc.frontend.onnx import load_onnx
 
         return load_onnx(Path(path))

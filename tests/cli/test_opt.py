@@ -75,9 +75,10 @@ def test_onnx_becomes_text_with_its_weights_beside_it(tmp_path):
     inputs = {"x": random(1, 8, 5, 6)}
     source = model_of([node("Conv", ["x", "w"], ["y"])], inputs, {"w": random(16, 8, 3, 2)})
     onnx.save(source, tmp_path / "m.onnx")
-    assert (
-        command("opt", tmp_path / "m.onnx", "--passes", "none", "-o", tmp_path / "m.ir").out == ""
-    )
+    for flags in (["--passes", "all"], ["--precision", "tf32"]):
+        command("opt", tmp_path / "m.onnx", *flags, "-o", tmp_path / "m.ir")
+        assert "npu.Conv2D" in (tmp_path / "m.ir").read_text()
+    assert command("opt", tmp_path / "m.onnx", "-o", tmp_path / "m.ir").out == ""
     assert 'file="m.weights.safetensors"' in (tmp_path / "m.ir").read_text()
     piped = irc.parse(command("opt", tmp_path / "m.onnx", "--passes", "none").out)
     assert piped == irc.load(tmp_path / "m.ir")
