@@ -104,14 +104,14 @@ class AveragePooling(Pool):
         for given, w in zip(self._given_windows(x), self.windows(x), strict=True):
             if self.count_include_pad:
                 w = replace(w, size=given.padded, before=0, after=w.after - given.after)
-            counts = np.zeros(w.outputs, np.int64)
-            for outputs, _ in _reaches(w):
-                counts[outputs] += 1
-            found.append(np.maximum(counts, 1))
+            starts = np.arange(w.outputs) * w.stride - w.before
+            first = np.maximum(-(starts // w.dilation), 0)
+            last = np.minimum((w.size - 1 - starts) // w.dilation, w.taps - 1)
+            found.append(np.maximum(last - first + 1, 1))
         return found
 
     def reference(self, x: Tensor) -> Array:
-        divisor = np.ones((), np.int64)
+        divisor = np.ones((), np.float64)
         for axis, counts in zip(spatial_axes(x.type), self.divisors(x.type), strict=True):
             divisor = divisor * counts.reshape(along(axis, -1, x.type.rank))
         means = self._combined(x.type, x.values, np.add, 0) / divisor
@@ -148,5 +148,6 @@ class AvgPool3D(AveragePooling):
 
 def _reaches(w: Window) -> Sequence[tuple[slice, slice]]:
     """For each tap that meets the input, the outputs for which it does and the inputs it meets."""
+    w = w.trimmed()
     sliding = w.sliding
     return [reach for tap in range(w.taps) if (reach := sliding.reach(tap, w.size))]

@@ -69,6 +69,18 @@ class Window:
             last_start -= self.stride
         return replace(self, after=last_start + self.span - self.before - self.size)
 
+    def trimmed(self) -> Window:
+        """Without the outer taps that meet only padding for every output. One always stays."""
+        last_start = (self.outputs - 1) * self.stride - self.before
+        end = min(self.taps, (self.before + self.size - 1) // self.dilation + 1)
+        first = min(max(0, -last_start) // self.dilation, end - 1)
+        return replace(
+            self,
+            taps=end - first,
+            before=self.before - first * self.dilation,
+            after=self.after - (self.taps - end) * self.dilation,
+        )
+
     def transposed_outputs(self, output_padding: int = 0) -> int:
         """The output size of a transposed convolution, from which the pads are cut."""
         if not self.is_known:

@@ -121,7 +121,7 @@ def window_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, averages = rw.input(node), isinstance(node.op, AveragePooling)
     if not _runs_on_npu(rw, x, averages):
         return None
-    windows = node.op.windows(x.type)
+    windows = [window.trimmed() for window in node.op.windows(x.type)]
     if not averages:
         return _pool(rw, x, [_Stage(w.taps, w.sliding, None) for w in windows])
     counts = node.op.divisors(x.type)

@@ -111,3 +111,15 @@ def test_a_convolution_and_its_pool_stay_in_the_npu_s_memory(target):
         return y
     }""")
     assert on_the_npu(graph, target, 3e-3).summary()["batches"] == 1
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize(("op", "reduction"), [("MaxPool3D", np.max), ("AvgPool3D", np.mean)])
+@pytest.mark.parametrize("stride", [1, 10**9])
+def test_taps_that_meet_only_padding_cost_nothing(op, reduction, stride, target):
+    graph = pool(op, [1, 1, 2, 3, 4], f', ksize=[{10**9}], strides=[{stride}], padding="SAME"')
+    x = np.arange(24.0).reshape(1, 1, 2, 3, 4)
+    program, outputs = run(graph, {"x": x}, target=target)
+    assert len(program.tasks) < 100
+    for y in (outputs["y"], irc.evaluate(graph, {"x": x})["y"]):
+        np.testing.assert_allclose(y, reduction(x), rtol=2e-3)
