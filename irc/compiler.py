@@ -9,7 +9,7 @@ from irc.codegen.lowerings import LOWERINGS
 from irc.diagnostics import error, suggestion
 from irc.files import PathLike
 from irc.ir.evaluate import check_tensor_sizes
-from irc.ir.graph import Graph
+from irc.ir.graph import Graph, check_is_graph
 from irc.ir.record import PassRecord
 from irc.ir.shapes import bind_shapes, require_static
 from irc.npu.board_profile import read_board_modes
@@ -106,9 +106,7 @@ def compile_with(
 
 def bound(graph: Graph, options: Options) -> Graph:
     """The graph with every shape known, and small enough to compile."""
-    if not isinstance(graph, Graph):
-        message = f"expected a graph, not {type(graph).__name__}; irc.load reads one from a file"
-        raise error("not-a-graph", message)
+    check_is_graph(graph)
     graph = bind_shapes(graph, options.shapes)
     require_static(graph)
     check_tensor_sizes(graph)

@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import reprlib
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,12 @@ _MARKED_ENCODINGS = (
     (codecs.BOM_UTF16_LE, "utf-16"),
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
+
+
+def check_path(path: object, rule: str) -> None:
+    name = os.fspath(path) if isinstance(path, os.PathLike) else path
+    if not isinstance(name, str) or "\0" in name:
+        raise error(rule, f"expected a path, not {reprlib.repr(path)}")
 
 
 def read_bytes(path: PathLike, limit: int) -> bytes | None:

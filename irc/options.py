@@ -103,6 +103,8 @@ def checked_options(**given: Any) -> Options:
         if not (isinstance(value, Integral) and low <= int(value) <= high):
             raise error("option-value", f"{name} must be from {low} to {high}, not {value!r}")
         given[name] = int(value)
+    if not isinstance(proven := given.get("proven_only", False), bool | np.bool_):
+        raise error("option-value", f"proven_only must be True or False, not {proven!r}")
     images = given.get("images", {})
     if not (
         isinstance(images, Mapping) and all(isinstance(i, ImageInput) for i in images.values())

@@ -12,7 +12,7 @@ from typing import Any
 from irc.arrays import as_numbers, conform
 from irc.compiler import compile_with, options_of
 from irc.diagnostics import error
-from irc.ir.graph import Graph
+from irc.ir.graph import Graph, check_is_graph
 from irc.ir.shapes import bind_shapes
 from irc.ops.shapes import channel_axis
 from irc.options import Options
@@ -25,8 +25,7 @@ def jit(graph: Graph, *, device: str = "simulator", cache_size: int = 8, **optio
 
     It keeps the `cache_size` programs that were used last, each loaded on `device`.
     """
-    if not isinstance(graph, Graph):
-        raise error("not-a-graph", f"jit takes a graph, not a {type(graph).__name__}")
+    check_is_graph(graph)
     if not (isinstance(cache_size, Integral) and cache_size > 0):
         raise error("option-value", f"cache_size must be 1 or more, not {cache_size!r}")
     if isinstance(options.get("calibration"), Iterator):  # each compilation reads it again

@@ -7,8 +7,8 @@ from typing import Any
 
 from irc.arrays import random_inputs
 from irc.compiler import compile_with, options_of
-from irc.diagnostics import Diagnostic, IrcError, error, listing
-from irc.ir.graph import Graph
+from irc.diagnostics import Diagnostic, IrcError, listing
+from irc.ir.graph import Graph, check_is_graph
 from irc.runtime.session import Session
 from irc.specialize import shapes_of
 from irc.tensor import Array
@@ -32,8 +32,7 @@ def assert_matches_reference(
     Without `inputs` they are random, from `seed`. `tolerance` is a relative L2 error; by default
     it follows the dtypes and the precision, and integers must be exact.
     """
-    if not isinstance(graph, Graph):
-        raise error("not-a-graph", f"expected a graph, not a {type(graph).__name__}")
+    check_is_graph(graph)
     checked = options_of(options)
     if isinstance(inputs, Mapping):
         checked = replace(checked, shapes=shapes_of(graph, inputs, checked))

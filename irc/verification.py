@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -113,8 +114,10 @@ class Reference:
     """The source graph, as a judge of programs that were compiled from it with `options`."""
 
     def __init__(self, graph: Graph, options: Options, tolerance: float | None = None) -> None:
-        if tolerance is not None and not 0 <= tolerance < math.inf:
-            raise error("option-value", f"a tolerance is a ratio of 0 or more, not {tolerance}")
+        if tolerance is not None and not (
+            isinstance(tolerance, Real) and 0 <= tolerance < math.inf
+        ):
+            raise error("option-value", f"a tolerance is a ratio of 0 or more, not {tolerance!r}")
         self.graph = accept_images.run(bound(graph, options), options)
         self._options = replace(options, shapes={}, images={})
         self._tolerance = tolerance

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from irc.diagnostics import error
+from irc.files import PathLike, check_path
 
 if TYPE_CHECKING:
-    from irc.files import PathLike
     from irc.ir.graph import Graph
 
 # Each front end is imported when it is used: lark and onnx are both slow to load.
@@ -21,8 +20,7 @@ def is_onnx(path: PathLike) -> bool:
 
 def load(path: PathLike) -> Graph:
     """The verified graph of a `.onnx` file, or else of a `.ir` file."""
-    if not isinstance(path, str | os.PathLike):
-        raise error("file-read", f"load takes a path, not a {type(path).__name__}")
+    check_path(path, "file-read")
     if is_onnx(path):
         from irc.frontend.onnx import load_onnx
 
@@ -39,4 +37,6 @@ def parse(text: str, path: PathLike | None = None) -> Graph:
     if not isinstance(text, str):
         message = f"parse takes text, not a {type(text).__name__}; irc.load reads a file"
         raise error("syntax", message)
+    if path is not None:
+        check_path(path, "file-read")
     return parse_source(Source(text, path))

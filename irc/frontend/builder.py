@@ -46,6 +46,8 @@ class Composite(Generic[Results]):
 
 def composite(function: Callable[..., Results]) -> Composite[Results]:
     """Make an operator for `Builder.add` of a function that takes the builder and its inputs."""
+    if not inspect.isroutine(function):
+        raise error("unknown-operator", f"composite takes a function, not {shown(function)}")
     return Composite(function.__name__, Signature.of(function), function)
 
 

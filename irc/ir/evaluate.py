@@ -8,7 +8,7 @@ import numpy as np
 
 from irc.arrays import conform
 from irc.diagnostics import IrcError, error
-from irc.ir.graph import Graph, Node
+from irc.ir.graph import Graph, Node, check_is_graph
 from irc.ir.shapes import bind_shapes
 from irc.limits import check_tensor_size
 from irc.ops.sources import Const
@@ -17,6 +17,7 @@ from irc.tensor import Array, Tensor
 
 def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
     """The graph's outputs, by name. Unknown dims follow the arrays that are given."""
+    check_is_graph(graph)
     outputs = {
         node.name: np.array(tensor.array, order="C")  # never a view of an input or a constant
         for node, tensor in trace(graph.pruned(), inputs)

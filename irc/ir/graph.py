@@ -171,3 +171,9 @@ class Graph:
                 graph.append(node)
         graph.set_outputs(names)
         return graph
+
+
+def check_is_graph(given: object) -> None:
+    if not isinstance(given, Graph):
+        message = f"expected a graph, not {type(given).__name__}; irc.load reads one from a file"
+        raise error("not-a-graph", message)

@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from irc.diagnostics import Location, error
-from irc.files import PathLike, atomic_write
+from irc.files import PathLike, atomic_write, check_path
 from irc.npu.modes import MODES
 
 VERSION = 1
@@ -58,6 +58,7 @@ def read_board_modes(path: PathLike) -> dict[str, bool]:
 
 
 def _read(path: PathLike) -> BoardProfile:
+    check_path(path, "file-read")
     place = Location(os.fspath(path))
     try:
         with Path(path).open("rb") as stream:

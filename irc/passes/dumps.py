@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from irc.diagnostics import Location, error
-from irc.files import PathLike
+from irc.files import PathLike, check_path
 from irc.ir.graph import Graph
 from irc.ir.save import WeightStore, save
 
@@ -12,6 +12,7 @@ class Dumps:
     """Writes `NN-name.ir` in turn. All of them share one copy of each weight, under `weights/`."""
 
     def __init__(self, folder: PathLike) -> None:
+        check_path(folder, "file-write")
         self._folder = Path(folder)
         self._store = WeightStore(self._folder / "weights")
         self._count = 0

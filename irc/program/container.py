@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import reprlib
 import stat
 from collections.abc import Mapping
 from pathlib import Path
@@ -33,12 +32,6 @@ class _Entry(msgspec.Struct):
 
 def damaged(detail: str) -> IrcError:
     return error("damaged-file", f"{detail}; copy or compile the file again")
-
-
-def check_path(path: object, rule: str) -> None:
-    name = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(name, str) or "\0" in name:
-        raise error(rule, f"expected the path of a .npu file, not {reprlib.repr(path)}")
 
 
 def checksum(arrays: Mapping[str, Array]) -> Array:

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from irc.diagnostics import IrcError, Location
-from irc.files import PathLike
+from irc.files import PathLike, check_path
 from irc.npu.layout import Layout
 from irc.npu.weights import Taps, WeightBlock
 from irc.ops.base import decode_op
@@ -44,7 +44,7 @@ _ARRAYS = {
 
 
 def load(path: PathLike) -> Program:
-    container.check_path(path, "file-read")
+    check_path(path, "file-read")
     try:
         program = _program(container.read(path))
         check(program)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 import irc
-from irc.files import PathLike
+from irc.files import PathLike, check_path
 from irc.ops.base import encode_op
 from irc.program import container, schema
 from irc.program.program import Layer, Program
@@ -16,7 +16,7 @@ from irc.tensor import Array, DType, TensorType
 
 
 def save(program: Program, path: PathLike) -> None:
-    container.check_path(path, "file-write")
+    check_path(path, "file-write")
     groups = families(program.tasks)
     ops = {op: index for index, op in enumerate(dict.fromkeys(task.op for task in program.tasks))}
     rows = [(0, task.core, task.layer, ops[task.op]) for task in program.tasks]

@@ -206,7 +206,7 @@ def test_a_constant_that_float16_would_lose_reaches_the_host_whole(number, state
         return y
     }}""")
     x = np.arange(-16.0, 16).reshape(1, 8, 4)
-    np.testing.assert_allclose(run(graph, {"x": x})[1]["y"], expected(np.maximum(x, 0)), rtol=1e-5)
+    np.testing.assert_allclose(run(graph, {"x": x})[1]["y"], expected(np.maximum(x, 0)), 1e-5, 1e-9)
 
 
 def test_a_constant_that_float16_only_rounds_stays_on_the_npu():

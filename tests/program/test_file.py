@@ -105,9 +105,9 @@ def test_no_file(tmp_path, name):
 
 @pytest.mark.parametrize("path", [None, 3, b"a.npu", "a\0.npu"])
 def test_no_path(path):
-    with refused("file-read", "expected the path"):
+    with refused("file-read", "expected a path"):
         irc.Program.load(path)
-    with refused("file-write", "expected the path"):
+    with refused("file-write", "expected a path"):
         affine().save(path)
 
 

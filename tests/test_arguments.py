@@ -1,0 +1,33 @@
+"""A public call refuses an argument of the wrong kind, like any other mistake."""
+
+import pytest
+
+import irc
+from tests.refusals import rules
+
+TEXT = "graph g(x: float16[1, 8]) { y = Relu(x) return y }"
+GRAPH = irc.parse(TEXT)
+matches = irc.testing.assert_matches_reference
+
+
+@pytest.mark.parametrize("wrong", [-1, "a\0b", ["x"], b"x"])
+@pytest.mark.parametrize(
+    ("call", "rule"),
+    [
+        (irc.load, "file-read"),
+        (irc.Program.load, "file-read"),
+        (lambda path: irc.parse(TEXT, path), "file-read"),
+        (lambda path: irc.compile(GRAPH, board=path), "file-read"),
+        (lambda path: irc.compile(GRAPH, dump_dir=path), "file-write"),
+        (lambda graph: irc.evaluate(graph, {}), "not-a-graph"),
+        (irc.compile, "not-a-graph"),
+        (irc.jit, "not-a-graph"),
+        (matches, "not-a-graph"),
+        (irc.composite, "unknown-operator"),
+        (lambda value: irc.compile(GRAPH, proven_only=value), "option-value"),
+        (lambda value: matches(GRAPH, tolerance=value), "option-value"),
+        (lambda value: matches(GRAPH, seed=value), "option-value"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind(call, rule, wrong):
+    assert rules(call, wrong) == [rule]
