@@ -3,6 +3,7 @@
 import multiprocessing
 import runpy
 import tempfile
+import time
 import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
@@ -62,6 +63,11 @@ def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
     return min(timeit.repeat(work, "gc.enable()", number=1, repeat=repeats))
 
 
+def best_cpu_seconds(work: Callable[[], object], repeats: int) -> float:
+    """For work on one thread, whose CPU time other programs disturb less than its wall time."""
+    return min(timeit.repeat(work, "gc.enable()", time.process_time, repeats, number=1))
+
+
 def in_new_process(work: Callable[..., Result], *arguments: object) -> Result:
     """With cold caches, and a peak of memory that is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -76,7 +82,7 @@ def compilation(path: Path) -> Compilation:
 
     irc.parse("graph g(x: float16[1]) { return x }")
     with tempfile.TemporaryDirectory() as scratch:
-        seconds = best_seconds(lambda: irc.compile(irc.load(path)).save(f"{scratch}/m.npu"), 1)
+        seconds = best_cpu_seconds(lambda: irc.compile(irc.load(path)).save(f"{scratch}/m.npu"), 1)
     # getrusage would report the parent's peak, which survives exec.
     status = Path("/proc/self/status").read_text()
     return Compilation(seconds, int(status.split("VmHWM:")[1].split()[0]) * 1024)
@@ -96,7 +102,9 @@ def figures(path: Path) -> Figures:
     with irc.Session(program) as session:
         session.run(inputs)
         simulated = best_seconds(lambda: session.run(inputs), 2)
-        host = sum(time.host_us + time.packing_us for time in session.profile(inputs).layers) / 1e6
+        host = (
+            sum(layer.host_us + layer.packing_us for layer in session.profile(inputs).layers) / 1e6
+        )
     reference = _onnxruntime_seconds(path, inputs) if path.suffix == ".onnx" else None
     return Figures(
         in_new_process(compilation, path), code_of(graph, program), simulated, host, reference

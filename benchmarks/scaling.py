@@ -4,7 +4,7 @@ import tracemalloc
 from typing import NamedTuple
 
 import irc
-from benchmarks.models import best_seconds, in_new_process
+from benchmarks.models import best_cpu_seconds, in_new_process
 
 
 class Cost(NamedTuple):
@@ -45,8 +45,8 @@ def cost(source: str, traced: bool = False) -> Cost:
 
 def _cost(source: str, traced: bool) -> Cost:
     graph = irc.parse(source)
-    checking = best_seconds(lambda: irc.parse(source), 2)
-    compiling = best_seconds(lambda: irc.compile(graph), 5 if traced else 2)
+    checking = best_cpu_seconds(lambda: irc.parse(source), 2)
+    compiling = best_cpu_seconds(lambda: irc.compile(graph), 5 if traced else 2)
     if not traced:
         return Cost(checking, compiling, 0, 0)
     tracemalloc.start()
