@@ -152,3 +152,19 @@ def test_a_deviation_that_overflows_float16_is_refused():
 def test_a_wrong_image_declaration_is_refused(name, mean, rule):
     with pytest.raises(irc.IrcError, match=rule):
         irc.compile(irc.parse(CAMERA), images={name: irc.ImageInput(mean)})
+
+
+@pytest.mark.parametrize(
+    ("shape", "statement"),
+    [
+        ([1, 200_000], "Slice(a, starts=[1], ends=[200000], axes=[1])"),
+        ([1, 25_601], "Concat(a, a, axis=1)"),
+        ([1, 1, 64, 1], "BroadcastTo(a, shape=[1, 1, 64, 16000])"),
+        ([1, 1, 1, 2], "Tile(a, multiples=[1, 1, 1, 100000])"),
+    ],
+)
+def test_a_copy_that_would_swamp_the_npu_runs_on_the_host(shape, statement):
+    text = f"graph g(x: float16{shape}) {{ a = Neg(x) b = {statement} y = Abs(b) return y }}"
+    summary = matching_program(text, tolerance=0).summary()
+    assert summary["host_ops"] == [statement.partition("(")[0]]
+    assert summary["weight_bytes"] < 1 << 20

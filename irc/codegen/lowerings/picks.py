@@ -20,9 +20,12 @@ from irc.ir.layers import conv_layer
 from irc.npu.axes import Axis, PickedAxis
 from irc.npu.cubes import Volume
 from irc.npu.layout import Layout, channel_alignment
+from irc.npu.tasks import MAX_NOTCH
 from irc.tensor import Array, DType, TensorType, round_up
 
 _PADDING = -1
+_LARGEST_MATRIX = 1 << 24  # elements, of one that only picks channels
+_MOST_TASKS = 1 << 15  # for one copy
 
 
 def _picks(ctx: Context, node: AnyNode, axis: int) -> Array:
@@ -61,6 +64,8 @@ def pick(ctx: Context, node: AnyNode) -> Lowered:
         raise Declined("it picks along the batch axis")
     layout = Layout(x.type.dtype, x.type.shape)
     axes = [Axis(1, 1)] * (3 - len(spatial)) + list(map(_axis, x.type.shape[2:], spatial))
+    if _least_tasks(layout, axes, spatial) > _MOST_TASKS:
+        raise Declined("it would be copied in too many small pieces")
     source, in_plane = ctx.volume(x), [i for i, axis in enumerate(axes) if not axis.is_pointwise]
     alignment, first = channel_alignment(layout.dtype), int(channels[0])
     is_aligned_run = first >= 0 and first % alignment == 0 and (np.diff(channels) == 1).all()
@@ -87,6 +92,16 @@ def _axis(size: int, picks: Array) -> Axis:
     if factor and np.array_equal(picks, np.arange(size).repeat(factor)):
         return Axis(size, len(picks), kernel=factor, before=factor - 1, upsampling=factor)
     return PickedAxis(size, len(picks), picks=tuple(picks.tolist()))
+
+
+def _least_tasks(layout: Layout, axes: list[Axis], picks: list[Array]) -> int:
+    """One for each frame and run of evenly spaced columns; for each row too, if they are long."""
+    depth, height, width = axes
+    if width.is_pointwise or width.can_deconvolve:
+        return 0
+    steps = np.diff(picks[-1][picks[-1] != _PADDING])
+    rows = height.outputs if width.outputs > MAX_NOTCH else 1
+    return layout.volume[0] * depth.outputs * rows * int(np.count_nonzero(steps <= 0))
 
 
 def _copies(
@@ -118,6 +133,8 @@ def select_channels(
     ctx: Context, node: AnyNode, layout: Layout, source: Volume, picks: Array, target: Volume
 ) -> Iterator[Route]:
     """Channels that do not move by whole groups go through a matrix of zeros and ones."""
+    if len(picks) * layout.channels > _LARGEST_MATRIX:
+        raise Declined(f"picking among {layout.channels:,} channels would need too large a matrix")
     dtype, axes = layout.dtype, [Axis(size, size) for size in layout.volume[2:]]
     filter = constant_filter(
         node.name, lambda: dtype.narrow(picks[:, None] == np.arange(layout.channels))
