@@ -37,9 +37,10 @@ def test_the_zoo_meets_its_targets(zoo):
         assert code.summary["packed_input_bytes"] <= 8 * halves, name
 
 
-def test_weights_do_not_grow_with_depth():
+def test_weights_do_not_grow_with_depth_and_tasks_grow_only_as_fast():
     thin, deep = (irc.compile(irc.parse(scaling.layer_3x3x3(depth))) for depth in (16, 160))
     assert thin.summary()["weight_bytes"] == deep.summary()["weight_bytes"]
+    assert len(deep.tasks) <= 10 * len(thin.tasks)
 
 
 def test_modelled_time_is_the_formula_worked_by_hand():

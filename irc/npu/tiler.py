@@ -20,6 +20,7 @@ from irc.tensor import ceil_div, round_up
 
 _REGISTERS = Limits()
 _PARTS_TRIED = 3  # for each choice of taps: beyond these, parts only get more numerous
+_CLEAR_GAIN = 1.05  # well inside the cost model's error
 _LONG_SPAN = 7  # rows; past it, fewer taps a task may pay for their partial sums
 
 
@@ -36,7 +37,17 @@ class _Part(NamedTuple):
 def tilings(layer: ConvLayer) -> tuple[Tiling, ...]:
     """The promising tilings, fastest first. There is always one."""
     found = [tiling for blocks in _blockings(layer) for tiling in _with_blocks(layer, blocks)]
-    return tuple(sorted(found, key=lambda tiling: tiling.microseconds))
+    whole_rows = [tiling for tiling in found if len(tiling.columns) == 1]
+    kept = (t for t in found if not any(_makes_needless(plain, t) for plain in whole_rows))
+    return tuple(sorted(kept, key=lambda tiling: tiling.microseconds))
+
+
+def _makes_needless(plain: Tiling, tiled: Tiling) -> bool:
+    """Column tiles shorten the DMA's bursts, which the model cannot see: they must win clearly."""
+    alike = (plain.blocks, plain.deconvolves) == (tiled.blocks, tiled.deconvolves)
+    if len(tiled.columns) == 1 or not alike or plain.most_parts > tiled.most_parts:
+        return False
+    return plain.microseconds < _CLEAR_GAIN * tiled.microseconds
 
 
 def least_tasks(layer: ConvLayer) -> int:
