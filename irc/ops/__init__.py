@@ -66,7 +66,7 @@ from irc.ops.logic import (
 from irc.ops.matmul import BatchMatMul, MatMul
 from irc.ops.moves import Cast, Identity, Reshape, Transpose
 from irc.ops.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm
-from irc.ops.pools import AvgPool, AvgPool3D, MaxPool, MaxPool3D
+from irc.ops.pools import AvgPool, AvgPool2D, AvgPool3D, MaxPool, MaxPool2D, MaxPool3D
 from irc.ops.quantization import Dequantize, Quantize
 from irc.ops.reductions import (
     ArgMax,
@@ -91,6 +91,7 @@ __all__ = [
     "ArgMax",
     "ArgMin",
     "AvgPool",
+    "AvgPool2D",
     "AvgPool3D",
     "BatchMatMul",
     "BatchNorm",
@@ -144,6 +145,7 @@ __all__ = [
     "LogicalOr",
     "MatMul",
     "MaxPool",
+    "MaxPool2D",
     "MaxPool3D",
     "Maximum",
     "Minimum",

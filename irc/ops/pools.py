@@ -7,7 +7,7 @@ from typing import ClassVar
 import numpy as np
 
 from irc.ops import window
-from irc.ops.base import Ints, attributes, constraint, operator
+from irc.ops.base import OPERATORS, Ints, attributes, constraint, operator
 from irc.ops.reductions import value_range
 from irc.ops.shapes import along, spatial_axes
 from irc.ops.window import Window
@@ -144,6 +144,10 @@ class AvgPool3D(AveragePooling):
     """The mean of each 3-D window of `ksize`. Pads count, as zeros, with `count_include_pad`."""
 
     axes = "DHW"
+
+
+MaxPool2D = OPERATORS["MaxPool2D"] = MaxPool
+AvgPool2D = OPERATORS["AvgPool2D"] = AvgPool
 
 
 def _reaches(w: Window) -> Sequence[tuple[slice, slice]]:

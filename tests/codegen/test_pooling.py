@@ -123,3 +123,8 @@ def test_taps_that_meet_only_padding_cost_nothing(op, reduction, stride, target)
     assert len(program.tasks) < 100
     for y in (outputs["y"], irc.evaluate(graph, {"x": x})["y"]):
         np.testing.assert_allclose(y, reduction(x), rtol=2e-3)
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AvgPool"])
+def test_a_pool_may_be_spelled_like_conv2d(op):
+    assert pool(f"{op}2D", [1, 1, 4, 4], ", ksize=2") == pool(op, [1, 1, 4, 4], ", ksize=2")
