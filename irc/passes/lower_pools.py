@@ -105,7 +105,7 @@ def _pool(rw: Rewriter, x: AnyNode, stages: list[_Stage]) -> AnyNode:
         taps = tuple(stage.taps for stage in step)
         window = geometry(sizes, taps, [stage.sliding for stage in step])
         divisors = tuple(float(stage.divisor) for stage in step if stage.divisor)
-        if max(taps) > 1 or any(window.values()):
+        if max(taps) > 1 or any(window.values()) or math.prod(divisors) != 1:
             x = rw.add(npu.Pool(**window, taps=taps, divisors=divisors), x)
     return x
 

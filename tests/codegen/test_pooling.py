@@ -128,3 +128,10 @@ def test_taps_that_meet_only_padding_cost_nothing(op, reduction, stride, target)
 @pytest.mark.parametrize("op", ["MaxPool", "AvgPool"])
 def test_a_pool_may_be_spelled_like_conv2d(op):
     assert pool(f"{op}2D", [1, 1, 4, 4], ", ksize=2") == pool(op, [1, 1, 4, 4], ", ksize=2")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_pads_count_in_an_average_of_one_pixel(target):
+    graph = pool("AvgPool", [1, 2, 1, 1], ", ksize=3, pads=1, count_include_pad=true")
+    y = run(graph, {"x": [[[[9.0]], [[-18.0]]]]}, target=target)[1]["y"]
+    np.testing.assert_allclose(y.ravel(), [1, -2], rtol=1e-3)
