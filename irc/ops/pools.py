@@ -104,10 +104,7 @@ class AveragePooling(Pool):
         for given, w in zip(self._given_windows(x), self.windows(x), strict=True):
             if self.count_include_pad:
                 w = replace(w, size=given.padded, before=0, after=w.after - given.after)
-            starts = np.arange(w.outputs) * w.stride - w.before
-            first = np.maximum(-(starts // w.dilation), 0)
-            last = np.minimum((w.size - 1 - starts) // w.dilation, w.taps - 1)
-            found.append(np.maximum(last - first + 1, 1))
+            found.append(np.maximum(w.live_taps(), 1))
         return found
 
     def reference(self, x: Tensor) -> Array:

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from irc.ops.correlate import Sliding
-from irc.tensor import UNKNOWN_DIM, Format, Shape, TensorType, ceil_div
+from irc.tensor import UNKNOWN_DIM, Array, Format, Shape, TensorType, ceil_div
 
 SAME, VALID = "SAME", "VALID"
 _SPATIAL_AXES = "DHW"
@@ -68,6 +70,13 @@ class Window:
         if last_start >= self.before + self.size:
             last_start -= self.stride
         return replace(self, after=last_start + self.span - self.before - self.size)
+
+    def live_taps(self) -> Array:
+        """For each output, how many of its taps meet the input."""
+        starts = np.arange(self.outputs) * self.stride - self.before
+        first = np.maximum(-(starts // self.dilation), 0)
+        last = np.minimum((self.size - 1 - starts) // self.dilation, self.taps - 1)
+        return np.maximum(last - first + 1, 0)
 
     def trimmed(self) -> Window:
         """Without the outer taps that meet only padding for every output. One always stays."""

@@ -123,6 +123,8 @@ def window_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     windows = [window.trimmed() for window in node.op.windows(x.type)]
     if not averages:
+        if not all(w.live_taps().all() for w in windows):
+            return None  # a dilated window can miss the input, and the chip has no -inf to give
         return _pool(rw, x, [_Stage(w.taps, w.sliding, None) for w in windows])
     counts = node.op.divisors(x.type)
     y = _pool(

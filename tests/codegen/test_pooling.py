@@ -135,3 +135,10 @@ def test_pads_count_in_an_average_of_one_pixel(target):
     graph = pool("AvgPool", [1, 2, 1, 1], ", ksize=3, pads=1, count_include_pad=true")
     y = run(graph, {"x": [[[[9.0]], [[-18.0]]]]}, target=target)[1]["y"]
     np.testing.assert_allclose(y.ravel(), [1, -2], rtol=1e-3)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_maximum_of_a_window_that_misses_the_input(target):
+    graph = pool("MaxPool", [1, 1, 2, 1], ", ksize=2, dilations=[1, 2], pads=[0, 0, 1, 2]")
+    y = run(graph, {"x": [[[[3.0], [5.0]]]]}, target=target)[1]["y"]
+    assert y.ravel().tolist() == [-np.inf, 5]
