@@ -35,6 +35,8 @@ def between_tasks(statements, shape=(2, 40, 3, 6, 7), dtype="float16", **options
         "b = Resize(a, scales=[1, 1, 2, 2, 2])",
         "b = Resize(a, scales=[1, 1, 1, 3, 5])",
         "b = Resize(a, sizes=[2, 40, 4, 4, 10])",
+        "b = Resize(a, scales=[1, 1, 1, 0.5, 2])",
+        "b = Resize(a, scales=[1, 1, 1, 2, 0.5])",
         "b = Tile(a, multiples=[1, 2, 1, 2, 1])",
         "i = Const(value=[5, -1, 5]) : int64[3]  b = Gather(a, i, axis=3)",
         "b = Reshape(a, shape=[2, 40, 3, 7, 6])",

@@ -66,7 +66,7 @@ def pick(ctx: Context, node: AnyNode) -> Lowered:
     axes = [Axis(1, 1)] * (3 - len(spatial)) + list(map(_axis, x.type.shape[2:], spatial))
     if _least_tasks(layout, axes, spatial) > _MOST_TASKS:
         raise Declined("it would be copied in too many small pieces")
-    source, in_plane = ctx.volume(x), [i for i, axis in enumerate(axes) if not axis.is_pointwise]
+    source, in_plane = ctx.volume(x), not all(axis.is_pointwise for axis in axes)
     alignment, first = channel_alignment(layout.dtype), int(channels[0])
     is_aligned_run = first >= 0 and first % alignment == 0 and (np.diff(channels) == 1).all()
     steps: list[list[Route]] = []
@@ -80,9 +80,7 @@ def pick(ctx: Context, node: AnyNode) -> Lowered:
         selected = scratch(node.name, Layout(layout.dtype, tuple(shape))) if in_plane else target
         steps.append(list(select_channels(ctx, node, layout, source, channels, selected)))
         source = selected
-    copies = [_copies(ctx, node, shape, source, axes, [in_plane], target)] if in_plane else []
-    if len(in_plane) > 1:
-        copies.append(_copies(ctx, node, shape, source, axes, [[i] for i in in_plane], target))
+    copies = [_copies(ctx, node, shape, source, axes, order, target) for order in _orders(axes)]
     ways = [steps + legs for legs in copies] or [steps]
     return Lowered(target, [reduce(followed_by, legs) for way in ways for legs in product(*way)])
 
@@ -92,6 +90,17 @@ def _axis(size: int, picks: Array) -> Axis:
     if factor and np.array_equal(picks, np.arange(size).repeat(factor)):
         return Axis(size, len(picks), kernel=factor, before=factor - 1, upsampling=factor)
     return PickedAxis(size, len(picks), picks=tuple(picks.tolist()))
+
+
+def _orders(axes: list[Axis]) -> Iterator[list[list[int]]]:
+    """The axes to pick along in each pass: all at once, or one after another."""
+    moved, plane = [i for i, axis in enumerate(axes) if not axis.is_pointwise], axes[-2:]
+    may_stride = any(isinstance(axis, PickedAxis) for axis in plane)
+    # A task that deconvolves along one axis cannot stride along the other.
+    if moved and not (may_stride and any(axis.can_deconvolve for axis in plane)):
+        yield [moved]
+    if len(moved) > 1:
+        yield [[i] for i in moved]
 
 
 def _least_tasks(layout: Layout, axes: list[Axis], picks: list[Array]) -> int:
