@@ -30,6 +30,7 @@ from irc.passes.rewrite import (
 from irc.tensor import DType
 
 _FLOAT16 = np.finfo(np.float16)
+_MOST_ROWS = 64  # of a matrix, which takes a task a row if given a run-time value for each column
 # Functions that a select often guards, since they are not finite everywhere.
 _PARTIAL = (
     ops.Div,
@@ -149,6 +150,7 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
             continue
         other_is_whole = other.type.size == node.type.size and not rw.is_constant(other)
         per_channel = len(whole) > 1 and max(shape[2:], default=1) == 1 and other_is_whole
+        per_channel &= whole[0] <= _MOST_ROWS or max(whole[2:], default=1) > 1
         wanted = (shape[0], whole[1], *shape[2:]) if per_channel else whole
         if x.type.shape != shape:
             x = rw.reshape(x, shape)

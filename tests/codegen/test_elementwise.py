@@ -211,3 +211,8 @@ def test_a_constant_that_float16_would_lose_reaches_the_host_whole(number, state
 
 def test_a_constant_that_float16_only_rounds_stays_on_the_npu():
     on_the_npu("graph g(x: float32[1, 8]) { k = Const(value=1e-5) y = Add(x, k) return y }")
+
+
+def test_a_run_time_row_broadcasts_over_a_tall_matrix_in_few_tasks():
+    text = "graph g(x: float16[4096, 10], b: float16[10]) { y = Add(x, b) return y }"
+    assert len(on_the_npu(text).tasks) < 10
