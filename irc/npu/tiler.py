@@ -13,7 +13,7 @@ from typing import NamedTuple
 from irc.npu import cbuf
 from irc.npu.axes import Axis, Limits, Segment
 from irc.npu.layout import ATOM, channel_alignment, lanes
-from irc.npu.tasks import MAX_CHANNELS, MAX_CUBE_BYTES, MAX_NOTCH
+from irc.npu.tasks import MAX_CHANNELS, MAX_CUBE_BYTES, MAX_NOTCH, Window
 from irc.npu.tiling import Block, ConvLayer, Tiling
 from irc.npu.weights import GROUP_BYTES, depthwise_group, kernel_group
 from irc.tensor import ceil_div, round_up
@@ -240,4 +240,10 @@ def _rows(
         outputs=most if skippable else 1,
         spaced_outputs=True,
     )
+    if any(window.upsampling > 1 for window in _windows(columns)):
+        limits = limits._replace(stride=1)  # a deconvolution can stride along neither axis
     return axis.segments(limits)
+
+
+def _windows(segments: tuple[Segment, ...]) -> Iterator[Window]:
+    return (run.window for segment in segments for run in segment.runs)
