@@ -9,7 +9,10 @@ import pytest
 
 import irc
 from irc import ops
+from irc.arrays import random_inputs
+from irc.compiler import compile_with
 from irc.ops import npu
+from irc.options import Options
 from tests.compiling import matching_program, routes, run
 
 OPTIONS = [{}, {"target": "rocket"}, {"cores": 3}]
@@ -103,6 +106,23 @@ def test_random_requantizations(seed):
     op = npu.Requantize(**random_epilogue(rng, shape[1], 100, seed % 2))
     program = matching_program(b.build(b.add(op, *operands)), **OPTIONS[seed % 3])
     assert program.summary()["host_ops"] == []
+    assert "table-other-layout" not in program.summary()["unproven_modes"]
+
+
+@pytest.mark.parametrize("shape", [[1, 3, 5, 2100], [1, 3, 9000], [70, 3], [2, 3, 4, 5, 6]])
+@pytest.mark.parametrize("multipliers", [[5], [5, -7, 9]])
+def test_a_board_that_fails_integer_stages_from_memory_requantizes_by_convolution(
+    shape, multipliers
+):
+    graph = irc.parse(f"""graph g(x: int8{shape}, r: int8{shape}) {{
+        y = npu.Requantize(x, r, x_zero_point=3, multipliers={multipliers},
+                           shift=3, residual_multiplier=3, residual_shift=2)
+        return y }}""")
+    program = compile_with(graph, Options(board_modes={"memory-integer-stages": False}))
+    assert program.summary()["host_ops"] == []
+    inputs = random_inputs(graph.inputs)
+    with irc.Session(program) as session:
+        np.testing.assert_array_equal(session.run(inputs)["y"], irc.evaluate(graph, inputs)["y"])
 
 
 def test_the_arithmetic_is_that_of_exact_fractions_with_halves_to_even():

@@ -92,6 +92,10 @@ CASES = [
         "table-other-layout",
     ),
     (
+        memory_fed("int8").dpu(BS_CFG=0x20140, BS_MUL_CFG=1).dma(RDMA_BRDMA_CFG=0xE),
+        "memory-int8 memory-integer-stages table-other-layout",
+    ),
+    (
         memory_fed().dpu(EW_CFG=0x50380, OUT_CVT_OFFSET=1),
         "memory-float16 memory-elementwise-combined ew-other-operation float-output-offset",
     ),

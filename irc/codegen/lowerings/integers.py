@@ -4,21 +4,23 @@ from functools import cache
 
 import numpy as np
 
-from irc.codegen.context import Context, constant
+from irc.codegen.context import Context, constant, layout_of
 from irc.codegen.lowerings.activations import pipeline_of
 from irc.codegen.lowerings.arithmetic import OPERATIONS
 from irc.codegen.lowerings.registry import AnyNode, lowers
 from irc.codegen.lowerings.streaming import streamed
-from irc.codegen.routes import Declined, Lowered
-from irc.codegen.streams import ChannelTable, Stream, frames_in_one_task
-from irc.codegen.tiles import Bias, Filter
-from irc.npu.cubes import Buffer, Ref
+from irc.codegen.routes import Declined, Lowered, Route
+from irc.codegen.streams import Stream
+from irc.codegen.tiles import Bias, Epilogue, Filter, Operands
+from irc.codegen.windows import constant_filter, window_routes
+from irc.ir.layers import conv_layer
+from irc.npu.axes import Axis
+from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import Layout
 from irc.npu.pipeline import PER_CHANNEL, Combine, Pipeline, Rescale, Stage, requantization_table
-from irc.npu.tasks import Port
 from irc.npu.weights import WeightBlock
 from irc.ops import npu
-from irc.tensor import Array, DType
+from irc.tensor import Array, DType, TensorType
 
 
 def after_scaling(op: npu.Epilogue, has_residual: bool) -> Pipeline:
@@ -100,17 +102,42 @@ def requantize(ctx: Context, node: AnyNode) -> Lowered:
     op, x = node.op, ctx.input(node)
     if x.type.dtype is not DType.INT8:
         raise Declined("the NPU has no known way to requantize int32 sums that lie in memory")
-    target = ctx.result(node)
+    source, target = ctx.volume(x), ctx.result(node)
     residual = ctx.volume(ctx.input(node, 1)) if node.inputs[1:] else None
     pipeline = after_scaling(op, residual is not None)
-    stage, tables = Stage(-op.x_zero_point, op.multipliers[0], shift=op.shift), {}
-    if len(set(op.multipliers)) > 1:
-        stage = stage._replace(add=PER_CHANNEL, multiply=PER_CHANNEL)
-        multipliers = _for_kernels(op.multipliers, len(op.multipliers), 0, target.grid.channels)
-        addends = np.full_like(multipliers, -op.x_zero_point)
-        repeats = frames_in_one_task(target)
-        rows = np.tile(requantization_table(addends, 0 * addends, multipliers), repeats)
-        ref = constant(f"{node.name} table", Layout(DType.UINT8, rows.shape), rows.view)
-        tables = {Port.BS_TABLE: ChannelTable(ref, stage.table_bytes, repeats)}
-    stream = Stream(pipeline._replace(bs=stage), residual, tables)
-    return Lowered(target, [streamed(ctx, node, "one DPU pass", ctx.volume(x), target, [stream])])
+    epilogue = Epilogue(_scaling(node, target.grid.channels), pipeline, residual)
+    routes = _by_convolution(ctx, node, source, target, epilogue)
+    if len(set(op.multipliers)) == 1:  # a table of them has run only behind a convolution
+        stage = Stage(-op.x_zero_point, op.multipliers[0], shift=op.shift)
+        stream = Stream(pipeline._replace(bs=stage), residual)
+        routes.insert(0, streamed(ctx, node, "one DPU pass", source, target, [stream]))
+    return Lowered(target, routes)
+
+
+def _scaling(node: AnyNode, padded_channels: int) -> Bias:
+    op, channels = node.op, layout_of(node.type).channels
+    multipliers = _for_kernels(op.multipliers, channels, 0, padded_channels)
+    addends = np.full_like(multipliers, -op.x_zero_point)
+    table = requantization_table(addends, 0 * addends, multipliers)
+    ref = constant(f"{node.name} table", Layout(DType.UINT8, table.shape), table.view)
+    return Bias.of(ref, Stage(PER_CHANNEL, PER_CHANNEL, shift=op.shift))
+
+
+def _by_convolution(
+    ctx: Context, node: AnyNode, source: Volume, target: Volume, epilogue: Epilogue
+) -> list[Route]:
+    """The epilogue of a depthwise convolution by 1, which changes no value."""
+    batch, channels, depth, height, width = layout_of(node.type).volume
+    ones = constant_filter(node.name, lambda: np.ones(channels, np.int8))
+
+    def routes(*plane: int) -> list[Route]:
+        x = TensorType(DType.INT8, (batch, channels, depth, *plane))
+        axes = [Axis(size, size) for size in x.shape[2:]]
+        layer = conv_layer(x, DType.INT8, channels, channels, axes, ctx.options)
+        residual = epilogue.residual and epilogue.residual.with_plane(*plane)
+        finish = epilogue._replace(residual=residual)
+        operands = Operands(source.with_plane(*plane), ones, target.with_plane(*plane), finish)
+        return list(window_routes(node.origin, layer, operands))
+
+    # A residual is read in dense rows, as the pieces of a single row are however long it is.
+    return routes(height, width) or routes(1, height * width)

@@ -184,7 +184,8 @@ def memory_stages(dpu: Dpu) -> bool:
 @MEMORY_FED.add(
     COMPOSED,
     "BS, a ReLU or the output's gain on integers fed from memory.",
-    "iree-rocket emits them; they ran behind a convolution, or in float16",
+    "unknown on a board: they ran only behind a convolution, or in float16, and the gains are "
+    "deduced; iree-rocket emits them",
 )
 def memory_integer_stages(dpu: Dpu) -> bool:
     out = dpu.converter
@@ -289,11 +290,16 @@ def wide_float_multiply(dpu: Dpu) -> bool:
 
 @ANY.add(
     INFERRED,
-    "A table other than addends, float16 factors, or the three columns of requantization.",
+    "A table other than addends, float16 factors, or requantization's three columns behind a "
+    "convolution.",
     "TRM",
 )
 def table_other_layout(dpu: Dpu) -> bool:
-    known = (("alu",), ("mul",) if dpu.element.is_float else ("alu", "zero_point", "mul"))
+    known: list[tuple[str, ...]] = [("alu",)]
+    if dpu.element.is_float:
+        known.append(("mul",))
+    elif not dpu.source:  # only a convolution takes the zero points, and an unused fetch can hang
+        known.append(("alu", "zero_point", "mul"))
     return any(stage.table and stage.table.columns not in known for stage in (dpu.bs, dpu.bn))
 
 
