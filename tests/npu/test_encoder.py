@@ -13,6 +13,10 @@ F16, I8 = DType.FLOAT16, DType.INT8
 FREE = ("ADDR", "ADDR0", "CONV_CON2", "RDMA_FEATURE_MODE_CFG")
 
 
+def vector_words(name):
+    return np.load(SHARED / "rk3588" / "vectors" / f"{name}.npz")["words"]
+
+
 def settings(words):
     commands = (split_command(int(word)) for word in words[:-4])
     named = {str(BY_OFFSET[offset]): value for target, offset, value in commands if target}
@@ -61,10 +65,18 @@ def settings(words):
     ],
 )
 def test_registers_equal_those_of_a_board_tested_generator(vector, spec):
-    theirs = np.load(SHARED / "rk3588" / "vectors" / f"{vector}.npz")["words"]
+    theirs = vector_words(vector)
     ours = encode(spec).words
     assert settings(ours) == settings(theirs)
     assert ours[-3:].tolist() == theirs[-3:].tolist()
+
+
+@needs_shared
+def test_a_global_pool_strides_by_its_window():
+    plane, point = Grid.dense(F16, 17, 7, 7), Grid.dense(F16, 17, 1, 1)
+    ours = encode(PoolSpec(plane, point, Window(7), Window(7), Pooling.AVERAGE, (7, 7))).words
+    theirs, register = vector_words("pool_globalavg_c130_7x7_ru"), "PPU.POOLING_KERNEL_CFG"
+    assert settings(ours)[register] == settings(theirs)[register] == 0x660606
 
 
 def test_a_value_past_its_field_raises_and_is_never_masked():

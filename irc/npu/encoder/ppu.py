@@ -18,8 +18,8 @@ def set_ppu(settings: Settings, spec: PoolSpec) -> None:
         "PPU.POOLING_KERNEL_CFG",
         KERNEL_WIDTH=columns.taps - 1,
         KERNEL_HEIGHT=rows.taps - 1,
-        KERNEL_STRIDE_WIDTH=columns.stride - 1,
-        KERNEL_STRIDE_HEIGHT=rows.stride - 1,
+        KERNEL_STRIDE_WIDTH=_stride(columns, spec.output.width) - 1,
+        KERNEL_STRIDE_HEIGHT=_stride(rows, spec.output.height) - 1,
     )
     settings.set(
         "PPU.POOLING_PADDING_CFG",
@@ -59,6 +59,11 @@ def _set_cubes(settings: Settings, spec: PoolSpec) -> None:
     precision = 2 if source.dtype is DType.FLOAT16 else 0
     settings.set("PPU.DATA_FORMAT", PROC_PRECISION=precision, INDEX_ADD=target.surface_pitch)
     settings.set("PPU.MISC_CTRL", BURST_LEN=_BURST_LENGTH)
+
+
+def _stride(window: Window, outputs: int) -> int:
+    """A lone window has run only with a stride of its own size, which opens no other beside it."""
+    return window.stride if outputs > 1 else window.taps
 
 
 def _trailing_pad(window: Window, inputs: int, outputs: int) -> int:
