@@ -88,4 +88,4 @@ class Pipeline(NamedTuple):
     bn: Stage = Stage()
     ew: Combine = Combine()
     output: Rescale = Rescale()  # floats take only the offset, and only behind a lookup
-    minus_exponent: int = 0  # float16: lowers the result's exponent field, so zero must not occur
+    minus_exponent: int = 0  # float16: lowers the result's exponent field, so it must be above zero

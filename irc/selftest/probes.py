@@ -88,6 +88,7 @@ PROBES = (
     Probe("weight-reuse", "float16[2, 32, 8, 8]", _conv(_W)),
     Probe("data-reuse", "float16[1, 32, 2, 2]", _conv("float16[8224, 32, 1, 1]")),
     Probe(THREE_CORES, "float16[3, 32, 32, 32]", _conv(_W)),
+    Probe("lut-small", "float16[1, 16, 1, 1]", "y = Sigmoid(x)"),
     Probe("conv-arithmetic", _X, _conv(_W, then="LeakyRelu(c, negative_slope=0.25)")),
     Probe("conv-operand-combined", _X, _conv(_W, bias=_BIAS, then="Add(c, x)")),
     Probe("conv-wide-epilogue", _X8, _conv(_W8, bias="int32[32]")),

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+import irc
 from irc.npu.cubes import Grid
 from irc.npu.encoder import encode
 from irc.npu.registers import BY_OFFSET, split_command
@@ -77,6 +78,30 @@ def test_a_global_pool_strides_by_its_window():
     ours = encode(PoolSpec(plane, point, Window(7), Window(7), Pooling.AVERAGE, (7, 7))).words
     theirs, register = vector_words("pool_globalavg_c130_7x7_ru"), "PPU.POOLING_KERNEL_CFG"
     assert settings(ours)[register] == settings(theirs)[register] == 0x660606
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("vector", "fed"),
+    [
+        ("lut_sigmoid_n1024_ru", "Identity(x)"),
+        (
+            "lut_convtanh_fp16_c32_8x8_o16_k3x3_p1x1_ru",
+            'Conv2D(x, w, strides=[1, 1, 1, 1], pads=[1], data_format="NCHW")',
+        ),
+    ],
+)
+def test_a_gate_is_loaded_and_looked_up_as_on_a_board(vector, fed):
+    graph = irc.parse(f"""graph g(x: float16[1, 32, 8, 8] NCHW) {{
+        w = Const(seed=1) : float16[16, 32, 3, 3] NCHW
+        c = {fed}
+        y = Sigmoid(c)
+        return y }}""")
+    (task,) = irc.compile(graph).tasks
+    ours, theirs = settings(task.words), settings(vector_words(vector))
+    order = ("DPU.DATA_FORMAT", "DPU.EW_CFG", "DPU.LUT_ACCESS_DATA", "DPU.LUT_CFG")
+    assert [name for name in ours if name in order] == [name for name in theirs if name in order]
+    assert ours["DPU.EW_CFG"] == theirs["DPU.EW_CFG"] == 0x300
 
 
 def test_a_value_past_its_field_raises_and_is_never_masked():

@@ -71,12 +71,12 @@ CASES = [
         "conv-int8 conv-operand-int8 ew-gain",
     ),
     (with_operand(conv(), 0x10C203C0, 30), "conv-float16 conv-operand-other"),
-    (with_lut(biased(conv()), TABLES), "conv-float16 conv-bias lut lut-combined"),
-    (with_lut(memory_fed()), "memory-float16 lut lut-kept"),
-    (with_lut(memory_fed("int8"), TABLES), "memory-int8 lut-other"),
+    (with_lut(biased(conv()), TABLES), "conv-float16 conv-bias lut lut-small lut-combined"),
+    (with_lut(memory_fed(shape=(16, 16, 16))), "memory-float16 lut lut-kept"),
+    (with_lut(memory_fed("int8"), TABLES), "memory-int8 lut-small lut-other"),
     (
         with_scalar(with_lut(memory_fed(), TABLES), 0x20300, 1),
-        "memory-float16 memory-elementwise lut lut-then-operation",
+        "memory-float16 memory-elementwise lut lut-small lut-then-operation",
     ),
     (with_operand(memory_fed(), ADD_RELU, 15), "memory-float16 memory-elementwise"),
     (

@@ -4,7 +4,17 @@ from irc.npu.cubes import Grid
 from irc.npu.encoder.convolution import BURST_LENGTH, DEPTHWISE_MODE
 from irc.npu.encoder.template import Settings, float_bits, twos_complement
 from irc.npu.layout import ATOM, lanes
-from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Lookup, Operation, Rescale, Stage, Table
+from irc.npu.pipeline import (
+    PER_CHANNEL,
+    RELU,
+    Combine,
+    Lookup,
+    Operation,
+    Pipeline,
+    Rescale,
+    Stage,
+    Table,
+)
 from irc.npu.tasks import ConvSpec, ElementwiseSpec, Port
 from irc.npu.weights import depthwise_group, kernel_group
 from irc.tensor import DType
@@ -22,7 +32,7 @@ def set_dpu(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:
     _set_feed(settings, spec)
     _set_stage(settings, "BS", "BRDMA", Port.BS_TABLE, pipeline.bs, dtype)
     _set_stage(settings, "BN", "NRDMA", Port.BN_TABLE, pipeline.bn, dtype)
-    _set_combine(settings, pipeline.ew, dtype)
+    _set_combine(settings, pipeline, dtype)
     _set_operand_reader(settings, spec)
     _set_converter(settings, spec)
     _set_writer(settings, spec)
@@ -99,15 +109,18 @@ def _set_stage(
         settings.point(f"DPU_RDMA.RDMA_{name}_BASE_ADDR", port)
 
 
-def _set_combine(settings: Settings, combine: Combine, dtype: DType) -> None:
+def _set_combine(settings: Settings, pipeline: Pipeline, dtype: DType) -> None:
+    combine = pipeline.ew
     operation, operand = combine.operation, combine.operand
+    # A lowered exponent has run only behind a maximum with 0, which the zeroed registers ask for.
+    is_gate = combine.lookup is not None and pipeline.minus_exponent > 0
     multiplies = operation is Operation.MULTIPLY
     # The converter widens a narrow operand for the ALU; a float multiply hangs with it on.
     converts = dtype is DType.INT8 or (dtype is DType.FLOAT16 and not multiplies)
     settings.set(
         "DPU.EW_CFG",
         EW_BYPASS=combine == Combine(),
-        EW_OP_BYPASS=operation is None,
+        EW_OP_BYPASS=operation is None and not is_gate,
         EW_LUT_BYPASS=combine.lookup is None,
         EW_OP_CVT_BYPASS=operation is None or not converts,
         EW_CVT_TYPE=combine.rescale is not None,

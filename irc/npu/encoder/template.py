@@ -95,9 +95,12 @@ class Settings:
     def template(self) -> Template:
         words = [r.word(r.pack(**_PING_PONG)) for r in _POINTERS if r.block in self._blocks]
         holes = []
+        # The tables go where streams that ran have them: first, unless a convolution feeds the DPU.
+        loads_first = Block.CNA not in self._blocks
+        words += self._lookup_words if loads_first else []
         for register in _BODY:
             if self._lookup_words and register in (_LUT_ADDRESS, _LUT_DATA):
-                words += self._lookup_words if register is _LUT_ADDRESS else []
+                words += self._lookup_words if register is _LUT_ADDRESS and not loads_first else []
             elif register.block in self._blocks:
                 value = self._values.get(register, 0)
                 if register in self._ports:

@@ -12,6 +12,7 @@ LUT = Modes[[Dpu, Operation]]()
 
 _FLOAT16, _INT8 = Element.FLOAT16, Element.INT8
 _REPORTED_LUT = (-16384, 0, 16384)
+_RELIABLE_LUT_VALUES = 4096
 
 
 def _is_on(stage: Stage) -> bool:
@@ -311,6 +312,15 @@ def float_output_offset(dpu: Dpu) -> bool:
 @LUT.add(REPORTED, "The LUT in float16, alone or behind a convolution.", "npu-notes, allbilly")
 def lut(dpu: Dpu, operation: Operation) -> bool:
     return _keeps(dpu, _FLOAT16)
+
+
+@LUT.add(
+    REPORTED,
+    f"The LUT on fewer than {_RELIABLE_LUT_VALUES} values.",
+    "npu-notes and allbilly ran it, but a first job of 128 values sometimes timed out",
+)
+def lut_small(dpu: Dpu, operation: Operation) -> bool:
+    return dpu.output.height * dpu.output.width * dpu.channels < _RELIABLE_LUT_VALUES
 
 
 @LUT.add(COMPOSED, "The LUT after a bias or other work in BS, or before a ReLU.", "each ran alone")
