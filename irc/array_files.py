@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import stat
 import tokenize
 import warnings
 import zipfile
@@ -12,14 +11,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from typing import IO, Any, Literal
 
 import numpy as np
 import safetensors
 
 from irc.diagnostics import error, listing, suggestion
-from irc.files import PathLike
+from irc.files import PathLike, is_safetensors, open_regular
 from irc.limits import check_tensor_size
 from irc.tensor import Array, DType, Shape, TensorType
 
@@ -166,20 +164,18 @@ def _check_size(shape: Shape, itemsize: int) -> None:
 def _opened(path: PathLike) -> Iterator[_Npy | _Npz | _Safetensors]:
     """The file, read as what its first bytes say that it is."""
     try:
-        status = Path(path).stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise ValueError("it is not a regular file")
-        with Path(path).open("rb") as stream:
+        with open_regular(path) as stream:
+            size = os.fstat(stream.fileno()).st_size
             start = stream.read(9)
             stream.seek(0)
             if start.startswith(_NPY_MAGIC):
-                yield _Npy(stream, status.st_size)
-            elif start[8:] == b"{" and start[4:8] == bytes(4):
+                yield _Npy(stream, size)
+            elif is_safetensors(start):
                 with safetensors.safe_open(path, "numpy") as handle:
                     yield _Safetensors(handle)
             elif start.startswith(_ZIP_MAGIC):
                 with zipfile.ZipFile(stream) as archive:
-                    yield _Npz(archive, status.st_size)
+                    yield _Npz(archive, size)
             else:
                 raise ValueError("it is not a .npy, .npz or .safetensors file")
     except (OSError, *_DAMAGE) as failure:

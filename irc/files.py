@@ -4,8 +4,10 @@ import codecs
 import os
 import reprlib
 import secrets
+import shutil
+import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -23,21 +25,48 @@ _MARKED_ENCODINGS = (
 
 
 def check_path(path: object, rule: str) -> None:
-    name = os.fspath(path) if isinstance(path, os.PathLike) else path
-    if not isinstance(name, str) or "\0" in name:
-        raise error(rule, f"expected a path, not {reprlib.repr(path)}")
+    """Refuse what no file can be called."""
+    with suppress(UnicodeError):
+        if isinstance(path, str | os.PathLike):
+            name = os.fspath(path)
+            if isinstance(name, str) and b"\0" not in os.fsencode(name):
+                return
+    raise error(rule, f"expected a path, not {reprlib.repr(path)}")
+
+
+@contextmanager
+def _explained(path: PathLike, rule: str, action: str) -> Iterator[None]:
+    check_path(path, rule)
+    try:
+        yield
+    except OSError as failure:
+        message = f"cannot {action}: {failure.strerror or failure}"
+        raise error(rule, message, Location(os.fspath(path))) from None
+
+
+def reading(path: PathLike) -> AbstractContextManager[None]:
+    """A block in which the system's errors are about reading `path`."""
+    return _explained(path, "file-read", "read this file")
+
+
+def open_regular(path: PathLike) -> BinaryIO:
+    """For formats that need a size and seeking. Opening a pipe could wait for ever."""
+    if not stat.S_ISREG(Path(path).stat().st_mode):
+        raise OSError("it is not a regular file")
+    return Path(path).open("rb")
+
+
+def is_safetensors(start: bytes) -> bool:
+    """Whether a file that starts so has the length of a JSON header, and then the header."""
+    return start[4:9] == b"\0\0\0\0{"
 
 
 def read_bytes(path: PathLike, limit: int) -> bytes | None:
     """None if the file holds more than `limit` bytes."""
-    try:
-        with Path(path).open("rb") as stream:
-            if os.fstat(stream.fileno()).st_size > limit:
-                return None
-            data = stream.read(limit + 1)
-    except (OSError, ValueError) as failure:
-        message = f"cannot read this file: {getattr(failure, 'strerror', None) or failure}"
-        raise error("file-read", message, Location(os.fspath(path))) from None
+    with reading(path), Path(path).open("rb") as stream:
+        if os.fstat(stream.fileno()).st_size > limit:
+            return None
+        data = stream.read(limit + 1)
     return data if len(data) <= limit else None
 
 
@@ -58,24 +87,29 @@ def _encoding(data: bytes) -> str:
     return "utf-8"
 
 
+def make_folder(path: PathLike) -> None:
+    with _explained(path, "file-write", "make this folder"):
+        Path(path).mkdir(parents=True, exist_ok=True)
+
+
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """A stream whose bytes replace `path` only if the block ends well."""
-    target = Path(os.path.realpath(path))
-    draft = target.parent / f".irc-{secrets.token_hex(6)}.tmp"
-    try:
-        if target.exists() and not target.is_file():  # a device or a pipe must not be replaced
-            with target.open("wb") as stream:
+    """A stream whose bytes replace `path` only if the block ends well. Its permissions stay."""
+    with _explained(path, "file-write", "write this file"):
+        given = Path(path)
+        if given.exists() and not given.is_file():  # a device or a pipe must not be replaced
+            with given.open("wb") as stream:
                 yield stream
             return
+        target = Path(os.path.realpath(path))
+        draft = target.parent / f".irc-{secrets.token_hex(6)}.tmp"
         try:
             with draft.open("xb") as stream:
+                with suppress(OSError):  # there is no old file, or its file system has no modes
+                    shutil.copymode(target, draft)
                 yield stream
                 stream.flush()
                 os.fsync(stream.fileno())
             draft.replace(target)
         finally:
             draft.unlink(missing_ok=True)
-    except OSError as failure:
-        message = f"cannot write this file: {failure.strerror or failure}"
-        raise error("file-write", message, Location(os.fspath(path))) from None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from irc.diagnostics import Location, error
-from irc.files import atomic_write
+from irc.files import atomic_write, is_safetensors, open_regular
 
 if TYPE_CHECKING:
     from irc.ir.record import PassRecord
@@ -20,10 +20,8 @@ def is_program(path: Path) -> bool:
     if path.suffix.lower() == ".npu":
         return True
     try:
-        if not path.is_file():  # reading a pipe here would use it up
-            return False
-        with path.open("rb") as stream:
-            return stream.read(10)[4:] == b'\0\0\0\0{"'
+        with open_regular(path) as stream:  # reading a pipe here would use it up
+            return is_safetensors(stream.read(9))
     except OSError:
         return False
 

@@ -6,8 +6,7 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from irc.diagnostics import Location, error
-from irc.files import PathLike, atomic_write
+from irc.files import PathLike, atomic_write, make_folder
 from irc.ir.graph import Graph
 from irc.ir.printer import MAX_LISTED_ELEMENTS, spell_constant, spell_file, to_text
 from irc.ops.sources import Const, Held
@@ -24,11 +23,7 @@ class WeightStore:
         """The file that holds `const` under its digest."""
         path = self.folder / f"{const.digest}.safetensors"
         if path not in self._written:
-            try:
-                self.folder.mkdir(parents=True, exist_ok=True)
-            except OSError as failure:
-                message = f"cannot make this folder: {failure.strerror}"
-                raise error("file-write", message, Location(str(self.folder))) from None
+            make_folder(self.folder)
             _write_weights(path, [const])
             self._written.add(path)
         return path

@@ -1,13 +1,12 @@
 """What a self-test found on one board, as the JSON file that the compiler can be given."""
 
 import os
-from pathlib import Path
 from typing import Literal
 
 import msgspec
 
 from irc.diagnostics import Location, error
-from irc.files import PathLike, atomic_write, check_path
+from irc.files import PathLike, atomic_write, read_bytes
 from irc.npu.modes import MODES
 
 VERSION = 1
@@ -58,15 +57,9 @@ def read_board_modes(path: PathLike) -> dict[str, bool]:
 
 
 def _read(path: PathLike) -> BoardProfile:
-    check_path(path, "file-read")
-    place = Location(os.fspath(path))
+    text = read_bytes(path, _MAX_BYTES)
     try:
-        with Path(path).open("rb") as stream:
-            text = stream.read(_MAX_BYTES + 1)
-    except OSError as failure:
-        raise error("file-read", f"cannot read this file: {failure.strerror}", place) from None
-    try:
-        if len(text) > _MAX_BYTES:
+        if text is None:
             fault = "it is larger than 1 MiB"
         elif (version := msgspec.json.decode(text, type=_Versioned).irc_selftest) != VERSION:
             fault = f"it has version {version}, and this irc reads version {VERSION}"
@@ -75,4 +68,4 @@ def _read(path: PathLike) -> BoardProfile:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
         fault = str(failure)
     message = f"cannot use this as a board profile: {fault}; `irc selftest` writes one"
-    raise error("board-profile", message, place)
+    raise error("board-profile", message, Location(os.fspath(path)))

@@ -2,9 +2,7 @@
 
 import hashlib
 import os
-import stat
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -14,7 +12,7 @@ import safetensors.numpy
 
 import irc
 from irc.diagnostics import IrcError, error
-from irc.files import PathLike, atomic_write
+from irc.files import PathLike, atomic_write, open_regular, reading
 from irc.tensor import Array
 
 FORMAT_VERSION = 1
@@ -51,10 +49,9 @@ def write(path: PathLike, arrays: Mapping[str, Array]) -> None:
 
 def read(path: PathLike) -> dict[str, Array]:
     try:
-        _check_header(Path(path))
-        arrays: dict[str, Array] = safetensors.numpy.load_file(path)
-    except OSError as failure:
-        raise error("file-read", f"cannot read this file: {failure.strerror or failure}") from None
+        with reading(path):
+            _check_header(path)
+            arrays: dict[str, Array] = safetensors.numpy.load_file(path)
     except (safetensors.SafetensorError, msgspec.DecodeError, ValueError) as failure:
         raise damaged(f"its table of contents is wrong ({failure})") from None
     recorded = arrays.pop(CHECKSUM, None)
@@ -63,11 +60,9 @@ def read(path: PathLike) -> dict[str, Array]:
     return arrays
 
 
-def _check_header(path: Path) -> None:
+def _check_header(path: PathLike) -> None:
     """Tell apart what safetensors would refuse in the same words: alien, too new, cut short."""
-    if not stat.S_ISREG(path.stat().st_mode):
-        raise error("file-read", "cannot read this file: it is not a regular file")
-    with path.open("rb") as stream:
+    with open_regular(path) as stream:
         size = os.fstat(stream.fileno()).st_size
         length = int.from_bytes(stream.read(8), "little")
         text = stream.read(length) if length <= _HEADER_LIMIT else b""

@@ -1,7 +1,6 @@
 """Reading a model file, and bringing it to the form that the mappings expect."""
 
 import copy
-import stat
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, inliner, version_converter
 
 from irc.diagnostics import error
+from irc.files import open_regular, reading
 
 OLDEST_OPSET = 13
 STANDARD_DOMAINS = ("", "ai.onnx")
@@ -20,11 +20,9 @@ _LARGEST_FILE = 1 << 31  # protobuf's limit; larger models keep their weights ou
 def read_model(path: Path) -> ModelProto:
     """The model, with its external data left on disk."""
     try:
-        status = path.stat()
-        fits = stat.S_ISREG(status.st_mode) and status.st_size < _LARGEST_FILE
-        model = onnx.load_model_from_string(path.read_bytes()) if fits else ModelProto()
-    except OSError as failure:
-        raise error("file-read", f"Cannot read the file: {failure.strerror}") from None
+        with reading(path), open_regular(path) as stream:
+            fits = path.stat().st_size < _LARGEST_FILE
+            model = onnx.load_model_from_string(stream.read()) if fits else ModelProto()
     except (DecodeError, UnicodeDecodeError):
         model = ModelProto()
     if not (model.graph.output and model.opset_import and _names_are_text(model.graph)):
