@@ -50,7 +50,14 @@ class Source:
         weights = {source.file for source in sources if isinstance(source, Held)}
         calibration = self.flags.calibration
         samples = calibration.glob("*.np[yz]") if calibration else ()
-        return [self.file, self.flags.board, calibration, *samples, *weights]
+        return [
+            self.file,
+            self.flags.board,
+            calibration,
+            *samples,
+            *weights,
+            *self.graph.side_files,
+        ]
 
     def take_shapes_from(self, inputs: Mapping[str, Array]) -> None:
         self.options = replace(self.options, shapes=shapes_of(self.graph, inputs, self.options))

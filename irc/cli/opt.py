@@ -19,7 +19,7 @@ from irc.frontend import is_onnx
 from irc.ir.graph import Graph
 from irc.ir.printer import MAX_LISTED_ELEMENTS, spell_constant, to_text
 from irc.ir.record import PassRecord
-from irc.ir.save import save
+from irc.ir.save import save, weights_path
 from irc.ir.shapes import bind_shapes, require_static
 from irc.ops.sources import Const
 from irc.passes.dumps import Dumps
@@ -71,7 +71,7 @@ def command(
     chosen = _chosen(passes or ["none" if converts else "all"])
     watched = _watched(print_after or [], chosen)
     source = Source.read(file, flags)
-    weights = None if dot or not output else output.parent / f"{output.stem}.weights.safetensors"
+    weights = None if dot or not output else weights_path(output)
     check_outputs([output, weights], source.files())
     graph = bind_shapes(source.graph, source.options.shapes)
     rows = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import networkx as nx
@@ -41,6 +42,7 @@ class Graph:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        self.side_files: set[Path] = set()  # read with the model, and named by none of its nodes
         self._nodes: dict[str, Node[Any]] = {}
         self._uses: nx.MultiDiGraph[str] = nx.MultiDiGraph()
         self._constants: set[str] = set()

@@ -29,13 +29,18 @@ class WeightStore:
         return path
 
 
+def weights_path(path: PathLike) -> Path:
+    """Where `save` puts the weights of a graph that it writes to `path`."""
+    target = Path(os.path.realpath(path))
+    return target.parent / f"{target.stem}.weights.safetensors"
+
+
 def save(graph: Graph, path: PathLike, store: WeightStore | None = None) -> None:
     """Write `graph`. Its weights go to `store`, or else to `NAME.weights.safetensors` beside it.
 
     The text names them by relative paths and names no other file, so the whole can be moved.
     """
-    target = Path(os.path.realpath(path))
-    beside = target.parent / f"{target.stem}.weights.safetensors"
+    beside = weights_path(path)
     weights: list[Const] = []
 
     def spell(const: Const) -> str:
@@ -45,7 +50,7 @@ def save(graph: Graph, path: PathLike, store: WeightStore | None = None) -> None
             return spell_constant(Const(type=const.type, source=Held(const.stored)))
         weights.append(const)
         file = store.put(const) if store else beside
-        return spell_file(os.path.relpath(file, target.parent), const.digest)
+        return spell_file(os.path.relpath(file, beside.parent), const.digest)
 
     text = to_text(graph, spell)
     with atomic_write(path) as stream:

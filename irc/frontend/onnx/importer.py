@@ -47,7 +47,8 @@ class Importer:
         if len(model.graph.node) > MAX_NODES:
             raise error("too-many-nodes", f"The model has more than {MAX_NODES} nodes")
         self.graph = Graph(model.graph.name or "model")
-        self.folder = folder
+        self._folder = folder
+        self._files: set[Path] = set()
         self.run_time: set[str] = set()  # what depends on the inputs' elements, not just shapes
         self._model = model.graph
         self._constants = constants
@@ -86,7 +87,12 @@ class Importer:
         if diagnostics:
             raise IrcError(*diagnostics)
         self.graph.set_outputs(self.value(name).name for name in self._outputs)
-        return self.graph.pruned()
+        graph = self.graph.pruned()
+        graph.side_files = self._files
+        return graph
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        return array_of(tensor, self._folder, self._files)
 
     def value(self, name: str) -> Value:
         """The node of an ONNX value. An initializer is read when it is first needed."""
@@ -97,7 +103,7 @@ class Importer:
             array = np.asarray(self._constants[name])
             dtype_of(helper.np_dtype_to_tensor_dtype(array.dtype), f"The constant {name}")
         elif name in self._initializers:
-            array = array_of(self._initializers[name], self.folder)
+            array = self.array(self._initializers[name])
         else:
             raise error("onnx-invalid", f"The value {name} is used, but nothing defines it")
         self._newest = None

@@ -10,7 +10,6 @@ from onnx import GraphProto, TensorProto
 from irc import ops
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
-from irc.frontend.onnx.tensors import array_of
 from irc.ops.deferred import Regrouping
 from irc.ops.shapes import agree, dim_at
 from irc.tensor import INT64_MAX, DType
@@ -27,7 +26,7 @@ _LISTED_CONSTANTS = {
 @maps("Constant")
 def constant(call: Call) -> Value:
     if isinstance(tensor := call.attribute("value"), TensorProto):
-        array = array_of(tensor, call.importer.folder)
+        array = call.importer.array(tensor)
         return call.add(ops.Const.of(array, call.format(array.ndim)))
     for name, dtype in _LISTED_CONSTANTS.items():
         if (values := call.attribute(name)) is not None:
@@ -38,7 +37,7 @@ def constant(call: Call) -> Value:
 @maps("ConstantOfShape")
 def constant_of_shape(call: Call) -> Value:
     tensor = call.attribute("value")
-    fill = array_of(tensor, call.importer.folder) if tensor else np.zeros(1, np.float32)
+    fill = call.importer.array(tensor) if tensor else np.zeros(1, np.float32)
     number = call.add(ops.Reshape(shape=()), call.add(ops.Const.of(fill)))
     return call.add(ops.DynamicBroadcastTo(), number, call.shape_input(0))
 

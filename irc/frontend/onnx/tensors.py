@@ -41,22 +41,24 @@ def type_of(value: ValueInfoProto) -> TensorType:
     return TensorType(dtype, tuple(max(dim, UNKNOWN_DIM) for dim in dims))
 
 
-def array_of(tensor: TensorProto, folder: Path | None) -> Array:
-    """The tensor's elements. External data must lie within `folder`, the model's own."""
+def array_of(tensor: TensorProto, folder: Path | None, files: set[Path]) -> Array:
+    """The tensor's elements. External data must lie within `folder`, and joins `files`."""
     what = f"The tensor {tensor.name}".rstrip()
     type = TensorType(dtype_of(tensor.data_type, what), tuple(tensor.dims))
     if not type.is_static or type.rank > MAX_NESTING:
         raise error("onnx-invalid", f"{what} has the dims {list(type.shape)}")
     check_tensor_size(type, what)
     if tensor.data_location == TensorProto.EXTERNAL:
-        return _external(tensor, type, folder)
+        return _external(tensor, type, folder, files)
     try:
         return numpy_helper.to_array(tensor)
     except ValueError:
         raise error("onnx-invalid", f"{what} does not hold the data of a {type}") from None
 
 
-def _external(tensor: TensorProto, type: TensorType, folder: Path | None) -> Array:
+def _external(
+    tensor: TensorProto, type: TensorType, folder: Path | None, files: set[Path]
+) -> Array:
     entries = {entry.key: entry.value for entry in tensor.external_data}
     name = entries.get("location", "")
 
@@ -74,6 +76,7 @@ def _external(tensor: TensorProto, type: TensorType, folder: Path | None) -> Arr
             raise refusal("is missing; it belongs beside the model")
         if length != type.nbytes or not 0 <= offset <= path.stat().st_size - length:
             raise refusal("is cut short, or belongs to another model")
+        files.add(path)
         return np.fromfile(path, type.dtype.numpy, type.size, offset=offset).reshape(type.shape)
     except (OSError, RuntimeError, TypeError, ValueError) as failure:
         raise refusal(f"cannot be read: {failure}") from None
