@@ -55,20 +55,20 @@ def compile(
     board: a profile from `irc selftest`, which enables and forbids modes.
     address_window: the bytes that the NPU may address; a larger program passes through them.
     """
-    options = checked_options(
-        precision=precision,
-        target=target,
-        cores=cores,
-        shapes=shapes,
-        calibration=calibration,
-        ranges=ranges,
-        keep_float=keep_float,
-        images=images,
-        proven_only=proven_only,
-        board_modes=None if board is None else read_board_modes(board),
-        address_window=address_window,
-    )
-    return compile_with(graph, options, dump_dir)
+    keywords = {
+        "precision": precision,
+        "target": target,
+        "cores": cores,
+        "shapes": shapes,
+        "calibration": calibration,
+        "ranges": ranges,
+        "keep_float": keep_float,
+        "images": images,
+        "proven_only": proven_only,
+        "board": board,
+        "address_window": address_window,
+    }
+    return compile_with(graph, options_of(keywords), dump_dir)
 
 
 def options_of(keywords: Mapping[str, Any]) -> Options:

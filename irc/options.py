@@ -94,13 +94,14 @@ def checked_options(**given: Any) -> Options:
     for name, kind in (("precision", Precision), ("target", Target), ("ranges", Ranges)):
         choices: list[Spelled] = list(kind)
         spelling = str(given.get(name, choices[0]))
-        if spelling not in choices:
+        given[name] = kind.named(spelling)
+        if given[name] is None:
             message = f"{name} must be {listing(choices)}, not {spelling!r}"
             raise error("option-value", message + suggestion(spelling, choices))
-        given[name] = kind(spelling)
     for name, low, high in (("cores", 1, CORES), ("address_window", _LEAST_WINDOW, 1 << 32)):
         value = given.get(name, getattr(Options, name))
-        if not (isinstance(value, Integral) and low <= int(value) <= high):
+        is_whole = isinstance(value, Integral) and not isinstance(value, bool)
+        if not (is_whole and low <= int(value) <= high):
             raise error("option-value", f"{name} must be from {low} to {high}, not {value!r}")
         given[name] = int(value)
     if not isinstance(proven := given.get("proven_only", False), bool | np.bool_):

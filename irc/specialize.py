@@ -16,7 +16,7 @@ from irc.ir.graph import Graph, check_is_graph
 from irc.ir.shapes import bind_shapes
 from irc.ops.shapes import channel_axis
 from irc.options import Options
-from irc.runtime.session import Session
+from irc.runtime.session import Session, check_device
 from irc.tensor import Array, Shape
 
 
@@ -26,6 +26,7 @@ def jit(graph: Graph, *, device: str = "simulator", cache_size: int = 8, **optio
     It keeps the `cache_size` programs that were used last, each loaded on `device`.
     """
     check_is_graph(graph)
+    check_device(device)
     if not (isinstance(cache_size, Integral) and cache_size > 0):
         raise error("option-value", f"cache_size must be 1 or more, not {cache_size!r}")
     if isinstance(options.get("calibration"), Iterator):  # each compilation reads it again

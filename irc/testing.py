@@ -9,7 +9,7 @@ from irc.arrays import random_inputs
 from irc.compiler import compile_with, options_of
 from irc.diagnostics import Diagnostic, IrcError, listing
 from irc.ir.graph import Graph, check_is_graph
-from irc.runtime.session import Session
+from irc.runtime.session import Session, check_device
 from irc.specialize import shapes_of
 from irc.tensor import Array
 from irc.verification import Reference
@@ -33,6 +33,7 @@ def assert_matches_reference(
     it follows the dtypes and the precision, and integers must be exact.
     """
     check_is_graph(graph)
+    check_device(device)
     checked = options_of(options)
     if isinstance(inputs, Mapping):
         checked = replace(checked, shapes=shapes_of(graph, inputs, checked))

@@ -3,6 +3,7 @@
 import pytest
 
 import irc
+from irc.options import checked_options
 from tests.refusals import rules
 
 TEXT = "graph g(x: float16[1, 8]) { y = Relu(x) return y }"
@@ -31,3 +32,16 @@ matches = irc.testing.assert_matches_reference
 )
 def test_an_argument_of_the_wrong_kind(call, rule, wrong):
     assert rules(call, wrong) == [rule]
+
+
+def test_a_truth_is_no_number_of_cores():
+    assert rules(irc.compile, GRAPH, cores=True) == ["option-value"]
+
+
+def test_jit_checks_its_device_before_it_compiles():
+    assert rules(irc.jit, GRAPH, device="simulater") == ["unknown-device"]
+
+
+def test_choices_may_be_in_any_case():
+    options = checked_options(precision="TF32", target="Rocket", ranges="MSE")
+    assert (options.precision, options.target, options.ranges) == ("tf32", "rocket", "mse")

@@ -86,8 +86,8 @@ class CompileFlags:
     def keywords(self) -> dict[str, Any]:
         """As `irc.compile` takes them."""
         return {
-            "precision": self.precision and self.precision.lower(),
-            "target": self.target and self.target.lower(),
+            "precision": self.precision,
+            "target": self.target,
             "cores": self.cores,
             "shapes": shapes_from(self.shape),
             "images": _by_name("--image", "NAME=MEAN/STD", self.image or (), _image),

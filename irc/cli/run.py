@@ -16,14 +16,14 @@ from irc.cli.flags import DEVICE, CompileFlags, Json, Report, Seed, usage, with_
 from irc.cli.paths import check_outputs, is_program, write_report
 from irc.cli.tensors import check_output_form, read_inputs, write_outputs
 from irc.cli.terminal import progress, show, show_json
-from irc.diagnostics import listing, suggestion
+from irc.diagnostics import listing
 from irc.program import Program
 from irc.report.layers import layer_rows
 from irc.report.summary import summary_view
 from irc.report.tables import accuracy_table, profile_table
 from irc.report.text import Cell, facts, plain
 from irc.report.units import duration, plural
-from irc.runtime.session import DEVICES, Session
+from irc.runtime.session import Session, check_device
 from irc.tensor import Array, Tensor
 
 if TYPE_CHECKING:
@@ -64,8 +64,7 @@ def command(
 ) -> None:
     """Run a program or a model, on the simulator or on a board."""
     verify = verify or tolerance is not None or model is not None
-    if device not in DEVICES:
-        raise usage(f"--device is {listing(DEVICES)}, not {device!r}{suggestion(device, DEVICES)}")
+    check_device(device)
     subject, source = _read(file, model, flags, verify)
     interface = subject if isinstance(subject, Program) else subject.graph
     given = read_inputs(input or (), interface.inputs)

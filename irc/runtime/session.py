@@ -16,7 +16,7 @@ from irc.diagnostics import IrcError, error, suggestion
 from irc.program.program import Program
 from irc.program.steps import Pack, Unpack
 from irc.runtime import host
-from irc.runtime.boards import open_board
+from irc.runtime.boards import find, open_board
 from irc.runtime.device import HANG, OUT_OF_MEMORY, Device
 from irc.runtime.ring import Ring
 from irc.runtime.script import Edges, Script
@@ -185,10 +185,20 @@ def _finite(arrays: Arrays) -> bool:
     return all(map(host.all_finite, arrays.values()))
 
 
+def check_device(name: str) -> None:
+    if name not in DEVICES:
+        message = f"there is no device {name!r}; the devices are {', '.join(DEVICES)}"
+        raise error("unknown-device", message + suggestion(str(name), DEVICES))
+
+
+def resolve_device(name: str) -> str:
+    """The device that a session on `name` would have, which must be there."""
+    check_device(name)
+    return name if name == SimulatedDevice.name else str(find(name)[0])
+
+
 def _open(name: str, program: Program, chain: bool, owner: ExitStack) -> Sequence[Device]:
+    check_device(name)
     if name == SimulatedDevice.name:
         return [SimulatedDevice()]
-    if name in DEVICES:
-        return open_board(name, program, chain, owner)
-    message = f"there is no device {name!r}; the devices are {', '.join(DEVICES)}"
-    raise error("unknown-device", message + suggestion(str(name), DEVICES))
+    return open_board(name, program, chain, owner)

@@ -17,7 +17,7 @@ from irc.npu.modes import MODES, modes_of
 from irc.options import CORES, Options, Target
 from irc.program import Program
 from irc.runtime.device import HANG
-from irc.runtime.session import Session
+from irc.runtime.session import Session, resolve_device
 from irc.selftest.probes import LINKED_TASKS, PROBES, THREE_CORES, Probe
 from irc.tensor import Array, DType
 
@@ -26,7 +26,6 @@ __all__ = ["selftest"]
 _TOLERANCE = 0.005  # of the largest value: the order of the chip's sums is not known
 _OUTCOMES: dict[str, Outcome] = {HANG: "hung", "device-mismatch": "wrong"}
 _NEED_LINKS = ("weight-reuse", "data-reuse")
-_NOTHING = "graph nothing(x: int8[1]) { return x }"
 
 
 def selftest(
@@ -39,8 +38,7 @@ def selftest(
     The profile is written to `path` before each probe as if that one had hung, so that it tells
     the truth even if the board locks up. `observe` is given each result as it comes.
     """
-    with Session(compile_with(parse(_NOTHING), Options()), device) as session:
-        test = _Test(session.device, path)
+    test = _Test(resolve_device(device), path)
     try:
         for probe in PROBES:
             observe(test.run(probe))
