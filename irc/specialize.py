@@ -52,7 +52,7 @@ def shapes_of(graph: Graph, inputs: Mapping[str, Any], options: Options) -> dict
 @dataclass
 class _Entry:
     session: Session
-    holders: int = 1  # the cache, and each call under way
+    holders: int = 2  # the cache, and each call under way
 
     def release(self) -> None:
         self.holders -= 1
@@ -67,14 +67,13 @@ class Jitted:
         self._graph, self._device, self._size = graph, device, size
         self._options, self._dump_dir = options_of(options), options.get("dump_dir")
         self._entries: OrderedDict[object, _Entry] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # of the entries, and only ever held briefly
+        self._compiling = threading.Lock()
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         if not isinstance(inputs, Mapping) or inputs.keys() != self._graph.inputs.keys():
             conform(inputs, self._graph.inputs)  # which says what is wrong
-        with self._lock:
-            entry = self._entry(inputs)
-            entry.holders += 1
+        entry = self._hold(inputs)
         try:
             return entry.session.run(inputs)
         finally:
@@ -89,25 +88,39 @@ class Jitted:
 
     def close(self) -> None:
         """Drop every program. A later call compiles again."""
-        with self._lock:
+        with self._compiling:
             self._shrink_to(0)
 
-    def _entry(self, inputs: Mapping[str, Any]) -> _Entry:
+    def _hold(self, inputs: Mapping[str, Any]) -> _Entry:
+        """The entry for these shapes, which the caller must release."""
         key = tuple(
             as_numbers(inputs[name], f"the input {name}", "input").shape
             for name, type in self._graph.inputs.items()
             if not type.is_static
         )
-        if key not in self._entries:
-            shapes = shapes_of(self._graph, inputs, self._options)
-            options = replace(self._options, shapes=shapes)
-            program = compile_with(self._graph, options, self._dump_dir)
-            conform(inputs, program.inputs)  # a refused call evicts nothing
-            self._shrink_to(self._size - 1)
-            self._entries[key] = _Entry(Session(program, self._device))
-        self._entries.move_to_end(key)
-        return self._entries[key]
+        if entry := self._hold_cached(key):
+            return entry
+        with self._compiling:
+            return self._hold_cached(key) or self._hold_new(key, inputs)
+
+    def _hold_cached(self, key: object) -> _Entry | None:
+        with self._lock:
+            if entry := self._entries.get(key):
+                self._entries.move_to_end(key)
+                entry.holders += 1
+            return entry
+
+    def _hold_new(self, key: object, inputs: Mapping[str, Any]) -> _Entry:
+        options = replace(self._options, shapes=shapes_of(self._graph, inputs, self._options))
+        program = compile_with(self._graph, options, self._dump_dir)
+        conform(inputs, program.inputs)  # a refused call evicts nothing
+        self._shrink_to(self._size - 1)
+        entry = _Entry(Session(program, self._device))
+        with self._lock:
+            self._entries[key] = entry
+        return entry
 
     def _shrink_to(self, size: int) -> None:
-        while len(self._entries) > size:
-            self._entries.popitem(last=False)[1].release()
+        with self._lock:
+            while len(self._entries) > size:
+                self._entries.popitem(last=False)[1].release()

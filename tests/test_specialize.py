@@ -124,3 +124,18 @@ def test_images_of_any_size():
 def test_mistakes(rule, options, inputs):
     with refused(rule):
         irc.jit(irc.parse(RELU), **options)(inputs)
+
+
+def test_a_compilation_does_not_hold_up_the_shapes_that_are_ready(monkeypatch):
+    ready = {"x": np.ones((1, 8, 1, 2))}
+    with ThreadPoolExecutor(1) as pool, irc.jit(irc.parse(RELU)) as function:
+        function(ready)
+        compile_with, meanwhile = specialize.compile_with, []
+
+        def interrupted(*arguments):
+            meanwhile.append(pool.submit(function, ready).result(timeout=60))
+            return compile_with(*arguments)
+
+        monkeypatch.setattr(specialize, "compile_with", interrupted)
+        function({"x": np.ones((1, 8, 2, 2))})
+    np.testing.assert_array_equal(meanwhile[0]["y"], ready["x"])

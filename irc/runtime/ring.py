@@ -40,6 +40,9 @@ class Ring:
                 self.check_open()
                 if self._homes:
                     self._grow()
+                elif set(self._borrowers.values()) == {threading.get_ident()}:
+                    message = "this run would wait for ever for the one that it was started from"
+                    raise error("nested-run", f"{message}; open another session for it")
                 else:
                     self._changed.wait()
             slot = self._free.popleft()

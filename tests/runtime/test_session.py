@@ -12,6 +12,7 @@ from irc.npu.layout import Layout
 from irc.ops import Cast, Identity
 from irc.program.steps import Address, Compute, Pack, Region, RegionKind, Unpack
 from irc.tensor import TensorType
+from tests.refusals import rules
 from tests.runtime.programs import (
     F16,
     F32,
@@ -184,3 +185,14 @@ def test_only_what_passes_straight_through_is_native():
         session.run(whole_numbers(session.program), native=["y"])
     with refused("native-buffer", "takes the names"):
         session.run(whole_numbers(session.program), native=True)
+
+
+def test_runs_nested_in_their_own_progress_end_in_an_error():
+    graph = irc.parse("graph g(x: float16[4]) { y = Relu(x) return y }")
+    with irc.Session(irc.compile(graph)) as session:
+
+        def run(*progress):
+            return session.run({"x": [-1, 0, 1, 2]}, progress=run)
+
+        assert rules(run) == ["nested-run"]
+        assert session.run({"x": [-1, 0, 1, 2]})["y"].tolist() == [0, 0, 1, 2]
