@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -136,3 +137,22 @@ def random_array(
             bounds = _RANDOM_INTEGERS.get(type.dtype, (-128, 128))
             chunk[:] = generator.randint(*bounds, chunk.size, np.int32)
     return flat.reshape(type.shape)
+
+
+def relative_error(got: Array, expected: Array) -> float:
+    """The relative L2 error, over the values that are not the same NaN or infinity in both.
+
+    It is infinite where no ratio describes it: at other such values, or against all zeros.
+    """
+    finite = np.isfinite(got) & np.isfinite(expected)
+    if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
+        return math.inf
+    if np.array_equal(got := got[finite], expected := expected[finite]):
+        return 0.0
+    reference = expected.astype(np.float64)
+    if not (scale := np.abs(reference).max()):
+        return math.inf
+    reference /= scale
+    with np.errstate(over="ignore"):
+        ratio = float(np.linalg.norm(got / scale - reference) / np.linalg.norm(reference))
+    return max(ratio, math.ulp(0))  # large integers can differ by less than float64 shows

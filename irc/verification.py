@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from irc.arrays import random_inputs
+from irc.arrays import random_inputs, relative_error
 from irc.compiler import bound, compile_with
 from irc.diagnostics import IrcError, error, printable
 from irc.ir.evaluate import evaluate
@@ -68,14 +68,10 @@ def compare(name: str, got: Array, expected: Array, dtype: DType, tolerance: flo
         return Comparison(
             name, 0.0, tolerance, "all zeros, which proves little" if blank else detail
         )
-    reference = expected[finite].astype(np.float64)
-    if not (scale := np.abs(reference).max()):
+    if not expected[finite].any():
         detail = f"the reference is all zeros, but {_differences(differs, got, expected)}"
         return Comparison(name, math.inf, tolerance, detail)
-    reference /= scale
-    with np.errstate(over="ignore"):
-        ratio = float(np.linalg.norm(got[finite] / scale - reference) / np.linalg.norm(reference))
-    ratio = max(ratio, math.ulp(0))  # large integers can differ by less than float64 shows
+    ratio = relative_error(got, expected)
     if ratio > tolerance:
         detail = _differences(differs, got, expected)
     return Comparison(name, ratio, tolerance, detail)

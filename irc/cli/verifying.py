@@ -37,14 +37,19 @@ class Verdict:
         outputs = {
             found.name: {
                 "passed": found.passed,
-                "error": None if math.isinf(found.error) else found.error,
+                "error": _for_json(found.error),
                 "tolerance": found.tolerance,
                 "detail": found.detail,
             }
             for found in self.outputs
         }
-        found = {"outputs": outputs, "departure": self.departure, "accuracy": self.accuracy}
+        accuracy = [{key: _for_json(cell) for key, cell in row.items()} for row in self.accuracy]
+        found = {"outputs": outputs, "departure": self.departure, "accuracy": accuracy}
         return {"passed": self.passed, **found}
+
+
+def _for_json(value: object) -> object:
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 class Judge:

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from irc.report.layers import LayerRow
 from irc.report.text import Cell, plain, table
-from irc.report.units import count, duration, size
+from irc.report.units import count, duration, ratio, size
 
 
 def cost_table(rows: Sequence[LayerRow]) -> Table:
@@ -70,7 +70,7 @@ def profile_table(rows: Sequence[Mapping[str, Any]]) -> Table:
 
 def accuracy_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     keys = ("alone", "accumulated", "clipped")
-    cells = ([row["name"], row["operator"], *(f"{row[key]:.2%}" for key in keys)] for row in rows)
+    cells = ([row["name"], row["operator"], *(ratio(row[key]) for key in keys)] for row in rows)
     return table(("layer", "operator", ">error alone", ">accumulated", ">clipped"), cells)
 
 

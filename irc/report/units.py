@@ -1,5 +1,6 @@
 """Quantities as a person reads them."""
 
+import math
 from collections.abc import Sequence
 
 
@@ -31,3 +32,7 @@ def _scaled(value: float, step: int, units: Sequence[str]) -> str:
     while value >= step - 0.5 and power < len(units) - 1:
         value, power = value / step, power + 1
     return (f"{value:.3g}" if value < 999.5 else f"{value:,.0f}") + units[power]
+
+
+def ratio(value: float) -> str:
+    return f"{value:.2%}" if math.isfinite(value) else "overflow"

@@ -1,5 +1,6 @@
 """What a command must refuse, or say, rather than lose something."""
 
+import numpy as np
 import onnx
 from safetensors.numpy import save_file
 
@@ -23,3 +24,16 @@ def test_weights_beside_a_linked_output_never_replace_an_input(tmp_path):
     (tmp_path / "link.ir").symlink_to("real.ir")
     refused = command("opt", model(tmp_path, text), "-o", tmp_path / "link.ir", status=2)
     assert "would destroy the input" in refused.err
+
+
+def test_an_int8_model_with_nans_is_still_reported(tmp_path):
+    text = """graph g(x: float32[1, 8, 4, 4] NCHW) {
+        w = Const(seed=1) : float32[8, 8, 1, 1] NCHW
+        c = Conv2D(x, w, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
+        y = Log(c)  return y }"""
+    np.save(tmp_path / "x.npy", random(1, 8, 4, 4))
+    flags = "--precision", "int8", "--calibration", tmp_path / "x.npy", "--verify", "--json"
+    found = command("run", model(tmp_path, text), *flags, status=None).json
+    assert found["outputs"]["y"]["not_finite"]
+    rows = {row["name"]: row for row in found["verification"]["accuracy"]}
+    assert "y" in rows and 0 < rows["c"]["alone"] < 0.05

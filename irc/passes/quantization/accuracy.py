@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from irc import ops
+from irc.arrays import relative_error
 from irc.ir.evaluate import trace
 from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
@@ -135,8 +136,7 @@ def _measured(
             if isinstance(node.op, ops.Quantize):
                 scale, zero_point = node.op.parameters(node.type.rank)
                 values = (values - zero_point) * scale
-            error = np.linalg.norm(values - truth) / (np.linalg.norm(truth) or 1)
-            yield node.name, float(error), clipped.get(node.name, 0.0)
+            yield node.name, relative_error(values, truth), clipped.get(node.name, 0.0)
 
 
 def _share_clipped(mark: AnyNode, values: Array) -> float:

@@ -11,7 +11,7 @@ from irc.report.html.markup import Markup, tag, void
 from irc.report.html.profile import MAX_LISTED_LAYERS, Profile, style_of
 from irc.report.html.widgets import badge, meter, note, number, section, table
 from irc.report.layers import LayerRow
-from irc.report.units import count, duration, plural, share, size
+from irc.report.units import count, duration, plural, ratio, share, size
 
 AccuracyRows = Sequence[Mapping[str, Any]]  # a name, an operator, and these fractions:
 _ERRORS = {"alone": "Error alone", "accumulated": "Error accumulated", "clipped": "Clipped"}
@@ -132,4 +132,4 @@ def accuracy_section(rows: AccuracyRows) -> Markup:
 
 def _fraction(value: float, largest: float) -> Markup:
     bar = meter({"lossy": value / largest}) if 0 < value <= largest else ""
-    return number(value, f"{value:.2%}" if math.isfinite(value) else "overflow", bar)
+    return number(value, ratio(value), bar)
