@@ -87,16 +87,25 @@ def _differences(differs: Array, got: Array, expected: Array) -> str:
     )
 
 
-def default_tolerance(graph: Graph, name: str, precision: Precision | None) -> float:
-    """That of the coarsest numbers behind the value. Without `precision`, float32 is float32."""
-    if not graph[name].type.dtype.is_float:
-        return 0.0
-    nodes = _ancestry(graph, name)
-    kinds = {str(node.type.dtype) for node in nodes if node.type.dtype.is_float}
-    if any(isinstance(node.op, Quantize) for node in nodes) or precision is Precision.INT8:
-        kinds.add("int8")
+def default_tolerances(graph: Graph, precision: Precision | None) -> dict[str, float]:
+    """For each value, that of the coarsest numbers behind it."""
+    behind: dict[str, set[str]] = {}
+    for node in graph:
+        kinds = {str(node.type.dtype)} if node.type.dtype.is_float else set()
+        if isinstance(node.op, Quantize):
+            kinds.add("int8")
+        behind[node.name] = kinds.union(*(behind[name] for name in node.operands))
+    return {
+        node.name: _tolerance(behind[node.name], precision) if node.type.dtype.is_float else 0.0
+        for node in graph
+    }
+
+
+def _tolerance(kinds: set[str], precision: Precision | None) -> float:
+    """Without `precision`, float32 is float32."""
     if precision:
-        kinds.add(str(precision if "float32" in kinds else Precision.FLOAT16))
+        applies = "float32" in kinds or precision is Precision.INT8
+        kinds = kinds | {str(precision if applies else Precision.FLOAT16)}
     return max(TOLERANCES.get(kind, _FLOAT32_TOLERANCE) for kind in kinds)
 
 
@@ -116,7 +125,9 @@ class Reference:
             raise error("option-value", f"a tolerance is a ratio of 0 or more, not {tolerance!r}")
         self.graph = accept_images.run(bound(graph, options), options)
         self._options = replace(options, shapes={}, images={})
-        self._tolerance = tolerance
+        self._allowed = default_tolerances(self.graph, options.precision)
+        if tolerance is not None:
+            self._allowed = dict.fromkeys(self._allowed, tolerance)
 
     def compare(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> list[Comparison]:
         return self._compare(self.graph, inputs, outputs)
@@ -162,14 +173,9 @@ class Reference:
         self, graph: Graph, inputs: Mapping[str, Any], outputs: Mapping[str, Array]
     ) -> list[Comparison]:
         return [
-            compare(name, outputs[name], expected, graph[name].type.dtype, self._allowed(name))
+            compare(name, outputs[name], expected, graph[name].type.dtype, self._allowed[name])
             for name, expected in evaluate(graph, inputs).items()
         ]
-
-    def _allowed(self, name: str) -> float:
-        if self._tolerance is not None:
-            return self._tolerance
-        return default_tolerance(self.graph, name, self._options.precision)
 
 
 class PassChecker:
@@ -185,11 +191,11 @@ class PassChecker:
         if record.after.inputs != record.before.inputs:  # images: there is nothing to compare with
             self._start_from(record.after)
         elif record.changed:
-            before = self._outputs
+            before, allowed = self._outputs, self._allowed(record)
             self._outputs = evaluate(record.after, self._inputs)
             for name, expected in before.items():
-                dtype, allowed = record.before[name].type.dtype, self._allowed(record, name)
-                found = compare(name, self._outputs[name], expected, dtype, allowed)
+                dtype = record.before[name].type.dtype
+                found = compare(name, self._outputs[name], expected, dtype, allowed[name])
                 if not found.passed:
                     message = f'the pass {record.name} is declared "{record.accuracy}", but moved'
                     raise error("pass-accuracy", f"{message} {found}")
@@ -198,7 +204,8 @@ class PassChecker:
         self._inputs = random_inputs(graph.inputs, self._seed)
         self._outputs = evaluate(graph, self._inputs)
 
-    def _allowed(self, record: PassRecord, name: str) -> float:
+    def _allowed(self, record: PassRecord) -> dict[str, float]:
         precision = self._precision if record.accuracy is Accuracy.LOSSY else None
-        allowed = default_tolerance(record.before, name, precision)
-        return allowed * _REORDERED_SHARE if record.accuracy is Accuracy.EXACT else allowed
+        share = _REORDERED_SHARE if record.accuracy is Accuracy.EXACT else 1
+        allowed = default_tolerances(record.before, precision)
+        return {name: allowed[name] * share for name in record.before.output_names}

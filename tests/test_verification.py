@@ -9,7 +9,7 @@ import irc
 from irc.options import Precision
 from irc.tensor import DType
 from irc.testing import assert_matches_reference, refused
-from irc.verification import compare, default_tolerance
+from irc.verification import compare, default_tolerances
 from tests.faults import CHAIN, break_pass, negating
 
 NAN, INF = math.nan, math.inf
@@ -50,7 +50,7 @@ def test_each_output_is_held_to_its_own_numbers():
     graph = irc.parse("""graph g(h: float16[4], f: float32[4], b: bfloat16[4], i: int32[4]) {
         half = Relu(h)  single = Relu(f)  widened = Cast(b, dtype="float32")  whole = Neg(i)
         return half, single, widened, whole }""")
-    allowed = {p: [default_tolerance(graph, name, p) for name in graph.outputs] for p in Precision}
+    allowed = {p: [default_tolerances(graph, p)[name] for name in graph.outputs] for p in Precision}
     assert allowed[Precision.FLOAT16] == allowed[Precision.TF32] == [0.01, 0.01, 0.05, 0]
     assert allowed[Precision.BFLOAT16] == [0.01, 0.05, 0.05, 0]
 

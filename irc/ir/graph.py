@@ -152,10 +152,14 @@ class Graph:
 
     def constant(self, name: str) -> Tensor:
         """Compute a constant value. Nothing is kept, so weights take memory only while in use."""
+        nodes = [self[n] for n in nx.dfs_postorder_nodes(self._uses.reverse(copy=False), name)]
+        last_user = {operand: node for node in nodes for operand in node.operands}
         tensors: dict[str | None, Tensor] = {}
-        for step in nx.dfs_postorder_nodes(self._uses.reverse(copy=False), name):
-            node = self[step]
-            tensors[step] = node.op.evaluate([tensors.get(operand) for operand in node.inputs])
+        for node in nodes:
+            tensors[node.name] = node.op.evaluate([tensors.get(n) for n in node.inputs])
+            for operand in node.operands:
+                if last_user[operand] is node:
+                    tensors.pop(operand, None)
         return tensors[name]
 
     def pruned(self, outputs: Iterable[str] | None = None) -> Graph:
