@@ -152,6 +152,8 @@ class _Safetensors:
         if dtype.startswith(("F4", "F6", "F8", "C")):
             raise ValueError(f"{name} holds {dtype} values, for which irc has no dtype")
         _check_size(header.get_shape(), 1 if dtype == "BOOL" else int(dtype.lstrip("BFIU")) // 8)
+        if dtype == "BF16":
+            import ml_dtypes  # noqa: F401 (it teaches numpy the name that safetensors asks for)
         return np.asarray(self.handle.get_tensor(name))
 
 

@@ -61,7 +61,7 @@ def as_numbers(value: Any, what: str, kind: str) -> Array:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as failure:
         raise error(f"{kind}-shape", f"{what} is not a rectangular array: {failure}") from None
-    if array.dtype.kind not in "biuf" and array.dtype != DType.BFLOAT16.numpy:
+    if array.dtype.kind not in "biuf" and array.dtype.name != DType.BFLOAT16:
         message = f"{what} holds {array.dtype.name} values; expected real numbers of up to 64 bits"
         raise error(f"{kind}-dtype", message)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
@@ -84,7 +84,7 @@ def _converted(array: Array, type: TensorType, what: str, kind: str) -> Array:
     if dtype is DType.HIFLOAT8 and kind == "input" and array.dtype.kind in "iu":
         message = f"{what} holds {array.dtype.name} values; give hifloat8 as uint8 codes or floats"
         raise error(f"{kind}-dtype", message)
-    if array.dtype == DType.BFLOAT16.numpy:
+    if array.dtype.name == DType.BFLOAT16:
         array = DType.BFLOAT16.widen(array)
     stored = dtype.narrow(array)
     infinite = np.isinf(dtype.widen(stored) if dtype is DType.HIFLOAT8 else stored)

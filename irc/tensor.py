@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from enum import Enum
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -67,14 +67,20 @@ class DType(Spelled):
         """The dtype that `array` is stored in; hifloat8 codes read as uint8."""
         return DType(array.dtype.name)
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         """How arrays of this dtype are stored."""
-        return _STORAGE[self]
+        kind: Any = np.uint8 if self is DType.HIFLOAT8 else self.value
+        if self is DType.BFLOAT16:
+            import ml_dtypes  # slow to load, and most models never need it
+
+            kind = ml_dtypes.bfloat16
+        stored: np.dtype[Any] = np.dtype(kind)
+        return stored
 
     @property
     def itemsize(self) -> int:
-        return _STORAGE[self].itemsize
+        return self.numpy.itemsize
 
     @property
     def is_float(self) -> bool:
@@ -116,10 +122,6 @@ _DTYPE_ALIASES = {
         DType.INT64: "i64",
     }.items()
     for alias in aliases.split()
-}
-_STAND_INS = {DType.BFLOAT16: ml_dtypes.bfloat16, DType.HIFLOAT8: np.uint8}
-_STORAGE: dict[DType, np.dtype[Any]] = {
-    dtype: np.dtype(_STAND_INS.get(dtype, dtype.value)) for dtype in DType
 }
 
 

@@ -12,7 +12,7 @@ from irc.npu.decode import Alu, Dpu, Element, Operand, Table
 from irc.npu.decode.dpu import TABLE_COLUMNS, TABLE_GROUP, AluStep, Converter, MulStep, Relu
 from irc.runtime.simulator.lut import LookupTable
 from irc.runtime.simulator.memory import Views, load, with_channels
-from irc.runtime.simulator.numbers import STORAGE, from_bits, narrow, saturate, shift_right, widen
+from irc.runtime.simulator.numbers import from_bits, narrow, saturate, shift_right, storage, widen
 from irc.tensor import Array
 
 _BINARY: dict[Alu, np.ufunc] = {
@@ -70,7 +70,7 @@ class Pipeline:
         elements = self._convert_output(self._relu(dpu.ew.relu, values), trap_overflow)
         if dpu.real_channels < output.channels:
             elements = with_channels(elements, output.channels)
-            filler = np.array([dpu.filler], "<u4").view(STORAGE[output.element])
+            filler = np.array([dpu.filler], "<u4").view(storage(output.element))
             elements[..., dpu.real_channels :] = filler[0]
         return elements
 

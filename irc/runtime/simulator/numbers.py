@@ -4,30 +4,27 @@ Values are held in floating point, integers too: float64 is exact for every prod
 forms, `rint` is its rounding, and numpy is fastest there.
 """
 
-import ml_dtypes
+from functools import cache
+
 import numpy as np
 
 from irc.npu.decode import Element
 from irc.npu.decode.refusals import Rule
-from irc.tensor import Array
+from irc.tensor import Array, DType
 
 OVERFLOW = Rule(
     "float16-overflow",
     "A finite value must not round to infinity: float16 ends at 65504, bfloat16 and tf32 do not.",
 )
 
-STORAGE: dict[Element, np.dtype[np.generic]] = {
-    Element.INT8: np.dtype(np.int8),
-    Element.INT16: np.dtype(np.int16),
-    Element.INT32: np.dtype(np.int32),
-    Element.FLOAT16: np.dtype(np.float16),
-    Element.BFLOAT16: np.dtype(ml_dtypes.bfloat16),
-    Element.FLOAT32: np.dtype(np.float32),
-}
-
 _FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
 _FEW = 3072  # up to this many values, one slow cast beats several fast passes
 _LONGEST_SHIFT = 64  # nothing is left of any product after it
+
+
+@cache
+def storage(element: Element) -> np.dtype[np.generic]:
+    return DType[element.name].numpy
 
 
 def widen(data: Array, element: Element) -> Array:
@@ -41,7 +38,7 @@ def widen(data: Array, element: Element) -> Array:
         nibbles = np.stack([packed << 4 >> 4, packed >> 4], axis=-1)
         return nibbles.reshape(*data.shape[:-1], -1).astype(np.float32)
     wide = np.float64 if element is Element.INT32 else np.float32
-    return data.view(STORAGE[element]).astype(wide)
+    return data.view(storage(element)).astype(wide)
 
 
 def from_bits(bits: int | tuple[int, ...], element: Element) -> Array:
@@ -55,7 +52,7 @@ def narrow(values: Array, element: Element, trap_overflow: bool) -> Array:
         return _to_float16(values.astype(np.float32, copy=False), trap_overflow)
     if not element.is_float:
         values = saturate(np.rint(values, dtype=np.float64), element.bits)
-    return values.astype(STORAGE[element], copy=False)
+    return values.astype(storage(element), copy=False)
 
 
 def saturate(values: Array, bits: int) -> Array:
