@@ -55,13 +55,15 @@ class Call:
         self.node = node
         self.op_type = node.op_type
         self.schema = schema
+        for attribute in node.attribute:
+            _check_attribute(attribute, schema)
         self._given = {attribute.name: _decoded(attribute) for attribute in node.attribute}
         self._read: set[str] = set()
 
     def __getitem__(self, position: int) -> Value:
         if value := self.optional(position):
             return value
-        raise error("onnx-invalid", f"Input {position} is missing")
+        raise error("onnx-invalid", f"input {position} is missing")
 
     @property
     def inputs(self) -> list[Value]:
@@ -88,7 +90,7 @@ class Call:
     def number(self, position: int) -> float | None:
         values = self.constant(position)
         if values is not None and values.size > 1:
-            raise error("onnx-invalid", f"Input {position} must be one number")
+            raise error("onnx-invalid", f"input {position} must be one number")
         return float(values.item()) if values is not None and values.size else None
 
     def shape_input(self, position: int) -> Value:
@@ -152,8 +154,18 @@ class Call:
 
     def _not_constant(self, position: int) -> IrcError:
         role = self.schema.inputs[position].name
-        message = f"Its input {role} ({self[position].name}) must be known when compiling"
+        message = f"its input {role} ({self[position].name}) must be known when compiling"
         return error("onnx-not-constant", f"{message}, but depends on the model's inputs")
+
+
+def _check_attribute(attribute: AttributeProto, schema: OpSchema) -> None:
+    """onnx's checker lets references pass, and some nodes cannot be shown to it."""
+    name = attribute.name
+    if attribute.ref_attr_name:
+        raise error("onnx-invalid", f"its attribute {name} refers to a function that it is not in")
+    declared: Any = schema.attributes.get(name)  # onnx's stubs leave out its type's members
+    if declared and attribute.type != declared.type.value:
+        raise error("onnx-invalid", f"its attribute {name} must be of type {declared.type.name}")
 
 
 def _decoded(attribute: AttributeProto) -> Any:

@@ -117,5 +117,5 @@ def dropout(call: Call) -> Iterator[Value]:
 def cast(call: Call) -> Value:
     like = call.optional(1)
     return call.cast(
-        call[0], like.type.dtype if like else dtype_of(call.attribute("to"), "Its result")
+        call[0], like.type.dtype if like else dtype_of(call.attribute("to"), "its result")
     )

@@ -45,7 +45,7 @@ class Importer:
         self.exported_opset = opset_of(model)
         model = modernized(model)
         if len(model.graph.node) > MAX_NODES:
-            raise error("too-many-nodes", f"The model has more than {MAX_NODES} nodes")
+            raise error("too-many-nodes", f"the model has more than {MAX_NODES} nodes")
         self.graph = Graph(model.graph.name or "model")
         self._folder = folder
         self._files: set[Path] = set()
@@ -101,11 +101,11 @@ class Importer:
             return self.graph[name]
         if name in self._constants:
             array = np.asarray(self._constants[name])
-            dtype_of(helper.np_dtype_to_tensor_dtype(array.dtype), f"The constant {name}")
+            dtype_of(helper.np_dtype_to_tensor_dtype(array.dtype), f"the constant {name}")
         elif name in self._initializers:
             array = self.array(self._initializers[name])
         else:
-            raise error("onnx-invalid", f"The value {name} is used, but nothing defines it")
+            raise error("onnx-invalid", f"the value {name} is used, but nothing defines it")
         self._newest = None
         return self.graph.add(
             name, Const.of(array, self.format(name, array.ndim)), (), self._location

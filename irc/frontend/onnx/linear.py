@@ -14,7 +14,7 @@ def matmul(call: Call) -> Value:
 def gemm(call: Call) -> Value:
     a, b, c = call[0], call[1], call.optional(2)
     if call.rank(b) != 2:
-        raise error("matmul-rank", f"Its second operand must be a matrix. Here it is {b.type}")
+        raise error("matmul-rank", f"its second operand must be a matrix, not {b.type}")
     alpha, beta = call.attribute("alpha"), call.attribute("beta")
     transposed = bool(call.attribute("transA")) and call.rank(a) > 1, bool(call.attribute("transB"))
     op = ops.MatMul(transpose_x1=transposed[0], transpose_x2=transposed[1])

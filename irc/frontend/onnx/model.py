@@ -26,7 +26,7 @@ def read_model(path: Path) -> ModelProto:
     except (DecodeError, UnicodeDecodeError):
         model = ModelProto()
     if not (model.graph.output and model.opset_import and _names_are_text(model.graph)):
-        raise error("onnx-file", "This is not an ONNX model, or it is cut short or damaged")
+        raise error("onnx-file", "this is not an ONNX model, or it is cut short or damaged")
     return model
 
 
@@ -47,7 +47,7 @@ def modernized(model: ModelProto) -> ModelProto:
     """The model with its own functions inlined, at an opset that the mappings know."""
     opset, newest = opset_of(model), onnx.defs.onnx_opset_version()
     if opset > newest:
-        message = f"The model uses opset {opset}, and onnx {onnx.__version__} knows up to {newest}"
+        message = f"the model uses opset {opset}, and onnx {onnx.__version__} knows up to {newest}"
         raise error("onnx-opset", f"{message}; upgrade onnx, or export at an older opset")
     try:
         if model.functions:
@@ -97,7 +97,7 @@ def needed_nodes(graph: GraphProto) -> Sequence[NodeProto]:
     try:
         return [nodes[index] for index in nx.lexicographical_topological_sort(flow)]
     except nx.NetworkXUnfeasible:
-        raise error("onnx-invalid", "The model's nodes form a cycle") from None
+        raise error("onnx-invalid", "the model's nodes form a cycle") from None
 
 
 def first_line(failure: Exception) -> str:

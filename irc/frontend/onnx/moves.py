@@ -47,7 +47,7 @@ def if_(call: Call) -> Iterator[Value]:
     """Exporters branch on shapes, as for a squeeze of a dim that may not be 1."""
     branch = call.attribute("then_branch" if call.number(0) else "else_branch")
     if not isinstance(branch, GraphProto) or len(branch.output) != len(call.node.output):
-        raise error("onnx-invalid", "Its branch is missing, or has other outputs than the node")
+        raise error("onnx-invalid", "its branch is missing, or has other outputs than the node")
     yield from call.importer.inline(branch)
 
 
@@ -155,7 +155,7 @@ def split(call: Call) -> Iterator[Value]:
         sizes = call.ints(1) or ()
         ops.Chunk(axis=axis, index=0, count=count).result_type([x.type])
         if len(sizes) != count or min(sizes) < 0 or not agree(sum(sizes), dim_at(x.type, axis)):
-            raise error("onnx-invalid", f"It cuts {x.type} into {list(sizes)} along axis {axis}")
+            raise error("onnx-invalid", f"it cuts {x.type} into {list(sizes)} along axis {axis}")
         for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
             yield call.add(ops.Slice(starts=(start,), ends=(end,), axes=(axis,)), x)
     else:

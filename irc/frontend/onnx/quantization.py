@@ -25,7 +25,7 @@ def dequantize(call: Call) -> Value:
 
 def _output_dtype(call: Call, otherwise: DType) -> DType:
     code = call.attribute("output_dtype")
-    return dtype_of(code, "Its result") if code else otherwise
+    return dtype_of(code, "its result") if code else otherwise
 
 
 def _parameters(call: Call) -> dict[str, Any]:

@@ -19,7 +19,7 @@ def pad(call: Call) -> Value:
     rank = call.rank(x)
     axes = call.ints(3) or tuple(range(rank))
     if bad_axes(axes, x.type) or given.type.shape not in ((2 * len(axes),), (-1,)):
-        raise error("onnx-invalid", f"Its pads are {given.type}, for axes {list(axes)} of {x.type}")
+        raise error("onnx-invalid", f"its pads are {given.type}, for axes {list(axes)} of {x.type}")
     # Where each of irc's pads is among ONNX's, which are followed by a 0 for the other axes.
     places = np.full((rank, 2), -1)
     places[list(axes)] = np.arange(2 * len(axes)).reshape(2, -1).T

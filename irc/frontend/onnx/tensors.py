@@ -32,18 +32,21 @@ def dtype_of(code: int, what: str) -> DType:
 
 def type_of(value: ValueInfoProto) -> TensorType:
     if not value.type.HasField("tensor_type"):
-        raise error("onnx-dtype", f"The input {value.name} is not a tensor")
+        raise error("onnx-dtype", f"the input {value.name} is not a tensor")
     declared = value.type.tensor_type
-    dtype = dtype_of(declared.elem_type, f"The input {value.name}")
+    dtype = dtype_of(declared.elem_type, f"the input {value.name}")
     if not declared.HasField("shape"):
         return TensorType(dtype, UNKNOWN_RANK)
+    if (rank := len(declared.shape.dim)) > MAX_NESTING:
+        message = f"the input {value.name} has {rank} dims; a tensor may have {MAX_NESTING}"
+        raise error("too-deep", message)
     dims = (d.dim_value if d.HasField("dim_value") else UNKNOWN_DIM for d in declared.shape.dim)
     return TensorType(dtype, tuple(max(dim, UNKNOWN_DIM) for dim in dims))
 
 
 def array_of(tensor: TensorProto, folder: Path | None, files: set[Path]) -> Array:
     """The tensor's elements. External data must lie within `folder`, and joins `files`."""
-    what = f"The tensor {tensor.name}".rstrip()
+    what = f"the tensor {tensor.name}".rstrip()
     type = TensorType(dtype_of(tensor.data_type, what), tuple(tensor.dims))
     if not type.is_static or type.rank > MAX_NESTING:
         raise error("onnx-invalid", f"{what} has the dims {list(type.shape)}")
@@ -63,7 +66,7 @@ def _external(
     name = entries.get("location", "")
 
     def refusal(problem: str) -> IrcError:
-        return error("onnx-external-data", f"The model keeps weights in {name!r}, which {problem}")
+        return error("onnx-external-data", f"the model keeps weights in {name!r}, which {problem}")
 
     if folder is None:
         raise refusal("has not been loaded")
