@@ -49,8 +49,7 @@ class Diagnostic:
 
     def __str__(self) -> str:
         place = str(self.location)
-        text = f"{place + ': ' if place else ''}error[{self.rule}]: {self.message}"
-        text = "\n".join(map(printable, text.split("\n")))
+        text = printable(f"{place + ': ' if place else ''}error[{self.rule}]: {self.message}")
         source = self.location.source_line
         if source is None or self.column is None:
             return text

@@ -58,6 +58,8 @@ def _split(item: str, names: Collection[str]) -> tuple[str | None, Path]:
 def check_output_form(path: Path, names: Collection[str]) -> None:
     if path.suffix.lower() == ".npy" and len(names) > 1:
         raise usage(f"a .npy file holds one array, and there are {len(names)} outputs; use .npz")
+    if path.suffix.lower() != ".npy" and (cut := [name for name in names if "\0" in name]):
+        raise usage(f"a name in a .npz file ends at its first NUL; rename the output {cut[0]}")
 
 
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from irc.arrays import as_numbers, fit
 from irc.diagnostics import IrcError, Location, caller_location, error, listing, suggestion
-from irc.frontend.names import FreshNames
+from irc.frontend.names import FreshNames, is_unicode
 from irc.frontend.types import literal_dtype, tensor_type
 from irc.ir.assembler import Assembler
 from irc.ir.graph import Graph
@@ -172,7 +172,7 @@ class Builder:
         if self._origin:
             return self._names.take(f"{self._origin}_{stem}")
         if name is None:
-            return self._names.take(stem)
+            return self._names.take_numbered(stem)
         if name in self._assembler.graph:
             raise error("duplicate-name", f"{name} is already defined; choose a new name")
         self._names.taken.add(name)
@@ -229,4 +229,6 @@ class Builder:
 def _valid(name: object) -> str:
     if not isinstance(name, str) or not name:
         raise error("name-value", f"a name is a string that is not empty, not {shown(name)}")
+    if not is_unicode(name):
+        raise error("name-value", f"a name may hold only Unicode's characters, not {shown(name)}")
     return str(name)

@@ -37,3 +37,8 @@ def test_an_int8_model_with_nans_is_still_reported(tmp_path):
     assert found["outputs"]["y"]["not_finite"]
     rows = {row["name"]: row for row in found["verification"]["accuracy"]}
     assert "y" in rows and 0 < rows["c"]["alone"] < 0.05
+
+
+def test_outputs_that_an_archive_would_merge_are_refused(tmp_path):
+    text = r"graph g(a: int8[1]) { `a\u{0}b` = Identity(a) return a, `a\u{0}b` }"
+    assert "NUL" in command("run", model(tmp_path, text), "-o", tmp_path / "y.npz", status=2).err

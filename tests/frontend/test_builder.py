@@ -105,7 +105,7 @@ def test_composites_nest_and_give_several_results(b):
     got = irc.evaluate(graph, {"x": 1.0})
     once = 1 / (1 + np.exp(-1))
     twice = once / (1 + np.exp(-once))
-    assert got == pytest.approx({"both_0": 1, "both_1": twice, "both_2": twice + 1})
+    assert got == pytest.approx({"both_1_0": 1, "both_1_1": twice, "both_1_2": twice + 1})
 
 
 def test_recursion_is_an_error(b):

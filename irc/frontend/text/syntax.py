@@ -16,6 +16,7 @@ from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
 
 from irc.diagnostics import error, listing
+from irc.frontend.names import is_unicode
 from irc.frontend.text.source import Source
 from irc.frontend.text.tree import (
     Argument,
@@ -182,6 +183,8 @@ def _number(text: str, token: Token) -> int | float:
 
 def _word(token: Any) -> Word:
     text = _unquoted(token) if token.type == "QUOTED_NAME" else token.value
+    if not is_unicode(text):
+        raise _Refusal("syntax", "a name may hold only Unicode's characters", token.start_pos)
     return Word(text, token.line, token.column)
 
 
