@@ -53,10 +53,18 @@ def read_arrays(path: PathLike) -> dict[str, Array]:
 
 def array_shapes(path: PathLike) -> dict[str, Shape]:
     """The shape of every array of a .npy or .npz file, by name, from the headers alone."""
-    with _opened(path) as file:
-        if isinstance(file, _Safetensors):
-            raise ValueError("it is not a .npy or .npz file")
+    with _opened_numpy(path) as file:
         return {name: _read_header(file, name) for name in file.names()}
+
+
+def array_nbytes(path: PathLike, key: str) -> int:
+    """The bytes that an array of a .npy or .npz file would take, or 0 if it holds no such one."""
+    with _opened_numpy(path) as file:
+        if key not in file.names():
+            return 0
+        with file.member(key) as member:
+            shape, _, dtype = member.header()
+    return math.prod(shape) * dtype.itemsize
 
 
 def _read_header(file: _Npy | _Npz, name: str) -> Shape:
@@ -66,15 +74,13 @@ def _read_header(file: _Npy | _Npz, name: str) -> Shape:
 
 def read_pieces(path: PathLike, key: str, shape: Shape) -> Iterator[Array]:
     """An array of a .npy or .npz file as consecutive ones of `shape`, each read when it is due."""
-    with _opened(path) as file:
-        assert not isinstance(file, _Safetensors)
-        with file.member(key) as member:
-            whole, order, dtype = member.header()
-            if order == "F":  # then a piece is spread over all of the file
-                yield from member.elements(whole, order, dtype).reshape(-1, *shape)
-                return
-            for _ in range(math.prod(whole) // max(math.prod(shape), 1)):
-                yield member.elements(shape, order, dtype)
+    with _opened_numpy(path) as file, file.member(key) as member:
+        whole, order, dtype = member.header()
+        if order == "F":  # then a piece is spread over all of the file
+            yield from member.elements(whole, order, dtype).reshape(-1, *shape)
+            return
+        for _ in range(math.prod(whole) // max(math.prod(shape), 1)):
+            yield member.elements(shape, order, dtype)
 
 
 @dataclass(frozen=True)
@@ -160,6 +166,14 @@ class _Safetensors:
 def _check_size(shape: Shape, itemsize: int) -> None:
     same_width = {1: DType.INT8, 2: DType.FLOAT16, 4: DType.FLOAT32}.get(itemsize, DType.FLOAT64)
     check_tensor_size(TensorType(same_width, tuple(shape)), "an array in this file")
+
+
+@contextmanager
+def _opened_numpy(path: PathLike) -> Iterator[_Npy | _Npz]:
+    with _opened(path) as file:
+        if isinstance(file, _Safetensors):
+            raise ValueError("it is not a .npy or .npz file")
+        yield file
 
 
 @contextmanager

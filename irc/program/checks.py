@@ -67,6 +67,9 @@ class _Checker:
             self.define(name, type)
         for entry in program.allocations:
             self.subject = f"the allocation {entry.name!r}"
+            self.require(entry.region < len(regions), f"has no region {entry.region}")
+            for layer in (entry.first_layer, entry.last_layer):
+                self.require(0 <= layer < len(program.layers), f"has no layer {layer}")
             self.check_range(Address(entry.region, entry.offset), entry.size, writes=False)
         self.used = [0] * len(regions)  # only steps count as use
 

@@ -10,8 +10,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from irc.array_files import read_array
-from irc.diagnostics import Location, error
+from irc.array_files import array_nbytes, read_array
+from irc.diagnostics import IrcError, Location, error
 from irc.files import PathLike, decode_text, read_bytes
 from irc.npu.registers import ENABLE_TARGET, TARGET_SHIFT
 from irc.report.disassembly import Listed, register_of
@@ -56,11 +56,9 @@ def _readings(path: PathLike) -> Iterator[Words]:
     """Every sense that the file could have. Only the right one is made of known registers."""
     suffix = Path(path).suffix.lower()
     if suffix in (".npy", ".npz"):
-        array = read_array(path, "words" if suffix == ".npz" else None)
-        data, unit = array.astype(array.dtype.newbyteorder(">")).tobytes(), array.itemsize
+        data, unit = _array_bytes(path, "words" if suffix == ".npz" else "")
     elif (content := read_bytes(path, MAX_DUMP_BYTES)) is None:
-        message = f"a dump of register commands may be {MAX_DUMP_BYTES >> 20} MiB"
-        raise error("file-too-large", message, Location(os.fspath(path)))
+        raise _too_large(path)
     else:
         text = decode_text(content).lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
         data, unit = _hex_bytes(text, os.fspath(path)) if _is_legible(text) else (content, 1)
@@ -72,6 +70,22 @@ def _readings(path: PathLike) -> Iterator[Words]:
             message = f"it ends {len(data) - whole} bytes into a word, so it was cut short"
             raise error("dump-syntax", message, Location(os.fspath(path)))
         yield words
+
+
+def _array_bytes(path: PathLike, key: str) -> tuple[bytes, int]:
+    """The elements' bytes as they would be written, and how many each element has."""
+    if array_nbytes(path, key) > MAX_DUMP_BYTES:
+        raise _too_large(path)
+    array = read_array(path, key or None)
+    if array.dtype.kind not in "iu":
+        message = f"register commands are integers, and this holds {array.dtype.name} values"
+        raise error("not-a-dump", message, Location(os.fspath(path)))
+    return array.astype(array.dtype.newbyteorder(">")).tobytes(), array.itemsize
+
+
+def _too_large(path: PathLike) -> IrcError:
+    message = f"a dump of register commands may be {MAX_DUMP_BYTES >> 20} MiB"
+    return error("file-too-large", message, Location(os.fspath(path)))
 
 
 def _is_legible(text: str) -> bool:

@@ -13,6 +13,7 @@ from irc.program.steps import Batch
 from irc.tensor import DType, TensorType
 from tests.program.files import opened, rewrite
 from tests.reference_data import ROOT
+from tests.refusals import rules
 from tests.runtime.programs import affine, every_step, program, refused
 
 
@@ -177,3 +178,13 @@ def test_running_a_file_imports_none_of_the_compiler(path):
     )
     subprocess.run([sys.executable, "-c", script, path, path.with_name("y")], cwd=ROOT, check=True)
     assert_array_equal(np.load(path.with_name("y.npy")), 6)
+
+
+@pytest.mark.parametrize(
+    "fault", [{"last_layer": 99}, {"first_layer": -1}, {"region": 99, "size": 0}], ids=str
+)
+def test_an_allocation_names_only_what_is_there(fault, tmp_path):
+    program = irc.compile(irc.parse("graph g(x: float16[4]) { y = Relu(x) return y }"))
+    allocations = (replace(program.allocations[0], **fault),)
+    replace(program, allocations=allocations).save(tmp_path / "a.npu")
+    assert rules(irc.Program.load, tmp_path / "a.npu") == ["invalid-program"]

@@ -7,6 +7,7 @@ import irc
 from irc.report.raw_dump import read_dump
 from irc.testing import refused
 from tests.commands import STEM
+from tests.refusals import rules
 
 TASKS = [task.words[task.words != 0].tolist() for task in irc.compile(irc.load(STEM)).tasks[:2]]
 WORDS = [word for task in TASKS for word in task]
@@ -101,3 +102,17 @@ def test_damage_is_never_passed_over(content, line, tmp_path):
     with refused("dump-syntax") as found:
         read(tmp_path, content)
     assert found[0].line == line
+
+
+@pytest.mark.parametrize(
+    ("rule", "array"),
+    [
+        ("not-a-dump", np.ones(2, np.longdouble)),
+        ("file-too-large", np.ones(9, np.uint64)),
+        ("file-too-large", np.ones(72, np.uint8)),
+    ],
+)
+def test_an_array_must_be_of_integers_and_within_the_limit(rule, array, tmp_path, monkeypatch):
+    monkeypatch.setattr("irc.report.raw_dump.MAX_DUMP_BYTES", 64)
+    np.save(tmp_path / "dump.npy", array)
+    assert rules(read_dump, tmp_path / "dump.npy") == [rule]
