@@ -40,7 +40,7 @@ def read_array(path: PathLike, key: str | None = None) -> Array:
             return file.read(key)
     if names == [""]:
         raise error("file-key", f"{os.fspath(path)} holds one array, with no name; leave key out")
-    held = listing([*names[:8], "more"] if len(names) > 8 else names, "and")
+    held = listing(names, "and", most=8)
     wanted = "choose one with key=" if key is None else f"there is no {key}{suggestion(key, names)}"
     raise error("file-key", f"{os.fspath(path)} holds {held}; {wanted}")
 

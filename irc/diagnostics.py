@@ -138,7 +138,10 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {match}?" if (match := nearest(word, known)) else ""
 
 
-def listing(items: Iterable[object], conjunction: str = "or") -> str:
-    """Items as a sentence lists them: `a, b or c`."""
-    *others, last = [str(item) for item in items] or ["none"]
+def listing(items: Iterable[object], conjunction: str = "or", most: int | None = None) -> str:
+    """Items as a sentence lists them: `a, b or c`. Those after the first `most` are counted."""
+    words = [str(item) for item in items] or ["none"]
+    if most is not None and len(words) > most:
+        words[most:] = [f"{len(words) - most:,} more"]
+    *others, last = words
     return f"{', '.join(others)} {conjunction} {last}" if others else last

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
@@ -27,7 +26,7 @@ from irc.passes.manager import run_passes, select
 from irc.passes.rewrite import Pass
 from irc.report.dot import to_dot
 from irc.report.pass_diff import brief_constant, graph_diff
-from irc.report.text import plain, table
+from irc.report.text import Table, plain
 from irc.report.units import duration
 from irc.verification import PassChecker
 
@@ -181,7 +180,7 @@ def _timing_table(rows: list[dict[str, Any]]) -> Table:
         for row in rows
     ]
     total = ("total", duration(sum(row["seconds"] for row in rows) * 1e6), "")
-    return table(("pass", ">time", ">nodes, if changed"), [*cells, total])
+    return Table(("pass", ">time", ">nodes, if changed"), [*cells, total])
 
 
 def _list_passes(json: bool) -> None:
@@ -192,4 +191,4 @@ def _list_passes(json: bool) -> None:
     if json:
         show_json(rows)
     else:
-        show(table(("pass", "accuracy", "what it does"), (list(row.values()) for row in rows)))
+        show(Table(("pass", "accuracy", "what it does"), (list(row.values()) for row in rows)))

@@ -69,7 +69,7 @@ def _host_steps(summary: Mapping[str, Any]) -> Iterator[Text]:
         names[step["operator"], step["reason"]][step["name"]] = None
     for (operator, reason), group in names.items():
         yield Text.assemble(
-            plain(operator, "yellow"), plain(f" in {listing(group, 'and')}: {reason}")
+            plain(operator, "yellow"), plain(f" in {listing(group, 'and', most=8)}: {reason}")
         )
 
 

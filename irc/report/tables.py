@@ -3,10 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.table import Table
-
 from irc.report.layers import LayerRow
-from irc.report.text import Cell, plain, table
+from irc.report.text import Cell, Table, plain
 from irc.report.units import count, duration, ratio, size
 
 
@@ -14,7 +12,7 @@ def cost_table(rows: Sequence[LayerRow]) -> Table:
     split = any(share["tasks"] for row in rows for share in row["per_core"][1:])
     headings = [">#", "layer", ">tasks", ">cycles", ">MAC use"]
     headings += [">traffic", ">compute", ">packing", "bound by"]
-    return table(headings, (_costs(row, split) for row in rows))
+    return Table(headings, (_costs(row, split) for row in rows))
 
 
 def _costs(row: LayerRow, split: bool) -> list[Cell]:
@@ -44,7 +42,7 @@ def route_table(rows: Sequence[LayerRow]) -> Table:
         )
         for row in rows
     )
-    return table((">#", "source", "operator", "route", "evidence", "why"), cells)
+    return Table((">#", "source", "operator", "route", "evidence", "why"), cells)
 
 
 def _source(row: LayerRow) -> str:
@@ -65,13 +63,13 @@ def profile_table(rows: Sequence[Mapping[str, Any]]) -> Table:
         ">estimated",
     )
     cells = ([str(row["index"]), row["name"], *(_time(row[key]) for key in keys)] for row in rows)
-    return table(headings, cells)
+    return Table(headings, cells)
 
 
 def accuracy_table(rows: Sequence[Mapping[str, Any]]) -> Table:
     keys = ("alone", "accumulated", "clipped")
     cells = ([row["name"], row["operator"], *(ratio(row[key]) for key in keys)] for row in rows)
-    return table(("layer", "operator", ">error alone", ">accumulated", ">clipped"), cells)
+    return Table(("layer", "operator", ">error alone", ">accumulated", ">clipped"), cells)
 
 
 def _time(microseconds: float) -> str:

@@ -1,8 +1,11 @@
 """The pieces of every view for a terminal. Whatever a model names stays plain text in them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from rich.table import Table
+import rich.table
+from rich.cells import cell_len
+from rich.console import Console, ConsoleOptions, RenderResult
+from rich.segment import Segment
 from rich.text import Text
 
 from irc.diagnostics import printable
@@ -14,9 +17,9 @@ def plain(text: object, style: str = "") -> Text:
     return Text(printable(str(text)), style)
 
 
-def facts(rows: Iterable[tuple[str, Iterable[Cell]]]) -> Table:
+def facts(rows: Iterable[tuple[str, Iterable[Cell]]]) -> rich.table.Table:
     """Labels down the left, each with its lines. One with no lines is left out."""
-    grid = Table.grid()
+    grid = rich.table.Table.grid()
     grid.add_column(style="cyan", no_wrap=True)
     grid.add_column(overflow="fold")
     for label, cells in rows:
@@ -25,17 +28,38 @@ def facts(rows: Iterable[tuple[str, Iterable[Cell]]]) -> Table:
     return grid
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
+class Table:
     """A heading that starts with `>` is over numbers, which align to the right."""
-    result = Table(box=None, header_style="bold cyan", padding=(0, 0, 0, 2))
-    for heading in headings:
-        if heading.startswith(">"):
-            result.add_column(heading[1:], justify="right", no_wrap=True)
-        else:
-            result.add_column(heading, overflow="fold")
-    for row in rows:
-        result.add_row(*map(_text, row))
-    return result
+
+    def __init__(self, headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
+        self._headings = [heading.removeprefix(">") for heading in headings]
+        self._numeric = [heading.startswith(">") for heading in headings]
+        self._rows = [list(map(_text, row)) for row in rows]
+
+    def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
+        """Fitting cells to a width is slow, and only a terminal has one."""
+        return [self._fitted()] if console.is_terminal else map(Segment, self._padded())
+
+    def _fitted(self) -> rich.table.Table:
+        result = rich.table.Table(box=None, header_style="bold cyan", padding=(0, 0, 0, 2))
+        for heading, numeric in zip(self._headings, self._numeric, strict=True):
+            if numeric:
+                result.add_column(heading, justify="right", no_wrap=True)
+            else:
+                result.add_column(heading, overflow="fold")
+        for row in self._rows:
+            result.add_row(*row)
+        return result
+
+    def _padded(self) -> Iterator[str]:
+        rows = [self._headings, *([cell.plain for cell in row] for row in self._rows)]
+        widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+        for row in rows:
+            line = ""
+            for cell, width, numeric in zip(row, widths, self._numeric, strict=True):
+                gap = " " * (width - cell_len(cell))
+                line += f"  {gap}{cell}" if numeric else f"  {cell}{gap}"
+            yield f"{line}\n"
 
 
 def _text(cell: Cell) -> Text:

@@ -37,8 +37,8 @@ def _expanded_sizes(module: Module) -> dict[Body, int]:
             (b, step, callee) for b in members for step, callee in _calls(b) if callee in group
         ]
         if cycle:
-            others = [body.name for body in members[1:6]]
-            way = f", by way of {listing(others, 'and')}" if others else ""
+            others = [body.name for body in members[1:]]
+            way = f", by way of {listing(others, 'and', most=5)}" if others else ""
             message = f"{members[0].name} uses itself{way}; operators are inlined, so none can"
             module.diagnostics.append(Diagnostic("recursion", message, cycle[0][1].location))
         for _, step, _ in cycle:
