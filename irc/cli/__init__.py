@@ -5,7 +5,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -17,6 +17,7 @@ from irc.diagnostics import IrcError, IrcWarning, error
 COMMANDS = ("check", "opt", "compile", "run", "inspect", "selftest")
 _BAD_USAGE = {"usage", "option-value", "unknown-pass", "unknown-device"}
 _INTERRUPTED = 130  # as a shell reports that signal
+_UsageError: Any = typer.BadParameter.__base__  # typer has no public name for it
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -42,14 +43,17 @@ def _attempt(arguments: list[str]) -> int | IrcError:
         with warnings.catch_warnings():
             warnings.simplefilter("default", IrcWarning)
             warnings.showwarning = show_warning
-            _app(arguments)(arguments, prog_name="irc")
+            # Standing alone, typer tells a person of bad usage itself, and exits.
+            alone = "--json" not in arguments
+            return _app(arguments)(arguments, prog_name="irc", standalone_mode=alone) or 0
+    except _UsageError as mistake:
+        return error("usage", mistake.format_message())
     except IrcError as refusal:
         return refusal
     except MemoryError:
         return error("out-of-memory", "there is not enough memory; try smaller shapes")
     except Exception as fault:
         return internal_error("irc", fault)
-    return 0
 
 
 def _app(arguments: list[str]) -> typer.Typer:

@@ -2,9 +2,10 @@
 
 import numpy as np
 import onnx
+import pytest
 from safetensors.numpy import save_file
 
-from tests.commands import command, model
+from tests.commands import STEM, command, model
 from tests.frontend.onnx.models import model_of, node, random
 
 
@@ -42,3 +43,12 @@ def test_an_int8_model_with_nans_is_still_reported(tmp_path):
 def test_outputs_that_an_archive_would_merge_are_refused(tmp_path):
     text = r"graph g(a: int8[1]) { `a\u{0}b` = Identity(a) return a, `a\u{0}b` }"
     assert "NUL" in command("run", model(tmp_path, text), "-o", tmp_path / "y.npz", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("arguments", "culprit"),
+    [(["compile", STEM], "--output"), (["run", STEM, "--seed", "x"], "--seed"), (["opts"], "opts")],
+)
+def test_bad_usage_is_json_too(arguments, culprit):
+    (found,) = command(*arguments, "--json", status=2).json["errors"]
+    assert found["rule"] == "usage" and culprit in found["message"]
