@@ -8,9 +8,9 @@ from typing import Any, NoReturn
 
 from irc.diagnostics import Diagnostic, IrcError, Location
 from irc.ir.graph import Graph, Node
-from irc.limits import MAX_NESTING
+from irc.ir.verify import type_flaw
 from irc.ops.base import Attributes, Op, Unreadable
-from irc.tensor import INT64_MAX, UNKNOWN_DIM, Format, TensorType
+from irc.tensor import TensorType
 
 
 def _unreadable(*_: object) -> NoReturn:
@@ -71,13 +71,13 @@ class Assembler:
             except IrcError as refusal:
                 found = refusal.diagnostics
             else:
-                if flaw := _flaw(name, type):
+                if flaw := type_flaw(name, type):
                     self._malformed[name] = replace(flaw, location=location)
                     self.doubt(name)
                 return []
         else:
             found = self._breaches_despite_errors(op, inputs) if op else []
-        if declared and not _flaw(name, declared):
+        if declared and not type_flaw(name, declared):
             self._stand_ins[name] = declared
         return IrcError(*found).at(location).diagnostics
 
@@ -118,19 +118,3 @@ class Assembler:
         if found:
             self._explained |= judged
         return found
-
-
-def _flaw(name: str, type: TensorType) -> Diagnostic | None:
-    """What makes a type one that no tensor can have."""
-    if not type.has_rank:
-        return None
-    if type.rank > MAX_NESTING:
-        message = f"{name} has {type.rank} dims; a tensor may have {MAX_NESTING}"
-        return Diagnostic("too-deep", message)
-    if not all(UNKNOWN_DIM <= dim <= INT64_MAX for dim in type.shape):
-        message = f"{name} is {type}, but a dim is a size below 2^63, or -1 for an unknown one"
-        return Diagnostic("dim-value", message)
-    if type.format is not Format.ND and type.rank != len(type.format):
-        message = f"{name} is {type}, but {type.format} names {len(type.format)} axes"
-        return Diagnostic("format-rank", message)
-    return None

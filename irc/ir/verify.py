@@ -1,16 +1,18 @@
 """Checking a finished graph again, since a pass may append nodes on trust."""
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 from irc.diagnostics import Diagnostic, IrcError
 from irc.ir.graph import Graph, Node
+from irc.limits import MAX_NESTING
 from irc.ops.base import Op
-from irc.tensor import TensorType
+from irc.tensor import INT64_MAX, UNKNOWN_DIM, Format, TensorType
 
 
 def verify(graph: Graph) -> None:
-    """Raise unless each node follows its inputs, meets its rules and has the type inferred."""
+    """Raise unless each node follows its inputs, meets its rules and is soundly typed."""
     types: dict[str | None, TensorType | None] = {None: None}
     found: list[Diagnostic] = []
     for node in graph:
@@ -21,6 +23,8 @@ def verify(graph: Graph) -> None:
             elif (type := _inferred(node, tuple(types[n] for n in node.inputs))) != node.type:
                 message = f"{node.name} is marked {node.type}, but {node.op.name} gives {type}"
                 found.append(Diagnostic("type-mismatch", message, node.location))
+            elif flaw := type_flaw(node.name, type):
+                found.append(replace(flaw, location=node.location))
         except IrcError as refusal:
             found += refusal.at(node.location).diagnostics
         types[node.name] = node.type
@@ -40,3 +44,19 @@ def _inferred(node: Node[Any], inputs: tuple[TensorType | None, ...]) -> TensorT
 def _remembered(op: Op, inputs: tuple[TensorType | None, ...]) -> TensorType:
     """Most nodes come through a pass unchanged, and many in a network are alike."""
     return op.result_type(inputs)
+
+
+def type_flaw(name: str, type: TensorType) -> Diagnostic | None:
+    """What makes a type one that no tensor can have."""
+    if not type.has_rank:
+        return None
+    if type.rank > MAX_NESTING:
+        message = f"{name} has {type.rank} dims; a tensor may have {MAX_NESTING}"
+        return Diagnostic("too-deep", message)
+    if not all(UNKNOWN_DIM <= dim <= INT64_MAX for dim in type.shape):
+        message = f"{name} is {type}, but a dim is a size below 2^63, or -1 for an unknown one"
+        return Diagnostic("dim-value", message)
+    if type.format is not Format.ND and type.rank != len(type.format):
+        message = f"{name} is {type}, but {type.format} names {len(type.format)} axes"
+        return Diagnostic("format-rank", message)
+    return None

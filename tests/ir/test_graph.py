@@ -4,8 +4,12 @@ import tracemalloc
 
 import numpy as np
 
+import irc
 from irc import ops
 from irc.ir.graph import Graph
+from irc.ir.verify import verify
+from irc.tensor import Format
+from tests.refusals import rules
 
 
 def test_a_chain_of_constants_holds_few_at_once():
@@ -21,3 +25,10 @@ def test_a_chain_of_constants_holds_few_at_once():
         tracemalloc.stop()
     assert (result.array == 41).all()
     assert peak < 8 * ones.nbytes
+
+
+def test_verify_refuses_a_format_that_the_parser_would():
+    graph = Graph("g")
+    graph.add("c", ops.Const.of(np.ones((2, 3), np.float32), Format.NCHW))
+    graph.set_outputs(["c"])
+    assert rules(verify, graph) == rules(irc.parse, str(graph)) == ["format-rank"]
