@@ -18,8 +18,8 @@ lint: $(VENV)/.installed-dev
 test: lint
 	$(PYTEST)
 
-test-all: lint
-	$(PYTEST) -m ""
+test-all: test
+	$(PYTEST) -m slow
 
 # make bench MODELS=folder BASELINE=vendor.json; add DOCS=1 to rewrite docs/performance.md's figures.
 MODELS ?= examples

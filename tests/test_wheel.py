@@ -1,5 +1,6 @@
 """irc as a user installs it."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -32,3 +33,21 @@ def test_the_wheel_works_in_a_fresh_environment_from_any_folder(tmp_path):
     run(tools / "irc", "compile", "stem.ir", "-o", "stem.npu", "--report", "stem.html")
     assert "CNA.CONV_CON1" in run(tools / "irc", "inspect", "stem.npu")
     assert list(tmp_path.glob("environment/lib/*/site-packages/irc/py.typed"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("python", ["3.10", "3.11", "3.12", "3.13"])
+def test_every_dependency_has_a_wheel_for_the_board(python, tmp_path):
+    project = (ROOT / "pyproject.toml").read_text()
+    wanted = re.findall(r'"(.+)"', re.search(r"\ndependencies = \[(.*?)\n]", project, re.DOTALL)[1])
+    assert wanted
+    platforms = [f"--platform={name}_aarch64" for name in ("manylinux2014", "manylinux_2_28")]
+    options = [
+        "--dry-run",
+        "--only-binary=:all:",
+        f"--python-version={python}",
+        f"--target={tmp_path}",
+    ]
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", *options, *platforms, *wanted], check=True
+    )

@@ -27,9 +27,11 @@ def load_onnx(path: str | Path) -> Graph:
     path = Path(path)
     location = Location(str(path))
     try:
-        return Importer(read_model(path), {}, path.parent, location).run()
+        graph = Importer(read_model(path), {}, path.parent, location).run()
     except IrcError as refusal:
         raise refusal.at(location) from None
+    graph.name = path.stem  # exporters give every graph the same name
+    return graph
 
 
 def from_model(model: ModelProto, constants: Mapping[str, Array] | None = None) -> Graph:
