@@ -76,6 +76,18 @@ class Axis:
     def can_deconvolve(self) -> bool:
         return self.upsampling in DECONVOLUTION_FACTORS and self.dilation == 1
 
+    @property
+    def meetings(self) -> int:
+        """How often a tap meets an input, and not padding."""
+        reach, step = (self.outputs - 1) * self.stride, max(self.stride, self.upsampling)
+        total = 0
+        for tap in range(self.kernel):
+            offset = tap * self.dilation - self.before
+            low, high = max(0, offset), min((self.size - 1) * self.upsampling, offset + reach)
+            origin = offset if self.upsampling == 1 else 0  # of the places that are `step` apart
+            total += max(0, (high - origin) // step - ceil_div(low - origin, step) + 1)
+        return total
+
     def segments(self, limits: Limits) -> tuple[Segment, ...]:
         """Few segments, of about one size. `limits.inputs` must cover the span of `limits.taps`."""
         return _segments(self, limits)

@@ -34,7 +34,7 @@ class LayerRow(TypedDict):
     tasks: int
     useful_macs: int
     mac_cycles: int
-    mac_use: float | None  # MACs over what its cycles hold; at most 1, as padding frames are free
+    mac_use: float | None  # MACs over what its cycles hold
     traffic_bytes: int
     compute_us: float  # its tasks on the busiest core, or its operator on the host
     packing_us: float  # converting and copying into and out of the NPU's memory
@@ -82,7 +82,7 @@ def _row(index: int, layer: Layer, events: list[Event], program: Program) -> Lay
         "tasks": len(tasks),
         "useful_macs": layer.useful_macs,
         "mac_cycles": sum(share["mac_cycles"] for share in per_core),
-        "mac_use": round(min(layer.useful_macs / capacity, 1.0), 4) if capacity else None,
+        "mac_use": round(layer.useful_macs / capacity, 4) if capacity else None,
         "traffic_bytes": sum(event.work.traffic for event in events),
         "compute_us": compute_us,
         "packing_us": packing_us,

@@ -55,4 +55,5 @@ def test_segments_hold_every_product_once_and_within_the_limits(
             ]
     assert sorted(outputs) == list(range(axis.outputs))
     geometry = axis.size, axis.stride, axis.dilation, axis.before, axis.upsampling
+    assert axis.meetings == len(products)
     assert sorted(products) == meetings(axis.outputs, axis.kernel, *geometry)

@@ -78,7 +78,7 @@ def _objection_to_weights(ctx: Context, node: AnyNode) -> str | None:
 
 @lowers(npu.Conv2D)
 def convolution(ctx: Context, node: AnyNode) -> Lowered:
-    x, filter = ctx.input(node, 0), ctx.input(node, 1)
+    x = ctx.input(node)
     window = x if reads_in_place(ctx, x, node) else None
     if not window and (objection := _objection(ctx, node, None)):
         raise Declined(objection)
@@ -91,8 +91,8 @@ def convolution(ctx: Context, node: AnyNode) -> Lowered:
         copy = built_route("frames copied together", [phase], ctx.timing)
         copied = window_routes(node.origin, layer, operands._replace(source=dense))
         routes = [followed_by(copy, route) for route in copied]
-    upsampling = math.prod(axis.upsampling for axis in (layer.depth, layer.height, layer.width))
-    macs = node.type.size * math.prod(filter.type.shape[1:]) // upsampling
+    taps = math.prod(axis.meetings for axis in (layer.depth, layer.height, layer.width))
+    macs = layer.batch * layer.kernels * layer.channels // layer.groups * taps
     return Lowered(operands.target, routes, macs)
 
 
