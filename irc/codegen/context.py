@@ -13,6 +13,7 @@ from irc.codegen.plan import UNPLACED, LayerPhase, Plan, Transfer
 from irc.codegen.routes import Phase
 from irc.codegen.streams import Stream, stream_phase
 from irc.diagnostics import error
+from irc.ir.finite import masked
 from irc.ir.graph import Graph, Node
 from irc.limits import MAX_TASKS
 from irc.npu.cost import TIMINGS
@@ -56,6 +57,7 @@ class Context:
         self.options = options
         self.timing = TIMINGS[options.target]
         self.plan = Plan()
+        self.masked = masked(graph)
         self.homes: dict[str, Volume] = {}  # results that are to be written inside another
         self.gatherings: dict[str, Volume] = {}  # where each concatenation collects its operands
         self.values = lru_cache(maxsize=2)(self._checked_constant)

@@ -39,10 +39,10 @@ def _place(ctx: Context, node: AnyNode) -> Layer:
     described = (node.name, node.origin, node.op.name, node.type, str(node.location))
     try:
         lowered = _lowered(ctx, node)
+        choice = choose(lowered.routes, node.origin, ctx.options)
     except Declined as declined:
         ctx.run_on_host(node)
         return Layer(*described, Place.HOST, "host", str(declined))
-    choice = choose(lowered.routes, node.origin, ctx.options)
     ctx.run_on_npu(node, lowered.result, choice.phases)
     return Layer(*described, Place.NPU, choice.name, choice.reason, lowered.useful_macs)
 

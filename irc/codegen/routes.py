@@ -8,7 +8,9 @@ from typing import NamedTuple, TypeAlias
 from irc.diagnostics import error, listing
 from irc.npu.cost import Timing, planned_work
 from irc.npu.cubes import Volume
+from irc.npu.decode import decode
 from irc.npu.encoder import encode
+from irc.npu.hazards import Validator
 from irc.npu.modes import Evidence, Mode, modes_of
 from irc.npu.pieces import gathered, strides_far
 from irc.npu.tasks import Chain, Spec
@@ -26,6 +28,7 @@ class Route:
     name: str
     microseconds: float  # on one core, so that the choice is the same on any number
     build: Callable[[], list[Phase]]
+    fallback: bool = False  # however fast, taken only if the others have doubtful modes
 
 
 def built_route(name: str, phases: list[Phase], timing: Timing) -> Route:
@@ -46,10 +49,10 @@ def chain_time(chain: Chain, timing: Timing) -> float:
 
 
 class Lowered(NamedTuple):
-    """Where a node's result will lie, and how it may get there. A view has no routes."""
+    """Where a node's result will lie, and how it may get there. A view needs no routes."""
 
     result: Volume | None
-    routes: Iterable[Route] = ()
+    routes: Iterable[Route] | None = None
     useful_macs: int = 0
 
 
@@ -61,7 +64,10 @@ class Choice(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _modes(spec: Spec) -> frozenset[Mode]:
-    return modes_of(encode(gathered(spec) if strides_far(spec) else spec).words)
+    words = encode(gathered(spec) if strides_far(spec) else spec).words
+    hazards = Validator().own_hazards(decode(words))
+    assert not hazards, f"a route has a task that the chip cannot run: {hazards[0]}"
+    return modes_of(words)
 
 
 class Doubts(NamedTuple):
@@ -87,11 +93,13 @@ def doubts(specs: Iterable[Spec], options: Options) -> Doubts:
     return found
 
 
-def choose(routes: Iterable[Route], name: str, options: Options) -> Choice:
+def choose(routes: Iterable[Route] | None, name: str, options: Options) -> Choice:
     """The fastest route among those with the fewest doubtful modes."""
-    ranked = sorted(routes, key=lambda route: route.microseconds)
-    if not ranked:
+    if routes is None:
         return Choice("view", "its values already lie in memory as they should", [])
+    ranked = sorted(routes, key=lambda route: (route.fallback, route.microseconds))
+    if not ranked:
+        raise Declined("none of its tilings fits the CBUF and the address window")
     tried = []
     for route in ranked:
         phases = route.build()
@@ -114,8 +122,10 @@ def _reason(route: Route, ranked: list[Route], against_fastest: Doubts) -> str:
     fastest = ranked[0]
     if route is not fastest:
         modes = listing(sorted(against_fastest.forbidden | against_fastest.inferred), "and")
-        return f"the fastest route ({fastest.name}) needs {modes}"
+        return f"the first choice ({fastest.name}) needs {modes}"
     if len(ranked) == 1:
         return "the only route"
+    if ranked[1].fallback:
+        return f"the unit that is made for it; the fallback is: {ranked[1].name}"
     ratio = ranked[1].microseconds / route.microseconds
     return f"estimated fastest; the next ({ranked[1].name}) takes {ratio:.2f} times as long"

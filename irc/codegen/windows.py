@@ -98,15 +98,15 @@ def describe(tiling: Tiling) -> str:
     kind = "depthwise" if tiling.blocks[0].depthwise else "direct"
     if layer.groups > 1 and kind == "direct":
         kind = "block-diagonal"
+    parts, blocks = tiling.most_parts, len(tiling.blocks)
+    rows, columns = len(tiling.rows), len(tiling.columns)
     traits = {
         kind: True,
         "frames as rows": layer.row_pitch,
         f"depth windows of {frames}": frames > 1,
         "deconvolution": tiling.deconvolves,
-        f"{tiling.most_parts} partial {'maxima' if layer.maximum else 'sums'}": tiling.most_parts
-        > 1,
-        f"{len(tiling.blocks)} kernel blocks": len(tiling.blocks) > 1,
-        f"{len(tiling.rows)}x{len(tiling.columns)} tiles": len(tiling.rows) * len(tiling.columns)
-        > 1,
+        f"{parts} partial {'maxima' if layer.maximum else 'sums'}": parts > 1,
+        f"{blocks} kernel blocks": blocks > 1,
+        f"{rows}x{columns} tiles": rows * columns > 1,
     }
     return ", ".join(trait for trait, holds in traits.items() if holds)

@@ -26,7 +26,7 @@ class Layout:
     """A tensor of up to five axes, read as N, C, then up to three of D, H, W from the right.
 
     A vector is one pixel's channels. A matrix is a frame of one pixel for each row, which makes
-    it row-major. Channels that pad a frame always hold finite values.
+    it row-major. Channels that pad a frame hold zero, or what activations make of it.
     """
 
     dtype: DType

@@ -69,7 +69,7 @@ def correlate(
     for position in itertools.product(*reaches):
         tap, outputs, inputs = zip(*position, strict=True)
         target = sums[everything + outputs]
-        met = pixels[everything + inputs].reshape(groups, -1, channels)
+        met = pixels[everything + inputs].reshape(groups, target[0, ..., 0].size, channels)
         products = met * weights[tap] if channels == 1 else met @ weights[tap]
         target += products.reshape(target.shape)
     y = np.moveaxis(sums, (0, -1), (1, 2)).reshape(batch, kernels, *sums.shape[2:-1])

@@ -11,7 +11,7 @@ from irc.tensor import Format
 
 @lowering_rule(on=npu.Conv3D)
 def over_depth_windows(rw: Rewriter, node: AnyNode) -> AnyNode:
-    x, filter, (_, _, bias, residual, *rest) = rw.input(node, 0), rw.input(node, 1), rw.inputs(node)
+    x, filter, (_, _, bias, residual) = rw.input(node, 0), rw.input(node, 1), rw.inputs(node)
     sizes, (kernels, channels, *_), taps = (
         x.type.shape[2:],
         filter.type.shape,
@@ -24,7 +24,7 @@ def over_depth_windows(rw: Rewriter, node: AnyNode) -> AnyNode:
     residual_frames = rw.add(npu.DepthWindow(), residual) if residual else None
     attributes = {field.name: getattr(node.op, field.name) for field in dataclasses.fields(node.op)}
     conv = npu.Conv2D(**{**attributes, **geometry(sizes[1:], taps[1:], plane)})
-    frames = rw.add(conv, windows, flat_filter, bias, residual_frames, *rest)
+    frames = rw.add(conv, windows, flat_filter, bias, residual_frames)
     return rw.add(npu.StackFrames(depth=depth.outputs), frames)
 
 

@@ -20,7 +20,7 @@ from irc.ops.npu.geometry import geometry
 from irc.options import Options
 from irc.passes.lower_convolutions import lower_convolutions
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, Rule, lowering_rule, rewriting
-from irc.tensor import Format, Shape, TensorType
+from irc.tensor import DType, Format, Shape, TensorType
 
 _MOST_GROWTH = 8  # of the packed input over the same input in float16
 
@@ -88,13 +88,12 @@ def stem_folding(graph: Graph) -> Rule:
         strides_far = any(axis.stride > Limits().stride for axis in slidings[-2:])
         if x.name not in packed_by_host or not (idles or strides_far):
             return None
-        most = max(_MOST_GROWTH * 2 * x.type.size, _packed_bytes(x.type))
-        folds = _folds(x.type, filter.shape[2:], slidings)
-        small = [fold for fold in folds if _packed_bytes(fold.unfolded) <= most]
-        within = [
-            fold for fold in small if _packed_bytes(fold.unfolded) <= _MOST_GROWTH * 2 * x.type.size
-        ]
-        best = min(within or small, key=lambda fold: _microseconds(fold, node, rw.options))
+        folds = list(_folds(x.type, filter.shape[2:], slidings))
+        limit = _MOST_GROWTH * DType.FLOAT16.itemsize * x.type.size
+        if all(_packed_bytes(fold.unfolded) > limit for fold in folds):
+            limit = _packed_bytes(x.type)  # padding alone takes a single channel past the limit
+        small = (fold for fold in folds if _packed_bytes(fold.unfolded) <= limit)
+        best = min(small, key=lambda fold: _microseconds(fold, node, rw.options))
         return _apply(rw, node, best) if any(best.axes) else None
 
     return fold_taps

@@ -1,10 +1,12 @@
 """fuse-epilogues: an activation and a residual add join the task that computes their input."""
 
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
+
+import numpy as np
 
 from irc.ir.record import Accuracy
-from irc.ops import Add, Clip, Relu, Sigmoid, npu
+from irc.ops import Add, Clip, HardSigmoid, LeakyRelu, Relu, Sigmoid, npu
 from irc.ops.base import Op
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import ACTIVATIONS
@@ -27,6 +29,8 @@ def activation_into_conv(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     if conv.type.dtype is DType.INT8:  # its activation would come before it requantizes
         return None
+    if isinstance(op, LeakyRelu | HardSigmoid) and abs(astuple(op)[0]) > np.finfo(np.float16).max:
+        return None  # the DPU's multiplier is a float16
     has_residual = rw.inputs(conv)[3] is not None
     # Relu is all that is known to work after the EW stage's add.
     if (has_residual and not isinstance(op, Relu)) or (isinstance(op, Clip) and not clamp_of(op)):

@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from irc import ops
+from irc.ir.finite import maybe_not_finite
 from irc.ir.graph import Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
@@ -31,18 +32,6 @@ from irc.tensor import DType
 
 _FLOAT16 = np.finfo(np.float16)
 _MOST_ROWS = 64  # of a matrix, which takes a task a row if given a run-time value for each column
-# Functions that a select often guards, since they are not finite everywhere.
-_PARTIAL = (
-    ops.Div,
-    ops.Reciprocal,
-    ops.Sqrt,
-    ops.Rsqrt,
-    ops.Log,
-    ops.Exp,
-    ops.Pow,
-    ops.Mod,
-    ops.FloorMod,
-)
 
 
 def _float16_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
@@ -117,16 +106,6 @@ def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.cast(rw.add(npu.Step(), larger), DType.BOOL)
 
 
-def _maybe_not_finite(graph: Graph) -> set[str]:
-    """The values that can hold an infinity or a NaN when the graph's inputs hold none."""
-    found: set[str] = set()
-    for node in graph:
-        by_constant = isinstance(node.op, ops.Div) and graph.is_constant(node.operands[1])
-        if (isinstance(node.op, _PARTIAL) and not by_constant) or found.intersection(node.operands):
-            found.add(node.name)
-    return found
-
-
 def _select(unsafe: set[str], rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """A blend by a mask of 0 and 1, which an infinity or a NaN on either side would spoil."""
     condition, chosen, other = (rw.input(node, position) for position in range(3))
@@ -161,7 +140,7 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def _run(graph: Graph, options: Options) -> Graph:
     if not graph.is_static:  # its arithmetic on shapes is still there, and must stay exact
         return graph
-    select = _float16_rule(on=ops.Select)(partial(_select, _maybe_not_finite(graph)))
+    select = _float16_rule(on=ops.Select)(partial(_select, maybe_not_finite(graph)))
     rules = (divide_by_constant, square, relu6, prelu, compare, select, expand_broadcasts)
     return rewriting(*rules, repeat=True)(graph, options)
 

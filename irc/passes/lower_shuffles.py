@@ -3,6 +3,7 @@
 import numpy as np
 
 from irc.ir.edges import input_edge
+from irc.ir.finite import masked
 from irc.ir.graph import Graph
 from irc.ops import Conv2DTranspose, DepthToSpace, Gather, Reshape, SpaceToDepth, Transpose
 from irc.ops.correlate import Sliding
@@ -40,7 +41,7 @@ def _responses(node: AnyNode, shape: Shape) -> Array:
 
 
 def _run(graph: Graph, options: Options) -> Graph:
-    packed_by_host = input_edge(graph)
+    left_alone = input_edge(graph) | masked(graph)
 
     @lowering_rule(on=(DepthToSpace, SpaceToDepth))
     def pixel_shuffle(rw: Rewriter, node: AnyNode) -> AnyNode | None:
@@ -49,9 +50,7 @@ def _run(graph: Graph, options: Options) -> Graph:
         channels = x.type.shape[1]
         fits = x.type.format in (Format.ND, Format.NCHW) and x.type.rank == 4
         small = max(channels, node.type.shape[1]) <= _MOST_CHANNELS
-        if node.name in packed_by_host or not (
-            fits and small and options.computes_in_float16(dtype)
-        ):
+        if node.name in left_alone or not (fits and small and options.computes_in_float16(dtype)):
             return None
         if isinstance(node.op, DepthToSpace):
             filter = rw.const(_responses(node, (channels, 1, 1)), dtype)

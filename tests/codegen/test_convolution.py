@@ -231,3 +231,12 @@ def test_transposed_convolutions_of_any_geometry(seed):
         cores=1 + seed % 3,
     )
     assert program.summary()["host_ops"] == []
+
+
+def test_a_transposed_convolution_of_no_channels_is_its_bias():
+    matching_program("""graph g(x: float16[1, 0, 3, 3] NCHW) {
+        w = Const(value=0) : float16[0, 4, 2, 2] NCHW
+        b = Const(seed=1) : float16[4]
+        y = Conv2DTranspose(x, w, b)
+        return y
+    }""")

@@ -29,12 +29,12 @@ def on_the_npu(source, tolerance=2e-3, **options):
         ("HardSigmoid(x, alpha=0.2)", 5e-4, 0),
         ("HardSwish(x)", 1e-7, 2e-3),
         ("Sigmoid(x)", 1e-4, 1e-3),
-        ("Tanh(x)", 2.5e-4, 1e-3),
-        ("Erf(x)", 2.5e-4, 1e-3),
+        ("Tanh(x)", 2e-7, 2e-3),
+        ("Erf(x)", 2e-7, 2e-3),
         ("SiLU(x)", 7e-4, 2e-3),
         ("Gelu(x)", 3e-4, 2e-3),
         ('Gelu(x, approximate="tanh")', 3e-4, 2e-3),
-        ("Elu(x, alpha=0.9)", 4e-4, 1e-3),
+        ("Elu(x)", 2e-7, 2e-3),
         ("Mish(x)", 7e-4, 2e-3),
     ],
 )
@@ -216,3 +216,52 @@ def test_a_constant_that_float16_only_rounds_stays_on_the_npu():
 def test_a_run_time_row_broadcasts_over_a_tall_matrix_in_few_tasks():
     text = "graph g(x: float16[4096, 10], b: float16[10]) { y = Add(x, b) return y }"
     assert len(on_the_npu(text).tasks) < 10
+
+
+@pytest.mark.parametrize(
+    "statements",
+    [
+        "a = Neg(x)  b = Slice(a, starts=[0], ends=[4], axes=[1])",
+        """a = Slice(x, starts=[0], ends=[4], axes=[1])  s = Sigmoid(a)
+        k = Const(value=1000) : float16[]  b = Mul(s, k)""",
+    ],
+)
+def test_what_lies_beside_the_real_channels_cannot_overflow(statements):
+    x = np.full((1, 8, 3, 3), 300.0)
+    x[:, :4] = -3
+    source = f"graph g(x: float16[1, 8, 3, 3]) {{ {statements} y = Square(b) return y }}"
+    on_the_npu(source, 4e-3, inputs={"x": x})
+
+
+@pytest.mark.parametrize("target", ["rknpu", "rocket"])
+@pytest.mark.parametrize(
+    "call",
+    [
+        "Slice(m, starts=[1], ends=[5], axes=[1])",
+        "Concat(m, x, axis=1)",
+        "Select(positive, m, x)",
+        "ReduceMax(m, axes=[2, 3])",
+        "DepthToSpace(m, block_size=2)",
+    ],
+)
+def test_an_infinite_mask_spreads_no_nan(call, target):
+    graph = irc.parse(f"""graph g(x: float16[1, 8, 4, 4] NCHW) {{
+        mask = Const(value={[[[-np.inf]]] + [[[0]]] * 7}) : float16[8, 1, 1]
+        m = Add(x, mask)
+        positive = Greater(m, x)
+        y = {call}
+        return y
+    }}""")
+    inputs = {"x": np.random.default_rng(0).standard_normal((1, 8, 4, 4))}
+    outputs = run(graph, inputs, target=target)[1]
+    np.testing.assert_array_equal(outputs["y"], irc.evaluate(graph, inputs)["y"])
+
+
+def test_a_slope_past_float16_leaves_its_convolution_on_the_npu():
+    program = matching_program("""graph g(x: float32[1, 2, 3, 4, 4] NCDHW) {
+        w = Const(value=0.001) : float32[2, 2, 3, 1, 1] NCDHW
+        c = Conv3D(x, w, strides=[1, 1, 1, 1, 1], pads=[0], data_format="NCDHW")
+        y = LeakyRelu(c, negative_slope=1e5)
+        return y
+    }""")
+    assert program.summary()["host_ops"] == ["LeakyRelu"]

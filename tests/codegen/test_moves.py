@@ -160,7 +160,7 @@ def test_a_wrong_image_declaration_is_refused(name, mean, rule):
     ("shape", "statement"),
     [
         ([1, 200_000], "Slice(a, starts=[1], ends=[200000], axes=[1])"),
-        ([1, 25_601], "Concat(a, a, axis=1)"),
+        ([1, 50_001], "Concat(a, a, axis=1)"),
         ([1, 1, 64, 1], "BroadcastTo(a, shape=[1, 1, 64, 16000])"),
         ([1, 1, 1, 2], "Tile(a, multiples=[1, 1, 1, 100000])"),
     ],
@@ -170,3 +170,8 @@ def test_a_copy_that_would_swamp_the_npu_runs_on_the_host(shape, statement):
     summary = matching_program(text, tolerance=0).summary()
     assert summary["host_ops"] == [statement.partition("(")[0]]
     assert summary["weight_bytes"] < 1 << 20
+
+
+def test_shifting_many_channels_takes_weights_in_proportion():
+    program = between_tasks("b = Slice(a, starts=[1], ends=[8000], axes=[1])", (1, 8000))
+    assert program.summary()["weight_bytes"] < 1 << 20

@@ -1,6 +1,6 @@
 """How each operator that runs on the NPU becomes tasks, a file a family."""
 
-from irc.codegen.lowerings import (
+from irc.codegen.lowerings import (  # noqa: F401 (importing a family registers its lowerings)
     activations,
     arithmetic,
     concat,
@@ -12,17 +12,5 @@ from irc.codegen.lowerings import (
     views,
 )
 from irc.codegen.lowerings.registry import LOWERINGS
-
-FAMILIES = (
-    activations,
-    arithmetic,
-    concat,
-    conversions,
-    convolution,
-    integers,
-    picks,
-    pooling,
-    views,
-)
 
 __all__ = ["LOWERINGS"]

@@ -1,17 +1,17 @@
 """Activations: clamps and slopes in the BN stage, curves through the lookup table."""
 
 import math
-from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from irc import ops
-from irc.codegen.context import Context
+from irc.codegen.context import Context, layout_of, scratch
 from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
 from irc.codegen.lowerings.streaming import constant_table, streamed
-from irc.codegen.routes import Declined, Lowered
-from irc.codegen.streams import Stream
+from irc.codegen.routes import Declined, Lowered, built_route
+from irc.codegen.streams import Stream, stream_phase
 from irc.npu.cubes import Volume
 from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Lookup, Operation, Pipeline, Rescale, Stage
 from irc.npu.tasks import Port
@@ -21,44 +21,62 @@ from irc.tensor import Array, DType
 
 _LARGEST = float(np.finfo(np.float16).max)
 _INDEXES = np.arange(-16384, 16385, 32)
-_GATE_BITS, _SIGNED_BITS = 15, 14
-_UNSCALE = Stage(multiply=2.0**-_SIGNED_BITS)
-# Table indexes for one unit of x: past the table's ends each curve is flat to float16's eye.
-_INDEX_GAIN: dict[type[Unary], int] = {
-    ops.Sigmoid: 1400,
-    ops.Tanh: 3072,
-    ops.Erf: 5120,
-    ops.Gelu: 3584,
-    ops.Mish: 1400,
-    ops.Elu: 1600,
+_GATE_BITS = 15
+
+
+class _Gated(NamedTuple):
+    """A function as a gate from 0 to 1, times x clamped to `low..high`.
+
+    Unlike a table of the function itself, that keeps small results accurate, and never crosses 0.
+    """
+
+    index_gain: int  # for one unit of x; past the table's ends the gate is flat to float16's eye
+    low: float | None = None
+    high: float = math.inf
+    slope: float = 1  # of the clamped x, where that keeps the gate within 1
+
+    def ramp(self, x: Array) -> Array:
+        return np.asarray(self.slope * np.clip(x, self.low, self.high))
+
+    @property
+    def multiplying(self) -> Pipeline:
+        """Makes the ramp of x, and multiplies by the gate. The DPU clamps from 0 only."""
+        by_gate = Combine(Operation.MULTIPLY)
+        if self.low is None:
+            return Pipeline(ew=by_gate)
+        lifted = Stage(add=-self.low, ceiling=self.high - self.low)
+        return Pipeline(lifted, Stage(multiply=self.slope, add=self.slope * self.low), by_gate)
+
+
+_SIGMOID_GAIN = 1400
+_GATED: dict[type[Unary], _Gated] = {
+    ops.SiLU: _Gated(_SIGMOID_GAIN),
+    ops.Mish: _Gated(_SIGMOID_GAIN),
+    ops.Gelu: _Gated(3584),
+    ops.Tanh: _Gated(3072, -1, 1),
+    ops.Erf: _Gated(5120, -0.5, 0.5, slope=2),
+    ops.Elu: _Gated(1600, -1),
 }
-
-
-def _lookup(curve: Callable[[Array], Array], gain: int, bits: int, offset: int = 0) -> Pipeline:
-    entries = np.maximum(
-        np.rint(curve(_INDEXES / gain) * 2**bits) - offset, 0 if offset else -np.inf
-    )
-    values = entries.astype(int).tolist()
-    tables = Lookup(tuple(values[:513]), tuple(values[512:]))
-    return Pipeline(bn=Stage(add=0.0, multiply=gain), ew=Combine(lookup=tables))
 
 
 @cache
 def _gate(op: Unary) -> Pipeline:
-    """The curve from 0 to 1 that `op` is, or that it multiplies x by.
+    """The lookup of a sigmoid, or of another function's gate.
 
     Lowering the exponent scales the result for free, but would turn a 0 into 4: the offset keeps
     every result at 1 or more, and 1 comes out as zero.
     """
-
-    def curve(x: Array) -> Array:
-        if isinstance(op, ops.Sigmoid):
-            return op.apply(x)
-        nonzero = np.where(x == 0, 1e-9, x)
-        return np.asarray(op.apply(nonzero) / nonzero)
-
-    pipeline = _lookup(curve, _INDEX_GAIN[type(op)], _GATE_BITS, offset=1)
-    return pipeline._replace(output=Rescale(offset=1), minus_exponent=_GATE_BITS)
+    gated = _GATED.get(type(op))
+    gain = gated.index_gain if gated else _SIGMOID_GAIN
+    x = np.where(_INDEXES, _INDEXES / gain, 1e-6)
+    curve = op.apply(x) / (gated.ramp(x) if gated else 1)
+    entries = np.maximum(np.rint(curve * 2**_GATE_BITS) - 1, 0).astype(int).tolist()
+    return Pipeline(
+        bn=Stage(add=0.0, multiply=gain),
+        ew=Combine(lookup=Lookup(tuple(entries[:513]), tuple(entries[512:]))),
+        output=Rescale(offset=1),
+        minus_exponent=_GATE_BITS,
+    )
 
 
 def pipeline_of(op: Unary) -> Pipeline | None:
@@ -98,30 +116,30 @@ def _streams(op: Unary, x: Volume) -> tuple[str, list[Stream]]:
         case ops.HardSwish():  # a sixth is no float16, so the clamp comes before it
             gate = Pipeline(Stage(add=3.0, ceiling=6.0), Stage(multiply=1 / 6))
             return "clamped gate, then multiply", [Stream(gate), times_x]
-        case ops.SiLU() | ops.Gelu() | ops.Mish():
-            gate = _gate(ops.Sigmoid() if isinstance(op, ops.SiLU) else op)
-            return "lookup table gate, then multiply", [Stream(gate), times_x]
-        case ops.Tanh() | ops.Erf():  # these cross 0, so a second pass must scale them
-            curve = _lookup(op.apply, _INDEX_GAIN[type(op)], _SIGNED_BITS)
-            return "lookup table, then scale", [Stream(curve), Stream(Pipeline(bs=_UNSCALE))]
-        case ops.Elu(alpha=alpha) if 0 < alpha <= 1:  # below 0, such a curve lies above x
-            curve = _lookup(
-                lambda x: op.apply(np.minimum(x, 0)), _INDEX_GAIN[ops.Elu], _SIGNED_BITS
-            )
-            larger = Pipeline(bs=_UNSCALE, ew=Combine(Operation.MAXIMUM))
-            return "lookup table, then maximum", [Stream(curve), Stream(larger, x)]
     raise Declined(f"the DPU has no route for {op.name} with these attributes")
 
 
-@lowers(ops.Relu, ops.Clip, ops.LeakyRelu, ops.Abs, ops.Neg, ops.Square, ops.Elu, npu.Step)
-@lowers(
-    ops.Sigmoid, ops.HardSigmoid, ops.Tanh, ops.Erf, ops.SiLU, ops.HardSwish, ops.Gelu, ops.Mish
-)
+@lowers(ops.Relu, ops.Clip, ops.LeakyRelu, ops.Abs, ops.Neg, ops.Square, npu.Step)
+@lowers(ops.Sigmoid, ops.HardSigmoid, ops.HardSwish)
 def activation(ctx: Context, node: AnyNode) -> Lowered:
     require_dtype(node, DType.FLOAT16)
     x, target = ctx.volume(ctx.input(node)), ctx.result(node)
     name, streams = _streams(node.op, x)
     return Lowered(target, [streamed(ctx, node, name, x, target, streams)])
+
+
+@lowers(*_GATED)
+def gated_activation(ctx: Context, node: AnyNode) -> Lowered:
+    require_dtype(node, DType.FLOAT16)
+    if isinstance(node.op, ops.Elu) and node.op.alpha != 1:
+        raise Declined("with this alpha its gate would jump at 0")
+    x, target = ctx.volume(ctx.input(node)), ctx.result(node)
+    gate = scratch(f"{node.name} gate", layout_of(node.type))
+    phases = [
+        stream_phase(x, gate, Stream(_gate(node.op))),
+        stream_phase(x, target, Stream(_GATED[type(node.op)].multiplying, gate)),
+    ]
+    return Lowered(target, [built_route("lookup table gate, then multiply", phases, ctx.timing)])
 
 
 @lowers(ops.PRelu)

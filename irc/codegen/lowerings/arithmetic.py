@@ -81,8 +81,8 @@ def _with_constant(
     if operation is Operation.SUBTRACT:
         operation, values = Operation.ADD, -values
     adds, layout = operation is Operation.ADD, layout_of(node.type)
-    # Adding to the channels that only pad could drive them to infinity; a table spares them.
-    if values.size == 1 and not (adds and layout.channels < layout.padded_channels):
+    # A number would reach the channels that only pad, and could overflow there; a table holds 0.
+    if values.size == 1 and layout.channels == layout.padded_channels:
         return "a number", Stream(_placed(operation, values.item()))
     table = constant_table(node, target, values, DType.FLOAT32 if adds else DType.FLOAT16)
     return "a constant for each channel", _with_table(operation, table)

@@ -79,4 +79,4 @@ def concat(ctx: Context, node: AnyNode) -> Lowered:
     closing = select_channels(
         ctx, node, gathering.layout, gathering.volume, gathering.picks, target
     )
-    return Lowered(target, [followed_by(gather, route) for route in closing])
+    return Lowered(target, [followed_by(gather, closing)])

@@ -57,6 +57,8 @@ def _objection(ctx: Context, node: AnyNode, window: AnyNode | None) -> str | Non
         return f"the NPU has no convolution from {operands} to {result}"
     if result.itemsize == 4 and (has_residual or node.op.activation not in ("", "Relu")):
         return f"the NPU has no such epilogue in {result}"
+    if (activation := node.op.activation_op) and pipeline_of(activation) is None:
+        return f"the DPU cannot apply {activation.name} with these attributes"
     if node.op.is_quantized and (objection := _objection_to_weights(ctx, node)):
         return objection
     if result is DType.INT8 and not usable_tilings(_layer(ctx, node, window), bool(has_residual)):
@@ -105,9 +107,7 @@ def _operands(ctx: Context, node: AnyNode, source: Volume) -> Operands:
         return Operands(source, weights.filter, ctx.result(node), epilogue, op.x_zero_point)
     table = Layout(DType.FLOAT32 if node.type.dtype.is_float else DType.INT32, node.type.shape[1:2])
     activation = op.activation_op
-    pipeline = pipeline_of(activation) if activation else Pipeline()
-    if pipeline is None:
-        raise Declined(f"the DPU cannot apply {activation} in one pass")
+    pipeline = (pipeline_of(activation) if activation else None) or Pipeline()
     added = Bias.of(ctx.packed(bias, table)) if bias else None
     epilogue = Epilogue(added, pipeline, residual, op.residual_first)
     return Operands(source, partial(ctx.packed, node.operands[1]), ctx.result(node), epilogue)

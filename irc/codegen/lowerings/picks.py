@@ -4,15 +4,15 @@ Slices, pads, nearest resizes and broadcasts all run as convolutions that copy.
 """
 
 from collections.abc import Iterator
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 
 import numpy as np
 
 from irc import ops
 from irc.codegen.context import Context, scratch
-from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
-from irc.codegen.routes import Declined, Lowered, Route, followed_by
+from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype, require_finite
+from irc.codegen.routes import Declined, Lowered, Phase, Route, built_route, choose, followed_by
 from irc.codegen.tiles import Operands
 from irc.codegen.windows import constant_filter, window_routes
 from irc.ir.edges import PACKING
@@ -24,6 +24,7 @@ from irc.npu.tasks import MAX_NOTCH
 from irc.tensor import Array, DType, TensorType, round_up
 
 _PADDING = -1
+_SELECTED_AT_ONCE = 256  # channels
 _LARGEST_MATRIX = 1 << 24  # elements, of one that only picks channels
 _MOST_TASKS = 1 << 15  # for one copy
 
@@ -69,16 +70,20 @@ def pick(ctx: Context, node: AnyNode) -> Lowered:
     source, in_plane = ctx.volume(x), not all(axis.is_pointwise for axis in axes)
     alignment, first = channel_alignment(layout.dtype), int(channels[0])
     is_aligned_run = first >= 0 and first % alignment == 0 and (np.diff(channels) == 1).all()
+    # The channels after a run would become its padding, and a view cannot make them zero.
+    ends_cleanly = len(channels) % alignment == 0 or channels[-1] == layout.channels - 1
+    is_aligned_run = is_aligned_run and (ends_cleanly or bool(in_plane))
     steps: list[list[Route]] = []
     shape = [len(batch), len(channels), *layout.volume[2:]]
     if is_aligned_run:
         source = source.channels(first, round_up(len(channels), alignment))
         if not in_plane:
             return Lowered(source)
+    require_finite(ctx, node)
     target = ctx.result(node)
     if not is_aligned_run:
         selected = scratch(node.name, Layout(layout.dtype, tuple(shape))) if in_plane else target
-        steps.append(list(select_channels(ctx, node, layout, source, channels, selected)))
+        steps.append([select_channels(ctx, node, layout, source, channels, selected)])
         source = selected
     copies = [_copies(ctx, node, shape, source, axes, order, target) for order in _orders(axes)]
     ways = [steps + legs for legs in copies] or [steps]
@@ -140,13 +145,38 @@ def _copies(
 
 def select_channels(
     ctx: Context, node: AnyNode, layout: Layout, source: Volume, picks: Array, target: Volume
-) -> Iterator[Route]:
-    """Channels that do not move by whole groups go through a matrix of zeros and ones."""
-    if len(picks) * layout.channels > _LARGEST_MATRIX:
-        raise Declined(f"picking among {layout.channels:,} channels would need too large a matrix")
+) -> Route:
+    """Channels that do not move by whole groups go through matrices of zeros and ones.
+
+    Each block of results reads only the channels that it picks from, so a shift stays linear.
+    """
+    require_finite(ctx, node)
     dtype, axes = layout.dtype, [Axis(size, size) for size in layout.volume[2:]]
-    filter = constant_filter(
-        node.name, lambda: dtype.narrow(picks[:, None] == np.arange(layout.channels))
-    )
-    layer = conv_layer(TensorType(dtype, layout.volume), dtype, len(picks), 1, axes, ctx.options)
-    return window_routes(node.origin, layer, Operands(source, filter, target))
+    alignment, starts = channel_alignment(dtype), range(0, len(picks), _SELECTED_AT_ONCE)
+    blocks = [picks[start : start + _SELECTED_AT_ONCE] for start in starts]
+    spans = [_channels_read(block, alignment) for block in blocks]
+    if sum(map(len, spans)) * _SELECTED_AT_ONCE > _LARGEST_MATRIX:
+        raise Declined(f"picking among {layout.channels:,} channels would need too large a matrix")
+    chains: Phase = []
+    for start, block, span in zip(starts, blocks, spans, strict=True):
+        operands = Operands(
+            source.channels(span.start, len(span)),
+            constant_filter(node.name, partial(_selecting, block, span, dtype)),
+            target.channels(start, round_up(len(block), alignment)),
+        )
+        x = TensorType(dtype, (layout.volume[0], len(span), *layout.volume[2:]))
+        layer = conv_layer(x, dtype, len(block), 1, axes, ctx.options)
+        routes = window_routes(node.origin, layer, operands)
+        (phase,) = choose(routes, node.origin, ctx.options).phases
+        chains += phase
+    return built_route("a matrix that selects channels", [chains], ctx.timing)
+
+
+def _channels_read(picks: Array, alignment: int) -> range:
+    real = picks[picks != _PADDING]
+    low, high = (int(real.min()), int(real.max())) if real.size else (0, 0)
+    return range(low // alignment * alignment, round_up(high + 1, alignment))
+
+
+def _selecting(picks: Array, channels: range, dtype: DType) -> Array:
+    return dtype.narrow(picks[:, None] == np.array(channels))

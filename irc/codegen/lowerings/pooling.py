@@ -7,8 +7,8 @@ from itertools import product
 import numpy as np
 
 from irc.codegen.context import Context
-from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
-from irc.codegen.routes import Declined, Lowered, Phase, Route, built_route
+from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype, require_finite
+from irc.codegen.routes import Declined, Lowered, Phase, built_route
 from irc.codegen.streams import channels_in_one_task
 from irc.codegen.tiles import Operands
 from irc.codegen.windows import constant_filter, window_routes
@@ -50,15 +50,12 @@ def pool(ctx: Context, node: AnyNode) -> Lowered:
     weight = dtype.narrow(np.array(1 / math.prod(op.divisors)))
     filter = constant_filter(node.name, lambda: np.full((channels, *op.taps), weight))
     routes = list(window_routes(node.origin, layer, Operands(source, filter, target)))
-    if ctx.options.target is Target.RKNPU and _suits_ppu(layer, op.divisors):
-        # The PPU rounds once and leaves the MAC array alone, so the others are its fallbacks.
-        by_ppu = built_route("PPU", [_ppu_phase(node, layer, source, target)], ctx.timing)
-        routes = [by_ppu, *(_after(by_ppu, route) for route in routes)]
-    return Lowered(target, routes)
-
-
-def _after(first: Route, route: Route) -> Route:
-    return replace(route, microseconds=max(route.microseconds, first.microseconds))
+    if ctx.options.target is not Target.RKNPU or not _suits_ppu(layer, op.divisors):
+        require_finite(ctx, node)
+        return Lowered(target, routes)
+    by_ppu = built_route("PPU", [_ppu_phase(node, layer, source, target)], ctx.timing)
+    fallbacks = [] if node.name in ctx.masked else [replace(r, fallback=True) for r in routes]
+    return Lowered(target, [by_ppu, *fallbacks])
 
 
 def _suits_ppu(layer: ConvLayer, divisors: tuple[float, ...]) -> bool:

@@ -29,3 +29,11 @@ def require_dtype(node: AnyNode, *dtypes: DType) -> None:
     if node.type.dtype not in dtypes:
         known = " and ".join(dtypes)
         raise Declined(f"the NPU does this in {known} only, not in {node.type.dtype}")
+
+
+def require_finite(ctx: Context, node: AnyNode) -> None:
+    """For routes that copy by multiplying with zeros and ones."""
+    if node.name in ctx.masked:
+        raise Declined(
+            "an infinite constant reaches it, and the NPU's route would make NaNs of that"
+        )
