@@ -29,7 +29,7 @@ def check_path(path: object, rule: str) -> None:
     with suppress(UnicodeError):
         if isinstance(path, str | os.PathLike):
             name = os.fspath(path)
-            if isinstance(name, str) and b"\0" not in os.fsencode(name):
+            if isinstance(name, str) and name and b"\0" not in os.fsencode(name):
                 return
     raise error(rule, f"expected a path, not {reprlib.repr(path)}")
 

@@ -1,5 +1,6 @@
 """A public call refuses an argument of the wrong kind, like any other mistake."""
 
+import numpy as np
 import pytest
 
 import irc
@@ -45,3 +46,12 @@ def test_jit_checks_its_device_before_it_compiles():
 def test_choices_may_be_in_any_case():
     options = checked_options(precision="TF32", target="Rocket", ranges="MSE")
     assert (options.precision, options.target, options.ranges) == ("tf32", "rocket", "mse")
+
+
+def test_an_empty_path_is_not_the_current_folder():
+    assert rules(irc.compile, GRAPH, dump_dir="") == ["file-write"]
+
+
+def test_a_collection_is_no_device_and_no_address():
+    assert rules(irc.Session, irc.compile(GRAPH), np.zeros(2)) == ["unknown-device"]
+    assert rules(irc.runtime.Simulator, np.zeros(16, np.uint8), base=[1]) == ["bad-memory"]

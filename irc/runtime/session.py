@@ -186,7 +186,7 @@ def _finite(arrays: Arrays) -> bool:
 
 
 def check_device(name: str) -> None:
-    if name not in DEVICES:
+    if not (isinstance(name, str) and name in DEVICES):
         message = f"there is no device {name!r}; the devices are {', '.join(DEVICES)}"
         raise error("unknown-device", message + suggestion(str(name), DEVICES))
 

@@ -25,7 +25,7 @@ _AS_ATOM = np.complex128  # any type of 16 bytes that numpy copies whole
 class Memory:
     def __init__(self, buffers: Mapping[int, Array]) -> None:
         for address, buffer in buffers.items():
-            _check_buffer(address, buffer)
+            check_buffer(address, buffer)
         self._buffers = {int(address): buffer for address, buffer in buffers.items() if buffer.size}
         self.sizes = {address: buffer.size for address, buffer in self._buffers.items()}
         for first, second in pairwise(sorted(self.sizes)):
@@ -51,7 +51,7 @@ class Memory:
         return np.ndarray(shape, np.uint8, buffer.data, access.start - address, strides)
 
 
-def _check_buffer(address: object, buffer: object) -> None:
+def check_buffer(address: object, buffer: object) -> None:
     if not isinstance(buffer, np.ndarray) or buffer.dtype != np.uint8 or buffer.ndim != 1:
         raise error("bad-memory", "device memory must be a numpy array of uint8 with one axis")
     if not buffer.flags.c_contiguous:

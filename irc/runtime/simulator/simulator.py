@@ -17,7 +17,7 @@ from irc.runtime.simulator.cna import Cna
 from irc.runtime.simulator.core import accumulate, window_sums
 from irc.runtime.simulator.dpu import Pipeline
 from irc.runtime.simulator.lut import LookupTable
-from irc.runtime.simulator.memory import Memory, Views, load, store
+from irc.runtime.simulator.memory import Memory, Views, check_buffer, load, store
 from irc.runtime.simulator.ppu import run_pool
 from irc.runtime.simulator.weights import WeightCache
 from irc.tensor import Array
@@ -42,6 +42,7 @@ class Simulator:
     """
 
     def __init__(self, memory: Array, base: int = 0, strict: bool = True) -> None:
+        check_buffer(base, memory)  # first, since what is no address may be no key either
         self._start(Memory({base: memory}), WeightCache(), strict)
 
     @classmethod
