@@ -7,6 +7,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from irc import ops as ops
+    from irc import runtime as runtime
+    from irc import selftest as selftest
+    from irc import testing as testing
     from irc.compiler import compile as compile
     from irc.diagnostics import Diagnostic as Diagnostic
     from irc.diagnostics import IrcError as IrcError
@@ -18,6 +22,8 @@ if TYPE_CHECKING:
     from irc.ir.evaluate import evaluate as evaluate
     from irc.ir.graph import Graph as Graph
     from irc.options import ImageInput as ImageInput
+    from irc.program import Program as Program
+    from irc.runtime.session import Session as Session
     from irc.specialize import jit as jit
     from irc.tensor import TensorType as TensorType
 
@@ -43,12 +49,14 @@ _HOMES = {
 _SUBMODULES = ("ops", "runtime", "selftest", "testing")
 
 
-def __getattr__(name: str) -> Any:
-    if name in _SUBMODULES:
-        return import_module(f"irc.{name}")
-    if name in _HOMES:
-        return getattr(import_module(_HOMES[name]), name)
-    raise AttributeError(f"module 'irc' has no attribute {name!r}")
+if not TYPE_CHECKING:  # or a type checker would accept any name
+
+    def __getattr__(name: str) -> Any:
+        if name in _SUBMODULES:
+            return import_module(f"irc.{name}")
+        if name in _HOMES:
+            return getattr(import_module(_HOMES[name]), name)
+        raise AttributeError(f"module 'irc' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
