@@ -15,7 +15,6 @@ from irc.ir.shapes import bind_shapes, require_static
 from irc.npu.board_profile import read_board_modes
 from irc.ops import Quantize
 from irc.options import ADDRESS_WINDOW, Calibration, ImageInput, Options, Precision, checked_options
-from irc.passes.dumps import Dumps
 from irc.passes.manager import run_passes
 from irc.passes.pipeline import pipeline
 from irc.program import Program
@@ -93,13 +92,8 @@ def compile_with(
     precision = options.precision
     if any(isinstance(node.op, Quantize) and not graph.is_constant(node.name) for node in graph):
         precision = Precision.INT8 if precision is Precision.FLOAT16 else precision
-    dumps = None if dump_dir is None else Dumps(dump_dir)
-    if dumps:
-        dumps.write("input", graph)
-    for record in run_passes(graph, PIPELINE, options):
+    for record in run_passes(graph, PIPELINE, options, dump_dir):
         graph = record.after
-        if dumps:
-            dumps.write(record.name, graph)
         observe(record)
     return generate(graph, options, precision if has_float32 else None)
 

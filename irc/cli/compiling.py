@@ -1,6 +1,5 @@
 """A model file with its flags, and compiling it with a progress bar and a reproducer on failure."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
 from irc.ops.sources import Const, Held
 from irc.options import Options
+from irc.passes.dumps import could_replace
 from irc.passes.manager import PassFailure
 from irc.program import Program
 from irc.specialize import shapes_of
@@ -39,8 +39,7 @@ class Source:
     @staticmethod
     def read(file: Path, flags: CompileFlags) -> "Source":
         options = options_of(flags.keywords())  # first, so that a mistyped flag costs no wait
-        is_dump = re.fullmatch(r"\d\d-.*\.ir", file.resolve().name)
-        if flags.dump_dir and is_dump and file.resolve().parent == flags.dump_dir.resolve():
+        if flags.dump_dir and could_replace(flags.dump_dir, file):
             raise usage(f"the dumps could overwrite {file}; choose another --dump-dir")
         return Source(file, flags, load_model(file), options)
 

@@ -21,7 +21,6 @@ from irc.ir.record import PassRecord
 from irc.ir.save import save, weights_path
 from irc.ir.shapes import bind_shapes, require_static
 from irc.ops.sources import Const
-from irc.passes.dumps import Dumps
 from irc.passes.manager import run_passes, select
 from irc.passes.rewrite import Pass
 from irc.report.dot import to_dot
@@ -120,14 +119,10 @@ def _records(
     if seed is not None:
         require_static(graph)
     checker = None if seed is None else PassChecker(graph, source.options, seed)
-    dumps = source.flags.dump_dir and Dumps(source.flags.dump_dir)
-    if dumps:
-        dumps.write("input", graph)
     with progress("running passes") as advance:
         options = replace(source.options, progress=advance)
-        for done, record in enumerate(run_passes(graph, passes, options), 1):
-            if dumps:
-                dumps.write(record.name, record.after)
+        records = run_passes(graph, passes, options, source.flags.dump_dir)
+        for done, record in enumerate(records, 1):
             if checker:
                 checker.check(record)
             advance(done, len(passes))

@@ -1,5 +1,6 @@
 """The graph after each pass, as files that are themselves valid input."""
 
+import re
 from pathlib import Path
 
 from irc.files import PathLike, make_folder
@@ -19,3 +20,9 @@ class Dumps:
     def write(self, name: str, graph: Graph) -> None:
         save(graph, self._folder / f"{self._count:02}-{name}.ir", self._store)
         self._count += 1
+
+
+def could_replace(folder: Path, file: Path) -> bool:
+    """Whether dumps to `folder` could be written over `file`."""
+    file = file.resolve()
+    return file.parent == folder.resolve() and bool(re.fullmatch(r"\d\d-.*\.ir", file.name))

@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from irc.diagnostics import IrcError, error, suggestion
+from irc.files import PathLike
 from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
 from irc.ir.verify import verify
 from irc.options import Options
+from irc.passes.dumps import Dumps
 from irc.passes.kept_layers import followed, named_layers
 from irc.passes.rewrite import Pass
 
@@ -22,7 +24,12 @@ class PassFailure(Exception):
         self.graph = graph
 
 
-def run_passes(graph: Graph, passes: Iterable[Pass], options: Options) -> Iterator[PassRecord]:
+def run_passes(
+    graph: Graph, passes: Iterable[Pass], options: Options, dump_dir: PathLike | None = None
+) -> Iterator[PassRecord]:
+    dumps = None if dump_dir is None else Dumps(dump_dir)
+    if dumps:
+        dumps.write("input", graph)
     if options.keep_float:
         options = replace(options, keep_float=named_layers(graph, options.keep_float))
     for step in passes:
@@ -39,6 +46,8 @@ def run_passes(graph: Graph, passes: Iterable[Pass], options: Options) -> Iterat
                 verify(after)
             except IrcError as fault:
                 raise PassFailure(step.name, graph) from fault
+        if dumps:
+            dumps.write(step.name, after)
         yield PassRecord(step.name, step.accuracy, seconds, graph, after)
         if options.keep_float:
             options = replace(options, keep_float=followed(options.keep_float, graph, after))
