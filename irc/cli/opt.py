@@ -16,7 +16,7 @@ from irc.cli.terminal import note, progress, show, show_json, show_lines, write
 from irc.compiler import PIPELINE
 from irc.frontend import is_onnx
 from irc.ir.graph import Graph
-from irc.ir.printer import MAX_LISTED_ELEMENTS, spell_constant, to_text
+from irc.ir.printer import is_short, spell_constant, to_text
 from irc.ir.record import PassRecord
 from irc.ir.save import save, weights_path
 from irc.ir.shapes import bind_shapes, require_static
@@ -165,8 +165,7 @@ def _spelled(graph: Graph, dot: bool) -> str:
 
 
 def _for_reading(const: Const) -> str:
-    short = const.type.size <= MAX_LISTED_ELEMENTS or const.fill is not None
-    return spell_constant(const) if short else brief_constant(const)
+    return spell_constant(const) if is_short(const) else brief_constant(const)
 
 
 def _timing_table(rows: list[dict[str, Any]]) -> Table:

@@ -21,6 +21,11 @@ MAX_LISTED_ELEMENTS = 256  # a larger constant is not for reading
 _KEYWORDS = ("graph", "op", "return")
 
 
+def is_short(const: Const) -> bool:
+    """Whether its elements, listed or as one number, belong in the text."""
+    return const.type.size <= MAX_LISTED_ELEMENTS or const.fill is not None
+
+
 def spell_constant(const: Const) -> str:
     """The arguments of a `Const` that make it again, from any working directory."""
     source = const.source

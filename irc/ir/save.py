@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from irc.files import PathLike, atomic_write, make_folder
 from irc.ir.graph import Graph
-from irc.ir.printer import MAX_LISTED_ELEMENTS, spell_constant, spell_file, to_text
+from irc.ir.printer import is_short, spell_constant, spell_file, to_text
 from irc.ops.sources import Const, Held
 
 
@@ -46,7 +46,7 @@ def save(graph: Graph, path: PathLike, store: WeightStore | None = None) -> None
     def spell(const: Const) -> str:
         if not isinstance(const.source, Held):
             return spell_constant(const)
-        if const.type.size <= MAX_LISTED_ELEMENTS or const.fill is not None:
+        if is_short(const):
             return spell_constant(Const(type=const.type, source=Held(const.stored)))
         weights.append(const)
         file = store.put(const) if store else beside

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from irc.diagnostics import IrcError, error
+from irc.diagnostics import IrcError
 from irc.limits import check_tensor_size
 from irc.npu.layout import ATOM, MAX_RANK
 from irc.npu.registers import ADDRESS_SPACE
@@ -21,6 +21,7 @@ from irc.program.steps import (
     RegionKind,
     Unpack,
 )
+from irc.program.templates import invalid
 from irc.tensor import DType, TensorType
 
 _SLACK = 16 << 20  # a region may be this much larger than twice what is used of it
@@ -47,7 +48,7 @@ class _Checker:
         self.used = [0] * len(program.regions)
 
     def refusal(self, fault: str) -> IrcError:
-        return error("invalid-program", f"{self.subject} {fault}; compile the model again")
+        return invalid(f"{self.subject} {fault}")
 
     def require(self, holds: object, fault: str) -> None:
         if not holds:

@@ -12,10 +12,9 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 from irc.diagnostics import IrcError, error
-from irc.npu.footprint import accesses
 from irc.program.program import Program
 from irc.program.steps import Batch, Copy, HostStep, Pack, PackWeights, RegionKind, Task, Unpack
-from irc.program.templates import Template, families, without_reuse
+from irc.program.templates import Template, families
 
 # The buffer that each relocation of a task, or the address of a host step, is meant to reach.
 Intents: TypeAlias = Mapping[Task | HostStep, Sequence[Hashable]]
@@ -134,9 +133,8 @@ def _uses(tasks: Sequence[Task]) -> dict[Task, list[_Use]]:
 
 def _shapes(template: Template) -> Iterator[_Use]:
     relocations = template.relocations
-    operands: dict[int | None, int] = {word: n for n, (word, _) in enumerate(relocations)}
-    for access in accesses(without_reuse(template.words)):
-        operand, starts = operands[access.word], access.starts().tolist()
+    for operand, access in template.operands():
+        starts = access.starts().tolist()
         yield _Use(relocations[operand].region, 0, starts, access.run, access.writes, operand)
 
 

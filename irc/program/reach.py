@@ -5,10 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from irc.diagnostics import IrcError, error
+from irc.diagnostics import IrcError
 from irc.npu.decode.refusals import in_task
 from irc.npu.decode.task import ADDRESS_REGISTERS
-from irc.npu.footprint import accesses
 from irc.npu.registers import (
     BY_NAME,
     BY_OFFSET,
@@ -20,7 +19,7 @@ from irc.npu.registers import (
     split_command,
 )
 from irc.program.steps import Address, Task
-from irc.program.templates import Family, Template, families, without_reuse
+from irc.program.templates import Family, Template, families, invalid
 
 _UNLINKED = [0, BY_NAME["PC.REGISTER_AMOUNTS"].word(0), command(SYNC_TARGET, 0, 0)]
 
@@ -46,27 +45,19 @@ def reaches(tasks: Sequence[Task]) -> Iterator[Reach]:
 def _check_words(template: Template) -> None:
     body, trailer = np.split(template.words, [-TRAILER_WORDS])
     if trailer[:-1].tolist() != _UNLINKED or (body >> TARGET_SHIFT == Block.PC.target).any():
-        raise _invalid("it must end in an unlinked trailer, and leave the PC alone before that")
+        raise invalid("it must end in an unlinked trailer, and leave the PC alone before that")
     relocated = [word for word, _ in template.relocations]
     offsets = (split_command(template.words.item(word))[1] for word in relocated)
     if len(set(relocated)) < len(relocated) or any(
         BY_OFFSET.get(offset) not in ADDRESS_REGISTERS for offset in offsets
     ):
-        raise _invalid("it relocates a word twice, or one that holds no address")
+        raise invalid("it relocates a word twice, or one that holds no address")
 
 
 def _extremes(family: Family) -> Iterator[Reach]:
     relocations = family.template.relocations
-    columns: dict[int | None, int] = {word: n for n, (word, _) in enumerate(relocations)}
-    # Any task may come to be the first of a job, and then fetches what it would have reused.
-    for access in accesses(without_reuse(family.template.words)):
-        if (column := columns.get(access.word)) is None:
-            raise _invalid(f"the address in {access.register} is not relocated")
+    for column, access in family.template.operands():
         offsets = family.offsets[:, column]
         for row in {int(offsets.argmin()), int(offsets.argmax())}:
             address = Address(relocations[column].region, int(offsets[row]) + access.low)
             yield Reach(family.positions[row], address, access.high - access.low, access.writes)
-
-
-def _invalid(fault: str) -> IrcError:
-    return error("invalid-program", f"{fault}; compile the model again")

@@ -1,18 +1,24 @@
 """Most tasks differ from others only in their addresses, so files and checks handle them once."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
+from irc.diagnostics import IrcError, error
+from irc.npu.footprint import Access, accesses
 from irc.npu.registers import BY_NAME, VALUE_SHIFT, Register
 from irc.program.steps import Relocation, Task
 
 VALUE_BITS = 0xFFFFFFFF << VALUE_SHIFT
 CBUF_CONTROL = BY_NAME["CNA.CBUF_CON0"]
 _REUSE_BITS = np.uint64(CBUF_CONTROL.pack(DATA_REUSE=1, WEIGHT_REUSE=1) << VALUE_SHIFT)
+
+
+def invalid(fault: str) -> IrcError:
+    return error("invalid-program", f"{fault}; compile the model again")
 
 
 def writes_to(words: NDArray[np.uint64], register: Register) -> NDArray[np.bool_]:
@@ -34,6 +40,15 @@ class Template:
     @cached_property
     def words(self) -> NDArray[np.uint64]:
         return np.frombuffer(self.code, np.uint64)
+
+    def operands(self) -> Iterator[tuple[int, Access]]:
+        """Each access to memory, with the index of the relocation that gives its address."""
+        columns: dict[int | None, int] = {word: n for n, (word, _) in enumerate(self.relocations)}
+        # Any task may come to be the first of a job, and then fetches what it would have reused.
+        for access in accesses(without_reuse(self.words)):
+            if access.word not in columns:
+                raise invalid(f"the address in {access.register} is not relocated")
+            yield columns[access.word], access
 
     def fill(self, offsets: NDArray[np.integer]) -> NDArray[np.uint64]:
         """A row of words for each row of `offsets`, which has a column for each relocation."""
