@@ -75,7 +75,7 @@ def _converted(array: Array, type: TensorType, what: str, kind: str) -> Array:
         if array.dtype.kind not in "biu":
             message = f"{what} holds {array.dtype.name} values; expected the integers of {type}"
             raise error(f"{kind}-dtype", message)
-        low, high = (0, 1) if dtype is DType.BOOL else _integer_range(dtype)
+        low, high = map(int, dtype.bounds)
         least, most = int(array.min()), int(array.max())
         if least < low or most > high:
             message = f"{what} holds {least if least < low else most}; {dtype} is {low} to {high}"
@@ -91,11 +91,6 @@ def _converted(array: Array, type: TensorType, what: str, kind: str) -> Array:
     if infinite.any() and (lost := array[infinite & np.isfinite(array)]).size:
         raise error(f"{kind}-range", f"{what} holds {lost[0]}, which overflows {dtype}")
     return stored
-
-
-def _integer_range(dtype: DType) -> tuple[int, int]:
-    info = np.iinfo(dtype.numpy)
-    return int(info.min), int(info.max)
 
 
 def _transpose_hint(shape: Shape, type: TensorType) -> str:

@@ -17,6 +17,7 @@ Array: TypeAlias = NDArray[Any]
 Shape: TypeAlias = tuple[int, ...]
 
 INT64_MAX = (1 << 63) - 1
+FLOAT16_MAX = 65504
 UNKNOWN_DIM = -1
 UNKNOWN_RANK: Shape = (-2,)
 
@@ -89,6 +90,14 @@ class DType(Spelled):
     @property
     def is_integer(self) -> bool:
         return "int" in self.value
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The values that no element is below, and above."""
+        if self.is_integer:
+            limits = np.iinfo(self.numpy)
+            return limits.min, limits.max
+        return (-math.inf, math.inf) if self.is_float else (False, True)
 
     def widen(self, array: Array) -> Array:
         """Stored elements as numbers to compute with, exactly: float32 or wider, or int64."""

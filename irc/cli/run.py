@@ -24,6 +24,7 @@ from irc.report.tables import accuracy_table, profile_table
 from irc.report.text import Cell, facts, plain
 from irc.report.units import duration, plural
 from irc.runtime.session import Session, check_device
+from irc.runtime.timing import microseconds_since
 from irc.tensor import Array, Tensor
 
 if TYPE_CHECKING:
@@ -151,7 +152,7 @@ def _run(
     with progress(f"running on {session.device}") as advance:
         start = time.perf_counter()
         outputs = session.run(inputs, progress=advance)
-        result |= {"device": session.device, "measured_us": _since(start)}
+        result |= {"device": session.device, "measured_us": round(microseconds_since(start), 1)}
     types = session.program.outputs
     result["outputs"] = {name: _statistics(Tensor(types[name], outputs[name])) for name in types}
     if repeat:
@@ -161,10 +162,6 @@ def _run(
     return outputs
 
 
-def _since(start: float) -> float:
-    return round((time.perf_counter() - start) * 1e6, 1)
-
-
 def _latency(session: Session, inputs: Arrays, runs: int) -> dict[str, float]:
     times = []
     with progress("timing") as advance:
@@ -172,7 +169,7 @@ def _latency(session: Session, inputs: Arrays, runs: int) -> dict[str, float]:
             advance(done, runs)
             start = time.perf_counter()
             session.run(inputs)
-            times.append(_since(start))
+            times.append(round(microseconds_since(start), 1))
     median = round(statistics.median(times), 1)
     return {"runs": runs, "median_us": median, "min_us": min(times), "max_us": max(times)}
 

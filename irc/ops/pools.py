@@ -8,7 +8,6 @@ import numpy as np
 
 from irc.ops import window
 from irc.ops.base import OPERATORS, Ints, attributes, constraint, operator
-from irc.ops.reductions import value_range
 from irc.ops.shapes import along, spatial_axes
 from irc.ops.window import Window
 from irc.ops.windowed import WINDOW_RULES, Windowed
@@ -86,7 +85,7 @@ class MaxPooling(Pool):
         )
 
     def reference(self, x: Tensor) -> Array:
-        return self._combined(x.type, x.values, np.maximum, value_range(x.type.dtype)[0])
+        return self._combined(x.type, x.values, np.maximum, x.type.dtype.bounds[0])
 
 
 @attributes

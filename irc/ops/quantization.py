@@ -6,7 +6,6 @@ import numpy as np
 
 from irc.ops.base import Floats, Ints, Op, attributes, constraint, operator
 from irc.ops.breaches import bad_axes
-from irc.ops.reductions import value_range
 from irc.ops.shapes import agree, along, dim_at
 from irc.tensor import Array, DType, Tensor, TensorType
 
@@ -45,7 +44,7 @@ class Quantization(Op):
     def zero_points_fit(self, x: TensorType) -> str | None:
         """Each zero point must be a value of the quantized dtype."""
         dtype = self.sides(x)[1]
-        low, high = value_range(dtype)
+        low, high = dtype.bounds
         return next((f"{z} is no {dtype}" for z in self.zero_point if not low <= z <= high), None)
 
     @constraint("quantization-axis")
@@ -79,7 +78,7 @@ class Quantize(Quantization):
 
     def reference(self, x: Tensor) -> Array:
         scale, zero_point = self.parameters(x.type.rank)
-        return np.clip(np.rint(x.values / scale) + zero_point, *value_range(self.dtype))
+        return np.clip(np.rint(x.values / scale) + zero_point, *self.dtype.bounds)
 
 
 @operator

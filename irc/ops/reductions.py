@@ -63,7 +63,7 @@ class ReduceMax(Reduction):
     """The greatest element along `axes`."""
 
     def reference(self, x: Tensor) -> Array:
-        axes, lowest = self.reduced_axes(x.type), value_range(x.type.dtype)[0]
+        axes, lowest = self.reduced_axes(x.type), x.type.dtype.bounds[0]
         return x.values.max(axes, keepdims=self.keep_dims, initial=lowest)
 
 
@@ -72,7 +72,7 @@ class ReduceMin(Reduction):
     """The least element along `axes`."""
 
     def reference(self, x: Tensor) -> Array:
-        axes, highest = self.reduced_axes(x.type), value_range(x.type.dtype)[1]
+        axes, highest = self.reduced_axes(x.type), x.type.dtype.bounds[1]
         return x.values.min(axes, keepdims=self.keep_dims, initial=highest)
 
 
@@ -177,14 +177,6 @@ class LogSoftmax(OnFloats, AlongAxis):
     def reference(self, x: Tensor) -> Array:
         shifted = _below_peak(x.values, self.axis)
         return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
-
-
-def value_range(dtype: DType) -> tuple[float, float]:
-    """The values that no element of this dtype is below, and above."""
-    if dtype.is_integer:
-        limits = np.iinfo(dtype.numpy)
-        return limits.min, limits.max
-    return (-np.inf, np.inf) if dtype.is_float else (False, True)
 
 
 def _below_peak(x: Array, axis: int) -> Array:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from irc.ops import Pad, Relu, Relu6, window
 from irc.ops.conv import Convolution
 from irc.ops.pools import AveragePooling, MaxPooling
-from irc.ops.reductions import value_range
 from irc.ops.shapes import spatial_axes
 from irc.ops.window import Window
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
@@ -55,7 +54,7 @@ def into_max_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if not windows or node.op.ceil_mode:
         return None
     x = rw.input(pad)
-    least = 0 if isinstance(x.op, Relu | Relu6) else value_range(x.type.dtype)[0]
+    least = 0 if isinstance(x.op, Relu | Relu6) else x.type.dtype.bounds[0]
     harmless = pad.op.value <= least if x.type.dtype.is_float else pad.op.value == least
     if not harmless or any(w.dilation > 1 or max(w.before, w.after) >= w.taps for w in windows):
         return None

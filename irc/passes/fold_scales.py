@@ -10,9 +10,9 @@ from irc.ops.conv import Convolution
 from irc.ops.shapes import along, channel_axis, padded
 from irc.ops.transposed_conv import TransposedConvolution
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
-from irc.tensor import Array, DType
+from irc.tensor import FLOAT16_MAX, Array, DType
 
-_LEAST, _GREATEST = 2.0**-14, 65504.0  # of float16's normal numbers
+_LEAST, _GREATEST = 2.0**-14, FLOAT16_MAX  # of float16's normal numbers
 
 
 @rule(on=BatchNorm)

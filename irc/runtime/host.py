@@ -7,9 +7,7 @@ import numpy as np
 from irc.diagnostics import error
 from irc.ops.moves import Cast
 from irc.program.steps import Compute
-from irc.tensor import Array, DType, Tensor
-
-_FLOAT16_MAX = 65504
+from irc.tensor import FLOAT16_MAX, Array, DType, Tensor
 
 
 def all_finite(array: Array) -> bool:
@@ -30,7 +28,7 @@ def compute(step: Compute, values: Mapping[str, Array], origin: str) -> Array:
         lost = unrounded[np.isfinite(unrounded) & np.isinf(result.array)]
         if lost.size:
             message = (
-                f"{origin} has the value {float(lost[0]):g}, and float16 ends at {_FLOAT16_MAX}; "
+                f"{origin} has the value {float(lost[0]):g}, and float16 ends at {FLOAT16_MAX}; "
                 "scale the values down, or compile a float32 graph with precision tf32 or bfloat16"
             )
             raise error("float16-overflow", message)

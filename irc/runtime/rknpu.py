@@ -13,6 +13,7 @@ import numpy as np
 
 from irc.npu.cost import Timing
 from irc.npu.registers import BY_NAME, TRAILER_WORDS, Block, split_command
+from irc.options import CORES
 from irc.program.steps import Task
 from irc.program.templates import writes_to
 from irc.runtime.device import Buffer, Device, JobLimits, Launch, Submission, Tick
@@ -114,7 +115,7 @@ class Rknpu(Device):
 
     def __init__(self, node: Node, cores: int, chain: bool) -> None:
         self._node = node
-        self.depth = 3 // cores + 1  # a run on each free core, and one being packed
+        self.depth = CORES // cores + 1  # a run on each free core, and one being packed
         if not chain:
             self.limits = replace(self.limits, tasks=1)
 
@@ -205,6 +206,8 @@ def _request(submission: Submission, spans: Sequence[range], table: _Object) -> 
         core_mask=0 if cores == 1 else (1 << cores) - 1,
         fence_fd=-1,
     )
-    for pair, span in enumerate([*spans] * 3 if cores == 1 else spans, 2 if cores == 3 else 0):
+    for pair, span in enumerate(
+        [*spans] * CORES if cores == 1 else spans, 2 if cores == CORES else 0
+    ):
         request.subcore_task[pair][:] = span.start, len(span)
     return request

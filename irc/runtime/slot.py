@@ -12,7 +12,7 @@ from irc.program.steps import Address, Batch, Compute, Copy, Pack, PackWeights, 
 from irc.runtime import host, jobs
 from irc.runtime.device import Buffer, Device, Launch, Tick
 from irc.runtime.script import Line, Script
-from irc.runtime.timing import LayerTime
+from irc.runtime.timing import LayerTime, microseconds_since
 from irc.tensor import Array
 
 _Plan = dict[int, list[tuple[int, Launch]]]  # a batch's position -> (first layer, launch), in order
@@ -61,9 +61,9 @@ class Slot:
             if times is not None:
                 entry = times[line.step.layer]
                 if isinstance(line.step, Compute) and entry.layer.place is not Place.EDGE:
-                    entry.host_us += _since(start)
+                    entry.host_us += microseconds_since(start)
                 else:
-                    entry.packing_us += _since(start)
+                    entry.packing_us += microseconds_since(start)
             if isinstance(line.step, Unpack):
                 unpacked.add(line.step.value)
             for name in line.frees:
@@ -107,7 +107,7 @@ class Slot:
             synced = time.perf_counter()
             launch(tick)
             if times is not None:
-                times[layer].npu_us += _since(synced)
+                times[layer].npu_us += microseconds_since(synced)
                 times[layer].packing_us += (synced - start) * 1e6
 
     def _run_on_host(self, line: Line, values: dict[str, Array]) -> None:
@@ -131,7 +131,3 @@ class Slot:
         if not size:
             return np.empty(0, np.uint8)
         return self._buffers[address.region].for_cpu()[address.offset : address.offset + size]
-
-
-def _since(start: float) -> float:
-    return (time.perf_counter() - start) * 1e6

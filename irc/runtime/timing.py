@@ -1,5 +1,6 @@
 """Measured time, layer by layer."""
 
+import time
 from dataclasses import dataclass
 
 from irc.program.program import Layer
@@ -25,3 +26,8 @@ class Profile:
     device: str
     outputs: dict[str, Array]
     layers: tuple[LayerTime, ...]  # one for each of `Program.layers`
+
+
+def microseconds_since(start: float) -> float:
+    """`start` is a reading of `time.perf_counter`."""
+    return (time.perf_counter() - start) * 1e6

@@ -11,7 +11,6 @@ from irc.ops.base import Floats, Ints, Op, attributes, constraint
 from irc.ops.breaches import not_among
 from irc.ops.elementwise import Unary
 from irc.ops.npu.elementwise import OPERATIONS
-from irc.ops.reductions import value_range
 from irc.ops.shapes import along
 from irc.tensor import Array, DType, Tensor, TensorType
 
@@ -29,7 +28,7 @@ def _shifted(values: Array, shift: int) -> Array:
 
 
 def _saturated(values: Array, dtype: DType) -> Array:
-    return np.clip(values, *value_range(dtype))
+    return np.clip(values, *dtype.bounds)
 
 
 @attributes
@@ -76,8 +75,8 @@ class Epilogue(Op):
         """Zero points must be int8, multipliers int16, and shifts from 0 to 47."""
         zero_points = (self.x_zero_point, self.residual_zero_point, self.zero_point)
         for numbers, (low, high) in (
-            (zero_points, value_range(DType.INT8)),
-            ((*self.multipliers, self.residual_multiplier), value_range(DType.INT16)),
+            (zero_points, DType.INT8.bounds),
+            ((*self.multipliers, self.residual_multiplier), DType.INT16.bounds),
             ((self.shift, self.residual_shift, self.output_shift), (0, LONGEST_SHIFT)),
         ):
             if outside := [number for number in numbers if not low <= number <= high]:

@@ -4,7 +4,6 @@ import numpy as np
 
 from irc.ops.base import Floats, Ints, constraint, operator
 from irc.ops.npu.geometry import Slides
-from irc.ops.reductions import value_range
 from irc.tensor import Array, Format, Tensor, TensorType
 
 
@@ -29,9 +28,7 @@ class Pool(Slides):
         return TensorType(x.dtype, (*x.shape[:2], *sizes), Format.channels_first(x.rank))
 
     def reference(self, x: Tensor) -> Array:
-        combine, start = (
-            (np.add, 0.0) if self.divisors else (np.maximum, value_range(x.type.dtype)[0])
-        )
+        combine, start = (np.add, 0.0) if self.divisors else (np.maximum, x.type.dtype.bounds[0])
         values = x.values
         for index, axis in enumerate(self.slidings(x.type.shape[2:], self.taps)):
             source = np.moveaxis(values, 2 + index, 0)

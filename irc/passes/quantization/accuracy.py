@@ -11,7 +11,6 @@ from irc.arrays import relative_error
 from irc.ir.evaluate import trace
 from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
-from irc.ops.reductions import value_range
 from irc.ops.sources import Data
 from irc.passes.quantization import calibrate
 from irc.passes.quantization.forms import Move, form_of
@@ -83,7 +82,7 @@ def _twin(graph: Graph, mark: AnyNode, original: Graph) -> str:
 
 def _bounds(mark: AnyNode) -> tuple[Array, Array]:
     scale, zero_point = mark.op.parameters(mark.type.rank)
-    low, high = value_range(mark.type.dtype)
+    low, high = mark.type.dtype.bounds
     return (low - zero_point) * scale, (high - zero_point) * scale
 
 
