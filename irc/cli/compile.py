@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from irc.cli.compiling import Source
+from irc.cli.compiling import ModelFile
 from irc.cli.flags import CompileFlags, Json, Model, Report, with_compile_flags
 from irc.cli.paths import check_outputs, write_report
 from irc.cli.terminal import show, show_json
@@ -23,7 +23,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Compile a model to a .npu file."""
-    source = Source.read(file, flags)
+    source = ModelFile.read(file, flags)
     check_outputs([output, report], source.files())
     records: list[PassRecord] = []
     program = source.compile(records if report else None)

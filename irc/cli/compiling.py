@@ -30,18 +30,18 @@ def load_model(file: Path) -> Graph:
 
 
 @dataclass
-class Source:
+class ModelFile:
     file: Path
     flags: CompileFlags
     graph: Graph
     options: Options
 
     @staticmethod
-    def read(file: Path, flags: CompileFlags) -> "Source":
+    def read(file: Path, flags: CompileFlags) -> "ModelFile":
         options = options_of(flags.keywords())  # first, so that a mistyped flag costs no wait
         if flags.dump_dir and could_replace(flags.dump_dir, file):
             raise usage(f"the dumps could overwrite {file}; choose another --dump-dir")
-        return Source(file, flags, load_model(file), options)
+        return ModelFile(file, flags, load_model(file), options)
 
     def files(self) -> list[Path | None]:
         """All that it is read from."""

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from rich.text import Text
 from typer import Argument, Option
 
-from irc.cli.compiling import Source
+from irc.cli.compiling import ModelFile
 from irc.cli.flags import CompileFlags, Json, Seed, usage, with_compile_flags
 from irc.cli.paths import check_outputs, write_text
 from irc.cli.terminal import note, progress, show, show_json, show_lines, write
@@ -68,7 +68,7 @@ def command(
     converts = is_onnx(file) and output and shapes_only and not observes
     chosen = _chosen(passes or ["none" if converts else "all"])
     watched = _watched(print_after or [], chosen)
-    source = Source.read(file, flags)
+    source = ModelFile.read(file, flags)
     weights = None if dot or not output else weights_path(output)
     check_outputs([output, weights], source.files())
     graph = bind_shapes(source.graph, source.options.shapes)
@@ -113,7 +113,7 @@ def _watched(items: list[str], chosen: list[Pass]) -> set[str]:
 
 
 def _records(
-    graph: Graph, passes: list[Pass], source: Source, seed: int | None
+    graph: Graph, passes: list[Pass], source: ModelFile, seed: int | None
 ) -> Iterator[PassRecord]:
     """Run the passes, dumping as the flags ask. With a seed, compare values too."""
     if seed is not None:

@@ -28,7 +28,7 @@ from irc.runtime.timing import microseconds_since
 from irc.tensor import Array, Tensor
 
 if TYPE_CHECKING:
-    from irc.cli.compiling import Source
+    from irc.cli.compiling import ModelFile
     from irc.cli.verifying import Judge
     from irc.ir.record import PassRecord
 
@@ -110,7 +110,7 @@ def command(
 
 def _read(
     file: Path, model: Path | None, flags: CompileFlags, verify: bool
-) -> "tuple[Program | Source, Source | None]":
+) -> "tuple[Program | ModelFile, ModelFile | None]":
     """What is to run, and the model to verify it by."""
     if not is_program(file):
         if model:
@@ -133,13 +133,13 @@ def _read(
     return program, _source(model, flags)
 
 
-def _source(file: Path, flags: CompileFlags) -> "Source":
-    from irc.cli.compiling import Source
+def _source(file: Path, flags: CompileFlags) -> "ModelFile":
+    from irc.cli.compiling import ModelFile
 
-    return Source.read(file, flags)
+    return ModelFile.read(file, flags)
 
 
-def _judge(source: "Source", program: Program, tolerance: float | None) -> "Judge":
+def _judge(source: "ModelFile", program: Program, tolerance: float | None) -> "Judge":
     from irc.cli.verifying import Judge
 
     return Judge(source, program, tolerance)

@@ -7,7 +7,7 @@ from typing import Any
 
 from rich.text import Text
 
-from irc.cli.compiling import Source
+from irc.cli.compiling import ModelFile
 from irc.cli.terminal import progress
 from irc.diagnostics import Location, error
 from irc.ir.record import PassRecord
@@ -55,7 +55,7 @@ def _for_json(value: object) -> object:
 class Judge:
     """Made before the run, so that a model which is not the program's source costs no wait."""
 
-    def __init__(self, source: Source, program: Program, tolerance: float | None) -> None:
+    def __init__(self, source: ModelFile, program: Program, tolerance: float | None) -> None:
         shapes = {
             name: type.shape
             for name, type in program.inputs.items()

@@ -225,7 +225,7 @@ def test_programs_run_and_are_inspected_without_the_compiler(tmp_path):
 
 
 def test_selftest_writes_a_profile_that_compile_reads(rocket, tmp_path, monkeypatch):
-    monkeypatch.setattr("irc.selftest.PROBES", PROBES[:3])
+    monkeypatch.setattr("irc.selftest.runner.PROBES", PROBES[:3])
     monkeypatch.chdir(tmp_path)
     out = command("selftest").out
     assert "rocket" in out and "3 passed" in out and PROBES[0].name in out

@@ -6,9 +6,9 @@ from itertools import accumulate
 
 from irc.diagnostics import printable
 from irc.ir.graph import Graph
+from irc.report.html.estimated import EstimatedRun, style_of
 from irc.report.html.layout import Column, lay_out
 from irc.report.html.markup import Markup, tag
-from irc.report.html.profile import Profile, style_of
 from irc.report.html.widgets import note, section, tail
 from irc.report.layers import LayerRow
 from irc.report.units import duration, plural
@@ -34,13 +34,13 @@ class _Card:
         return sum(row["estimated_us"] for row in self.rows)
 
 
-def graph_section(profile: Profile, graph: Graph) -> Markup:
-    cards = _cards(profile, graph)
-    run = ceil_div(len(cards), MAX_CARDS)
-    if run > 1:
-        cards = _merged(cards, run)
+def graph_section(run: EstimatedRun, graph: Graph) -> Markup:
+    cards = _cards(run, graph)
+    per_card = ceil_div(len(cards), MAX_CARDS)
+    if per_card > 1:
+        cards = _merged(cards, per_card)
     longest = max((card.time for card in cards), default=0.0)
-    faces = [_face(profile, card, longest) for card in cards]
+    faces = [_face(run, card, longest) for card in cards]
     columns = lay_out([card.operands for card in cards])
     bands = (_band(columns, start, faces) for start in range(0, len(columns), _COLUMNS))
     return section(
@@ -48,13 +48,15 @@ def graph_section(profile: Profile, graph: Graph) -> Markup:
         "The graph after the last pass, without its constants and views, read like lines of text. "
         "The hue says what binds a layer, and a deeper one takes longer.",
         tag("div", *bands, class_="panel scroll graph"),
-        note(f"The graph is large: each box holds {run} layers in a row.") if run > 1 else "",
+        note(f"The graph is large: each box holds {per_card} layers in a row.")
+        if per_card > 1
+        else "",
     )
 
 
-def _cards(profile: Profile, graph: Graph) -> list[_Card]:
+def _cards(run: EstimatedRun, graph: Graph) -> list[_Card]:
     """The inputs, the layers that do something, and the outputs."""
-    rows = {row["name"]: row for row in profile.rows}
+    rows = {row["name"]: row for row in run.rows}
     cards = [_Card(name, is_end=True) for name in graph.inputs]
     makers = {name: index for index, name in enumerate(graph.inputs)}
     for node in graph:
@@ -70,18 +72,18 @@ def _cards(profile: Profile, graph: Graph) -> list[_Card]:
     return cards
 
 
-def _merged(cards: list[_Card], run: int) -> list[_Card]:
+def _merged(cards: list[_Card], per_card: int) -> list[_Card]:
     """Neighbours in the order of execution can share a card without making a cycle."""
     merged = []
-    for index, start in enumerate(range(0, len(cards), run)):
-        members = cards[start : start + run]
+    for index, start in enumerate(range(0, len(cards), per_card)):
+        members = cards[start : start + per_card]
         rows = [row for card in members for row in card.rows]
-        operands = {operand // run for card in members for operand in card.operands} - {index}
+        operands = {operand // per_card for card in members for operand in card.operands} - {index}
         merged.append(_Card(members[0].name, not rows, rows, sorted(operands)))
     return merged
 
 
-def _face(profile: Profile, card: _Card, longest: float) -> Markup:
+def _face(run: EstimatedRun, card: _Card, longest: float) -> Markup:
     name = tail(printable(card.name), _NAME_LETTERS)
     if card.is_end:
         pill = tag("rect", width=_WIDTH, height=_HEIGHT, rx=_HEIGHT // 2)
@@ -100,7 +102,7 @@ def _face(profile: Profile, card: _Card, longest: float) -> Markup:
         tag("text", duration(card.time) if card.time else "", x=_WIDTH - 6, y=16, class_="time"),
         tag("text", name, x=7, y=30, class_="name"),
         class_=style_of(row),
-        **profile.link(row, several and f"the slowest of {several}"),
+        **run.link(row, several and f"the slowest of {several}"),
     )
 
 

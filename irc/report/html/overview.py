@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
 
+from irc.report.html.estimated import Cause, EstimatedRun
 from irc.report.html.markup import Markup, tag
-from irc.report.html.profile import Cause, Profile
 from irc.report.html.widgets import meter, section, tail
 from irc.report.layers import LayerRow
 from irc.report.units import count, duration, plural, share, size
@@ -23,16 +23,16 @@ _MEANINGS = {
 }
 
 
-def figures(profile: Profile) -> Markup:
-    summary = profile.summary
+def figures(run: EstimatedRun) -> Markup:
+    summary = run.summary
     busy = sum(core["estimated_us"] for core in summary["per_core"])
-    cores = len({task.core for task in profile.program.tasks})
+    cores = len({task.core for task in run.program.tasks})
     host_ops = len(summary["host_ops"])
     tiles = [
         (
             "Estimated time",
-            duration(profile.total_us),
-            f"{plural(cores, 'core')}, {share(profile.share(busy) / max(cores, 1))} busy",
+            duration(run.total_us),
+            f"{plural(cores, 'core')}, {share(run.share(busy) / max(cores, 1))} busy",
         ),
         ("Useful MACs", count(summary["useful_macs"]), f"in {count(summary['mac_cycles'])} cycles"),
         ("Tasks", f"{summary['tasks']:,}", f"in {plural(summary['batches'], 'batch')}"),
@@ -54,43 +54,43 @@ def figures(profile: Profile) -> Markup:
     )
 
 
-def time_section(profile: Profile) -> Markup:
-    whole = _grouped(profile, lambda row, cause: None).get(None)
+def time_section(run: EstimatedRun) -> Markup:
+    whole = _grouped(run, lambda row, cause: None).get(None)
     if not whole:
         return section("Time", "This program has nothing to do.")
     first = max(whole, key=whole.__getitem__)
-    lead = f"An estimated {share(profile.share(whole[first]))} goes to {_MEANINGS[first]}."
+    lead = f"An estimated {share(run.share(whole[first]))} goes to {_MEANINGS[first]}."
     causes = tag(
         "div",
-        meter({cause.style: profile.share(time) for cause, time in whole.items()}),
-        tag("ul", *(_cause(profile, cause, time) for cause, time in whole.items())),
+        meter({cause.style: run.share(time) for cause, time in whole.items()}),
+        tag("ul", *(_cause(run, cause, time) for cause, time in whole.items())),
         class_="causes",
     )
     rankings = (
-        tag("div", tag("h3", "Slowest nodes"), *_slowest_nodes(profile)),
-        tag("div", tag("h3", "By kind of work"), *_kinds(profile)),
+        tag("div", tag("h3", "Slowest nodes"), *_slowest_nodes(run)),
+        tag("div", tag("h3", "By kind of work"), *_kinds(run)),
     )
     return section(
         "Time", lead, tag("div", causes, tag("div", *rankings, class_="rankings"), class_="panel")
     )
 
 
-def _cause(profile: Profile, cause: Cause, time: float) -> Markup:
-    amount = f" {share(profile.share(time))} · {duration(time)}"
+def _cause(run: EstimatedRun, cause: Cause, time: float) -> Markup:
+    amount = f" {share(run.share(time))} · {duration(time)}"
     name = tag("b", cause.value, class_=f"key {cause.style}")
     return tag("li", name, amount, tag("small", _MEANINGS[cause]))
 
 
-def _slowest_nodes(profile: Profile) -> Iterator[Markup]:
+def _slowest_nodes(run: EstimatedRun) -> Iterator[Markup]:
     """By the user's nodes, each linked to the slowest of the layers that it became."""
-    slowest = {row["origin"]: row for row in sorted(profile.rows, key=lambda r: r["estimated_us"])}
-    for origin, bar in _ranked(profile, _grouped(profile, lambda row, cause: row["origin"])):
+    slowest = {row["origin"]: row for row in sorted(run.rows, key=lambda r: r["estimated_us"])}
+    for origin, bar in _ranked(run, _grouped(run, lambda row, cause: row["origin"])):
         name = tag("span", tail(origin, 44), class_="name")
-        yield tag("div", name, *bar, class_="rank", **profile.link(slowest[origin]))
+        yield tag("div", name, *bar, class_="rank", **run.link(slowest[origin]))
 
 
-def _kinds(profile: Profile) -> Iterator[Markup]:
-    for kind, bar in _ranked(profile, _grouped(profile, _kind)):
+def _kinds(run: EstimatedRun) -> Iterator[Markup]:
+    for kind, bar in _ranked(run, _grouped(run, _kind)):
         yield tag("div", tag("span", kind), *bar, class_="rank", data_tip=kind)
 
 
@@ -102,17 +102,17 @@ def _kind(row: LayerRow, cause: Cause) -> str:
     return f"{row['operator'].removeprefix('npu.')}, {method}"
 
 
-def _grouped(profile: Profile, key: Callable[[LayerRow, Cause], Key]) -> dict[Key, Split]:
+def _grouped(run: EstimatedRun, key: Callable[[LayerRow, Cause], Key]) -> dict[Key, Split]:
     groups: dict[Key, Split] = defaultdict(lambda: defaultdict(float))
     order = list(Cause)
-    for index, cause in sorted(profile.spent, key=lambda spent: order.index(spent[1])):
-        groups[key(profile.rows[index], cause)][cause] += profile.spent[index, cause]
+    for index, cause in sorted(run.spent, key=lambda spent: order.index(spent[1])):
+        groups[key(run.rows[index], cause)][cause] += run.spent[index, cause]
     return groups
 
 
-def _ranked(profile: Profile, groups: dict[Key, Split]) -> Iterator[tuple[Key, list[Markup]]]:
+def _ranked(run: EstimatedRun, groups: dict[Key, Split]) -> Iterator[tuple[Key, list[Markup]]]:
     totals = {key: sum(split.values()) for key, split in groups.items()}
     longest = max(totals.values())
     for key in sorted(totals, key=totals.__getitem__, reverse=True)[:_RANKED]:
         bar = meter({cause.style: time / longest for cause, time in groups[key].items()})
-        yield key, [bar, tag("span", share(profile.share(totals[key])), class_="number")]
+        yield key, [bar, tag("span", share(run.share(totals[key])), class_="number")]

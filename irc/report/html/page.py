@@ -7,11 +7,11 @@ from importlib.resources import files
 
 from irc.ir.record import PassRecord
 from irc.program.program import Program
+from irc.report.html.estimated import EstimatedRun
 from irc.report.html.graph import graph_section
 from irc.report.html.markup import Markup, joined, tag, void
 from irc.report.html.overview import figures, time_section
 from irc.report.html.passes import passes_section
-from irc.report.html.profile import Profile
 from irc.report.html.tables import AccuracyRows, accuracy_section, layers_section, modes_section
 from irc.report.html.timeline import timeline_section
 from irc.report.units import plural
@@ -23,22 +23,22 @@ def render(
     program: Program, records: Sequence[PassRecord] = (), accuracy: AccuracyRows | None = None
 ) -> str:
     """The page, to be written as UTF-8. The graph and the diffs come from the passes' `records`."""
-    profile = Profile(program)
+    run = EstimatedRun(program)
     sections = {
-        "Time": time_section(profile),
-        "Timeline": timeline_section(profile),
-        "Graph": graph_section(profile, records[-1].after) if records else "",
-        "Layers": layers_section(profile),
+        "Time": time_section(run),
+        "Timeline": timeline_section(run),
+        "Graph": graph_section(run, records[-1].after) if records else "",
+        "Layers": layers_section(run),
         "Accuracy": accuracy_section(accuracy) if accuracy else "",
         "Passes": passes_section(records) if records else "",
-        "Modes": modes_section(profile),
+        "Modes": modes_section(run),
     }
     links = (tag("a", name, href=f"#{name.lower()}") for name in sections if sections[name])
     script = _asset("report.js")
     body = tag(
         "body",
         tag("nav", tag("div", tag("b", "irc"), *links)),
-        tag("main", _header(program), figures(profile), *sections.values()),
+        tag("main", _header(program), figures(run), *sections.values()),
         tag("div", id="tip", role="tooltip", hidden=""),
         tag("script", script),
     )

@@ -7,8 +7,8 @@ from pathlib import PurePath
 from typing import Any
 
 from irc.npu.modes import MODES
+from irc.report.html.estimated import MAX_LISTED_LAYERS, EstimatedRun, style_of
 from irc.report.html.markup import Markup, tag, void
-from irc.report.html.profile import MAX_LISTED_LAYERS, Profile, style_of
 from irc.report.html.widgets import badge, meter, note, number, section, table
 from irc.report.layers import LayerRow
 from irc.report.units import count, duration, plural, ratio, share, size
@@ -30,14 +30,14 @@ _LAYER_COLUMNS = {
 }
 
 
-def layers_section(profile: Profile) -> Markup:
-    rows = [row for row in profile.rows if row["index"] in profile.listed]
+def layers_section(run: EstimatedRun) -> Markup:
+    rows = [row for row in run.rows if row["index"] in run.listed]
     longest = max((row["estimated_us"] for row in rows), default=0.0)
     free = sum(style_of(row) is None for row in rows)
     search = void("input", type="search", id="filter", placeholder="Filter", aria_label="Filter")
     toggle = void("input", type="checkbox", id="show-free")
     omitted = (
-        f"These are the slowest {len(rows):,} of {len(profile.rows):,} layers; "
+        f"These are the slowest {len(rows):,} of {len(run.rows):,} layers; "
         "irc inspect lists them all."
     )
     return section(
@@ -50,7 +50,7 @@ def layers_section(profile: Profile) -> Markup:
             class_="controls",
         ),
         table(_LAYER_COLUMNS, (_layer(row, longest) for row in rows)),
-        note(omitted) if len(rows) < len(profile.rows) else "",
+        note(omitted) if len(rows) < len(run.rows) else "",
     )
 
 
@@ -81,8 +81,8 @@ def _layer(row: LayerRow, longest: float) -> Markup:
     )
 
 
-def modes_section(profile: Profile) -> Markup:
-    layers = Counter(name for row in profile.rows for name in row["modes"])
+def modes_section(run: EstimatedRun) -> Markup:
+    layers = Counter(name for row in run.rows for name in row["modes"])
     modes = sorted((MODES[name] for name in layers), key=lambda m: (-m.evidence, m.name))
     rows = (
         tag(

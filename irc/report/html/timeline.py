@@ -9,8 +9,8 @@ from itertools import groupby
 from irc.program.estimate import Event
 from irc.program.program import Allocation
 from irc.program.steps import RegionKind, Task
+from irc.report.html.estimated import EstimatedRun
 from irc.report.html.markup import Markup, tag, void
-from irc.report.html.profile import Profile
 from irc.report.html.widgets import note, percent, section
 from irc.report.units import duration, plural, share, size
 
@@ -22,20 +22,20 @@ _FINE_TICKS = 10  # for each tick, once zoomed in
 Span = tuple[float, float]
 
 
-def timeline_section(profile: Profile) -> Markup:
-    lanes: dict[int | None, list[Event]] = {core: [] for core in range(profile.program.cores)}
+def timeline_section(run: EstimatedRun) -> Markup:
+    lanes: dict[int | None, list[Event]] = {core: [] for core in range(run.program.cores)}
     lanes[None] = []
-    for event in profile.events:
+    for event in run.events:
         lanes[event.step.core if isinstance(event.step, Task) else None].append(event)
     buffers: dict[int, list[Allocation]] = defaultdict(list)
-    for allocation in profile.program.allocations:
+    for allocation in run.program.allocations:
         buffers[allocation.region].append(allocation)
 
     zoom = void("input", type="range", id="zoom", min=0, max=6, step=0.25, value=0)
     tracks = (
-        _track("", "", tag("svg", *_ticks(profile), height=20, class_="axis")),
-        *(_lane(profile, core, events) for core, events in lanes.items()),
-        *_memory(profile, buffers),
+        _track("", "", tag("svg", *_ticks(run), height=20, class_="axis")),
+        *(_lane(run, core, events) for core, events in lanes.items()),
+        *_memory(run, buffers),
     )
     notes = []
     if any(len(events) > MAX_BARS for events in lanes.values()):
@@ -56,14 +56,14 @@ def _track(name: str, detail: str, picture: Markup) -> Markup:
     return tag("div", tag("div", name, tag("small", detail)), picture, class_="track")
 
 
-def _ticks(profile: Profile) -> Iterator[Markup]:
-    if not profile.total_us:
+def _ticks(run: EstimatedRun) -> Iterator[Markup]:
+    if not run.total_us:
         return
-    decade = 10 ** math.floor(math.log10(profile.total_us / 6))
-    step = next(decade * n for n in (1, 2, 5, 10) if profile.total_us <= 6 * decade * n)
+    decade = 10 ** math.floor(math.log10(run.total_us / 6))
+    step = next(decade * n for n in (1, 2, 5, 10) if run.total_us <= 6 * decade * n)
     fine = step / _FINE_TICKS
-    for index in range(math.ceil(profile.total_us / fine)):
-        x = percent(profile.share(index * fine))
+    for index in range(math.ceil(run.total_us / fine)):
+        x = percent(run.share(index * fine))
         yield tag(
             "g",
             tag("line", x1=x, x2=x, y1=4, y2=20),
@@ -72,14 +72,14 @@ def _ticks(profile: Profile) -> Iterator[Markup]:
         )
 
 
-def _extent(profile: Profile, start: float, end: float) -> dict[str, str]:
-    return {"x": percent(profile.share(start)), "width": percent(profile.share(end - start))}
+def _extent(run: EstimatedRun, start: float, end: float) -> dict[str, str]:
+    return {"x": percent(run.share(start)), "width": percent(run.share(end - start))}
 
 
-def _lane(profile: Profile, core: int | None, events: list[Event]) -> Markup:
-    busy = profile.share(sum(event.duration for event in events))
+def _lane(run: EstimatedRun, core: int | None, events: list[Event]) -> Markup:
+    busy = run.share(sum(event.duration for event in events))
     bars, shaded, last_layer = [], True, None
-    for group in _bars(profile, events):
+    for group in _bars(run, events):
         longest = max(group, key=lambda event: event.duration)
         shaded, last_layer = shaded ^ (longest.step.layer != last_layer), longest.step.layer
         start, end = group[0].start, group[-1].end
@@ -88,59 +88,59 @@ def _lane(profile: Profile, core: int | None, events: list[Event]) -> Markup:
         bars.append(
             tag(
                 "rect",
-                class_=profile.cause(longest).style + " shaded" * shaded,
+                class_=run.cause(longest).style + " shaded" * shaded,
                 height="100%",
-                **_extent(profile, start, end),
-                **profile.link(profile.rows[last_layer], tip),
+                **_extent(run, start, end),
+                **run.link(run.rows[last_layer], tip),
             )
         )
     name = "Host" if core is None else f"Core {core}"
     return _track(name, f"{share(busy)} busy", tag("svg", *bars, height=_LANE_HEIGHT))
 
 
-def _bars(profile: Profile, events: list[Event]) -> list[list[Event]]:
+def _bars(run: EstimatedRun, events: list[Event]) -> list[list[Event]]:
     if len(events) <= MAX_BARS:
         return [[event] for event in events]
-    slots = groupby(events, lambda event: int(profile.share(event.start) * MAX_BARS))
+    slots = groupby(events, lambda event: int(run.share(event.start) * MAX_BARS))
     return [list(group) for _, group in slots]
 
 
-def _memory(profile: Profile, buffers: dict[int, list[Allocation]]) -> Iterator[Markup]:
-    regions = profile.program.regions
+def _memory(run: EstimatedRun, buffers: dict[int, list[Allocation]]) -> Iterator[Markup]:
+    regions = run.program.regions
     largest = max((regions[index].size for index in buffers), default=0)
-    of_tasks = _spans(profile, (event for event in profile.events if isinstance(event.step, Task)))
-    of_steps = _spans(profile, profile.events)
+    of_tasks = _spans(run, (event for event in run.events if isinstance(event.step, Task)))
+    of_steps = _spans(run, run.events)
     for index, members in buffers.items():
         region = regions[index]
         # A layer's packing may come long before its tasks, and touches no scratch memory.
         spans = of_tasks if region.kind is RegionKind.SCRATCH else of_steps
         shown = nlargest(MAX_BUFFERS, members, key=lambda allocation: allocation.size)
-        boxes = (_buffer(profile, buffer, spans, region.size) for buffer in shown if buffer.size)
+        boxes = (_buffer(run, buffer, spans, region.size) for buffer in shown if buffer.size)
         height = max(_LANE_HEIGHT, _MEMORY_HEIGHT * region.size // max(largest, 1))
         picture = tag("svg", *boxes, height=height, class_="buffers")
         yield _track(str(region.kind).capitalize(), size(region.size), picture)
 
 
-def _spans(profile: Profile, events: Iterable[Event]) -> list[Span]:
+def _spans(run: EstimatedRun, events: Iterable[Event]) -> list[Span]:
     """From the first to the last of each layer's events; with none, the moment of its turn."""
     found: dict[int, Span] = {}
     for event in events:
         start, end = found.get(event.step.layer, (event.start, event.end))
         found[event.step.layer] = min(start, event.start), max(end, event.end)
     spans, now = [], 0.0
-    for layer in range(len(profile.rows)):
+    for layer in range(len(run.rows)):
         spans.append(found.get(layer, (now, now)))
         now = spans[-1][1]
     return spans
 
 
-def _buffer(profile: Profile, buffer: Allocation, spans: list[Span], whole: int) -> Markup:
+def _buffer(run: EstimatedRun, buffer: Allocation, spans: list[Span], whole: int) -> Markup:
     times = [*spans[buffer.first_layer], *spans[buffer.last_layer]]
     tip = f"{buffer.name}: {size(buffer.size)} at {buffer.offset:#x}"
     return tag(
         "rect",
         y=percent(buffer.offset / whole),
         height=percent(buffer.size / whole),
-        **_extent(profile, min(times), max(times)),
-        **profile.link(profile.rows[buffer.first_layer], tip),
+        **_extent(run, min(times), max(times)),
+        **run.link(run.rows[buffer.first_layer], tip),
     )

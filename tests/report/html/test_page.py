@@ -8,7 +8,7 @@ import pytest
 import irc
 from irc.program.steps import Batch
 from irc.report.html import render
-from irc.report.html.profile import Cause, Profile
+from irc.report.html.estimated import Cause, EstimatedRun
 from irc.report.units import duration
 from tests.reference_data import ROOT
 from tests.report.html.pages import ACCURACY, RESIDUAL, compiled
@@ -82,7 +82,7 @@ def test_the_headline_is_the_summary(residual):
 
 def test_the_causes_add_up_to_the_whole_run(residual):
     program, _, _ = residual
-    spent, summary = Profile(program).spent, program.summary()
+    spent, summary = EstimatedRun(program).spent, program.summary()
     on_host = sum(time for key, time in spent.items() if key[1] in (Cause.HOST, Cause.PACKING))
     assert sum(spent.values()) == pytest.approx(summary["estimated_us"], abs=0.1)
     assert on_host == pytest.approx(summary["estimated_host_us"], abs=0.1)
@@ -90,7 +90,7 @@ def test_the_causes_add_up_to_the_whole_run(residual):
 
 def test_tasks_keep_their_own_cause_where_packing_takes_longer():
     program, _ = compiled("graph g(x: float16[1, 64, 64, 64] NCHW) { y = Relu(x) return y }")
-    assert {cause for _, cause in Profile(program).spent} == {Cause.PACKING, Cause.MEMORY}
+    assert {cause for _, cause in EstimatedRun(program).spent} == {Cause.PACKING, Cause.MEMORY}
 
 
 def test_each_task_is_a_bar_in_the_lane_of_its_core(residual):

@@ -34,7 +34,7 @@ def style_of(row: LayerRow) -> str | None:
     return Cause.HOST.style if row["place"] == Place.HOST else None
 
 
-class Profile:
+class EstimatedRun:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.summary = program.summary()

@@ -1,0 +1,155 @@
+"""Running the probes in turn, and what their results say of each mode."""
+
+import platform
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
+
+import numpy as np
+
+import irc
+from irc.arrays import random_inputs
+from irc.compiler import compile_with
+from irc.diagnostics import IrcError
+from irc.files import PathLike
+from irc.frontend import parse
+from irc.npu.board_profile import VERSION, BoardProfile, Outcome, ProbeResult
+from irc.npu.modes import MODES, modes_of
+from irc.options import CORES, Options, Target
+from irc.program import Program
+from irc.runtime.device import HANG
+from irc.runtime.session import Session, resolve_device
+from irc.selftest.probes import LINKED_TASKS, PROBES, THREE_CORES, Probe
+from irc.tensor import Array, DType
+
+_TOLERANCE = 0.005  # of the largest value: the order of the chip's sums is not known
+_OUTCOMES: dict[str, Outcome] = {HANG: "hung", "device-mismatch": "wrong"}
+_NEED_LINKS = ("weight-reuse", "data-reuse")
+
+
+def selftest(
+    device: str = "auto",
+    path: PathLike | None = None,
+    observe: Callable[[ProbeResult], object] = lambda result: None,
+) -> BoardProfile:
+    """Run every probe, safest first, and stop at the first hang.
+
+    The profile is written to `path` before each probe as if that one had hung, so that it tells
+    the truth even if the board locks up. `observe` is given each result as it comes.
+    """
+    test = _Test(resolve_device(device), path)
+    try:
+        for probe in PROBES:
+            observe(test.run(probe))
+    finally:
+        test.save(test.results)
+    return test.profile(test.results)
+
+
+class _Test:
+    def __init__(self, device: str, path: PathLike | None) -> None:
+        self.device, self.path = device, path
+        self.target = Target.ROCKET if device == Target.ROCKET else Target.RKNPU
+        self.results: list[ProbeResult] = []
+
+    def profile(self, results: list[ProbeResult]) -> BoardProfile:
+        facts = irc.__version__, self.device, platform.release()
+        return BoardProfile(VERSION, *facts, _verdicts(results), tuple(results))
+
+    def save(self, results: list[ProbeResult]) -> None:
+        if self.path is not None:
+            self.profile(results).save(self.path)
+
+    def run(self, probe: Probe) -> ProbeResult:
+        self.results.append(self._result(probe))
+        return self.results[-1]
+
+    def _result(self, probe: Probe) -> ProbeResult:
+        if any(result.outcome == "hung" for result in self.results):
+            return ProbeResult(probe.name, "skipped", "the NPU has hung")
+        verdicts = _verdicts(self.results)
+        linked = False
+        if self.target is Target.RKNPU:
+            linked = probe.name == LINKED_TASKS or verdicts.get(LINKED_TASKS, False)
+            verdicts |= dict.fromkeys(() if linked else _NEED_LINKS, False)
+        if verdicts.get(probe.name) is False:
+            return ProbeResult(probe.name, "skipped", "an earlier probe that used it failed")
+        for program in _compilations(probe, self.target, verdicts):
+            if probe.name in (modes := _modes(program, linked)):
+                return self._compared(probe, program, modes, linked)
+        detail = f"its graph cannot use it on {self.target}, with the modes that have not failed"
+        return ProbeResult(probe.name, "skipped", detail)
+
+    def _compared(
+        self, probe: Probe, program: Program, modes: tuple[str, ...], linked: bool
+    ) -> ProbeResult:
+        self.save([*self.results, ProbeResult(probe.name, "hung", "it never returned", modes)])
+        inputs = random_inputs(program.inputs)
+        with Session(program) as simulator:
+            expected = simulator.run(inputs)["y"]
+        try:
+            with Session(program, self.device, chain=linked) as session:
+                fault = _difference(session.run(inputs)["y"], expected)
+                timed = session.profile(inputs)  # second, because a cold NPU is slower
+        except IrcError as failure:
+            rule, message = failure.diagnostics[0].rule, failure.diagnostics[0].message
+            if rule not in _OUTCOMES:
+                raise
+            return ProbeResult(probe.name, _OUTCOMES[rule], message, modes)
+        fault = fault or _difference(timed.outputs["y"], expected)
+        summary = program.summary()
+        return ProbeResult(
+            name=probe.name,
+            outcome="wrong" if fault else "passed",
+            detail=fault or "",
+            modes=modes,
+            measured_us=round(sum(layer.npu_us for layer in timed.layers), 1),
+            estimated_us=max(core["estimated_us"] for core in summary["per_core"]),
+        )
+
+
+def _verdicts(results: list[ProbeResult]) -> dict[str, bool]:
+    """A failure is laid on the probe's own mode, and on those of its others that nothing proved."""
+    verdicts: dict[str, bool] = {}
+    for result in results:
+        passed = result.outcome == "passed"
+        if result.outcome != "skipped":
+            verdicts = dict.fromkeys(result.modes, passed) | verdicts | {result.name: passed}
+    return verdicts
+
+
+def _compilations(probe: Probe, target: Target, verdicts: Mapping[str, bool]) -> Iterator[Program]:
+    """The probe first with no untried mode but its own, then with any that has not failed."""
+    graph = parse(probe.text)
+    cores = CORES if probe.name == THREE_CORES else 1
+    targets = dict.fromkeys([target, Target.ROCKET])  # either driver runs a program for rocket
+    for untried, choice in product([dict.fromkeys(MODES, False), {}], targets):
+        modes = {**untried, **verdicts, probe.name: True}
+        try:
+            yield compile_with(graph, Options(probe.precision, choice, cores, board_modes=modes))
+        except IrcError as refusal:
+            if refusal.diagnostics[0].rule != "unproven-mode":
+                raise
+
+
+def _modes(program: Program, linked: bool) -> tuple[str, ...]:
+    names = {mode.name for task in program.tasks for mode in modes_of(task.words)}
+    cores = {task.core for task in program.tasks}
+    if linked and len(program.tasks) > len(cores):
+        names.add(LINKED_TASKS)
+    if len(cores) == CORES:
+        names.add(THREE_CORES)
+    return tuple(sorted(names))
+
+
+def _difference(found: Array, expected: Array) -> str | None:
+    dtype = DType.of(expected)
+    found, expected = dtype.widen(found), dtype.widen(expected)
+    allowed = _TOLERANCE * np.abs(expected).max() if dtype.is_float else 0
+    wrong = np.argwhere(~(np.abs(found - expected) <= allowed))
+    if not len(wrong):
+        return None
+    first = tuple(wrong[0])
+    return (
+        f"{len(wrong)} of {expected.size} values differ; at {wrong[0].tolist()} the device gave "
+        f"{found[first]:g} and the simulator {expected[first]:g}"
+    )
