@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from irc.arrays import as_numbers, fit
 from irc.diagnostics import IrcError, Location, caller_location, error, listing, suggestion
-from irc.frontend.names import FreshNames, is_unicode
 from irc.frontend.types import literal_dtype, tensor_type
 from irc.ir.assembler import Assembler
 from irc.ir.graph import Graph
+from irc.ir.names import FreshNames, is_unicode
 from irc.limits import MAX_NESTING, check_node_count
 from irc.ops.base import Op, Signature
 from irc.ops.moves import Identity

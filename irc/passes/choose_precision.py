@@ -8,6 +8,7 @@ import numpy as np
 
 from irc import ops
 from irc.ir.graph import Graph
+from irc.ir.names import FreshNames
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.base import Op
@@ -133,6 +134,7 @@ class _Retyper:
         self.source = source
         self.graph = Graph(source.name)
         self.changed = False
+        self._names = FreshNames(node.name for node in source)
         self._computed: dict[str, AnyNode] = {}  # by source name, in whatever dtype it came out
         self._casts: dict[tuple[str, DType], str] = {}
 
@@ -185,7 +187,4 @@ class _Retyper:
         return self.graph.add(name, op, inputs, node.location, node.origin)
 
     def _fresh_name(self, name: str, dtype: DType) -> str:
-        name = f"{name}_{dtype}"
-        while name in self.source or name in self.graph:
-            name += "_"
-        return name
+        return self._names.take(f"{name}_{dtype}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 from irc.ir.graph import Graph, Node
+from irc.ir.names import FreshNames
 from irc.ir.record import Accuracy
 from irc.ops.base import Op
 from irc.ops.moves import Cast, Identity, Reshape, Transpose
@@ -85,7 +86,7 @@ class Rewriter:
         self.graph = Graph(source.name)
         self._aliases: dict[str | None, str] = {}
         self._uses_gained: Counter[str] = Counter()
-        self._name_counts: Counter[str] = Counter()
+        self._names = FreshNames(node.name for node in source)
         self._current: AnyNode
         self._newest: AnyNode | None = None
 
@@ -173,10 +174,4 @@ class Rewriter:
         return isinstance(node.op, Const) or renamed != node
 
     def _fresh_name(self, op: Op) -> str:
-        stem = f"{self._current.origin}_{type(op).__name__.lower()}"
-        while True:
-            self._name_counts[stem] += 1
-            count = self._name_counts[stem]
-            name = stem if count == 1 else f"{stem}{count}"
-            if name not in self.source and name not in self.graph:
-                return name
+        return self._names.take(f"{self._current.origin}_{type(op).__name__.lower()}")

@@ -1,6 +1,5 @@
 """The walk over a model's nodes."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -21,6 +20,7 @@ from irc.frontend.onnx.model import (
 )
 from irc.frontend.onnx.tensors import array_of, dtype_of, type_of
 from irc.ir.graph import Graph, Node
+from irc.ir.names import FreshNames
 from irc.ir.settle import add_settled
 from irc.limits import MAX_NODES
 from irc.ops import Const, Identity, Shape
@@ -59,7 +59,8 @@ class Importer:
         self._channels_first = channels_first_ranks(model.graph, self._nodes)
         self._outputs = dict.fromkeys(value.name for value in model.graph.output)
         self._used = {*self._outputs, *(name for node in self._nodes for name in names_read(node))}
-        self._reserved = {*self._used, *(name for node in self._nodes for name in node.output)}
+        written = (name for node in self._nodes for name in node.output)
+        self._names = FreshNames([*self._used, *written, *(v.name for v in model.graph.input)])
         self._aliases: dict[str, str] = {}
         self._current: NodeProto
         self._newest: Value | None = None
@@ -115,6 +116,7 @@ class Importer:
         """Translate a branch of the current node in its place, and return the branch's outputs."""
         outer, nodes = self._current, needed_nodes(branch)
         self._check_operators(nodes)
+        self._names.taken.update(name for node in nodes for name in node.output)
         self._initializers.update((tensor.name, tensor) for tensor in branch.initializer)
         for node in nodes:
             self._translate(node)
@@ -126,11 +128,7 @@ class Importer:
 
     def add(self, op: Op, inputs: Sequence[Value | None]) -> Value:
         names = [value.name if value else None for value in inputs]
-        stem = f"{self._current.output[0]}_{op.name.lower()}"
-        candidates = itertools.chain(
-            [stem], (f"{stem}{n}" for n in itertools.count(len(self.graph)))
-        )
-        name = next(n for n in candidates if n not in self._reserved and n not in self.graph)
+        name = self._names.take(f"{self._current.output[0]}_{op.name.lower()}")
         self._newest = add_settled(
             self.graph, name, op, names, self._location, _label(self._current)
         )

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 import networkx as nx
 
 from irc.diagnostics import Diagnostic, IrcError, listing
-from irc.frontend.names import FreshNames
 from irc.frontend.text.resolve import UNDEFINED, Body, Module, Step
 from irc.ir.assembler import Assembler
 from irc.ir.graph import Graph
+from irc.ir.names import FreshNames
 from irc.limits import MAX_NODES, check_node_count
 from irc.ops.moves import Identity
 

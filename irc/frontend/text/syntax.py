@@ -16,7 +16,6 @@ from lark import Lark, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
 
 from irc.diagnostics import error, listing
-from irc.frontend.names import is_unicode
 from irc.frontend.text.source import Source
 from irc.frontend.text.tree import (
     Argument,
@@ -27,6 +26,7 @@ from irc.frontend.text.tree import (
     Word,
     as_literal,
 )
+from irc.ir.names import is_unicode
 from irc.limits import MAX_NESTING, MAX_NODES, check_node_count
 
 _ESCAPE = re.compile(r"""\\([\\"'`])|\\u\{([0-9a-fA-F]{1,6})\}""")

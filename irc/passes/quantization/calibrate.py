@@ -15,6 +15,7 @@ from irc import ops
 from irc.diagnostics import error, listing, warn
 from irc.ir.evaluate import trace
 from irc.ir.graph import Graph
+from irc.ir.names import FreshNames
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.base import Op
@@ -175,6 +176,7 @@ class _Marker:
         self._source, self._forms = source, forms
         self._encodings, self._statistics = encodings, statistics
         self._graph = Graph(source.name)
+        self._names = FreshNames(node.name for node in source)
         self._rounded: dict[str | None, str] = {}  # copies of float values, for integer nodes
 
     def marked(self) -> Graph:
@@ -229,7 +231,4 @@ class _Marker:
         return self._graph.add(name, op, inputs, node.location, node.origin).name
 
     def _fresh(self, node: AnyNode, role: str) -> str:
-        name = f"{node.name}_{role}"
-        while name in self._source or name in self._graph:
-            name += "_"
-        return name
+        return self._names.take(f"{node.name}_{role}")

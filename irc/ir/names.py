@@ -1,4 +1,4 @@
-"""Names for the values that users leave unnamed."""
+"""What a name may hold, and names for the values that users leave unnamed."""
 
 from collections import Counter
 from collections.abc import Iterable
