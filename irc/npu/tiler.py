@@ -182,9 +182,22 @@ def _with_tiles(
         if found.deconvolves and not _passes_whole(found, width * surfaces):
             continue
         yield found
+        yield from _enlarged_at_once(found, part, capacity, width * surfaces)
         if found.microseconds >= best or capacity >= layer.height.size:
             return
         best = found.microseconds
+
+
+def _enlarged_at_once(
+    by_phases: Tiling, part: _Part, capacity: int, row_atoms: int
+) -> Iterator[Tiling]:
+    """A whole frame with its rows deconvolved too: more zeros, but the form that boards ran."""
+    layer, columns = by_phases.layer, by_phases.columns
+    fits = len(columns) == 1 and layer.height.size <= capacity and not layer.row_pitch
+    if fits and layer.height.can_deconvolve and all(w.stride == 1 for w in _windows(columns)):
+        whole = replace(by_phases, rows=_rows(by_phases, part, columns, capacity, deconvolves=True))
+        if len(whole.rows) == 1 and _passes_whole(whole, row_atoms):
+            yield whole
 
 
 def _passes_whole(tiling: Tiling, row_atoms: int) -> bool:
@@ -227,7 +240,11 @@ def _span(axis: Axis, taps: int) -> int:
 
 
 def _rows(
-    untiled: Tiling, part: _Part, columns: tuple[Segment, ...], capacity: int
+    untiled: Tiling,
+    part: _Part,
+    columns: tuple[Segment, ...],
+    capacity: int,
+    deconvolves: bool = False,
 ) -> tuple[Segment, ...]:
     """The fewest row tiles that fit."""
     layer, axis = untiled.layer, untiled.layer.height
@@ -239,6 +256,7 @@ def _rows(
         inputs=min(capacity, axis.size),
         outputs=most if skippable else 1,
         spaced_outputs=True,
+        deconvolution=deconvolves,
     )
     if any(window.upsampling > 1 for window in _windows(columns)):
         limits = limits._replace(stride=1)  # a deconvolution can stride along neither axis

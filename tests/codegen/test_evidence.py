@@ -38,3 +38,17 @@ def test_a_board_s_self_test_overrides_the_table(passed):
     options = Options(proven_only=passed, board_modes={"conv-operand-combined": passed})
     modes = compile_with(irc.parse(RESIDUAL), options).summary()["unproven_modes"]
     assert ("conv-operand-combined" in modes) == passed
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize(
+    ("taps", "strides", "pad"), [(2, "2, 2", 0), (3, "2, 2", 1), (4, "4, 2", 0), (3, "2, 1", 1)]
+)
+def test_a_transposed_frame_that_fits_the_cbuf_has_a_reported_route(taps, strides, pad, dtype):
+    source = f"""graph g(x: {dtype}[1, 32, 16, 12] NCHW) {{
+        w = Const(seed=1) : {dtype}[32, 32, {taps}, {taps}] NCHW
+        y = Conv2DTranspose(x, w, strides=[1, 1, {strides}], pads=[{pad}])
+        return y
+    }}"""
+    summary = matching_program(source, proven_only=True).summary()
+    assert (summary["tasks"], summary["unproven_modes"]) == (1, {})
