@@ -14,7 +14,7 @@ from irc.codegen.allocate import ALIGNMENT, Memory
 from irc.codegen.intervals import AddressSet, Span
 from irc.codegen.schedule import Scheduled
 from irc.diagnostics import error
-from irc.npu.pieces import Along, gathered, grain, piece, strides_far
+from irc.npu.pieces import Along, cuts, gathered, piece, strides_far
 from irc.npu.tasks import Port, Spec, TaskDescription, extents
 from irc.program.program import Layer
 from irc.program.steps import Address, Copy
@@ -84,8 +84,8 @@ def _fitting(task: TaskDescription, room: int, name: str) -> Iterator[TaskDescri
         return
     halvings = []
     for along in Along:
-        length = along.length(task.spec.output)
-        if 0 < (half := round_up(length // 2, grain(task.spec, along))) < length:
+        if places := cuts(task.spec, along):
+            half, length = places[len(places) // 2], along.length(task.spec.output)
             halvings.append([piece(task, along, 0, half), piece(task, along, half, length - half)])
     if not halvings:
         message = f"the smallest task of {name} needs {size(task):,} bytes"

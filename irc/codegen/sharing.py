@@ -12,10 +12,9 @@ from typing import NamedTuple, TypeAlias
 from irc.codegen.reuse import reusing
 from irc.codegen.routes import Phase, chain_time, doubts
 from irc.npu.cost import TIMINGS, Timing, planned_work
-from irc.npu.pieces import Along, grain, grids, piece, with_grids, without_gaps
+from irc.npu.pieces import Along, cuts, grids, piece, with_grids, without_gaps
 from irc.npu.tasks import Chain, TaskDescription
 from irc.options import Options
-from irc.tensor import ceil_div
 
 Shares: TypeAlias = list[list[TaskDescription]]  # what each core does, in order
 
@@ -88,19 +87,23 @@ def _dealt(phase: Phase, times: list[float], portions: list[float], along: Along
 
 def _parts(chain: Chain, borders: list[float], along: Along | None) -> Iterator[tuple[int, Chain]]:
     """Each core's part of a chain, cut as near as can be to these fractions of it."""
-    length = step = 1
-    if along and any(0 < border < 1 for border in borders):
-        lengths = {along.length(task.spec.output) for task in chain}
-        if len(lengths) == 1:
-            (length,) = lengths
-            step = max(grain(task.spec, along) for task in chain)
-    grains = ceil_div(length, step)
-    stops = [min(round(border * grains) * step, length) for border in borders]
+    places = _places(chain, along) if along and any(0 < b < 1 for b in borders) else [0, 1]
+    stops, length = [places[round(b * (len(places) - 1))] for b in borders], places[-1]
     for core, (start, stop) in enumerate(pairwise([0, *stops, length])):
         if stop - start == length:
             yield core, chain
         elif along and start < stop:
             yield core, [_piece(task, along, start, stop - start) for task in chain]
+
+
+def _places(chain: Chain, along: Along) -> list[int]:
+    """A chain's two ends, and between them the places where all of its tasks can be cut."""
+    lengths = {along.length(task.spec.output) for task in chain}
+    if len(lengths) > 1:
+        return [0, 1]
+    each = [cuts(task.spec, along) for task in chain]
+    first, stop = max(places.start for places in each), min(places.stop for places in each)
+    return [0, *range(first, stop, max(places.step for places in each)), *lengths]
 
 
 def _piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDescription:

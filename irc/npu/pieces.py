@@ -16,6 +16,7 @@ from irc.npu.tasks import (
     extents,
 )
 from irc.npu.weights import depthwise_group
+from irc.tensor import ceil_div
 
 _FAR_PITCH = 1 << 25  # atoms; a pitch register has 28 bits, and may hold 8 surfaces
 
@@ -63,17 +64,21 @@ def strides_far(spec: Spec) -> bool:
     return any(max(g.surface_pitch, g.row_pitch) >= _FAR_PITCH for g in grids(spec).values())
 
 
-def grain(spec: Spec, along: Along) -> int:
-    """A cut must be at a multiple of this. It is the whole length if there can be none."""
+def cuts(spec: Spec, along: Along) -> range:
+    """The outputs before which a task can be cut."""
     length = along.length(spec.output)
     if along is Along.CHANNELS:
+        step = max(channel_alignment(grid.dtype) for grid in grids(spec).values())
         if isinstance(spec, ConvSpec) and spec.depthwise:
-            return depthwise_group(spec.input.dtype)
-        return max(channel_alignment(grid.dtype) for grid in grids(spec).values())
+            step = depthwise_group(spec.input.dtype)
+        return range(step, length, step)
     window = _window(spec, along)
-    last_start = (length - 1) * window.stride - window.before
-    all_see_inputs = window.before < _span(window) and last_start < along.length(spec.input)
-    return 1 if all_see_inputs and window.upsampling == 1 else length
+    if window.upsampling > 1:
+        return range(0)
+    # Each piece needs an input, so outputs that see only padding stay with one that does not.
+    first_live = max(0, ceil_div(window.before - window.span + 1, window.stride))
+    past_live = ceil_div(along.length(spec.input) + window.before, window.stride)
+    return range(first_live + 1, min(length, past_live))
 
 
 def piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDescription:
@@ -89,7 +94,7 @@ def piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDes
     elif not isinstance(spec, ElementwiseSpec):
         window = _window(spec, along)
         low = start * window.stride - window.before
-        high = min(along.length(spec.input), low + (size - 1) * window.stride + _span(window))
+        high = min(along.length(spec.input), low + (size - 1) * window.stride + window.span)
         ranges[Port.INPUT] = (max(low, 0), high - max(low, 0))
         moved: dict[str, Any] = {along.value: window._replace(before=max(-low, 0))}
         spec = spec._replace(**moved)
@@ -111,7 +116,3 @@ def _window(spec: Spec, along: Along) -> Window:
     if isinstance(spec, ElementwiseSpec):
         return Window()
     return spec.rows if along is Along.ROWS else spec.columns
-
-
-def _span(window: Window) -> int:
-    return (window.taps - 1) * window.dilation + 1

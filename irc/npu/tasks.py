@@ -33,6 +33,11 @@ class Window(NamedTuple):
     before: int = 0
     upsampling: int = 1
 
+    @property
+    def span(self) -> int:
+        """The inputs from the first tap to the last."""
+        return (self.taps - 1) * self.dilation + 1
+
 
 class ConvSpec(NamedTuple):
     """CNA, CORE and DPU: a 2-D convolution whose sums pass through the pipeline."""

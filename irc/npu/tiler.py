@@ -236,7 +236,9 @@ def _limits(layer: ConvLayer, taps: int) -> Limits:
 def _span(axis: Axis, taps: int) -> int:
     """The most inputs that one output of a run can need."""
     spacing = axis.dilation // math.gcd(axis.dilation, axis.upsampling)
-    return 1 if spacing > _REGISTERS.dilation else min(axis.size, (taps - 1) * spacing + 1)
+    return (
+        1 if spacing > _REGISTERS.dilation else min(axis.size, Window(taps, dilation=spacing).span)
+    )
 
 
 def _rows(

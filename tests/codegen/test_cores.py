@@ -27,6 +27,7 @@ GRAPHS = {
     "partial sums": conv([1, 512, 2, 7, 7], [80, 512, 3, 3, 3]),
     "depthwise": conv([1, 96, 2, 20, 20], [96, 1, 3, 3, 3], 'padding="SAME", groups=96'),
     "dilated": conv([1, 32, 1, 40, 40], [32, 32, 1, 3, 3], "pads=[2], dilations=[1, 1, 1, 3, 2]"),
+    "padded": conv([1, 64, 1, 30, 23], [16, 64, 1, 3, 3], "pads=[0, 0, 4, 5, 1, 1]"),
     "int8": conv([1, 64, 4, 14, 14], [96, 64, 3, 3, 3], dtype="int8"),
     "int8 partial sums": conv([1, 1024, 2, 7, 7], [96, 1024, 3, 3, 3], dtype="int8"),
     "matmul": unary([64, 128], "w = Const(seed=1) : float16[128, 256]", "y = MatMul(x, w)"),

@@ -31,6 +31,8 @@ LARGE = {
     "big matmul": unary([300, 2048], "w = Const(seed=1) : float16[2048, 520]", "y = MatMul(x, w)"),
     "volume": conv([1, 16, 4, 96, 96], [32, 16, 3, 3, 3]),
     "long rows": conv([1, 32, 1, 3, 1500], [32, 32, 1, 3, 3]),
+    "borders of padding": conv([1, 16, 1, 64, 64], [16, 16, 1, 1, 1], "pads=[0, 1, 1]"),
+    "wide borders": conv([1, 16, 1, 50, 60], [16, 16, 1, 2, 3], "pads=[0, 0, 9, 4, 3, 12]"),
     "frames as rows": conv([1, 32, 24, 20, 20], [32, 32, 3, 1, 1]),
 }
 
