@@ -26,20 +26,36 @@ def share_out(phases: Sequence[Phase], options: Options) -> list[Shares]:
         return alone
     timing = TIMINGS[options.target]
     spread = [_fastest_spread(phase, options) for phase in phases]
-    # The least time up to each phase, if it runs alone and if it is spread.
-    times = [(-timing.submit_us, -timing.submit_us)]
-    for one, many in zip(alone, spread, strict=True):
-        stayed, any_way = times[-1][0], min(times[-1]) + timing.submit_us
-        ahead = min(stayed, any_way) if len(times) > 1 else any_way
-        times.append((ahead + _timed(one, timing).microseconds, any_way + many.microseconds))
-    chosen, saved = [], 0.0
-    for one, many, (time_alone, time_spread) in zip(
-        alone[::-1], spread[::-1], times[:0:-1], strict=True
-    ):
-        stays = time_alone - saved <= time_spread
-        chosen.append(one if stays else many.shares)
-        saved = timing.submit_us if stays else 0
-    return chosen[::-1]
+    alone_us = [_timed(shares, timing).microseconds for shares in alone]
+    spreads = worth_spreading(alone_us, [many.microseconds for many in spread], timing.submit_us)
+    return [
+        many.shares if is_spread else one
+        for one, many, is_spread in zip(alone, spread, spreads, strict=True)
+    ]
+
+
+class _Totals(NamedTuple):
+    """The least time to the end of a phase, if that one runs alone and if it is spread."""
+
+    alone: float
+    spread: float
+
+
+def worth_spreading(
+    alone_us: Sequence[float], spread_us: Sequence[float], barrier_us: float
+) -> list[bool]:
+    """The fastest choice, where a barrier parts any two phases unless both run alone."""
+    totals: list[_Totals] = []
+    before = _Totals(0, 0)  # when the next phase could start
+    for alone, spread in zip(alone_us, spread_us, strict=True):
+        totals.append(_Totals(before.alone + alone, before.spread + spread))
+        past_barrier = min(totals[-1]) + barrier_us
+        before = _Totals(min(totals[-1].alone, past_barrier), past_barrier)
+    backwards: list[bool] = []
+    for total in reversed(totals):
+        next_is_alone = bool(backwards) and not backwards[-1]
+        backwards.append(total.spread + barrier_us * next_is_alone < total.alone)
+    return backwards[::-1]
 
 
 class _Spread(NamedTuple):

@@ -1,10 +1,13 @@
 """Several cores give the bits of one, and wait for each other only where they must."""
 
+from itertools import pairwise, product
+
 import numpy as np
 import pytest
 
 import irc
 from irc.arrays import random_inputs
+from irc.codegen.sharing import worth_spreading
 from tests.compiling import matching_program, run
 
 
@@ -78,3 +81,17 @@ def test_layers_too_small_to_pay_for_barriers_stay_on_one_core():
     weights = "w = Const(seed=1) : float16[64, 64] h0 = Relu(x)"
     program = matching_program(unary([1, 64], weights, *layers, "y = Relu(h6)"), cores=3)
     assert program.summary()["batches"] == 1
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_choice_of_phases_to_spread_is_faster(seed):
+    times = np.random.default_rng(seed).integers(1, 30, (seed % 8, 2))
+
+    def total(choice):
+        barriers = sum(first or second for first, second in pairwise(choice))
+        return (
+            sum(row[int(spread)] for row, spread in zip(times, choice, strict=True)) + 7 * barriers
+        )
+
+    best = min(map(total, product([False, True], repeat=len(times))))
+    assert total(worth_spreading(*times.T.tolist(), 7)) == best
