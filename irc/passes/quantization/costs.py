@@ -1,6 +1,7 @@
 """Estimated microseconds of a node in int8 and in float16, and of converting between the two.
 
-int8 was asked for, so a node that has a plain route in it is never counted as slower there.
+int8 was asked for, so a node that has a plain route in it is never charged more there than in
+float16. A charge is what the choice goes by, and unlike an estimate it is shown to nobody.
 """
 
 import math
@@ -21,10 +22,10 @@ _FREE = (ops.Identity, ops.Reshape, ops.Concat)
 
 
 class IntegerRoutes(NamedTuple):
-    """A convolution that requantizes by itself, and one whose int32 sums the host requantizes."""
+    """What a convolution is charged, in microseconds."""
 
-    on_npu: float
-    through_host: float
+    on_npu: float  # requantizing by itself: the estimate, or for a plain route at most float16's
+    through_host: float  # with int32 sums that the host requantizes: the estimate
 
 
 def _layer(
@@ -63,7 +64,7 @@ def integer_routes(
 
 
 def both_ways(node: AnyNode, form: Form, options: Options) -> tuple[float, float]:
-    """In int8 and in float16."""
+    """The charge in int8, and the estimate in float16."""
     as_floats = in_float16(node, form, options)
     if isinstance(form, Linear):
         return min(integer_routes(node, form, options)), as_floats
