@@ -6,7 +6,7 @@ import pytest
 import irc
 from irc.npu.board_profile import read_board_modes
 from irc.npu.footprint import accesses
-from irc.npu.modes import MODES, Evidence, modes_of
+from irc.npu.modes import MODES, SHAPES, Evidence, modes_of, shapes_of
 from irc.selftest import selftest
 from irc.selftest.probes import LINKED_TASKS, PROBES, THREE_CORES
 from tests.reference_data import ROOT
@@ -32,12 +32,14 @@ def test_each_probe_exercises_its_mode(simulated):
     assert outcomes(simulated) == dict.fromkeys(NAMES, "passed")
     assert all(probe.name in probe.modes for probe in simulated.probes)
     assert all(probe.measured_us > 0 < probe.estimated_us for probe in simulated.probes)
-    assert set(NAMES) - set(MODES) == {LINKED_TASKS, THREE_CORES}
+    assert set(NAMES) - set(MODES) == {LINKED_TASKS, THREE_CORES, *SHAPES}
 
 
 def test_the_safest_come_first(simulated):
+    evidence = {name: mode.evidence for name, mode in MODES.items()}
+    evidence |= dict.fromkeys(SHAPES, Evidence.COMPOSED)
     doubts = [
-        max(MODES[name].evidence for name in probe.modes if name in MODES)
+        max(evidence[name] for name in probe.modes if name in evidence)
         for probe in simulated.probes
     ]
     assert doubts == sorted(doubts) and doubts[0] is Evidence.REPORTED
@@ -82,6 +84,16 @@ def test_a_faulty_mode_is_blamed_alone_and_then_avoided(rknpu, tmp_path):
     for board_file, used in ((None, True), (tmp_path / "board.json", False)):
         tasks = irc.compile(graph, board=board_file).tasks
         assert any(uses(task.words, "prelu-table") for task in tasks) == used
+
+
+def test_a_window_that_the_board_fails_is_blamed_alone_and_then_refused(rknpu, tmp_path):
+    rknpu.run_task = lambda core, words: "long-stride" in shapes_of(words) or core.execute(words)
+    profile = selftest(path=tmp_path / "board.json")
+    assert [mode for mode, passed in profile.modes.items() if not passed] == ["long-stride"]
+    graphs = {probe.name: irc.parse(probe.text) for probe in PROBES if probe.name in SHAPES}
+    assert irc.compile(graphs["large-kernel"], board=tmp_path / "board.json").tasks
+    with pytest.raises(irc.IrcError, match=r"unproven-mode.*y has a window.*long-stride"):
+        irc.compile(graphs["long-stride"], board=tmp_path / "board.json")
 
 
 def test_tasks_stay_unlinked_if_linking_fails(rknpu):

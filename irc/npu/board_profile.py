@@ -7,7 +7,7 @@ import msgspec
 
 from irc.diagnostics import Location, error
 from irc.files import PathLike, atomic_write, read_bytes
-from irc.npu.modes import MODES
+from irc.npu.modes import MODES, SHAPES
 
 VERSION = 1
 _MAX_BYTES = 1 << 20
@@ -45,14 +45,14 @@ class BoardProfile(_Versioned, frozen=True):
 
 
 def read_board_modes(path: PathLike) -> dict[str, bool]:
-    """Whether each mode passed, for `Options.board_modes`."""
+    """Whether each mode and shape passed, for `Options.board_modes`."""
     profile = _read(path)
     # The simulator agrees with itself, which is no evidence for a mode. Another release of irc may
     # know modes that this one cannot emit anyway.
     return {
         name: passed
         for name, passed in profile.modes.items()
-        if name in MODES and not (passed and profile.device == "simulator")
+        if (name in MODES or name in SHAPES) and not (passed and profile.device == "simulator")
     }
 
 

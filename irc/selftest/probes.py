@@ -1,5 +1,7 @@
 """A small graph for each hardware mode that the compiler emits, named for that mode.
 
+Three more try windows larger than any that a source reports, and count as composed.
+
 They run in this order: by the weakest evidence among the modes that each uses, and then so that
 each adds as little as it can to those above it.
 """
@@ -33,6 +35,13 @@ def _conv(filter: str, bias: str = "", then: str = "Identity(c)") -> str:
         {bias and f"b = Const(seed=2) : {bias}"}
         c = Conv2D(x, w, {bias and "b, "}{_SLIDING})
         y = {then}"""
+
+
+def _window(taps: int, stride: int = 1, dilation: int = 1) -> str:
+    steps = f"strides=[1, 1, {stride}, {stride}], dilations=[1, 1, {dilation}, {dilation}]"
+    return f"""
+        w = Const(seed=1) : float16[16, 32, {taps}, {taps}] NCHW
+        y = Conv2D(x, w, {steps}, pads=[0], data_format="NCHW")"""
 
 
 def _pool(kind: str, rows: int, columns: int, stride: int, then: str = "Identity(p)") -> str:
@@ -108,6 +117,9 @@ PROBES = (
     Probe("memory-strided-output", "float16[1, 16, 4, 40]", _pool("Max", 3, 3, 1)),
     Probe("pool-strided-input", "int8[1, 32, 4, 40]", _pool("Max", 3, 3, 1)),
     Probe("pool-surface-pitch", "float16[1, 16, 2, 300]", _pool("Max", 2, 2, 2)),
+    Probe("long-stride", "float16[1, 32, 24, 31]", _window(3, stride=7)),
+    Probe("long-dilation", "float16[1, 32, 36, 40]", _window(2, dilation=32)),
+    Probe("large-kernel", "float16[1, 32, 16, 18]", _window(13)),
     Probe("pool-unit-reciprocal", _X, _pool("Avg", 1, 3, 1)),
     Probe(
         "memory-float32", "float32[1, 1024, 3, 3]", _conv("float32[16, 1024, 3, 3]"), Precision.TF32

@@ -13,7 +13,7 @@ from irc.diagnostics import IrcError
 from irc.files import PathLike
 from irc.frontend import parse
 from irc.npu.board_profile import VERSION, BoardProfile, Outcome, ProbeResult
-from irc.npu.modes import MODES, modes_of
+from irc.npu.modes import MODES, modes_of, shapes_of
 from irc.options import CORES, Options, Target
 from irc.program import Program
 from irc.runtime.device import HANG
@@ -133,6 +133,7 @@ def _compilations(probe: Probe, target: Target, verdicts: Mapping[str, bool]) ->
 
 def _modes(program: Program, linked: bool) -> tuple[str, ...]:
     names = {mode.name for task in program.tasks for mode in modes_of(task.words)}
+    names.update(*(shapes_of(task.words) for task in program.tasks))
     cores = {task.core for task in program.tasks}
     if linked and len(program.tasks) > len(cores):
         names.add(LINKED_TASKS)

@@ -11,8 +11,9 @@ from numpy.typing import ArrayLike
 from irc.npu.decode import Operation, decode
 from irc.npu.modes import conv, dpu, pool
 from irc.npu.modes.mode import Evidence, Mode
+from irc.npu.modes.shapes import SHAPES, shapes_of
 
-__all__ = ["MODES", "Evidence", "Mode", "modes_of"]
+__all__ = ["MODES", "SHAPES", "Evidence", "Mode", "modes_of", "shapes_of"]
 
 MODES: dict[str, Mode] = {
     mode.name: mode

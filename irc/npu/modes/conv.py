@@ -7,19 +7,21 @@ from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
 PATHS = Modes[[Conv, Cube]]()
 
 _FLOAT16, _FLOAT32, _INT8 = Element.FLOAT16, Element.FLOAT32, Element.INT8
+_WINDOWS = "; no kernel past 5 x 5, no stride or dilation past 2"
+_PRODUCTS = "; only a 1 x 1 kernel, one pixel wide"
 # Name: whether it is depthwise, the input's type and the output's, and who ran it.
 _DATAPATHS = {
-    "conv-float16": (False, _FLOAT16, _FLOAT16, "rocket-userspace, allbilly"),
+    "conv-float16": (False, _FLOAT16, _FLOAT16, "rocket-userspace, allbilly" + _WINDOWS),
     "conv-float16-to-float32": (False, _FLOAT16, _FLOAT32, "rocket-userspace, mtx512"),
-    "conv-bfloat16": (False, Element.BFLOAT16, _FLOAT32, "rocket-userspace"),
-    "conv-tf32": (False, Element.TF32, _FLOAT32, "rocket-userspace"),
-    "conv-int8": (False, _INT8, _INT8, "Mesa, Ecazy"),
-    "conv-int8-to-int32": (False, _INT8, Element.INT32, "rocket-userspace, mtx512"),
+    "conv-bfloat16": (False, Element.BFLOAT16, _FLOAT32, "rocket-userspace" + _PRODUCTS),
+    "conv-tf32": (False, Element.TF32, _FLOAT32, "rocket-userspace" + _PRODUCTS),
+    "conv-int8": (False, _INT8, _INT8, "Mesa, Ecazy" + _WINDOWS),
+    "conv-int8-to-int32": (False, _INT8, Element.INT32, "rocket-userspace, mtx512" + _WINDOWS),
     "conv-int8-to-float32": (False, _INT8, _FLOAT32, "rocket-userspace"),
     "conv-int16": (False, Element.INT16, Element.INT32, "npu-notes"),
     "conv-int4": (False, Element.INT4, Element.INT16, "rocket-userspace"),
-    "depthwise-float16": (True, _FLOAT16, _FLOAT16, "rocket-userspace, iree-rocket"),
-    "depthwise-int8": (True, _INT8, _INT8, "Mesa, npu-notes"),
+    "depthwise-float16": (True, _FLOAT16, _FLOAT16, "rocket-userspace, iree-rocket" + _WINDOWS),
+    "depthwise-int8": (True, _INT8, _INT8, "Mesa, npu-notes" + _WINDOWS),
 }
 
 

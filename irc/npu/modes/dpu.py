@@ -117,7 +117,11 @@ def conv_bn_table(conv: Conv, dpu: Dpu) -> bool:
     return dpu.bn.table is not None
 
 
-@CONV_FED.add(REPORTED, "A plain float16 convolution takes a whole tensor in EW.", "npu-notes")
+@CONV_FED.add(
+    REPORTED,
+    "A plain float16 convolution takes a whole tensor in EW.",
+    "npu-notes; only a 1 x 1 kernel, one pixel wide, up to 512 rows and 384 channels",
+)
 def conv_operand(conv: Conv, dpu: Dpu) -> bool:
     return _plain_operand(conv, dpu)
 
