@@ -51,12 +51,20 @@ def _makes_needless(plain: Tiling, tiled: Tiling) -> bool:
 
 
 def least_tasks(layer: ConvLayer) -> int:
-    """A quick lower bound, by which a hopeless layer is refused before any search."""
-    tiles = layer.batch * layer.depth.outputs
-    for axis in (layer.height, layer.width):
-        far = axis.stride > _REGISTERS.stride
-        tiles *= axis.outputs if far else ceil_div(axis.outputs, _REGISTERS.outputs)
-    return tiles
+    """A quick lower bound, by which a hopeless layer is refused before any search.
+
+    Each tile takes a task, and so does each set of taps that cannot share one.
+    """
+    frames = cbuf.MAX_KERNEL_BYTES // (layer.frame_channels * layer.dtype.itemsize)
+    depth = _depth_limits(1 if layer.maximum else max(1, frames))
+    plane = _limits(layer, 1 if layer.maximum else _REGISTERS.taps)
+    tiles = parts = layer.batch
+    for axis, limits in ((layer.depth, depth), (layer.height, plane), (layer.width, plane)):
+        outputs = 1 if axis.stride > limits.stride else min(limits.outputs, axis.outputs)
+        taps = 1 if _spacing(axis) > limits.dilation else min(limits.taps, axis.kernel)
+        tiles *= ceil_div(axis.outputs, limits.outputs)
+        parts *= ceil_div(axis.meetings, outputs * taps)
+    return max(tiles, parts)
 
 
 def _blockings(layer: ConvLayer) -> list[tuple[Block, ...]]:
@@ -152,9 +160,7 @@ def _parts(
 
 
 def _with_part(layer: ConvLayer, blocks: tuple[Block, ...], part: _Part) -> Iterator[Tiling]:
-    depth = layer.depth.segments(
-        Limits(taps=part.frames, inputs=part.frames, outputs=1, dilation=1, pad=0)
-    )
+    depth = layer.depth.segments(_depth_limits(part.frames))
     channels = part.channels * max((run.size for s in depth for run in s.runs), default=1)
     surfaces = channels // lanes(layer.dtype)
     for banks in _bank_choices(layer, blocks, channels, part.row_taps * part.column_taps):
@@ -233,12 +239,20 @@ def _limits(layer: ConvLayer, taps: int) -> Limits:
     return Limits(taps=taps, pad=0 if layer.maximum else _REGISTERS.pad)
 
 
+def _depth_limits(frames: int) -> Limits:
+    """A task reads adjacent frames as the channels of one cube, and writes one frame."""
+    return Limits(taps=frames, inputs=frames, outputs=1, dilation=1, pad=0)
+
+
+def _spacing(axis: Axis) -> int:
+    """How far apart the inputs under neighbouring taps lie."""
+    return axis.dilation // math.gcd(axis.dilation, axis.upsampling)
+
+
 def _span(axis: Axis, taps: int) -> int:
     """The most inputs that one output of a run can need."""
-    spacing = axis.dilation // math.gcd(axis.dilation, axis.upsampling)
-    return (
-        1 if spacing > _REGISTERS.dilation else min(axis.size, Window(taps, dilation=spacing).span)
-    )
+    window = Window(taps, dilation=_spacing(axis))
+    return 1 if window.dilation > _REGISTERS.dilation else min(axis.size, window.span)
 
 
 def _rows(

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import irc
+from irc.npu import tiler
 from irc.tensor import DType
 from tests.codegen.convolution_cases import Case, extreme_case, ordinary_case
 from tests.compiling import matching_program, relative_error, routes, run
@@ -132,9 +133,12 @@ def test_bias_and_relu_share_the_convolution_s_task():
     assert [task.op for task in program.tasks] == ["c"]
 
 
-def test_a_hopeless_task_count_is_refused_before_any_tiling():
+@pytest.mark.parametrize(("frames", "taps", "dilation"), [(2_000_000, 3, 1), (5000, 2000, 2)])
+def test_a_hopeless_task_count_is_refused_before_any_tiling(frames, taps, dilation, monkeypatch):
+    monkeypatch.delattr(tiler, "_with_blocks")
+    attributes = f"strides=[1, 1, 1, 1, 1], dilations=[1, 1, {dilation}, 1, 1], pads=[1]"
     with pytest.raises(irc.IrcError, match="too-many-tasks"):
-        irc.compile(layer([1, 32, 2_000_000, 1, 1], [1, 32, 3, 3, 3]))
+        irc.compile(layer([1, 32, frames, 1, 1], [1, 32, taps, 3, 3], attributes))
 
 
 OVERFLOW = """graph g(x: float16[1, 1, 3, 1, 1] NCDHW) {{
