@@ -97,10 +97,10 @@ class _Assembly:
             entries = list(group)
             for entry, spec in zip(entries, reusing(e.task for e in entries), strict=True):
                 plain = entry.task.spec
-                proven = spec is plain or doubts([spec], self.options) == doubts(
-                    [plain], self.options
-                )
-                yield self._encoded(entry, spec if proven else plain)
+                yield self._encoded(entry, spec if self._adds_no_doubt(spec, plain) else plain)
+
+    def _adds_no_doubt(self, spec: Spec, plain: Spec) -> bool:
+        return spec is plain or doubts([spec], self.options) == doubts([plain], self.options)
 
     def _encoded(self, entry: Scheduled, spec: Spec) -> Task:
         template, addresses = encode(spec), entry.addresses

@@ -231,7 +231,13 @@ class _Emitter:
         if bias and (table := bias.table(part.block, is_first)):
             pipeline, refs[Port.BS_TABLE] = pipeline._replace(bs=bias.stage), table
         spec = ConvSpec(
-            *(part.source.grid, target.grid, part.rows, part.columns),
-            *(part.weight_banks, pipeline, part.block.depthwise, self.pad_value),
+            input=part.source.grid,
+            output=target.grid,
+            rows=part.rows,
+            columns=part.columns,
+            weight_banks=part.weight_banks,
+            pipeline=pipeline,
+            depthwise=part.block.depthwise,
+            pad_value=self.pad_value,
         )
         return TaskDescription(spec, refs)

@@ -33,6 +33,10 @@ class Node(Generic[OpT]):
     def operands(self) -> list[str]:
         return [name for name in self.inputs if name is not None]
 
+    def input_name(self, position: int) -> str | None:
+        """None for an optional input that is left out, at the end or before another."""
+        return self.inputs[position] if position < len(self.inputs) else None
+
 
 class Graph:
     """Nodes are only ever appended, after their inputs, so every graph is typed and acyclic.

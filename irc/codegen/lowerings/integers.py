@@ -53,7 +53,7 @@ class QuantizedWeights:
     def __init__(self, ctx: Context, node: AnyNode) -> None:
         self._ctx, self._op, self._kernels = ctx, node.op, node.type.shape[1]
         self._name, self._filter = node.name, node.operands[1]
-        self._bias = (*node.inputs, None)[2]
+        self._bias = node.input_name(2)
         stage = Stage(add=PER_CHANNEL)
         if node.type.dtype is DType.INT8:
             centres = any(node.op.filter_zero_points)
@@ -103,7 +103,7 @@ def requantize(ctx: Context, node: AnyNode) -> Lowered:
     if x.type.dtype is not DType.INT8:
         raise Declined("the NPU has no known way to requantize int32 sums that lie in memory")
     source, target = ctx.volume(x), ctx.result(node)
-    residual = ctx.volume(ctx.input(node, 1)) if node.inputs[1:] else None
+    residual = ctx.volume(ctx.input(node, 1)) if node.input_name(1) else None
     pipeline = after_scaling(op, residual is not None)
     epilogue = Epilogue(_scaling(node, target.grid.channels), pipeline, residual)
     routes = _by_convolution(ctx, node, source, target, epilogue)

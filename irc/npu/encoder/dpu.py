@@ -21,6 +21,7 @@ from irc.tensor import DType
 
 _PRECISION = {DType.INT8: 0, DType.FLOAT16: 2, DType.BFLOAT16: 3, DType.INT32: 4, DType.FLOAT32: 5}
 _ALU = {Operation.MAXIMUM: 0, Operation.MINIMUM: 1, Operation.ADD: 2, Operation.SUBTRACT: 4}
+_WIDTH_CODE = {1: 1, 2: 2, 4: 3}  # of an EW operand, by its bytes
 _TO_MEMORY = 2
 _BOTH_READERS = 5  # COMB_USE: MRDMA and ERDMA share the fetch of one operand
 _FETCH_ADDEND, _FETCH_ZERO_POINT, _FETCH_MULTIPLIER = 1, 2, 4
@@ -103,8 +104,9 @@ def _set_stage(
     if multiply is not None and not isinstance(multiply, Table):
         set_fields(f"DPU.{name}_MUL_CFG", MUL_OPERAND=_number(multiply, dtype, 16))
     if stage.table_bytes:
-        fetch = _FETCH_ADDEND * (add is PER_CHANNEL) + _FETCH_MULTIPLIER * (multiply is PER_CHANNEL)
-        fetch += _FETCH_ZERO_POINT * (add is multiply)
+        addends, multipliers = add is PER_CHANNEL, multiply is PER_CHANNEL
+        fetch = _FETCH_ADDEND * addends + _FETCH_MULTIPLIER * multipliers
+        fetch += _FETCH_ZERO_POINT * (addends and multipliers)  # they lie between the two
         settings.set_value(f"DPU_RDMA.RDMA_{reader}_CFG", fetch)
         settings.point(f"DPU_RDMA.RDMA_{name}_BASE_ADDR", port)
 
@@ -140,7 +142,7 @@ def _set_combine(settings: Settings, pipeline: Pipeline, dtype: DType) -> None:
         EW_OP_TYPE=multiplies,
         EW_ALU_ALGO=_ALU.get(operation, 0),
         EW_OP_SRC=isinstance(operand, Grid | Table),
-        EDATA_SIZE=dtype.itemsize.bit_length(),
+        EDATA_SIZE=_WIDTH_CODE[dtype.itemsize],
         EW_DATA_MODE=operand is not PER_CHANNEL,
     )
     if not isinstance(operand, Grid | Table):
@@ -169,7 +171,7 @@ def _set_operand_reader(settings: Settings, spec: ConvSpec | ElementwiseSpec) ->
         return
     settings.set(
         "DPU_RDMA.RDMA_ERDMA_CFG",
-        ERDMA_DATA_SIZE=spec.input.dtype.itemsize.bit_length(),
+        ERDMA_DATA_SIZE=_WIDTH_CODE[spec.input.dtype.itemsize],
         ERDMA_DATA_MODE=operand is not PER_CHANNEL,
     )
     if isinstance(operand, Table):

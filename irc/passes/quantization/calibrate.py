@@ -208,7 +208,7 @@ class _Marker:
     def _rounded_weights(self, node: AnyNode, form: Linear) -> list[str | None]:
         filter, bias = (
             self._source.constant(name).values if name else np.zeros(())
-            for name in (*node.inputs, None)[1:3]
+            for name in map(node.input_name, (1, 2))
         )
         if not (np.isfinite(filter).all() and np.isfinite(bias).all()):
             message = f"the weights of {node.origin} hold a NaN or an infinity"

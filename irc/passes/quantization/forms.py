@@ -123,7 +123,7 @@ def is_allowed(form: Form, options: Options) -> bool:
 
 def keeps_sums(graph: Graph, node: AnyNode, options: Options) -> bool:
     """Whether a convolution gives a few scores to the host, which are better left unrounded."""
-    if not isinstance(node.op, npu.Conv) or node.inputs[3:] or node.op.activation:
+    if not isinstance(node.op, npu.Conv) or node.input_name(3) or node.op.activation:
         return False
     if node.type.size > _FEW_SCORES or options.proven_only:  # which forbids a bias on int32
         return False
@@ -138,7 +138,7 @@ def keeps_sums(graph: Graph, node: AnyNode, options: Options) -> bool:
 
 
 def _convolution(graph: Graph, node: AnyNode) -> Linear | None:
-    x, filter, bias, residual = (*node.inputs, None, None)[:4]
+    x, filter, bias, residual = map(node.input_name, range(4))
     activation = node.op.activation_op
     if not all(graph.is_constant(name) for name in (filter, bias) if name):
         return None
