@@ -72,8 +72,8 @@ def accesses(words: ArrayLike) -> tuple[Access, ...]:
 
 
 def accesses_of(task: DecodedTask) -> tuple[Access, ...]:
-    reads = (locate(task, walk) for walk in task.operation.reads)
-    return (*reads, *(locate(task, walk, writes=True) for walk in task.operation.writes))
+    reads = (locate(task, walk) for walk in task.body.reads)
+    return (*reads, *(locate(task, walk, writes=True) for walk in task.body.writes))
 
 
 def locate(task: DecodedTask, walk: Walk, writes: bool = False) -> Access:
@@ -85,6 +85,6 @@ def locate(task: DecodedTask, walk: Walk, writes: bool = False) -> Access:
             run *= count
         elif count > 1:
             repeats.append((count, step))
-    word = task.operation.commands.positions.get(walk.register)
+    word = task.body.commands.positions.get(walk.register)
     start = task.addresses[walk.register] + walk.offset
     return Access(walk.register, word, writes, start, run, tuple(repeats))

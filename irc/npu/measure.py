@@ -12,14 +12,14 @@ from irc.tensor import ceil_div, round_up
 
 
 def work_of(words: NDArray[np.uint64]) -> Work:
-    operation = decode(words).operation
+    body = decode(words).body
     read: Counter[str] = Counter()
-    for walk in operation.reads:
+    for walk in body.reads:
         read[walk.register.name] += walk.size
-    features = read.pop("FEATURE_DATA_ADDR" if operation.conv else "RDMA_SRC_BASE_ADDR", 0)
+    features = read.pop("FEATURE_DATA_ADDR" if body.conv else "RDMA_SRC_BASE_ADDR", 0)
     weights = read.pop("DCOMP_ADDR0", 0)
-    cycles = operation.conv.mac_cycles if operation.conv else 0
-    written, dpu = sum(walk.size for walk in operation.writes), operation.dpu
+    cycles = body.conv.mac_cycles if body.conv else 0
+    written, dpu = sum(walk.size for walk in body.writes), body.dpu
     passes = dpu_cycles(dpu.output.area * dpu.output.channels, bool(dpu.ew.lut)) if dpu else 0
     return Work(cycles, features, weights, read.total(), written, passes)
 
@@ -29,7 +29,7 @@ def vendor_cycles(words: NDArray[np.uint64]) -> int:
 
     It counts convolutions only, so it serves to compare with that compiler, not to predict time.
     """
-    conv = decode(words).operation.conv
+    conv = decode(words).body.conv
     if conv is None:
         return 0
     filter, pixels = conv.filter, round_up(conv.y.outputs * conv.x.outputs, 16)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from rich.text import Text
 
 from irc.diagnostics import IrcError
-from irc.npu.decode import Operation, Window, decode
+from irc.npu.decode import TaskBody, Window, decode
 from irc.npu.modes import modes_of
 from irc.npu.registers import BY_OFFSET, NOP_TARGET, SYNC_TARGET, Block, Register, split_command
 from irc.program import Program
@@ -98,7 +98,7 @@ def _write(word: int, region: str | None) -> Write:
 
 def task_row(task: Listed) -> TaskRow:
     try:
-        does, modes = _does(decode(task.words).operation), modes_of(task.words)
+        does, modes = _does(decode(task.words).body), modes_of(task.words)
     except IrcError:
         does, modes = "not understood as a whole", frozenset()
     return {
@@ -111,16 +111,16 @@ def task_row(task: Listed) -> TaskRow:
     }
 
 
-def _does(operation: Operation) -> str:
-    if pool := operation.pool:
+def _does(body: TaskBody) -> str:
+    if pool := body.pool:
         kind, channels = f"{pool.element} {pool.method.name.lower()} pool", pool.source.channels
         return _windowed(kind, pool.y, pool.x, channels, channels)
-    if conv := operation.conv:
+    if conv := body.conv:
         kind = f"{conv.element} {'depthwise ' * conv.filter.depthwise}convolution"
         return _windowed(kind, conv.y, conv.x, conv.filter.channels, conv.filter.outputs)
-    assert operation.dpu
-    cube = operation.dpu.output
-    return f"{operation.dpu.element} element-wise, {cube.height}x{cube.width}x{cube.channels}"
+    assert body.dpu
+    cube = body.dpu.output
+    return f"{body.dpu.element} element-wise, {cube.height}x{cube.width}x{cube.channels}"
 
 
 def _windowed(kind: str, y: Window, x: Window, channels: int, outputs: int) -> str:

@@ -104,7 +104,7 @@ def _share(events: list[Event]) -> CoreShare:
 
 def _macs_per_cycle(task: Task) -> int:
     """Of the whole array, of which a depthwise task uses one row."""
-    conv = decode(task.words).operation.conv
+    conv = decode(task.words).body.conv
     if conv is None:
         return 0
     dense = replace(conv.filter, depthwise=False)

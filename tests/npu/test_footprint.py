@@ -65,5 +65,5 @@ def test_a_reused_operand_is_not_read():
 
 def test_tasks_that_differ_in_addresses_share_their_decoding():
     first, second = (decode(conv().dpu(DST_BASE_ADDR=address).words) for address in (0, 4096))
-    assert first.operation is second.operation
+    assert first.body is second.body
     assert second.addresses[BY_NAME["DPU.DST_BASE_ADDR"]] == 4096

@@ -8,7 +8,7 @@ from irc.npu.decode.conv import Conv
 from irc.npu.decode.data import ATOM, Cube, Element, Walk, Window
 from irc.npu.decode.dpu import Alu, Dpu, Elementwise, Lut, Operand, Stage, Table
 from irc.npu.decode.pool import Pool, Pooling
-from irc.npu.decode.task import DecodedTask, Operation, decode
+from irc.npu.decode.task import DecodedTask, TaskBody, decode
 
 __all__ = [
     "ATOM",
@@ -22,12 +22,12 @@ __all__ = [
     "Elementwise",
     "Lut",
     "Operand",
-    "Operation",
     "Pool",
     "Pooling",
     "Registers",
     "Stage",
     "Table",
+    "TaskBody",
     "Walk",
     "Window",
     "decode",

@@ -49,7 +49,7 @@ for _register in (*ADDRESS_REGISTERS, BY_NAME["PC.BASE_ADDRESS"]):
 
 
 @dataclass(frozen=True, eq=False)
-class Operation:
+class TaskBody:
     """All of a task but its addresses, which read as 0 in `commands`."""
 
     commands: Commands
@@ -63,13 +63,13 @@ class Operation:
 
 @dataclass(frozen=True, eq=False)
 class DecodedTask:
-    operation: Operation
+    body: TaskBody
     addresses: dict[Register, int]
 
     @property
     def written(self) -> dict[Register, int]:
         """The values that the task leaves in the registers that it writes."""
-        values = self.operation.commands.values
+        values = self.body.commands.values
         return values | {r: address for r, address in self.addresses.items() if r in values}
 
 
@@ -77,23 +77,23 @@ def decode(words: ArrayLike, inherited: Mapping[Register, int] | None = None) ->
     """What a task does, or an `IrcError` if that is unknown.
 
     `inherited` holds what earlier tasks left in the registers. Without it, tasks that differ only
-    in addresses share one `Operation`.
+    in addresses share one `TaskBody`.
     """
     array = as_words(words)
     shape = (array & _KEPT_BITS[array.astype(np.uint16)]).tobytes()
     cached = inherited is None and len(array) <= _LONGEST_CACHED
-    operation = _cached_operation(shape) if cached else _operation(shape, inherited)
-    positions, before = operation.commands.positions, inherited or {}
+    body = _cached_body(shape) if cached else _body(shape, inherited)
+    positions, before = body.commands.positions, inherited or {}
     addresses = {
         register: split_command(array.item(positions[register]))[2]
         if register in positions
         else before.get(register, 0)
         for register in ADDRESS_REGISTERS
     }
-    return DecodedTask(operation, addresses)
+    return DecodedTask(body, addresses)
 
 
-def _operation(shape: bytes, inherited: Mapping[Register, int] | None = None) -> Operation:
+def _body(shape: bytes, inherited: Mapping[Register, int] | None = None) -> TaskBody:
     commands = Commands.parse(np.frombuffer(shape, np.uint64).tolist())
     if commands.enable not in _MASKS:
         raise UNMODELLED.error(f"the mask in GLOBAL.OPERATION_ENABLE is {commands.enable:#x}")
@@ -105,10 +105,10 @@ def _operation(shape: bytes, inherited: Mapping[Register, int] | None = None) ->
         raise IrcError(*likely_cause, *error.diagnostics) from None
 
 
-_cached_operation = lru_cache(maxsize=4096)(_operation)
+_cached_body = lru_cache(maxsize=4096)(_body)
 
 
-def _decode_units(commands: Commands, r: Registers) -> Operation:
+def _decode_units(commands: Commands, r: Registers) -> TaskBody:
     conv = dpu = pool = None
     if commands.starts(Block.PPU):
         pool = decode_pool(r)
@@ -118,4 +118,4 @@ def _decode_units(commands: Commands, r: Registers) -> Operation:
         dpu = decode_dpu(r, conv, commands.starts(Block.DPU_RDMA))
         reads, writes = (*(conv.reads if conv else ()), *dpu.reads), dpu.output.walks
     unwritten = r.unwritten | {walk.register for walk in reads + writes} - commands.values.keys()
-    return Operation(commands, conv, dpu, pool, reads, writes, frozenset(unwritten))
+    return TaskBody(commands, conv, dpu, pool, reads, writes, frozenset(unwritten))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from irc.diagnostics import Diagnostic
-from irc.npu.decode import Conv, Operation
+from irc.npu.decode import Conv, TaskBody
 from irc.npu.decode.commands import LUT_ENTRIES
 from irc.npu.decode.refusals import Rule
 
@@ -24,22 +24,22 @@ class Job:
         self._conv: Conv | None = None
         self._loaded = np.zeros(2 * LUT_ENTRIES, bool)
 
-    def hazards(self, operation: Operation) -> Iterator[Diagnostic]:
-        if conv := operation.conv:
+    def hazards(self, body: TaskBody) -> Iterator[Diagnostic]:
+        if conv := body.conv:
             for field, reuses in (("DATA", conv.reuses_data), ("WEIGHT", conv.reuses_weights)):
                 if reuses and (reason := self._why_absent(conv, weights=field == "WEIGHT")):
                     yield NOT_RESIDENT.broken(f"CNA.CBUF_CON0.{field}_REUSE is 1, but {reason}")
-        if operation.dpu and operation.dpu.ew.lut:
+        if body.dpu and body.dpu.ew.lut:
             missing = ~self._loaded
-            missing[operation.commands.lut_slots] = False
+            missing[body.commands.lut_slots] = False
             if count := np.count_nonzero(missing):
                 detail = f"DPU.EW_CFG.EW_LUT_BYPASS is 0, but {count} entries were never written"
                 yield NOT_LOADED.broken(detail)
 
-    def record(self, operation: Operation) -> None:
-        self._conv = operation.conv or self._conv
-        if len(operation.commands.lut_slots):
-            self._loaded[operation.commands.lut_slots] = True
+    def record(self, body: TaskBody) -> None:
+        self._conv = body.conv or self._conv
+        if len(body.commands.lut_slots):
+            self._loaded[body.commands.lut_slots] = True
 
     def _why_absent(self, conv: Conv, weights: bool) -> str | None:
         last = self._conv

@@ -6,7 +6,7 @@ from functools import lru_cache
 from numpy.typing import ArrayLike
 
 from irc.diagnostics import Diagnostic, IrcError
-from irc.npu.decode import DecodedTask, Operation, Registers, decode, refusals
+from irc.npu.decode import DecodedTask, Registers, TaskBody, decode, refusals
 from irc.npu.decode.commands import not_written
 from irc.npu.hazards import conv, dpu, job, placement, pool, stream
 from irc.npu.registers import Block
@@ -53,32 +53,32 @@ class Validator:
         number, self._count = self._count, self._count + 1
         try:
             task = decode(words)
-            self.admit(task.operation, self.own_hazards(task))
+            self.admit(task.body, self.own_hazards(task))
         except IrcError as error:
             raise refusals.in_task(error, number, label) from None
 
     def own_hazards(self, task: DecodedTask) -> tuple[Diagnostic, ...]:
         """The hazards that a task has wherever it stands in a job."""
         misplaced = placement.misplacements(task, self._extents) if self._extents else ()
-        return (*_setting_hazards(task.operation), *misplaced)
+        return (*_setting_hazards(task.body), *misplaced)
 
-    def admit(self, operation: Operation, own_hazards: tuple[Diagnostic, ...]) -> None:
+    def admit(self, body: TaskBody, own_hazards: tuple[Diagnostic, ...]) -> None:
         """The rest of `check`, for a caller that keeps decoded tasks."""
-        if found := (*own_hazards, *self._job.hazards(operation)):
+        if found := (*own_hazards, *self._job.hazards(body)):
             raise IrcError(*found)
-        self._job.record(operation)
+        self._job.record(body)
 
 
 @lru_cache(maxsize=4096)
-def _setting_hazards(operation: Operation) -> tuple[Diagnostic, ...]:
-    commands = operation.commands
+def _setting_hazards(body: TaskBody) -> tuple[Diagnostic, ...]:
+    commands = body.commands
     r = Registers(commands)
     has_dma = commands.starts(Block.DPU_RDMA)
-    path = dpu.Path(operation.dpu, operation.conv, has_dma) if operation.dpu else None
+    path = dpu.Path(body.dpu, body.conv, has_dma) if body.dpu else None
     found = (
         *stream.CHECKS.run(r, commands),
-        *conv.CHECKS.run(r, operation.conv),
+        *conv.CHECKS.run(r, body.conv),
         *dpu.CHECKS.run(r, path),
-        *pool.CHECKS.run(r, operation.pool),
+        *pool.CHECKS.run(r, body.pool),
     )
-    return (*not_written(operation.unwritten | r.unwritten), *found)
+    return (*not_written(body.unwritten | r.unwritten), *found)

@@ -8,7 +8,7 @@ from functools import lru_cache
 
 from numpy.typing import ArrayLike
 
-from irc.npu.decode import Operation, decode
+from irc.npu.decode import TaskBody, decode
 from irc.npu.modes import conv, dpu, pool
 from irc.npu.modes.mode import Evidence, Mode
 from irc.npu.modes.shapes import SHAPES, shapes_of
@@ -24,19 +24,19 @@ MODES: dict[str, Mode] = {
 
 def modes_of(words: ArrayLike) -> frozenset[Mode]:
     """The modes that one task uses."""
-    return _modes(decode(words).operation)
+    return _modes(decode(words).body)
 
 
 @lru_cache(maxsize=4096)
-def _modes(operation: Operation) -> frozenset[Mode]:
-    found = pool.POOLS.used(operation.pool) if operation.pool else []
-    if stages := operation.dpu:
+def _modes(body: TaskBody) -> frozenset[Mode]:
+    found = pool.POOLS.used(body.pool) if body.pool else []
+    if stages := body.dpu:
         found += dpu.ANY.used(stages)
         if stages.ew.lut:
-            found += dpu.LUT.used(stages, operation)
-        if operation.conv:
-            found += conv.PATHS.used(operation.conv, stages.output)
-            found += dpu.CONV_FED.used(operation.conv, stages)
+            found += dpu.LUT.used(stages, body)
+        if body.conv:
+            found += conv.PATHS.used(body.conv, stages.output)
+            found += dpu.CONV_FED.used(body.conv, stages)
         else:
             found += dpu.MEMORY_FED.used(stages)
     return frozenset(found)

@@ -1,6 +1,6 @@
 """The modes of the DPU's stages."""
 
-from irc.npu.decode import Alu, Conv, Dpu, Element, Operand, Operation, Stage
+from irc.npu.decode import Alu, Conv, Dpu, Element, Operand, Stage, TaskBody
 from irc.npu.decode.commands import LUT_ENTRIES
 from irc.npu.decode.dpu import AluStep, MulStep
 from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
@@ -8,7 +8,7 @@ from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
 CONV_FED = Modes[[Conv, Dpu]]()
 MEMORY_FED = Modes[[Dpu]]()
 ANY = Modes[[Dpu]]()
-LUT = Modes[[Dpu, Operation]]()
+LUT = Modes[[Dpu, TaskBody]]()
 
 _FLOAT16, _INT8 = Element.FLOAT16, Element.INT8
 _REPORTED_LUT = (-16384, 0, 16384)
@@ -314,7 +314,7 @@ def float_output_offset(dpu: Dpu) -> bool:
 
 
 @LUT.add(REPORTED, "The LUT in float16, alone or behind a convolution.", "npu-notes, allbilly")
-def lut(dpu: Dpu, operation: Operation) -> bool:
+def lut(dpu: Dpu, body: TaskBody) -> bool:
     return _keeps(dpu, _FLOAT16)
 
 
@@ -323,27 +323,27 @@ def lut(dpu: Dpu, operation: Operation) -> bool:
     f"The LUT on fewer than {_RELIABLE_LUT_VALUES} values.",
     "npu-notes and allbilly ran it, but a first job of 128 values sometimes timed out",
 )
-def lut_small(dpu: Dpu, operation: Operation) -> bool:
+def lut_small(dpu: Dpu, body: TaskBody) -> bool:
     return dpu.output.height * dpu.output.width * dpu.channels < _RELIABLE_LUT_VALUES
 
 
 @LUT.add(COMPOSED, "The LUT after a bias or other work in BS, or before a ReLU.", "each ran alone")
-def lut_combined(dpu: Dpu, operation: Operation) -> bool:
+def lut_combined(dpu: Dpu, body: TaskBody) -> bool:
     return _is_on(dpu.bs) or bool(dpu.bn.relu or dpu.ew.relu)
 
 
 @LUT.add(INFERRED, "An EW operation on the LUT's result.", "the order is deduced from LUT streams")
-def lut_then_operation(dpu: Dpu, operation: Operation) -> bool:
+def lut_then_operation(dpu: Dpu, body: TaskBody) -> bool:
     return _ew_op(dpu) is not None
 
 
 @LUT.add(INFERRED, "The LUT in another type, or over another range.", "TRM")
-def lut_other(dpu: Dpu, operation: Operation) -> bool:
+def lut_other(dpu: Dpu, body: TaskBody) -> bool:
     table = dpu.ew.lut
     usual = table is not None and (table.start, table.middle, table.end) == _REPORTED_LUT
     return not (usual and _keeps(dpu, _FLOAT16))
 
 
 @LUT.add(INFERRED, "The LUT holds tables from an earlier task.", "the vendor's streams do so")
-def lut_kept(dpu: Dpu, operation: Operation) -> bool:
-    return len(operation.commands.lut_slots) < 2 * LUT_ENTRIES
+def lut_kept(dpu: Dpu, body: TaskBody) -> bool:
+    return len(body.commands.lut_slots) < 2 * LUT_ENTRIES

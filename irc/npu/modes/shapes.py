@@ -18,6 +18,6 @@ SHAPES: dict[str, Callable[[Window], bool]] = {
 
 def shapes_of(words: ArrayLike) -> set[str]:
     """Those that one task's convolution has, along either axis."""
-    conv = decode(words).operation.conv
+    conv = decode(words).body.conv
     windows = (conv.y, conv.x) if conv else ()
     return {name for name, exceeds in SHAPES.items() if any(map(exceeds, windows))}

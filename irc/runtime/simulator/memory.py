@@ -34,8 +34,8 @@ class Memory:
         self._extents = Extents(self.sizes)
 
     def views(self, task: DecodedTask) -> Views:
-        reads = {walk: self._view(task, walk, False) for walk in task.operation.reads}
-        return reads | {walk: self._view(task, walk, True) for walk in task.operation.writes}
+        reads = {walk: self._view(task, walk, False) for walk in task.body.reads}
+        return reads | {walk: self._view(task, walk, True) for walk in task.body.writes}
 
     def _view(self, task: DecodedTask, walk: Walk, writes: bool) -> Array:
         access = locate(task, walk, writes)

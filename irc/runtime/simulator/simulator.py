@@ -79,7 +79,7 @@ class Simulator:
         try:
             plan = self._plan(as_words(words))
             if self._strict:
-                self._validator.admit(plan.task.operation, plan.hazards)
+                self._validator.admit(plan.task.body, plan.hazards)
             else:
                 self._registers |= plan.task.written
             with np.errstate(all="ignore"):  # memory may hold any bits, and the chip traps none
@@ -94,16 +94,16 @@ class Simulator:
         task = decode(words, None if self._strict else self._registers)
         hazards = self._validator.own_hazards(task) if self._strict else ()
         plan = _Plan(task, hazards, {} if hazards else self._memory.views(task))
-        if not task.operation.unwritten and self._planned_bytes < _KEPT_WORD_BYTES:
+        if not task.body.unwritten and self._planned_bytes < _KEPT_WORD_BYTES:
             self._plans[key] = plan
             self._planned_bytes += len(key)
         return plan
 
     def _run(self, task: DecodedTask, views: Views) -> None:
-        operation = task.operation
-        conv, dpu, pool = operation.conv, operation.dpu, operation.pool
-        if len(operation.commands.lut_slots):
-            self._lut.load(operation.commands)
+        body = task.body
+        conv, dpu, pool = body.conv, body.dpu, body.pool
+        if len(body.commands.lut_slots):
+            self._lut.load(body.commands)
         if pool:
             store(pool.output, views, run_pool(pool, load(pool.source, views), self._strict))
         if dpu:
