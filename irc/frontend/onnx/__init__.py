@@ -5,7 +5,7 @@ from pathlib import Path
 
 from onnx import ModelProto
 
-from irc.diagnostics import NOWHERE, IrcError, Location
+from irc.diagnostics import NOWHERE, IrcError, Location, printable
 from irc.frontend.onnx import (  # noqa: F401 (importing a family registers its mappings)
     elementwise,
     linear,
@@ -30,7 +30,7 @@ def load_onnx(path: str | Path) -> Graph:
         graph = Importer(read_model(path), {}, path.parent, location).run()
     except IrcError as refusal:
         raise refusal.at(location) from None
-    graph.name = path.stem  # exporters give every graph the same name
+    graph.name = printable(path.stem)  # exporters give every graph the same name
     return graph
 
 
