@@ -58,11 +58,17 @@ def least_tasks(layer: ConvLayer) -> int:
     frames = cbuf.MAX_KERNEL_BYTES // (layer.frame_channels * layer.dtype.itemsize)
     depth = _depth_limits(1 if layer.maximum else max(1, frames))
     plane = _limits(layer, 1 if layer.maximum else _REGISTERS.taps)
+    width = layer.width
+    # The writer cannot space out columns, nor skip the rest of a very long row.
+    in_phases = width.upsampling > 1 and not width.can_deconvolve
+    rows = plane._replace(outputs=1) if width.outputs - plane.outputs > MAX_NOTCH else plane
+    columns = plane._replace(outputs=1) if in_phases else plane
     tiles = parts = layer.batch
-    for axis, limits in ((layer.depth, depth), (layer.height, plane), (layer.width, plane)):
+    for axis, limits in ((layer.depth, depth), (layer.height, rows), (width, columns)):
         outputs = 1 if axis.stride > limits.stride else min(limits.outputs, axis.outputs)
         taps = 1 if _spacing(axis) > limits.dilation else min(limits.taps, axis.kernel)
-        tiles *= ceil_div(axis.outputs, limits.outputs)
+        phases = 1 if axis.can_deconvolve else min(axis.upsampling, axis.outputs)
+        tiles *= max(phases, ceil_div(axis.outputs, limits.outputs))
         parts *= ceil_div(axis.meetings, outputs * taps)
     return max(tiles, parts)
 

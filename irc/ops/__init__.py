@@ -74,12 +74,14 @@ from irc.ops.reductions import (
     GlobalAveragePool,
     GlobalMaxPool,
     LogSoftmax,
+    LogSoftmaxV2,
     ReduceMax,
     ReduceMean,
     ReduceMin,
     ReduceProd,
     ReduceSum,
     Softmax,
+    SoftmaxV2,
 )
 from irc.ops.resize import Resize
 from irc.ops.sources import Const
@@ -140,6 +142,7 @@ __all__ = [
     "LessEqual",
     "Log",
     "LogSoftmax",
+    "LogSoftmaxV2",
     "LogicalAnd",
     "LogicalNot",
     "LogicalOr",
@@ -181,6 +184,7 @@ __all__ = [
     "Sin",
     "Slice",
     "Softmax",
+    "SoftmaxV2",
     "Softplus",
     "Softsign",
     "SpaceToDepth",

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from irc.ops.base import Ints, Op, attributes, constraint, operator
+from irc.ops.base import OPERATORS, Ints, Op, attributes, constraint, operator
 from irc.ops.breaches import AlongAxis, OnFloats, bad_axes
 from irc.ops.shapes import dim_at, spatial_axes, with_dims
 from irc.tensor import UNKNOWN_RANK, Array, DType, Shape, Tensor, TensorType
@@ -157,7 +157,7 @@ class ArgMin(ArgReduction):
 
 @operator
 class Softmax(OnFloats, AlongAxis):
-    """exp(x), scaled to sum to 1 along `axis`."""
+    """exp(x), scaled to sum to 1 along `axis`. Also spelled SoftmaxV2."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -169,7 +169,7 @@ class Softmax(OnFloats, AlongAxis):
 
 @operator
 class LogSoftmax(OnFloats, AlongAxis):
-    """The logarithm of Softmax."""
+    """The logarithm of Softmax. Also spelled LogSoftmaxV2."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -188,3 +188,7 @@ def _without(x: TensorType, axes: Shape, keep_dims: bool) -> TensorType:
         return with_dims(x, ((axis, 1) for axis in axes))
     kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
     return TensorType(x.dtype, kept if x.has_rank else UNKNOWN_RANK)
+
+
+SoftmaxV2 = OPERATORS["SoftmaxV2"] = Softmax
+LogSoftmaxV2 = OPERATORS["LogSoftmaxV2"] = LogSoftmax

@@ -3,8 +3,6 @@
 import math
 from dataclasses import astuple, replace
 
-import numpy as np
-
 from irc.ir.record import Accuracy
 from irc.ops import Add, Clip, HardSigmoid, LeakyRelu, Relu, Sigmoid, npu
 from irc.ops.base import Op
@@ -12,7 +10,7 @@ from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import ACTIVATIONS
 from irc.passes.lower_convolutions import lower_convolutions
 from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
-from irc.tensor import DType
+from irc.tensor import FLOAT16_MAX, DType
 
 
 def clamp_of(op: Op) -> Relu | Clip | None:
@@ -29,7 +27,7 @@ def activation_into_conv(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     if conv.type.dtype is DType.INT8:  # its activation would come before it requantizes
         return None
-    if isinstance(op, LeakyRelu | HardSigmoid) and abs(astuple(op)[0]) > np.finfo(np.float16).max:
+    if isinstance(op, LeakyRelu | HardSigmoid) and abs(astuple(op)[0]) > FLOAT16_MAX:
         return None  # the DPU's multiplier is a float16
     has_residual = rw.inputs(conv)[3] is not None
     # Relu is all that is known to work after the EW stage's add.

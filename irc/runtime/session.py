@@ -12,7 +12,7 @@ from functools import cache, partial
 import numpy as np
 
 from irc.arrays import conform
-from irc.diagnostics import IrcError, error, suggestion
+from irc.diagnostics import IrcError, error, suggestion, warn
 from irc.program.program import Program
 from irc.program.steps import Pack, Unpack
 from irc.runtime import host
@@ -57,6 +57,7 @@ class Session:
         weakref.finalize(self, self._ring.close)
         self.device = devices[0].name
         self._watch_for_overflow = self.device != SimulatedDevice.name and any(
+        self._warns_of_inputs = bool(program.tasks)
             isinstance(step, Unpack) and step.layout.dtype is DType.FLOAT16
             for step in program.steps
         )
@@ -155,6 +156,10 @@ class Session:
             if progress:
                 progress(done, total)
 
+        finite = _finite(inputs)
+        if not finite and self._warns_of_inputs:
+            self._warns_of_inputs = False
+            warn("an input holds an infinity or a NaN; the NPU's results for those can be anything")
         try:
             with self._ring.borrow() as slot:
                 outputs = slot.run(script, inputs, tick, times)
@@ -164,7 +169,7 @@ class Session:
             raise
         except MemoryError:
             raise error(OUT_OF_MEMORY, "the host ran out of memory during the run") from None
-        if self._watch_for_overflow and not _finite(outputs) and _finite(inputs):
+        if self._watch_for_overflow and finite and not _finite(outputs):
             self._explain_infinities(script, inputs)
         return outputs
 

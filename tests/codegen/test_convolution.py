@@ -244,3 +244,18 @@ def test_a_transposed_convolution_of_no_channels_is_its_bias():
         y = Conv2DTranspose(x, w, b)
         return y
     }""")
+
+
+@pytest.mark.parametrize(
+    ("shape", "statements"),
+    [
+        ([1, 1, 1, 10**6], "y = Conv2DTranspose(x, w, strides=[1, 3])"),
+        ([1, 1, 2, 3], "y = Conv2DTranspose(x, w, strides=[2000000, 1])"),
+        ([1, 1, 1, 3], "y = Conv2D(x, w, strides=[1, 1, 1, 1], pads=[30000], data_format=NCHW)"),
+        ([3 * 10**6, 1, 2, 3], "y = Add(x, b)"),
+    ],
+)
+def test_hopeless_phases_rows_and_frames_are_refused_before_any_is_made(shape, statements):
+    inputs = f"x: float16{shape} NCHW, w: float16[1, 1, 1, 3] NCHW, b: float16[1]"
+    with pytest.raises(irc.IrcError, match="too-many-tasks"):
+        irc.compile(irc.parse(f"graph g({inputs}) {{ {statements} return y }}"))

@@ -196,3 +196,11 @@ def test_runs_nested_in_their_own_progress_end_in_an_error():
 
         assert rules(run) == ["nested-run"]
         assert session.run({"x": [-1, 0, 1, 2]})["y"].tolist() == [0, 0, 1, 2]
+
+
+def test_an_input_that_is_not_finite_is_warned_of_once():
+    program = irc.compile(irc.parse("graph g(x: float16[2]) { y = Sigmoid(x) return y }"))
+    with irc.Session(program) as session, pytest.warns(irc.IrcWarning, match="NaN") as caught:
+        for _ in range(2):
+            session.run({"x": np.array([0, np.nan])})
+    assert len(caught) == 1

@@ -17,9 +17,8 @@ from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Lookup, Operation, Pipe
 from irc.npu.tasks import Port
 from irc.ops import npu
 from irc.ops.elementwise import Unary
-from irc.tensor import Array, DType
+from irc.tensor import FLOAT16_MAX, Array, DType
 
-_LARGEST = float(np.finfo(np.float16).max)
 _INDEXES = np.arange(-16384, 16385, 32)
 _GATE_BITS = 15
 
@@ -86,13 +85,13 @@ def pipeline_of(op: Unary) -> Pipeline | None:
             return Pipeline(bn=Stage(ceiling=RELU))
         case ops.Clip(min=0, max=ceiling) if ceiling is None or ceiling > 0:
             return Pipeline(bn=Stage(ceiling=RELU if ceiling is None else ceiling))
-        case ops.LeakyRelu(negative_slope=slope) if abs(slope) <= _LARGEST:
+        case ops.LeakyRelu(negative_slope=slope) if abs(slope) <= FLOAT16_MAX:
             return Pipeline(bn=Stage(multiply=slope, negatives_only=True))
         case ops.Abs():
             return Pipeline(bn=Stage(multiply=-1.0, negatives_only=True))
         case ops.Neg():
             return Pipeline(bn=Stage(multiply=-1.0))
-        case ops.HardSigmoid(alpha=alpha, beta=beta) if abs(alpha) <= _LARGEST:
+        case ops.HardSigmoid(alpha=alpha, beta=beta) if abs(alpha) <= FLOAT16_MAX:
             return Pipeline(bn=Stage(multiply=alpha, add=beta, ceiling=1.0))
         case ops.Sigmoid():
             return _gate(op)
@@ -111,7 +110,7 @@ def _streams(op: Unary, x: Volume) -> tuple[str, list[Stream]]:
         case ops.Square():
             return "one DPU pass", [times_x]
         case npu.Step():  # two gains lift the least positive float16 above 1, and stay finite
-            mask = Pipeline(Stage(multiply=_LARGEST), Stage(multiply=_LARGEST, ceiling=1.0))
+            mask = Pipeline(Stage(multiply=FLOAT16_MAX), Stage(multiply=FLOAT16_MAX, ceiling=1.0))
             return "gain and clamp", [Stream(mask)]
         case ops.HardSwish():  # a sixth is no float16, so the clamp comes before it
             gate = Pipeline(Stage(add=3.0, ceiling=6.0), Stage(multiply=1 / 6))

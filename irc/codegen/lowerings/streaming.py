@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from irc.codegen.context import Context, constant, layout_of, scratch
+from irc.codegen.context import Context, constant, layout_of, require_room_for, scratch
 from irc.codegen.lowerings.registry import AnyNode
 from irc.codegen.routes import Route, built_route
 from irc.codegen.streams import ChannelTable, Stream, frames_in_one_task, stream_phase
@@ -22,6 +22,8 @@ def streamed(
     streams: Sequence[Stream],
 ) -> Route:
     """Each stream takes the result of the one before."""
+    for table in (table for stream in streams for table in stream.tables.values()):
+        require_room_for(target.frames // table.repeats, node.origin)
     between = [scratch(f"{node.name} step", layout_of(node.type)) for _ in streams[1:]]
     legs = zip([source, *between], [*between, target], streams, strict=True)
     return built_route(name, [stream_phase(*leg) for leg in legs], ctx.timing)
