@@ -56,8 +56,8 @@ class Session:
             trial.pop_all()
         weakref.finalize(self, self._ring.close)
         self.device = devices[0].name
-        self._watch_for_overflow = self.device != SimulatedDevice.name and any(
         self._warns_of_inputs = bool(program.tasks)
+        self._watch_for_overflow = self.device != SimulatedDevice.name and any(
             isinstance(step, Unpack) and step.layout.dtype is DType.FLOAT16
             for step in program.steps
         )
