@@ -5,12 +5,11 @@ from dataclasses import replace
 from irc.codegen.context import Context
 from irc.codegen.lowerings import LOWERINGS
 from irc.codegen.lowerings.concat import assign_homes
-from irc.codegen.lowerings.registry import AnyNode
 from irc.codegen.plan import Plan
 from irc.codegen.routes import Declined, Lowered, choose
 from irc.diagnostics import IrcError
 from irc.ir.edges import input_edge, output_edge
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.npu.layout import MAX_RANK
 from irc.ops import Cast
 from irc.ops.sources import Data

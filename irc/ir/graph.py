@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import networkx as nx
 
@@ -36,6 +36,9 @@ class Node(Generic[OpT]):
     def input_name(self, position: int) -> str | None:
         """None for an optional input that is left out, at the end or before another."""
         return self.inputs[position] if position < len(self.inputs) else None
+
+
+AnyNode: TypeAlias = Node[Any]
 
 
 class Graph:

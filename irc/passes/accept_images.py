@@ -1,13 +1,13 @@
 """accept-images: inputs that were declared as camera frames become uint8, with channels last."""
 
 from irc.diagnostics import error, listing, suggestion
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import Transpose, npu
 from irc.ops.shapes import channel_axis
 from irc.ops.sources import Data
 from irc.ops.window import channels_last
 from irc.options import ImageInput, Options
-from irc.passes.rewrite import AnyNode, Pass
+from irc.passes.rewrite import Pass
 from irc.tensor import DType, Format, TensorType
 
 

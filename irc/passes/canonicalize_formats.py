@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from irc.ir.graph import AnyNode
 from irc.ops.activations import PRelu
 from irc.ops.conv import Convolution
 from irc.ops.elementwise import Elementwise
@@ -10,7 +11,7 @@ from irc.ops.reductions import GlobalPool, Reduction
 from irc.ops.shapes import padded
 from irc.ops.window import arranged
 from irc.ops.windowed import Windowed
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format
 
 _CHANNELS_LAST = (Format.NHWC, Format.NDHWC)

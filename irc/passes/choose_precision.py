@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.names import FreshNames
 from irc.ir.record import Accuracy
 from irc.ops import npu
@@ -16,7 +16,7 @@ from irc.ops.elementwise import Elementwise
 from irc.ops.quantization import Quantization
 from irc.options import Options, Precision
 from irc.passes.fuse_epilogues import fuse_epilogues
-from irc.passes.rewrite import AnyNode, Pass
+from irc.passes.rewrite import Pass
 from irc.tensor import Array, DType
 
 _MULTIPLIES_IN = {Precision.BFLOAT16: DType.BFLOAT16, Precision.TF32: DType.FLOAT32}

@@ -2,10 +2,11 @@
 
 import dataclasses
 
+from irc.ir.graph import AnyNode
 from irc.ops import npu
 from irc.ops.npu.geometry import geometry
 from irc.passes.lower_convolutions import lower_convolutions
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format
 
 

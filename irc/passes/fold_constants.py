@@ -3,10 +3,11 @@
 import numpy as np
 
 from irc.diagnostics import IrcError
+from irc.ir.graph import AnyNode
 from irc.limits import check_tensor_size
 from irc.ops import Concat, Const, Dequantize
 from irc.ops.sources import Data
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
 _SMALL = 4096  # elements, which are always worth storing
 _GREATEST_GROWTH = 4

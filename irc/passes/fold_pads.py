@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from irc.ir.graph import AnyNode
 from irc.ops import Pad, Relu, Relu6, window
 from irc.ops.conv import Convolution
 from irc.ops.pools import AveragePooling, MaxPooling
 from irc.ops.shapes import spatial_axes
 from irc.ops.window import Window
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
 
 @rule(on=Pad)

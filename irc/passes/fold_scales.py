@@ -4,12 +4,13 @@ import math
 
 import numpy as np
 
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import Add, BatchNorm, Dequantize, Div, MatMul, Mul, Sub
 from irc.ops.conv import Convolution
 from irc.ops.shapes import along, channel_axis, padded
 from irc.ops.transposed_conv import TransposedConvolution
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 from irc.tensor import FLOAT16_MAX, Array, DType
 
 _LEAST, _GREATEST = 2.0**-14, FLOAT16_MAX  # of float16's normal numbers

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from irc.ir.edges import input_edge
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.layers import conv_layer, fastest, usable_tilings, volume_axes
 from irc.npu.axes import Limits
 from irc.npu.cost import host_us
@@ -19,7 +19,7 @@ from irc.ops.correlate import Sliding
 from irc.ops.npu.geometry import geometry
 from irc.options import Options
 from irc.passes.lower_convolutions import lower_convolutions
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, Rule, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, Rule, lowering_rule, rewriting
 from irc.tensor import DType, Format, Shape, TensorType
 
 _MOST_GROWTH = 8  # of the packed input over the same input in float16
@@ -62,7 +62,7 @@ def _microseconds(fold: _Fold, node: AnyNode, options: Options) -> float:
         fold.unfolded, node.type.dtype, node.type.shape[1], node.op.groups, axes, options
     )
     copied = _packed_bytes(fold.unfolded) + any(fold.axes) * fold.unfolded.nbytes
-    return fastest(usable_tilings(layer, bool(node.inputs[3:]))) + host_us(copied)
+    return fastest(usable_tilings(layer, bool(node.input_name(3)))) + host_us(copied)
 
 
 def _apply(rw: Rewriter, node: AnyNode, fold: _Fold) -> AnyNode:

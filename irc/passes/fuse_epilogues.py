@@ -3,13 +3,14 @@
 import math
 from dataclasses import astuple, replace
 
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import Add, Clip, HardSigmoid, LeakyRelu, Relu, Sigmoid, npu
 from irc.ops.base import Op
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import ACTIVATIONS
 from irc.passes.lower_convolutions import lower_convolutions
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import FLOAT16_MAX, DType
 
 

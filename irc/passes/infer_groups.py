@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
+from irc.ir.graph import AnyNode
 from irc.ops.conv import Convolution
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
 
 @rule(on=Convolution)

@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 
+from irc.ir.graph import AnyNode
 from irc.ops import Conv2DTranspose, Conv3DTranspose, Slice, npu
 from irc.ops.conv import Convolution
 from irc.ops.correlate import Sliding
 from irc.ops.npu.geometry import geometry
 from irc.passes.canonicalize_formats import canonicalize_formats
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from irc import ops
 from irc.ir.finite import maybe_not_finite
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.base import Op
@@ -19,7 +19,6 @@ from irc.ops.shapes import padded
 from irc.options import Options
 from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.rewrite import (
-    AnyNode,
     OpClasses,
     Pass,
     Rewriter,

@@ -5,13 +5,13 @@ import math
 import numpy as np
 
 from irc.ir.edges import input_edge
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import BroadcastTo, MatMul, Reshape, Transpose
 from irc.ops.conv import BIAS_DTYPES
 from irc.ops.elementwise import Elementwise
 from irc.options import Options
 from irc.passes.lower_convolutions import convolve
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format, Shape
 
 _LOOKBACK = 8  # element-wise operators between a channels-last transpose and its product

@@ -1,11 +1,12 @@
 """lower-norms: the host takes a norm's statistics, and the NPU applies them."""
 
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import Add, Mul, Sub, npu
 from irc.ops.norms import ChannelNorm
 from irc.ops.shapes import along
 from irc.passes.canonicalize_formats import canonicalize_formats
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 
 
 @lowering_rule(on=ChannelNorm)

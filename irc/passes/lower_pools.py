@@ -7,6 +7,7 @@ from functools import reduce
 
 import numpy as np
 
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import Mul, ReduceMax, ReduceMean, npu
 from irc.ops.correlate import Sliding
@@ -16,7 +17,7 @@ from irc.ops.reductions import GlobalPool
 from irc.options import Target
 from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.lower_convolutions import convolve
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format, ceil_div
 
 # The PPU's window; without it, windows go as far as a convolution's stride.

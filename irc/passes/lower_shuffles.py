@@ -4,12 +4,12 @@ import numpy as np
 
 from irc.ir.edges import input_edge
 from irc.ir.finite import masked
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import Conv2DTranspose, DepthToSpace, Gather, Reshape, SpaceToDepth, Transpose
 from irc.ops.correlate import Sliding
 from irc.options import Options
 from irc.passes.lower_convolutions import convolve
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, DType, Format, Shape, Tensor, TensorType
 
 _MOST_CHANNELS = 2048  # the matrix that selects them grows with the square

@@ -5,11 +5,11 @@ from collections.abc import Hashable
 
 import numpy as np
 
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import Add, Const, Mul
 from irc.ops.sources import Data
 from irc.options import Options
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
 _SAMPLES = 64
 

@@ -6,9 +6,9 @@ or drop such axes comes down to one permutation of the other, long axes.
 
 from collections.abc import Sequence
 
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import Identity, Reshape, Transpose
-from irc.passes.rewrite import AnyNode, Rewriter
+from irc.passes.rewrite import Rewriter
 from irc.tensor import Format, Shape
 
 # For each axis of a new tensor, the axis of an old one that it is, or None for a new one of size 1.

@@ -11,9 +11,10 @@ import numpy as np
 from numpy.polynomial import polynomial
 
 from irc import ops
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops.base import Floats, Op
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 from irc.tensor import Array, DType
 
 _DEPTH = 6  # of the arithmetic around a gate

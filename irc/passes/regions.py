@@ -11,14 +11,13 @@ from dataclasses import dataclass, replace
 from networkx.utils import UnionFind
 
 from irc import ops
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops.base import Op
 from irc.ops.elementwise import Elementwise
 from irc.ops.quantization import Quantization
 from irc.ops.reductions import Reduction
 from irc.ops.shapes import channel_axis
 from irc.passes.moving import Axes, completed, composed, inverted, moved_axes, order_of
-from irc.passes.rewrite import AnyNode
 from irc.tensor import Format, Shape, TensorType
 
 _WITH_ONE_AXIS = (ops.Concat, ops.Softmax, ops.LogSoftmax, Quantization)

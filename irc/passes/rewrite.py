@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
-from irc.ir.graph import Graph, Node
+from irc.ir.graph import AnyNode, Graph, Node
 from irc.ir.names import FreshNames
 from irc.ir.record import Accuracy
 from irc.ops.base import Op
@@ -17,7 +17,6 @@ from irc.options import Options
 from irc.tensor import Array, DType, Format
 
 OpT = TypeVar("OpT", bound=Op)
-AnyNode: TypeAlias = Node[Any]
 OpClasses: TypeAlias = type[Op] | tuple[type[Op], ...]
 RuleFunction: TypeAlias = Callable[["Rewriter", AnyNode], AnyNode | None]
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import Cast, Gather, GroupNorm, Identity, InstanceNorm, PRelu, Reshape, Transpose
 from irc.ops.elementwise import Elementwise
 from irc.ops.quantization import Quantization
@@ -15,7 +15,7 @@ from irc.ops.shapes import channel_axis
 from irc.options import Options
 from irc.passes import moving
 from irc.passes.regions import Layout, better_layouts, own_axes, tensor_operands, turned
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, rewriting, rule
+from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 from irc.tensor import DType, Format, Shape
 
 _Entered = dict[tuple[str, Layout], AnyNode]  # values that have been put in a layout already

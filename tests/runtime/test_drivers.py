@@ -142,6 +142,7 @@ def test_rknpu_is_never_given_a_mask_with_a_gap(rknpu):
     assert rknpu.submits == [(5, 3)]
 
 
+@pytest.mark.filterwarnings("ignore::irc.IrcWarning")
 def test_rknpu_chains_at_most_4095_tasks(rknpu):
     rknpu.run_task = lambda core, words: None
     with irc.Session(with_tasks(affine(), lambda tasks: tasks * 700), "rknpu") as session:

@@ -96,6 +96,7 @@ def test_overflow_names_the_operator(value, layer):
     assert (session.run({"x": np.zeros((1, 16, 3, 2, 3), np.float32)})["y"] == 4).all()
 
 
+@pytest.mark.filterwarnings("ignore::irc.IrcWarning")
 def test_an_infinite_input_is_no_overflow(device):
     with irc.Session(affine(), device) as session:
         assert np.isposinf(session.run({"x": np.full((1, 16, 3, 2, 3), np.inf)})["y"]).all()

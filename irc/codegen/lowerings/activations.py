@@ -8,10 +8,11 @@ import numpy as np
 
 from irc import ops
 from irc.codegen.context import Context, layout_of, scratch
-from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
+from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.streaming import constant_table, streamed
 from irc.codegen.routes import Declined, Lowered, built_route
 from irc.codegen.streams import Stream, stream_phase
+from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
 from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Lookup, Operation, Pipeline, Rescale, Stage
 from irc.npu.tasks import Port

@@ -4,10 +4,11 @@ import numpy as np
 
 from irc import ops
 from irc.codegen.context import Context, constant, layout_of
-from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
+from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.streaming import constant_table, streamed
 from irc.codegen.routes import Declined, Lowered
 from irc.codegen.streams import ChannelTable, Stream
+from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
 from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Operation, Pipeline, Stage, Table
 from irc.npu.tasks import Port

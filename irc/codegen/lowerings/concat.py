@@ -7,10 +7,11 @@ import numpy as np
 from irc import ops
 from irc.codegen.context import Context, layout_of, scratch
 from irc.codegen.lowerings.picks import select_channels
-from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype
+from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.views import is_view
 from irc.codegen.routes import Declined, Lowered, built_route, followed_by
 from irc.codegen.streams import Stream, stream_phase
+from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
 from irc.npu.layout import MAX_RANK, Layout
 from irc.tensor import DType

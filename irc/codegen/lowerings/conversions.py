@@ -11,12 +11,13 @@ import numpy as np
 
 from irc import ops
 from irc.codegen.context import Context, layout_of, scratch
-from irc.codegen.lowerings.registry import AnyNode, lowers
+from irc.codegen.lowerings.registry import lowers
 from irc.codegen.lowerings.streaming import constant_table, streamed
 from irc.codegen.routes import Declined, Lowered, Route, followed_by
 from irc.codegen.streams import Stream
 from irc.codegen.tiles import Bias, Epilogue, Operands
 from irc.codegen.windows import constant_filter, window_routes
+from irc.ir.graph import AnyNode
 from irc.ir.layers import byte_layer, converts_on_npu
 from irc.npu.cubes import Buffer, Cube, Ref, Volume
 from irc.npu.pipeline import PER_CHANNEL, Pipeline, Stage, requantization_table

@@ -8,11 +8,12 @@ import numpy as np
 from irc.codegen.context import Context, layout_of, scratch
 from irc.codegen.lowerings.activations import pipeline_of
 from irc.codegen.lowerings.integers import QuantizedWeights, after_scaling
-from irc.codegen.lowerings.registry import AnyNode, lowers
+from irc.codegen.lowerings.registry import lowers
 from irc.codegen.routes import Declined, Lowered, built_route, followed_by
 from irc.codegen.streams import Stream, stream_phase
 from irc.codegen.tiles import Bias, Epilogue, Operands
 from irc.codegen.windows import window_routes
+from irc.ir.graph import AnyNode
 from irc.ir.layers import conv_layer, usable_tilings, volume_axes
 from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
@@ -52,7 +53,11 @@ def _layer(ctx: Context, node: AnyNode, window: AnyNode | None) -> ConvLayer:
 
 
 def _objection(ctx: Context, node: AnyNode, window: AnyNode | None) -> str | None:
-    operands, result, has_residual = ctx.input(node).type.dtype, node.type.dtype, node.inputs[3:]
+    operands, result, has_residual = (
+        ctx.input(node).type.dtype,
+        node.type.dtype,
+        bool(node.input_name(3)),
+    )
     if result not in _MODES.get(operands, ()):
         return f"the NPU has no convolution from {operands} to {result}"
     if result.itemsize == 4 and (has_residual or node.op.activation not in ("", "Relu")):
@@ -61,13 +66,13 @@ def _objection(ctx: Context, node: AnyNode, window: AnyNode | None) -> str | Non
         return f"the DPU cannot apply {activation.name} with these attributes"
     if node.op.is_quantized and (objection := _objection_to_weights(ctx, node)):
         return objection
-    if result is DType.INT8 and not usable_tilings(_layer(ctx, node, window), bool(has_residual)):
+    if result is DType.INT8 and not usable_tilings(_layer(ctx, node, window), has_residual):
         return "no task can hold a whole sum, as requantizing it needs"
     return None
 
 
 def _objection_to_weights(ctx: Context, node: AnyNode) -> str | None:
-    filter, bias = ctx.input(node, 1), (*node.inputs, None)[2]
+    filter, bias = ctx.input(node, 1), node.input_name(2)
     if not all(ctx.graph.is_constant(name) for name in (filter.name, bias) if name):
         return "zero points and multipliers need constant weights"
     if any(node.op.filter_zero_points) and node.type.dtype is not DType.INT8:
@@ -99,7 +104,7 @@ def convolution(ctx: Context, node: AnyNode) -> Lowered:
 
 
 def _operands(ctx: Context, node: AnyNode, source: Volume) -> Operands:
-    op, (bias, residual_name) = node.op, (*node.inputs[2:], None, None)[:2]
+    op, bias, residual_name = node.op, node.input_name(2), node.input_name(3)
     residual = ctx.volume(ctx.graph[residual_name]) if residual_name else None
     if op.is_quantized:
         weights = QuantizedWeights(ctx, node)

@@ -7,12 +7,13 @@ import numpy as np
 from irc.codegen.context import Context, constant, layout_of
 from irc.codegen.lowerings.activations import pipeline_of
 from irc.codegen.lowerings.arithmetic import OPERATIONS
-from irc.codegen.lowerings.registry import AnyNode, lowers
+from irc.codegen.lowerings.registry import lowers
 from irc.codegen.lowerings.streaming import streamed
 from irc.codegen.routes import Declined, Lowered, Route
 from irc.codegen.streams import Stream
 from irc.codegen.tiles import Bias, Epilogue, Filter, Operands
 from irc.codegen.windows import constant_filter, window_routes
+from irc.ir.graph import AnyNode
 from irc.ir.layers import conv_layer
 from irc.npu.axes import Axis
 from irc.npu.cubes import Buffer, Ref, Volume

@@ -11,11 +11,12 @@ import numpy as np
 
 from irc import ops
 from irc.codegen.context import Context, scratch
-from irc.codegen.lowerings.registry import AnyNode, lowers, require_dtype, require_finite
+from irc.codegen.lowerings.registry import lowers, require_dtype, require_finite
 from irc.codegen.routes import Declined, Lowered, Phase, Route, built_route, choose, followed_by
 from irc.codegen.tiles import Operands
 from irc.codegen.windows import constant_filter, window_routes
 from irc.ir.edges import PACKING
+from irc.ir.graph import AnyNode
 from irc.ir.layers import conv_layer
 from irc.npu.axes import Axis, PickedAxis
 from irc.npu.cubes import Volume

@@ -1,15 +1,14 @@
 """Which operators have a lowering to the NPU's tasks."""
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from irc.codegen.context import Context
 from irc.codegen.routes import Declined, Lowered
-from irc.ir.graph import Node
+from irc.ir.graph import AnyNode
 from irc.ops.base import Op
 from irc.tensor import DType
 
-AnyNode: TypeAlias = Node[Any]
 Lowering: TypeAlias = Callable[[Context, AnyNode], Lowered]
 
 LOWERINGS: dict[type[Op], Lowering] = {}

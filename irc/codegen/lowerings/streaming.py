@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from irc.codegen.context import Context, constant, layout_of, require_room_for, scratch
-from irc.codegen.lowerings.registry import AnyNode
 from irc.codegen.routes import Route, built_route
 from irc.codegen.streams import ChannelTable, Stream, frames_in_one_task, stream_phase
+from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
 from irc.tensor import Array, DType

@@ -3,9 +3,9 @@
 from irc import ops
 from irc.codegen.context import Context, layout_of
 from irc.codegen.lowerings.convolution import reads_in_place
-from irc.codegen.lowerings.registry import AnyNode, lowers
+from irc.codegen.lowerings.registry import lowers
 from irc.codegen.routes import Declined, Lowered
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.npu.layout import MAX_RANK
 from irc.ops import npu
 

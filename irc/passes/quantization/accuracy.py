@@ -9,12 +9,11 @@ import numpy as np
 from irc import ops
 from irc.arrays import relative_error
 from irc.ir.evaluate import trace
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import PassRecord
 from irc.ops.sources import Data
 from irc.passes.quantization import calibrate
 from irc.passes.quantization.forms import Move, form_of
-from irc.passes.rewrite import AnyNode
 from irc.tensor import Array, Tensor
 
 

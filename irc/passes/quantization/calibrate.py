@@ -14,7 +14,7 @@ from networkx.utils import UnionFind
 from irc import ops
 from irc.diagnostics import error, listing, warn
 from irc.ir.evaluate import trace
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.names import FreshNames
 from irc.ir.record import Accuracy
 from irc.ops import npu
@@ -27,7 +27,7 @@ from irc.passes.quantization.fuse import fuse_integer_epilogues
 from irc.passes.quantization.partition import integer_nodes
 from irc.passes.quantization.ranges import Statistics
 from irc.passes.quantization.samples import Samples
-from irc.passes.rewrite import AnyNode, Pass
+from irc.passes.rewrite import Pass
 from irc.tensor import Array, DType, Format
 
 NAME = "quantize"

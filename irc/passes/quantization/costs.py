@@ -8,13 +8,13 @@ import math
 from typing import NamedTuple
 
 from irc import ops
+from irc.ir.graph import AnyNode
 from irc.ir.layers import byte_layer, conv_layer, fastest, usable_tilings, volume_axes
 from irc.npu.cost import TIMINGS, Work, host_us
 from irc.npu.layout import Layout
 from irc.npu.tiling import ConvLayer
 from irc.options import Options
 from irc.passes.quantization.forms import Form, Linear
-from irc.passes.rewrite import AnyNode
 from irc.tensor import DType, TensorType
 
 _HOST_BYTES = 10  # for each sum: unpacked, read, written as int8, and packed

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from irc.ir.graph import AnyNode
 from irc.ops import Dequantize, Quantize
-from irc.passes.rewrite import AnyNode
 from irc.tensor import DType
 
 LEAST, GREATEST = -128, 127

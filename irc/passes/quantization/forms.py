@@ -7,14 +7,13 @@ from typing import NamedTuple
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.npu.layout import MAX_RANK
 from irc.ops import npu
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.shapes import padded
 from irc.options import Options
 from irc.passes.fuse_epilogues import clamp_of
-from irc.passes.rewrite import AnyNode
 from irc.tensor import Array, Format, Shape, TensorType
 
 _REARRANGING = (

@@ -7,7 +7,7 @@ layer whose window no task could hold is folded now, or it would seem to have no
 import math
 
 from irc import ops
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.options import Options, Precision
@@ -16,7 +16,7 @@ from irc.passes.fold_stems import stem_folding
 from irc.passes.lower_convolutions import lower_convolutions
 from irc.passes.quantization.costs import integer_routes
 from irc.passes.quantization.forms import Linear, form_of, is_allowed
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, Rule, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, Rule, lowering_rule, rewriting
 
 
 def _fits_one_task(rw: Rewriter, node: AnyNode, form: Linear) -> bool:

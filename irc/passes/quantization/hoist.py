@@ -3,9 +3,10 @@
 Quantizers mark every move, and those marks would keep moves from cancelling or being absorbed.
 """
 
+from irc.ir.graph import AnyNode
 from irc.ops import Dequantize, Identity, Pad, Quantize, Reshape, Transpose
 from irc.ops.base import Op
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 
 
 def _keeps_values(op: Op) -> bool:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.options import Options
@@ -24,7 +24,7 @@ from irc.passes.quantization.forms import (
 )
 from irc.passes.quantization.marks import gather_quantization, quantized
 from irc.passes.quantization.weights import Weights, integer_weights
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, DType, Format, TensorType
 
 _CLAMP = ("activation", "activation_args", "residual_first")

@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from irc import ops
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.options import Options
 from irc.passes.quantization.encoding import Encoding, Quantized
 from irc.passes.quantization.forms import Move, form_of
 from irc.passes.quantization.fuse import fuse_integer_epilogues
-from irc.passes.rewrite import AnyNode, Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType
 
 

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.ops.shapes import along
 from irc.passes.quantization.encoding import GREATEST, LEAST, LEAST_SCALE
 from irc.passes.quantization.forms import Linear
-from irc.passes.rewrite import AnyNode
 from irc.tensor import Array, DType, Tensor
 
 _REARRANGING = (ops.Identity, ops.Reshape, ops.Transpose, ops.Slice, ops.BroadcastTo)
