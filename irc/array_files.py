@@ -98,9 +98,9 @@ class _Npy:
         return self.elements(*self.header())
 
     def header(self) -> tuple[Shape, Literal["C", "F"], np.dtype[Any]]:
-        version = np.lib.format.read_magic(self.stream)
-        old = version == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        npy: Any = np.lib.format  # untyped in older releases
+        old = npy.read_magic(self.stream) == (1, 0)
+        read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             shape, fortran_order, dtype = read(self.stream)

@@ -55,7 +55,7 @@ def fit(value: Any, type: TensorType, what: str, kind: str = "input") -> Array:
 
 def as_numbers(value: Any, what: str, kind: str) -> Array:
     """`value` as an array of real numbers or booleans, in this machine's byte order."""
-    if np.ma.is_masked(value):
+    if isinstance(value, np.ma.MaskedArray) and np.any(value.mask):
         raise error(f"{kind}-dtype", f"{what} has masked elements; fill them first")
     try:
         array = np.asarray(value)
@@ -130,7 +130,7 @@ def random_array(
             chunk[:] = type.dtype.narrow(values)
         else:
             bounds = _RANDOM_INTEGERS.get(type.dtype, (-128, 128))
-            chunk[:] = generator.randint(*bounds, chunk.size, np.int32)
+            chunk[:] = generator.randint(bounds[0], bounds[1], size=chunk.size, dtype=np.int32)
     return flat.reshape(type.shape)
 
 

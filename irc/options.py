@@ -9,7 +9,7 @@ import numpy as np
 
 from irc.diagnostics import error, listing, suggestion
 from irc.files import PathLike
-from irc.tensor import DType, Shape, Spelled
+from irc.tensor import Array, DType, Shape, Spelled
 
 CORES = 3
 # Of the 32-bit address space, some is left for the commands themselves.
@@ -53,7 +53,7 @@ class ImageInput:
     def __post_init__(self) -> None:
         for name, given in vars(self).items():
             try:
-                values = np.array(given, float).reshape(-1)
+                values: Array = np.array(given, float).reshape(-1)
             except (TypeError, ValueError):
                 values = np.array([np.nan])
             if not np.isfinite(values).all() or (name == "std" and not values.all()):

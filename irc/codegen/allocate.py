@@ -45,7 +45,8 @@ class Memory:
 def allocate(plan: Plan, cores: int) -> Memory:
     lives = _lives(plan, cores)
     regions: list[Region] = []
-    allocations, starts, constants = [], {}, np.zeros(0, np.uint8)
+    allocations, starts = [], {}
+    constants: Array = np.zeros(0, np.uint8)
     for kind in RegionKind:
         members = [life for life in lives if life.kind is kind]
         if not members:

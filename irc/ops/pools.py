@@ -107,7 +107,7 @@ class AveragePooling(Pool):
         return found
 
     def reference(self, x: Tensor) -> Array:
-        divisor = np.ones((), np.float64)
+        divisor: Array = np.ones((), np.float64)
         for axis, counts in zip(spatial_axes(x.type), self.divisors(x.type), strict=True):
             divisor = divisor * counts.reshape(along(axis, -1, x.type.rank))
         means = self._combined(x.type, x.values, np.add, 0) / divisor

@@ -1,6 +1,7 @@
 """Operators that sum up whole axes."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -30,6 +31,10 @@ class Reduction(Op):
     def infer(self, x: TensorType) -> TensorType:
         return _without(x, self.reduced_axes(x), self.keep_dims)
 
+    def _reduced(self, by: np.ufunc, x: Tensor, **how: Any) -> Array:
+        how.update(axis=self.reduced_axes(x.type), keepdims=self.keep_dims)
+        return np.asarray(by.reduce(x.values, **how))
+
 
 @operator
 class ReduceSum(Reduction):
@@ -37,7 +42,7 @@ class ReduceSum(Reduction):
 
     def reference(self, x: Tensor) -> Array:
         work = np.float64 if x.type.dtype.is_float else np.int64
-        return x.values.sum(self.reduced_axes(x.type), work, keepdims=self.keep_dims)
+        return self._reduced(np.add, x, dtype=work)
 
 
 @operator
@@ -45,9 +50,8 @@ class ReduceMean(Reduction):
     """The mean along `axes`; that of integers is truncated toward zero."""
 
     def reference(self, x: Tensor) -> Array:
-        axes = self.reduced_axes(x.type)
-        count = math.prod(x.type.shape[axis] for axis in axes)
-        return x.values.sum(axes, np.float64, keepdims=self.keep_dims) / count
+        count = math.prod(x.type.shape[axis] for axis in self.reduced_axes(x.type))
+        return self._reduced(np.add, x, dtype=np.float64) / count
 
 
 @operator
@@ -55,7 +59,7 @@ class ReduceProd(Reduction):
     """The product along `axes`."""
 
     def reference(self, x: Tensor) -> Array:
-        return x.values.prod(self.reduced_axes(x.type), keepdims=self.keep_dims)
+        return self._reduced(np.multiply, x)
 
 
 @operator
@@ -63,8 +67,7 @@ class ReduceMax(Reduction):
     """The greatest element along `axes`."""
 
     def reference(self, x: Tensor) -> Array:
-        axes, lowest = self.reduced_axes(x.type), x.type.dtype.bounds[0]
-        return x.values.max(axes, keepdims=self.keep_dims, initial=lowest)
+        return self._reduced(np.maximum, x, initial=x.type.dtype.bounds[0])
 
 
 @operator
@@ -72,8 +75,7 @@ class ReduceMin(Reduction):
     """The least element along `axes`."""
 
     def reference(self, x: Tensor) -> Array:
-        axes, highest = self.reduced_axes(x.type), x.type.dtype.bounds[1]
-        return x.values.min(axes, keepdims=self.keep_dims, initial=highest)
+        return self._reduced(np.minimum, x, initial=x.type.dtype.bounds[1])
 
 
 @attributes
@@ -134,9 +136,11 @@ class ArgReduction(AlongAxis):
         return _without(x.with_dtype(DType.INT64), (self.axis % x.rank,), self.keep_dims)
 
     def reference(self, x: Tensor) -> Array:
-        if not self.last:
-            return self.find(x.values)
-        return x.type.shape[self.axis] - 1 - self.find(np.flip(x.values, self.axis))
+        if self.last:
+            found = x.type.shape[self.axis] - 1 - self.find(np.flip(x.values, self.axis))
+        else:
+            found = self.find(x.values)
+        return np.reshape(found, self.infer(x.type).shape)
 
 
 @operator
@@ -144,7 +148,7 @@ class ArgMax(ArgReduction):
     """The index of the greatest element along `axis`."""
 
     def find(self, x: Array) -> Array:
-        return x.argmax(self.axis, keepdims=self.keep_dims)
+        return np.asarray(x.argmax(self.axis))
 
 
 @operator
@@ -152,7 +156,7 @@ class ArgMin(ArgReduction):
     """The index of the least element along `axis`."""
 
     def find(self, x: Array) -> Array:
-        return x.argmin(self.axis, keepdims=self.keep_dims)
+        return np.asarray(x.argmin(self.axis))
 
 
 @operator

@@ -126,7 +126,8 @@ def _only_element(array: Array) -> Array | None:
     """The element that `array` repeats, bit for bit, or None."""
     if not array.size:
         return np.zeros((), array.dtype)
-    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    once: Any = (*(slice(None if stride else 1) for stride in array.strides), ...)
+    distinct = array[once]
     bits = distinct.view(f"u{array.itemsize}")
     first = bits.flat[0]
     if (bits.flat[:64] == first).all() and (bits == first).all():

@@ -54,7 +54,7 @@ class Template:
         """A row of words for each row of `offsets`, which has a column for each relocation."""
         words = np.tile(self.words, (len(offsets), 1))
         columns = [word for word, _ in self.relocations]
-        words[:, columns] |= offsets.astype(np.uint64) << VALUE_SHIFT
+        words[:, columns] |= offsets.astype(np.uint64) << np.uint64(VALUE_SHIFT)
         return words
 
 

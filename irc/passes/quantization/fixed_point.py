@@ -39,7 +39,7 @@ def with_room_for(bias: Array, units: Array) -> Array:
 def representable(units: Array, y: Encoding) -> Array:
     """The units that multipliers can give exactly, none of them 0. A bias is counted in these."""
     bits = _bits(float(units.max()) / y.scale)
-    return np.maximum(_multipliers(units / y.scale, bits), 1) * 2.0**-bits * y.scale
+    return np.asarray(np.maximum(_multipliers(units / y.scale, bits), 1) * 2.0**-bits * y.scale)
 
 
 def requantizing(op: EpilogueT, units: Array, y: Encoding, residual: Encoding | None) -> EpilogueT:

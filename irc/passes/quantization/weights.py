@@ -79,6 +79,8 @@ def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None
         return reduce(lambda moved, op: op.evaluate([moved]), reversed(moves), tensor).array
 
     values = by_kernel(stored.array)
+    scales: Array
+    zero_points: Array
     scales, zero_points = (
         by_kernel(array).reshape(len(values), -1) if array.size > 1 else array.reshape(1, 1)
         for array in source.op.parameters(stored.type.rank)

@@ -22,7 +22,8 @@ def taps(canvas: Array, window: Window, axis: int) -> list[Array]:
     reach = (window.outputs - 1) * window.stride + 1
     starts = range(0, window.kernel * window.dilation, window.dilation)
     before = (slice(None),) * axis
-    return [canvas[(*before, slice(start, start + reach, window.stride))] for start in starts]
+    places = ((*before, slice(start, start + reach, window.stride)) for start in starts)
+    return [canvas[place] for place in places]
 
 
 def patches(canvas: Array, y: Window, x: Window) -> Array:
