@@ -7,12 +7,14 @@ from pathlib import Path
 import networkx as nx
 import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import GraphProto, ModelProto, NodeProto, inliner, version_converter
+from onnx import GraphProto, ModelProto, NodeProto, helper, inliner, version_converter
 
 from irc.diagnostics import error
 from irc.files import open_regular, reading
 
 OLDEST_OPSET = 13
+_RESIZE_MODES_OPSET = 11
+_OLD_SAMPLING = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 STANDARD_DOMAINS = ("", "ai.onnx")
 _LARGEST_FILE = 1 << 31  # protobuf's limit; larger models keep their weights outside
 
@@ -54,6 +56,8 @@ def modernized(model: ModelProto) -> ModelProto:
             model = inliner.inline_local_functions(model)
         if opset < OLDEST_OPSET:
             model = version_converter.convert_version(_convertible(model), OLDEST_OPSET)
+        if opset < _RESIZE_MODES_OPSET:
+            _keep_old_sampling(model.graph)
     except Exception as failure:  # onnx's C++ raises many unrelated types
         reason = first_line(failure).rpartition("failed: ")[2]
         message = f"onnx cannot bring the model from opset {opset} to a plain graph ({reason})"
@@ -73,6 +77,18 @@ def _convertible(model: ModelProto) -> ModelProto:
             modes[b"tf_half_pixel_for_nn"].s = b"half_pixel"
             modes[b"floor"].s = b"round_prefer_ceil"
     return model
+
+
+def _keep_old_sampling(graph: GraphProto) -> None:
+    """Before onnx 1.24, the converter leaves an old resize with the new defaults, which differ."""
+    for node in graph.node:
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _keep_old_sampling(attribute.g)
+        given = {attribute.name for attribute in node.attribute}
+        if node.op_type == "Resize":
+            missing = (item for item in _OLD_SAMPLING.items() if item[0] not in given)
+            node.attribute.extend(helper.make_attribute(*item) for item in missing)
 
 
 def names_read(node: NodeProto) -> list[str]:

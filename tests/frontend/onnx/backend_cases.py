@@ -50,7 +50,11 @@ EXCLUSIONS = [
 ]
 
 # Where onnxruntime departs from a case's expected values, irc follows onnxruntime.
-AS_ONNXRUNTIME = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
+AS_ONNXRUNTIME = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",
+    "test_resize_downsample_scales_cubic_align_corners",  # these two, before onnx 1.24
+    "test_resize_downsample_scales_linear_align_corners",
+}
 
 
 @functools.cache
@@ -80,7 +84,7 @@ def imported(case):
     constants = {name: inputs.pop(name) for name in fixed if name}
     outputs = {value.name: _array(data) for value, data in zip(graph.output, expected, strict=True)}
     if case.name in AS_ONNXRUNTIME:
-        outputs = onnxruntime_results(case.model, inputs)
+        outputs = onnxruntime_results(case.model, inputs | constants)
     return from_model(case.model, constants), inputs, outputs
 
 

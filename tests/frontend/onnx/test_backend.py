@@ -38,6 +38,8 @@ def check_compiled(case):
 @pytest.mark.parametrize("operator", sorted(MAPPINGS))
 def test_node_cases(operator, check):
     cases = cases_by_operator()[operator]
+    if not cases and operator == "GlobalLpPool":
+        pytest.skip("onnx has cases for it from 1.24 on")
     assert cases
     failures = {}
     for case in cases:

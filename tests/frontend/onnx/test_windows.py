@@ -1,11 +1,14 @@
 """Every attribute of the convolutions, pools and Resize, swept against onnxruntime."""
 
 import numpy as np
+import onnxruntime
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from tests.frontend.onnx.models import assert_matches_onnxruntime, model_of, node, operators, random
+
+ONNXRUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
 @st.composite
@@ -70,6 +73,8 @@ def test_pools(kind, more, geometry, ceil_mode):
     sizes, attributes = geometry
     gaps = np.less(attributes["kernel_shape"], attributes["strides"]).any()
     assume(not (kind == "MaxPool" and "SAME" in attributes["auto_pad"] and gaps))  # it refuses
+    if kind != "MaxPool" and ONNXRUNTIME < (1, 24):
+        pytest.skip("this onnxruntime, the last for Python 3.10, has faults in its averages")
     x = random(1, 2, *sizes)
     pool = node(kind, ["x"], ["y"], ceil_mode=ceil_mode, **attributes, **more)
     assert_matches_onnxruntime(model_of([pool], {"x": x}), {"x": x})
