@@ -11,9 +11,10 @@ from irc.ops.breaches import bad_axes, not_among
 from irc.ops.shapes import along, spatial_axes, with_dims
 from irc.tensor import Array, Shape, Tensor, TensorType
 
+_TIE = 1e-6  # a position this near a half is one, but for float32's rounding
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda position: np.ceil(position - 0.5),
-    "round_prefer_ceil": lambda position: np.floor(position + 0.5),
+    "round_prefer_floor": lambda position: np.ceil(position - np.float64(0.5 + _TIE)),
+    "round_prefer_ceil": lambda position: np.floor(position + np.float64(0.5 + _TIE)),
     "floor": np.floor,
     "ceil": np.ceil,
 }

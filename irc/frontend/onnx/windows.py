@@ -96,6 +96,7 @@ def _convolved(call: Call) -> tuple[Geometry, Value, Value]:
 @maps("Conv", ignoring=["kernel_shape"])
 def conv(call: Call) -> Value:
     geometry, x, filter = _convolved(call)
+    x = _centred(geometry, x, filter.type.shape[2:], slack=1)
     kind = ops.Conv3D if geometry.given_axes == 3 else ops.Conv2D
     op = kind(
         groups=call.attribute("group"), **geometry.sliding_attributes(x, filter.type.shape[2:])
@@ -136,7 +137,7 @@ def _pooled(
 ) -> tuple[Geometry, Value, Pool]:
     geometry = Geometry(call, len(call.attribute("kernel_shape")))
     x, taps = geometry.lifted(call[0]), geometry.entries("kernel_shape", 1)
-    if call.op_type != "MaxPool" and geometry.auto_pad.startswith("SAME"):
+    if call.op_type != "MaxPool":
         x = _centred(geometry, x, taps)
     op = (deep if geometry.given_axes == 3 else flat)(
         ksize=window.arranged(geometry.format, taps),
@@ -147,15 +148,17 @@ def _pooled(
     return geometry, x, op
 
 
-def _centred(geometry: Geometry, x: Value, taps: Ints) -> Value:
-    """Where SAME windows stop short of the far edge, onnxruntime's averages skip half the gap."""
+def _centred(geometry: Geometry, x: Value, taps: Ints, slack: int = 0) -> Value:
+    """Where SAME windows stop short of the edge, onnxruntime skips half the gap, less `slack`."""
+    if not geometry.auto_pad.startswith("SAME"):
+        return x
     skips = []
     for w in geometry.windows(x, taps):
-        if w.stride - w.span < 2:
+        if w.stride - w.span < 2 + slack:
             skips.append(0)
             continue
         gap = (_known(w, "SAME with gaps between windows").size - 1) % w.stride + 1 - w.span
-        skips.append(max(gap - (geometry.auto_pad == "SAME_LOWER"), 0) // 2)
+        skips.append(max(gap - slack - (geometry.auto_pad == "SAME_LOWER"), 0) // 2)
     if not any(skips):
         return x
     return geometry.call.add(ops.Slice(starts=(0, 0, *skips), ends=(INT64_MAX,) * x.type.rank), x)

@@ -3,9 +3,11 @@
 import numpy as np
 import onnxruntime
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 
+import irc
+from irc.frontend.onnx import from_model
 from tests.frontend.onnx.models import assert_matches_onnxruntime, model_of, node, operators, random
 
 ONNXRUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
@@ -33,12 +35,15 @@ def declared(symbolic, x):
 
 
 @given(geometries(), st.integers(1, 2), st.booleans())
+@example(([8], {"kernel_shape": [1], "strides": [4], "auto_pad": "SAME_UPPER"}), 1, False)
 def test_conv(geometry, groups, symbolic):
     sizes, attributes = geometry
     x = random(2, 4, *sizes)
     constants = {"w": random(6, 4 // groups, *attributes["kernel_shape"]), "b": random(6)}
     conv = node("Conv", ["x", "w", "b"], ["y"], group=groups, **attributes)
-    dims = declared(symbolic and attributes["auto_pad"] != "SAME_LOWER", x)
+    gaps = np.subtract(attributes["strides"], attributes["kernel_shape"]).max() > 2
+    needs_sizes = {"SAME_LOWER": True, "SAME_UPPER": gaps}.get(attributes["auto_pad"])
+    dims = declared(symbolic and not needs_sizes, x)
     assert_matches_onnxruntime(model_of([conv], {"x": x}, constants, dims=dims), {"x": x})
 
 
@@ -91,6 +96,7 @@ def test_pools(kind, more, geometry, ceil_mode):
     stretch=st.sampled_from([None, 1, 1.1]),
 )
 def test_resize(sizes, mode, coordinates, rounding, stretch):
+    assume(ONNXRUNTIME >= (1, 24) or mode != "nearest" or "prefer" not in rounding)  # near ties
     assume(mode != "cubic" or len(sizes) == 2)  # all that onnxruntime has
     before, after = np.array(sizes).T
     x = random(1, 2, *before)
@@ -111,3 +117,11 @@ def test_one_spatial_axis_becomes_two_between_reshapes():
         "MaxPool",
         "Reshape",
     ]
+
+
+def test_a_position_that_float32_leaves_just_short_of_a_half_is_a_tie():
+    sampling = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "round_prefer_ceil"}
+    x = np.arange(7, dtype=np.float32).reshape(1, 1, 7)
+    resize = node("Resize", ["x", "", "", "t"], ["y"], **sampling)
+    graph = from_model(model_of([resize], {"x": x}, {"t": np.array([1, 1, 2])}))
+    assert irc.evaluate(graph, {"x": x})["y"].ravel().tolist() == [0, 4]
