@@ -27,7 +27,7 @@ def on_the_npu(source, tolerance=2e-3, **options):
         ("Neg(x)", 0, 0),
         ("LeakyRelu(x, negative_slope=0.1)", 1e-7, 1e-3),
         ("HardSigmoid(x, alpha=0.2)", 5e-4, 0),
-        ("HardSwish(x)", 1e-7, 2e-3),
+        ("HardSwish(x)", 1e-7, 1e-3),
         ("Sigmoid(x)", 1e-4, 1e-3),
         ("Tanh(x)", 2e-7, 2e-3),
         ("Erf(x)", 2e-7, 2e-3),

@@ -22,6 +22,8 @@ from irc.tensor import FLOAT16_MAX, Array, DType
 
 _INDEXES = np.arange(-16384, 16385, 32)
 _GATE_BITS = 15
+# Two float16 factors of a sixth. One alone is 0.02% short, which adds up over a network.
+_SIXTH = 1366 / 2048, 2047 / 8192
 
 
 class _Gated(NamedTuple):
@@ -113,8 +115,9 @@ def _streams(op: Unary, x: Volume) -> tuple[str, list[Stream]]:
         case npu.Step():  # two gains lift the least positive float16 above 1, and stay finite
             mask = Pipeline(Stage(multiply=FLOAT16_MAX), Stage(multiply=FLOAT16_MAX, ceiling=1.0))
             return "gain and clamp", [Stream(mask)]
-        case ops.HardSwish():  # a sixth is no float16, so the clamp comes before it
-            gate = Pipeline(Stage(add=3.0, ceiling=6.0), Stage(multiply=1 / 6))
+        case ops.HardSwish():
+            first, second = _SIXTH
+            gate = Pipeline(Stage(3.0, first, ceiling=6 * first), Stage(multiply=second))
             return "clamped gate, then multiply", [Stream(gate), times_x]
     raise Declined(f"the DPU has no route for {op.name} with these attributes")
 
