@@ -5,7 +5,6 @@ from rich.text import Text
 from irc.cli.compiling import load_model
 from irc.cli.flags import Json, Model, Shapes, shapes_from
 from irc.cli.terminal import show, show_json
-from irc.ir.shapes import bind_shapes
 from irc.report.summary import interface
 from irc.report.text import facts, plain
 from irc.report.units import plural
@@ -13,10 +12,7 @@ from irc.report.units import plural
 
 def command(file: Model, shape: Shapes = None, json: Json = False) -> None:
     """Verify a model, and print every error with its place."""
-    shapes = shapes_from(shape)
-    graph = load_model(file)
-    if shapes:
-        graph = bind_shapes(graph, shapes)
+    graph = load_model(file, shapes_from(shape))
     operators = sum(bool(node.inputs) for node in graph)
     inputs = {name: str(type) for name, type in graph.inputs.items()}
     outputs = {name: str(type) for name, type in graph.outputs.items()}

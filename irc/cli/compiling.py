@@ -1,6 +1,6 @@
 """A model file with its flags, and compiling it with a progress bar and a reproducer on failure."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,11 +22,11 @@ from irc.specialize import shapes_of
 from irc.tensor import Array
 
 
-def load_model(file: Path) -> Graph:
+def load_model(file: Path, shapes: Mapping[str, Sequence[int]]) -> Graph:
     if file.suffix.lower() == ".npu":
         raise usage(f"{file} is already compiled; `irc run` and `irc inspect` take it")
     with progress(f"reading {file.name}"):
-        return load(file)
+        return load(file, shapes=shapes or None)
 
 
 @dataclass
@@ -41,7 +41,7 @@ class ModelFile:
         options = options_of(flags.keywords())  # first, so that a mistyped flag costs no wait
         if flags.dump_dir and could_replace(flags.dump_dir, file):
             raise usage(f"the dumps could overwrite {file}; choose another --dump-dir")
-        return ModelFile(file, flags, load_model(file), options)
+        return ModelFile(file, flags, load_model(file, options.shapes), options)
 
     def files(self) -> list[Path | None]:
         """All that it is read from."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,16 +19,18 @@ def is_onnx(path: PathLike) -> bool:
     return Path(path).suffix.lower() == ".onnx"
 
 
-def load(path: PathLike) -> Graph:
-    """The verified graph of a `.onnx` file, or else of a `.ir` file."""
+def load(path: PathLike, *, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+    """The verified graph of a `.onnx` file, or else of a `.ir` file, with `shapes` bound."""
     check_path(path, "file-read")
     if is_onnx(path):
         from irc.frontend.onnx import load_onnx
 
-        return load_onnx(Path(path))
+        return load_onnx(Path(path), shapes)
     from irc.frontend.text.source import read_text
+    from irc.ir.shapes import bind_shapes
 
-    return parse(read_text(path), path)
+    graph = parse(read_text(path), path)
+    return graph if shapes is None else bind_shapes(graph, shapes)
 
 
 def parse(text: str, path: PathLike | None = None) -> Graph:

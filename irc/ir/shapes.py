@@ -42,14 +42,18 @@ def require_static(graph: Graph) -> None:
     found = []
     for name, type in graph.inputs.items():
         if not type.is_static:
-            dims = _dims_to_fill(type)
             message = (
-                f"the input {name} is {type}, and compiling needs every dim: pass --shape "
-                f"{shlex.quote(f'{name}={dims}')} with the sizes filled in (in Python, shapes=)"
+                f"the input {name} is {type}, and compiling needs every dim: pass "
+                f"{shape_flag(name, type)} with the sizes filled in (in Python, shapes=)"
             )
             found.append(Diagnostic("unbound-shape", message, graph[name].location))
     if found:
         raise IrcError(*found)
+
+
+def shape_flag(name: str, type: TensorType) -> str:
+    """The flag that binds an input, with a letter for each size that is to be filled in."""
+    return f"--shape {shlex.quote(f'{name}={_dims_to_fill(type)}')}"
 
 
 def _dims_to_fill(type: TensorType) -> str:

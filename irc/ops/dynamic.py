@@ -1,13 +1,14 @@
 """Deferred operators that take as inputs the lists that their plain forms take as attributes."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from irc.diagnostics import error
 from irc.limits import MAX_NESTING, check_tensor_size
 from irc.ops.base import Ints, Op, attributes, constraint, operator
-from irc.ops.breaches import listed, mixed_dtypes
+from irc.ops.breaches import listed, mixed_dtypes, not_among
 from irc.ops.deferred import Deferred
 from irc.ops.expanding import BroadcastTo, Pad, Tile
 from irc.ops.indexing import Slice
@@ -100,16 +101,40 @@ class DynamicSlice(Dynamic):
 
 @operator
 class DynamicResize(Dynamic, Sampling):
-    """Resize, where `entries` is the sizes if it holds integers, and otherwise the scales."""
+    """Resize, where `entries` is the sizes if it holds integers, and otherwise the scales.
+
+    Unless `aspect` is "stretch", every axis gets one scale: that which makes the result
+    "not_larger" or "not_smaller" than the sizes.
+    """
+
+    aspect: str = "stretch"
 
     @constraint("dynamic-list")
     def list_is_a_vector(self, entries: TensorType) -> str | None:
         """The list must be a short vector."""
         return None if _is_short_vector(entries) else f"it is {entries}"
 
-    def settle(self, x: TensorType, entries: Tensor) -> Op:
-        target = "sizes" if entries.type.dtype.is_integer else "scales"
-        return Resize(**self.attributes(), **{target: entries.values.tolist()})
+    @constraint("resize-aspect")
+    def aspect_is_known(self) -> str | None:
+        """aspect must be "stretch", "not_larger" or "not_smaller"."""
+        return not_among(self.aspect, ("stretch", "not_larger", "not_smaller"))
+
+    def settle(self, x: TensorType, entries: Tensor) -> Op | None:
+        sampling = replace(self, aspect="stretch").attributes()
+        if not entries.type.dtype.is_integer:
+            return Resize(**sampling, scales=entries.values.tolist())
+        stretching = Resize(**sampling, sizes=entries.values.tolist())
+        return stretching if self.aspect == "stretch" else self._scaled_alike(stretching, x)
+
+    def _scaled_alike(self, stretching: Resize, x: TensorType) -> Resize | None:
+        stretched = stretching.result_type([x])
+        axes = stretching.on_axes(x).axes if x.has_rank else None
+        if not axes or any(x.shape[axis] == UNKNOWN_DIM for axis in axes):
+            return None
+        ratios = (stretched.shape[axis] / x.shape[axis] for axis in axes)
+        scale = min(ratios) if self.aspect == "not_larger" else max(ratios)
+        sizes = tuple(math.floor(x.shape[axis] * scale + 0.5) for axis in axes)
+        return replace(stretching, sizes=sizes, scales=(scale,) * len(axes))
 
 
 @operator

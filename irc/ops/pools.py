@@ -16,7 +16,10 @@ from irc.tensor import Array, DType, Tensor, TensorType
 
 @attributes
 class Pool(Windowed):
-    """With `ceil_mode`, a last window that overhangs the pads counts, unless it starts in them."""
+    """With `ceil_mode`, a last window that overhangs the pads counts, unless it starts in them.
+
+    The only window of an axis counts in either mode, as in onnxruntime.
+    """
 
     ksize: Ints
     ceil_mode: bool = False
@@ -38,7 +41,7 @@ class Pool(Windowed):
 
     @constraint("input-covers-kernel", needs=WINDOW_RULES)
     def input_covers_kernel(self, x: TensorType) -> str | None:
-        """On each axis the padded input must be at least as long as the window's span."""
+        """On each axis the first window must overhang the padded input by less than a stride."""
         return "; ".join(
             f"{axis} is {given.padded} with its pads, but the window spans {given.span}"
             for axis, given, w in zip(
@@ -52,9 +55,15 @@ class Pool(Windowed):
         sizes = window.spatial_dims(x)
         return window.windows(sizes, taps, strides, dilations, self.pads, self.padding)
 
+    def overhangs(self, x: TensorType) -> bool:
+        """Whether the last window of some axis may reach past the pads."""
+        given = self._given_windows(x)
+        return self.ceil_mode or any(w.padded < w.span for w in given if w.is_known)
+
     def windows(self, x: TensorType) -> list[Window]:
         """The geometry of each spatial axis, with `padding` and `ceil_mode` resolved into pads."""
-        return [w.rounded_up() if self.ceil_mode else w for w in self._given_windows(x)]
+        given = self._given_windows(x)
+        return [w.rounded_up() if self.ceil_mode or w.padded < w.span else w for w in given]
 
     def infer(self, x: TensorType) -> TensorType:
         sizes = [w.outputs for w in self.windows(x)]
@@ -97,7 +106,7 @@ class AveragePooling(Pool):
     def divisors(self, x: TensorType) -> list[Array]:
         """For each spatial axis, how many taps count for each output. The divisor is their product.
 
-        What `ceil_mode` adds beyond the pads never counts.
+        What overhangs the pads never counts.
         """
         found = []
         for given, w in zip(self._given_windows(x), self.windows(x), strict=True):

@@ -7,11 +7,11 @@ import numpy as np
 
 from irc.ops import window
 from irc.ops.base import Ints, attributes, constraint, operator
-from irc.ops.breaches import mixed_dtypes
+from irc.ops.breaches import mixed_dtypes, not_among
 from irc.ops.conv import BIAS_DTYPES
 from irc.ops.correlate import Sliding, correlate
 from irc.ops.shapes import agree
-from irc.ops.window import SAME, Window
+from irc.ops.window import SAME, SAME_LOWER, Window
 from irc.ops.windowed import WINDOW_RULES, Windowed
 from irc.tensor import UNKNOWN_DIM, Array, DType, Format, Shape, Tensor, TensorType
 
@@ -21,12 +21,13 @@ class TransposedConvolution(Windowed):
     """Each input element adds a copy of the kernel to the output, `strides` apart.
 
     The filter's N axis is x's channels and its C axis is the output channels of one group. The
-    pads are cut from the output, after `output_padding` has lengthened its far side. "SAME" gives
-    `size * stride` outputs.
+    pads are cut from the output, after `output_padding` has lengthened its far side. "SAME" and
+    "SAME_LOWER" give `output_size` outputs, by default `size * stride`.
     """
 
     groups: int = 1
     output_padding: Ints = (0,)
+    output_size: Ints | None = None
 
     lists: ClassVar[dict[str, int]] = {"strides": 1, "dilations": 1, "output_padding": 0}
 
@@ -61,7 +62,17 @@ class TransposedConvolution(Windowed):
             return None
         return f"it is {bias}, not {wanted}"
 
-    @constraint("output-size", needs=[*WINDOW_RULES, "filter-format"])
+    @constraint("output-size-value")
+    def output_size_fits(self) -> str | None:
+        """output_size, if it is given, must be a positive size for each of $axes, and padding must
+        be "SAME" or "SAME_LOWER"."""
+        if self.output_size is None:
+            return None
+        if len(self.output_size) != len(self.axes) or min(self.output_size) < 1:
+            return f"output_size is {list(self.output_size)}"
+        return not_among(self.padding or "", (SAME, SAME_LOWER))
+
+    @constraint("output-size", needs=[*WINDOW_RULES, "filter-format", "output-size-value"])
     def output_remains(self, x: TensorType, filter: TensorType) -> str | None:
         """The pads must leave some output on each axis."""
         return "; ".join(
@@ -83,13 +94,12 @@ class TransposedConvolution(Windowed):
         strides, dilations, extras = (self.spatial(getattr(self, name), x) for name in self.lists)
         sizes, taps = window.spatial_dims(x), self.filter_shape(filter)[2:]
         given = window.windows(sizes, taps, strides, dilations, None if self.padding else self.pads)
-        found = []
-        for w, extra in zip(given, extras, strict=True):
-            if self.padding == SAME:
-                excess = w.span + extra - w.stride
-                w = replace(w, before=max(excess, 0) // 2, after=excess - max(excess, 0) // 2)
-            found.append(replace(w, after=w.after - extra))
-        return found
+        found = [replace(w, after=w.after - extra) for w, extra in zip(given, extras, strict=True)]
+        if self.padding not in (SAME, SAME_LOWER):
+            return found
+        wanted = self.output_size or [w.size * w.stride for w in found]
+        lower = self.padding == SAME_LOWER
+        return [w.cut_to(outputs, lower) for w, outputs in zip(found, wanted, strict=True)]
 
     def slidings(self, x: TensorType, filter: TensorType) -> list[Sliding]:
         """How the ordinary convolution that gives the same result slides over x, upsampled."""
@@ -112,7 +122,7 @@ class TransposedConvolution(Windowed):
     def infer(
         self, x: TensorType, filter: TensorType, bias: TensorType | None = None
     ) -> TensorType:
-        sizes = [w.transposed_outputs() for w in self.windows(x, filter)]
+        sizes = self.output_size or [w.transposed_outputs() for w in self.windows(x, filter)]
         shape = window.arranged(x.format, sizes, x.dim("N"), self._output_channels(filter))
         return TensorType(DType.INT32 if x.dtype is DType.INT8 else x.dtype, shape, x.format)
 
@@ -136,8 +146,8 @@ class Conv3DTranspose(TransposedConvolution):
     """The transpose of Conv3D: each input element adds a copy of the kernel to the output.
 
     The filter is [input channels, output channels of a group, D, H, W]. The pads are cut from the
-    output, after `output_padding` has lengthened its far side; "SAME" gives `size * stride`
-    outputs. int8 gives int32.
+    output, after `output_padding` has lengthened its far side. "SAME" and "SAME_LOWER" cut what
+    leaves `output_size` outputs, by default `size * stride`. int8 gives int32.
     """
 
     axes = "DHW"

@@ -10,7 +10,7 @@ import numpy as np
 from irc.ops.correlate import Sliding
 from irc.tensor import UNKNOWN_DIM, Array, Format, Shape, TensorType, ceil_div
 
-SAME, VALID = "SAME", "VALID"
+SAME, SAME_LOWER, VALID = "SAME", "SAME_LOWER", "VALID"
 _SPATIAL_AXES = "DHW"
 
 
@@ -90,12 +90,19 @@ class Window:
             after=self.after - (self.taps - end) * self.dilation,
         )
 
-    def transposed_outputs(self, output_padding: int = 0) -> int:
+    def transposed_outputs(self) -> int:
         """The output size of a transposed convolution, from which the pads are cut."""
         if not self.is_known:
             return UNKNOWN_DIM
-        full = (self.size - 1) * self.stride + self.span + output_padding
-        return full - self.before - self.after
+        return (self.size - 1) * self.stride + self.span - self.before - self.after
+
+    def cut_to(self, outputs: int, lower: bool) -> Window:
+        """Padded so that a transposed convolution gives `outputs`. It grows only at the far end."""
+        if not self.is_known:
+            return self
+        excess = self.transposed_outputs() - outputs
+        before = (max(excess, 0) + lower) // 2
+        return replace(self, before=self.before + before, after=self.after + excess - before)
 
 
 def spatial(entries: Sequence[int], format: str) -> Shape:
@@ -137,11 +144,13 @@ def windows(
     pads: Sequence[int] | None = None,
     padding: str | None = None,
 ) -> list[Window]:
-    """A window for each spatial axis. `padding`, SAME or VALID, wins over `pads`."""
+    """A window for each spatial axis. `padding`, if it is set, wins over `pads`."""
     sides = expand_pads((0,) if padding or pads is None else pads, len(sizes))
     axes = zip(sizes, taps, strides, dilations, sides[::2], sides[1::2], strict=True)
     found = [Window(*axis) for axis in axes]
-    return [window.same() for window in found] if padding == SAME else found
+    if padding in (SAME, SAME_LOWER):
+        return [window.same(lower=padding == SAME_LOWER) for window in found]
+    return found
 
 
 def pads_of(axes: Iterable[Window]) -> Shape:

@@ -20,7 +20,8 @@ class Windowed(Op):
     """The attributes are spelled as Conv3D's, but all have defaults: `data_format` is that of x.
 
     A list of window sizes, strides or dilations has an entry for each axis in the order of
-    `data_format`, or for each spatial axis, or one for all spatial axes.
+    `data_format`, or for each spatial axis, or one for all spatial axes. The padding
+    "SAME_LOWER" is "SAME" with the odd pad first.
     """
 
     strides: Ints = (1,)
@@ -95,5 +96,5 @@ class Windowed(Op):
 
     @constraint("padding-value")
     def padding_is_known(self) -> str | None:
-        """padding, if it is set, must be "SAME" or "VALID"."""
-        return not_among(self.padding or "", ("", window.SAME, window.VALID))
+        """padding, if it is set, must be "SAME", "SAME_LOWER" or "VALID"."""
+        return not_among(self.padding or "", ("", window.SAME, window.SAME_LOWER, window.VALID))

@@ -39,7 +39,7 @@ def into_average_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     pad = rw.input(node)
     own = node.op.windows(pad.type)
     windows = _widened(rw, pad, own)
-    if not windows or pad.op.value != 0 or node.op.ceil_mode:
+    if not windows or pad.op.value != 0 or node.op.overhangs(pad.type):
         return None
     if any(window.pads_of(own)) and not node.op.count_include_pad:
         return None  # the border counts toward the mean and the pool's own pads do not
@@ -52,7 +52,7 @@ def into_max_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """The border must be no greater than any element, and every window must meet an element."""
     pad = rw.input(node)
     windows = _widened(rw, pad, node.op.windows(pad.type))
-    if not windows or node.op.ceil_mode:
+    if not windows or node.op.overhangs(pad.type):
         return None
     x = rw.input(pad)
     least = 0 if isinstance(x.op, Relu | Relu6) else x.type.dtype.bounds[0]

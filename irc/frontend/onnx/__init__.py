@@ -1,12 +1,13 @@
 """ONNX models as graphs. Each family of operators has a file of mappings."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from onnx import ModelProto
 
 from irc.diagnostics import NOWHERE, IrcError, Location, printable
 from irc.frontend.onnx import (  # noqa: F401 (importing a family registers its mappings)
+    borders,
     elementwise,
     linear,
     moves,
@@ -22,12 +23,14 @@ from irc.ir.graph import Graph
 from irc.tensor import Array
 
 
-def load_onnx(path: str | Path) -> Graph:
-    """The graph of a model file. Symbolic dims are -1, until `bind_shapes` is given them."""
+def load_onnx(path: str | Path, shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+    """The graph of a model file. The symbolic dims that `shapes` leaves unbound are -1."""
     path = Path(path)
     location = Location(str(path))
     try:
-        graph = Importer(read_model(path), {}, path.parent, location).run()
+        graph = Importer(read_model(path), {}, path.parent, location).run(
+            {} if shapes is None else shapes
+        )
     except IrcError as refusal:
         raise refusal.at(location) from None
     graph.name = printable(path.stem)  # exporters give every graph the same name
@@ -36,4 +39,4 @@ def load_onnx(path: str | Path) -> Graph:
 
 def from_model(model: ModelProto, constants: Mapping[str, Array] | None = None) -> Graph:
     """The graph of a model in memory, with the inputs named in `constants` fixed."""
-    return Importer(model, constants or {}, None, NOWHERE).run()
+    return Importer(model, constants or {}, None, NOWHERE).run({})

@@ -12,6 +12,7 @@ from onnx.defs import OpSchema
 
 from irc.diagnostics import IrcError, error
 from irc.ir.graph import Node
+from irc.ir.shapes import shape_flag
 from irc.ops import Cast, Const, Reshape, Transpose
 from irc.ops.base import Op
 from irc.tensor import Array, DType, Format
@@ -112,8 +113,15 @@ class Call:
 
     def rank(self, x: Value) -> int:
         if not x.type.has_rank:
-            raise unsupported(f"an unknown rank here; declare the dims that {x.name} comes from")
+            raise self.needs_shapes(f"the rank of {x.name}")
         return x.type.rank
+
+    def needs_shapes(self, what: str) -> IrcError:
+        """The refusal of something that cannot wait in the graph for symbolic dims to be bound."""
+        inputs = self.importer.graph.inputs.items()
+        flags = " ".join(shape_flag(name, type) for name, type in inputs if not type.is_static)
+        message = f"{what} must be known when the model is read: pass {flags} with the sizes"
+        return error("unbound-shape", f"{message} filled in (in Python, irc.load's shapes=)")
 
     def format(self, rank: int) -> Format:
         """The format that the result's users want, if it has this rank."""
@@ -154,8 +162,11 @@ class Call:
 
     def _not_constant(self, position: int) -> IrcError:
         role = self.schema.inputs[position].name
-        message = f"its input {role} ({self[position].name}) must be known when compiling"
-        return error("onnx-not-constant", f"{message}, but depends on the model's inputs")
+        what = f"its input {role} ({self[position].name})"
+        if self[position].name not in self.importer.run_time:
+            return self.needs_shapes(what)
+        message = f"{what} must be known when compiling, but depends on the model's inputs"
+        return error("onnx-not-constant", message)
 
 
 def _check_attribute(attribute: AttributeProto, schema: OpSchema) -> None:

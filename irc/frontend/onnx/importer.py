@@ -22,6 +22,7 @@ from irc.frontend.onnx.tensors import array_of, dtype_of, type_of
 from irc.ir.graph import Graph, Node
 from irc.ir.names import FreshNames
 from irc.ir.settle import add_settled
+from irc.ir.shapes import bind_shapes
 from irc.limits import MAX_NODES
 from irc.ops import Const, Identity, Shape
 from irc.ops.base import Op
@@ -65,7 +66,7 @@ class Importer:
         self._current: NodeProto
         self._newest: Value | None = None
 
-    def run(self) -> Graph:
+    def run(self, shapes: Mapping[str, Sequence[int]]) -> Graph:
         self._check_operators(self._nodes)
         for declared in self._model.input:
             if declared.name not in self._initializers and declared.name not in self._constants:
@@ -73,6 +74,7 @@ class Importer:
                 type = TensorType(type.dtype, type.shape, self.format(declared.name, type.rank))
                 self.graph.add(declared.name, Data(type=type), (), self._location)
                 self.run_time.add(declared.name)
+        self.graph = bind_shapes(self.graph, shapes)
         diagnostics: list[Diagnostic] = []
         failed: set[str] = set()
         for node in self._nodes:

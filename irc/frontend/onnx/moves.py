@@ -10,6 +10,7 @@ from onnx import GraphProto, TensorProto
 from irc import ops
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
+from irc.frontend.onnx.sizes import Sizes
 from irc.ops.deferred import Regrouping
 from irc.ops.shapes import agree, dim_at
 from irc.tensor import INT64_MAX, DType
@@ -111,9 +112,8 @@ def concat(call: Call) -> Value:
 def gather(call: Call) -> Value:
     op, (x, indices) = ops.Gather(axis=call.attribute("axis")), call.inputs
     if isinstance(x.op, ops.Shape) and x.type.is_static and call.is_constant(indices):
-        graph = (
-            call.importer.graph
-        )  # the dims that are asked for may be known, though others are not
+        # The dims that are asked for may be known, though others are not.
+        graph = call.importer.graph
         dims = ops.Const.of(np.array(graph[x.operands[0]].type.shape, np.int64)).evaluate([])
         picked = op.evaluate([dims, graph.constant(indices.name)]).array
         if (picked >= 0).all():
@@ -131,18 +131,14 @@ def blocks(call: Call) -> Value:
 @maps("Slice")
 def slice_(call: Call) -> Value:
     x, axes, steps = call[0], call.ints(3), call.ints(4)
-    bounds = [call.shape_input(1), call.shape_input(2)]
-    if not all(map(call.is_constant, bounds)):
-        entries = call.add(ops.Concat(axis=0), *(call.cast(b, DType.INT64) for b in bounds))
-        return call.add(ops.DynamicSlice(axes=axes, steps=steps), x, entries)
-    starts, ends = list(call.ints(1) or ()), list(call.ints(2) or ())
-    ops.Slice(starts=tuple(starts), ends=tuple(ends), axes=axes, steps=steps).result_type([x.type])
-    for i, step in enumerate(steps or ()):
-        if step < 0:  # going backward, onnxruntime clamps otherwise than Python
-            dim = dim_at(x.type, axes[i] if axes else i)
-            starts[i] = max(starts[i], -dim) if dim > 0 else starts[i]
-            ends[i] = -INT64_MAX if ends[i] in _TO_THE_END else ends[i]
-    return call.add(ops.Slice(starts=tuple(starts), ends=tuple(ends), axes=axes, steps=steps), x)
+    starts, ends = (Sizes.held_by(call, call.shape_input(position)) for position in (1, 2))
+    if (first := starts.known) is not None and (last := ends.known) is not None:
+        ops.Slice(starts=first, ends=last, axes=axes, steps=steps).result_type([x.type])
+    if steps and min(steps) < 0:  # going backward, onnxruntime clamps otherwise than Python
+        starts = starts.at_least(-Sizes.of(call, x, axes or range(len(steps))))
+        for end in _TO_THE_END:
+            ends = ends.replacing(end, [-INT64_MAX if step < 0 else end for step in steps])
+    return call.add(ops.DynamicSlice(axes=axes, steps=steps), x, starts.followed_by(ends).value)
 
 
 @maps("Split", ignoring=["num_outputs"])  # the node has that many outputs

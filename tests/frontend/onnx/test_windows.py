@@ -3,18 +3,27 @@
 import numpy as np
 import onnxruntime
 import pytest
-from hypothesis import assume, example, given, settings
+from hypothesis import assume, example, given, reject, settings
 from hypothesis import strategies as st
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, RuntimeException
 
 import irc
 from irc.frontend.onnx import from_model
-from tests.frontend.onnx.models import assert_matches_onnxruntime, model_of, node, operators, random
+from irc.testing import refused
+from tests.frontend.onnx.models import (
+    assert_matches_onnxruntime,
+    model_of,
+    node,
+    onnxruntime_results,
+    operators,
+    random,
+)
 
 ONNXRUNTIME = tuple(map(int, onnxruntime.__version__.split(".")[:2]))
 
 
 @st.composite
-def geometries(draw, dilated_same=False):
+def geometries(draw, dilated_same=False, shortest=5):
     """An input's spatial dims, and window attributes that fit them."""
     axes = draw(st.integers(1, 3))
 
@@ -27,7 +36,7 @@ def geometries(draw, dilated_same=False):
     attributes = {"kernel_shape": taps, "strides": each(1, 4), "dilations": dilations}
     if auto_pad == "NOTSET":
         attributes["pads"] = [draw(st.integers(0, count - 1)) for count in taps * 2]
-    return each(5, 8), attributes | {"auto_pad": auto_pad}
+    return each(shortest, 8), attributes | {"auto_pad": auto_pad}
 
 
 def declared(symbolic, x):
@@ -41,10 +50,8 @@ def test_conv(geometry, groups, symbolic):
     x = random(2, 4, *sizes)
     constants = {"w": random(6, 4 // groups, *attributes["kernel_shape"]), "b": random(6)}
     conv = node("Conv", ["x", "w", "b"], ["y"], group=groups, **attributes)
-    gaps = np.subtract(attributes["strides"], attributes["kernel_shape"]).max() > 2
-    needs_sizes = {"SAME_LOWER": True, "SAME_UPPER": gaps}.get(attributes["auto_pad"])
-    dims = declared(symbolic and not needs_sizes, x)
-    assert_matches_onnxruntime(model_of([conv], {"x": x}, constants, dims=dims), {"x": x})
+    model = model_of([conv], {"x": x}, constants, dims=declared(symbolic, x))
+    assert_matches_onnxruntime(model, {"x": x})
 
 
 @settings(max_examples=200)
@@ -53,9 +60,10 @@ def test_conv_transpose(geometry, groups, symbolic, data):
     sizes, attributes = geometry
     strides = attributes["strides"]
     attributes["output_padding"] = [data.draw(st.integers(0, stride - 1)) for stride in strides]
-    if not symbolic and data.draw(st.booleans()):
-        shortest = [(size - 1) * stride + 1 for size, stride in zip(sizes, strides, strict=True)]
-        attributes["output_shape"] = [size + data.draw(st.integers(-2, 0)) for size in shortest]
+    if data.draw(st.booleans()):
+        spans = np.multiply(attributes["dilations"], np.subtract(attributes["kernel_shape"], 1)) + 1
+        longest = np.multiply(sizes, strides) + spans - 1
+        attributes["output_shape"] = [data.draw(st.integers(n - 4, n)) for n in longest.tolist()]
     x = random(2, 4, *sizes)
     constants = {"w": random(4, 3, *attributes["kernel_shape"]), "b": random(3 * groups)}
     conv = node("ConvTranspose", ["x", "w", "b"], ["y"], group=groups, **attributes)
@@ -73,16 +81,25 @@ def test_conv_transpose(geometry, groups, symbolic, data):
     ],
 )
 @settings(max_examples=150)
-@given(geometry=geometries(), ceil_mode=st.booleans())
-def test_pools(kind, more, geometry, ceil_mode):
-    sizes, attributes = geometry
-    gaps = np.less(attributes["kernel_shape"], attributes["strides"]).any()
-    assume(not (kind == "MaxPool" and "SAME" in attributes["auto_pad"] and gaps))  # it refuses
+@given(data=st.data(), ceil_mode=st.booleans(), symbolic=st.booleans())
+def test_pools(kind, more, data, ceil_mode, symbolic):
+    # ONNX's node cases hold a dilated SAME average to the text, which onnxruntime departs from.
+    sizes, attributes = data.draw(geometries(dilated_same=kind != "AveragePool", shortest=1))
     if kind != "MaxPool" and ONNXRUNTIME < (1, 24):
         pytest.skip("this onnxruntime, the last for Python 3.10, has faults in its averages")
     x = random(1, 2, *sizes)
     pool = node(kind, ["x"], ["y"], ceil_mode=ceil_mode, **attributes, **more)
-    assert_matches_onnxruntime(model_of([pool], {"x": x}), {"x": x})
+    model = model_of([pool], {"x": x}, dims=declared(symbolic, x))
+    try:
+        expected = onnxruntime_results(model, {"x": x})["y"]
+    except (Fail, RuntimeException):
+        reject()
+    if expected.size:
+        assume(expected.min() > -1e30)  # a window of nothing but padding, which irc makes -inf
+        assert_matches_onnxruntime(model, {"x": x})
+    else:
+        with refused("input-covers-kernel"):
+            irc.evaluate(from_model(model), {"x": x})
 
 
 @settings(max_examples=300)

@@ -1,0 +1,89 @@
+"""Arithmetic on dims that may be symbolic, for the pads and bounds that follow from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from irc import ops
+from irc.diagnostics import error
+from irc.frontend.onnx.call import Call, Value
+from irc.ops.base import Ints, Op
+from irc.ops.breaches import bad_axes
+from irc.ops.shapes import dim_at
+from irc.tensor import UNKNOWN_DIM, Array, DType
+
+Operand: TypeAlias = "Sizes | Array | Sequence[int] | int"
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """A vector of int64. Each operation adds a node, which is constant once the dims are known."""
+
+    call: Call
+    value: Value
+
+    @staticmethod
+    def of(call: Call, x: Value, axes: Sequence[int]) -> Sizes:
+        """The dims of x on these axes."""
+        if breach := bad_axes(axes, x.type):
+            raise error("axis-range", breach)
+        dims = [dim_at(x.type, axis) for axis in axes]
+        if UNKNOWN_DIM not in dims:
+            return Sizes(call, call.const(dims))
+        return Sizes(call, call.add(ops.Shape(), x)).picked(axes)
+
+    @staticmethod
+    def held_by(call: Call, entries: Value) -> Sizes:
+        if entries.type.rank != 1:
+            entries = call.add(ops.Reshape(shape=(-1,)), entries)
+        return Sizes(call, call.cast(entries, DType.INT64))
+
+    @property
+    def known(self) -> Ints | None:
+        if not self.call.is_constant(self.value):
+            return None
+        return tuple(self.call.importer.graph.constant(self.value.name).values.tolist())
+
+    @property
+    def is_zero(self) -> bool:
+        return (known := self.known) is not None and not any(known)
+
+    def __add__(self, other: Operand) -> Sizes:
+        return self._with(ops.Add(), other)
+
+    def __sub__(self, other: Operand) -> Sizes:
+        return self._with(ops.Sub(), other)
+
+    def __mul__(self, other: Operand) -> Sizes:
+        return self._with(ops.Mul(), other)
+
+    def __mod__(self, other: Operand) -> Sizes:
+        return self._with(ops.FloorMod(), other)
+
+    def __neg__(self) -> Sizes:
+        return self._with(ops.Neg())
+
+    def over(self, divisor: Operand) -> Sizes:
+        """The quotient, truncated toward zero."""
+        return self._with(ops.Div(), divisor)
+
+    def at_least(self, least: Operand) -> Sizes:
+        return self._with(ops.Maximum(), least)
+
+    def at_most(self, most: Operand) -> Sizes:
+        return self._with(ops.Minimum(), most)
+
+    def replacing(self, old: Operand, new: Operand) -> Sizes:
+        return self._with(ops.Equal(), old)._with(ops.Select(), new, self)
+
+    def followed_by(self, *others: Operand) -> Sizes:
+        return self._with(ops.Concat(axis=0), *others)
+
+    def picked(self, positions: Operand) -> Sizes:
+        return self._with(ops.Gather(), positions)
+
+    def _with(self, op: Op, *others: Operand) -> Sizes:
+        operands = (x.value if isinstance(x, Sizes) else self.call.const(x) for x in others)
+        return Sizes(self.call, self.call.add(op, self.value, *operands))
