@@ -66,9 +66,8 @@ class Epilogue(NamedTuple):
         return self.activation == Pipeline() or (only_clamps and not before_residual)
 
     def fits(self, tiling: Tiling) -> bool:
-        readable = not self.residual or tiling.writes_dense_rows
-        divisible = self.clamps_last and not self.requantizes
-        return readable and (divisible or tiling.most_parts <= 1)
+        whole = self.requantizes or not self.clamps_last
+        return tiling.suits(has_residual=self.residual is not None, needs_whole_sums=whole)
 
 
 class Operands(NamedTuple):

@@ -108,6 +108,12 @@ class Tiling:
         whole_rows = len(self.columns) == 1 and not self.layer.row_pitch
         return all(rows.size == 1 or (whole_rows and rows.step == 1) for rows in self.rows)
 
+    def suits(self, *, has_residual: bool, needs_whole_sums: bool) -> bool:
+        """Whether its tasks can apply such an epilogue. A residual is read in dense rows."""
+        if has_residual and not self.writes_dense_rows:
+            return False
+        return not needs_whole_sums or self.most_parts <= 1
+
     @property
     def deconvolves(self) -> bool:
         segments = (*self.rows, *self.columns)
