@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from irc.ir.graph import AnyNode, Graph
 from irc.limits import MAX_TASKS
 from irc.npu.axes import Axis
 from irc.npu.cost import TIMINGS
@@ -33,6 +34,11 @@ def conv_layer(
         timing=TIMINGS[options.target],
         address_window=options.address_window,
     )
+
+
+def has_constant_weights(graph: Graph, convolution: AnyNode) -> bool:
+    """Whether the filter and any bias are known now, as folding in zero points and scales needs."""
+    return all(graph.is_constant(name) for name in convolution.inputs[1:3] if name)
 
 
 def usable_tilings(layer: ConvLayer, has_residual: bool = False) -> list[Tiling]:

@@ -14,7 +14,7 @@ from irc.codegen.streams import Stream, stream_phase
 from irc.codegen.tiles import Bias, Epilogue, Operands
 from irc.codegen.windows import window_routes
 from irc.ir.graph import AnyNode
-from irc.ir.layers import conv_layer, usable_tilings, volume_axes
+from irc.ir.layers import conv_layer, has_constant_weights, usable_tilings, volume_axes
 from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
 from irc.npu.pipeline import Pipeline
@@ -53,11 +53,8 @@ def _layer(ctx: Context, node: AnyNode, window: AnyNode | None) -> ConvLayer:
 
 
 def _objection(ctx: Context, node: AnyNode, window: AnyNode | None) -> str | None:
-    operands, result, has_residual = (
-        ctx.input(node).type.dtype,
-        node.type.dtype,
-        bool(node.input_name(3)),
-    )
+    operands, result = ctx.input(node).type.dtype, node.type.dtype
+    has_residual = bool(node.input_name(3))
     if result not in _MODES.get(operands, ()):
         return f"the NPU has no convolution from {operands} to {result}"
     if result.itemsize == 4 and (has_residual or node.op.activation not in ("", "Relu")):
@@ -72,11 +69,11 @@ def _objection(ctx: Context, node: AnyNode, window: AnyNode | None) -> str | Non
 
 
 def _objection_to_weights(ctx: Context, node: AnyNode) -> str | None:
-    filter, bias = ctx.input(node, 1), node.input_name(2)
-    if not all(ctx.graph.is_constant(name) for name in (filter.name, bias) if name):
+    if not has_constant_weights(ctx.graph, node):
         return "zero points and multipliers need constant weights"
     if any(node.op.filter_zero_points) and node.type.dtype is not DType.INT8:
         return "the NPU applies the weights' zero points only on the way to int8"
+    filter, bias = ctx.input(node, 1), node.input_name(2)
     largest = np.abs(ctx.graph.constant(bias).values).max() if bias else 0
     if largest + abs(node.op.x_zero_point) * 255 * math.prod(filter.type.shape[1:]) >= 2**31:
         return "with the zero point folded in, its bias might not fit int32"

@@ -8,6 +8,7 @@ import numpy as np
 
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
+from irc.ir.layers import has_constant_weights
 from irc.npu.layout import MAX_RANK
 from irc.ops import npu
 from irc.ops.npu.elementwise import OPERATIONS
@@ -137,14 +138,12 @@ def keeps_sums(graph: Graph, node: AnyNode, options: Options) -> bool:
 
 
 def _convolution(graph: Graph, node: AnyNode) -> Linear | None:
-    x, filter, bias, residual = map(node.input_name, range(4))
     activation = node.op.activation_op
-    if not all(graph.is_constant(name) for name in (filter, bias) if name):
+    if not has_constant_weights(graph, node) or (activation and not clamp_of(activation)):
         return None
-    if activation and not clamp_of(activation):
-        return None
-    activations = tuple(name for name in (x, residual) if name)
-    return Linear(activations, node.op, graph[x or ""].type, graph[filter or ""].type.shape[2:])
+    x, filter = node.operands[:2]
+    activations = tuple(name for name in (x, node.input_name(3)) if name)
+    return Linear(activations, node.op, graph[x].type, graph[filter].type.shape[2:])
 
 
 def _depthwise(x: AnyNode, taps: Shape, factors: Factors, **attributes: object) -> Linear:
