@@ -21,6 +21,16 @@ def channel_alignment(dtype: DType) -> int:
     return 16 if dtype.is_float else 32
 
 
+def channel_count(shape: Shape) -> int:
+    """The second axis, or the only one of a vector. A scalar is one channel."""
+    return shape[1] if len(shape) > 1 else math.prod(shape)
+
+
+def map_shape(shape: Shape) -> Shape:
+    """Two or three axes as N, C, H, W, which lie alike in memory. More stay as they are."""
+    return shape[:2] + (1,) * (4 - len(shape)) + shape[2:]
+
+
 @dataclass(frozen=True)
 class Layout:
     """A tensor of up to five axes, read as N, C, then up to three of D, H, W from the right.
@@ -35,9 +45,9 @@ class Layout:
     @property
     def volume(self) -> tuple[int, int, int, int, int]:
         """The shape as N, C, D, H, W."""
-        batch, channels = (1, 1, *self.shape[:2])[-2:]
+        batch = self.shape[0] if len(self.shape) > 1 else 1
         depth, height, width = (1, 1, 1, *self.shape[2:])[-3:]
-        return batch, channels, depth, height, width
+        return batch, self.channels, depth, height, width
 
     @property
     def frames(self) -> int:
@@ -45,7 +55,7 @@ class Layout:
 
     @property
     def channels(self) -> int:
-        return self.volume[1]
+        return channel_count(self.shape)
 
     @property
     def padded_channels(self) -> int:

@@ -13,6 +13,7 @@ from irc import ops
 from irc.ir.finite import maybe_not_finite
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
+from irc.npu.layout import channel_count
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.shapes import padded
@@ -87,7 +88,7 @@ def prelu(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         slopes = rw.values(slope)
         if (slopes == slopes.flat[0]).all():
             return rw.add(ops.LeakyRelu(negative_slope=float(slopes.flat[0])), x)
-        if slopes.size == shape[min(1, len(shape) - 1)]:
+        if slopes.size == channel_count(shape):
             return None
     negative = rw.add(ops.Mul(), _with_number(rw, ops.Minimum(), x, 0), rw.reshape(slope, shape))
     return rw.add(ops.Add(), rw.add(ops.Relu(), x), negative)

@@ -6,6 +6,7 @@ import numpy as np
 
 from irc.ir.edges import input_edge
 from irc.ir.graph import AnyNode, Graph
+from irc.npu.layout import map_shape
 from irc.ops import BroadcastTo, MatMul, Reshape, Transpose
 from irc.ops.conv import BIAS_DTYPES
 from irc.ops.elementwise import Elementwise
@@ -53,10 +54,7 @@ def _swapped(rw: Rewriter, x: AnyNode) -> AnyNode:
 
 def _as_map(rw: Rewriter, x: AnyNode) -> AnyNode:
     """A tensor of two or three axes with unit spatial axes put in, which moves no data."""
-    shape = x.type.shape
-    if len(shape) >= 4:
-        return x
-    return rw.reshape(x, shape[:2] + (1,) * (4 - len(shape)) + shape[2:], Format.NCHW)
+    return x if x.type.rank >= 4 else rw.reshape(x, map_shape(x.type.shape), Format.NCHW)
 
 
 def _over_rows(rw: Rewriter, left: AnyNode, kernels: AnyNode, bias: AnyNode | None) -> AnyNode:

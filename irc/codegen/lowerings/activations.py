@@ -14,6 +14,7 @@ from irc.codegen.routes import Declined, Lowered, built_route
 from irc.codegen.streams import Stream, stream_phase
 from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
+from irc.npu.layout import channel_count
 from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Lookup, Operation, Pipeline, Rescale, Stage
 from irc.npu.tasks import Port
 from irc.ops import npu
@@ -150,7 +151,7 @@ def prelu(ctx: Context, node: AnyNode) -> Lowered:
     require_dtype(node, DType.FLOAT16)
     x, slope = ctx.input(node, 0), ctx.input(node, 1)
     shape = ops.PRelu.slope_shape(x.type, slope.type)
-    if not ctx.graph.is_constant(slope.name) or slope.type.size != math.prod(shape[:2][-1:]):
+    if not ctx.graph.is_constant(slope.name) or slope.type.size != channel_count(shape):
         raise Declined("its slopes are not constants along the channels")
     slopes = ctx.values(slope.name).astype(np.float32)
     source, target = ctx.volume(x), ctx.result(node)

@@ -10,6 +10,7 @@ from irc.codegen.routes import Declined, Lowered
 from irc.codegen.streams import ChannelTable, Stream
 from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
+from irc.npu.layout import channel_count
 from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Operation, Pipeline, Stage, Table
 from irc.npu.tasks import Port
 from irc.ops import npu
@@ -60,7 +61,7 @@ def _stream(
     if ctx.graph.is_constant(other.name):
         bounds = operation in (Operation.MAXIMUM, Operation.MINIMUM)  # for which infinity will do
         values = ctx.graph.constant(other.name).array if bounds else ctx.values(other.name)
-        if values.size in (1, *shape[:2][-1:]):
+        if values.size in (1, channel_count(shape)):
             return _with_constant(node, target, operation, values.astype(np.float32))
         layout = layout_of(node.type)
         ref = constant(other.name, layout, lambda: np.broadcast_to(values, whole))

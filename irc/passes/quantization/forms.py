@@ -9,7 +9,7 @@ import numpy as np
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.layers import has_constant_weights
-from irc.npu.layout import MAX_RANK
+from irc.npu.layout import MAX_RANK, map_shape
 from irc.ops import npu
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.shapes import padded
@@ -147,8 +147,7 @@ def _convolution(graph: Graph, node: AnyNode) -> Linear | None:
 
 
 def _depthwise(x: AnyNode, taps: Shape, factors: Factors, **attributes: object) -> Linear:
-    shape = x.type.shape
-    shape = shape[:2] + (1,) * (4 - len(shape)) + shape[2:]
+    shape = map_shape(x.type.shape)
     seen = TensorType(x.type.dtype, shape, Format.channels_first(len(shape)))
     kind: type = npu.Conv3D if len(shape) == 5 else npu.Conv2D
     op = kind(groups=shape[1], dtype=x.type.dtype, **attributes)
