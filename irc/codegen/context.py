@@ -45,6 +45,15 @@ def require_room_for(tasks: int, name: str) -> None:
         raise error("too-many-tasks", f"{message}; the limit is {MAX_TASKS:,}")
 
 
+class Gathering(NamedTuple):
+    """Where a concatenation collects its operands, each starting at a whole group of channels."""
+
+    layout: Layout
+    volume: Volume
+    slots: list[Volume]  # one for each operand
+    picks: Array | None  # the channels to keep, if the slots leave gaps
+
+
 class _Resident(NamedTuple):
     volume: Volume
     section: int  # whose tasks write it
@@ -59,7 +68,7 @@ class Context:
         self.plan = Plan()
         self.masked = masked(graph)
         self.homes: dict[str, Volume] = {}  # results that are to be written inside another
-        self.gatherings: dict[str, Volume] = {}  # where each concatenation collects its operands
+        self.gatherings: dict[str, Gathering] = {}
         self.values = lru_cache(maxsize=2)(self._checked_constant)
         self._section = 0
         self._tasks = 0

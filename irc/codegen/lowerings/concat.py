@@ -5,7 +5,7 @@ from itertools import accumulate
 import numpy as np
 
 from irc import ops
-from irc.codegen.context import Context, layout_of, scratch
+from irc.codegen.context import Context, Gathering, layout_of, scratch
 from irc.codegen.lowerings.picks import select_channels
 from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.views import is_view
@@ -24,25 +24,16 @@ def _joins_channels(node: AnyNode) -> bool:
     return isinstance(node.op, ops.Concat) and is_map and node.op.axis % node.type.rank == 1
 
 
-class _Gathering:
-    """A volume with a slot for each operand, each starting at a whole group of channels."""
-
-    def __init__(self, ctx: Context, node: AnyNode) -> None:
-        self.operands = [ctx.graph[name] for name in node.operands]
-        layouts = [layout_of(operand.type) for operand in self.operands]
-        *starts, total = accumulate((layout.padded_channels for layout in layouts), initial=0)
-        self.picks = np.concatenate(
-            [s + np.arange(x.channels) for s, x in zip(starts, layouts, strict=True)]
-        )
-        self.has_gaps = self.picks[-1] >= len(self.picks)
-        self.layout = Layout(node.type.dtype, (node.type.shape[0], total, *node.type.shape[2:]))
-        self.volume = (
-            scratch(f"{node.name} gathered", self.layout) if self.has_gaps else ctx.result(node)
-        )
-        self.volume = ctx.gatherings.setdefault(node.name, self.volume)
-        self.slots = [
-            self.volume.channels(s, x.padded_channels) for s, x in zip(starts, layouts, strict=True)
-        ]
+def _gathering(ctx: Context, node: AnyNode) -> Gathering:
+    parts = [layout_of(ctx.graph[name].type) for name in node.operands]
+    *starts, total = accumulate((part.padded_channels for part in parts), initial=0)
+    placed = list(zip(starts, parts, strict=True))
+    picks = np.concatenate([start + np.arange(part.channels) for start, part in placed])
+    has_gaps = picks[-1] >= len(picks)
+    layout = Layout(node.type.dtype, (node.type.shape[0], total, *node.type.shape[2:]))
+    volume = scratch(f"{node.name} gathered", layout) if has_gaps else ctx.result(node)
+    slots = [volume.channels(start, part.padded_channels) for start, part in placed]
+    return Gathering(layout, volume, slots, picks if has_gaps else None)
 
 
 def assign_homes(ctx: Context) -> None:
@@ -54,9 +45,9 @@ def assign_homes(ctx: Context) -> None:
 
     for node in reversed(list(ctx.graph)):
         if _joins_channels(node) and node.type.dtype in _DTYPES:
-            gathering = _Gathering(ctx, node)
-            for operand, slot in zip(gathering.operands, gathering.slots, strict=True):
-                settle(operand, slot)
+            gathering = ctx.gatherings[node.name] = _gathering(ctx, node)
+            for name, slot in zip(node.operands, gathering.slots, strict=True):
+                settle(ctx.graph[name], slot)
         elif node.name in ctx.homes and is_view(ctx.graph, node):
             settle(ctx.input(node), ctx.homes[node.name])
 
@@ -68,16 +59,14 @@ def concat(ctx: Context, node: AnyNode) -> Lowered:
         raise Declined("the NPU joins tensors along their channels only")
     if not any(map(ctx.is_on_npu, node.operands)):
         raise Declined("its inputs are on the host")
-    gathering = _Gathering(ctx, node)
-    moves = zip(map(ctx.volume, gathering.operands), gathering.slots, strict=True)
+    layout, gathered, slots, picks = ctx.gatherings[node.name]
+    moves = zip((ctx.volume(ctx.graph[name]) for name in node.operands), slots, strict=True)
     copies = [c for x, slot in moves if x != slot for c in stream_phase(x, slot, Stream())]
     gather = built_route(
         "copied together" if copies else "written in place", [copies] if copies else [], ctx.timing
     )
-    if not gathering.has_gaps:
-        return Lowered(gathering.volume, [gather])
+    if picks is None:
+        return Lowered(gathered, [gather])
     target = ctx.result(node)
-    closing = select_channels(
-        ctx, node, gathering.layout, gathering.volume, gathering.picks, target
-    )
+    closing = select_channels(ctx, node, layout, gathered, picks, target)
     return Lowered(target, [followed_by(gather, closing)])
