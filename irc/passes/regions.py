@@ -26,8 +26,8 @@ _CANDIDATES = 4  # the orders that are costed for one region, the commonest firs
 
 
 @dataclass(frozen=True)
-class Layout:
-    """How a region's axes are arranged, and the format that its values then have."""
+class Arrangement:
+    """The order of a region's axes, and the format that its values then have."""
 
     axes: Axes
     format: Format
@@ -48,11 +48,11 @@ class _Crossing:
 
     value: str
     order: tuple[int, ...]  # of the long axes, as the far side has them
-    suggestion: Layout | None  # the layout in which the region would match the far side
+    suggestion: Arrangement | None  # in which the region would match the far side
     at_edge: bool  # the host converts the graph's inputs and outputs anyway
 
-    def needs_move(self, layout: Layout) -> bool:
-        return self.order != tuple(axis for axis in layout.axes if axis in self.order)
+    def needs_move(self, arrangement: Arrangement) -> bool:
+        return self.order != tuple(axis for axis in arrangement.axes if axis in self.order)
 
 
 def turned(op: Op, x: TensorType, axes: Axes) -> Op:
@@ -89,15 +89,15 @@ def own_axes(graph: Graph, node: AnyNode) -> tuple[Shape, Axes]:
     return node.type.shape, tuple(range(node.type.rank))
 
 
-def better_layouts(graph: Graph) -> dict[str, Layout]:
-    """The layout for each node whose region is better off turned."""
+def better_arrangements(graph: Graph) -> dict[str, Arrangement]:
+    """The arrangement for each node whose region is better off turned."""
     survey = _Survey(graph)
-    chosen: dict[str, Layout] = {}
-    # A move within a region would still be there in any layout, which the costs do not see.
+    chosen: dict[str, Arrangement] = {}
+    # A move within a region would still be there however it is turned, which the costs do not see.
     pinned = {region for region, others in survey.neighbours.items() if region in others}
     for region, members in survey.members.items():
-        if region not in pinned and (layout := _best(graph, members, survey.crossings[region])):
-            chosen.update(dict.fromkeys((node.name for node in members), layout))
+        if region not in pinned and (best := _best(graph, members, survey.crossings[region])):
+            chosen.update(dict.fromkeys((node.name for node in members), best))
             pinned.update(survey.neighbours[region])  # the choice counted on their staying
     return chosen
 
@@ -164,7 +164,7 @@ class _Survey:
         view = self._views[name]
         if view.source.name in self._turnable:
             order = tuple(order_of(view.axes, view.shape))
-            suggestion = _layout(view.axes, len(view.shape), self.graph[name].type.format)
+            suggestion = _arrangement(view.axes, len(view.shape), self.graph[name].type.format)
             crossing = _Crossing(view.source.name, order, suggestion, at_edge)
             self.crossings[self._regions[view.source.name]][crossing] = None
 
@@ -177,7 +177,7 @@ class _Survey:
         order = tuple(
             a for a, dim in zip(far, view.shape, strict=True) if a is not None and dim != 1
         )
-        suggestion = _layout(far, rank, view.source.type.format)
+        suggestion = _arrangement(far, rank, view.source.type.format)
         crossing = _Crossing(view.source.name, order, suggestion, at_edge=not view.source.inputs)
         self.crossings[region][crossing] = None
         if view.source.name in self._turnable:
@@ -190,30 +190,33 @@ def _is_channels_first(format: Format) -> bool:
     return format in (Format.NCHW, Format.NCDHW)
 
 
-def _layout(axes: Axes, rank: int, format: Format) -> Layout | None:
-    whole = completed(axes, rank)
-    return Layout(whole, format if _is_channels_first(format) else Format.ND) if whole else None
+def _arrangement(axes: Axes, rank: int, format: Format) -> Arrangement | None:
+    if not (whole := completed(axes, rank)):
+        return None
+    return Arrangement(whole, format if _is_channels_first(format) else Format.ND)
 
 
-def _best(graph: Graph, members: list[AnyNode], crossings: dict[_Crossing, None]) -> Layout | None:
-    """The layout with the fewest moves inside the graph; among equals, a channels-first one."""
+def _best(
+    graph: Graph, members: list[AnyNode], crossings: dict[_Crossing, None]
+) -> Arrangement | None:
+    """The one with the fewest moves inside the graph; among equals, a channels-first one."""
     rank = len(own_axes(graph, members[0])[0])
     tagged = any(
         _is_channels_first(graph[n].type.format)
         for m in members
         for n in (m.name, *tensor_operands(m))
     )
-    present = Layout(tuple(range(rank)), Format.channels_first(rank) if tagged else Format.ND)
+    present = Arrangement(tuple(range(rank)), Format.channels_first(rank) if tagged else Format.ND)
     channels = {channel_axis(node.type) for node in members if isinstance(node.op, ops.BatchNorm)}
 
-    def suits(layout: Layout) -> bool:
-        keeps_channels = all(layout.axes[1:2] == (axis,) for axis in channels)
-        return keeps_channels and (layout.format is not Format.ND or not tagged)
+    def suits(arrangement: Arrangement) -> bool:
+        keeps_channels = all(arrangement.axes[1:2] == (axis,) for axis in channels)
+        return keeps_channels and (arrangement.format is not Format.ND or not tagged)
 
-    def cost(layout: Layout) -> tuple[int, bool, int]:
-        moves = [crossing for crossing in crossings if crossing.needs_move(layout)]
-        return sum(not move.at_edge for move in moves), layout.format is Format.ND, len(moves)
+    def cost(arrangement: Arrangement) -> tuple[int, bool, int]:
+        moves = [crossing for crossing in crossings if crossing.needs_move(arrangement)]
+        return sum(not move.at_edge for move in moves), arrangement.format is Format.ND, len(moves)
 
     votes = Counter(c.suggestion for c in crossings if c.suggestion and suits(c.suggestion))
-    best = min([present, *(layout for layout, _ in votes.most_common(_CANDIDATES))], key=cost)
+    best = min([present, *(voted for voted, _ in votes.most_common(_CANDIDATES))], key=cost)
     return None if best is present else best

@@ -14,20 +14,21 @@ from irc.ops.quantization import Quantization
 from irc.ops.shapes import channel_axis
 from irc.options import Options
 from irc.passes import moving
-from irc.passes.regions import Layout, better_layouts, own_axes, tensor_operands, turned
+from irc.passes.regions import Arrangement, better_arrangements, own_axes, tensor_operands, turned
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 from irc.tensor import DType, Format, Shape
 
-_Entered = dict[tuple[str, Layout], AnyNode]  # values that have been put in a layout already
+_Entered = dict[tuple[str, Arrangement], AnyNode]  # values that are arranged so already
 
 
 def _run(graph: Graph, options: Options) -> Graph:
-    layouts = better_layouts(graph)
+    arrangements = better_arrangements(graph)
     entered: _Entered = {}
 
     @rule()
     def turn(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-        return _turned(rw, node, layouts[node.name], entered) if node.name in layouts else None
+        arrangement = arrangements.get(node.name)
+        return _turned(rw, node, arrangement, entered) if arrangement else None
 
     rules = (
         needless_cast,
@@ -42,22 +43,22 @@ def _run(graph: Graph, options: Options) -> Graph:
     return rewriting(*rules, sink_reshapes)(graph, options)
 
 
-def _turned(rw: Rewriter, node: AnyNode, layout: Layout, entered: _Entered) -> AnyNode:
-    """The node in its region's layout, between moves that its neighbours' moves will cancel."""
+def _turned(rw: Rewriter, node: AnyNode, arrangement: Arrangement, entered: _Entered) -> AnyNode:
+    """The node arranged as its region is, between moves that its neighbours' moves will cancel."""
     shape, kept = own_axes(rw.graph, node)
     operands = [rw.graph[name] for name in node.operands]
-    op = turned(node.op, operands[0].type, layout.axes)
+    op = turned(node.op, operands[0].type, arrangement.axes)
     if isinstance(op, PRelu):
         slopes = PRelu.slope_shape(operands[0].type, operands[1].type)
         operands[1] = moving.reshaped(rw, operands[1], slopes, Format.ND)
     for position, x in enumerate(operands[: len(tensor_operands(node))]):
         if x.type.rank or position == 0 or not rw.is_constant(x):
             aligned = (None,) * (len(shape) - x.type.rank) + tuple(range(x.type.rank))
-            axes = moving.composed(aligned, layout.axes)
-            if (x.name, layout) not in entered:
-                entered[x.name, layout] = moving.arranged(rw, x, axes, layout.format)
-            operands[position] = entered[x.name, layout]
-    back = moving.composed(moving.inverted(layout.axes, len(shape)), kept)
+            axes = moving.composed(aligned, arrangement.axes)
+            if (x.name, arrangement) not in entered:
+                entered[x.name, arrangement] = moving.arranged(rw, x, axes, arrangement.format)
+            operands[position] = entered[x.name, arrangement]
+    back = moving.composed(moving.inverted(arrangement.axes, len(shape)), kept)
     return moving.arranged(rw, rw.add(op, *operands), back, node.type.format)
 
 
