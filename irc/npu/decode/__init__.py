@@ -5,7 +5,7 @@ Nothing here knows how the compiler wrote the words, so it reads other people's 
 
 from irc.npu.decode.commands import Commands, Registers
 from irc.npu.decode.conv import Conv
-from irc.npu.decode.data import ATOM, Cube, Element, Walk, Window
+from irc.npu.decode.data import ATOM, Converter, Cube, Element, Walk, Window
 from irc.npu.decode.dpu import Alu, Dpu, Elementwise, Lut, Operand, Stage, Table
 from irc.npu.decode.pool import Pool, Pooling
 from irc.npu.decode.task import DecodedTask, TaskBody, decode
@@ -15,6 +15,7 @@ __all__ = [
     "Alu",
     "Commands",
     "Conv",
+    "Converter",
     "Cube",
     "DecodedTask",
     "Dpu",

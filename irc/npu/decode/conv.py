@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from irc.npu.decode.commands import Registers
-from irc.npu.decode.data import Cube, Element, Source, Walk, Window, limit_padded_size
+from irc.npu.decode.data import Converter, Cube, Element, Source, Walk, Window, limit_padded_size
 from irc.npu.decode.refusals import TOO_LARGE
 from irc.npu.registers import BY_NAME
 from irc.tensor import ceil_div
@@ -65,24 +65,13 @@ class Filter:
 
 
 @dataclass(frozen=True)
-class PixelConverter:
-    """The CNA's affine map on packed 8-bit pixels, with one setting a channel."""
-
-    signed: bool
-    offset_first: bool
-    ties_away: bool
-    offsets: tuple[int, ...]
-    scales: tuple[int, ...]
-    shifts: tuple[int, ...]
-
-
-@dataclass(frozen=True)
 class Pixels:
     """An image whose few channels are packed, with no atoms."""
 
     channels: int
     walk: Walk
-    converter: PixelConverter | None
+    converters: tuple[Converter, ...] = ()  # one for each channel of 8-bit pixels, or none
+    signed: bool = True  # how the converters read a byte
 
 
 @dataclass(frozen=True)
@@ -202,15 +191,18 @@ def _pixels(r: Registers, shape: Filter, height: int, width: int) -> Pixels:
     pixel = channels * shape.element.bits // 8
     walk = Walk(BY_NAME[_FEATURES], width * pixel, height, r["CNA.LINE_STRIDE"] * pixel)
     if r["CNA.CVT_BYPASS"]:
-        return Pixels(channels, walk, None)
+        return Pixels(channels, walk)
     if shape.element.is_float:
         raise r.unmodelled("CNA.CVT_BYPASS", "for float pixels")
-    converter = PixelConverter(
-        signed=bool(r["CNA.DATA_SIGN"]),
+    converters = tuple(_pixel_converter(r, lane) for lane in range(channels))
+    return Pixels(channels, walk, converters, signed=bool(r["CNA.DATA_SIGN"]))
+
+
+def _pixel_converter(r: Registers, lane: int) -> Converter:
+    return Converter(
+        scale=r.signed(f"CNA.CVT_SCALE{lane}"),
+        shift=r[f"CNA.CVT_TRUNCATE_{lane}"],
+        offset=r.signed(f"CNA.CVT_OFFSET{lane}"),
         offset_first=bool(r["CNA.CVT_TYPE"]),
         ties_away=bool(r["CNA.ROUND_TYPE"]),
-        offsets=tuple(r.signed(f"CNA.CVT_OFFSET{lane}") for lane in range(channels)),
-        scales=tuple(r.signed(f"CNA.CVT_SCALE{lane}") for lane in range(channels)),
-        shifts=tuple(r[f"CNA.CVT_TRUNCATE_{lane}"] for lane in range(channels)),
     )
-    return Pixels(channels, walk, converter)

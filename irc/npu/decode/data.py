@@ -1,4 +1,4 @@
-"""What the units have in common: element types, cubes in memory and sliding windows."""
+"""What the units have in common: element types, cubes in memory, windows and converters."""
 
 from __future__ import annotations
 
@@ -130,6 +130,17 @@ class Window:
     @property
     def reads_padding(self) -> bool:
         return self.pad > 0 or self.spread > 1 or self.span > self.size
+
+
+@dataclass(frozen=True)
+class Converter:
+    """An integer gain and offset."""
+
+    scale: int
+    shift: int
+    offset: int
+    offset_first: bool
+    ties_away: bool
 
 
 def limit_padded_size(y: Window, x: Window, channels: int) -> None:

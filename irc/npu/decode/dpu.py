@@ -7,7 +7,7 @@ from enum import Enum
 
 from irc.npu.decode.commands import LUT_ENTRIES, Registers
 from irc.npu.decode.conv import Conv
-from irc.npu.decode.data import Cube, Element, Source, Walk
+from irc.npu.decode.data import Converter, Cube, Element, Source, Walk
 from irc.npu.decode.refusals import NOT_FETCHED
 from irc.tensor import ceil_div
 
@@ -88,17 +88,6 @@ class Lut:
     end: int
     slope_below: float
     slope_above: float
-
-
-@dataclass(frozen=True)
-class Converter:
-    """An integer gain and offset."""
-
-    scale: int
-    shift: int
-    offset: int
-    offset_first: bool
-    ties_away: bool
 
 
 @dataclass(frozen=True)

@@ -57,7 +57,7 @@ def _has_gaps(cube: Cube | Pixels) -> bool:
 def _reported_pixels(conv: Conv, pixels: Pixels) -> bool:
     if conv.element.is_float:
         return not conv.reads_padding
-    return pixels.channels == 1 and pixels.converter is not None
+    return pixels.channels == 1 and bool(pixels.converters)
 
 
 @PATHS.add(INFERRED, "A convolution between any other two types.", "TRM")

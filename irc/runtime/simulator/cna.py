@@ -3,9 +3,9 @@
 import numpy as np
 
 from irc.npu.decode import Conv, Cube, Element
-from irc.npu.decode.conv import PixelConverter
+from irc.npu.decode.conv import Pixels
 from irc.runtime.simulator.memory import Views, gather, with_channels
-from irc.runtime.simulator.numbers import from_bits, saturate, shift_right, widen
+from irc.runtime.simulator.numbers import convert, from_bits, saturate, widen
 from irc.runtime.simulator.weights import WeightCache, Weights
 from irc.runtime.simulator.windows import padded
 from irc.tensor import Array
@@ -30,10 +30,10 @@ class Cna:
         else:
             self._features = views[source.walk].copy()
         data = self._features.reshape(conv.y.size, conv.x.size, -1)
-        if isinstance(source, Cube) or source.converter is None:
-            values = widen(data, conv.element)
+        if isinstance(source, Pixels) and source.converters:
+            values = _converted(data, source)
         else:
-            values = _convert(data, source.converter)
+            values = widen(data, conv.element)
         return padded(values, conv.y, conv.x, _pad_value(conv))
 
     def weights(self, conv: Conv, views: Views, address: int) -> Weights:
@@ -45,13 +45,10 @@ class Cna:
         return self._weights
 
 
-def _convert(data: Array, converter: PixelConverter) -> Array:
-    values = (data.view(np.int8) if converter.signed else data).astype(np.float64)
-    offsets = np.array(converter.offsets)
-    before, after = (offsets, 0) if converter.offset_first else (0, offsets)
-    scaled = (values + before) * converter.scales
-    values = shift_right(scaled, np.array(converter.shifts), converter.ties_away) + after
-    return saturate(values, 8).astype(np.float32)
+def _converted(data: Array, pixels: Pixels) -> Array:
+    values = (data.view(np.int8) if pixels.signed else data).astype(np.float64)
+    channels = [convert(values[..., i], each) for i, each in enumerate(pixels.converters)]
+    return saturate(np.stack(channels, axis=-1), 8).astype(np.float32)
 
 
 def _pad_value(conv: Conv) -> Array:

@@ -9,10 +9,18 @@ from collections.abc import Callable
 import numpy as np
 
 from irc.npu.decode import Alu, Dpu, Element, Operand, Table
-from irc.npu.decode.dpu import TABLE_COLUMNS, TABLE_GROUP, AluStep, Converter, MulStep, Relu
+from irc.npu.decode.dpu import TABLE_COLUMNS, TABLE_GROUP, AluStep, MulStep, Relu
 from irc.runtime.simulator.lut import LookupTable
 from irc.runtime.simulator.memory import Views, load, with_channels
-from irc.runtime.simulator.numbers import from_bits, narrow, saturate, shift_right, storage, widen
+from irc.runtime.simulator.numbers import (
+    convert,
+    from_bits,
+    narrow,
+    saturate,
+    shift_right,
+    storage,
+    widen,
+)
 from irc.tensor import Array
 
 _BINARY: dict[Alu, np.ufunc] = {
@@ -100,7 +108,7 @@ class Pipeline:
             return operand
         operand = operand.astype(np.float64, copy=False)
         if ew.converter:
-            operand = _convert(operand, ew.converter)
+            operand = convert(operand, ew.converter)
         return saturate(operand, 16 if isinstance(step, MulStep) else 32)
 
     def _apply(self, step: AluStep | MulStep, values: Array, operand: Array) -> Array:
@@ -130,7 +138,7 @@ class Pipeline:
     def _convert_output(self, values: Array, trap_overflow: bool) -> Array:
         dpu = self._dpu
         if not self._is_float:
-            values = _convert(values, dpu.converter)
+            values = convert(values, dpu.converter)
         elif dpu.converter.offset:
             values += dpu.converter.offset
         elements = narrow(values, dpu.output.element, trap_overflow)
@@ -140,14 +148,3 @@ class Pipeline:
             lowered = (bits - np.uint16(dpu.minus_exp % 32 << 10)) & 0x7FFF
             elements = (lowered | bits & 0x8000).view(np.float16)
         return elements
-
-
-def _convert(values: Array, converter: Converter) -> Array:
-    if converter.offset and converter.offset_first:
-        values += converter.offset
-    if (converter.scale, converter.shift) != (1, 0):
-        values *= converter.scale
-        values = shift_right(values, converter.shift, converter.ties_away)
-    if converter.offset and not converter.offset_first:
-        values += converter.offset
-    return values

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 
-from irc.npu.decode import Element
+from irc.npu.decode import Converter, Element
 from irc.npu.decode.refusals import Rule
 from irc.tensor import Array, DType
 
@@ -69,6 +69,18 @@ def shift_right(values: Array, shift: int | Array, ties_away: bool = False) -> A
     else:
         np.rint(scaled, out=scaled)
     return scaled
+
+
+def convert(values: Array, converter: Converter) -> Array:
+    """Apply a converter to integers in float64, which it overwrites. Nothing saturates here."""
+    if converter.offset and converter.offset_first:
+        values += converter.offset
+    if (converter.scale, converter.shift) != (1, 0):
+        values *= converter.scale
+        values = shift_right(values, converter.shift, converter.ties_away)
+    if converter.offset and not converter.offset_first:
+        values += converter.offset
+    return values
 
 
 def _from_float16(halves: Array) -> Array:
