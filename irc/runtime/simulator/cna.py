@@ -4,7 +4,8 @@ import numpy as np
 
 from irc.npu.decode import Conv, Cube, Element
 from irc.npu.decode.conv import Pixels
-from irc.runtime.simulator.memory import Views, gather, with_channels
+from irc.runtime.simulator.cubes import gather, resized
+from irc.runtime.simulator.memory import Views
 from irc.runtime.simulator.numbers import convert, from_bits, saturate, widen
 from irc.runtime.simulator.weights import WeightCache, Weights
 from irc.runtime.simulator.windows import padded
@@ -24,7 +25,7 @@ class Cna:
         source = conv.features
         if conv.reuses_data:
             size = sum(walk.size for walk in conv.feature_walks)
-            self._features = with_channels(self._features.reshape(-1), size)
+            self._features = resized(self._features.reshape(-1), size)
         elif isinstance(source, Cube):
             self._features = gather(source, views)
         else:
@@ -41,7 +42,7 @@ class Cna:
             self._weights = self._cache.fetch(address, conv.filter, views[conv.weights][0, 0])
         elif self._weights is None or self._weights.shape != conv.filter:
             left = self._weights.stream if self._weights else np.zeros(0, np.uint8)
-            self._weights = Weights.unpack(conv.filter, with_channels(left, conv.filter.size))
+            self._weights = Weights.unpack(conv.filter, resized(left, conv.filter.size))
         return self._weights
 
 

@@ -10,8 +10,9 @@ import numpy as np
 
 from irc.npu.decode import Alu, Dpu, Element, Operand, Table
 from irc.npu.decode.dpu import TABLE_COLUMNS, TABLE_GROUP, AluStep, MulStep, Relu
+from irc.runtime.simulator.cubes import load, resized
 from irc.runtime.simulator.lut import LookupTable
-from irc.runtime.simulator.memory import Views, load, with_channels
+from irc.runtime.simulator.memory import Views
 from irc.runtime.simulator.numbers import (
     convert,
     from_bits,
@@ -58,13 +59,13 @@ class Pipeline:
             return sums
         totals = window_sums()
         if totals.shape[2] > 1:
-            totals = with_channels(totals, dpu.real_channels)
-        return saturate(with_channels(sums, dpu.real_channels) + totals * gain, 32)
+            totals = resized(totals, dpu.real_channels)
+        return saturate(resized(sums, dpu.real_channels) + totals * gain, 32)
 
     def run(self, values: Array, trap_overflow: bool) -> Array:
         """The output's elements, as (rows, columns, channels)."""
         dpu, output = self._dpu, self._dpu.output
-        values = with_channels(values, dpu.real_channels).reshape(output.height, output.width, -1)
+        values = resized(values, dpu.real_channels).reshape(output.height, output.width, -1)
         values = np.ascontiguousarray(values, np.float32 if self._is_float else np.float64)
         # BS adds and then multiplies; BN does the opposite.
         for stage, steps in ((dpu.bs, dpu.bs.steps), (dpu.bn, dpu.bn.steps[::-1])):
@@ -77,7 +78,7 @@ class Pipeline:
             values = self._apply(dpu.ew.step, values, self._ew_operand(dpu.ew.step))
         elements = self._convert_output(self._relu(dpu.ew.relu, values), trap_overflow)
         if dpu.real_channels < output.channels:
-            elements = with_channels(elements, output.channels)
+            elements = resized(elements, output.channels)
             filler = np.array([dpu.filler], "<u4").view(storage(output.element))
             elements[..., dpu.real_channels :] = filler[0]
         return elements

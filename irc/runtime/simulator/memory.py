@@ -1,4 +1,4 @@
-"""Device memory, and cubes as arrays of (height, width, channels)."""
+"""Device memory: the buffers, and the bytes in them that a task reads and writes."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -7,11 +7,10 @@ from typing import TypeAlias
 import numpy as np
 
 from irc.diagnostics import error
-from irc.npu.decode import ATOM, Cube, DecodedTask, Walk
+from irc.npu.decode import DecodedTask, Walk
 from irc.npu.decode.refusals import TOO_LARGE
 from irc.npu.footprint import locate
 from irc.npu.hazards.placement import OUTSIDE, Extents, describe
-from irc.runtime.simulator.numbers import widen
 from irc.tensor import Array
 
 # The bytes of each of a task's walks, as (planes, rows, run), in place in their buffers.
@@ -19,7 +18,6 @@ Views: TypeAlias = dict[Walk, Array]
 
 _ADDRESS_SPACE = 1 << 32
 _MOST_REPEATED = 1 << 24  # bytes that a walk may visit in a smaller buffer, by going over it again
-_AS_ATOM = np.complex128  # any type of 16 bytes that numpy copies whole
 
 
 class Memory:
@@ -34,8 +32,8 @@ class Memory:
         self._extents = Extents(self.sizes)
 
     def views(self, task: DecodedTask) -> Views:
-        reads = {walk: self._view(task, walk, False) for walk in task.body.reads}
-        return reads | {walk: self._view(task, walk, True) for walk in task.body.writes}
+        reads = {walk: self._view(task, walk, writes=False) for walk in task.body.reads}
+        return reads | {walk: self._view(task, walk, writes=True) for walk in task.body.writes}
 
     def _view(self, task: DecodedTask, walk: Walk, writes: bool) -> Array:
         access = locate(task, walk, writes)
@@ -60,32 +58,3 @@ def check_buffer(address: object, buffer: object) -> None:
         0 <= int(address) <= _ADDRESS_SPACE - buffer.size
     ):
         raise error("bad-memory", f"{buffer.size} bytes at {address!r} do not fit 32-bit addresses")
-
-
-def gather(cube: Cube, views: Views) -> Array:
-    """A copy of a cube's bytes, with each pixel's together."""
-    atoms = np.empty((cube.height, cube.width, cube.surfaces), _AS_ATOM)
-    for first, walk in enumerate(cube.walks):
-        atoms[:, :, first :: len(cube.walks)] = views[walk].view(_AS_ATOM).transpose(1, 2, 0)
-    return atoms.view(np.uint8)
-
-
-def load(cube: Cube, views: Views) -> Array:
-    return widen(gather(cube, views), cube.element)
-
-
-def store(cube: Cube, views: Views, elements: Array) -> None:
-    size = (cube.height, cube.width, cube.surfaces * ATOM)
-    atoms = np.ascontiguousarray(elements).view(np.uint8).reshape(size).view(_AS_ATOM)
-    for first, walk in enumerate(cube.walks):
-        views[walk].view(_AS_ATOM)[...] = atoms[:, :, first :: len(cube.walks)].transpose(2, 0, 1)
-
-
-def with_channels(values: Array, channels: int) -> Array:
-    """Cut the last axis to this length, or fill it up with zeros."""
-    present = values.shape[-1]
-    if present >= channels:
-        return values[..., :channels]
-    filled = np.zeros((*values.shape[:-1], channels), values.dtype)
-    filled[..., :present] = values
-    return filled

@@ -15,9 +15,10 @@ from irc.npu.decode.refusals import in_task
 from irc.npu.hazards import Validator
 from irc.runtime.simulator.cna import Cna
 from irc.runtime.simulator.core import accumulate, window_sums
+from irc.runtime.simulator.cubes import load, store
 from irc.runtime.simulator.dpu import Pipeline
 from irc.runtime.simulator.lut import LookupTable
-from irc.runtime.simulator.memory import Memory, Views, check_buffer, load, store
+from irc.runtime.simulator.memory import Memory, Views, check_buffer
 from irc.runtime.simulator.ppu import run_pool
 from irc.runtime.simulator.weights import WeightCache
 from irc.tensor import Array
