@@ -15,10 +15,10 @@ from irc.tensor import Array, ceil_div
 # One float32 product sums at most this many terms. For int8, that keeps it below 2**24 and exact.
 # For floats, BLAS then has no need to cut the sum, at places that depend on the matrices' sizes.
 _LONGEST_SUM = 384
-_SHALLOW = 1024  # terms in an output's sum
+_SHALLOW_TERMS = 1024  # in an output's sum
 _LONG_KERNEL_ROW = 96  # terms: shorter rows make too small a product each
 _MOST_UNFOLDED = 1 << 22  # values
-_MANY_PIXELS = 128
+_MANY_PIXELS = 128  # fewer do not repay tiling a depthwise filter along the row
 
 
 def product_type(shape: Filter) -> type[np.floating]:
@@ -27,7 +27,7 @@ def product_type(shape: Filter) -> type[np.floating]:
     In float64 the order of a sum is of no account, so neither is the tiling. That takes twice the
     time, which the deep sums, where a network's work lies, are spared.
     """
-    shallow = shape.height * shape.width * shape.channels <= _SHALLOW
+    shallow = shape.height * shape.width * shape.channels <= _SHALLOW_TERMS
     wide = shape.element is Element.INT16 or (shape.element.is_float and shallow)
     return np.float64 if wide and not shape.depthwise else np.float32
 
@@ -66,22 +66,22 @@ def _direct(conv: Conv, canvas: Array, weights: Array) -> Array:
     """In bands of rows, so that the unfolded input stays small."""
     y, x = conv.y, conv.x
     weights = weights[:, :, : canvas.shape[2]]  # packed pixels have fewer channels than are stored
-    total = weights.dtype if conv.element.is_float else np.float64
+    sum_type = weights.dtype if conv.element.is_float else np.float64
     band = max(1, _MOST_UNFOLDED // (x.outputs * weights[..., 0].size))
     if band >= y.outputs:
-        return _band(canvas, weights, y, x, total)
+        return _band(canvas, weights, y, x, sum_type)
     bands = []
     for top in range(0, y.outputs, band):
         rows = replace(y, outputs=min(band, y.outputs - top))
-        bands.append(_band(canvas[top * y.stride :], weights, rows, x, total))
+        bands.append(_band(canvas[top * y.stride :], weights, rows, x, sum_type))
     return np.concatenate(bands)
 
 
-def _band(canvas: Array, weights: Array, y: Window, x: Window, total: DTypeLike) -> Array:
+def _band(canvas: Array, weights: Array, y: Window, x: Window, sum_type: DTypeLike) -> Array:
     products = (
         product for factors in _unfold(canvas, weights, y, x) for product in _products(*factors)
     )
-    sums = next(products).astype(total, copy=False)
+    sums = next(products).astype(sum_type, copy=False)
     for product in products:
         sums += product
     return sums.reshape(y.outputs, x.outputs, -1)
@@ -103,6 +103,7 @@ def _unfold(canvas: Array, weights: Array, y: Window, x: Window) -> Iterator[tup
 
 
 def _products(left: Array, right: Array) -> Iterator[Array]:
+    """`left @ right` in even parts, each short enough for its type."""
     terms = len(right)
     step = terms if right.dtype == np.float64 else ceil_div(terms, ceil_div(terms, _LONGEST_SUM))
     for first in range(0, terms, step):

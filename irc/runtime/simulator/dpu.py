@@ -45,20 +45,19 @@ class Pipeline:
     def __init__(self, dpu: Dpu, views: Views, lut: LookupTable) -> None:
         self._dpu, self._views, self._lut = dpu, views, lut
         self._is_float = dpu.element.is_float
-        # The types of the ALUs' operands and of the multipliers'.
-        self._word = Element.FLOAT32 if self._is_float else Element.INT32
-        self._half = Element.FLOAT16 if self._is_float else Element.INT16
+        self._alu_element = Element.FLOAT32 if self._is_float else Element.INT32
+        self._mul_element = Element.FLOAT16 if self._is_float else Element.INT16
 
     def correct_zero_point(self, sums: Array, window_sums: Callable[[], Array]) -> Array:
         """Add what a zero point in the weights contributes to an int8 convolution."""
         dpu = self._dpu
         if dpu.window_gain == 0:
             return sums
-        gain = dpu.window_gain or self._column(dpu.bs.table, "zero_point", self._half)
-        if not np.any(gain):
+        gain = dpu.window_gain or self._column(dpu.bs.table, "zero_point", self._mul_element)
+        if not np.any(gain):  # the table's zero points are all 0
             return sums
         totals = window_sums()
-        if totals.shape[2] > 1:
+        if totals.shape[2] > 1:  # depthwise; a direct convolution's kernels share one total
             totals = resized(totals, dpu.real_channels)
         return saturate(resized(sums, dpu.real_channels) + totals * gain, 32)
 
@@ -93,9 +92,10 @@ class Pipeline:
         return widen(data, element).reshape(-1)[: self._dpu.real_channels]
 
     def _stage_operand(self, step: AluStep | MulStep, table: Table | None) -> Array:
-        column, element = ("alu", self._word) if isinstance(step, AluStep) else ("mul", self._half)
+        is_alu = isinstance(step, AluStep)
+        element = self._alu_element if is_alu else self._mul_element
         if step.source is Operand.CHANNEL:
-            return self._column(table, column, element)
+            return self._column(table, "alu" if is_alu else "mul", element)
         if len(set(step.bits)) == 1:
             return from_bits(step.bits[0], element)
         return np.resize(from_bits(step.bits, element), self._dpu.real_channels)
@@ -132,7 +132,7 @@ class Pipeline:
 
     def _relu(self, relu: Relu | None, values: Array) -> Array:
         if relu:
-            limit = np.inf if relu.limit is None else from_bits(relu.limit, self._word)[0]
+            limit = np.inf if relu.limit is None else from_bits(relu.limit, self._alu_element)[0]
             values.clip(0, limit, out=values)
         return values
 
@@ -143,9 +143,11 @@ class Pipeline:
         elif dpu.converter.offset:
             values += dpu.converter.offset
         elements = narrow(values, dpu.output.element, trap_overflow)
-        if dpu.minus_exp:
-            # The exponent field wraps, with no case for zero: the source of the LUT's glitches.
-            bits = elements.view(np.uint16)
-            lowered = (bits - np.uint16(dpu.minus_exp % 32 << 10)) & 0x7FFF
-            elements = (lowered | bits & 0x8000).view(np.float16)
-        return elements
+        return _lower_exponents(elements, dpu.minus_exp) if dpu.minus_exp else elements
+
+
+def _lower_exponents(halves: Array, by: int) -> Array:
+    """The exponent field wraps, with no case for zero: the source of the LUT's glitches."""
+    bits = halves.view(np.uint16)
+    lowered = (bits - np.uint16((by % 32) << 10)) & 0x7FFF
+    return (lowered | (bits & 0x8000)).view(np.float16)

@@ -36,12 +36,10 @@ class LookupTable:
 def _interpolated(lut: Lut, entries: bytes) -> Array:
     """The result for every index from the first entry to the last."""
     below, above = np.frombuffer(entries, np.int16).reshape(2, LUT_ENTRIES)
-    parts = (
-        np.interp(np.arange(start, stop), np.linspace(start, end, LUT_ENTRIES), table)
-        for table, start, end, stop in (
-            (below, lut.start, lut.middle, lut.middle),
-            (above, lut.middle, lut.end, lut.end + 1),
-        )
-    )
-    results: Array = np.rint(np.concatenate(list(parts))).astype(np.float32)
-    return results
+    lower = _every_index(below, lut.start, lut.middle)[:-1]  # LO wins where the two meet
+    return np.concatenate([lower, _every_index(above, lut.middle, lut.end)])
+
+
+def _every_index(table: Array, first: int, last: int) -> Array:
+    between = np.interp(np.arange(first, last + 1), np.linspace(first, last, LUT_ENTRIES), table)
+    return np.rint(between).astype(np.float32)

@@ -18,7 +18,7 @@ OVERFLOW = Rule(
 )
 
 _FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
-_FEW = 3072  # up to this many values, one slow cast beats several fast passes
+_FEW_VALUES = 3072  # up to this many, one slow cast beats several fast passes
 _LONGEST_SHIFT = 64  # nothing is left of any product after it
 
 
@@ -85,28 +85,23 @@ def convert(values: Array, converter: Converter) -> Array:
 
 def _from_float16(halves: Array) -> Array:
     """numpy converts float16 an element at a time; these passes are vectorized."""
-    if halves.size > _FEW:
+    if halves.size > _FEW_VALUES:
         bits = halves.astype(np.int32)
         bits <<= 13
         bits &= ~0x70000000  # the copies of the sign that were shifted into the exponent
         values = bits.view(np.float32)
         values *= np.float32(2.0**112)  # the difference of the two exponent biases
-        if values.max() < _FLOAT16_OVERFLOW > -values.min():  # else there are infinities or NaNs
+        if max(values.max(), -values.min()) < _FLOAT16_OVERFLOW:  # else some were not finite
             return values
     return halves.view(np.float16).astype(np.float32)
 
 
 def _to_float16(values: Array, trap_overflow: bool) -> Array:
     magnitudes = np.abs(values)
-    if not magnitudes.max() < _FLOAT16_OVERFLOW:
-        lost = values[(magnitudes >= _FLOAT16_OVERFLOW) & np.isfinite(values)]
-        if trap_overflow and lost.size:
-            worst = lost[np.abs(lost).argmax()]
-            raise OVERFLOW.error(
-                f"{lost.size} of the results overflow, the largest being {worst:g}"
-            )
-        return values.astype(np.float16)
-    if values.size <= _FEW:
+    in_range = magnitudes.max() < _FLOAT16_OVERFLOW  # false for a NaN too
+    if trap_overflow and not in_range:
+        _refuse_overflow(values)
+    if not in_range or values.size <= _FEW_VALUES:
         return values.astype(np.float16)
     # Adding 2**13 times a value's own power of two makes the FPU round it to 11 bits, which land at
     # the bottom of the sum. The 2048 turns the sum's exponent, once added to them, into float16's.
@@ -121,6 +116,13 @@ def _to_float16(values: Array, trap_overflow: bool) -> Array:
     total |= bits
     halves: Array = total.astype(np.int16).view(np.float16)
     return halves
+
+
+def _refuse_overflow(values: Array) -> None:
+    lost = values[(np.abs(values) >= _FLOAT16_OVERFLOW) & np.isfinite(values)]
+    if lost.size:
+        worst = lost[np.abs(lost).argmax()]
+        raise OVERFLOW.error(f"{lost.size} of the results overflow, the largest being {worst:g}")
 
 
 def _round_to_tf32(bits: Array) -> Array:

@@ -23,7 +23,7 @@ from irc.runtime.simulator.ppu import run_pool
 from irc.runtime.simulator.weights import WeightCache
 from irc.tensor import Array
 
-_KEPT_WORD_BYTES = 1 << 26  # of the tasks whose plans are kept: some 60000 convolutions
+_MOST_PLANNED_BYTES = 1 << 26  # of the words whose plans are kept: some 60000 convolutions
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,7 +43,7 @@ class Simulator:
     """
 
     def __init__(self, memory: Array, base: int = 0, strict: bool = True) -> None:
-        check_buffer(base, memory)  # first, since what is no address may be no key either
+        check_buffer(base, memory)  # before `base` becomes a key, which a list cannot be
         self._start(Memory({base: memory}), WeightCache(), strict)
 
     @classmethod
@@ -72,11 +72,11 @@ class Simulator:
         """Forget what the CBUF and the LUT hold, as the chip may between jobs."""
         self._validator.begin_job()
         self._cna, self._lut = Cna(self._weights), LookupTable()
-        self._count = 0
+        self._tasks_in_job = 0
 
     def execute(self, words: ArrayLike, label: str | None = None) -> None:
         """Run one task. Registers keep their values for the next. `label` names it in errors."""
-        number, self._count = self._count, self._count + 1
+        number, self._tasks_in_job = self._tasks_in_job, self._tasks_in_job + 1
         try:
             plan = self._plan(as_words(words))
             if self._strict:
@@ -95,25 +95,26 @@ class Simulator:
         task = decode(words, None if self._strict else self._registers)
         hazards = self._validator.own_hazards(task) if self._strict else ()
         plan = _Plan(task, hazards, {} if hazards else self._memory.views(task))
-        if not task.body.unwritten and self._planned_bytes < _KEPT_WORD_BYTES:
+        # A task that leaves registers out may do something else the next time.
+        if not task.body.unwritten and self._planned_bytes < _MOST_PLANNED_BYTES:
             self._plans[key] = plan
             self._planned_bytes += len(key)
         return plan
 
     def _run(self, task: DecodedTask, views: Views) -> None:
         body = task.body
-        conv, dpu, pool = body.conv, body.dpu, body.pool
-        if len(body.commands.lut_slots):
-            self._lut.load(body.commands)
-        if pool:
+        self._lut.load(body.commands)
+        if pool := body.pool:
             store(pool.output, views, run_pool(pool, load(pool.source, views), self._strict))
-        if dpu:
+        if dpu := body.dpu:
             pipeline = Pipeline(dpu, views, self._lut)
-            if conv:
-                canvas = self._cna.features(conv, views)
-                weights = self._cna.weights(conv, views, task.addresses[conv.weights.register])
-                sums = accumulate(conv, canvas, weights.values)
-                values = pipeline.correct_zero_point(sums, lambda: window_sums(conv, canvas))
-            elif dpu.source:
-                values = load(dpu.source, views)
+            values = load(dpu.source, views) if dpu.source else self._sums(task, views, pipeline)
             store(dpu.output, views, pipeline.run(values, self._strict))
+
+    def _sums(self, task: DecodedTask, views: Views, pipeline: Pipeline) -> Array:
+        conv = task.body.conv
+        assert conv is not None  # a DPU that reads no cube is fed by a convolution
+        canvas = self._cna.features(conv, views)
+        weights = self._cna.weights(conv, views, task.addresses[conv.weights.register])
+        sums = accumulate(conv, canvas, weights.values)
+        return pipeline.correct_zero_point(sums, lambda: window_sums(conv, canvas))

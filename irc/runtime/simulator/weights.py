@@ -36,6 +36,7 @@ class Weights:
 
     @property
     def size(self) -> int:
+        """The bytes that keeping it costs. A constant stream is a view of device memory."""
         return self.values.nbytes + (self.stream.nbytes if self.stream.flags.owndata else 0)
 
 
