@@ -2,6 +2,9 @@
 // It never parses text as HTML.
 "use strict";
 
+const TIP_MARGIN = 14; // pixels from the pointer, and from the window's edge
+const CLOSE_ZOOM = 8; // from here on, the timeline shows fine ticks and the bars' edges
+
 const byId = (id) => document.getElementById(id);
 const rowOf = (layer) => byId(`layer-${layer}`);
 
@@ -30,8 +33,8 @@ function numberIn(cell) {
 
 function filterLayers() {
   const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const showFree = byId("show-free")?.checked;
-  byId("layers").classList.toggle("show-free", Boolean(showFree));
+  const showFree = byId("show-free")?.checked ?? false; // there is no box without free layers
+  byId("layers").classList.toggle("show-free", showFree);
   for (const row of byId("layers").querySelector("tbody").rows) {
     const text = row.textContent.toLowerCase();
     row.hidden = !words.every((word) => text.includes(word));
@@ -52,12 +55,12 @@ function layerAt(target) {
   return row ? row.id.replace("layer-", "") : target.closest("[data-layer]")?.dataset.layer;
 }
 
-function select(target) {
+function selectLayerAt(target) {
   const layer = layerAt(target);
   if (layer === undefined) return;
   mark("selected", layer);
   if (target.closest("tr")) return;
-  rowOf(layer).hidden = false;
+  rowOf(layer).hidden = false; // the filter may have hidden it
   rowOf(layer).scrollIntoView({ block: "center" });
 }
 
@@ -71,9 +74,10 @@ function element(name, ...children) {
 function describe(row) {
   const headings = row.closest("table").tHead.rows[0].cells;
   const copy = (cell) => cell.cloneNode(true).childNodes;
+  const isFilled = (cell) => (cell.matches(".number") ? cell.dataset.value : cell.textContent);
   const [, name, route, ...figures] = row.cells;
   const pairs = figures
-    .filter((cell) => cell.textContent.length > 1 || cell.dataset.value)
+    .filter(isFilled)
     .map((cell) => element("div", element("dt", headings[cell.cellIndex].textContent),
                                   element("dd", ...copy(cell))));
   return [element("p", ...copy(name)), element("p", ...copy(route)), element("dl", ...pairs)];
@@ -89,11 +93,11 @@ function showTip(target) {
 function placeTip({ clientX, clientY }) {
   const tip = byId("tip");
   if (tip.hidden) return;
-  const margin = 14;
-  const right = document.documentElement.clientWidth - tip.offsetWidth - margin;
-  const fitsBelow = clientY + margin + tip.offsetHeight < innerHeight;
-  tip.style.left = `${Math.max(0, Math.min(clientX + margin, right))}px`;
-  tip.style.top = `${fitsBelow ? clientY + margin : clientY - margin - tip.offsetHeight}px`;
+  const rightmost = document.documentElement.clientWidth - tip.offsetWidth - TIP_MARGIN;
+  const below = clientY + TIP_MARGIN;
+  const above = clientY - TIP_MARGIN - tip.offsetHeight;
+  tip.style.left = `${Math.max(0, Math.min(clientX + TIP_MARGIN, rightmost))}px`;
+  tip.style.top = `${below + tip.offsetHeight < innerHeight ? below : above}px`;
 }
 
 // Keeps the middle of the view where it is.
@@ -103,13 +107,13 @@ function zoomTimeline() {
   const middle = (view.scrollLeft + view.clientWidth / 2) / view.scrollWidth;
   const scale = 2 ** byId("zoom").value;
   tracks.style.width = `${100 * scale}%`;
-  tracks.classList.toggle("close", scale >= 8);
+  tracks.classList.toggle("close", scale >= CLOSE_ZOOM);
   view.scrollLeft = middle * view.scrollWidth - view.clientWidth / 2;
 }
 
 document.addEventListener("click", ({ target }) => {
   if (target.closest("th")) sortBy(target.closest("th"));
-  else select(target);
+  else selectLayerAt(target);
 });
 document.addEventListener("mouseover", (event) => {
   mark("hovered", layerAt(event.target));
