@@ -95,7 +95,7 @@ function placeTip({ clientX, clientY }) {
   if (tip.hidden) return;
   const rightmost = document.documentElement.clientWidth - tip.offsetWidth - TIP_MARGIN;
   const below = clientY + TIP_MARGIN;
-  const above = clientY - TIP_MARGIN - tip.offsetHeight;
+  const above = Math.max(0, clientY - TIP_MARGIN - tip.offsetHeight);
   tip.style.left = `${Math.max(0, Math.min(clientX + TIP_MARGIN, rightmost))}px`;
   tip.style.top = `${below + tip.offsetHeight < innerHeight ? below : above}px`;
 }

@@ -92,6 +92,13 @@ def test_a_box_of_the_graph_leads_to_its_row_and_its_bars(show, residual):
     assert 0 < top < 900
 
 
+def test_a_tip_starts_inside_a_low_window(show, residual):
+    tab = show(residual, height=200)
+    tab.hover(".graph .host")
+    assert tab.texts("#tip .name") == ["y"]
+    assert tab.evaluate('document.getElementById("tip").getBoundingClientRect().top') >= 0
+
+
 def test_the_timeline_zooms(show, residual):
     tab = show(residual)
     width = 'document.getElementById("tracks").offsetWidth'
