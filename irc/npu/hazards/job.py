@@ -7,6 +7,7 @@ import numpy as np
 from irc.diagnostics import Diagnostic
 from irc.npu.decode import Conv, TaskBody
 from irc.npu.decode.commands import LUT_ENTRIES
+from irc.npu.decode.conv import Pixels
 from irc.npu.decode.refusals import Rule
 
 NOT_RESIDENT = Rule(
@@ -55,4 +56,5 @@ class Job:
 
 
 def _features(conv: Conv) -> tuple[object, ...]:
-    return conv.element, conv.y.size, conv.x.size, conv.filter.channels, type(conv.features)
+    packed_channels = conv.features.channels if isinstance(conv.features, Pixels) else None
+    return conv.element, conv.y.size, conv.x.size, conv.filter.channels, packed_channels

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from irc.diagnostics import IrcError
 from irc.runtime.simulator import core
 from tests.streams import INPUT, OUTPUT, WEIGHTS, Board, conv
 
@@ -171,6 +172,16 @@ def test_a_reuse_bit_takes_what_the_cbuf_holds(bit):
     board.put_cube(INPUT, x, "float16").put_weights(w, "float16").run(conv().cna(**{bit: 1}))
     expected = correlate(old_x, w) if bit == "DATA_REUSE" else correlate(x, old_w)
     np.testing.assert_array_equal(board.cube(expected.shape, "float16"), expected)
+
+
+def test_packed_pixels_are_reused_only_with_as_many_channels():
+    def packed(channels):
+        task = conv("int8", "int32", (16, 5, 6))
+        return task.cna(NONALIGN_DMA=1, GROUP_LINE_OFF=1, ARGB_IN=7 + channels, LINE_STRIDE=16)
+
+    board = Board().run(packed(3)).run(packed(3).cna(DATA_REUSE=1))
+    with pytest.raises(IrcError, match=r"reuse-not-resident.*another shape"):
+        board.run(packed(4).cna(DATA_REUSE=1))
 
 
 def test_changed_weights_are_read_again():
