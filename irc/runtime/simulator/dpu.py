@@ -150,4 +150,5 @@ def _lower_exponents(halves: Array, by: int) -> Array:
     """The exponent field wraps, with no case for zero: the source of the LUT's glitches."""
     bits = halves.view(np.uint16)
     lowered = (bits - np.uint16((by % 32) << 10)) & 0x7FFF
-    return (lowered | (bits & 0x8000)).view(np.float16)
+    wrapped: Array = (lowered | (bits & 0x8000)).view(np.float16)
+    return wrapped

@@ -42,4 +42,5 @@ def _interpolated(lut: Lut, entries: bytes) -> Array:
 
 def _every_index(table: Array, first: int, last: int) -> Array:
     between = np.interp(np.arange(first, last + 1), np.linspace(first, last, LUT_ENTRIES), table)
-    return np.rint(between).astype(np.float32)
+    results: Array = np.rint(between).astype(np.float32)
+    return results
