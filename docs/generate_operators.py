@@ -18,7 +18,7 @@ INTRODUCTION = """\
 
 Each operator has the same name, inputs and attributes in [the language](language.md) and in
 Python (`irc.ops.Conv3D`). An input marked `?` is optional, and `...` stands for any number. A
-broken rule is reported under its name, as in `error[x-rank]`.
+broken rule is reported under its name, as in `error[x-rank]`. Arithmetic on integers wraps around.
 """
 
 CONV3D = """\
@@ -72,12 +72,18 @@ def section(operator: type[Op], spellings: list[str]) -> str:
     parts = [
         f"## {operator.name}",
         f"{call}, also spelled {' or '.join(aliases)}" if aliases else call,
-        inspect.cleandoc(operator.__doc__ or ""),
+        *(inspect.cleandoc(cls.__doc__ or "") for cls in describing(operator)),
         CONV3D.rstrip() if operator.name == "Conv3D" else "",
         table(("Attribute", "Value", "Default"), attributes),
         table(("Rule", "What must hold"), rules),
     ]
     return "\n\n".join(filter(None, parts)) + "\n"
+
+
+def describing(operator: type[Op]) -> list[type]:
+    """The operator, and its families that have attributes to explain."""
+    families = operator.__mro__[1 : operator.__mro__.index(Op)]
+    return [operator, *(cls for cls in families if inspect.get_annotations(cls))]
 
 
 def default(operator: type[Op], field: dataclasses.Field) -> str:

@@ -99,6 +99,11 @@ class DType(Spelled):
             return limits.min, limits.max
         return (-math.inf, math.inf) if self.is_float else (False, True)
 
+    @property
+    def of_products(self) -> DType:
+        """What a convolution or a matrix product of this dtype gives."""
+        return DType.INT32 if self is DType.INT8 else self
+
     def widen(self, array: Array) -> Array:
         """Stored elements as numbers to compute with, exactly: float32 or wider, or int64."""
         if self is DType.HIFLOAT8:
@@ -113,7 +118,13 @@ class DType(Spelled):
         if self is DType.HIFLOAT8:
             return hifloat8.encode(values.astype(np.float64))
         with np.errstate(over="ignore", invalid="ignore"):
-            return values.astype(self.numpy, copy=False)
+            stored = values.astype(self.numpy, copy=False)
+        if self.is_integer and values.dtype.kind == "f":
+            # Processors differ on floats that do not fit: here they saturate, and NaN is 0.
+            least, most = map(self.numpy.type, self.bounds)
+            inside = np.where(np.isnan(values), self.numpy.type(0), stored)
+            return np.where(values <= least, least, np.where(values >= most, most, inside))
+        return stored
 
 
 _DTYPE_ALIASES = {

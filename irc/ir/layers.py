@@ -10,7 +10,7 @@ from irc.npu.cost import TIMINGS
 from irc.npu.layout import Layout
 from irc.npu.tiler import least_tasks, tilings
 from irc.npu.tiling import ConvLayer, Tiling
-from irc.ops.correlate import Sliding
+from irc.ops.window import Sliding
 from irc.options import Options
 from irc.tensor import DType, Shape, TensorType
 

@@ -1,7 +1,7 @@
 """Giving sizes to the unknown dims of a graph's inputs."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from irc.diagnostics import NOWHERE, Diagnostic, IrcError, error, listing, suggestion
 from irc.ir.assembler import Assembler
@@ -38,7 +38,7 @@ def bind_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
 
 
 def require_static(graph: Graph) -> None:
-    """Raise, naming the flag that each needs, if any input has an unknown dim."""
+    """Raise if any shape is unknown in a graph that is bound, naming the flag for each input."""
     found = []
     for name, type in graph.inputs.items():
         if not type.is_static:
@@ -47,8 +47,15 @@ def require_static(graph: Graph) -> None:
                 f"{shape_flag(name, type)} with the sizes filled in (in Python, shapes=)"
             )
             found.append(Diagnostic("unbound-shape", message, graph[name].location))
-    if found:
+    if found := found or list(_run_time_shapes(graph)):
         raise IrcError(*found)
+
+
+def _run_time_shapes(graph: Graph) -> Iterator[Diagnostic]:
+    for node in graph:
+        if isinstance(node.op, Deferred) and all(graph[n].type.is_static for n in node.operands):
+            message = f"the shape of {node.name} depends on the elements of an input"
+            yield Diagnostic("run-time-shape", f"{message}, so it cannot compile", node.location)
 
 
 def shape_flag(name: str, type: TensorType) -> str:

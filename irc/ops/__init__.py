@@ -73,17 +73,14 @@ from irc.ops.reductions import (
     ArgMin,
     GlobalAveragePool,
     GlobalMaxPool,
-    LogSoftmax,
-    LogSoftmaxV2,
     ReduceMax,
     ReduceMean,
     ReduceMin,
     ReduceProd,
     ReduceSum,
-    Softmax,
-    SoftmaxV2,
 )
 from irc.ops.resize import Resize
+from irc.ops.softmax import LogSoftmax, LogSoftmaxV2, Softmax, SoftmaxV2
 from irc.ops.sources import Const
 from irc.ops.transposed_conv import Conv2DTranspose, Conv3DTranspose
 

@@ -5,11 +5,11 @@ import math
 import numpy as np
 
 from irc.ops.base import OPERATORS, constraint, operator
-from irc.ops.breaches import OnFloats, mixed_dtypes, not_among
+from irc.ops.breaches import OnFloats, mixed_dtypes, mixed_formats, not_among, not_an_element
 from irc.ops.elementwise import Elementwise, FloatUnary, Unary
 from irc.ops.functions import Erf
 from irc.ops.shapes import along, channel_axis, padded, stretches_to
-from irc.tensor import Array, Shape, Tensor, TensorType
+from irc.tensor import Array, DType, Shape, Tensor, TensorType
 
 
 @operator
@@ -35,9 +35,21 @@ class Clip(Unary):
     min: float | None = None
     max: float | None = None
 
+    @constraint("clip-bounds", needs=["x-dtype"])
+    def bounds_fit(self, x: TensorType) -> str | None:
+        """Neither bound may be NaN, and one that binds integers must be a value of their dtype."""
+        bounds = self._within(*x.dtype.bounds)
+        if any(map(math.isnan, bounds)):
+            return f"min is {self.min} and max is {self.max}"
+        return not_an_element(bounds[0], x) or not_an_element(bounds[1], x)
+
+    def _within(self, least: float, most: float) -> tuple[float, float]:
+        low = least if self.min is None else max(self.min, least)
+        return low, most if self.max is None else min(self.max, most)
+
     def apply(self, x: Array) -> Array:
-        x = x if self.min is None else np.maximum(x, self.min)
-        return x if self.max is None else np.minimum(x, self.max)
+        low, high = map(x.dtype.type, self._within(*DType.of(x).bounds))
+        return np.minimum(np.maximum(x, low), high)
 
 
 @operator
@@ -62,6 +74,11 @@ class PRelu(OnFloats, Elementwise):
     def dtypes_match(self, x: TensorType, slope: TensorType) -> str | None:
         """x and slope must have the same dtype."""
         return mixed_dtypes(x, slope)
+
+    @constraint("operand-formats")
+    def formats_match(self, x: TensorType, slope: TensorType) -> str | None:
+        """If both have a format, it must be the same one."""
+        return mixed_formats(x, slope)
 
     @constraint("prelu-slope")
     def slope_fits(self, x: TensorType, slope: TensorType) -> str | None:
@@ -104,7 +121,7 @@ class Tanh(FloatUnary):
 
 @operator
 class SiLU(FloatUnary):
-    """x * sigmoid(x). Also spelled Swish."""
+    """x * sigmoid(x)."""
 
     def apply(self, x: Array) -> Array:
         return x * Sigmoid().apply(x)

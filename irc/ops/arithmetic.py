@@ -33,7 +33,7 @@ class Mul(Binary):
 
 @operator
 class Div(Binary):
-    """x1 / x2; a quotient of integers is truncated toward zero. Also spelled RealDiv."""
+    """x1 / x2; a quotient of integers is truncated toward zero, and is 0 if x2 is."""
 
     def apply(self, x1: Array, x2: Array) -> Array:
         return (x1 - np.fmod(x1, x2)) // x2 if x1.dtype.kind == "i" else x1 / x2
@@ -81,4 +81,4 @@ class Pow(Binary):
     def apply(self, x1: Array, x2: Array) -> Array:
         if x1.dtype.kind != "i":
             return x1**x2
-        return np.where((x2 < 0) & (np.abs(x1) != 1), 0, x1 ** np.abs(x2))
+        return np.where((x2 < 0) & (np.abs(x1) != 1), 0, x1 ** np.where(x2 < 0, x2 & 1, x2))

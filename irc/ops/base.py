@@ -19,11 +19,10 @@ from irc.diagnostics import (
     IrcError,
     caller_location,
     error,
-    listing,
-    nearest,
     suggestion,
 )
-from irc.ops.values import Kind, field_kinds, plain, shown
+from irc.ops.arguments import sort_attributes
+from irc.ops.values import plain
 from irc.tensor import Array, Tensor, TensorType
 
 if TYPE_CHECKING:
@@ -230,56 +229,6 @@ def encode_op(op: Op) -> tuple[str, dict[str, Any]]:
 def decode_op(name: str, attributes: Mapping[str, Any]) -> Op:
     """The inverse of `encode_op`."""
     return operator_named(name)(**attributes)
-
-
-@dataclass
-class Attributes:
-    """What a user gave an operator, sorted into the good and the bad."""
-
-    values: dict[str, Any]
-    errors: dict[str, Diagnostic]  # by the name as it was written
-    in_doubt: set[str]  # the attributes that those errors leave without a value
-
-
-def sort_attributes(cls: type[Op], given: Mapping[str, Any]) -> Attributes:
-    kinds = field_kinds(cls)
-    found = Attributes({}, {}, set())
-    for name, value in given.items():
-        if name not in kinds:
-            found.errors[name] = _unknown_attribute(cls, name)
-            found.in_doubt.add(
-                nearest(name, [n for n in (*kinds, *cls.signature.names) if n not in given]) or name
-            )
-            continue
-        try:
-            found.values[name] = kinds[name].convert(value)
-        except (ValueError, OverflowError) as failure:
-            found.errors[name] = _wrong_value(name, value, kinds[name], failure)
-            found.in_doubt.add(name)
-    for name, kind in kinds.items():
-        field = cls.__dataclass_fields__[name]
-        required = field.default is field.default_factory is dataclasses.MISSING
-        if required and name not in given and name not in found.in_doubt:
-            message = f"{cls.name} needs the attribute {name}: {kind.description}"
-            found.errors[name] = Diagnostic("missing-attribute", message)
-            found.in_doubt.add(name)
-    return found
-
-
-def _unknown_attribute(cls: type[Op], name: str) -> Diagnostic:
-    known = field_kinds(cls)
-    hint = suggestion(name, [*known, *cls.signature.names]) or f"; it has {listing(known, 'and')}"
-    if name in cls.signature.names:
-        hint = f"; {name} is an input, which takes a tensor"
-    return Diagnostic("unknown-attribute", f"{cls.name} has no attribute named {name}{hint}")
-
-
-def _wrong_value(name: str, value: Any, kind: Kind, failure: Exception) -> Diagnostic:
-    if isinstance(failure, OverflowError):
-        return Diagnostic("int64-overflow", f"{name} holds a number that does not fit in 64 bits")
-    hint = suggestion(value, kind.spellings) if isinstance(value, str) else ""
-    message = f"{name} must be {kind.description}, not {shown(value)}{hint}"
-    return Diagnostic("attribute-type", message)
 
 
 def _checking(initialize: Callable[..., None]) -> Callable[..., None]:

@@ -2,8 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
 from irc.ops.base import Op, attributes, constraint
-from irc.tensor import Format, TensorType
+from irc.tensor import DType, Format, TensorType
 
 
 def listed(types: Iterable[TensorType | None]) -> str:
@@ -32,12 +34,35 @@ def bad_axes(axes: Sequence[int], x: TensorType) -> str | None:
     return None
 
 
+def not_an_element(value: float, x: TensorType) -> str | None:
+    """A float may round to x's dtype, but an integer must be one of its values."""
+    least, most = x.dtype.bounds
+    fits = x.dtype.is_float or (least <= value <= most and value == int(value))
+    return None if fits else f"{value} is no {x.dtype}"
+
+
+def not_positive(scales: Sequence[float]) -> str | None:
+    stored = DType.FLOAT32.narrow(np.array(scales))
+    strays = np.flatnonzero(~((stored > 0) & np.isfinite(stored)))
+    return f"one is {scales[strays[0]]}" if strays.size else None
+
+
 def not_among(value: str, choices: Iterable[str]) -> str | None:
     return None if value in choices else f'it is "{value}"'
 
 
 @attributes
-class OnFloats(Op):
+class OnNumbers(Op):
+    """An operator whose input `x` is not boolean."""
+
+    @constraint("x-dtype")
+    def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
+        """x must hold numbers."""
+        return f"x is {x}" if x.dtype is DType.BOOL else None
+
+
+@attributes
+class OnFloats(OnNumbers):
     """An operator whose input `x` holds floats."""
 
     @constraint("x-dtype")
@@ -48,11 +73,11 @@ class OnFloats(Op):
 
 @attributes
 class AlongAxis(Op):
-    """An operator that works along one axis of its input `x`."""
+    """A negative `axis` counts from the end."""
 
     axis: int = -1
 
     @constraint("axis-range")
     def axis_exists(self, x: TensorType) -> str | None:
-        """axis must be an axis of x; a negative one counts from the end."""
+        """axis must be an axis of x."""
         return bad_axes([self.axis], x)

@@ -36,7 +36,10 @@ _HOW_TO_GIVE_A_FORMAT = "; write the format after the dims of its type"
 
 @attributes
 class Convolution(Op):
-    """What Conv3D and Conv2D share. A rule is skipped only if a value that it reads was refused."""
+    """Output channel `j` sees only the input channels of its group. If `groups` is 1, the group
+    count is the channels of x divided by the filter's. `padding` overrides `pads`. The N and C
+    entries of `strides` and `dilations`, `offset_w` and `offset_x` have no effect. int8 gives
+    int32."""
 
     strides: Ints | None = None
     pads: Ints | None = None
@@ -47,7 +50,7 @@ class Convolution(Op):
     padding: str | None = None
 
     axes: ClassVar[str]  # the spatial ones
-    judges_malformed_types = True
+    judges_malformed_types = True  # a rule is skipped only if a value that it reads was refused
 
     @classmethod
     @functools.cache
@@ -104,7 +107,7 @@ class Convolution(Op):
     ) -> TensorType:
         sizes = [axis.outputs for axis in self.windows(x, filter)]
         shape = window.arranged(x.format, sizes, x.dim("N"), filter.dim("N"))
-        return TensorType(DType.INT32 if x.dtype is DType.INT8 else x.dtype, shape, x.format)
+        return TensorType(x.dtype.of_products, shape, x.format)
 
     def reference(
         self, x: Tensor, filter: Tensor, bias: Tensor | None = None, offset_w: Tensor | None = None
@@ -404,10 +407,7 @@ class Conv3D(Convolution):
     """A 3-D convolution: `y[n, j] = bias[j] + sum over c of filter[j, c] * x[n, c]`, where `*`
     correlates (the kernel is not flipped) and padding is zero.
 
-    Output channel `j` sees only the input channels of its group. If `groups` is 1, the group count
-    is the channels of x divided by the filter's. `pads` is `[head, tail, top, bottom, left,
-    right]`, `[d, h, w]` or one number; `padding` overrides it. The N and C entries of `strides` and
-    `dilations`, `offset_w` and `offset_x` have no effect. int8 gives int32.
+    `pads` is `[head, tail, top, bottom, left, right]`, `[d, h, w]` or one number.
     """
 
     dilations: Ints = (1, 1, 1, 1, 1)

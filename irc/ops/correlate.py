@@ -2,47 +2,11 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
-from irc.tensor import Array, ceil_div
-
-_INT32 = np.iinfo(np.int32)
-
-
-@dataclass(frozen=True)
-class Sliding:
-    """How a kernel slides along one axis.
-
-    Tap `t` of output `o` lies at `o * stride + t * dilation - before`, on an input whose
-    elements stand `upsampling` apart with padding between them.
-    """
-
-    outputs: int
-    stride: int = 1
-    dilation: int = 1
-    before: int = 0
-    upsampling: int = 1
-
-    def reach(self, tap: int, size: int) -> tuple[slice, slice] | None:
-        """The outputs for which `tap` meets one of `size` inputs, and the inputs that it meets."""
-        offset = tap * self.dilation - self.before
-        first = max(0, ceil_div(-offset, self.stride))
-        last = min(self.outputs - 1, ((size - 1) * self.upsampling - offset) // self.stride)
-        hits = (
-            o for o in range(first, last + 1) if (o * self.stride + offset) % self.upsampling == 0
-        )
-        found = list(itertools.islice(hits, 2))
-        if not found:
-            return None
-        start = (found[0] * self.stride + offset) // self.upsampling
-        if len(found) == 1:
-            return slice(found[0], found[0] + 1), slice(start, start + 1)
-        step = found[1] - found[0]
-        input_step = step * self.stride // self.upsampling
-        stop = start + (last - found[0]) // step * input_step + 1
-        return slice(found[0], last + 1, step), slice(start, stop, input_step)
+from irc.ops.window import Sliding
+from irc.tensor import Array, DType
 
 
 def correlate(
@@ -75,4 +39,4 @@ def correlate(
     y = np.moveaxis(sums, (0, -1), (1, 2)).reshape(batch, kernels, *sums.shape[2:-1])
     if bias is not None:
         y += bias.reshape(-1, *[1] * len(axes))
-    return np.clip(y, _INT32.min, _INT32.max).astype(np.int64) if integers else y
+    return np.clip(y, *DType.INT32.bounds).astype(np.int64) if integers else y

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from irc.limits import check_tensor_size
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.breaches import AlongAxis, bad_axes
 from irc.ops.indexing import Slice
@@ -39,7 +40,9 @@ class Deferred(Op):
         named = zip(self.signature.names, filter(None, operands), strict=True)
         settled = self.settle(*(t.type if name == "x" else t for name, t in named))
         assert settled, "a tensor's type is static"
-        return settled.evaluate(operands[: len(settled.signature.names)])
+        kept = operands[: len(settled.signature.names)]
+        check_tensor_size(settled.result_type([t.type for t in kept if t]), f"A {self.name}")
+        return settled.evaluate(kept)
 
 
 @operator
@@ -55,7 +58,7 @@ class Shape(Deferred):
 
 @attributes
 class Regrouping(Deferred):
-    """A Reshape whose shape follows from that of x."""
+    """`format` is that of the result."""
 
     format: Format = Format.ND
 
@@ -126,7 +129,8 @@ class Unsqueeze(Regrouping):
 
 @operator
 class Chunk(Deferred, AlongAxis):
-    """Part `index` of x cut into `count` equal parts along `axis`; the last may be shorter."""
+    """Part `index` of x cut into `count` parts along `axis`, each as long as the first or
+    what is left."""
 
     index: int
     count: int

@@ -10,7 +10,7 @@ from irc.limits import MAX_NESTING, check_tensor_size
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.breaches import listed, mixed_dtypes, not_among
 from irc.ops.deferred import Deferred
-from irc.ops.expanding import BroadcastTo, Pad, Tile
+from irc.ops.expanding import Bordering, BroadcastTo, Pad, Tile
 from irc.ops.indexing import Slice
 from irc.ops.moves import Reshape
 from irc.ops.resize import Resize, Sampling
@@ -25,7 +25,7 @@ class Dynamic(Deferred):
 
     @constraint("dynamic-list")
     def list_is_a_vector(self, entries: TensorType) -> str | None:
-        """The list must be a short vector of integers."""
+        """entries must be a vector of at most 64 integers."""
         fits = entries.dtype.is_integer and _is_short_vector(entries)
         return None if fits else f"it is {entries}"
 
@@ -77,11 +77,8 @@ class DynamicTile(Dynamic):
 
 
 @operator
-class DynamicPad(Dynamic):
+class DynamicPad(Dynamic, Bordering):
     """Pad by the pads `entries`."""
-
-    mode: str = "constant"
-    value: float = 0.0
 
     def settle(self, x: TensorType, entries: Tensor) -> Op:
         return Pad(pads=entries.values.tolist(), mode=self.mode, value=self.value)
@@ -111,8 +108,9 @@ class DynamicResize(Dynamic, Sampling):
 
     @constraint("dynamic-list")
     def list_is_a_vector(self, entries: TensorType) -> str | None:
-        """The list must be a short vector."""
-        return None if _is_short_vector(entries) else f"it is {entries}"
+        """entries must be a vector of at most 64 numbers."""
+        fits = entries.dtype is not DType.BOOL and _is_short_vector(entries)
+        return None if fits else f"it is {entries}"
 
     @constraint("resize-aspect")
     def aspect_is_known(self) -> str | None:
@@ -139,7 +137,10 @@ class DynamicResize(Dynamic, Sampling):
 
 @operator
 class Range(Deferred):
-    """The numbers from `start` up to, but without, `limit`, in steps of `delta`."""
+    """The numbers from `start` up to, but without, `limit`, in steps of `delta`.
+
+    One that would never end is the error `range-endless`.
+    """
 
     @constraint("range-operands")
     def operands_are_numbers(
@@ -157,7 +158,8 @@ class Range(Deferred):
         first, last, step = (tensor.values.item() for tensor in (start, limit, delta))
         if not step or not math.isfinite(count := (last - first) / step):
             raise error("range-endless", f"A Range from {first} to {last} by {step} never ends")
-        type = TensorType(start.type.dtype, (max(math.ceil(count), 0),))
+        length = math.ceil(count) if start.type.dtype.is_float else -((first - last) // step)
+        type = TensorType(start.type.dtype, (max(length, 0),))
         check_tensor_size(type, "A Range")
         return Const.of(type.dtype.narrow(first + step * np.arange(type.size)), dtype=type.dtype)
 

@@ -1,7 +1,7 @@
 """What the operators that work element by element have in common."""
 
 from irc.ops.base import Op, attributes, constraint
-from irc.ops.breaches import OnFloats, listed, mixed_dtypes, mixed_formats
+from irc.ops.breaches import OnFloats, OnNumbers, listed, mixed_dtypes, mixed_formats
 from irc.ops.shapes import broadcast, first_format
 from irc.tensor import UNKNOWN_RANK, Array, DType, Tensor, TensorType
 
@@ -11,13 +11,8 @@ class Elementwise(Op):
 
 
 @attributes
-class Unary(Elementwise):
+class Unary(OnNumbers, Elementwise):
     """A function of one number."""
-
-    @constraint("x-dtype")
-    def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
-        """x must hold numbers."""
-        return f"x is {x}" if x.dtype is DType.BOOL else None
 
     def apply(self, x: Array) -> Array:
         """The function itself, on numbers to compute with."""
@@ -31,7 +26,7 @@ class Unary(Elementwise):
 
 
 @attributes
-class FloatUnary(OnFloats, Unary):
+class FloatUnary(Unary, OnFloats):
     """A function of one floating-point number."""
 
 

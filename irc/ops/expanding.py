@@ -4,21 +4,17 @@ from typing import Any
 
 import numpy as np
 
-from irc.ops.base import Ints, Op, constraint, operator
-from irc.ops.breaches import not_among
+from irc.ops.base import Ints, Op, attributes, constraint, operator
+from irc.ops.breaches import not_among, not_an_element
 from irc.ops.shapes import broadcast
 from irc.tensor import Array, Format, Tensor, TensorType
 
 
-@operator
-class Pad(Op):
-    """x with a border. `pads` is before and after for the first axis, then for the second, ...
+@attributes
+class Bordering(Op):
+    """The border is `value` ("constant"), the outermost element ("edge"), a mirror image about that
+    element ("reflect"), or the far side of x ("wrap")."""
 
-    The border is `value` ("constant"), the outermost element ("edge"), a mirror image about that
-    element ("reflect"), or the far side of x ("wrap").
-    """
-
-    pads: Ints
     mode: str = "constant"
     value: float = 0.0
 
@@ -26,6 +22,18 @@ class Pad(Op):
     def mode_is_known(self) -> str | None:
         """mode must be "constant", "edge", "reflect" or "wrap"."""
         return not_among(self.mode, ("constant", "edge", "reflect", "wrap"))
+
+    @constraint("pad-value")
+    def value_fits(self, x: TensorType) -> str | None:
+        """Unless x holds floats, value must be a value of its dtype."""
+        return not_an_element(self.value, x)
+
+
+@operator
+class Pad(Bordering):
+    """x with a border. `pads` is before and after for the first axis, then for the second, ..."""
+
+    pads: Ints
 
     @constraint("pads-length")
     def each_axis_has_two_pads(self, x: TensorType) -> str | None:
@@ -65,7 +73,7 @@ class Pad(Op):
 
 @operator
 class BroadcastTo(Op):
-    """x broadcast against `shape`, as in numpy."""
+    """x and `shape` broadcast against each other, as in ONNX's Expand."""
 
     shape: Ints
 

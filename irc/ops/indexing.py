@@ -96,7 +96,10 @@ class Slice(Op):
 
 @operator
 class Gather(AlongAxis):
-    """The entries of x along `axis` that `indices` name; negative ones count from the end."""
+    """The entries of x along `axis` that `indices` name; negative ones count from the end.
+
+    An index past either end is the error `gather-index`.
+    """
 
     axis: int = 0
 

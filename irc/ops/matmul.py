@@ -10,7 +10,7 @@ from irc.tensor import UNKNOWN_RANK, Array, DType, Shape, Tensor, TensorType
 
 @operator
 class MatMul(Op):
-    """`x1 @ x2 + bias`, with vectors and batches as in numpy. Also spelled BatchMatMul.
+    """`x1 @ x2 + bias`, with vectors and batches as in numpy.
 
     `transpose_x1` and `transpose_x2` swap an operand's last two axes first. The product of int8
     operands is int32, and saturates.
@@ -66,7 +66,7 @@ class MatMul(Op):
         return (1, *left) if x1.rank == 1 else left, (*right, 1) if x2.rank == 1 else right
 
     def infer(self, x1: TensorType, x2: TensorType, bias: TensorType | None = None) -> TensorType:
-        dtype = DType.INT32 if x1.dtype is DType.INT8 else x1.dtype
+        dtype = x1.dtype.of_products
         if not (x1.has_rank and x2.has_rank):
             return TensorType(dtype, UNKNOWN_RANK)
         left, right = self.matrix_shapes(x1, x2)
@@ -80,9 +80,9 @@ class MatMul(Op):
         offset = bias.values if bias else 0
         if x1.type.dtype.is_float:
             return left @ right + offset
-        limits = np.iinfo(np.int32)  # float64 sums are exact here, and far faster than int64 ones
+        # float64 sums are exact here, and far faster than int64 ones.
         sums = left.astype(np.float64) @ right.astype(np.float64) + offset
-        return np.clip(sums, limits.min, limits.max)
+        return np.clip(sums, *DType.INT32.bounds)
 
 
 BatchMatMul = OPERATORS["BatchMatMul"] = MatMul

@@ -19,7 +19,10 @@ class Identity(Op):
 
 @operator
 class Cast(Op):
-    """The input in another dtype. Floats round to nearest, and truncate when made integers."""
+    """The input in another dtype. Floats round to nearest, and integers wrap around.
+
+    A float that is made an integer is truncated and saturated, and NaN becomes 0.
+    """
 
     dtype: DType
 

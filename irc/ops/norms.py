@@ -1,9 +1,9 @@
-"""Normalizations, for inference. The channel axis is C of x's format, or axis 1 if it has none."""
+"""Normalizations, for inference."""
 
 import numpy as np
 
 from irc.ops.base import attributes, constraint, operator
-from irc.ops.breaches import AlongAxis, OnFloats
+from irc.ops.breaches import AlongAxis, OnFloats, mixed_formats
 from irc.ops.shapes import agree, along, channel_axis, dim_at, stretches_to
 from irc.tensor import Array, Shape, Tensor, TensorType
 
@@ -12,9 +12,14 @@ MaybeType = TensorType | None
 
 @attributes
 class Normalization(OnFloats):
-    """`epsilon` is added to the variance."""
+    """`epsilon` is added to the variance. Channels are C of x's format, or else axis 1."""
 
     epsilon: float = 1e-5
+
+    @constraint("norm-epsilon")
+    def epsilon_is_not_negative(self) -> str | None:
+        """epsilon must be 0 or more."""
+        return None if self.epsilon >= 0 else f"it is {self.epsilon}"
 
 
 @operator
@@ -64,6 +69,11 @@ class ChannelNorm(Normalization):
     def x_has_channels(self, x: TensorType) -> str | None:
         """x must have a batch axis and a channel axis."""
         return f"x is {x}" if x.has_rank and x.rank < 2 else None
+
+    @constraint("x-format")
+    def batch_is_first(self, x: TensorType) -> str | None:
+        """x must not have a filter's format."""
+        return None if x.format.startswith("N") else f"x is {x}"
 
     @constraint("norm-parameters", needs=["x-rank"])
     def parameters_fit(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:
@@ -116,6 +126,11 @@ class GroupNorm(ChannelNorm):
 @operator
 class LayerNorm(Normalization, AlongAxis):
     """The axes from `axis` on at mean 0 and variance 1, times gamma, plus beta."""
+
+    @constraint("operand-formats")
+    def formats_match(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:
+        """Inputs that have a format must have the same one."""
+        return mixed_formats(*filter(None, (x, gamma, beta)))
 
     @constraint("norm-parameters")
     def parameters_fit(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:

@@ -6,16 +6,18 @@ from typing import ClassVar
 
 import numpy as np
 
+from irc.limits import MAX_POOL_TAPS
 from irc.ops import window
 from irc.ops.base import OPERATORS, Ints, attributes, constraint, operator
+from irc.ops.breaches import OnNumbers
 from irc.ops.shapes import along, spatial_axes
 from irc.ops.window import Window
 from irc.ops.windowed import WINDOW_RULES, Windowed
-from irc.tensor import Array, DType, Tensor, TensorType
+from irc.tensor import Array, Tensor, TensorType
 
 
 @attributes
-class Pool(Windowed):
+class Pool(OnNumbers, Windowed):
     """With `ceil_mode`, a last window that overhangs the pads counts, unless it starts in them.
 
     The only window of an axis counts in either mode, as in onnxruntime.
@@ -25,19 +27,6 @@ class Pool(Windowed):
     ceil_mode: bool = False
 
     lists: ClassVar[dict[str, int]] = {"ksize": 1, "strides": 1, "dilations": 1}
-
-    @constraint("x-dtype")
-    def x_holds_numbers(self, x: TensorType) -> str | None:
-        """x must hold numbers."""
-        return f"x is {x}" if x.dtype is DType.BOOL else None
-
-    @constraint("pool-channels", needs=["window-lists"])
-    def window_is_spatial(self, x: TensorType) -> str | None:
-        """The N and C entries of ksize must be 1."""
-        spatial_only = window.arranged(x.format, self.spatial(self.ksize, x))
-        if len(self.ksize) == len(spatial_only) and self.ksize != spatial_only:
-            return f"x is {x.format} and ksize is {list(self.ksize)}"
-        return None
 
     @constraint("input-covers-kernel", needs=WINDOW_RULES)
     def input_covers_kernel(self, x: TensorType) -> str | None:
@@ -49,6 +38,12 @@ class Pool(Windowed):
             )
             if w.is_known and (w.padded < w.span or not w.size)
         )
+
+    @constraint("pool-taps", needs=["input-covers-kernel"])
+    def taps_are_not_too_many(self, x: TensorType) -> str | None:
+        """On each axis at most 2^20 taps may lie between the first and the last that meet x."""
+        counts = (w.trimmed().taps for w in self.windows(x) if w.is_known)
+        return next((f"{count} do" for count in counts if count > MAX_POOL_TAPS), None)
 
     def _given_windows(self, x: TensorType) -> list[Window]:
         taps, strides, dilations = (self.spatial(getattr(self, name), x) for name in self.lists)
@@ -82,7 +77,7 @@ class Pool(Windowed):
 
 @attributes
 class MaxPooling(Pool):
-    """The greatest element in each window. Padding never wins."""
+    """Padding never wins, but a dilated window that meets nothing else gives the least value."""
 
     @constraint("pool-pads", needs=WINDOW_RULES)
     def pads_are_within_reach(self, x: TensorType) -> str | None:
@@ -99,7 +94,8 @@ class MaxPooling(Pool):
 
 @attributes
 class AveragePooling(Pool):
-    """The mean of each window; that of integers is rounded to nearest, a half to even."""
+    """Pads count, as zeros, with `count_include_pad`. A mean of integers is taken in float64 and
+    rounded to nearest, a half to even."""
 
     count_include_pad: bool = False
 
@@ -119,34 +115,35 @@ class AveragePooling(Pool):
         divisor: Array = np.ones((), np.float64)
         for axis, counts in zip(spatial_axes(x.type), self.divisors(x.type), strict=True):
             divisor = divisor * counts.reshape(along(axis, -1, x.type.rank))
-        means = self._combined(x.type, x.values, np.add, 0) / divisor
+        terms = x.values if x.type.dtype.is_float else x.values.astype(np.float64)
+        means = self._combined(x.type, terms, np.add, 0) / divisor
         return means if x.type.dtype.is_float else np.rint(means)
 
 
 @operator
 class MaxPool(MaxPooling):
-    """The greatest element in each 2-D window of `ksize`. Padding never wins."""
+    """The greatest element in each 2-D window of `ksize`."""
 
     axes = "HW"
 
 
 @operator
 class MaxPool3D(MaxPooling):
-    """The greatest element in each 3-D window of `ksize`. Padding never wins."""
+    """The greatest element in each 3-D window of `ksize`."""
 
     axes = "DHW"
 
 
 @operator
 class AvgPool(AveragePooling):
-    """The mean of each 2-D window of `ksize`. Pads count, as zeros, with `count_include_pad`."""
+    """The mean of each 2-D window of `ksize`."""
 
     axes = "HW"
 
 
 @operator
 class AvgPool3D(AveragePooling):
-    """The mean of each 3-D window of `ksize`. Pads count, as zeros, with `count_include_pad`."""
+    """The mean of each 3-D window of `ksize`."""
 
     axes = "DHW"
 

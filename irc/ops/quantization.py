@@ -1,11 +1,9 @@
 """Between real numbers and the integers that stand for them: `real = (q - zero_point) * scale`."""
 
-import math
-
 import numpy as np
 
 from irc.ops.base import Floats, Ints, Op, attributes, constraint, operator
-from irc.ops.breaches import bad_axes
+from irc.ops.breaches import bad_axes, not_positive
 from irc.ops.shapes import agree, along, dim_at
 from irc.tensor import Array, DType, Tensor, TensorType
 
@@ -37,8 +35,8 @@ class Quantization(Op):
 
     @constraint("quantization-scale")
     def scales_are_positive(self) -> str | None:
-        """Each scale must be positive and finite."""
-        return next((f"one is {s}" for s in self.scale if not 0 < s < math.inf), None)
+        """Each scale must be positive and finite as a float32."""
+        return not_positive(self.scale)
 
     @constraint("quantization-zero-point", needs=["quantization-dtypes"])
     def zero_points_fit(self, x: TensorType) -> str | None:

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from irc.ops.base import OPERATORS, Ints, Op, attributes, constraint, operator
-from irc.ops.breaches import AlongAxis, OnFloats, bad_axes
+from irc.ops.base import Ints, Op, attributes, constraint, operator
+from irc.ops.breaches import AlongAxis, OnNumbers, bad_axes
 from irc.ops.shapes import dim_at, spatial_axes, with_dims
 from irc.tensor import UNKNOWN_RANK, Array, DType, Shape, Tensor, TensorType
 
 
 @attributes
 class Reduction(Op):
-    """One value for all the elements along `axes`, by default every axis."""
+    """By default `axes` is every axis. With `keep_dims` they stay, with size 1."""
 
     axes: Ints | None = None
     keep_dims: bool = False
@@ -37,7 +37,7 @@ class Reduction(Op):
 
 
 @operator
-class ReduceSum(Reduction):
+class ReduceSum(Reduction, OnNumbers):
     """The sum along `axes`."""
 
     def reference(self, x: Tensor) -> Array:
@@ -46,8 +46,8 @@ class ReduceSum(Reduction):
 
 
 @operator
-class ReduceMean(Reduction):
-    """The mean along `axes`; that of integers is truncated toward zero."""
+class ReduceMean(Reduction, OnNumbers):
+    """The mean along `axes`; that of integers is taken in float64 and truncated toward zero."""
 
     def reference(self, x: Tensor) -> Array:
         count = math.prod(x.type.shape[axis] for axis in self.reduced_axes(x.type))
@@ -55,7 +55,7 @@ class ReduceMean(Reduction):
 
 
 @operator
-class ReduceProd(Reduction):
+class ReduceProd(Reduction, OnNumbers):
     """The product along `axes`."""
 
     def reference(self, x: Tensor) -> Array:
@@ -98,8 +98,8 @@ class GlobalPool(Op):
 
 
 @operator
-class GlobalAveragePool(GlobalPool):
-    """The mean of each channel; that of integers is rounded to nearest, a half to even."""
+class GlobalAveragePool(GlobalPool, OnNumbers):
+    """The mean of each channel, on spatial axes of size 1. Integers round as in AvgPool."""
 
     def as_reduction(self, x: TensorType) -> Reduction:
         return ReduceMean(axes=spatial_axes(x), keep_dims=True)
@@ -111,7 +111,7 @@ class GlobalAveragePool(GlobalPool):
 
 @operator
 class GlobalMaxPool(GlobalPool):
-    """The greatest element of each channel."""
+    """The greatest element of each channel, on spatial axes of size 1."""
 
     def as_reduction(self, x: TensorType) -> Reduction:
         return ReduceMax(axes=spatial_axes(x), keep_dims=True)
@@ -119,7 +119,7 @@ class GlobalMaxPool(GlobalPool):
 
 @attributes
 class ArgReduction(AlongAxis):
-    """An int64 index along `axis`: of equal elements the first, or with `last` the last."""
+    """The index is int64. Of equal elements it is the first, or with `last` the last."""
 
     keep_dims: bool = False
     last: bool = False
@@ -159,40 +159,8 @@ class ArgMin(ArgReduction):
         return np.asarray(x.argmin(self.axis))
 
 
-@operator
-class Softmax(OnFloats, AlongAxis):
-    """exp(x), scaled to sum to 1 along `axis`. Also spelled SoftmaxV2."""
-
-    def infer(self, x: TensorType) -> TensorType:
-        return x
-
-    def reference(self, x: Tensor) -> Array:
-        powers = np.exp(_below_peak(x.values, self.axis))
-        return powers / powers.sum(self.axis, keepdims=True)
-
-
-@operator
-class LogSoftmax(OnFloats, AlongAxis):
-    """The logarithm of Softmax. Also spelled LogSoftmaxV2."""
-
-    def infer(self, x: TensorType) -> TensorType:
-        return x
-
-    def reference(self, x: Tensor) -> Array:
-        shifted = _below_peak(x.values, self.axis)
-        return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
-
-
-def _below_peak(x: Array, axis: int) -> Array:
-    return x - x.max(axis, keepdims=True)
-
-
 def _without(x: TensorType, axes: Shape, keep_dims: bool) -> TensorType:
     if keep_dims or (x.has_rank and not axes):
         return with_dims(x, ((axis, 1) for axis in axes))
     kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)
     return TensorType(x.dtype, kept if x.has_rank else UNKNOWN_RANK)
-
-
-SoftmaxV2 = OPERATORS["SoftmaxV2"] = Softmax
-LogSoftmaxV2 = OPERATORS["LogSoftmaxV2"] = LogSoftmax

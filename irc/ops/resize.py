@@ -1,16 +1,17 @@
 """Resampling, with ONNX's ways of placing the samples."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 
 import numpy as np
 
 from irc.ops.base import Floats, Ints, Op, attributes, constraint, operator
-from irc.ops.breaches import bad_axes, not_among
+from irc.ops.breaches import bad_axes, not_among, not_positive
 from irc.ops.shapes import along, spatial_axes, with_dims
-from irc.tensor import Array, Shape, Tensor, TensorType
+from irc.tensor import INT64_MAX, Array, Shape, Tensor, TensorType
 
+_FLOAT32_WHOLE = 1 << 24  # up to which float32 holds every whole number
 _TIE = 1e-6  # a position this near a half is one, but for float32's rounding
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda position: np.ceil(position - np.float64(0.5 + _TIE)),
@@ -29,7 +30,7 @@ _COORDINATE_MODES = (
 
 @attributes
 class Sampling(Op):
-    """Which axes are resampled, and how."""
+    """The modes are those of ONNX; "linear" on three axes is trilinear."""
 
     axes: Ints | None = None
     mode: str = "nearest"
@@ -70,7 +71,7 @@ class Resize(Sampling):
 
     The lists have an entry for each of `axes`, which by default are all the axes or, if the lists
     are shorter by two, the spatial ones. Given both, `sizes` sets the shape and `scales` places
-    the samples. The modes are those of ONNX; "linear" on three axes is trilinear.
+    the samples.
     """
 
     sizes: Ints | None = None
@@ -82,12 +83,18 @@ class Resize(Sampling):
         given = [list(values) for values in (self.sizes, self.scales) if values is not None]
         if not given:
             return "neither is given"
-        fits = all(0 < value < math.inf for values in given for value in values)
+        fits = not any(map(not_positive, given))
         if fits and x.has_rank:
             axes = self._axes(x)
             fits = all(len(values) == len(axes) for values in given)
             fits = fits and not (self.sizes and any(x.shape[axis] == 0 for axis in axes))
         return None if fits else f"x is {x} and the list is {' and '.join(map(str, given))}"
+
+    @constraint("int64-overflow", needs=["resize-target"])
+    def sizes_fit(self, x: TensorType) -> str | None:
+        """Each dim of the result must be at most 2^63 - 1."""
+        fits = max(self.infer(x).shape, default=0) <= INT64_MAX
+        return None if fits else f"x is {x} and scales is {list(self.scales or ())}"
 
     def _axes(self, x: TensorType) -> Shape:
         if self.axes is not None:
@@ -105,7 +112,7 @@ class Resize(Sampling):
         if self.sizes is not None:
             return with_dims(x, zip(self._axes(x), self.sizes, strict=True))
         scaled = zip(self._axes(x), np.array(self.scales, np.float32), strict=True)
-        return with_dims(x, ((a, int(x.shape[a] * s)) for a, s in scaled if x.shape[a] >= 0))
+        return with_dims(x, ((a, _scaled(x.shape[a], s)) for a, s in scaled if x.shape[a] >= 0))
 
     def positions(self, x: TensorType, axis: int) -> Array:
         """Where each output along `axis` lies on the input.
@@ -153,7 +160,9 @@ class Resize(Sampling):
 
     def reference(self, x: Tensor) -> Array:
         y = x.array if self.mode == "nearest" else x.values
-        for axis in self._axes(x.type):
+        counts = self.infer(x.type).shape
+        # The axes that shrink go first, so that no step is larger than both x and the result.
+        for axis in sorted(self._axes(x.type), key=lambda axis: counts[axis] > x.type.shape[axis]):
             if np.array_equal(self.positions(x.type, axis), np.arange(y.shape[axis])):
                 continue
             if self.mode == "nearest":
@@ -163,3 +172,9 @@ class Resize(Sampling):
                 terms = (y.take(i, axis) * w.reshape(shape) for i, w in self.taps(x.type, axis))
                 y = sum(terms, next(terms))
         return y
+
+
+def _scaled(size: int, scale: np.float32) -> int:
+    """In float32, as in onnxruntime, unless that cannot hold the size or the product."""
+    exact = size * Fraction(float(scale))
+    return int(size * scale if max(size, int(exact)) <= _FLOAT32_WHOLE else exact)

@@ -9,21 +9,18 @@ from irc.ops import window
 from irc.ops.base import Ints, attributes, constraint, operator
 from irc.ops.breaches import mixed_dtypes, not_among
 from irc.ops.conv import BIAS_DTYPES
-from irc.ops.correlate import Sliding, correlate
+from irc.ops.correlate import correlate
 from irc.ops.shapes import agree
-from irc.ops.window import SAME, SAME_LOWER, Window
+from irc.ops.window import SAME, SAME_LOWER, Sliding, Window
 from irc.ops.windowed import WINDOW_RULES, Windowed
-from irc.tensor import UNKNOWN_DIM, Array, DType, Format, Shape, Tensor, TensorType
+from irc.tensor import UNKNOWN_DIM, Array, Format, Shape, Tensor, TensorType
 
 
 @attributes
 class TransposedConvolution(Windowed):
-    """Each input element adds a copy of the kernel to the output, `strides` apart.
-
-    The filter's N axis is x's channels and its C axis is the output channels of one group. The
-    pads are cut from the output, after `output_padding` has lengthened its far side. "SAME" and
-    "SAME_LOWER" give `output_size` outputs, by default `size * stride`.
-    """
+    """The filter is [input channels, output channels of a group, taps...]. The pads are cut from
+    the output, after `output_padding` has lengthened its far side. "SAME" and "SAME_LOWER" cut what
+    leaves `output_size` outputs, by default `size * stride`. int8 gives int32."""
 
     groups: int = 1
     output_padding: Ints = (0,)
@@ -124,7 +121,7 @@ class TransposedConvolution(Windowed):
     ) -> TensorType:
         sizes = self.output_size or [w.transposed_outputs() for w in self.windows(x, filter)]
         shape = window.arranged(x.format, sizes, x.dim("N"), self._output_channels(filter))
-        return TensorType(DType.INT32 if x.dtype is DType.INT8 else x.dtype, shape, x.format)
+        return TensorType(x.dtype.of_products, shape, x.format)
 
     def reference(self, x: Tensor, filter: Tensor, bias: Tensor | None = None) -> Array:
         first, own = self.formats()[0], x.type.format
@@ -143,11 +140,6 @@ class Conv2DTranspose(TransposedConvolution):
 
 @operator
 class Conv3DTranspose(TransposedConvolution):
-    """The transpose of Conv3D: each input element adds a copy of the kernel to the output.
-
-    The filter is [input channels, output channels of a group, D, H, W]. The pads are cut from the
-    output, after `output_padding` has lengthened its far side. "SAME" and "SAME_LOWER" cut what
-    leaves `output_size` outputs, by default `size * stride`. int8 gives int32.
-    """
+    """The transpose of Conv3D: each input element adds a copy of the kernel to the output."""
 
     axes = "DHW"

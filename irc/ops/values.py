@@ -103,6 +103,8 @@ def _number(value: Any) -> float:
     value = _scalar(value)
     _require(value in _NOT_FINITE if isinstance(value, str) else isinstance(value, numbers.Real))
     _require(not isinstance(value, bool))
+    if isinstance(value, int) and abs(value) <= INT64_MAX and float(value) != value:
+        return value  # an int64 that a float would round
     return float(value)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
 from irc.diagnostics import listing
+from irc.limits import MAX_WINDOW
 from irc.ops import window
 from irc.ops.base import Ints, Op, attributes, constraint
 from irc.ops.breaches import not_among
@@ -12,17 +13,20 @@ from irc.tensor import Format, TensorType
 
 Self = TypeVar("Self", bound="Windowed")
 
-WINDOW_RULES = ("x-format", "data-format-matches-x", "window-lists", "pads-length", "padding-value")
+WINDOW_RULES = (
+    "x-format",
+    "data-format-matches-x",
+    "window-lists",
+    "pads-length",
+    "pads-nonnegative",
+    "padding-value",
+)
 
 
 @attributes
 class Windowed(Op):
     """The attributes are spelled as Conv3D's, but all have defaults: `data_format` is that of x.
-
-    A list of window sizes, strides or dilations has an entry for each axis in the order of
-    `data_format`, or for each spatial axis, or one for all spatial axes. The padding
-    "SAME_LOWER" is "SAME" with the odd pad first.
-    """
+    `padding` overrides `pads`, and "SAME_LOWER" is "SAME" with the odd pad first."""
 
     strides: Ints = (1,)
     pads: Ints = (0,)
@@ -44,6 +48,7 @@ class Windowed(Op):
             "axes": listing(cls.axes, "and"),
             "formats": listing(cls.formats()),
             "lists": listing(cls.lists, "and"),
+            "most": MAX_WINDOW,
             "pad_lengths": listing(window.pad_lengths(len(cls.axes))),
         }
 
@@ -78,21 +83,30 @@ class Windowed(Op):
     @constraint("window-lists", needs=["data-format-matches-x"])
     def lists_fit(self, x: TensorType) -> str | None:
         """$lists must each have $rank entries in the order of x's format, or one for each of
-        $axes, or one for all of those."""
+        $axes, or one for all of those. They cannot act on N or C, and none may exceed $most."""
         for name, least in self.lists.items():
             entries = getattr(self, name)
             if len(entries) not in (1, len(self.axes), len(self.axes) + 2):
                 return f"{name} is {list(entries)}"
-            if min(self.spatial(entries, x)) < least:
-                return f"{name} is {list(entries)}, but none may be below {least}"
+            spatial = self.spatial(entries, x)
+            if min(spatial) < least or max(spatial) > MAX_WINDOW:
+                return f"{name} is {list(entries)}, but each must be from {least} to {MAX_WINDOW}"
+            in_full = window.arranged(x.format, spatial, least, least)
+            if len(entries) == len(in_full) and entries != in_full:
+                return f"x is {x.format} and {name} is {list(entries)}: N and C must be {least}"
         return None
 
     @constraint("pads-length")
     def pads_fit(self) -> str | None:
-        """pads must have $pad_lengths entries, none negative: one for all sides, one for each of
-        $axes, or a before and an after for each."""
-        fits = len(self.pads) in window.pad_lengths(len(self.axes)) and min(self.pads) >= 0
+        """pads must have $pad_lengths entries: one for all sides, one for each of $axes, or a
+        before and an after for each."""
+        fits = len(self.pads) in window.pad_lengths(len(self.axes))
         return None if fits else f"pads is {list(self.pads)}"
+
+    @constraint("pads-nonnegative")
+    def pads_are_not_negative(self) -> str | None:
+        """No pad may be negative."""
+        return f"pads is {list(self.pads)}" if min(self.pads, default=0) < 0 else None
 
     @constraint("padding-value")
     def padding_is_known(self) -> str | None:

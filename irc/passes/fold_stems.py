@@ -15,8 +15,8 @@ from irc.npu.cost import host_us
 from irc.npu.layout import Layout
 from irc.npu.weights import channel_group
 from irc.ops import npu
-from irc.ops.correlate import Sliding
 from irc.ops.npu.geometry import geometry
+from irc.ops.window import Sliding
 from irc.options import Options
 from irc.passes.lower_convolutions import lower_convolutions
 from irc.passes.rewrite import Pass, Rewriter, Rule, lowering_rule, rewriting

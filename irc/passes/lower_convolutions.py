@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from irc.ir.graph import AnyNode
 from irc.ops import Conv2DTranspose, Conv3DTranspose, Slice, npu
 from irc.ops.conv import Convolution
-from irc.ops.correlate import Sliding
 from irc.ops.npu.geometry import geometry
+from irc.ops.window import Sliding
 from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
-from irc.tensor import DType, Format
+from irc.tensor import Format
 
 
 def convolve(
@@ -22,7 +22,7 @@ def convolve(
 ) -> AnyNode:
     """Add a lowered convolution; by default one with no stride and no padding."""
     op = npu.Conv3D if x.type.rank == 5 else npu.Conv2D
-    dtype = DType.INT32 if x.type.dtype is DType.INT8 else x.type.dtype
+    dtype = x.type.dtype.of_products
     if axes is None:
         return rw.add(op(groups=groups, dtype=dtype), x, filter, bias)
     window = geometry(x.type.shape[2:], filter.type.shape[2:], axes)

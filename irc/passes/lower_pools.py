@@ -10,10 +10,10 @@ import numpy as np
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import Mul, ReduceMax, ReduceMean, npu
-from irc.ops.correlate import Sliding
 from irc.ops.npu.geometry import geometry
 from irc.ops.pools import AveragePooling, Pool
 from irc.ops.reductions import GlobalPool
+from irc.ops.window import Sliding
 from irc.options import Target
 from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.lower_convolutions import convolve

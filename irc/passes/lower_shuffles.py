@@ -6,7 +6,7 @@ from irc.ir.edges import input_edge
 from irc.ir.finite import masked
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import Conv2DTranspose, DepthToSpace, Gather, Reshape, SpaceToDepth, Transpose
-from irc.ops.correlate import Sliding
+from irc.ops.window import Sliding
 from irc.options import Options
 from irc.passes.lower_convolutions import convolve
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting

@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import irc
 from irc import IrcError, ops
 from irc.tensor import DType, Format, Tensor, TensorType
+from irc.testing import refused
 
 
 def typed(*shape, format="ND", dtype="float32"):
@@ -40,6 +42,7 @@ UNRANKED = typed(-2)
         (ops.Concat(axis=0), [UNRANKED, typed(3, 4)], typed(-1, 4)),
         (ops.Slice(starts=[1, -2], ends=[9, 9]), [typed(-1, 5)], typed(-1, 2)),
         (ops.Pad(pads=[1, 0, 2, 3]), [typed(-1, 5)], typed(-1, 10)),
+        (ops.Resize(scales=[1]), [typed(2**24 + 1)], typed(2**24 + 1)),
         (ops.ReduceSum(axes=[1]), [VOLUME], typed(1, 4, 5, 6)),
         (ops.ReduceSum(axes=[1]), [UNRANKED], UNRANKED),
         (
@@ -96,7 +99,7 @@ def test_inference(op, inputs, expected):
         (ops.ReduceMean(axes=[1, -4]), [VOLUME], "axis-range"),
         (ops.MaxPool(ksize=[2]), [VOLUME], "x-format"),
         (ops.MaxPool3D(ksize=[2], data_format="NDHWC"), [VOLUME], "data-format-matches-x"),
-        (ops.MaxPool3D(ksize=[1, 2, 2, 2, 1]), [VOLUME], "pool-channels"),
+        (ops.MaxPool3D(ksize=[1, 2, 2, 2, 1]), [VOLUME], "window-lists"),
         (ops.MaxPool3D(ksize=[2], strides=[0]), [VOLUME], "window-lists"),
         (ops.MaxPool3D(ksize=[2], pads=[2]), [VOLUME], "pool-pads"),
         (ops.AvgPool3D(ksize=[5]), [VOLUME], "input-covers-kernel"),
@@ -105,6 +108,27 @@ def test_inference(op, inputs, expected):
         (ops.GroupNorm(groups=2), [VOLUME], "norm-groups"),
         (ops.InstanceNorm(), [VOLUME, typed(4)], "norm-parameters"),
         (ops.DepthToSpace(block_size=2), [typed(1, 6, 2, 2)], "block-divides"),
+        (ops.MaxPool3D(ksize=[2], strides=[1, 2, 2, 2, 1]), [VOLUME], "window-lists"),
+        (ops.MaxPool3D(ksize=[2**40], padding="SAME"), [VOLUME], "window-lists"),
+        (ops.MaxPool3D(ksize=[2**30], strides=[2**29], pads=[2**30 - 1]), [VOLUME], "pool-taps"),
+        (ops.MaxPool3D(ksize=[2], pads=[-1]), [VOLUME], "pads-nonnegative"),
+        (
+            ops.Conv3DTranspose(output_size=[8, 8, 8]),
+            [VOLUME, typed(3, 3, 1, 1, 1)],
+            "output-size-value",
+        ),
+        (ops.InstanceNorm(), [typed(2, 2, 2, 2, format="HWCN")], "x-format"),
+        (ops.InstanceNorm(epsilon=-1), [VOLUME], "norm-epsilon"),
+        (ops.PRelu(), [VOLUME, typed(1, 1, 1, 1, 1, format="NDHWC")], "operand-formats"),
+        (ops.Clip(min=200), [typed(2, dtype="int8")], "clip-bounds"),
+        (ops.Clip(max=0.5), [typed(2, dtype="int8")], "clip-bounds"),
+        (ops.Clip(min="nan"), [VOLUME], "clip-bounds"),
+        (ops.Pad(pads=[1, 1], value=200), [typed(2, dtype="int8")], "pad-value"),
+        (ops.DynamicPad(mode="mirror"), [typed(2), typed(2, dtype="int64")], "pad-mode"),
+        (ops.ReduceMean(), [typed(2, dtype="bool")], "x-dtype"),
+        (ops.Resize(scales=[1e38]), [typed(4)], "int64-overflow"),
+        (ops.Resize(scales=[1e39]), [typed(0)], "resize-target"),
+        (ops.Dequantize(scale=[1e39]), [typed(2, dtype="int8")], "quantization-scale"),
         (ops.Quantize(scale=[0.0]), [VOLUME], "quantization-scale"),
         (ops.Quantize(scale=[1.0], zero_point=[128]), [VOLUME], "quantization-zero-point"),
         (ops.Quantize(scale=[1.0, 2.0], axis=1), [VOLUME], "quantization-axis"),
@@ -161,3 +185,56 @@ def test_same_upsamples_by_the_stride_even_with_a_shorter_kernel():
     x, filter = tensor(np.ones((1, 1, 1, 2), np.int8), "NCHW"), np.full((1, 1, 1, 2), 5, np.int8)
     y = ops.Conv2DTranspose(strides=[1, 3], padding="SAME").evaluate([x, tensor(filter)])
     assert y.array.ravel().tolist() == [5, 5, 0, 5, 5, 0]
+
+
+MOST = 2**63 - 1
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "expected"),
+    [
+        (ops.Clip(min=0), [[MOST, 2**53 + 1, -1]], [MOST, 2**53 + 1, 0]),
+        (ops.Clip(min=-1e30, max=2**53 + 1), [[MOST, -MOST]], [2**53 + 1, -MOST]),
+        (ops.Pad(pads=[1, 0], value=MOST), [[1]], [MOST, 1]),
+        (ops.Pow(), [[2, -1, -1], [-(2**63), -(2**63), -3]], [0, 1, -1]),
+        (ops.ReduceMean(), [[MOST, MOST]], MOST),
+        (ops.Range(), [0, 2**62 + 1, 2**62], [0, 2**62]),
+        (ops.Range(), [5, 0, -2], [5, 3, 1]),
+    ],
+)
+def test_the_ends_of_int64(op, inputs, expected):
+    assert op.evaluate([tensor(np.array(x, np.int64)) for x in inputs]).array.tolist() == expected
+
+
+def test_an_integer_average_does_not_overflow():
+    x = tensor(np.full((1, 1, 2, 2), 2**62), "NCHW")
+    assert ops.AvgPool(ksize=[2]).evaluate([x]).array.item() == 2**62
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+def test_floats_saturate_when_they_are_made_integers(dtype):
+    x, limits = np.float32([-1e30, -0.9, 1.9, np.inf, np.nan]), np.iinfo(dtype)
+    y = ops.Cast(dtype=dtype).evaluate([tensor(x)])
+    assert y.array.tolist() == [limits.min, 0, 1, limits.max, 0]
+
+
+def test_a_resize_shrinks_before_it_grows():
+    x = tensor(np.arange(300_000, dtype=np.float32)[None])
+    assert ops.Resize(sizes=[300_000, 1]).evaluate([x]).array.shape == (300_000, 1)
+
+
+TILED = """graph g(x: float32[2], times: int64[1]) {
+  tiled = DynamicTile(x, times)
+  y = ReduceMean(tiled)
+  return y
+}"""
+
+
+def test_a_shape_that_depends_on_elements_evaluates_but_does_not_compile():
+    graph, x = irc.parse(TILED), np.float32([1, 2])
+    assert irc.evaluate(graph, {"x": x, "times": np.int64([2])})["y"] == 1.5
+    with refused("tensor-too-large"):
+        irc.evaluate(graph, {"x": x, "times": np.int64([2**61])})
+    with pytest.raises(IrcError) as refusal:
+        irc.compile(graph)
+    assert [(d.rule, d.line) for d in refusal.value.diagnostics] == [("run-time-shape", 2)]

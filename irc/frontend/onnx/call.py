@@ -92,7 +92,9 @@ class Call:
         values = self.constant(position)
         if values is not None and values.size > 1:
             raise error("onnx-invalid", f"input {position} must be one number")
-        return float(values.item()) if values is not None and values.size else None
+        if values is None or not values.size:
+            return None
+        return (int if values.dtype.kind == "i" else float)(values.item())
 
     def shape_input(self, position: int) -> Value:
         """An input that must be known once the model's shapes are."""

@@ -12,7 +12,8 @@ from irc.frontend.text.source import Source
 from irc.frontend.text.tree import Definition, Statement, TypeSyntax, Value, Word, as_literal
 from irc.frontend.types import tensor_type
 from irc.ir.assembler import Incomplete
-from irc.ops.base import Op, Signature, operator_named, sort_attributes
+from irc.ops.arguments import sort_attributes
+from irc.ops.base import Op, Signature, operator_named
 from irc.ops.sources import Const, Data
 from irc.ops.values import field_kinds, shown
 from irc.tensor import TensorType

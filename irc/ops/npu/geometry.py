@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from irc.ops.base import Ints, Op, attributes
-from irc.ops.correlate import Sliding
-from irc.ops.window import Window
+from irc.ops.window import Sliding, Window
 from irc.tensor import Shape
 
 

@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from irc.ops.base import Ints, Op, attributes, constraint, operator
-from irc.ops.correlate import Sliding
 from irc.ops.npu.geometry import Slides
+from irc.ops.window import Sliding
 from irc.tensor import Array, DType, Format, Tensor, TensorType
 
 

@@ -1,0 +1,39 @@
+"""Softmax and its logarithm."""
+
+import numpy as np
+
+from irc.ops.base import OPERATORS, operator
+from irc.ops.breaches import AlongAxis, OnFloats
+from irc.tensor import Array, Tensor, TensorType
+
+
+@operator
+class Softmax(OnFloats, AlongAxis):
+    """exp(x), scaled to sum to 1 along `axis`."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Tensor) -> Array:
+        powers = np.exp(_below_peak(x.values, self.axis))
+        return powers / powers.sum(self.axis, keepdims=True)
+
+
+@operator
+class LogSoftmax(OnFloats, AlongAxis):
+    """The logarithm of Softmax."""
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Tensor) -> Array:
+        shifted = _below_peak(x.values, self.axis)
+        return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
+
+
+SoftmaxV2 = OPERATORS["SoftmaxV2"] = Softmax
+LogSoftmaxV2 = OPERATORS["LogSoftmaxV2"] = LogSoftmax
+
+
+def _below_peak(x: Array, axis: int) -> Array:
+    return x - x.max(axis, keepdims=True)
