@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from irc.diagnostics import NOWHERE, Diagnostic, IrcError, error, listing, suggestion
 from irc.ir.assembler import Assembler
@@ -31,9 +32,10 @@ def bind_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
         return graph
     for node in graph:
         op = Data(type=bound[node.name]) if node.name in bound else node.op
-        assembler.diagnostics += assembler.add(
-            node.name, op, node.inputs, node.location, node.origin
-        )
+        for found in assembler.add(node.name, op, node.inputs, node.location, node.origin):
+            # A model with no lines has only its nodes' names to go by.
+            named = replace(found, message=f"node {node.origin!r}: {found.message}")
+            assembler.diagnostics.append(found if found.line else named)
     return assembler.finish(graph.outputs).pruned()
 
 

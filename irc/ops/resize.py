@@ -30,13 +30,17 @@ _COORDINATE_MODES = (
 
 @attributes
 class Sampling(Op):
-    """The modes are those of ONNX; "linear" on three axes is trilinear."""
+    """The modes are those of ONNX; "linear" on three axes is trilinear.
+
+    With `exclude_outside`, cubic taps past an edge get no weight, instead of reading the edge.
+    """
 
     axes: Ints | None = None
     mode: str = "nearest"
     coordinate_mode: str = "half_pixel"
     nearest_mode: str = "round_prefer_floor"
     cubic_coefficient: float = -0.75
+    exclude_outside: bool = False
 
     @constraint("resize-mode")
     def mode_is_known(self) -> str | None:
@@ -145,11 +149,13 @@ class Resize(Sampling):
         """The (indices, weights) whose products sum to the outputs along `axis`, when blending."""
         position = self.positions(x, axis)
         below = np.floor(position)
-        taps = []
-        for step in (0, 1) if self.mode == "linear" else (-1, 0, 1, 2):
-            indices = np.clip(below + step, 0, x.shape[axis] - 1).astype(np.int64)
-            taps.append((indices, self._weight(np.abs(position - below - step))))
-        return taps
+        steps = np.array([0, 1] if self.mode == "linear" else [-1, 0, 1, 2], np.float32)[:, None]
+        indices = np.clip(below + steps, 0, x.shape[axis] - 1)
+        weights = self._weight(np.abs(position - below - steps))
+        if self.exclude_outside and self.mode == "cubic":
+            weights = np.where(indices == below + steps, weights, 0)
+            weights /= weights.sum(0)
+        return list(zip(indices.astype(np.int64), weights, strict=True))
 
     def _weight(self, distance: Array) -> Array:
         if self.mode == "linear":

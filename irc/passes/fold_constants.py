@@ -5,7 +5,7 @@ import numpy as np
 from irc.diagnostics import IrcError
 from irc.ir.graph import AnyNode
 from irc.limits import check_tensor_size
-from irc.ops import Concat, Const, Dequantize
+from irc.ops import Concat, Const, Dequantize, Mul, Select
 from irc.ops.sources import Data
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
@@ -52,8 +52,31 @@ def concat_of_less(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(node.op, *parts) if len(parts) < len(node.operands) else None
 
 
+@rule(on=Mul)
+def times_one(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    for position in (0, 1):
+        x = rw.input(node, position)
+        if _can_stand_for(x, node) and rw.is_all(rw.input(node, 1 - position), 1):
+            return x
+    return None
+
+
+@rule(on=Select)
+def settled_choice(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    for position, condition in ((1, True), (2, False)):
+        x = rw.input(node, position)
+        if _can_stand_for(x, node) and rw.is_all(rw.input(node), condition):
+            return x
+    return None
+
+
+def _can_stand_for(x: AnyNode, node: AnyNode) -> bool:
+    """Whether the node does not broadcast it."""
+    return node.type.is_static and x.type.shape == node.type.shape
+
+
 fold_constants = Pass(
     "fold-constants",
     "Compute what depends on no input.",
-    rewriting(empty_result, constant_result, concat_of_less),
+    rewriting(empty_result, constant_result, concat_of_less, times_one, settled_choice),
 )

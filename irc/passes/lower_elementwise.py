@@ -49,10 +49,6 @@ def _with_number(rw: Rewriter, op: Op, x: AnyNode, number: float) -> AnyNode:
     return rw.add(op, x, rw.const(np.array(number), x.type.dtype))
 
 
-def _is_all(rw: Rewriter, x: AnyNode, number: float) -> bool:
-    return rw.is_constant(x) and bool((rw.values(x) == number).all())
-
-
 def _is_past_float16(rw: Rewriter, x: AnyNode) -> bool:
     return rw.is_constant(x) and not (np.abs(rw.values(x)) <= _FLOAT16.max).all()
 
@@ -71,7 +67,7 @@ def divide_by_constant(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 @_float16_rule(on=ops.Pow)
 def square(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x = rw.input(node)
-    squares = x.type.shape == node.type.shape and _is_all(rw, rw.input(node, 1), 2)
+    squares = x.type.shape == node.type.shape and rw.is_all(rw.input(node, 1), 2)
     return rw.add(ops.Square(), x) if squares else None
 
 
@@ -101,7 +97,7 @@ def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         larger, smaller = smaller, larger
     if any(_is_past_float16(rw, x) for x in (larger, smaller)):
         return None
-    if not (_is_all(rw, smaller, 0) and larger.type.shape == node.type.shape):
+    if not (rw.is_all(smaller, 0) and larger.type.shape == node.type.shape):
         larger = rw.add(npu.Rectified(operation=ops.Sub.name), larger, smaller)
     return rw.cast(rw.add(npu.Step(), larger), DType.BOOL)
 

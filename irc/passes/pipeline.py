@@ -26,6 +26,7 @@ from irc.passes.quantization.hoist import hoist_rounding
 from irc.passes.quantization.lower import lower_quantized
 from irc.passes.quantization.marks import gather_quantization
 from irc.passes.recognize_activations import recognize_activations
+from irc.passes.recognize_norms import recognize_norms
 from irc.passes.remove_dead_code import remove_dead_code
 from irc.passes.resolve_pads import resolve_pads
 from irc.passes.rewrite import Pass
@@ -43,6 +44,7 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         merge_duplicates,
         hoist_rounding,
         recognize_activations,
+        recognize_norms,
         canonicalize_formats,
         simplify_moves,
         fold_pads,

@@ -98,6 +98,10 @@ class Rewriter:
         absent = [None] * (len(node.op.signature.names) - len(node.inputs))
         return [None if name is None else self.graph[name] for name in (*node.inputs, *absent)]
 
+    def rewritten(self, name: str) -> AnyNode:
+        """What stands for an earlier node of the source."""
+        return self.graph[self._aliases.get(name, name)]
+
     def used_once(self, node: AnyNode) -> bool:
         """Whether absorbing `node` into its user would leave nobody else needing it."""
         known = self.source.use_count(node.name) if node.name in self.source else 1
@@ -109,6 +113,9 @@ class Rewriter:
     def values(self, node: AnyNode) -> Array:
         """A constant's elements, as numbers to compute with."""
         return self.graph.constant(node.name).values
+
+    def is_all(self, node: AnyNode, number: float) -> bool:
+        return self.is_constant(node) and bool((self.values(node) == number).all())
 
     def credit(self, node: AnyNode) -> None:
         """Give what is added next the location and origin of `node`, which absorbs its user."""

@@ -59,3 +59,19 @@ def test_a_fault_in_a_constant_is_located():
     with pytest.raises(irc.IrcError) as refusal:
         fold_constants.run(graph, Options())
     assert [(d.rule, d.line) for d in refusal.value.diagnostics] == [("gather-index", 3)]
+
+
+def test_ones_and_a_settled_choice_are_dropped_unless_they_broadcast():
+    graph = rewritten(
+        """graph g(x: float32[3]) {
+          ones = Const(value=1) : float32[3]
+          rows = Const(value=1) : float32[2, 3]
+          never = Const(value=false) : bool[3]
+          same = Mul(ones, x)
+          chosen = Select(never, ones, same)
+          y = Mul(chosen, rows)
+          return y
+        }""",
+        fold_constants,
+    )
+    assert graph["y"].inputs == ("x", "rows")

@@ -14,6 +14,7 @@ from irc.files import open_regular, reading
 
 OLDEST_OPSET = 13
 _RESIZE_MODES_OPSET = 11
+_TENSORFLOW_SAMPLING = {b"tf_half_pixel_for_nn": b"half_pixel", b"floor": b"round_prefer_ceil"}
 _OLD_SAMPLING = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 STANDARD_DOMAINS = ("", "ai.onnx")
 _LARGEST_FILE = 1 << 31  # protobuf's limit; larger models keep their weights outside
@@ -54,8 +55,9 @@ def modernized(model: ModelProto) -> ModelProto:
     try:
         if model.functions:
             model = inliner.inline_local_functions(model)
+        model = _with_standard_sampling(model)
         if opset < OLDEST_OPSET:
-            model = version_converter.convert_version(_convertible(model), OLDEST_OPSET)
+            model = version_converter.convert_version(model, OLDEST_OPSET)
         if opset < _RESIZE_MODES_OPSET:
             _keep_old_sampling(model.graph)
     except Exception as failure:  # onnx's C++ raises many unrelated types
@@ -65,18 +67,20 @@ def modernized(model: ModelProto) -> ModelProto:
     return model
 
 
-def _convertible(model: ModelProto) -> ModelProto:
-    """Respell TensorFlow's nearest resize, which the version converter refuses."""
+def _with_standard_sampling(model: ModelProto) -> ModelProto:
+    """Respell TensorFlow's nearest resize, which opset 13 dropped and tf2onnx still writes."""
+    if not any(map(_samples_as_tensorflow, model.graph.node)):
+        return model
     model = copy.deepcopy(model)
-    for node in model.graph.node:
-        modes = {attribute.s: attribute for attribute in node.attribute}
-        if {b"tf_half_pixel_for_nn", b"floor"} <= modes.keys() and not modes.keys() & {
-            b"linear",
-            b"cubic",
-        }:
-            modes[b"tf_half_pixel_for_nn"].s = b"half_pixel"
-            modes[b"floor"].s = b"round_prefer_ceil"
+    for node in filter(_samples_as_tensorflow, model.graph.node):
+        for attribute in (a for a in node.attribute if a.s in _TENSORFLOW_SAMPLING):
+            attribute.s = _TENSORFLOW_SAMPLING[attribute.s]
     return model
+
+
+def _samples_as_tensorflow(node: NodeProto) -> bool:
+    modes = {attribute.s for attribute in node.attribute}
+    return modes >= _TENSORFLOW_SAMPLING.keys() and modes.isdisjoint((b"linear", b"cubic"))
 
 
 def _keep_old_sampling(graph: GraphProto) -> None:

@@ -16,10 +16,9 @@ def resize(call: Call) -> Value:
         coordinate_mode=call.attribute("coordinate_transformation_mode"),
         nearest_mode=call.attribute("nearest_mode"),
         cubic_coefficient=call.attribute("cubic_coeff_a"),
+        exclude_outside=bool(call.attribute("exclude_outside")),
         aspect=call.attribute("keep_aspect_ratio_policy", "stretch"),
     )
-    if op.mode != "cubic":
-        call.attribute("exclude_outside")  # leaving taps out and clamping them are then the same
     if call.importer.exported_opset <= 10 and op.mode == "nearest" and _may_shrink(call, target):
         # onnxruntime rounds up on the axes that such a model shrinks.
         shrinking = call.broadcasting(ops.Minimum(), target, 1)

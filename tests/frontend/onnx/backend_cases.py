@@ -45,7 +45,7 @@ EXCLUSIONS = [
     (r"if_(opt|seq)", "unknown-operator", "sequences and optionals are not tensors"),
     (r"maxpool_with_argmax", "onnx-unsupported", "a max pool gives no indices"),
     (r"quantizelinear_blocked", "onnx-unsupported", "scales are per tensor or per axis"),
-    (r"resize.*(antialias|exclude_outside)", "onnx-unsupported", "resampling is unfiltered"),
+    (r"resize.*antialias", "onnx-unsupported", "resampling is unfiltered"),
     (r"resize_tf_crop", "resize-coordinate-mode", "resampling does not crop"),
 ]
 

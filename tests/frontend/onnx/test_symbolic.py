@@ -139,3 +139,9 @@ def test_the_commands_bind_shapes_as_they_read(tmp_path, name):
     onnx.save(onnx.parser.parse_model(SQUEEZE_IF_SINGLE), path := tmp_path / "model.onnx")
     assert "pass --shape x=N,3" in command(name, path, status=1).err
     command(name, path, "--shape", "x=1,3")
+
+
+def test_a_rule_that_bound_shapes_break_names_its_node():
+    graph = from_model(one("Conv", W, name="stem")(SYMBOLIC))
+    with pytest.raises(irc.IrcError, match=r"input-covers-kernel.*node 'stem'"):
+        irc.compile(graph, shapes={"x": (1, 8, 2, 2)})

@@ -111,8 +111,9 @@ def test_pools(kind, more, data, ceil_mode, symbolic):
     ),
     rounding=st.sampled_from(["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"]),
     stretch=st.sampled_from([None, 1, 1.1]),
+    exclude_outside=st.booleans(),
 )
-def test_resize(sizes, mode, coordinates, rounding, stretch):
+def test_resize(sizes, mode, coordinates, rounding, stretch, exclude_outside):
     assume(ONNXRUNTIME >= (1, 24) or mode != "nearest" or "prefer" not in rounding)  # near ties
     assume(mode != "cubic" or len(sizes) == 2)  # all that onnxruntime has
     before, after = np.array(sizes).T
@@ -122,6 +123,7 @@ def test_resize(sizes, mode, coordinates, rounding, stretch):
     else:
         inputs, target = ["x", "", "", "t"], np.int64([1, 2, *after])
     modes = {"coordinate_transformation_mode": coordinates, "nearest_mode": rounding}
+    modes["exclude_outside"] = exclude_outside and mode == "cubic"
     resize = node("Resize", inputs, ["y"], mode=mode, **modes)
     assert_matches_onnxruntime(model_of([resize], {"x": x}, {"t": target}), {"x": x})
 
@@ -142,3 +144,12 @@ def test_a_position_that_float32_leaves_just_short_of_a_half_is_a_tie():
     resize = node("Resize", ["x", "", "", "t"], ["y"], **sampling)
     graph = from_model(model_of([resize], {"x": x}, {"t": np.array([1, 1, 2])}))
     assert irc.evaluate(graph, {"x": x})["y"].ravel().tolist() == [0, 4]
+
+
+@pytest.mark.parametrize("opset", [11, 13, 18])
+@pytest.mark.parametrize("sizes", [(10, 14), (7, 4)])
+def test_tensorflow_s_nearest_sampling(opset, sizes):
+    x, constants = random(1, 2, 5, 7), {"none": np.float32([]), "t": np.int64([1, 2, *sizes])}
+    sampling = {"coordinate_transformation_mode": "tf_half_pixel_for_nn", "nearest_mode": "floor"}
+    resize = node("Resize", ["x", "none", "none", "t"], ["y"], **sampling)
+    assert_matches_onnxruntime(model_of([resize], {"x": x}, constants, opset=opset), {"x": x})
