@@ -1,9 +1,14 @@
 """The manual's commands and snippets run, in a folder like a reader's."""
 
+import json
+import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -11,6 +16,8 @@ import pytest
 from onnx.helper import make_node
 
 import irc
+from benchmarks import __main__ as benchmark
+from benchmarks import scaling
 from tests.commands import ROOT, STEM, command
 from tests.frontend.onnx.models import model_of, random
 
@@ -69,10 +76,52 @@ def test_the_tutorial_after_its_export(rknpu):
 
 
 @pytest.mark.slow
-def test_the_tutorial_s_export():
-    pytest.importorskip("torchvision", reason="the export needs PyTorch, which irc does not")
-    exec(blocks("tutorial", "python")[0], {})
-    assert list(irc.load("model.onnx").outputs) == ["scores"]
+@pytest.mark.skipif(not find_spec("torch"), reason="the export needs PyTorch, which irc does not")
+def test_the_whole_tutorial(rknpu):
+    export, streaming = blocks("tutorial", "python")
+    subprocess.run([sys.executable, "-c", export], check=True)
+    run_commands("tutorial")
+    exec(streaming, {})
+
+
+def make_lines(page, language):
+    lines = "".join(blocks(page, language)).replace("$ ", "").splitlines()
+    return [shlex.split(line, comments=True) for line in lines if line.startswith("make ")]
+
+
+def made(arguments, folder):
+    """What `make` prints, apart from the `make` that may be running the tests."""
+    alone = {name: value for name, value in os.environ.items() if not name.startswith("MAKE")}
+    return subprocess.check_output(arguments, cwd=folder, env=alone, encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_readme_s_two_commands(tmp_path):
+    running, testing = make_lines("README", "console")
+    shutil.copytree(ROOT, tmp_path / "clone", ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    assert "ok y" in made([*running, f"PYTHON={sys.executable}"], tmp_path / "clone")
+    assert shlex.join(testing) in (ROOT / ".ci/run").read_text()  # which is what runs this test
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", make_lines("performance", "sh"), ids=shlex.join)
+def test_the_page_on_performance(line, tmp_path, monkeypatch, capsys):
+    """With small stand-ins for the models, and for the long chains."""
+    (tmp_path / "examples").unlink()
+    for name in ("examples", "folder", "zoo"):
+        (tmp_path / name).mkdir()
+        shutil.copy(STEM, name)
+    figures = {"ok": True, "npu_cycles": 10**6, "compile_wall_s": 1}
+    baseline = {"stem": {"input_shape": [1] * 5, "onnxruntime_ms": 1, "fp16": figures}}
+    (tmp_path / "zoo/baseline.json").write_text(json.dumps(baseline))
+    page = Path(shutil.copy(benchmark.PAGE, tmp_path))
+    monkeypatch.setattr(benchmark, "PAGE", page)
+    monkeypatch.setattr(scaling, "chain", lambda length, full=scaling.chain: full(length // 100))
+    recipe = made([*line, "--dry-run", "--no-print-directory"], ROOT).splitlines()[-1]
+    monkeypatch.setattr(sys, "argv", shlex.split(recipe)[2:])
+    benchmark.main()
+    assert "| stem" in capsys.readouterr().out
+    assert ("| stem" in page.read_text()) == ("DOCS=1" in line)
 
 
 def test_the_pages_on_boards_files_and_int8(rknpu):
