@@ -9,15 +9,19 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 from onnx.helper import make_node
+from onnxruntime.quantization import quantize_static
+from typer.main import get_command
 
 import irc
 from benchmarks import __main__ as benchmark
 from benchmarks import scaling
+from irc.cli import _app
 from tests.commands import ROOT, STEM, command
 from tests.frontend.onnx.models import model_of, random
 
@@ -67,6 +71,32 @@ def test_commands(page):
 def test_the_page_on_onnx():
     save_model("video", "y", (1, 3, 4, 8, 8), dims={"video": [1, 3, "D", "H", "W"]})
     run_commands("onnx")
+
+
+def test_the_commands_for_int8(tmp_path):
+    save_model("x", "y", (1, 3, 4, 8, 8))
+    (tmp_path / "samples").mkdir()
+    for file in ("samples/first.npy", "test.npy"):
+        np.save(file, x := random(1, 3, 4, 8, 8))
+    reader = SimpleNamespace(get_next=[None, {"x": x}].pop)
+    quantize_static("model.onnx", "model.qdq.onnx", reader)
+    run_commands("quantization")
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_no_command_hides_from_these_tests(page):
+    """One in a block is marked as shell, and one in a sentence has flags that exist."""
+    text = PAGES[page].read_text("utf-8")
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        assert language == "sh" or not re.search(r"^(irc|make) ", block, re.MULTILINE)
+    for name, rest in re.findall(r"`irc ([a-z]+)([^`]*)`", text):
+        assert set(re.findall(r"--[a-z-]+", rest)) <= flags_of(name)
+
+
+def flags_of(name):
+    return {
+        flag for option in get_command(_app([name])).commands[name].params for flag in option.opts
+    }
 
 
 def test_the_tutorial_after_its_export(rknpu):
