@@ -4,10 +4,11 @@ Axes of size 1 play no part in that order, so a chain of transposes and of resha
 or drop such axes comes down to one permutation of the other, long axes.
 """
 
+import math
 from collections.abc import Sequence
 
 from irc.ir.graph import AnyNode, Graph
-from irc.ops import Identity, Reshape, Transpose
+from irc.ops import Identity, Reshape, Slice, Transpose
 from irc.passes.rewrite import Rewriter
 from irc.tensor import Format, Shape
 
@@ -32,6 +33,18 @@ def moved_axes(graph: Graph, node: AnyNode) -> Axes | None:
     if [old.shape[axis] for axis in sources] != [new.shape[axis] for axis in targets]:
         return None
     return tuple(map(dict(zip(targets, sources, strict=True)).get, range(new.rank)))
+
+
+def taken_places(graph: Graph, node: AnyNode) -> dict[int, range] | None:
+    """The places that a Slice takes from each axis that it does not leave as it is."""
+    if not (isinstance(node.op, Slice) and (x := graph[node.operands[0]].type).is_static):
+        return None
+    places = (range(dim)[taken] for dim, taken in zip(x.shape, node.op.slices(x.rank), strict=True))
+    return {axis: taken for axis, taken in enumerate(places) if taken != range(x.shape[axis])}
+
+
+def takes_everything(graph: Graph, node: AnyNode) -> bool:
+    return taken_places(graph, node) == {}
 
 
 def composed(first: Axes, then: Axes) -> Axes:
@@ -59,10 +72,12 @@ def arranged_shape(shape: Shape, axes: Axes) -> Shape:
     return tuple(1 if axis is None else shape[axis] for axis in axes)
 
 
-def traced(graph: Graph, x: AnyNode, axes: Axes) -> tuple[AnyNode, Axes, int]:
+def traced(
+    graph: Graph, x: AnyNode, axes: Axes, most: float = math.inf
+) -> tuple[AnyNode, Axes, int]:
     """The value behind the moves that give x, `axes` in its terms, and how many moves there are."""
     count = 0
-    while (earlier := moved_axes(graph, x)) is not None:
+    while count < most and (earlier := moved_axes(graph, x)) is not None:
         x, axes, count = graph[x.operands[0]], composed(earlier, axes), count + 1
     return x, axes, count
 

@@ -9,6 +9,7 @@ from irc.passes.choose_precision import choose_precision
 from irc.passes.decompose_conv3d import decompose_conv3d
 from irc.passes.fold_constants import fold_constants
 from irc.passes.fold_pads import fold_pads
+from irc.passes.fold_repeats import fold_repeats
 from irc.passes.fold_scales import fold_scales
 from irc.passes.fold_stems import fold_stems
 from irc.passes.fuse_epilogues import fuse_epilogues
@@ -46,6 +47,7 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         recognize_activations,
         recognize_norms,
         canonicalize_formats,
+        fold_repeats,
         simplify_moves,
         fold_pads,
         fold_scales,

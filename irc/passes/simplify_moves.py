@@ -8,13 +8,24 @@ import math
 import numpy as np
 
 from irc.ir.graph import AnyNode, Graph
-from irc.ops import Cast, Gather, GroupNorm, Identity, InstanceNorm, PRelu, Reshape, Transpose
+from irc.ops import (
+    Cast,
+    Gather,
+    GroupNorm,
+    Identity,
+    InstanceNorm,
+    PRelu,
+    Reshape,
+    Slice,
+    Transpose,
+)
 from irc.ops.elementwise import Elementwise
 from irc.ops.quantization import Quantization
 from irc.ops.shapes import channel_axis
 from irc.options import Options
 from irc.passes import moving
 from irc.passes.regions import Arrangement, better_arrangements, own_axes, tensor_operands, turned
+from irc.passes.repeats import merge_repeats
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 from irc.tensor import DType, Format, Shape
 
@@ -32,6 +43,7 @@ def _run(graph: Graph, options: Options) -> Graph:
 
     rules = (
         needless_cast,
+        needless_slice,
         turn,
         identity,
         gather_in_order,
@@ -39,6 +51,7 @@ def _run(graph: Graph, options: Options) -> Graph:
         merge_axis_moves,
         merge_reshapes,
         merge_transposes,
+        merge_repeats,
     )
     return rewriting(*rules, sink_reshapes)(graph, options)
 
@@ -65,6 +78,11 @@ def _turned(rw: Rewriter, node: AnyNode, arrangement: Arrangement, entered: _Ent
 @rule(on=Identity)
 def identity(rw: Rewriter, node: AnyNode) -> AnyNode:
     return rw.input(node)
+
+
+@rule(on=Slice)
+def needless_slice(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    return rw.input(node) if moving.takes_everything(rw.graph, node) else None
 
 
 @rule(on=Gather)
