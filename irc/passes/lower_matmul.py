@@ -12,6 +12,7 @@ from irc.ops.conv import BIAS_DTYPES
 from irc.ops.elementwise import Elementwise
 from irc.options import Options
 from irc.passes.lower_convolutions import convolve
+from irc.passes.moving import moved_axes
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format, Shape
 
@@ -69,7 +70,7 @@ def _over_channels(
     """A product with a map whose channels were moved last: moving them back cancels the move."""
     source, rank = left, left.type.rank
     for _ in range(_LOOKBACK):
-        source = rw.input(source) if isinstance(source.op, Elementwise) else source
+        source = rw.input(source) if _keeps_rows(rw, source) else source
     if not (isinstance(source.op, Transpose) and source.op.perm[-1] == 1 and 3 <= rank <= 5):
         return None
     x = _as_map(rw, rw.transpose(left, (0, rank - 1, *range(1, rank - 1))))
@@ -79,6 +80,13 @@ def _over_channels(
         y, y.type.shape[:2] + left.type.shape[1:-1], y.type.format if rank > 3 else Format.ND
     )
     return rw.transpose(y, (0, *range(2, rank), 1))
+
+
+def _keeps_rows(rw: Rewriter, node: AnyNode) -> bool:
+    """Whether the node is element-wise, or only adds or drops unit axes before the last."""
+    if isinstance(node.op, Reshape) and (axes := moved_axes(rw.graph, node)):
+        return axes[-1] == rw.input(node).type.rank - 1
+    return isinstance(node.op, Elementwise)
 
 
 def _over_map(

@@ -32,6 +32,7 @@ from irc.passes.remove_dead_code import remove_dead_code
 from irc.passes.resolve_pads import resolve_pads
 from irc.passes.rewrite import Pass
 from irc.passes.simplify_moves import simplify_moves
+from irc.passes.unflatten_products import unflatten_products
 
 
 def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
@@ -48,6 +49,7 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         recognize_norms,
         canonicalize_formats,
         fold_repeats,
+        unflatten_products,
         simplify_moves,
         fold_pads,
         fold_scales,
