@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from irc.ops.base import Op
 from irc.passes.accept_images import accept_images
+from irc.passes.bypass_concats import bypass_concats
 from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.choose_precision import choose_precision
 from irc.passes.decompose_conv3d import decompose_conv3d
@@ -49,6 +50,7 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         recognize_norms,
         canonicalize_formats,
         fold_repeats,
+        bypass_concats,
         unflatten_products,
         simplify_moves,
         fold_pads,

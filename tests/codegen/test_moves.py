@@ -62,7 +62,7 @@ def test_shuffles_run_on_the_npu(statements):
     between_tasks(statements, (2, 36, 4, 6))
 
 
-@pytest.mark.parametrize("shape", [(2, 32, 3, 4, 5), (5, 16), (1, 48, 9)])
+@pytest.mark.parametrize("shape", [(2, 32, 3, 4, 5), (5, 32), (1, 48, 9)])
 def test_aligned_channel_concats_and_slices_are_free(shape):
     program = between_tasks(
         """p = Relu(a)  q = Neg(p)  inner = Concat(p, q, axis=1)  outer = Concat(a, inner, axis=1)
