@@ -9,6 +9,8 @@ from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.choose_precision import choose_precision
 from irc.passes.decompose_conv3d import decompose_conv3d
 from irc.passes.fold_constants import fold_constants
+from irc.passes.fold_crops import fold_crops
+from irc.passes.fold_dilations import fold_dilations
 from irc.passes.fold_pads import fold_pads
 from irc.passes.fold_repeats import fold_repeats
 from irc.passes.fold_scales import fold_scales
@@ -51,9 +53,11 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         canonicalize_formats,
         fold_repeats,
         bypass_concats,
+        fold_dilations,
         unflatten_products,
         simplify_moves,
         fold_pads,
+        fold_crops,
         fold_scales,
         lower_shuffles,
         lower_matmul,
