@@ -36,6 +36,7 @@ from irc.passes.resolve_pads import resolve_pads
 from irc.passes.rewrite import Pass
 from irc.passes.simplify_moves import simplify_moves
 from irc.passes.unflatten_products import unflatten_products
+from irc.passes.view_frames import view_frames
 
 
 def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
@@ -73,6 +74,7 @@ def pipeline(npu_operators: Collection[type[Op]]) -> list[Pass]:
         fuse_epilogues,
         choose_precision(npu_operators),
         fold_stems,
+        view_frames,
         merge_duplicates,
         decompose_conv3d,
     ]
