@@ -117,14 +117,19 @@ class DType(Spelled):
         values = np.asarray(values)
         if self is DType.HIFLOAT8:
             return hifloat8.encode(values.astype(np.float64))
-        with np.errstate(over="ignore", invalid="ignore"):
-            stored = values.astype(self.numpy, copy=False)
         if self.is_integer and values.dtype.kind == "f":
-            # Processors differ on floats that do not fit: here they saturate, and NaN is 0.
-            least, most = map(self.numpy.type, self.bounds)
-            inside = np.where(np.isnan(values), self.numpy.type(0), stored)
-            return np.where(values <= least, least, np.where(values >= most, most, inside))
-        return stored
+            values = _truncated(values, DType.INT64 if self is DType.INT64 else DType.INT32)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return values.astype(self.numpy, copy=False)
+
+
+def _truncated(floats: Array, dtype: DType) -> Array:
+    """Processors differ on floats that do not fit: here they saturate, and NaN is 0."""
+    least, most = map(dtype.numpy.type, dtype.bounds)
+    if least < floats.min(initial=0) and floats.max(initial=0) < most:
+        return floats.astype(dtype.numpy)
+    inside = np.where((least < floats) & (floats < most), floats, 0).astype(dtype.numpy)
+    return np.where(floats <= least, least, np.where(floats >= most, most, inside))
 
 
 _DTYPE_ALIASES = {

@@ -19,7 +19,7 @@ from irc.ir.graph import Graph
 from irc.ir.printer import is_short, spell_constant, to_text
 from irc.ir.record import PassRecord
 from irc.ir.save import save, weights_path
-from irc.ir.shapes import require_static
+from irc.ir.shapes import bind_shapes, require_static
 from irc.ops.sources import Const
 from irc.passes.manager import run_passes, select
 from irc.passes.rewrite import Pass
@@ -71,7 +71,7 @@ def command(
     source = ModelFile.read(file, flags)
     weights = None if dot or not output else weights_path(output)
     check_outputs([output, weights], source.files())
-    graph = source.graph
+    graph = bind_shapes(source.graph, {})  # which settles what waits for shapes that are known
     rows = []
     with source.reproducing():
         for record in _records(graph, chosen, source, seed if verify_each else None):

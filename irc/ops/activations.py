@@ -77,8 +77,8 @@ class PRelu(OnFloats, Elementwise):
 
     @constraint("operand-formats")
     def formats_match(self, x: TensorType, slope: TensorType) -> str | None:
-        """If both have a format, it must be the same one."""
-        return mixed_formats(x, slope)
+        """A slope of x's rank must not have another format."""
+        return mixed_formats(x, slope) if slope.rank == x.rank else None
 
     @constraint("prelu-slope")
     def slope_fits(self, x: TensorType, slope: TensorType) -> str | None:

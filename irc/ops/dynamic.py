@@ -8,13 +8,13 @@ import numpy as np
 from irc.diagnostics import error
 from irc.limits import MAX_NESTING, check_tensor_size
 from irc.ops.base import Ints, Op, attributes, constraint, operator
-from irc.ops.breaches import listed, mixed_dtypes, not_among
+from irc.ops.breaches import bad_axes, listed, mixed_dtypes, not_among
 from irc.ops.deferred import Deferred
 from irc.ops.expanding import Bordering, BroadcastTo, Pad, Tile
 from irc.ops.indexing import Slice
 from irc.ops.moves import Reshape
 from irc.ops.resize import Resize, Sampling
-from irc.ops.shapes import dim_at
+from irc.ops.shapes import dim_at, with_dims
 from irc.ops.sources import Const
 from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, DType, Format, Shape, Tensor, TensorType
 
@@ -76,19 +76,41 @@ class DynamicTile(Dynamic):
         return Tile(multiples=entries.values.tolist())
 
 
-@operator
-class DynamicPad(Dynamic, Bordering):
-    """Pad by the pads `entries`."""
-
-    def settle(self, x: TensorType, entries: Tensor) -> Op:
-        return Pad(pads=entries.values.tolist(), mode=self.mode, value=self.value)
-
-
-@operator
-class DynamicSlice(Dynamic):
-    """Slice, where `entries` is the starts and then the ends."""
+@attributes
+class OnAxes(Dynamic):
+    """If `axes` is given, the list is for those axes, and the others keep their dims."""
 
     axes: Ints | None = None
+
+    @constraint("axis-range")
+    def axes_exist(self, x: TensorType) -> str | None:
+        """The axes must be distinct axes of x; negative ones count from the end."""
+        return bad_axes(self.axes or (), x)
+
+    def infer(self, x: TensorType, entries: TensorType) -> TensorType:
+        return with_dims(x, ((axis, UNKNOWN_DIM) for axis in self.axes or range(x.rank)))
+
+
+@operator
+class DynamicPad(OnAxes, Bordering):
+    """Pad by the pads `entries`."""
+
+    def settle(self, x: TensorType, entries: Tensor) -> Op | None:
+        pads = entries.values
+        if self.axes is not None:
+            if pads.size != 2 * len(self.axes):
+                raise error("pads-length", f"pads is {pads.tolist()}, for {len(self.axes)} axes")
+            if not x.has_rank:
+                return None
+            pads = np.zeros((x.rank, 2), np.int64)
+            pads[list(self.axes)] = entries.values.reshape(-1, 2)
+        return Pad(pads=tuple(pads.flat), mode=self.mode, value=self.value)
+
+
+@operator
+class DynamicSlice(OnAxes):
+    """Slice, where `entries` is the starts and then the ends."""
+
     steps: Ints | None = None
 
     def settle(self, x: TensorType, entries: Tensor) -> Op:
@@ -97,7 +119,7 @@ class DynamicSlice(Dynamic):
 
 
 @operator
-class DynamicResize(Dynamic, Sampling):
+class DynamicResize(OnAxes, Sampling):
     """Resize, where `entries` is the sizes if it holds integers, and otherwise the scales.
 
     Unless `aspect` is "stretch", every axis gets one scale: that which makes the result

@@ -25,8 +25,8 @@ class Bordering(Op):
 
     @constraint("pad-value")
     def value_fits(self, x: TensorType) -> str | None:
-        """Unless x holds floats, value must be a value of its dtype."""
-        return not_an_element(self.value, x)
+        """Unless x holds floats, the value of a constant border must be one of its dtype."""
+        return not_an_element(self.value, x) if self.mode == "constant" else None
 
 
 @operator

@@ -21,7 +21,8 @@ class Identity(Op):
 class Cast(Op):
     """The input in another dtype. Floats round to nearest, and integers wrap around.
 
-    A float that is made an integer is truncated and saturated, and NaN becomes 0.
+    A float that is made an integer is truncated, and NaN becomes 0. It saturates at the ends of
+    int32 or int64, and wraps around from int32 into the narrower dtypes.
     """
 
     dtype: DType

@@ -129,8 +129,8 @@ class LayerNorm(Normalization, AlongAxis):
 
     @constraint("operand-formats")
     def formats_match(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:
-        """Inputs that have a format must have the same one."""
-        return mixed_formats(*filter(None, (x, gamma, beta)))
+        """A parameter of x's rank must not have another format."""
+        return mixed_formats(x, *(p for p in (gamma, beta) if p and p.rank == x.rank))
 
     @constraint("norm-parameters")
     def parameters_fit(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:

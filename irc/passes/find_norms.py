@@ -79,19 +79,32 @@ class _Walk:
         self._statistic = with_dims(x.type, ((axis, 1) for axis in axes))
         self._values = {x.name: _Value(Polynomial.term(x=1))}
         self._epsilon: float | None = None
+        self._largest_constant = 1  # in elements, past which no coefficient may grow
 
     def norms(self) -> Iterator[tuple[str, Norm]]:
         waiting = deque(self._graph.users(self._x.name))
         while waiting and len(self._values) < _MOST_VALUES:
             node = waiting.popleft()
             value = None if node.name in self._values else self._value_of(node)
-            if not value or len(value.polynomial.terms) > _MOST_TERMS:
+            if not (value and self._is_small(value.polynomial)):
                 continue
+            if norm := self._norm(node, value.polynomial):
+                yield node.name, norm
+                if self._graph.use_count(node.name) > 1:
+                    continue  # its users share it, where each would else get a norm of its own
             self._values[node.name] = value
             waiting += self._graph.users(node.name)
-            affine = value.polynomial.as_norm()
-            if affine and self._epsilon is not None and node.type.shape == self._x.type.shape:
-                yield node.name, Norm(self._x.name, self._axes, self._epsilon, *affine)
+
+    def _is_small(self, polynomial: Polynomial) -> bool:
+        sizes = [coefficient.size for coefficient in polynomial.terms.values()]
+        return len(sizes) <= _MOST_TERMS and max(sizes, default=0) <= self._largest_constant
+
+    def _norm(self, node: AnyNode, polynomial: Polynomial) -> Norm | None:
+        affine, x = polynomial.as_norm(), self._x.type
+        if not affine or self._epsilon is None or node.type.shape != x.shape:
+            return None
+        storable = all(np.isfinite(x.dtype.widen(x.dtype.narrow(p))).all() for p in affine)
+        return Norm(self._x.name, self._axes, self._epsilon, *affine) if storable else None
 
     def _value_of(self, node: AnyNode) -> _Value | None:
         known = (name in self._values or self._graph.is_constant(name) for name in node.operands)
@@ -158,7 +171,9 @@ class _Walk:
         if not math.prod(shape):
             return None
         numbers = self._graph.constant(name).values.reshape(padded(shape, self._x.type.rank))
-        return _Value(Polynomial.term(_compacted(numbers)))
+        numbers = _compacted(numbers)
+        self._largest_constant = max(self._largest_constant, numbers.size)
+        return _Value(Polynomial.term(numbers))
 
     def _applied(self, op: Op, operands: list[Polynomial]) -> Polynomial | None:
         match op, operands:

@@ -5,7 +5,7 @@ import numpy as np
 from irc.diagnostics import IrcError
 from irc.ir.graph import AnyNode
 from irc.limits import check_tensor_size
-from irc.ops import Concat, Const, Dequantize, Mul, Select
+from irc.ops import BroadcastTo, Concat, Const, Dequantize, Mul, Reshape, Select
 from irc.ops.sources import Data
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
@@ -56,7 +56,7 @@ def concat_of_less(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def times_one(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     for position in (0, 1):
         x = rw.input(node, position)
-        if _can_stand_for(x, node) and rw.is_all(rw.input(node, 1 - position), 1):
+        if _can_stand_for(x, node) and _is_ones(rw, rw.input(node, 1 - position)):
             return x
     return None
 
@@ -68,6 +68,13 @@ def settled_choice(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         if _can_stand_for(x, node) and rw.is_all(rw.input(node), condition):
             return x
     return None
+
+
+def _is_ones(rw: Rewriter, x: AnyNode) -> bool:
+    """Without computing a constant that was too large to fold."""
+    while isinstance(x.op, BroadcastTo | Reshape) and rw.is_constant(x):
+        x = rw.input(x)
+    return isinstance(x.op, Const) and rw.is_all(x, 1)
 
 
 def _can_stand_for(x: AnyNode, node: AnyNode) -> bool:

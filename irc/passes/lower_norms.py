@@ -7,6 +7,7 @@ from irc.ops.norms import ChannelNorm
 from irc.ops.shapes import along
 from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.tensor import FLOAT16_MAX
 
 
 @lowering_rule(on=ChannelNorm)
@@ -14,6 +15,8 @@ def split_off_statistics(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, (_, gamma, beta) = rw.input(node), rw.inputs(node)
     if not rw.options.computes_in_float16(x.type.dtype):
         return None
+    if node.op.epsilon < FLOAT16_MAX**-2:
+        return None  # the scale of a constant channel would overflow
     groups = node.op.group_count(x.type)
     mean = rw.add(npu.NormMean(groups=groups), x)
     scale = rw.add(npu.NormScale(groups=groups, epsilon=node.op.epsilon), x)

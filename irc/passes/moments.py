@@ -98,8 +98,11 @@ class Polynomial:
         """The multiple of `form` that this holds, and the rest if that is a constant."""
         factor = self[leading]
         rest = self - form * Polynomial.term(factor)
-        others = (c for powers, c in rest.terms.items() if powers != Powers())
-        fits = all((abs(c) <= _TOLERANCE * abs(factor)).all() for c in others)
+        fits = all(
+            powers in form.terms and (abs(left) <= _TOLERANCE * abs(factor)).all()
+            for powers, left in rest.terms.items()
+            if powers != Powers()
+        )
         return factor, rest[Powers()] if fits else None
 
 

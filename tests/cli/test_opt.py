@@ -105,3 +105,8 @@ def test_arithmetic_on_unknown_dims_stays_exact(tmp_path):
     graph = irc.parse(command("opt", model(tmp_path, text)).out)
     for size in (1, 2049):
         assert irc.evaluate(graph, {"x": np.ones((1, 4, 41 * size))})["y"].shape == (1, 4, size)
+
+
+def test_arithmetic_on_fixed_dims_is_settled_first(tmp_path):
+    text = "graph g(x: float32[2, 3]) { dims = Shape(x) y = DynamicTile(x, dims) return y }"
+    assert "[4, 9]" in command("opt", model(tmp_path, text), "--verify-each").out

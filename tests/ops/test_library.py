@@ -43,6 +43,14 @@ UNRANKED = typed(-2)
         (ops.Slice(starts=[1, -2], ends=[9, 9]), [typed(-1, 5)], typed(-1, 2)),
         (ops.Pad(pads=[1, 0, 2, 3]), [typed(-1, 5)], typed(-1, 10)),
         (ops.Resize(scales=[1]), [typed(2**24 + 1)], typed(2**24 + 1)),
+        (
+            ops.Pad(pads=[1, 1], mode="edge", value=1.5),
+            [typed(2, dtype="int8")],
+            typed(4, dtype="int8"),
+        ),
+        (ops.DynamicPad(axes=[-1]), [typed(2, 3), typed(2, dtype="int64")], typed(2, -1)),
+        (ops.DynamicSlice(axes=[0]), [typed(2, 3), typed(2, dtype="int64")], typed(-1, 3)),
+        (ops.PRelu(), [VOLUME, typed(3, 1, 1, 1, format="NCHW")], VOLUME),
         (ops.ReduceSum(axes=[1]), [VOLUME], typed(1, 4, 5, 6)),
         (ops.ReduceSum(axes=[1]), [UNRANKED], UNRANKED),
         (
@@ -211,11 +219,16 @@ def test_an_integer_average_does_not_overflow():
     assert ops.AvgPool(ksize=[2]).evaluate([x]).array.item() == 2**62
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_floats_saturate_when_they_are_made_integers(dtype):
     x, limits = np.float32([-1e30, -0.9, 1.9, np.inf, np.nan]), np.iinfo(dtype)
     y = ops.Cast(dtype=dtype).evaluate([tensor(x)])
     assert y.array.tolist() == [limits.min, 0, 1, limits.max, 0]
+
+
+def test_floats_wrap_into_bytes_as_in_onnxruntime():
+    y = ops.Cast(dtype="uint8").evaluate([tensor(np.float32([-1, 256, 300.5]))])
+    assert y.array.tolist() == [255, 0, 44]
 
 
 def test_a_resize_shrinks_before_it_grows():

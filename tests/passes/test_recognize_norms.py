@@ -177,6 +177,25 @@ def test_what_is_nearly_a_norm_stays(spelling):
     assert recognize_norms.run(graph, Options()) is graph
 
 
+def test_a_faint_term_of_another_kind_is_kept():
+    p = Parts([4, 4], [1])
+    y = p(ADD, standardized(p), p(MUL, p(ops.Square(), p.x), 9e-7))
+    assert "Square" in work(recognized(p.graph(y)))
+
+
+def test_a_norm_with_several_users_is_computed_once():
+    p = Parts([4, 4], [1])
+    y = standardized(p)
+    graph = p.builder.build(p(MUL, y, 2), p(MUL, y, 3))
+    assert work(recognized(graph)).count("LayerNorm") == 1
+
+
+def test_a_constant_channel_with_a_tiny_epsilon_does_not_overflow():
+    p, x = Parts([1, 16, 8, 8], [2, 3]), np.random.default_rng(0).normal(size=(1, 16, 8, 8))
+    x[:, 0] = 0
+    matching_program(p.graph(standardized(p, epsilon=1e-12)), inputs={"x": np.float32(x)})
+
+
 def test_stacked_norms_and_a_shared_mean():
     p = Parts([3, 8], [1], varying=[1])
     mean, p.x = p.mean(p.x), as_keras_3(p)

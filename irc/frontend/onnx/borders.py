@@ -31,11 +31,9 @@ class Border:
 
     def extend(self, x: Value, mode: str = "constant", value: float = 0.0) -> Value:
         """x with the positive pads."""
-        call = self.before.call
-        places = np.full((call.rank(x), 2), -1)  # that of the 0 which the other axes get
-        places[list(self.axes)] = np.arange(2 * len(self.axes)).reshape(2, -1).T
-        pads = self.before.followed_by(self.after, [0]).picked(places.ravel()).at_least(0)
-        return call.add(ops.DynamicPad(mode=mode, value=value), x, pads.value)
+        in_pairs = np.arange(2 * len(self.axes)).reshape(2, -1).T.ravel()
+        pads = self.before.followed_by(self.after).picked(in_pairs).at_least(0)
+        return pads.call.add(ops.DynamicPad(axes=self.axes, mode=mode, value=value), x, pads.value)
 
 
 @maps("Pad")

@@ -66,8 +66,6 @@ class Geometry:
 
     def windows(self, x: Value, taps: Ints) -> list[Window]:
         """The windows with the pads that are written out, which `auto_pad` overrides."""
-        if self.padding and UNKNOWN_DIM in taps:
-            raise self.call.needs_shapes("the size of its kernel")
         listed = self.entries("pads", 0, sides=2)  # every pad before, then every pad after
         pads = [pad for axis in range(len(taps)) for pad in listed[axis :: len(taps)]]
         steps = self.entries("strides", 1), self.entries("dilations", 1)
@@ -90,7 +88,10 @@ class Geometry:
 
         onnxruntime then skips half of that gap, less `slack`, at the near edge.
         """
-        excess = -((self.sizes(x) - 1) % self.entries("strides", 1)) + spans - 1
+        strides = self.entries("strides", 1)
+        # At stride 1 every size has the same pads.
+        sizes = self.sizes(x) if max(strides) > 1 else Sizes(self.call, self.call.const(strides))
+        excess = -((sizes - 1) % strides) + spans - 1
         first = excess + int(self.padding == SAME_LOWER)
         before = first.at_least(0).over(2) + (first + slack).at_most(0).over(2)
         return Border(self.axes, before, excess - before)
@@ -102,7 +103,13 @@ class Geometry:
 
     def skips_a_gap(self, windows: list[Window], slack: int = 0) -> bool:
         """Whether `same_border` crops the near edge of some input."""
-        return bool(self.padding) and any(w.stride - w.span >= 2 + slack for w in windows)
+        gaps = (w.stride - max(w.span, 1) for w in windows)
+        return bool(self.padding) and max(gaps) >= 2 + slack
+
+    def spans(self, windows: list[Window]) -> list[int]:
+        if any(w.taps == UNKNOWN_DIM for w in windows):
+            raise self.call.needs_shapes("the size of its kernel")
+        return [w.span for w in windows]
 
     def bordered(
         self, x: Value, windows: list[Window], border: Border, value: float = 0.0

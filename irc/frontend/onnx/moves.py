@@ -132,12 +132,16 @@ def blocks(call: Call) -> Value:
 def slice_(call: Call) -> Value:
     x, axes, steps = call[0], call.ints(3), call.ints(4)
     starts, ends = (Sizes.held_by(call, call.shape_input(position)) for position in (1, 2))
+    backward = [step < 0 for step in steps or ()]
     if (first := starts.known) is not None and (last := ends.known) is not None:
-        ops.Slice(starts=first, ends=last, axes=axes, steps=steps).result_type([x.type])
-    if steps and min(steps) < 0:  # going backward, onnxruntime clamps otherwise than Python
-        starts = starts.at_least(-Sizes.of(call, x, axes or range(len(steps))))
+        plain = ops.Slice(starts=first, ends=last, axes=axes, steps=steps)
+        if not any(backward) or plain.breaches([x.type]):
+            return call.add(plain, x)
+    if any(backward):  # onnxruntime then clamps otherwise than Python
+        axes = axes or tuple(range(len(backward)))
+        starts = starts.at_least(-Sizes.of(call, x, axes))
         for end in _TO_THE_END:
-            ends = ends.replacing(end, [-INT64_MAX if step < 0 else end for step in steps])
+            ends = ends.replacing(end, np.where(backward, -INT64_MAX, end))
     return call.add(ops.DynamicSlice(axes=axes, steps=steps), x, starts.followed_by(ends).value)
 
 

@@ -25,7 +25,7 @@ def conv(call: Call) -> Value:
     geometry, x, filter = _convolved(call)
     windows, padding = geometry.windows(x, filter.type.shape[2:]), geometry.padding
     if padding == SAME_LOWER or geometry.skips_a_gap(windows, _CONV_SLACK):
-        border = geometry.same_border(x, [w.span for w in windows], _CONV_SLACK)
+        border = geometry.same_border(x, geometry.spans(windows), _CONV_SLACK)
         x, windows = geometry.bordered(x, windows, replace(border, after=border.after.at_least(0)))
         padding = None
     kind = ops.Conv3D if geometry.given_axes == 3 else ops.Conv2D
@@ -45,7 +45,8 @@ def conv_transpose(call: Call) -> Value:
         sizes, padding = geometry.entries("output_shape", 1), geometry.padding or SAME_LOWER
     elif geometry.padding:
         lower = geometry.padding == SAME_LOWER
-        windows = [_cut_by_same(*axis, lower) for axis in zip(windows, extras, strict=True)]
+        axes = zip(windows, geometry.spans(windows), extras, strict=True)
+        windows = [_cut_by_same(w, span + extra, lower) for w, span, extra in axes]
     kind = ops.Conv3DTranspose if geometry.given_axes == 3 else ops.Conv2DTranspose
     op = kind(
         groups=call.attribute("group"),
@@ -57,9 +58,9 @@ def conv_transpose(call: Call) -> Value:
     return geometry.lowered(call.add(op, x, filter, call.optional(2)))
 
 
-def _cut_by_same(w: Window, output_padding: int, lower: bool) -> Window:
+def _cut_by_same(w: Window, reach: int, lower: bool) -> Window:
     """Unlike irc's SAME, onnxruntime's adds no outputs to a kernel shorter than its stride."""
-    cut = max(w.span + output_padding - w.stride, 0)
+    cut = max(reach - w.stride, 0)
     before = (cut + lower) // 2
     return replace(w, before=before, after=cut - before)
 
@@ -84,7 +85,7 @@ def _with_whole_windows(geometry: Geometry, x: Value, op: Pool, value: float) ->
     op.result_type([x.type])
     taps, strides = geometry.entries("kernel_shape", 1), geometry.entries("strides", 1)
     windows, sizes = geometry.windows(x, taps), geometry.sizes(x)
-    spans = [w.span for w in windows]
+    spans = geometry.spans(windows)
     # Its SAME pads leave the dilation out.
     border = geometry.same_border(x, taps) if op.padding else geometry.given_border(windows)
     end = border.before + sizes
@@ -112,7 +113,7 @@ def average_pool(call: Call) -> Value:
     counted = bool(call.attribute("count_include_pad"))
     geometry, x, op = _pool(call, ops.AvgPool, ops.AvgPool3D, count_include_pad=counted)
     if geometry.skips_a_gap(windows := op.windows(x.type)):
-        border = geometry.same_border(x, [w.span for w in windows])
+        border = geometry.same_border(x, geometry.spans(windows))
         x = replace(border, after=border.after.at_least(0)).crop(x)
     return geometry.lowered(call.add(op, x))
 

@@ -52,6 +52,7 @@ SIZED = {
 def test_what_follows_from_a_size_waits_for_it(model):
     graph = assert_matches_onnxruntime(model(SYMBOLIC), {"x": X})
     assert irc.parse(str(graph)) == graph
+    assert graph.outputs["y"].shape[1] == 8
     assert_matches_reference(graph, {"x": X}, shapes={"x": X.shape})
     late = irc.compile(graph, shapes={"x": X.shape}).summary()
     early = irc.compile(from_model(model(None))).summary()
