@@ -27,7 +27,7 @@ def _run(graph: Graph, options: Options) -> Graph:
             return None
         if node.type.rank < x.type.rank:
             axes = axes[:axis] + axes[axis + 1 :]
-        return moving.arranged(rw, rw.graph[name], axes, node.type.format)
+        return moving.arranged(rw, rw.graph[name], axes, node.type.format, LONGEST_CHAIN)
 
     return rewriting(whole_part)(graph, options)
 

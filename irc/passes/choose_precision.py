@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from irc import ops
+from irc.ir.edges import input_edge
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.names import FreshNames
 from irc.ir.record import Accuracy
@@ -69,10 +70,12 @@ def _half(dtype: DType | None) -> DType | None:
 def _halved(graph: Graph, npu_operators: tuple[type[Op], ...]) -> set[str]:
     """The NPU's operators, and the moves that follow one or lead only to such."""
     nodes = [node for node in graph if not graph.is_constant(node.name)]
-    moves = [node for node in nodes if isinstance(node.op, _MOVES)]
-    halved = {node.name for node in nodes if isinstance(node.op, npu_operators)}
-    halved -= {node.name for node in nodes if isinstance(node.op, (*_MOVES, Quantization))}
-    halved -= _kept_wide(graph, nodes, halved)
+    given = input_edge(graph)
+    moves = [node for node in nodes if isinstance(node.op, _MOVES) or _resamples(node, given)]
+    moving = {node.name for node in moves}
+    halved = {node.name for node in nodes if isinstance(node.op, npu_operators)} - moving
+    halved -= {node.name for node in nodes if isinstance(node.op, Quantization)}
+    halved -= _kept_wide(graph, nodes, halved, moving)
     for node in moves:
         if not halved.isdisjoint(node.operands):
             halved.add(node.name)
@@ -83,7 +86,13 @@ def _halved(graph: Graph, npu_operators: tuple[type[Op], ...]) -> set[str]:
     return halved
 
 
-def _kept_wide(graph: Graph, nodes: list[AnyNode], halved: set[str]) -> set[str]:
+def _resamples(node: AnyNode, given: set[str]) -> bool:
+    """A nearest resize is a move too, but that of an input is the NPU's work."""
+    picks = isinstance(node.op, ops.Resize) and node.op.mode == "nearest"
+    return picks and node.operands[0] not in given
+
+
+def _kept_wide(graph: Graph, nodes: list[AnyNode], halved: set[str], moving: set[str]) -> set[str]:
     """Arithmetic that leads only to the host, with a constant that float16 would lose.
 
     Such are the 1e-12 that guards a division, and the -1e9 of a mask before a softmax.
@@ -94,7 +103,7 @@ def _kept_wide(graph: Graph, nodes: list[AnyNode], halved: set[str]) -> set[str]
         is_wanted = any(user.name in narrowed for user in graph.users(node.name))
         if node.name in halved and not is_wanted and _loses_a_constant(graph, node):
             kept.add(node.name)
-        elif node.name in halved or (is_wanted and isinstance(node.op, _MOVES)):
+        elif node.name in halved or (is_wanted and node.name in moving):
             narrowed.add(node.name)
     return kept
 

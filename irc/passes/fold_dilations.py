@@ -40,6 +40,8 @@ class _Phases:
 
 @lowering_rule(on=(Reshape, Transpose, DepthToSpace))
 def batch_to_space(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    if rw.options.proven_only:
+        return None  # the multiplied pads may have no proven route, where the phases have one
     moves = readings.moves_to(rw, node)
     if not moves or not _is_plain_convolution(rw, conv := rw.input(moves[0])):
         return None

@@ -14,6 +14,8 @@ from irc.passes.repeats import LONGEST_AXIS, Counts, count_of, repeated
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, Format
 
+_MOST_COPIES = 8  # each can take tasks of its own, which a small map does not repay
+
 
 class _Repeat(NamedTuple):
     """`source`, arranged by `axes` if there are such, with each element then repeated."""
@@ -46,7 +48,7 @@ def _suits_npu(repeat: _Repeat, rank: int) -> bool:
     The width is the last axis, or the one before it if the channels are last.
     """
     return all(
-        axis > 0 and (axis < rank - 2 or count in DECONVOLUTION_FACTORS)
+        axis > 0 and count <= _MOST_COPIES and (axis < rank - 2 or count in DECONVOLUTION_FACTORS)
         for axis, count in repeat.counts.items()
         if count > 1
     )

@@ -89,9 +89,11 @@ def reshaped(rw: Rewriter, x: AnyNode, shape: Sequence[int], format: Format) -> 
     return rw.reshape(x, shape, format)
 
 
-def arranged(rw: Rewriter, x: AnyNode, axes: Axes, format: Format) -> AnyNode:
+def arranged(
+    rw: Rewriter, x: AnyNode, axes: Axes, format: Format, most: float = math.inf
+) -> AnyNode:
     """x with its axes arranged, by at most a transpose and a reshape of the value behind it."""
-    source, axes, _ = traced(rw.graph, x, axes)
+    source, axes, _ = traced(rw.graph, x, axes, most)
     shape, order = arranged_shape(source.type.shape, axes), order_of(axes, source.type.shape)
     if order == sorted(order):
         return reshaped(rw, source, shape, format)

@@ -104,13 +104,13 @@ def followed(graph: Graph, reading: Reading, moves: Sequence[AnyNode]) -> list[R
 
 
 def _is_move(graph: Graph, node: AnyNode) -> bool:
-    x = graph[node.operands[0]].type if node.operands else None
+    x = graph[first].type if (first := node.input_name(0)) else None
     if not (x and x.is_static and x.size and node.type.size):
         return False
     if isinstance(node.op, BlockMove):
         return x.format is not Format.NHWC
     if isinstance(node.op, Concat):
-        return len(set(node.operands)) == 1
+        return all(name == node.inputs[0] for name in node.inputs)
     if isinstance(node.op, Resize):
         return repeat_counts(graph, node) is not None
     always = isinstance(node.op, Identity | Reshape | Transpose | Tile | BroadcastTo)

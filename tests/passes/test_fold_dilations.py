@@ -102,3 +102,9 @@ def test_any_crop_of_a_convolution_keeps_its_values(seed):
         before = rewritten(sketch.returning(y), simplify_moves)
         folded += rewritten(before, fold_crops) is not before
     assert folded > 5
+
+
+def test_phases_with_a_proven_route_keep_it():
+    sketch = Sketch((1, 64, 64, 16))
+    y = phased(sketch, sketch.x, (16, 16), kernels=16, taps=3, pads=(1, 1, 1, 1))
+    assert irc.compile(sketch.returning(y), proven_only=True).tasks

@@ -1,5 +1,6 @@
 import random
 
+import numpy as np
 import pytest
 
 import irc
@@ -8,6 +9,7 @@ from irc.options import Options
 from irc.passes.fold_repeats import fold_repeats
 from irc.passes.simplify_moves import simplify_moves
 from irc.tensor import DType
+from tests.compiling import matching_program
 from tests.passes.rewritten import rewritten, work
 from tests.passes.sketches import Sketch, host_operators
 
@@ -58,7 +60,8 @@ def test_repeats_of_any_axes_become_resizes(spelling, seed):
 
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize(
-    ("axis", "count", "of_input"), [(0, 2, False), (2, 3, False), (3, 3, False), (2, 2, True)]
+    ("axis", "count", "of_input"),
+    [(0, 2, False), (2, 3, False), (3, 3, False), (1, 9, False), (2, 2, True)],
 )
 def test_what_the_npu_would_repeat_slowly_is_left_alone(spelling, axis, count, of_input):
     sketch = Sketch((2, 3, 4, 5))
@@ -137,3 +140,14 @@ def test_which_resizes_merge(first, second, results, resizes):
       a = Resize(x, {first}) y = Resize(a, {second}) return {results}
     }}"""
     assert work(rewritten(source, simplify_moves)) == ["Resize"] * resizes
+
+
+def test_a_repeat_between_host_steps_keeps_their_range():
+    source = """graph g(x: float32[1, 2, 4]) {
+      twice = Const(value=[0, 0, 1, 1]) : int64[4]
+      shares = Softmax(x)
+      repeated = Gather(shares, twice, axis=1)
+      y = Log(repeated)
+      return y
+    }"""
+    matching_program(source, 1e-6, {"x": np.arange(0, 80, 10, np.float32).reshape(1, 2, 4)})
