@@ -100,22 +100,27 @@ def _with_whole_windows(geometry: Geometry, x: Value, op: Pool, value: float) ->
     return geometry.call.add(op, x)
 
 
+def _past_the_gap(geometry: Geometry, x: Value, op: Pool) -> Value:
+    """The pool, on x less what onnxruntime skips where SAME windows stop short of the edge."""
+    if geometry.skips_a_gap(windows := op.windows(x.type)):
+        border = geometry.same_border(x, geometry.spans(windows))
+        x = replace(border, after=border.after.at_least(0)).crop(x)
+    return geometry.call.add(op, x)
+
+
 @maps("MaxPool", ignoring=["storage_order"])
 def max_pool(call: Call) -> Value:
     geometry, x, op = _pool(call, ops.MaxPool, ops.MaxPool3D)
     if op.padding and max(op.dilations) > 1:
         return geometry.lowered(_with_whole_windows(geometry, x, op, x.type.dtype.bounds[0]))
-    return geometry.lowered(call.add(op, x))
+    return geometry.lowered(_past_the_gap(geometry, x, op))
 
 
 @maps("AveragePool")
 def average_pool(call: Call) -> Value:
     counted = bool(call.attribute("count_include_pad"))
     geometry, x, op = _pool(call, ops.AvgPool, ops.AvgPool3D, count_include_pad=counted)
-    if geometry.skips_a_gap(windows := op.windows(x.type)):
-        border = geometry.same_border(x, geometry.spans(windows))
-        x = replace(border, after=border.after.at_least(0)).crop(x)
-    return geometry.lowered(call.add(op, x))
+    return geometry.lowered(_past_the_gap(geometry, x, op))
 
 
 @maps("LpPool")

@@ -87,7 +87,9 @@ def test_pools(kind, more, data, ceil_mode, symbolic):
     sizes, attributes = data.draw(geometries(dilated_same=kind != "AveragePool", shortest=1))
     if kind != "MaxPool" and ONNXRUNTIME < (1, 24):
         pytest.skip("this onnxruntime, the last for Python 3.10, has faults in its averages")
-    x = random(1, 2, *sizes)
+    # In float32, onnxruntime refuses a SAME maximum with gaps between its windows.
+    dtypes = ["float32", "float64"] if kind == "MaxPool" else ["float32"]
+    x = random(1, 2, *sizes, dtype=data.draw(st.sampled_from(dtypes)))
     pool = node(kind, ["x"], ["y"], ceil_mode=ceil_mode, **attributes, **more)
     model = model_of([pool], {"x": x}, dims=declared(symbolic, x))
     try:
