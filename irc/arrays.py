@@ -101,8 +101,8 @@ def _transpose_hint(shape: Shape, type: TensorType) -> str:
 
 def random_inputs(types: Mapping[str, TensorType], seed: int = 0) -> dict[str, Array]:
     """An array for each static type: floats in [-1, 1), integers over the range of a byte."""
-    if not (isinstance(seed, int | np.integer) and 0 <= seed < 1 << 32):
-        raise error("option-value", f"a seed is from 0 to {(1 << 32) - 1}, not {seed!r}")
+    if not (isinstance(seed, int | np.integer) and int(seed) in SEEDS):
+        raise error("option-value", f"a seed is from 0 to {SEEDS[-1]}, not {seed!r}")
     generator = np.random.RandomState(seed)
     arrays = {}
     for name, type in types.items():
@@ -115,6 +115,7 @@ def random_inputs(types: Mapping[str, TensorType], seed: int = 0) -> dict[str, A
 
 
 _RANDOM_CHUNK = 1 << 18
+SEEDS = range(1 << 32)
 _RANDOM_INTEGERS = {DType.BOOL: (0, 2), DType.UINT8: (0, 256)}
 
 

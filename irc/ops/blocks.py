@@ -38,15 +38,23 @@ class BlockMove(Op):
         dims = ((a, x.shape[a] * n // d) for a, (n, d) in ratios.items() if x.shape[a] >= 0)
         return with_dims(x, dims)
 
+    def as_transpose(self, nchw: Shape) -> tuple[Shape, Shape]:
+        """The six axes that an input of this shape splits into, and the order that they take."""
+        raise NotImplementedError
+
     @property
     def _deep_axes(self) -> str:
         """The axes of the tensor with more channels; y and x count within a block."""
         return "NyxCHW" if self.mode == "DCR" else "NCyxHW"
 
-    def _moved(self, x: Tensor, sizes: Shape, source: str, target: str) -> Array:
-        """Read `x` as having the axes `source`, given the sizes of NCHWyx, and reorder them."""
-        split = _channels_first(x).reshape([sizes["NCHWyx".index(axis)] for axis in source])
-        moved = split.transpose([source.index(axis) for axis in target])
+    def _reordering(self, nchw: Shape, source: str, target: str) -> tuple[Shape, Shape]:
+        sizes = dict(zip("NCHWyx", (*nchw, self.block_size, self.block_size), strict=True))
+        return tuple(sizes[axis] for axis in source), tuple(map(source.index, target))
+
+    def reference(self, x: Tensor) -> Array:
+        maps = x.array.transpose(0, 3, 1, 2) if x.type.format is Format.NHWC else x.array
+        split, order = self.as_transpose(maps.shape)
+        moved = maps.reshape(split).transpose(order)
         y = self.infer(x.type)
         if y.format is not Format.NHWC:
             return moved.reshape(y.shape)
@@ -67,9 +75,9 @@ class DepthToSpace(BlockMove):
     def infer(self, x: TensorType) -> TensorType:
         return self._resized(x, self.block_size, 1)
 
-    def reference(self, x: Tensor) -> Array:
-        (n, c, h, w), b = _channels_first(x).shape, self.block_size
-        return self._moved(x, (n, c // b**2, h, w, b, b), self._deep_axes, "NCHyWx")
+    def as_transpose(self, nchw: Shape) -> tuple[Shape, Shape]:
+        (n, c, h, w), b = nchw, self.block_size
+        return self._reordering((n, c // b**2, h, w), self._deep_axes, "NCHyWx")
 
 
 @operator
@@ -86,10 +94,6 @@ class SpaceToDepth(BlockMove):
     def infer(self, x: TensorType) -> TensorType:
         return self._resized(x, 1, self.block_size)
 
-    def reference(self, x: Tensor) -> Array:
-        (n, c, h, w), b = _channels_first(x).shape, self.block_size
-        return self._moved(x, (n, c, h // b, w // b, b, b), "NCHyWx", self._deep_axes)
-
-
-def _channels_first(x: Tensor) -> Array:
-    return x.array.transpose(0, 3, 1, 2) if x.type.format is Format.NHWC else x.array
+    def as_transpose(self, nchw: Shape) -> tuple[Shape, Shape]:
+        (n, c, h, w), b = nchw, self.block_size
+        return self._reordering((n, c, h // b, w // b), "NCHyWx", self._deep_axes)

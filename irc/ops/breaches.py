@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from irc.ops.base import Op, attributes, constraint
+from irc.ops.base import Ints, Op, attributes, constraint
 from irc.tensor import DType, Format, TensorType
 
 
@@ -81,3 +81,15 @@ class AlongAxis(Op):
     def axis_exists(self, x: TensorType) -> str | None:
         """axis must be an axis of x."""
         return bad_axes([self.axis], x)
+
+
+@attributes
+class AlongAxes(Op):
+    """Negative `axes` count from the end."""
+
+    axes: Ints | None = None
+
+    @constraint("axis-range")
+    def axes_exist(self, x: TensorType) -> str | None:
+        """The axes must be distinct axes of x."""
+        return bad_axes(self.axes or (), x)

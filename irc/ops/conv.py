@@ -21,7 +21,7 @@ BIAS_DTYPES = {
     DType.HIFLOAT8: DType.FLOAT32,
     DType.INT8: DType.INT32,
 }
-_MAX_DILATIONS = {"D": 1_000_000, "H": 255, "W": 255}
+MAX_DILATIONS = {"D": 1_000_000, "H": 255, "W": 255}
 _WINDOW_RULES = ("strides-positive", "dilations-range", "pads-nonnegative", "data-format-matches-x")
 _GEOMETRY_RULES = (
     "x-rank",
@@ -68,7 +68,7 @@ class Convolution(Op):
             "last": last,
             "kernels_last": kernels_last,
             "pad_lengths": listing(window.pad_lengths(len(cls.axes))),
-            "dilation_ranges": ", ".join(f"{a} in 1..{_MAX_DILATIONS[a]}" for a in cls.axes),
+            "dilation_ranges": ", ".join(f"{a} in 1..{MAX_DILATIONS[a]}" for a in cls.axes),
         }
 
     @property
@@ -285,7 +285,7 @@ class Convolution(Op):
         return " and ".join(
             f"the {axis} dilation is {n}"
             for axis, n in self._by_axis(x, self.dilations)
-            if not 1 <= n <= _MAX_DILATIONS[axis]
+            if not 1 <= n <= MAX_DILATIONS[axis]
         )
 
     @constraint("pads-required")

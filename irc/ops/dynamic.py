@@ -8,7 +8,7 @@ import numpy as np
 from irc.diagnostics import error
 from irc.limits import MAX_NESTING, check_tensor_size
 from irc.ops.base import Ints, Op, attributes, constraint, operator
-from irc.ops.breaches import bad_axes, listed, mixed_dtypes, not_among
+from irc.ops.breaches import AlongAxes, listed, mixed_dtypes, not_among
 from irc.ops.deferred import Deferred
 from irc.ops.expanding import Bordering, BroadcastTo, Pad, Tile
 from irc.ops.indexing import Slice
@@ -77,15 +77,8 @@ class DynamicTile(Dynamic):
 
 
 @attributes
-class OnAxes(Dynamic):
-    """If `axes` is given, the list is for those axes, and the others keep their dims."""
-
-    axes: Ints | None = None
-
-    @constraint("axis-range")
-    def axes_exist(self, x: TensorType) -> str | None:
-        """The axes must be distinct axes of x; negative ones count from the end."""
-        return bad_axes(self.axes or (), x)
+class OnAxes(Dynamic, AlongAxes):
+    """The list is for `axes`, if those are given, and the others keep their dims."""
 
     def infer(self, x: TensorType, entries: TensorType) -> TensorType:
         return with_dims(x, ((axis, UNKNOWN_DIM) for axis in self.axes or range(x.rank)))
@@ -93,7 +86,7 @@ class OnAxes(Dynamic):
 
 @operator
 class DynamicPad(OnAxes, Bordering):
-    """Pad by the pads `entries`."""
+    """Pad by the pads `entries`, which are for `axes` if those are given."""
 
     def settle(self, x: TensorType, entries: Tensor) -> Op | None:
         pads = entries.values

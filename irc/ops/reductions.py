@@ -5,23 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from irc.ops.base import Ints, Op, attributes, constraint, operator
-from irc.ops.breaches import AlongAxis, OnNumbers, bad_axes
+from irc.ops.base import Op, attributes, constraint, operator
+from irc.ops.breaches import AlongAxes, AlongAxis, OnNumbers
 from irc.ops.shapes import dim_at, spatial_axes, with_dims
 from irc.tensor import UNKNOWN_RANK, Array, DType, Shape, Tensor, TensorType
 
 
 @attributes
-class Reduction(Op):
+class Reduction(AlongAxes):
     """By default `axes` is every axis. With `keep_dims` they stay, with size 1."""
 
-    axes: Ints | None = None
     keep_dims: bool = False
-
-    @constraint("axis-range")
-    def axes_exist(self, x: TensorType) -> str | None:
-        """The axes must be distinct axes of x; negative ones count from the end."""
-        return bad_axes(self.axes or (), x)
 
     def reduced_axes(self, x: TensorType) -> Shape:
         """The axes, counted from the front and in order."""

@@ -6,8 +6,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from irc.ops.base import Floats, Ints, Op, attributes, constraint, operator
-from irc.ops.breaches import bad_axes, not_among, not_positive
+from irc.ops.base import Floats, Ints, attributes, constraint, operator
+from irc.ops.breaches import AlongAxes, not_among, not_positive
 from irc.ops.shapes import along, spatial_axes, with_dims
 from irc.tensor import INT64_MAX, Array, Shape, Tensor, TensorType
 
@@ -29,13 +29,12 @@ _COORDINATE_MODES = (
 
 
 @attributes
-class Sampling(Op):
+class Sampling(AlongAxes):
     """The modes are those of ONNX; "linear" on three axes is trilinear.
 
     With `exclude_outside`, cubic taps past an edge get no weight, instead of reading the edge.
     """
 
-    axes: Ints | None = None
     mode: str = "nearest"
     coordinate_mode: str = "half_pixel"
     nearest_mode: str = "round_prefer_floor"
@@ -62,11 +61,6 @@ class Sampling(Op):
     def only_floats_are_blended(self, x: TensorType) -> str | None:
         """x must have a floating-point dtype, unless mode is "nearest"."""
         return None if x.dtype.is_float or self.mode == "nearest" else f"x is {x}"
-
-    @constraint("axis-range")
-    def axes_exist(self, x: TensorType) -> str | None:
-        """The axes must be distinct axes of x; negative ones count from the end."""
-        return bad_axes(self.axes or (), x)
 
 
 @operator

@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from irc.arrays import fit, random_array
+from irc.arrays import SEEDS, fit, random_array
 from irc.diagnostics import error
 from irc.limits import check_tensor_size
 from irc.ops.base import Op, operator
 from irc.tensor import Array, DType, Format, TensorType
 
-_SEEDS = range(1 << 32)
 _VECTOR_BOUND = 0.1
 
 
@@ -71,8 +70,8 @@ class Const(Op):
     def seeded(type: TensorType, seed: int) -> Const:
         """Random values that depend only on the seed and the type."""
         check_constant_type(type)
-        if seed not in _SEEDS:
-            raise error("const-seed", f"a seed is from 0 to {_SEEDS[-1]}, not {seed}")
+        if seed not in SEEDS:
+            raise error("const-seed", f"a seed is from 0 to {SEEDS[-1]}, not {seed}")
         return Const(type=type, source=Seeded(seed))
 
     @property

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from irc.ir.graph import AnyNode
 from irc.ops import DepthToSpace, Reshape, Transpose, window
-from irc.ops.conv import Convolution
+from irc.ops.conv import MAX_DILATIONS, Convolution
 from irc.passes import moving, readings
 from irc.passes.canonicalize_formats import canonicalize_formats
 from irc.passes.readings import Digit, Reading
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format, Shape
 
-_GREATEST_DILATION = 255  # that every axis of a convolution allows
+_GREATEST_DILATION = min(MAX_DILATIONS.values())  # that every axis of a convolution allows
 
 
 @dataclass(frozen=True)

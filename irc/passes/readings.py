@@ -10,7 +10,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from irc.ir.graph import AnyNode, Graph
-from irc.ops import BroadcastTo, Concat, DepthToSpace, Identity, Reshape, Resize, Tile, Transpose
+from irc.ops import BroadcastTo, Concat, Identity, Reshape, Resize, Tile, Transpose
 from irc.ops.blocks import BlockMove
 from irc.ops.shapes import padded
 from irc.passes.moving import Axes, takes_everything
@@ -122,7 +122,7 @@ def _moved(graph: Graph, reading: Reading, move: AnyNode) -> Reading | None:
     if isinstance(move.op, Transpose):
         return _transposed(reading, shape, move.op.perm)
     if isinstance(move.op, BlockMove):
-        return _transposed(reading, *_as_transpose(move.op, shape))
+        return _transposed(reading, *move.op.as_transpose(shape))
     if isinstance(move.op, REPEATING):
         return _repeated(reading, padded(shape, move.type.rank), move)
     return reading
@@ -131,18 +131,6 @@ def _moved(graph: Graph, reading: Reading, move: AnyNode) -> Reading | None:
 def _transposed(reading: Reading, shape: Shape, perm: Sequence[int]) -> Reading | None:
     axes = by_axis(reading, shape)
     return None if axes is None else joined(chain.from_iterable(axes[axis] for axis in perm))
-
-
-def _as_transpose(op: BlockMove, x: Shape) -> tuple[Shape, list[int]]:
-    """x with its blocks as the axes y and x, and the order that `op` puts those six axes in."""
-    (n, c, h, w), block = x, op.block_size
-    deep, wide = "NyxCHW" if op.mode == "DCR" else "NCyxHW", "NCHyWx"
-    if isinstance(op, DepthToSpace):
-        old, new, c = deep, wide, c // block**2
-    else:
-        old, new, h, w = wide, deep, h // block, w // block
-    sizes = dict(zip("NCHWyx", (n, c, h, w, block, block), strict=True))
-    return tuple(sizes[axis] for axis in old), [old.index(axis) for axis in new]
 
 
 def _repeated(reading: Reading, shape: Shape, move: AnyNode) -> Reading | None:
