@@ -19,6 +19,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -178,6 +179,7 @@ class IndexMap:
             return None
         return IndexMap.of((digit.size, place) for digit, place in order)
 
+    @lru_cache(maxsize=4096)  # noqa: B019
     def through(self, inner: IndexMap) -> IndexMap | None:
         """This move of what `inner` has moved, as one map, if there is one.
 

@@ -34,7 +34,7 @@ class Interval:
         if math.isnan(low):
             return replace(Interval.of(array[~np.isnan(array)]), nan=True)
         infinite = math.isinf(low) or math.isinf(high)
-        whole = low.is_integer() and high.is_integer() and bool((array % 1 == 0).all())
+        whole = low.is_integer() and high.is_integer() and bool((np.floor(array) == array).all())
         return Interval(low, high, whole, infinite)
 
     @staticmethod

@@ -59,5 +59,4 @@ class Copier:
         """The copy, with the source's outputs; if `pruned`, with only the nodes that they need."""
         self.graph.set_outputs(self.source.outputs)
         graph = self.graph.pruned() if pruned else self.graph
-        inherited = {name: facts for name, facts in self._inherited.items() if name in graph}
-        return graph.with_facts(inherited).with_facts_of(self.source)
+        return graph.with_facts(self._inherited).with_facts_of(self.source)

@@ -23,8 +23,9 @@ class Facts:
 
     def over(self, earlier: Facts | None) -> Facts:
         """These facts, and the earlier ones that they leave unsaid."""
-        said = {name: value for name, value in vars(self).items() if value}
-        return replace(earlier or Facts(), **said)
+        if earlier is None or earlier is self:
+            return self
+        return replace(earlier, **{name: value for name, value in vars(self).items() if value})
 
     def __str__(self) -> str:
         place = ": ".join(filter(None, (self.place, self.place_reason)))

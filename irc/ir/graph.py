@@ -133,7 +133,8 @@ class Graph:
 
     def with_facts(self, decided: Mapping[str, Facts]) -> Graph:
         """The same nodes, with these facts over those that they have."""
-        merged = {name: facts.over(self.facts.get(name)) for name, facts in decided.items()}
+        known = ((name, facts) for name, facts in decided.items() if name in self)
+        merged = {name: facts.over(self.facts.get(name)) for name, facts in known}
         if merged.items() <= self.facts.items():
             return self
         graph = copy.copy(self)
@@ -150,9 +151,11 @@ class Graph:
 
     def with_facts_of(self, earlier: Graph) -> Graph:
         """With what was decided of its nodes in the graph that it was made from."""
-        known = ((name, facts) for name, facts in earlier.facts.items() if name in self)
-        decided = {name: self.facts.get(name, Facts()).over(facts) for name, facts in known}
-        return self.with_facts(decided).as_step(earlier.stepping)
+        if self is earlier:
+            return self
+        graph = copy.copy(self)
+        graph.facts = {name: facts for name, facts in earlier.facts.items() if name in self}
+        return graph.with_facts(self.facts).as_step(earlier.stepping)
 
     def is_wide(self, name: str) -> bool:
         """Whether the node must stay in float32, whatever the precision."""

@@ -1,13 +1,10 @@
 """Checking a finished graph again, since a pass may append nodes on trust."""
 
-import functools
 from dataclasses import replace
-from typing import Any
 
 from irc.diagnostics import Diagnostic, IrcError
-from irc.ir.graph import Graph, Node
+from irc.ir.graph import Graph
 from irc.limits import MAX_NESTING
-from irc.ops.base import Op
 from irc.tensor import INT64_MAX, UNKNOWN_DIM, Format, TensorType
 
 
@@ -20,7 +17,7 @@ def verify(graph: Graph) -> None:
             if missing := [name for name in node.operands if name not in types]:
                 message = f"{node.name} uses {missing[0]}, which is not defined before it"
                 found.append(Diagnostic("undefined-name", message, node.location))
-            elif (type := _inferred(node, tuple(types[n] for n in node.inputs))) != node.type:
+            elif (type := node.op.result_type([types[n] for n in node.inputs])) != node.type:
                 message = f"{node.name} is marked {node.type}, but {node.op.name} gives {type}"
                 found.append(Diagnostic("type-mismatch", message, node.location))
             elif flaw := type_flaw(node.name, type):
@@ -33,17 +30,6 @@ def verify(graph: Graph) -> None:
             found.append(Diagnostic("undefined-name", f"the output {name} is not defined"))
     if found:
         raise IrcError(*found)
-
-
-def _inferred(node: Node[Any], inputs: tuple[TensorType | None, ...]) -> TensorType:
-    op: Op = node.op
-    return _remembered(op, inputs) if inputs else op.result_type(())  # never hold on to weights
-
-
-@functools.lru_cache(maxsize=4096)
-def _remembered(op: Op, inputs: tuple[TensorType | None, ...]) -> TensorType:
-    """Most nodes come through a pass unchanged, and many in a network are alike."""
-    return op.result_type(inputs)
 
 
 def type_flaw(name: str, type: TensorType) -> Diagnostic | None:

@@ -45,8 +45,9 @@ def sort_attributes(cls: Declared, given: Mapping[str, Any]) -> Attributes:
                 nearest(name, [n for n in (*kinds, *cls.signature.names) if n not in given]) or name
             )
             continue
+        is_default = value is cls.__dataclass_fields__[name].default
         try:
-            found.values[name] = kinds[name].convert(value)
+            found.values[name] = value if is_default else kinds[name].convert(value)
         except (ValueError, OverflowError) as failure:
             found.errors[name] = _wrong_value(name, value, kinds[name], failure)
             found.in_doubt.add(name)

@@ -114,7 +114,7 @@ class Op:
     def __hash__(self) -> int:
         return hash(self._key)
 
-    @property
+    @functools.cached_property
     def _key(self) -> object:
         return self.name, plain(self)  # in which one NaN equals another
 
@@ -158,9 +158,9 @@ class Op:
 
     def result_type(self, types: Sequence[TensorType | None]) -> TensorType:
         """Check every constraint, then infer."""
-        if diagnostics := self.breaches(types):
-            raise IrcError(*diagnostics)
-        return self.infer(*types)
+        # Most nodes come through a pass unchanged, and many in a network are alike. A constant
+        # is never remembered, as that would hold on to its weights.
+        return (_remembered_type if types else _checked_type)(self, *types)
 
     def evaluate(self, operands: Sequence[Tensor | None]) -> Tensor:
         """Run the reference and round once. Values already in their stored form pass through."""
@@ -172,6 +172,15 @@ class Op:
         stored = values if values.dtype == result.dtype.numpy else result.dtype.narrow(values)
         assert stored.shape == result.shape, f"{self} computed {stored.shape}, not {result}"
         return Tensor(result, stored)
+
+
+def _checked_type(op: Op, *types: TensorType | None) -> TensorType:
+    if diagnostics := op.breaches(types):
+        raise IrcError(*diagnostics)
+    return op.infer(*types)
+
+
+_remembered_type = functools.lru_cache(maxsize=4096)(_checked_type)
 
 
 def constraint(rule: str, needs: Sequence[str] = ()) -> Callable[[Check], Check]:

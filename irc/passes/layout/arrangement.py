@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -63,6 +64,7 @@ class Arrangement:
         return _of([batch, [Part(axis)], depth, others, columns])
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def where_it_lies(shape: Shape, map: IndexMap, source: Shape) -> Arrangement | None:
         """The arrangement that reads a stored `source` in place, where `map` gives the tensor.
 

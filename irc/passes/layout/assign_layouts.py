@@ -268,8 +268,9 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     if not graph.is_static:
         return graph
     chooser = _Chooser(graph)
-    rewritten = rewriting(lowering_rule(on=Op)(chooser.rewrite))(graph, context)
-    return rewritten.with_facts({n: facts for n, facts in chooser.facts.items() if n in rewritten})
+    return rewriting(lowering_rule(on=Op)(chooser.rewrite))(graph, context).with_facts(
+        chooser.facts
+    )
 
 
 assign_layouts = Pass(

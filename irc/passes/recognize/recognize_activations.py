@@ -5,7 +5,7 @@ Exporters order and group the arithmetic in many ways, so it is compared as poly
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -82,7 +82,7 @@ def hard_sigmoid(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 def _same_function(op: Op, other: Op) -> bool:
     """Whether they are equal, but for the rounding of their attributes to float32."""
-    return type(op) is type(other) and np.allclose([*vars(op).values()], [*vars(other).values()])
+    return type(op) is type(other) and np.allclose(astuple(op), astuple(other))
 
 
 def _agree(node: AnyNode, x: AnyNode, found: list[float], wanted: list[float]) -> bool:

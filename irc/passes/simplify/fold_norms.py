@@ -55,8 +55,9 @@ def centre_in_weights(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     (layer, *parameters), groups = rw.inputs(node), groups_of(node)
     if not (groups and node.op.centred and layer and isinstance(layer.op, npu.Conv)):
         return None
-    is_bare = layer.op == type(layer.op)(**{**vars(layer.op), **vars(npu.Epilogue())})
-    if not (is_bare and rw.used_once(layer) and _has_plain_constants(rw, layer)):
+    if layer.op.links(has_residual=False) or not (
+        rw.used_once(layer) and _has_plain_constants(rw, layer)
+    ):
         return None
     op, filter, dtype = node.op, rw.input(layer, 1), layer.type.dtype
     if not rw.options.computes_in_float16(dtype):
