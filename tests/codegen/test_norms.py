@@ -67,6 +67,49 @@ def test_a_norm_holds_over_the_range_of_float16(kind, epsilon):
             assert relative_error(-y, expected) < (6e-3 if "mean" in name else 2e-3), name
 
 
+@pytest.mark.parametrize(
+    ("norm", "groups", "activation", "least_gain"),
+    [
+        ("InstanceNorm(a, g, b)", 32, "LeakyRelu(n, negative_slope=0.1)", 0.5),
+        ("GroupNorm(a, g, b, groups=4)", 4, "PRelu(n, slopes)", 0.5),
+        ("InstanceNorm(a, g, b)", 32, "PRelu(n, slopes)", -0.5),
+        ("InstanceNorm(a, g, b)", 32, "Relu(n)", 0.5),
+    ],
+)
+def test_a_rectifier_after_a_norm_shares_its_sweep_if_the_gains_are_positive(
+    norm, groups, activation, least_gain
+):
+    shape, by_channel = (2, 32, 3, 32, 40), (32, 1, 1, 1)
+    gamma, beta = np.linspace(least_gain, 2, 32), np.linspace(-3, 1, 32)
+    slopes = {"L": np.full(32, 0.1), "P": np.linspace(-0.2, 0.3, 32), "R": np.zeros(32)}[
+        activation[0]
+    ]
+    program = irc.compile(
+        irc.parse(f"""graph g(x: float32{list(shape)}) {{
+            g = Const(value={gamma.tolist()}) : float32[32]
+            b = Const(value={beta.tolist()}) : float32[32]
+            slopes = Const(value={slopes.tolist()}) : float32[32]
+            a = Neg(x)
+            n = {norm}
+            y = {activation}
+            return y
+        }}""")
+    )
+    assert_within_board_limits(program)
+    sweeps = sum(each.route.count("a sweep") for each in program.layers if each.type.shape == shape)
+    assert sweeps == (4 if least_gain > 0 else 5)  # Neg, the sizes, the squares, the result
+    with irc.Session(program) as session:
+        for name, values in (VALUES | {"constant": lambda x: x * 0 + 30}).items():
+            x = values(np.random.default_rng(0).normal(size=shape)).astype(np.float16)
+            c = -x.astype(np.float64).reshape(2 * groups, -1)
+            c -= c.mean(1, keepdims=True)
+            unit = (c / np.sqrt(np.square(c).mean(1, keepdims=True) + 1e-5)).reshape(shape)
+            n = unit * gamma.reshape(by_channel) + beta.reshape(by_channel)
+            expected = np.where(n < 0, n * slopes.reshape(by_channel), n)
+            y = session.run({"x": x.astype(np.float32)})["y"]
+            assert relative_error(y, expected) < 2e-3, name
+
+
 @pytest.mark.parametrize("kind", ["layer", "instance", "group"])
 @pytest.mark.parametrize("options", [{"proven_only": True}, {"target": "rocket"}], ids=str)
 def test_a_norm_is_right_whatever_the_chip_may_do(kind, options):

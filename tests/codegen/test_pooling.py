@@ -142,3 +142,19 @@ def test_the_maximum_of_a_window_that_misses_the_input(target):
     graph = pool("MaxPool", [1, 1, 2, 1], ", ksize=2, dilations=[1, 2], pads=[0, 0, 1, 2]")
     y = run(graph, {"x": [[[[3.0], [5.0]]]]}, target=target)[1]["y"]
     assert y.ravel().tolist() == [-np.inf, 5]
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [
+        ([1, 16, 1568, 1], [2]),
+        ([1, 16, 1571], [2]),
+        ([1, 16, 1024, 3], [2]),
+        ([1, 16, 2, 4096], [3]),
+    ],
+)
+def test_a_long_mean_takes_few_tasks(shape, axes):
+    graph = f"""graph g(x: float16{shape}) {{
+        a = Relu(x) m = ReduceMean(a, axes={axes}, keep_dims=true) y = Relu(m) return y
+    }}"""
+    assert len(on_the_npu(irc.parse(graph), "rknpu", 3e-3).tasks) <= 12

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import count, takewhile
 
 import numpy as np
 
@@ -70,20 +71,30 @@ def _table_forms(
     links: Sequence[Link],
     operands: Sequence["Operand | None"],
 ) -> Iterator[tuple[Route | None, Sequence[Link], Sequence["Operand | None"]]]:
-    """The chain as it is, and with its first run-time addend in float32, after the route to that.
+    """The chain as it is, and with its first run of run-time addends as one table in float32.
 
-    Only EW adds a float16 table, and it ends a sweep, so `Abs(x - mean)` would take two.
+    The second comes after the route to that table. Only EW adds a float16 table, and it ends a
+    sweep, so `Abs(x - mean)` would take two.
     """
     yield None, links, operands
-    for index, (link, table) in enumerate(zip(links[:-1], operands, strict=False)):
-        adds = isinstance(link.op, ops.Add | ops.Sub) and not link.swapped
-        if adds and isinstance(table, ChannelTable) and ctx.is_finite(node):
-            own_links, own_operands = list(links), list(operands)
-            own_links[index], sign = link._replace(op=ops.Add()), -1 if link.op == ops.Sub() else 1
-            with suppress(Declined):
-                own_operands[index], widening = widened_table(ctx, node, target, table, sign)
-                yield widening, own_links, own_operands
-            return
+    tables = {
+        index: table
+        for index, (link, table) in enumerate(zip(links, operands, strict=True))
+        if isinstance(link.op, ops.Add | ops.Sub) and not link.swapped
+        if isinstance(table, ChannelTable)
+    }
+    first = min(tables, default=len(links))
+    if first >= len(links) - 1 or not ctx.is_finite(node):
+        return
+    run = list(takewhile(tables.__contains__, count(first)))
+    signs = [-1 if links[index].op == ops.Sub() else 1 for index in run]
+    with suppress(Declined):
+        total, widening = widened_table(ctx, node, target, [tables[i] for i in run], signs)
+        yield (
+            widening,
+            [*links[:first], links[first]._replace(op=ops.Add()), *links[run[-1] + 1 :]],
+            [*operands[:first], total, *operands[run[-1] + 1 :]],
+        )
 
 
 def scheduler(node: AnyNode, target: Volume, **style: bool) -> Scheduler:

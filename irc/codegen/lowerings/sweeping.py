@@ -10,7 +10,7 @@ from irc.codegen.context import Context
 from irc.codegen.evidence import forbids
 from irc.codegen.layers import conv_layer
 from irc.codegen.nests import MAX_HEIGHT
-from irc.codegen.routes import Declined, Phase, Route, best, built_route
+from irc.codegen.routes import Declined, Phase, Route, best, built_route, followed_by
 from irc.codegen.sweeps import ChannelTable, Sweep, frames_in_one_task, sweep_phase
 from irc.codegen.tiles import Operands
 from irc.codegen.windows import constant_filter, window_routes
@@ -44,12 +44,15 @@ def sweeping(
 ) -> Route:
     """Sweeps in order, each with its source and its target."""
     phases = []
+    repeated: dict[ChannelTable, ChannelTable] = {}
     for source, target, sweep in legs:
         tables = dict(sweep.tables)
         for port, table in sweep.tables.items():
             if _pays_to_repeat(ctx, table, source, target):
-                repeating, tables[port] = _for_each_frame(node, table, target)
-                phases.append(repeating)
+                if table not in repeated:
+                    repeating, repeated[table] = _for_each_frame(node, table, target)
+                    phases.append(repeating)
+                tables[port] = repeated[table]
             require_room_for(target.frames // tables[port].repeats, node.origin)
         phases.append(sweep_phase(source, target, sweep._replace(tables=tables)))
     return built_route(name, phases, ctx.timing)
@@ -92,25 +95,38 @@ def run_time_table(rows: Volume, frames_per_row: int) -> ChannelTable:
 
 
 def widened_table(
-    ctx: Context, node: AnyNode, target: Volume, table: ChannelTable, sign: int
+    ctx: Context,
+    node: AnyNode,
+    target: Volume,
+    tables: Sequence[ChannelTable],
+    signs: Sequence[int],
 ) -> tuple[ChannelTable, Route]:
-    """A float16 table in float32, as BS and BN add it, and with a row for each frame.
+    """The sum of float16 tables in float32, as BS and BN add it, and with a row for each frame.
 
-    One convolution, by a stack of identities, does both and sets its sign.
+    Once the tables lie side by side, one convolution by a stack of identities does all that.
     """
-    dtype = DType.FLOAT32
-    copies, channels = table.frames_per_row or target.frames, target.grid.channels
-    if copies * channels**2 > _LARGEST_STACK:
+    copies, channels = tables[0].frames_per_row or target.frames, target.grid.channels
+    if len({table.frames_per_row for table in tables}) > 1:
+        raise Declined("its tables differ in their rows")
+    if copies * len(tables) * channels**2 > _LARGEST_STACK:
         raise Declined("its table is too long to repeat")
-    rows = TensorType(DType.FLOAT16, (target.frames // copies, channels))
+    rows = TensorType(DType.FLOAT16, (target.frames // copies, len(tables) * channels))
+    one = Layout(rows.dtype, (rows.shape[0], channels))
+    source, *others = (Volume.of(one, table.ref) for table in tables)
+    gathering = []
+    if others:
+        parts, source = (source, *others), scratch(f"{node.name} tables", layout_of(rows))
+        slots = (source.channels(index * channels, channels) for index in range(len(parts)))
+        gathering = [sweep_phase(*pair, Sweep()) for pair in zip(parts, slots, strict=True)]
+    dtype = DType.FLOAT32
     layer = conv_layer(rows, dtype, copies * channels, 1, [Axis(1, 1)] * 3, ctx.options)
     stack = constant_filter(
-        node.name, lambda: np.tile(sign * np.eye(channels, dtype=np.float16), (copies, 1))
+        node.name, lambda: np.kron([signs] * copies, np.eye(channels)).astype(np.float16)
     )
-    copy = scratch(f"{node.name} table", Layout(dtype, (rows.shape[0], copies * channels)))
-    operands = Operands(Volume.of(layout_of(rows), table.ref), stack, copy)
-    route = best(list(window_routes(node.origin, layer, operands)), ctx.options)
-    found = ChannelTable(copy.first.ref, dtype.itemsize, frames_in_one_task(target), 1)
+    sums = scratch(f"{node.name} table", Layout(dtype, (rows.shape[0], copies * channels)))
+    summing = list(window_routes(node.origin, layer, Operands(source, stack, sums)))
+    route = followed_by(built_route("", gathering, ctx.timing), best(summing, ctx.options))
+    found = ChannelTable(sums.first.ref, dtype.itemsize, frames_in_one_task(target), 1)
     return found, replace(route, name="a table in float32")
 
 

@@ -26,10 +26,9 @@ from irc.passes.lower.lower_softmax import (
     MOST_TERMS,
     below_peak,
     exponentials,
-    with_number,
 )
 from irc.passes.lower.offload import host_step_us, parts_us
-from irc.passes.lower.parts import Ladder, channel_maximum
+from irc.passes.lower.parts import Ladder, channel_maximum, with_number
 from irc.passes.lower.tile_attention import softmax_before
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, DType, Format, Shape, ceil_div, round_up

@@ -14,10 +14,10 @@ from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.npu.layout import channel_count
 from irc.ops import npu
-from irc.ops.base import Op
 from irc.ops.shapes import padded
 from irc.passes.analysis.ranges import Ranges
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
+from irc.passes.lower.parts import with_number
 from irc.passes.rewrite import (
     OpClasses,
     Pass,
@@ -43,10 +43,6 @@ def _float16_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
         return lowering_rule(on)(guarded)
 
     return declare
-
-
-def _with_number(rw: Rewriter, op: Op, x: AnyNode, number: float) -> AnyNode:
-    return rw.add(op, x, rw.const(np.array(number), x.type.dtype))
 
 
 def _is_past_float16(rw: Rewriter, x: AnyNode) -> bool:
@@ -81,7 +77,7 @@ def prelu(rw: Rewriter, node: AnyNode) -> AnyNode | None:
             return rw.add(ops.LeakyRelu(negative_slope=float(slopes.flat[0])), x)
         if slopes.size == channel_count(shape):
             return None
-    negative = rw.add(ops.Mul(), _with_number(rw, ops.Minimum(), x, 0), rw.reshape(slope, shape))
+    negative = rw.add(ops.Mul(), with_number(rw, ops.Minimum(), x, 0), rw.reshape(slope, shape))
     return rw.add(ops.Add(), rw.add(ops.Relu(), x), negative)
 
 

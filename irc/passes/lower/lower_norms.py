@@ -16,9 +16,10 @@ import math
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import AnyNode
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
+from irc.ops.elementwise import Unary
 from irc.ops.norms import ChannelNorm
 from irc.ops.shapes import along
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
@@ -31,14 +32,17 @@ from irc.passes.lower.parts import (
     as_maps,
     broadcast_mean,
     channel_sum,
+    power,
 )
-from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.passes.simplify.fold_norms import NORMS, groups_of
-from irc.tensor import FLOAT16_MAX, Array
+from irc.tensor import FLOAT16_MAX, Array, DType
 
 _PEAK = 181  # the root of 2^15
 _LEAST_VARIANCE = 2.0**-27  # that is resolved: a deviation of 0.00009, near the least float16
 _LEAST_FOLDED_GAIN = 2.0**-6  # below which weights would be subnormal
+_FAR_BIAS = 16  # deviations; within so many, a bias fits float16 up to a deviation of 4,000
+_TASKS_FOR_A_BIAS = 5  # small ones, that move it before a slope
 
 
 class _Norm:
@@ -57,7 +61,39 @@ class _Norm:
         self._epsilon = self._size * node.op.epsilon  # beside a sum over the group
 
     def spelled(self) -> AnyNode:
-        return self._over_pixels() if self._pixels > 1 else self._in_each_pixel()
+        if self._pixels == 1:
+            return self._in_each_pixel()
+        centred, factor, gamma = self._over_pixels(folds_gains=True)
+        return _affine(self._rw, self._rw.add(ops.Mul(), centred, factor), gamma, self._beta)
+
+    def through_slopes(self, activation: AnyNode) -> AnyNode | None:
+        """With a LeakyRelu or a PRelu after it, in the same sweep.
+
+        The DPU applies a slope only before it adds a second table. So the bias goes first:
+        `LeakyRelu(c * f + beta)` is `LeakyRelu(c + beta / f) * f`, as long as f is positive.
+        """
+        rw, gains, biases = self._rw, self._numbers(self._gamma, 1), self._numbers(self._beta, 0)
+        if gains is None or biases is None or not (np.abs(biases) < _FAR_BIAS * gains).all():
+            return None
+        least_deviation = math.sqrt(max(self._op.epsilon, _LEAST_VARIANCE))
+        if self._pixels == 1 or 2 * gains.max() > least_deviation * FLOAT16_MAX:
+            return None
+        centred, factor, gamma = self._over_pixels(folds_gains=False)
+        if biases.any():
+            shift = _affine(
+                rw, power(rw, factor, -1), rw.const(biases / gains, DType.FLOAT32), None
+            )
+            centred = rw.add(ops.Add(), centred, shift)
+        slopes = (_by_channel(rw, x, centred) for x in rw.inputs(activation)[1:] if x)
+        y = rw.add(activation.op, centred, *slopes)
+        y = rw.add(ops.Mul(), y, _affine(rw, factor, gamma, None))
+        return rw.reshape(y, activation.type.shape, activation.type.format)
+
+    def _numbers(self, parameter: AnyNode | None, neutral: float) -> Array | None:
+        if parameter is None:
+            return np.full(self._channels, float(neutral))
+        is_known = self._rw.is_constant(parameter)
+        return self._rw.values(parameter).astype(np.float64) if is_known else None
 
     def _in_each_pixel(self) -> AnyNode:
         """A convolution broadcasts each statistic, and its epilogue applies it."""
@@ -69,8 +105,11 @@ class _Norm:
         factor, gamma = self._factor(rw.add(ops.Square(), scaled), scale, 1)
         return _affine(rw, rw.add(ops.Mul(), factor, scaled), gamma, self._beta)
 
-    def _over_pixels(self) -> AnyNode:
-        """The DPU subtracts and scales by channel as it reads, so those values are never stored."""
+    def _over_pixels(self, folds_gains: bool) -> tuple[AnyNode, AnyNode, AnyNode | None]:
+        """x less its mean, the factor for each channel, and gamma unless the factor holds it.
+
+        The DPU subtracts and scales by channel as it reads, so those values are never stored.
+        """
         rw, mul = self._rw, ops.Mul()
         mean, excess = self._mean() if self._op.centred else (None, None)
         sizes = rw.add(ops.Abs(), self._less(mean))
@@ -78,16 +117,10 @@ class _Norm:
         scale = self._scale(pooled(rw, peaks, averages=True))  # far fewer tasks than a maximum
         scales = scale.broadcast(rw, np.ones(self._channels))
         squares = rw.add(mul, rw.add(mul, rw.add(mul, sizes, scales), scales), sizes)
-        factor, gamma = self._factor(pooled(rw, squares, averages=True), scale, _PEAK)
-        factor = rw.add(mul, factor, scales)
-        y: AnyNode = rw.add(mul, self._less(mean), factor)
-        beta = self._beta
-        if excess:
-            shift: AnyNode = rw.add(mul, excess, factor)
-            if not gamma:
-                shift, beta = _affine(rw, shift, None, beta), None
-            y = rw.add(ops.Add(), y, shift)
-        return _affine(rw, y, gamma, beta)
+        variances = pooled(rw, squares, averages=True)
+        factor, gamma = self._factor(variances, scale, _PEAK, folds_gains)
+        centred = rw.add(ops.Add(), self._less(mean), excess) if excess else self._x
+        return centred, rw.add(mul, factor, scales), gamma
 
     def _mean(self) -> tuple[AnyNode, AnyNode]:
         """The mean, and by how much it is too large.
@@ -116,7 +149,7 @@ class _Norm:
         return Ladder.of(self._rw, peaks, -1, span, self._groups, offset).times(_PEAK / frames)
 
     def _factor(
-        self, squares: AnyNode, scale: Ladder, room: float
+        self, squares: AnyNode, scale: Ladder, room: float, folds_gains: bool = True
     ) -> tuple[AnyNode, AnyNode | None]:
         """One over the scaled deviation, with `room` to grow; and gamma, unless folded into it."""
         rw, groups = self._rw, self._groups
@@ -126,10 +159,10 @@ class _Norm:
             sums = channel_sum(rw, squares, groups=groups) if self._size > 1 else squares
             squares = rw.add(ops.Add(), sums, rw.add(ops.Square(), roots))
         ladder = Ladder.of(rw, squares, -0.5, (least, 2.0**16), groups).times(math.sqrt(self._size))
-        gains = self._folded_gains(FLOAT16_MAX / (room * ladder.weights.max()))
-        if gains is None:
-            return ladder.broadcast(rw, np.ones(self._channels)), self._gamma
-        return ladder.broadcast(rw, gains), None
+        gains, limit = self._numbers(self._gamma, 1), FLOAT16_MAX / (room * ladder.weights.max())
+        if folds_gains and gains is not None and _LEAST_FOLDED_GAIN <= np.abs(gains).max() < limit:
+            return ladder.broadcast(rw, gains), None
+        return ladder.broadcast(rw, np.ones(self._channels)), self._gamma
 
     def _least_sum(self, room: float) -> float:
         """Of a group's scaled squares, as a power of two. Its factor must not overflow."""
@@ -138,29 +171,51 @@ class _Norm:
         least = max(_PEAK**2 * min(unscaled, spikes), self._size * (room / _PEAK**2) ** 2)
         return max(2.0 ** math.floor(math.log2(least)), WIDEST_SPAN[0])
 
-    def _folded_gains(self, limit: float) -> Array | None:
-        if not (self._gamma and self._rw.is_constant(self._gamma)):
-            return None
-        gains = self._rw.values(self._gamma).astype(np.float64)
-        return gains if _LEAST_FOLDED_GAIN <= np.abs(gains).max() < limit else None
-
 
 def _affine(rw: Rewriter, y: AnyNode, gamma: AnyNode | None, beta: AnyNode | None) -> AnyNode:
     for op, parameter, neutral in ((ops.Mul(), gamma, 1), (ops.Add(), beta, 0)):
         if parameter and not rw.is_all(parameter, neutral):
-            per_channel = rw.reshape(parameter, along(1, y.type.shape[1], y.type.rank))
-            y = rw.add(op, y, rw.cast(per_channel, y.type.dtype))
+            y = rw.add(op, y, _by_channel(rw, parameter, y))
     return y
 
 
-@lowering_rule(on=NORMS)
-def in_parts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+def _by_channel(rw: Rewriter, vector: AnyNode, y: AnyNode) -> AnyNode:
+    return rw.cast(rw.reshape(vector, along(1, y.type.shape[1], y.type.rank)), y.type.dtype)
+
+
+def _parts_of(rw: Rewriter, node: AnyNode) -> _Norm | None:
     groups = groups_of(node)
     if not (groups and rw.options.computes_in_float16(node.type.dtype)):
         return None
     if as_maps(rw, rw.input(node)).type.shape[1] > groups * DEEPEST_SUM:
         return None  # a partial sum would be stored, and might overflow
-    y = rw.reshape(_Norm(rw, node, groups).spelled(), node.type.shape, node.type.format)
+    return _Norm(rw, node, groups)
+
+
+@lowering_rule(on=(ops.LeakyRelu, ops.PRelu))
+def with_slopes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    norm = rw.input(node)
+    if not (isinstance(norm.op, ChannelNorm) and rw.used_once(norm)) or rw.target.is_restricted:
+        return None
+    if isinstance(node.op, ops.PRelu):
+        slopes = node.op.slope_shape(norm.type, rw.input(node, 1).type)
+        if slopes != along(1, norm.type.shape[1], norm.type.rank):
+            return None
+    sweep_us, task_us = (
+        rw.target.estimate(ops.Relu(), norm.type.with_shape(shape))
+        for shape in (norm.type.shape, (1,) * norm.type.rank)
+    )
+    rw.credit(norm)
+    parts = _parts_of(rw, norm) if sweep_us > _TASKS_FOR_A_BIAS * task_us else None
+    y = parts.through_slopes(node) if parts else None
+    return y and if_faster(rw, norm, y)
+
+
+@lowering_rule(on=NORMS)
+def in_parts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    if not (parts := _parts_of(rw, node)):
+        return None
+    y = rw.reshape(parts.spelled(), node.type.shape, node.type.format)
     return if_faster(rw, node, y, _with_statistics_from_host(rw, node))
 
 
@@ -176,10 +231,24 @@ def _with_statistics_from_host(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return _affine(rw, rw.add(ops.Mul(), rw.add(ops.Sub(), x, mean), scale), gamma, beta)
 
 
+@lowering_rule(on=Unary)
+def before_reshape(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """An activation can join a norm's last sweep only in the shape of that."""
+    x, was = rw.input(node), rw.source[rw.source[node.name].operands[0]]
+    if not (isinstance(was.op, NORMS) and isinstance(x.op, ops.Reshape) and rw.used_once(x)):
+        return None
+    return rw.add(x.op, rw.add(node.op, rw.input(x)))
+
+
+def _run(graph: Graph, context: PassContext) -> Graph:
+    graph = rewriting(with_slopes)(graph, context)
+    return rewriting(in_parts, before_reshape)(graph, context)
+
+
 lower_norms = Pass(
     "lower-norms",
     "Spell norms as reductions, look-ups, broadcasts and products.",
-    rewriting(in_parts),
+    _run,
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),
     after=("assign-layouts", "fold-norms", "lower-quantized"),  # no part may be rounded to int8

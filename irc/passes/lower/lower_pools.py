@@ -24,7 +24,7 @@ from irc.tensor import DType, Format, ceil_div
 
 # The PPU's window; without it, windows go as far as a convolution's stride.
 _PPU_WINDOW = 8
-_LONGEST_DEPTH_SUM = 31
+_LONGEST_DEPTH_SUM = 64
 _PPU_OUTPUTS = 64  # in a row of one task
 
 
@@ -143,7 +143,10 @@ def _steps(chains: list[list[_Stage]], has_ppu: bool, dense: bool) -> Iterator[d
 
 
 def _pool(rw: Rewriter, x: AnyNode, stages: list[_Stage], dense: bool = False) -> AnyNode:
-    averages, has_ppu = stages[0].divisor is not None, rw.target.has_pooling_unit
+    averages = stages[0].divisor is not None
+    # No board has averaged along a single axis on the PPU, so a convolution does that.
+    along_one_axis = averages and min(stage.taps for stage in stages[-2:]) == 1
+    has_ppu = rw.target.has_pooling_unit and not along_one_axis
     x, slidings = subsampled(rw, x, tuple(s.taps for s in stages), [s.sliding for s in stages])
     axes = enumerate(zip(x.type.shape[2:], stages, slidings, strict=True), -len(stages))
     chains = [
@@ -196,6 +199,8 @@ def _windows(rw: Rewriter, node: AnyNode, dense: bool) -> AnyNode:
 
 def pooled(rw: Rewriter, x: AnyNode, averages: bool, axes: Collection[int] = (2, 3, 4)) -> AnyNode:
     """The mean or the maximum of maps along some spatial axes, which stay with size 1."""
+    if all(axis in axes or x.type.shape[axis] == 1 for axis in range(x.type.rank)[-2:]):
+        x, axes = with_square_planes(rw, x), {*axes, *range(x.type.rank)[-2:]}
     stages = [
         _Stage(size, Sliding(1), size if averages else None)
         if axis in axes

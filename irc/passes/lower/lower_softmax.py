@@ -9,11 +9,10 @@ from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
-from irc.ops.elementwise import Elementwise
 from irc.passes.analysis.moves import moved
 from irc.passes.analysis.ranges import may_be_masked
 from irc.passes.lower.offload import if_faster
-from irc.passes.lower.parts import Ladder, as_maps, broadcast, channel_maximum
+from irc.passes.lower.parts import Ladder, as_maps, broadcast, channel_maximum, with_number
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format
 
@@ -23,10 +22,6 @@ _TABLE_SPAN = 16  # of the exponent; the table's least step is reached after 10.
 _FLOOR = -(2.0**15)  # for a score that is masked by minus infinity
 _WIDEST_ROW = 8  # of pixels that have no shape of their own; a task takes under 1,000 rows
 MOST_TERMS = 1 << 16  # of a sum that the ladder inverts
-
-
-def with_number(rw: Rewriter, op: Elementwise, x: AnyNode, number: float) -> AnyNode:
-    return rw.add(op, x, rw.const(np.array(number), x.type.dtype))
 
 
 def below_peak(rw: Rewriter, x: AnyNode) -> AnyNode:

@@ -14,6 +14,7 @@ from irc import ops
 from irc.ir.graph import AnyNode
 from irc.npu.layout import channel_alignment, map_shape
 from irc.ops import npu
+from irc.ops.base import Op
 from irc.ops.elementwise import Unary
 from irc.ops.npu.links import Link
 from irc.passes.rewrite import Rewriter
@@ -33,6 +34,10 @@ def as_maps(rw: Rewriter, x: AnyNode) -> AnyNode:
     if len(shape) > 5:
         shape = (*shape[:2], math.prod(shape[2:-2]), *shape[-2:])
     return x if shape == x.type.shape else rw.reshape(x, shape, Format.channels_first(len(shape)))
+
+
+def with_number(rw: Rewriter, op: Op, x: AnyNode, number: float) -> AnyNode:
+    return rw.add(op, x, rw.const(np.array(number), x.type.dtype))
 
 
 def mixed(
