@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from irc.interval import Interval
 from irc.ir.copier import Copier
 from irc.ir.graph import AnyNode, Graph, Node
 from irc.ir.record import Accuracy
@@ -98,7 +97,7 @@ class Rewriter:
         self._options, self.target = context.options, context.target
         self._uses_gained: Counter[str] = Counter()
         self._newest: AnyNode | None = None
-        self._ranges = Ranges(source)
+        self.ranges = Ranges(self.graph, source.facts)
 
     @property
     def is_wide(self) -> bool:
@@ -140,10 +139,6 @@ class Rewriter:
     def values(self, node: AnyNode) -> Array:
         """A constant's elements, as numbers to compute with."""
         return self.graph.constant(node.name).values
-
-    def range_of(self, node: AnyNode, position: int = 0) -> Interval:
-        """Proven bounds on an operand of the node that is being rewritten."""
-        return self._ranges[self.source[node.name].operands[position]]
 
     def is_all(self, node: AnyNode, number: float) -> bool:
         return self.is_constant(node) and bool((self.values(node) == number).all())

@@ -14,6 +14,14 @@ def converts(graph: Graph, node: AnyNode) -> bool:
     return is_move(node.op) and all(map(graph.is_constant, indices))
 
 
+def sources(graph: Graph, x: AnyNode) -> list[AnyNode]:
+    """x, and each value in turn of which the one before is only a conversion."""
+    chain = [x]
+    while len(chain[-1].operands) == 1 and converts(graph, chain[-1]):
+        chain.append(graph[chain[-1].operands[0]])
+    return chain
+
+
 def _grows(graph: Graph, node: AnyNode) -> bool:
     """Copies are better made behind a transfer than sent through it."""
     given = sum(graph[name].type.size for name in node.operands)

@@ -8,15 +8,16 @@ In `Log(Sigmoid(x) + 0.5)` the sigmoid is from 0 to 1, the sum from 0.5 to 1.5, 
 from -0.69 to 0.41. The bounds are those of real arithmetic: rounding may pass them by its error.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import reduce
 from operator import or_
 
 from irc.interval import Interval
+from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
-from irc.ops import Cast, Clip
 from irc.ops.elementwise import Elementwise
+from irc.ops.moves import Cast
 from irc.ops.traits import Bounded, Move, Operand, Product, is_move
 from irc.tensor import FLOAT16_MAX
 
@@ -24,8 +25,9 @@ from irc.tensor import FLOAT16_MAX
 class Ranges:
     """Each is worked out when it is first asked for, so the graph may still be growing."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, facts: Mapping[str, Facts] | None = None) -> None:
         self.graph = graph
+        self._facts = graph.facts if facts is None else facts
         self._known: dict[str, Interval] = {}
 
     def __getitem__(self, name: str) -> Interval:
@@ -43,6 +45,20 @@ class Ranges:
         computed = (node.name for node in self.graph if not self.graph.is_constant(node.name))
         return {name for name in computed if not self[name].finite}
 
+    def may_be_masked(self, x: AnyNode) -> bool:
+        """Whether x may be infinite, or an input or a huge constant reaches it through no layer."""
+        waiting, seen = [x], set[str]()
+        while waiting:
+            node = waiting.pop()
+            if self[node.name].low >= -FLOAT16_MAX:
+                continue
+            if self.graph.is_constant(node.name) or (node.type.dtype.is_float and not node.inputs):
+                return True
+            if is_move(node.op) or isinstance(node.op, Elementwise | Cast):
+                waiting += [self.graph[name] for name in set(node.operands) - seen]
+                seen.update(node.operands)
+        return self[x.name].infinite
+
     def _sources(self, node: AnyNode) -> list[str]:
         if self.graph.is_constant(node.name) or self._recorded(node):
             return []
@@ -50,7 +66,7 @@ class Ranges:
 
     def _recorded(self, node: AnyNode) -> Interval | None:
         """What find-ranges proved before the node was lowered, when it was easier to see."""
-        facts = self.graph.facts.get(node.name)
+        facts = self._facts.get(node.name)
         return facts.range if facts else None
 
     def _range(self, node: AnyNode) -> Interval:
@@ -83,24 +99,3 @@ def result_range(graph: Graph, node: AnyNode, range_of: Callable[[str], Interval
         return found
     wraps = not found.within(limits.low, limits.high)
     return limits if wraps else replace(found, low=found.low // 1, whole=True)
-
-
-def may_be_masked(graph: Graph, x: AnyNode) -> bool:
-    """Whether x may be infinite, or an input or a huge constant reaches it through no layer."""
-    if Ranges(graph)[x.name].infinite:
-        return True
-    waiting, seen = [x], set[str]()
-    while waiting:
-        node = waiting.pop()
-        if graph.is_constant(node.name):
-            if not (graph.constant(node.name).values >= -FLOAT16_MAX).all():
-                return True
-        elif not node.operands:
-            if node.type.dtype.is_float:
-                return True
-        elif isinstance(node.op, Clip) and node.op.min is not None:
-            continue
-        elif is_move(node.op) or isinstance(node.op, Elementwise | Cast):
-            waiting += [graph[name] for name in set(node.operands) - seen]
-            seen.update(node.operands)
-    return False

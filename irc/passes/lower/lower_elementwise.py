@@ -5,7 +5,6 @@ division, comparison or select.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 
@@ -15,7 +14,6 @@ from irc.ir.record import Accuracy
 from irc.npu.layout import channel_count
 from irc.ops import npu
 from irc.ops.shapes import padded
-from irc.passes.analysis.ranges import Ranges
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.lower.parts import with_number
 from irc.passes.rewrite import (
@@ -93,10 +91,11 @@ def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.cast(rw.add(npu.Step(), larger), DType.BOOL)
 
 
-def _select(unsafe: set[str], rw: Rewriter, node: AnyNode) -> AnyNode | None:
+@_float16_rule(on=ops.Select)
+def select(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """A blend by a mask of 0 and 1, which an infinity or a NaN on either side would spoil."""
     condition, chosen, other = (rw.input(node, position) for position in range(3))
-    if any(x.name in unsafe or _is_past_float16(rw, x) for x in (chosen, other)):
+    if any(not rw.ranges[x.name].finite or _is_past_float16(rw, x) for x in (chosen, other)):
         return None
     if isinstance(condition.op, ops.Cast) and isinstance(rw.input(condition).op, npu.Step):
         condition = rw.input(condition)
@@ -127,7 +126,6 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def _run(graph: Graph, context: PassContext) -> Graph:
     if not graph.is_static:  # its arithmetic on shapes is still there, and must stay exact
         return graph
-    select = _float16_rule(on=ops.Select)(partial(_select, Ranges(graph).not_finite()))
     rules = (divide_by_constant, square, prelu, compare, select, expand_broadcasts)
     return rewriting(*rules, repeat=True)(graph, context)
 

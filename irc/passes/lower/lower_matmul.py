@@ -16,7 +16,7 @@ from irc.ir.graph import AnyNode
 from irc.npu.layout import channel_alignment
 from irc.ops import Add, BroadcastTo, Dequantize, MatMul, npu
 from irc.ops.conv import BIAS_DTYPES
-from irc.passes.analysis.edges import converts
+from irc.passes.analysis.edges import sources
 from irc.passes.lower.lower_convolutions import convolve
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format, Shape, TensorType
@@ -54,20 +54,13 @@ def _swapped(rw: Rewriter, x: AnyNode) -> AnyNode:
     return rw.transpose(x, (*range(rank - 2), rank - 1, rank - 2))
 
 
-def _source(rw: Rewriter, x: AnyNode) -> AnyNode:
-    """The value behind the moves and casts that give x."""
-    while len(x.operands) == 1 and converts(rw.graph, x) and not isinstance(x.op, Dequantize):
-        x = rw.input(x)
-    return x
-
-
 def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: Shape) -> bool:
-    dtype, source = x1.type.dtype, _source(rw, x2)
+    dtype, chains = x1.type.dtype, [sources(rw.graph, x) for x in (x1, x2)]
     if rw.is_constant(x2) or not rw.options.computes_in_float16(dtype):
         return False
-    if all(isinstance(_source(rw, x).op, Dequantize) for x in (x1, x2)):
+    if all(any(isinstance(x.op, Dequantize) for x in chain) for chain in chains):
         return False  # a convolution can multiply them as integers
-    if not source.operands:  # an input, which the host must pack in one order or another
+    if not chains[1][-1].operands:  # an input, which the host must pack in one order or another
         return False
     *batches, depth, columns = right
     frames = math.prod(np.broadcast_shapes(left[:-2], batches)) if math.prod(batches) > 1 else 1

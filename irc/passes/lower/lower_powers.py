@@ -33,7 +33,7 @@ def power(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     base, exponent = rw.input(node, int(divides)), _exponent(rw, node)
     if not (exponent and rw.options.computes_in_float16(node.type.dtype) and 1 < len(whole) < 6):
         return None
-    proven = rw.range_of(node, int(divides))
+    proven = rw.ranges[base.name]
     if rw.is_constant(base) or not proven.finite or (proven.low < 0 and exponent != -1):
         return None
     from_zero = proven.least < WIDEST_SPAN[0]

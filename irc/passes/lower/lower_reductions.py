@@ -56,7 +56,7 @@ def _reduced(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def reduction(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x = rw.input(node)
     fits = rw.options.computes_in_float16(x.type.dtype) and 0 < x.type.rank < 6
-    spelled = _reduced(rw, node) if fits and rw.range_of(node).finite else None
+    spelled = _reduced(rw, node) if fits and rw.ranges[x.name].finite else None
     return spelled and if_faster(rw, node, spelled)
 
 

@@ -82,7 +82,7 @@ def _blended(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def resize(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x = rw.input(node)
     fits = rw.options.computes_in_float16(x.type.dtype) and 1 < x.type.rank < 6
-    blends = fits and not node.op.only_moves and rw.range_of(node).finite
+    blends = fits and not node.op.only_moves and rw.ranges[x.name].finite
     spelled = _blended(rw, node) if blends else None
     return spelled and if_faster(rw, node, spelled)
 

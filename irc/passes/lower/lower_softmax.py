@@ -9,8 +9,8 @@ from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
+from irc.ops.traits import Operand
 from irc.passes.analysis.moves import moved
-from irc.passes.analysis.ranges import may_be_masked
 from irc.passes.lower.offload import if_faster
 from irc.passes.lower.parts import Ladder, as_maps, broadcast, channel_maximum, with_number
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
@@ -43,7 +43,7 @@ def exponentials(rw: Rewriter, x: AnyNode, *, squared: bool) -> AnyNode:
 
 def _finite(rw: Rewriter, x: AnyNode) -> AnyNode:
     """The maximum's matrices would make NaNs of infinities: a mask's, or the logarithm of 0."""
-    return rw.add(ops.Clip(min=_FLOOR), x) if may_be_masked(rw.graph, x) else x
+    return rw.add(ops.Clip(min=_FLOOR), x) if rw.ranges.may_be_masked(x) else x
 
 
 def _along_channels(rw: Rewriter, x: AnyNode) -> AnyNode:
@@ -79,9 +79,9 @@ def exp(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x = rw.input(node)
     if not rw.options.computes_in_float16(x.type.dtype):
         return None
-    proven = facts.range if (facts := rw.source.facts.get(node.name)) else None
+    proven = ops.Exp().bounds(Operand(x.type, rw.ranges[x.name]))
     # The table is finest at its top, so that is the least power of two that the root can reach.
-    greatest = next((top for top in (1, 2, 4, 8) if proven and proven.high <= top**4), 16)
+    greatest = next((top for top in (1, 2, 4, 8) if proven.high <= top**4), 16)
     high = 4 * math.log(greatest)
     table = npu.ExpTable(low=high - 32, high=high, rate=1 / 4)
     root = with_number(rw, ops.Mul(), rw.add(table, x), greatest)

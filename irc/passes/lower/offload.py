@@ -5,7 +5,7 @@ from collections.abc import Collection
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
 from irc.ops.elementwise import Elementwise
-from irc.passes.analysis.edges import converts
+from irc.passes.analysis.edges import converts, sources
 from irc.passes.lower.split_phases import eventual_us
 from irc.passes.rewrite import Rewriter
 
@@ -47,10 +47,12 @@ def _npu_us(rw: Rewriter, part: AnyNode, parts: list[AnyNode], on_host: set[str]
 
 def _parts(rw: Rewriter, given: Collection[str], result: AnyNode) -> list[AnyNode]:
     """The work between the given values and `result`, which comes first."""
+    # A move of a given value may have been made from one behind it, which is given too.
+    known = {x.name for name in given for x in sources(rw.graph, rw.graph[name])}
     found, waiting = {}, [result]
     while waiting:
         part = waiting.pop()
-        if not (part.name in found or part.name in given or rw.is_constant(part)):
+        if not (part.name in found or part.name in known or rw.is_constant(part)):
             found[part.name] = part
             waiting += (rw.graph[name] for name in part.operands)
     return list(found.values())
@@ -59,8 +61,8 @@ def _parts(rw: Rewriter, given: Collection[str], result: AnyNode) -> list[AnyNod
 def _time_us(rw: Rewriter, node: AnyNode, parts: list[AnyNode], on_host: set[str]) -> float:
     """The graph's inputs and outputs are on the host; other values are taken to be on the NPU."""
     graph, target = rw.graph, rw.target
-    operands = [name for name in node.operands if not graph.is_constant(name)]
-    inputs = {name for name in operands if _is_input(graph, graph[name])}
+    read = {name for x in (node, *parts) for name in x.operands if not graph.is_constant(name)}
+    inputs = {name for name in read if not sources(graph, graph[name])[-1].operands}
     is_output = _is_output(rw.source, rw.source[node.name])
     total, transferred = 0.0, set()
     for part in parts:
@@ -69,12 +71,12 @@ def _time_us(rw: Rewriter, node: AnyNode, parts: list[AnyNode], on_host: set[str
         else:
             total += _npu_us(rw, part, parts, on_host)
         for name in part.operands:
-            if not graph.is_constant(name) and (name in on_host | inputs) != (part.name in on_host):
+            if name in read and (name in on_host | inputs) != (part.name in on_host):
                 transferred.add(name)
     total += sum(target.transfer_us(graph[name].type) for name in transferred)
     if parts and (parts[0].name in on_host) != is_output:
         total += target.transfer_us(node.type)
-    interrupts = on_host and len(inputs) < len(operands) and not is_output
+    interrupts = on_host and read.intersection(node.operands) - inputs and not is_output
     return total + (_INTERRUPTION_US if interrupts else 0)
 
 
@@ -86,12 +88,6 @@ def _may_fuse(part: AnyNode, parts: list[AnyNode], on_host: set[str]) -> bool:
         for x in parts
         if x.name in part.operands and reads.count(x.name) == 1 and x.name not in on_host
     )
-
-
-def _is_input(graph: Graph, x: AnyNode) -> bool:
-    while len(x.operands) == 1 and converts(graph, x):
-        x = graph[x.operands[0]]
-    return not x.operands
 
 
 def _is_output(graph: Graph, y: AnyNode) -> bool:

@@ -12,7 +12,6 @@ import numpy as np
 
 from irc import ops
 from irc.ir.graph import AnyNode
-from irc.passes.analysis.ranges import may_be_masked
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 
 
@@ -24,7 +23,7 @@ def nan_guard(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if not (is_guard and isinstance(softmax.op, ops.Softmax)):
         return None
     masked = rw.input(softmax)
-    if not may_be_masked(rw.graph, masked):
+    if not rw.ranges.may_be_masked(masked):
         return softmax
     axis = softmax.op.axis % masked.type.rank - masked.type.rank  # from the end, as broadcasts go
     scores, mask = _scores_and_mask(rw, masked, axis)
@@ -41,7 +40,7 @@ def _scores_and_mask(rw: Rewriter, x: AnyNode, axis: int) -> tuple[AnyNode | Non
     if isinstance(x.op, ops.Add):
         for position in (0, 1):
             scores, mask = rw.input(x, position), rw.input(x, 1 - position)
-            if mask.type.rank >= -axis and not may_be_masked(rw.graph, scores):
+            if mask.type.rank >= -axis and not rw.ranges.may_be_masked(scores):
                 return scores, mask
     return None, x
 
