@@ -177,3 +177,10 @@ def test_a_channel_shuffle_spelled_with_gathers():
 def test_a_transpose_takes_tasks_by_its_bytes(perm):
     chain = Chain([1, 8, 128, 160]).convolve(32).transpose(*perm)
     assert moving_tasks(chain.convolve(8).program()) <= 32 * 128 * 160 * 2 / (24 << 10)
+
+
+@pytest.mark.parametrize("options", [{}, {"proven_only": True}, {"cores": 3}], ids=str)
+def test_the_padding_is_written_for_pixels_that_are_copied_apart(options):
+    """Nine channels become pixels as eight and one, and only the one fills the second surface."""
+    chain = Chain([1, 8, 3, 21]).convolve(9).transpose(0, 2, 3, 1).reshape(1, 3, 1, 189)
+    chain.convolve(8).program(**options)

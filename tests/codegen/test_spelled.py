@@ -97,6 +97,18 @@ def test_resizes_with_each_border(shape, scales, mode, coordinates):
     on_the_npu(shape, call)
 
 
+def test_a_resize_along_the_channels_and_another_axis():
+    call = 'b = Resize(a, scales=[1, 2, 1, 2], mode="linear", coordinate_mode="align_corners")'
+    on_the_npu((1, 16, 24, 32), call)
+
+
+def test_a_mean_whose_move_joins_an_earlier_one():
+    statements = """t = Slice(a, starts=[0, 0], ends=[1, 1], axes=[2, 3])
+        m = ReduceMean(t, axes=[0], keep_dims=true)
+        b = Add(m, half)"""
+    matching_program(between((4, 32, 8, 16), statements))
+
+
 @pytest.mark.parametrize("options", [{"proven_only": True}, {"target": "rocket"}], ids=str)
 def test_each_is_right_whatever_the_chip_may_do(options):
     statements = f"""{POSITIVE} m = ReduceMax(p, axes=[1], keep_dims=true) q = Div(a, m)

@@ -126,9 +126,11 @@ def move(copier: AtomCopier, map: IndexMap, source: Slab, target: Slab) -> Route
 
     def route(boxes: list[_Box] | None) -> Route:
         if whole and not boxes:
-            return _with_padding(copier, [(copier.copy(whole[0]), whole[1])], target)
-        parts = [_in_blocks(copier, part, source, target) for part in boxes or ()]
-        return _with_padding(copier, parts, target)
+            return _with_padding(copier, copier.copy(whole[0]), whole[1], target)
+        parts = [(part, *_in_blocks(copier, part, source, target)) for part in boxes or ()]
+        # Boxes may be different pixels, so all that reach the last channel must fill the padding.
+        filled = min(count for part, _, count in parts if _reaches_last_channel(part, target))
+        return _with_padding(copier, alongside(route for _, route, _ in parts), filled, target)
 
     ways: list[list[_Box] | None] = [None] if whole else []
     if not whole or any(_flips(loop) for loop in box.loops):
@@ -140,13 +142,18 @@ def _flips(loop: Loop) -> bool:
     return _parted(loop.steps[0])[1] < 0 and loop.size > _SHORT_FLIP
 
 
-def _with_padding(copier: AtomCopier, parts: list[tuple[Route, int]], target: Slab) -> Route:
-    routes, filled = [route for route, _ in parts], max(filled for _, filled in parts)
-    if filled < target.surfaces:
-        padding = target._replace(surfaces=target.surfaces - filled)
-        start = target.ref.plus(filled * target.pitches[CHANNELS] * ATOM)
-        routes.append(copier.fill(start, [padding.atoms(axis) for axis in range(5)]))
-    return alongside(routes)
+def _reaches_last_channel(box: _Box, target: Slab) -> bool:
+    last = box.starts[1] + sum((loop.size - 1) * loop.steps[1] for loop in box.loops)
+    return _parted(last)[0] + 1 == target.shape[CHANNELS]
+
+
+def _with_padding(copier: AtomCopier, route: Route, filled: int, target: Slab) -> Route:
+    if filled >= target.surfaces:
+        return route
+    padding = target._replace(surfaces=target.surfaces - filled)
+    start = target.ref.plus(filled * target.pitches[CHANNELS] * ATOM)
+    zeros = copier.fill(start, [padding.atoms(axis) for axis in range(5)])
+    return replace(followed_by(route, zeros), name=route.name)
 
 
 def _peeled(box: _Box, per_atom: int) -> Iterator[_Box]:

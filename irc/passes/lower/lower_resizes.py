@@ -71,7 +71,8 @@ def _blended(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         own = named[axis]
         if math.prod(type.shape[own] for type in (given, node.type)) > _LARGEST_MATRIX:
             return None
-        swap = [{1: axis, axis: 1}.get(each, each) for each in range(y.type.rank)]
+        place = order.index(axis)
+        swap = [{1: place, place: 1}.get(each, each) for each in range(y.type.rank)]
         y = mixed(rw, rw.transpose(y, swap, y.type.format), _matrix(op, given, own))
         order = [order[each] for each in swap]
     y = rw.transpose(y, np.argsort(order).tolist(), y.type.format)
