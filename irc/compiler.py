@@ -16,7 +16,7 @@ from irc.npu.board_profile import read_board_modes
 from irc.options import ADDRESS_WINDOW, Calibration, ImageInput, Options, Precision, checked_options
 from irc.passes.manager import run_passes
 from irc.passes.pipeline import PIPELINE
-from irc.passes.quantization.samples import has_quantized_values
+from irc.passes.quantization.encoding import has_quantized_values
 from irc.passes.rewrite import PassContext
 from irc.passes.step.time_axes import with_a_length
 from irc.program import Program

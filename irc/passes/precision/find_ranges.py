@@ -25,7 +25,8 @@ from irc.passes.precision.measured import Observations
 from irc.passes.precision.needs import Kind, Needs
 from irc.passes.precision.refine import refined
 from irc.passes.precision.sizes import Sizes
-from irc.passes.quantization.samples import Samples, has_quantized_values
+from irc.passes.quantization.encoding import has_quantized_values
+from irc.passes.quantization.samples import Samples
 from irc.passes.rewrite import Pass, PassContext
 from irc.tensor import Array, DType
 

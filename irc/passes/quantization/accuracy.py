@@ -14,7 +14,7 @@ from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import PassRecord
 from irc.ops.sources import Data
 from irc.passes.quantization import calibrate
-from irc.passes.quantization.forms import Move, form_of
+from irc.passes.quantization.forms import Selection, form_of
 from irc.tensor import Array, Tensor
 
 
@@ -69,7 +69,7 @@ def _marks(graph: Graph) -> list[AnyNode]:
 
 def _behind_moves(graph: Graph, name: str) -> AnyNode:
     node = graph[name]
-    while isinstance(form := form_of(graph, node), Move):
+    while isinstance(form := form_of(graph, node), Selection):
         node = graph[form.activations[0]]
     return node
 

@@ -17,6 +17,7 @@ from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ir.steps import Stepper
+from irc.ir.target import Target
 from irc.ops import npu
 from irc.options import Options, Precision
 from irc.passes.analysis.ranges import Ranges
@@ -24,19 +25,17 @@ from irc.passes.precision.magnitudes import out_of_range
 from irc.passes.precision.measured import Observations
 from irc.passes.precision.sizes import Sizes
 from irc.passes.quantization import weights
-from irc.passes.quantization.channels import OutputChannels
-from irc.passes.quantization.encoding import Encoding
-from irc.passes.quantization.forms import Form, Linear, Move, form_of, keeps_sums
+from irc.passes.quantization.disparity import OutputChannels, unfit_values
+from irc.passes.quantization.encoding import Encoding, has_quantized_values
+from irc.passes.quantization.forms import Form, Linear, Selection, form_of, keeps_sums
 from irc.passes.quantization.fuse import fuse_integer_epilogues
 from irc.passes.quantization.partition import integer_nodes
-from irc.passes.quantization.ranges import Statistics
-from irc.passes.quantization.samples import Samples, has_quantized_values
+from irc.passes.quantization.samples import Samples
+from irc.passes.quantization.statistics import Statistics
 from irc.passes.rewrite import Pass, PassContext
 from irc.tensor import DType, Format, Tensor
 
 NAME = "quantize"
-_MOST_DISPARITY = 16  # of the ranges that share one scale: the narrowest keeps 4 of its 8 bits
-_NAMES_SHOWN = 5
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
@@ -48,19 +47,20 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     floats = [node for node in graph if context.options.computes_in_float16(node.type.dtype)]
     narrow = [node for node in floats if not graph.is_wide(node.name)]
     forms = {node.name: form for node in narrow if (form := form_of(graph, node))}
-    if all(isinstance(form, Move) for form in forms.values()):
+    if all(isinstance(form, Selection) for form in forms.values()):
         return graph
     if context.options.calibration is None:
         message = "the precision int8 needs calibration data: some typical inputs of the graph"
         raise error("calibration-missing", f"{message} (--calibration PATH, or calibration=)")
     seen, channels = Observations(), OutputChannels(graph)
     statistics = _calibrated(graph, forms, context.options, (seen.add, channels.add))
-    unfit = _unfit_values(graph, forms, statistics, channels.disparate())
+    spans = {name: kept.span for name, kept in statistics.items()}
+    unfit = unfit_values(graph, forms, spans, channels)
     usable = {n: form for n, form in forms.items() if unfit.isdisjoint((n, *form.activations))}
     chosen = integer_nodes(graph, usable, context)
     _warn_of_floats(graph, usable.keys() - chosen, context.options)
     forms = {name: form for name, form in forms.items() if name in chosen}
-    encodings = _encodings(graph, forms, statistics, context)
+    encodings = _encodings(graph, forms, statistics, context.target)
     marked = _marked(graph, forms, encodings, statistics) if forms else graph
     unheld = out_of_range(Sizes(Ranges(graph), seen.sizes()))
     wide = {name: Facts(precision=why) for name, why in unheld if name not in forms}
@@ -99,69 +99,35 @@ def _calibrated(
     return statistics
 
 
-def _unfit_values(
-    graph: Graph,
-    forms: Mapping[str, Form],
-    statistics: Mapping[str, Statistics],
-    disparate: set[str],
-) -> set[str]:
-    """Concats whose inputs differ widely in range, and their reshapes.
-
-    One int8 scale cannot cover them, so they stay in float16.
-    """
-    spans = {name: seen.span for name, seen in statistics.items()}
-    unfit = disparate | {name for name, span in spans.items() if not math.isfinite(span)}
-    narrowest = {name: span or math.inf for name, span in spans.items()}
-    for name, form in forms.items():
-        if not isinstance(form, Move):
-            continue
-        narrowest[name] = min(narrowest[operand] for operand in form.activations)
-        if not unfit.isdisjoint(form.activations):
-            unfit.add(name)
-        elif len(form.activations) > 1 and spans[name] > _MOST_DISPARITY * narrowest[name]:
-            unfit.add(name)
-            warn(
-                f"{graph[name].origin} joins values that span {narrowest[name]:.3g} with ones that "
-                f"span {spans[name]:.3g}; it and the layers that read it stay in float16"
-            )
-    return unfit
-
-
 def _warn_of_floats(graph: Graph, left: Collection[str], options: Options) -> None:
     convolutions = [node for node in graph if isinstance(node.op, npu.Conv)]
     names = [
         n.origin for n in convolutions if n.name in left and n.origin not in options.keep_float
     ]
     if names:
-        more = [f"{len(names) - _NAMES_SHOWN} more"] if names[_NAMES_SHOWN:] else []
         warn(
             f"float16 is estimated faster for {len(names)} of {len(convolutions)} layers with "
-            f"weights, conversions counted, so they stay in it: "
-            f"{listing(names[:_NAMES_SHOWN] + more, 'and')}"
+            f"weights, conversions counted, so they stay in it: {listing(names, 'and', most=5)}"
         )
 
 
-def _stands_apart(graph: Graph, x: str, move: str, statistics: Mapping[str, Statistics]) -> bool:
-    """Whether x is better requantized for a join than made coarser for its other readers too."""
-    return graph.use_count(x) > 1 and statistics[move].span > 2 * statistics[x].span
-
-
 def _encodings(
-    graph: Graph,
-    forms: Mapping[str, Form],
-    statistics: Mapping[str, Statistics],
-    context: PassContext,
+    graph: Graph, forms: Mapping[str, Form], statistics: Mapping[str, Statistics], target: Target
 ) -> dict[str, Encoding]:
-    """One for each value that is rounded. What moves join shares one, so that they stay exact."""
+    """One for each value that is rounded. A move shares that of its operands, and so is exact.
+
+    But a Concat requantizes an operand of under half its range, if that has other readers.
+    """
     shared: UnionFind[str] = UnionFind()
     rounded: set[str] = set()
     inherited, symmetric = set(), set()
     for name, form in forms.items():
-        rounded.update(
-            form.activations, [] if keeps_sums(graph, graph[name], context.target) else [name]
-        )
-        if isinstance(form, Move):
-            alike = [x for x in form.activations if not _stands_apart(graph, x, name, statistics)]
+        rounded.update(form.activations, [] if keeps_sums(graph, graph[name], target) else [name])
+        if isinstance(form, Selection):
+            half = statistics[name].span / 2
+            alike = [
+                x for x in form.activations if graph.use_count(x) < 2 or statistics[x].span >= half
+            ]
             shared.union(name, *alike)
             if len(alike) == len(form.activations):
                 inherited.add(name)
@@ -173,10 +139,9 @@ def _encodings(
     symmetric = {shared[name] for name in symmetric}
     encodings = {}
     for group, names in groups.items():
-        low, high = Statistics.shared_range(
-            [statistics[name] for name in names], context.options.ranges
-        )
-        encodings.update(dict.fromkeys(names, Encoding.covering(low, high, group in symmetric)))
+        lows, highs = zip(*(statistics[name].range() for name in names), strict=True)
+        encoding = Encoding.covering(min(lows), max(highs), group in symmetric)
+        encodings.update(dict.fromkeys(names, encoding))
     return encodings
 
 

@@ -27,23 +27,16 @@ class IntegerRoutes(NamedTuple):
     through_host: float  # with int32 sums that the host requantizes: the estimate
 
 
-def _convolution(
-    node: AnyNode, form: Linear, op: npu.Conv, target: Target, *, residual: bool
-) -> float:
+def _convolution(node: AnyNode, form: Linear, op: npu.Conv, target: Target) -> float:
+    """int32 sums leave the residual to the host."""
     x = form.x.with_dtype(DType.FLOAT16 if op.dtype.is_float else DType.INT8)
     filter = x.with_shape((node.type.shape[1], x.shape[1] // op.groups, *form.taps))
     bias = TensorType(DType.FLOAT32 if op.dtype.is_float else DType.INT32, filter.shape[:1])
-    added = op.infer(x, filter) if residual else None
+    added = op.infer(x, filter) if form.activations[1:] and op.dtype is not DType.INT32 else None
     return convolution_us(target, op, x, Const.filled(filter, 1), Const.filled(bias, 0), added)
 
 
-def _clamping_at_zero(op: npu.Conv, dtype: DType) -> npu.Conv:
-    """Any clamp takes as long as a Relu, whose ceiling need not be an integer."""
-    op = replace(op, dtype=dtype)
-    return op.with_activation(ops.Relu()) if op.activation else op
-
-
-def _one_pass(type: TensorType, target: Target, operands: int = 1) -> float:
+def _one_sweep(type: TensorType, target: Target, operands: int = 1) -> float:
     halves = type.with_dtype(DType.FLOAT16)
     return target.estimate(ops.Add() if operands > 1 else ops.Relu(), *[halves] * min(operands, 2))
 
@@ -58,21 +51,20 @@ def integer_routes(
     node: AnyNode, form: Linear, target: Target, zero_point: int = 0
 ) -> IntegerRoutes:
     whole = form.with_adjacent_frames()
-    op = replace(_clamping_at_zero(whole.op, DType.INT8), x_zero_point=zero_point)
-    on_npu = _convolution(node, whole, op, target, residual=len(form.activations) > 1)
-    if on_npu < math.inf:
-        plain = not _is_detour(form)
-        return IntegerRoutes(
-            min(on_npu, in_float16(node, form, target)) if plain else on_npu, math.inf
-        )
+    op = replace(whole.op, dtype=DType.INT8, x_zero_point=zero_point)
+    if op.activation:  # any clamp takes as long as a Relu, whose ceiling need not be an integer
+        op = op.with_activation(ops.Relu())
+    if (on_npu := _convolution(node, whole, op, target)) < math.inf:
+        most = math.inf if _is_detour(form) else _in_float16(node, form, target)
+        return IntegerRoutes(min(on_npu, most), math.inf)
     op = replace(form.op.with_links(()), dtype=DType.INT32)
-    sums = _convolution(node, form, op, target, residual=False)
+    sums = _convolution(node, form, op, target)
     return IntegerRoutes(on_npu, sums + _HOST_TRIPS * target.transfer_us(node.type))
 
 
 def both_ways(node: AnyNode, form: Form, target: Target) -> tuple[float, float]:
     """The charge in int8, and the estimate in float16."""
-    as_floats, as_bytes = in_float16(node, form, target), node.type.with_dtype(DType.INT8)
+    as_floats, as_bytes = _in_float16(node, form, target), node.type.with_dtype(DType.INT8)
     if isinstance(form, Linear):
         return min(integer_routes(node, form, target)), as_floats
     if not isinstance(form, Pointwise | Leaky | Tabled):
@@ -84,23 +76,22 @@ def both_ways(node: AnyNode, form: Form, target: Target) -> tuple[float, float]:
     return min(in_int8, as_floats) if in_int8 < math.inf else in_int8, as_floats
 
 
-def in_float16(node: AnyNode, form: Form, target: Target) -> float:
+def _in_float16(node: AnyNode, form: Form, target: Target) -> float:
     if isinstance(form, Linear) and form.factors:
-        return _one_pass(form.x, target)
+        return _one_sweep(form.x, target)
     if isinstance(form, Linear):
-        op = replace(form.op, dtype=DType.FLOAT16)
-        return _convolution(node, form, op, target, residual=len(form.activations) > 1)
+        return _convolution(node, form, replace(form.op, dtype=DType.FLOAT16), target)
     if isinstance(form, Tabled):
         on_npu = target.estimate(node.op, node.type.with_dtype(DType.FLOAT16))
         return min(on_npu, _HOST_TRIPS * target.transfer_us(node.type))
     is_free = isinstance(node.op, View | ops.Concat)
-    return 0 if is_free else _one_pass(node.type, target, len(form.activations))
+    return 0 if is_free else _one_sweep(node.type, target, len(form.activations))
 
 
 def as_float_island(node: AnyNode, form: Linear, target: Target) -> float:
     """A convolution in float16 between int8 neighbours."""
     conversions = conversion(form.x, target) + conversion(node.type, target)
-    return in_float16(node, form, target) + conversions
+    return _in_float16(node, form, target) + conversions
 
 
 def conversion(type: TensorType, target: Target) -> float:

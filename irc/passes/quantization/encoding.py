@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from irc.ir.graph import AnyNode
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import Dequantize, Quantize
 from irc.tensor import DType
 
@@ -54,3 +54,8 @@ class Quantized(NamedTuple):
 
     node: AnyNode
     encoding: Encoding
+
+
+def has_quantized_values(graph: Graph) -> bool:
+    """Whether the graph came quantized, and so has its ranges."""
+    return any(isinstance(node.op, Quantize) and not graph.is_constant(node.name) for node in graph)

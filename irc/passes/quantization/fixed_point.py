@@ -16,7 +16,6 @@ EpilogueT = TypeVar("EpilogueT", bound=npu.Epilogue)
 
 _LARGEST = 32767
 _MOST_FRACTION_BITS = 20  # so that values in flight can still reach 2048 steps of the result
-_BIAS_ROOM = 2.0**30  # half of int32; the rest is for the sum and the folded zero point
 _TABLE_BITS = 7  # below the result's step: 255 steps of them fit a table's int16 entries
 _EXACT_GAIN = 64  # puts each of 255 steps, either way from the zero point, on an entry of the table
 _SIZES = 2.0 ** np.arange(-30, 20, 1 / 16)
@@ -30,15 +29,8 @@ def _bits(gain: float) -> int:
 
 
 def _multipliers(gains: Array, bits: int) -> Array:
+    """A gain of 0.3 takes 16 bits, and is 19,661 / 2^16."""
     return np.asarray(np.clip(np.rint(gains * 2.0**bits), -_LARGEST, _LARGEST))
-
-
-def with_room_for(bias: Array, units: Array) -> Array:
-    """What one count of each sum is worth, raised where the bias would be too many of them.
-
-    That happens to a channel whose weights are all but zero, so that its products do not matter.
-    """
-    return np.asarray(np.maximum(units, np.abs(bias) / _BIAS_ROOM))
 
 
 def representable(op: npu.Epilogue, units: Array, y: Encoding) -> Array:

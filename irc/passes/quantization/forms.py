@@ -29,7 +29,7 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Move(Form):
+class Selection(Form):
     """It only selects values, so it takes them in any one encoding, and keeps that."""
 
 
@@ -93,9 +93,9 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
     op, x = node.op, graph[node.operands[0]]
     match op:
         case npu.Pool(divisors=()):
-            return Move((x.name,))
+            return Selection((x.name,))
         case npu.Ring(value=0):
-            return Move((x.name,))
+            return Selection((x.name,))
         case npu.Conv():
             return _convolution(graph, node)
         case npu.Pool():
@@ -120,7 +120,7 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
         return _arithmetic(graph, node, op.name, "")
     if not (isinstance(op, traits.Move) and op.only_moves) or op.fills:
         return None
-    return Move(tuple(node.operands[i] for i in op.moved_inputs(len(node.operands))))
+    return Selection(tuple(node.operands[i] for i in op.moved_inputs(len(node.operands))))
 
 
 def keeps_sums(graph: Graph, node: AnyNode, target: Target) -> bool:

@@ -8,11 +8,10 @@ import numpy as np
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
-from irc.ir.target import Target
 from irc.ops import npu
 from irc.passes.quantization import costs
 from irc.passes.quantization.encoding import LEAST, LEAST_SCALE, Encoding, Quantized
-from irc.passes.quantization.fixed_point import representable, requantizing, tabled, with_room_for
+from irc.passes.quantization.fixed_point import representable, requantizing, tabled
 from irc.passes.quantization.forms import (
     Form,
     Leaky,
@@ -27,12 +26,12 @@ from irc.passes.quantization.weights import Weights, integer_weights
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, DType, Format, TensorType
 
+_BIAS_ROOM = 2.0**30  # half of int32; the rest is for the sum and the folded zero point
 
-def _operands(rw: Rewriter, node: AnyNode, form: Form | None) -> list[Quantized] | None:
-    if not form or node.origin in rw.options.keep_float:
-        return None
-    found = [operand for name in form.activations if (operand := quantized(rw, name))]
-    return found if len(found) == len(form.activations) else None
+
+def _operands(rw: Rewriter, node: AnyNode, form: Form | None) -> list[Quantized]:
+    is_kept = node.origin in rw.options.keep_float
+    return quantized(rw, *form.activations) if form and not is_kept else []
 
 
 @lowering_rule(on=ops.Quantize)
@@ -97,16 +96,23 @@ def _leaky(rw: Rewriter, slopes: Array, y: Encoding, x: Quantized) -> AnyNode:
     return _pointwise(rw, npu.Requantize(), 1 - slopes, y, negatives, x)
 
 
-def _bias_and_units(
-    rw: Rewriter, node: AnyNode, form: Linear, weights: Weights, x: Encoding
-) -> tuple[Array, Array]:
-    """The real bias of each kernel, and what one count of its sum is worth."""
+def _parameters(
+    rw: Rewriter, node: AnyNode, form: Linear, x: Encoding
+) -> tuple[Weights, Array, Array] | None:
+    """The integer weights, each kernel's real bias, and what one count of its sum is worth.
+
+    That unit is raised for a kernel of all but zeros, whose bias would be too many counts.
+    """
     if form.factors:
         bias = form.factors.bias
     else:
         bias = rw.values(given) if (given := rw.inputs(node)[2]) else np.zeros(())
+    weights = integer_weights(rw.graph, node, form)
+    if weights is None or not np.isfinite(bias).all():
+        return None
     bias = np.broadcast_to(bias.astype(np.float64), len(weights.scales))
-    return bias, with_room_for(bias, weights.scales.astype(np.float64) * x.scale)
+    units = weights.scales.astype(np.float64) * x.scale
+    return weights, bias, np.maximum(units, np.abs(bias) / _BIAS_ROOM)
 
 
 def _convolve(
@@ -133,39 +139,27 @@ def _linear(
     x: Quantized,
     residual: Quantized | None = None,
 ) -> AnyNode | None:
-    weights = integer_weights(rw.graph, node, form)
-    if weights is None or not (route := _route(node, form, weights, x.encoding, rw.target)):
+    if not (parameters := _parameters(rw, node, form, x.encoding)):
         return None
-    bias, units = _bias_and_units(rw, node, form, weights, x.encoding)
-    if not np.isfinite(bias).all():
+    weights, bias, units = parameters
+    on_npu, through_host = costs.integer_routes(node, form, rw.target, x.encoding.zero_point)
+    through_host = math.inf if weights.zero_points.any() else through_host
+    if costs.as_float_island(node, form, rw.target) < min(on_npu, through_host):
         return None
     units = representable(form.op, units, y)
     added, encoding = residual or (None, None)
-    if route is DType.INT8:
+    if on_npu <= through_host:
         form, weights = form.with_adjacent_frames(), weights.spaced_in_depth(form.depth_spacing)
         op = requantizing(replace(form.op, dtype=DType.INT8), units, y, encoding)
         result = _convolve(rw, op, form, x, weights, bias / units, added)
         if not _if_allowed(rw, result):
             return None
     else:
-        plain = replace(form.op.with_links(()), dtype=route)
+        plain = replace(form.op.with_links(()), dtype=DType.INT32)
         finish = npu.Requantize().with_links(form.op.links(residual is not None))
         sums = _convolve(rw, plain, form, x, weights, bias / units)
         result = rw.add(requantizing(finish, units, y, encoding), sums, added)
     return rw.reshape(result, node.type.shape, node.type.format)
-
-
-def _route(
-    node: AnyNode, form: Linear, weights: Weights, x: Encoding, target: Target
-) -> DType | None:
-    """What the convolution is to give: int8, int32 for the host, or None to leave it in float16."""
-    on_npu, through_host = costs.integer_routes(node, form, target, x.zero_point)
-    routes = {
-        DType.INT8: on_npu,
-        DType.INT32: math.inf if weights.zero_points.any() else through_host,
-        None: costs.as_float_island(node, form, target),
-    }
-    return min(routes, key=lambda route: routes[route])
 
 
 @lowering_rule(on=npu.Conv)
@@ -174,16 +168,13 @@ def scores_as_sums(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if not (isinstance(form, Linear) and keeps_sums(rw.source, rw.source[node.name], rw.target)):
         return None
     operands = _operands(rw, node, form)
-    weights = integer_weights(rw.graph, node, form) if operands else None
-    if not operands or weights is None or weights.zero_points.any():
+    parameters = _parameters(rw, node, form, operands[0].encoding) if operands else None
+    if not parameters or parameters[0].zero_points.any():
         return None
-    bias, units = _bias_and_units(rw, node, form, weights, operands[0].encoding)
-    if not np.isfinite(bias).all():
-        return None
+    weights, bias, units = parameters
     units = np.maximum(units, LEAST_SCALE).astype(np.float32)
-    sums = _convolve(
-        rw, replace(form.op, dtype=DType.INT32), form, operands[0], weights, bias / units
-    )
+    op = replace(form.op, dtype=DType.INT32)
+    sums = _convolve(rw, op, form, operands[0], weights, bias / units)
     return rw.add(ops.Dequantize(scale=tuple(units.tolist()), axis=1, dtype=node.type.dtype), sums)
 
 

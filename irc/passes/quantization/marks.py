@@ -7,19 +7,21 @@ from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.passes.quantization.encoding import Encoding, Quantized
-from irc.passes.quantization.forms import Move, form_of
+from irc.passes.quantization.forms import Selection, form_of
 from irc.passes.quantization.fuse import fuse_integer_epilogues
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType
 
 
-def quantized(rw: Rewriter, name: str) -> Quantized | None:
-    """The int8 values that a float value is dequantized from, if there are such."""
-    node = rw.graph[name]
-    if not isinstance(node.op, ops.Dequantize):
-        return None
-    encoding = Encoding.of(node.op, rw.input(node).type.dtype)
-    return Quantized(rw.input(node), encoding) if encoding else None
+def quantized(rw: Rewriter, *names: str) -> list[Quantized]:
+    """The int8 values that these floats are dequantized from. Empty unless all of them are."""
+    found = [
+        Quantized(rw.input(node), encoding)
+        for node in (rw.graph[name] for name in names)
+        if isinstance(node.op, ops.Dequantize)
+        and (encoding := Encoding.of(node.op, rw.input(node).type.dtype))
+    ]
+    return found if len(found) == len(names) else []
 
 
 def _recentred(rw: Rewriter, x: AnyNode) -> AnyNode:
@@ -49,12 +51,12 @@ def rise(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, y = rw.input(node), Encoding.of(node.op, node.type.dtype)
     if y is None:
         return None
-    if (behind := quantized(rw, x.name)) and behind.encoding == y:
-        return behind.node
+    if (behind := quantized(rw, x.name)) and behind[0].encoding == y:
+        return behind[0].node
     bounds = (x.op.min, x.op.max) if isinstance(x.op, ops.Clip) else (0, None)
     if isinstance(x.op, ops.Relu | ops.Clip) and y.saturates_at(*bounds):
         return rw.add(node.op, rw.input(x))
-    if not (isinstance(form := form_of(rw.graph, x), Move) and rw.used_once(x)):
+    if not (isinstance(form := form_of(rw.graph, x), Selection) and rw.used_once(x)):
         return None
     sources = [rw.graph[name] for name in form.activations]
     is_shared = any(not (rw.used_once(s) or quantized(rw, s.name)) for s in sources)
@@ -66,10 +68,10 @@ def rise(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @lowering_rule(on=Op)
 def sink(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    if not isinstance(form := form_of(rw.graph, node), Move):
+    if not isinstance(form := form_of(rw.graph, node), Selection):
         return None
-    sources = [found for name in form.activations if (found := quantized(rw, name))]
-    if len(sources) < len(form.activations) or len({s.encoding for s in sources}) > 1:
+    sources = quantized(rw, *form.activations)
+    if len({source.encoding for source in sources}) != 1:
         return None
     moved = _with_operands(rw, node, [source.node for source in sources], sources[0].encoding)
     return rw.add(sources[0].encoding.dequantize(node.type.dtype), moved)

@@ -6,7 +6,7 @@ from irc.ir.graph import Graph
 from irc.passes.analysis.edges import input_edge
 from irc.passes.analysis.min_cut import SECOND, Cut
 from irc.passes.quantization import costs
-from irc.passes.quantization.forms import Form, Move, keeps_sums
+from irc.passes.quantization.forms import Form, Selection, keeps_sums
 from irc.passes.rewrite import PassContext
 
 
@@ -32,9 +32,9 @@ def integer_nodes(graph: Graph, forms: Mapping[str, Form], context: PassContext)
         if len(met) > 1:
             cut.add_value(name, met, costs.conversion(graph[name].type, target))
     chosen = cut.first_side()
-    found: set[str] = set()
+    found: set[str] = set()  # without the moves that no int8 value reaches
     for name, form in forms.items():
-        is_idle = isinstance(form, Move) and all(
+        is_idle = isinstance(form, Selection) and all(
             x not in found or keeps_sums(graph, graph[x], target) for x in form.activations
         )
         if name in chosen and not is_idle:

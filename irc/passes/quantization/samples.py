@@ -12,8 +12,6 @@ import numpy as np
 from irc.array_files import array_shapes, read_pieces
 from irc.arrays import conform
 from irc.diagnostics import Diagnostic, IrcError, error, listing
-from irc.ir.graph import Graph
-from irc.ops import Quantize
 from irc.options import Calibration
 from irc.tensor import Array, Shape, TensorType
 
@@ -131,8 +129,3 @@ def _samples_in(held: Shape, wanted: Shape) -> int | None:
     is_whole = held == wanted or (1, *held) == wanted or (held and held[1:] == wanted)
     on_batch = held and wanted and held[1:] == wanted[1:] and held[0] % max(wanted[0], 1) == 0
     return math.prod(held) // max(math.prod(wanted), 1) if is_whole or on_batch else None
-
-
-def has_quantized_values(graph: Graph) -> bool:
-    """Whether the graph came quantized, and so has its ranges."""
-    return any(isinstance(node.op, Quantize) and not graph.is_constant(node.name) for node in graph)

@@ -18,8 +18,8 @@ from irc.ops import npu
 from irc.options import Precision
 from irc.passes.lower.lower_convolutions import lower_convolutions
 from irc.passes.quantization import costs
+from irc.passes.quantization.encoding import has_quantized_values
 from irc.passes.quantization.forms import Linear, form_of
-from irc.passes.quantization.samples import has_quantized_values
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 
 

@@ -78,23 +78,19 @@ def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None
         return reduce(lambda moved, op: op.evaluate([moved]), reversed(moves), tensor).array
 
     values = by_kernel(stored.array)
-    scales: Array
-    zero_points: Array
-    scales, zero_points = (
+    columns = [
         by_kernel(array).reshape(len(values), -1) if array.size > 1 else array.reshape(1, 1)
         for array in source.op.parameters(stored.type.rank)
-    )
-    if any((array != array[:, :1]).any() for array in (scales, zero_points)):
+    ]
+    if any((array != array[:, :1]).any() for array in columns):
         return None
-    scales, zero_points = (np.broadcast_to(a[:, 0], len(values)) for a in (scales, zero_points))
-    return _signed(Weights(values, scales, zero_points))
+    return _signed(values, *(np.broadcast_to(array[:, 0], len(values)) for array in columns))
 
 
-def _signed(weights: Weights) -> Weights:
+def _signed(values: Array, scales: Array, zero_points: Array) -> Weights:
     """As int8, with zero points of 0 wherever the values leave room for that."""
-    values, scales, zero_points = weights
     if values.dtype == np.int8 and not zero_points.any():
-        return weights
+        return Weights(values, scales, zero_points)
     rows = values.reshape(len(values), -1)
     least, most = rows.max(1).astype(int) - GREATEST, rows.min(1).astype(int) - LEAST
     offsets = zero_points.clip(least, most)

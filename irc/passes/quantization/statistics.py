@@ -1,9 +1,5 @@
 """What calibration keeps of a tensor, in bounded memory, and the range to take from it."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-
 import numpy as np
 
 from irc.options import Ranges
@@ -20,7 +16,7 @@ _SHRINKINGS = np.geomspace(1, 1 / 64, 200)
 
 class Statistics:
     def __init__(self, method: Ranges) -> None:
-        self.low, self.high = 0.0, 0.0
+        self.low, self.high, self._method = 0.0, 0.0, method
         self._counts = None if method is Ranges.MINMAX else np.zeros(_BINS, np.int64)
         self._sums: Array | float = 0.0
         self._samples = 0
@@ -44,13 +40,7 @@ class Statistics:
     def channel_means(self) -> Array:
         return np.asarray(self._sums / self._samples)
 
-    @staticmethod
-    def shared_range(group: Sequence[Statistics], method: Ranges) -> tuple[float, float]:
-        """A range for several tensors, which holds that of each."""
-        lows, highs = zip(*(member._range(method) for member in group), strict=True)
-        return min(lows), max(highs)
-
-    def _range(self, method: Ranges) -> tuple[float, float]:
+    def range(self) -> tuple[float, float]:
         if self._counts is None or self.low == self.high:
             return self.low, self.high
         bins = np.flatnonzero(self._counts)
@@ -58,7 +48,7 @@ class Statistics:
         outer_bits = (bins.astype(np.uint32) + 1 << _DROPPED_BITS) - 1
         values = outer_bits.view(np.float32).astype(np.float64).clip(self.low, self.high)
         order = values.argsort()
-        choose = _percentiles if method is Ranges.PERCENTILE else _least_squared_error
+        choose = _percentiles if self._method is Ranges.PERCENTILE else _least_squared_error
         return choose(values[order], self._counts[bins][order]) if bins.size else (0.0, 0.0)
 
 
