@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -11,13 +12,13 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, defs, helper
 from onnx.defs import OpSchema
 
+from irc import ops
 from irc.diagnostics import IrcError, error
 from irc.frontend.onnx.model import checked_schema
 from irc.frontend.onnx.scope import Result, Scope
 from irc.frontend.onnx.scope import Value as Value
 from irc.ir.graph import Graph, Node
 from irc.ir.shapes import shape_flag
-from irc.ops import Cast, Concat, Const, Reshape, Slice, Squeeze, Transpose, Unsqueeze
 from irc.ops.base import Ints, Op
 from irc.ops.common_constraints import bad_axes
 from irc.tensor import Array, DType, Format
@@ -115,8 +116,20 @@ class Call:
         return self.scope.elements(value) if value else None
 
     def ints(self, position: int) -> tuple[int, ...] | None:
-        values = self.constant(position)
-        return None if values is None else tuple(values.astype(np.int64).ravel().tolist())
+        if (values := self.constant(position)) is None:
+            return None
+        if (
+            values.dtype.kind == "f"
+            and not (np.isfinite(values) & (values == values.round())).all()
+        ):
+            raise error("onnx-invalid", f"input {position} must hold integers")
+        return tuple(values.astype(np.int64).ravel().tolist())
+
+    def integer(self, position: int, default: int) -> int:
+        entries = self.ints(position) or (default,)
+        if len(entries) > 1:
+            raise error("onnx-invalid", f"input {position} must be one number")
+        return entries[0]
 
     def number(self, position: int) -> float | None:
         values = self.constant(position)
@@ -180,33 +193,43 @@ class Call:
         return self.scope.add(op, inputs, self._stem, self.site.origin)
 
     def const(self, values: Any, dtype: DType = DType.INT64) -> Value:
-        return self.add(Const.of(dtype.narrow(values), dtype=dtype))
+        return self.add(ops.Const.of(dtype.narrow(values), dtype=dtype))
+
+    def filled(self, like: Value, number: float, dtype: DType) -> Value:
+        """One number in the shape of `like`, which need not be known yet."""
+        return self.add(
+            ops.DynamicBroadcastTo(), self.const(number, dtype), self.add(ops.Shape(), like)
+        )
 
     def cast(self, x: Value, dtype: DType) -> Value:
-        return x if x.type.dtype is dtype else self.add(Cast(dtype=dtype), x)
+        return x if x.type.dtype is dtype else self.add(ops.Cast(dtype=dtype), x)
 
     def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        return x if x.type.shape == tuple(shape) else self.add(Reshape(shape=tuple(shape)), x)
+        return x if x.type.shape == tuple(shape) else self.add(ops.Reshape(shape=tuple(shape)), x)
 
     def transpose(self, x: Value, perm: Sequence[int]) -> Value:
-        return x if list(perm) == sorted(perm) else self.add(Transpose(perm=tuple(perm)), x)
+        return x if list(perm) == sorted(perm) else self.add(ops.Transpose(perm=tuple(perm)), x)
 
     def slice(self, x: Value, axis: int, start: int, end: int, step: int = 1) -> Value:
         size = x.type.shape[self.axis(x, axis)]
         if start == 0 and step == 1 and 0 <= size <= end:
             return x
         steps = None if step == 1 else (step,)
-        return self.add(Slice(starts=(start,), ends=(end,), axes=(axis,), steps=steps), x)
+        return self.add(ops.Slice(starts=(start,), ends=(end,), axes=(axis,), steps=steps), x)
+
+    def split(self, x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+        bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
+        return [self.slice(x, axis, start, end) for start, end in bounds]
 
     def entry(self, x: Value, axis: int, index: int) -> Value:
         """x at one index of an axis, without that axis."""
-        return self.add(Squeeze(axes=(axis,)), self.slice(x, axis, index, index + 1))
+        return self.add(ops.Squeeze(axes=(axis,)), self.slice(x, axis, index, index + 1))
 
     def stack(self, parts: Sequence[Value], axis: int) -> Value:
-        return self.concat([self.add(Unsqueeze(axes=(axis,)), part) for part in parts], axis)
+        return self.concat([self.add(ops.Unsqueeze(axes=(axis,)), part) for part in parts], axis)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
-        return parts[0] if len(parts) == 1 else self.add(Concat(axis=axis), *parts)
+        return parts[0] if len(parts) == 1 else self.add(ops.Concat(axis=axis), *parts)
 
     def onnx(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
         """What a standard ONNX operator gives, for the mappings that are written in its terms."""
@@ -226,9 +249,9 @@ class Call:
         if x.type.format is format:
             return x
         if x.type.is_static:
-            return self.add(Reshape(shape=x.type.shape, format=format), x)
+            return self.add(ops.Reshape(shape=x.type.shape, format=format), x)
         rank = x.type.rank if format is Format.ND else len(format)
-        return self.add(Transpose(perm=tuple(range(rank)), format=format), x)
+        return self.add(ops.Transpose(perm=tuple(range(rank)), format=format), x)
 
     def broadcasting(self, op: Op, *operands: Value | float) -> Value:
         """Add an element-wise operator. Numbers take the dtype of the first other operand."""

@@ -3,7 +3,6 @@
 Their inputs and attributes are those of onnxruntime's docs/ContribOperators.md.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -146,9 +145,8 @@ def multi_head_attention(call: Call) -> Value:
     return _attended(call, q, k, v, call.optional(4))
 
 
-def _parts(call: Call, x: Value | None, sizes: Sequence[int]) -> list[Value | None]:
-    bounds = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [x and call.slice(x, -1, start, end) for start, end in bounds]
+def _parts(call: Call, x: Value | None, sizes: Sequence[int]) -> Sequence[Value | None]:
+    return call.split(x, -1, sizes) if x else [None] * len(sizes)
 
 
 def _attended(call: Call, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
@@ -200,10 +198,8 @@ def linear_concat(call: Call) -> Value:
 @_microsoft("QGemm", alpha=1.0, transA=0, transB=0)
 def linear_gemm(call: Call) -> Value:
     a, b = dequantized(call, 0), dequantized(call, 3, axis=0 if call.attribute("transB") else 1)
-    bias, attributes = (
-        dequantized_bias(call, 6, call[1], call[4]),
-        call.attributes(*_GEMM_ATTRIBUTES),
-    )
+    bias = dequantized_bias(call, 6, call[1], call[4])
+    attributes = call.attributes(*_GEMM_ATTRIBUTES)
     y = call.onnx("Gemm", a, b, bias, **attributes | {"beta": call.attribute("alpha")})
     return quantized(call, y, 7, call[0]) if call.optional(7) else y
 

@@ -125,8 +125,7 @@ def dropout(call: Call) -> Iterator[Value]:
     if call.number(2) and call.number(1) != 0:
         raise unsupported("training mode; export the model in evaluation mode")
     yield call[0]
-    kept = call.const(True, DType.BOOL)
-    yield call.add(ops.DynamicBroadcastTo(), kept, call.add(ops.Shape(), call[0]))
+    yield call.filled(call[0], True, DType.BOOL)
 
 
 @maps("Cast", "CastLike", ignoring=["saturate", "round_mode"])  # both are about 8-bit floats

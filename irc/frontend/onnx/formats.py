@@ -13,14 +13,8 @@ _WINDOWED = {
     *("AveragePool", "LpPool", "MaxPool", "QLinearAveragePool"),
 }
 _REARRANGING = {
-    "Flatten",
-    "Gemm",
-    "MatMul",
-    "Reshape",
-    "Shape",
-    "Squeeze",
-    "Transpose",
-    "Unsqueeze",
+    *("Flatten", "Reshape", "Shape", "Squeeze", "Transpose", "Unsqueeze"),
+    *("Gemm", "MatMul"),
 }
 
 

@@ -39,7 +39,7 @@ def gather_elements(call: Call) -> Value:
 @maps("TopK", ignoring=["sorted"])  # they always are
 def top_k(call: Call) -> Iterator[Value]:
     x, axis = call[0], call.axis(call[0], call.attribute("axis"))
-    op = ops.ArgTopK(axis=axis, k=int(call.number(1) or 0), largest=bool(call.attribute("largest")))
+    op = ops.ArgTopK(axis=axis, k=call.integer(1, 0), largest=bool(call.attribute("largest")))
     indices = call.add(op, x)
     yield call.add(ops.Index(), x, *_along(call, x, indices, axis))
     yield indices
@@ -116,9 +116,8 @@ def _written(call: Call, x: Value, coordinates: Sequence[Value], updates: Value)
     reduction = call.attribute("reduction", "none")
     if reduction == "mean":  # of what was there and of its updates
         adding, one = ops.IndexPut(reduction="add"), call.const(1, x.type.dtype)
-        ones = call.add(ops.DynamicBroadcastTo(), one, call.add(ops.Shape(), x))
         sums = call.add(adding, x, updates, *coordinates)
-        counts = call.add(adding, ones, one, *coordinates)
+        counts = call.add(adding, call.filled(x, 1, x.type.dtype), one, *coordinates)
         if x.type.dtype.is_integer:  # it rounds down
             sums = call.add(ops.Sub(), sums, call.add(ops.FloorMod(), sums, counts))
         return call.add(ops.Div(), sums, counts)

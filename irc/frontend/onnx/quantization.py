@@ -168,20 +168,15 @@ def _exact_product(
     """
     (a, p), (b, q) = left, right
 
-    def ones(x: Value) -> Value:
-        return call.add(
-            ops.DynamicBroadcastTo(), call.const(1, DType.INT8), call.add(ops.Shape(), x)
-        )
-
     def less(y: Value, zero_point: Value, sums: Value) -> Value:
         return call.broadcasting(ops.Sub(), y, call.broadcasting(ops.Mul(), sums, zero_point))
 
     def centred_product(other: Value) -> Value:
         y = product(a, other)
-        return less(y, p, product(ones(a), other)) if p else y
+        return less(y, p, product(call.filled(a, 1, DType.INT8), other)) if p else y
 
     y = centred_product(b)
-    return less(y, q, centred_product(ones(b))) if q else y
+    return less(y, q, centred_product(call.filled(b, 1, DType.INT8))) if q else y
 
 
 def _as_int8(call: Call, position: int, axis: int) -> tuple[Value, Value | None]:

@@ -76,7 +76,7 @@ def softmax(call: Call) -> Value:
 @maps("CumSum")
 def cumulative_sum(call: Call) -> Value:
     x = call[0]
-    axis = call.axis(x, int(call.number(1) or 0))
+    axis = call.axis(x, call.integer(1, 0))
     reverse = call.attribute("reverse")
 
     def oriented(y: Value) -> Value:

@@ -31,8 +31,7 @@ def resize(call: Call) -> Value:
 
 
 def _may_shrink(call: Call, scales: Value) -> bool:
-    graph = call.scope.graph
-    return not call.is_constant(scales) or bool((graph.constant(scales.name).values < 1).any())
+    return not call.is_constant(scales) or bool((call.scope.elements(scales) < 1).any())
 
 
 @maps("GridSample")

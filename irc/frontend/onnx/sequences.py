@@ -1,7 +1,5 @@
 """Sequences of tensors, which are lists while the model is read and leave no node."""
 
-import itertools
-
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps
 from irc.limits import check_node_count
@@ -24,8 +22,7 @@ def split_to_sequence(call: Call) -> list[Value]:
         raise error("onnx-invalid", f"it cuts {x.type} into {list(lengths)} along axis {axis}")
     if not (keep or call.optional(1)):
         return [call.entry(x, axis, index) for index in range(size)]
-    bounds = itertools.pairwise(itertools.accumulate(lengths, initial=0))
-    return [call.slice(x, axis, start, end) for start, end in bounds]
+    return call.split(x, axis, lengths)
 
 
 @maps("SequenceAt")
@@ -42,7 +39,7 @@ def sequence_insert(call: Call) -> list[Value]:
 
 
 def _position(call: Call, input: int, length: int, last: int) -> int:
-    position = last if (given := call.number(input)) is None else int(given)
+    position = call.integer(input, last)
     if not -length <= position <= last:
         raise error("onnx-invalid", f"the position {position} is outside a sequence of {length}")
     return position

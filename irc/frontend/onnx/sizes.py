@@ -44,7 +44,7 @@ class Sizes:
     def known(self) -> Ints | None:
         if not self.call.is_constant(self.value):
             return None
-        return tuple(self.call.scope.graph.constant(self.value.name).values.tolist())
+        return tuple(self.call.scope.elements(self.value).tolist())
 
     @property
     def is_zero(self) -> bool:

@@ -21,15 +21,13 @@ _TRANSFORMS: dict[tuple[bool, bool], Callable[[Array, int], Array]] = {
 
 @maps("DFT")
 def fourier(call: Call) -> Value:
-    x, given = call[0], call.number(2)
-    axis = call.axis(x, call.attribute("axis", -2) if given is None else int(given))
+    x = call[0]
+    axis = call.axis(x, call.integer(2, call.attribute("axis", -2)))
     if axis == x.type.rank - 1:
         raise error("onnx-invalid", "its axis is that of the real and imaginary parts")
-    size, kind = (
-        call.dim(x, axis),
-        (bool(call.attribute("inverse")), bool(call.attribute("onesided"))),
-    )
-    length = int(call.number(1) or (2 * (size - 1) if all(kind) else size))
+    size = call.dim(x, axis)
+    kind = bool(call.attribute("inverse")), bool(call.attribute("onesided"))
+    length = call.integer(1, 2 * (size - 1) if all(kind) else size)
     responses = _responses(call, x, kind, size, length)
     order = [*(i for i in range(x.type.rank - 1) if i != axis), axis, x.type.rank - 1]
     kept = [0] * (x.type.rank - 2)
@@ -43,13 +41,13 @@ def fourier(call: Call) -> Value:
 @maps("STFT")
 def short_time_fourier(call: Call) -> Value:
     x, window = call[0], call.optional(2)
-    length = int(call.number(3) or (call.dim(window, 0) if window else call.dim(x, 1)))
+    length = call.integer(3, 0) or (call.dim(window, 0) if window else call.dim(x, 1))
     if call.rank(x) == 2:  # as PyTorch exports a real signal
         x = call.add(ops.Unsqueeze(axes=(2,)), x)
     responses = _responses(call, x, (False, bool(call.attribute("onesided"))), length, length)
     filter = call.const(responses.reshape(*responses.shape[:2], -1).T, x.type.dtype)
     filter = call.add(ops.Mul(), filter, window) if window else filter
-    y = call.onnx("Conv", call.transpose(x, (0, 2, 1)), filter, strides=call.ints(1))
+    y = call.onnx("Conv", call.transpose(x, (0, 2, 1)), filter, strides=[call.integer(1, 0)])
     frames = call.transpose(y, (0, 2, 1))
     return call.add(ops.DynamicReshape(), frames, call.const([0, 0, *responses.shape[2:]]))
 

@@ -1,5 +1,6 @@
 """Nodes and inputs that onnx's own checker does not stop."""
 
+import numpy as np
 import pytest
 from onnx import helper
 
@@ -23,3 +24,13 @@ def test_a_constant_of_the_wrong_type(attribute):
 def test_an_input_of_more_dims_than_the_text_can_say():
     model = model_of([node("Relu", ["x"], ["y"])], {"x": random(*[1] * 40)})
     assert rules(from_model, model) == ["too-deep"]
+
+
+@pytest.mark.parametrize("op_type", ["CumSum", "TopK", "ReduceSum", "Unsqueeze"])
+@pytest.mark.parametrize("number", [0.5, float("nan"), float("inf")])
+def test_an_axis_or_a_count_that_is_no_integer(op_type, number):
+    outputs = ["y", "places"] if op_type == "TopK" else ["y"]
+    model = model_of(
+        [node(op_type, ["x", "n"], outputs)], {"x": random(4)}, {"n": np.float32([number])}
+    )
+    assert rules(from_model, model) == ["onnx-invalid"]
