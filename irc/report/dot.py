@@ -6,6 +6,7 @@ from irc.diagnostics import printable
 from irc.ir.graph import Graph, Node
 from irc.ir.printer import spell_value
 from irc.ops.sources import Const, Data
+from irc.report.units import head
 
 _LONGEST_LINE = 120  # Graphviz refuses a string of 16 KB, and a box wider than 65,535 points
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "<": "&lt;", ">": "&gt;"})
@@ -45,6 +46,5 @@ def _appearance(graph: Graph, node: Node[Any]) -> str:
 
 def _label(*lines: str) -> str:
     """Graphviz reads both backslash escapes and HTML's entities in a quoted string."""
-    shown = (printable(line) for line in lines)
-    cut = (line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "…" for line in shown)
+    cut = (head(printable(line), _LONGEST_LINE) for line in lines)
     return '"' + "\\n".join(line.translate(_ESCAPES) for line in cut) + '"'

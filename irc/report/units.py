@@ -1,4 +1,4 @@
-"""Quantities as a person reads them."""
+"""Quantities and long names, as a person reads them."""
 
 import math
 from collections.abc import Sequence
@@ -36,3 +36,12 @@ def _scaled(value: float, step: int, units: Sequence[str]) -> str:
 
 def ratio(value: float) -> str:
     return f"{value:.2%}" if math.isfinite(value) else "overflow"
+
+
+def head(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def tail(name: str, length: int) -> str:
+    """Exported names are paths, which differ at their ends."""
+    return name if len(name) <= length else "…" + name[1 - length :]

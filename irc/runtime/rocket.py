@@ -69,7 +69,7 @@ class _Object(MappedBuffer):
         super().__init__(node, created.dma_address, mapping)
         self.handle: int = created.handle
 
-    def wait(self) -> PrepBo:
+    def wait_request(self) -> PrepBo:
         """The deadline is absolute, so a call that a signal interrupts can be made again as is."""
         deadline = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + _PATIENCE_SECONDS * 10**9
         return PrepBo(handle=self.handle, timeout_ns=deadline)
@@ -77,7 +77,7 @@ class _Object(MappedBuffer):
     def _sync_for_cpu(self) -> None:
         with self.node.failing_to("wait for a buffer"):
             try:
-                self.node.call(self.wait())
+                self.node.call(self.wait_request())
             except OSError as failure:
                 if failure.errno in (errno.ETIMEDOUT, errno.EBUSY):
                     message = (
@@ -125,7 +125,7 @@ class Rocket(Device):
         commands.write(words.for_cpu())
         words.for_device()
         # Closing a descriptor with a job in flight can crash the kernel.
-        owner.callback(lambda: self._node.release(page.wait()))
+        owner.callback(lambda: self._node.release(page.wait_request()))
         tasks = np.column_stack([words.address + commands.offsets, commands.counts])
         tasks = tasks.astype(np.uint32)
         lists = _handles([words, *read]), _handles([page, *written])  # no handle may be in both

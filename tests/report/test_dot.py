@@ -53,4 +53,4 @@ def test_graphviz_draws_names_as_text(name):
 
 @needs_graphviz
 def test_a_name_too_long_for_graphviz_is_cut():
-    assert "n" * 120 + "…" in drawn_texts(awkward_graph("n" * 50_000))
+    assert "n" * 119 + "…" in drawn_texts(awkward_graph("n" * 50_000))

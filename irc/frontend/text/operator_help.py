@@ -17,13 +17,13 @@ def operator_help(
     operator: type[Op], spellings: Iterable[str] = (), notes: str = "", only: str = ""
 ) -> str:
     """Its inputs, meaning, attributes and rules, or just what concerns the attribute `only`."""
+    if operator is Const:
+        return _CONST
     signature = operator.signature
     inputs = [*signature.required, *(f"{name}?" for name in signature.optional)]
     inputs += [f"{signature.variadic}..."] if signature.variadic else []
     aliases = [f"`{name}`" for name in spellings if name != operator.name]
     call = f"`{operator.name}({', '.join(inputs)})`"
-    if operator is Const:
-        return _CONST
     kinds = field_kinds(operator)
     attributes = [
         (f"`{field.name}`", kinds[field.name].description, _default(operator, field))

@@ -9,16 +9,16 @@ from irc.program.program import Layer, Place
 from irc.program.steps import Compute
 from irc.report.html.estimated import EstimatedRun
 from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import note, section, tail
+from irc.report.html.widgets import note, section
 from irc.report.layers import LayerRow
-from irc.report.units import plural, size
+from irc.report.units import plural, size, tail
 
 MAX_DECISIONS = 40  # under one heading
 _NAMED = 6
 _PLACES = {Place.HOST: "On the host", Place.NPU: "On the NPU", Place.EDGE: "In the packing"}
 _HAS_A_ROUTE = "it has a route for each; a layer's row says which, and why"
 
-Verdict = tuple[str, str]  # what was decided, and why
+_Choice = tuple[str, str]  # what was decided, and why
 
 
 class _Decision(NamedTuple):
@@ -40,25 +40,25 @@ def decisions_section(run: EstimatedRun) -> str:
     return section("Decisions", lead, tag("div", *shown, class_="panel")) if shown else ""
 
 
-def _placement(layer: Layer) -> Verdict:
+def _placement(layer: Layer) -> _Choice:
     return _PLACES[layer.place], _HAS_A_ROUTE if layer.place is Place.NPU else layer.reason
 
 
-def _layout(layer: Layer) -> Verdict | None:
+def _layout(layer: Layer) -> _Choice | None:
     what, _, why = layer.layout.partition(", ")
     return (what.capitalize(), why) if what else None
 
 
-def _precision(layer: Layer, what: str) -> Verdict | None:
+def _precision(layer: Layer, what: str) -> _Choice | None:
     return (what, layer.precision) if layer.precision and layer.place is not Place.EDGE else None
 
 
-def _grouped(run: EstimatedRun, decide: Callable[[Layer], Verdict | None]) -> list[_Decision]:
-    groups: dict[Verdict, list[LayerRow]] = defaultdict(list)
+def _grouped(run: EstimatedRun, decide: Callable[[Layer], _Choice | None]) -> list[_Decision]:
+    groups: dict[_Choice, list[LayerRow]] = defaultdict(list)
     for row in sorted(run.rows, key=lambda row: -row["estimated_us"]):
-        if verdict := decide(run.program.layers[row["index"]]):
-            groups[verdict].append(row)
-    return [_Decision(*verdict, rows) for verdict, rows in groups.items()]
+        if choice := decide(run.program.layers[row["index"]]):
+            groups[choice].append(row)
+    return [_Decision(*choice, rows) for choice, rows in groups.items()]
 
 
 def _state(run: EstimatedRun) -> Iterator[_Decision]:

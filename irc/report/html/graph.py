@@ -8,11 +8,11 @@ from itertools import accumulate
 from irc.diagnostics import printable
 from irc.ir.graph import Graph
 from irc.report.html.estimated import EstimatedRun, style_of
-from irc.report.html.layout import Column, lay_out
+from irc.report.html.lanes import Column, lay_out
 from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import note, section, tail
+from irc.report.html.widgets import note, section
 from irc.report.layers import LayerRow
-from irc.report.units import duration, plural
+from irc.report.units import duration, head, plural, tail
 from irc.tensor import ceil_div
 
 MAX_CARDS = 600
@@ -100,7 +100,7 @@ def _face(run: EstimatedRun, card: _Card, longest: float) -> Markup:
         return tag("g", pill, label, class_="end", data_tip=card.name)
     row = max(card.rows, key=lambda row: row["estimated_us"])
     several = plural(len(card.rows), "layer") if len(card.rows) > 1 else None
-    title = several or _head(row["operator"].removeprefix("npu."), _TITLE_LETTERS)
+    title = several or head(row["operator"].removeprefix("npu."), _TITLE_LETTERS)
     if row["route"] == "unpacking":
         title = several or "Unpack"
     number = f"#{row['index']} "
@@ -128,11 +128,7 @@ def _shortened(path: str, room: int) -> tuple[str, str]:
     while folders and len(f"{folders[-1]}/{name}") <= _NAME_LETTERS:
         name = f"{folders.pop()}/{name}"
     initials = "/".join("".join(re.findall(r"\d+|(?<![^\W\d_])[^\W\d_]", f)) for f in folders)
-    return _head(initials, room), tail(name or path, _NAME_LETTERS)
-
-
-def _head(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
+    return head(initials, room), tail(name or path, _NAME_LETTERS)
 
 
 def _band(columns: Sequence[Column], start: int, faces: Sequence[Markup]) -> Markup:

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 from irc.report.html.estimated import Cause, EstimatedRun
 from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import meter, section, tail
+from irc.report.html.widgets import meter, section
 from irc.report.layers import LayerRow
-from irc.report.units import count, duration, plural, share, size
+from irc.report.units import count, duration, plural, share, size, tail
 
 Key = TypeVar("Key", bound=Hashable)
 Split = dict[Cause, float]

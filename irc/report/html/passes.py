@@ -6,7 +6,7 @@ from irc.ir.record import PassRecord
 from irc.report.html.markup import Markup, tag
 from irc.report.html.widgets import badge, note, section
 from irc.report.pass_diff import Hunk, graph_diff
-from irc.report.units import duration, plural
+from irc.report.units import duration, head, plural
 
 MAX_LINES = 800  # removed by one pass, and as many added
 _LONGEST_LINE = 1000
@@ -48,11 +48,7 @@ def _hunks(hunks: list[Hunk]) -> Iterator[Markup]:
     for hunk in hunks:
         lines = []
         for name, side in zip(room, hunk, strict=True):
-            lines += [tag(name, _cut(line)) for line in side[: room[name]]]
+            lines += [tag(name, head(line, _LONGEST_LINE)) for line in side[: room[name]]]
             room[name] = max(room[name] - len(side), 0)
         if lines:
             yield tag("div", *lines)
-
-
-def _cut(line: str) -> str:
-    return line if len(line) <= _LONGEST_LINE else line[:_LONGEST_LINE] + "…"

@@ -93,11 +93,10 @@ function pressKey(event) {
 function reach(part) {
   reached = part?.matches(PARTS) ? part : null;
   mark("hovered", reached ? layerAt(reached) : undefined);
-  if (reached) showTipBeside(reached);
-  else byId("tip").hidden = true;
+  showReachedTip();
 }
 
-function followScroll() {
+function showReachedTip() {
   if (reached) showTipBeside(reached);
   else byId("tip").hidden = true;
 }
@@ -134,7 +133,7 @@ document.addEventListener("mousemove", (event) => {
   }
   placeTip(event.clientX, event.clientY);
 });
-document.addEventListener("scroll", followScroll, true);
+document.addEventListener("scroll", showReachedTip, true);
 byId("layers").addEventListener("input", () => {
   filterLayers();
   chooseTabStops();

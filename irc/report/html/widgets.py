@@ -53,8 +53,3 @@ def table(headings: Mapping[str, bool], rows: Iterable[Markup]) -> Markup:
     )
     head = tag("thead", tag("tr", *cells))
     return tag("div", tag("table", head, tag("tbody", *rows)), class_="panel scroll")
-
-
-def tail(name: str, length: int) -> str:
-    """Exported names are paths, which differ at their ends."""
-    return name if len(name) <= length else "…" + name[1 - length :]

@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from irc.report.html.layout import lay_out
+from irc.report.html.lanes import lay_out
 
 
 @st.composite
