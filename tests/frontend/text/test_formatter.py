@@ -119,6 +119,7 @@ def test_any_spaces_and_comments_between_any_tokens(path):
 def test_what_the_printer_writes_is_left_alone(tmp_path):
     irc.compile(irc.load(ROOT / "examples" / "composed_prelu.ir"), dump_dir=tmp_path)
     printed = [model(tmp_path, str(irc.load(path)), path.name) for path in SAMPLES]
+    assert command("fmt", "--check", *ROOT.glob("examples/*.ir")).out == ""
     assert command("fmt", "--check", *printed, *tmp_path.glob("??-*.ir")).out == ""
 
 
