@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# One BLAS thread for each test process: the processes already fill the cores.
-PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto
+# One BLAS thread for each test process: the processes already fill the cores. With worksteal a
+# file's tests stay together, so what they share is made once.
+PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --dist worksteal
 
 .PHONY: run lint test test-all bench
 
@@ -12,10 +13,12 @@ run: $(VENV)/.installed
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	MYPY_NUM_WORKERS=2 $(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile irc again.
 test: lint
+	$(BIN)/python -m compileall -q irc
 	$(PYTEST)
 
 test-all: test

@@ -1,3 +1,5 @@
+import gc
+
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -10,3 +12,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest_plugins = ["tests.runtime.fixtures"]
+
+# Collecting garbage at Python's own pace takes an eighth of the suite's time.
+gc.set_threshold(50_000)
+
+
+def pytest_collection_finish():
+    """Modules and test cases last to the end, so the collector need not walk them again."""
+    gc.freeze()

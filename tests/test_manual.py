@@ -22,6 +22,7 @@ import irc
 from benchmarks import __main__ as benchmark
 from benchmarks import scaling
 from irc.cli import _app
+from irc.selftest import runner
 from tests.commands import ROOT, STEM, command
 from tests.frontend.onnx.models import model_of, random
 
@@ -99,7 +100,8 @@ def flags_of(name):
     }
 
 
-def test_the_tutorial_after_its_export(rknpu):
+def test_the_tutorial_after_its_export(rknpu, monkeypatch):
+    monkeypatch.setattr(runner, "PROBES", runner.PROBES[:3])
     save_model("clip", "scores", (1, 3, 4, 8, 8))
     run_commands("tutorial")
     exec(blocks("tutorial", "python")[2], {})

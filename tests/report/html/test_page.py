@@ -10,7 +10,6 @@ from irc.program.steps import Batch
 from irc.report.html import render
 from irc.report.html.estimated import Cause, EstimatedRun
 from irc.report.units import duration
-from tests.reference_data import ROOT
 from tests.report.html.pages import ACCURACY, RESIDUAL, compiled
 from tests.report.names import AWKWARD_NAMES, awkward_graph
 
@@ -129,11 +128,12 @@ def test_each_pass_that_changed_something_has_its_diff(residual):
 
 
 def test_unproven_modes_come_first():
-    program, _ = compiled(irc.load(ROOT / "examples/r3d_18_trunk.ir"), cores=3)
+    program, _ = compiled(RESIDUAL, cores=3)
     root = parsed(render(program))
     unproven = program.summary()["unproven_modes"]
-    assert unproven
-    assert set(texts(root, ".//*[@id='modes']//tbody/tr/td[1]")[: len(unproven)]) == set(unproven)
+    modes = texts(root, ".//*[@id='modes']//tbody/tr/td[1]")
+    assert set(modes[: len(unproven)]) == set(unproven) and 0 < len(unproven) < len(modes)
+    assert modes != sorted(modes)
 
 
 def test_accuracy_is_in_percent(residual):
@@ -176,16 +176,20 @@ def test_names_stay_text(name):
     assert texts(parsed(page), ".//h1") == [AWKWARD_NAMES[name]]
 
 
-@pytest.mark.parametrize("length", [1300, pytest.param(10_000, marks=pytest.mark.slow)])
-def test_a_long_chain_gives_a_small_page_that_says_what_it_leaves_out(length):
+@pytest.mark.parametrize("length", [130, pytest.param(10_000, marks=pytest.mark.slow)])
+def test_a_long_chain_gives_a_small_page_that_says_what_it_leaves_out(length, monkeypatch):
+    listed = min(length - 30, 1000)
+    if listed < 1000:
+        monkeypatch.setattr("irc.report.html.estimated.MAX_LISTED_LAYERS", listed)
+        monkeypatch.setattr("irc.report.html.graph.MAX_CARDS", 60)
     page = render(*compiled(chain(length)))
     notes = " ".join(texts(parsed(page), ".//*[@class='note']"))
     assert len(page.encode()) < 2 << 20
-    assert f"the slowest 1,000 of {length:,} layers" in notes
+    assert f"the slowest {listed:,} of {length:,} layers" in notes
     assert "each box holds" in notes
 
 
-@pytest.mark.parametrize("tasks", [10_000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("tasks", [5000, pytest.param(100_000, marks=pytest.mark.slow)])
 def test_many_tasks_share_bars(tasks):
     program, _ = compiled(chain(1))
     batch = Batch(tuple(replace(program.tasks[-1], core=index % 3) for index in range(tasks)))

@@ -25,7 +25,7 @@ def correlate(x, w, strides=(1, 1), pads=(0, 0), dilations=(1, 1), spreads=(1, 1
     reach = [(k - 1) * d + 1 for k, d in zip(w.shape[2:], dilations, strict=True)]
     seen = np.lib.stride_tricks.sliding_window_view(canvas, reach, axis=(1, 2))
     seen = seen[:, :: strides[0], :: strides[1], :: dilations[0], :: dilations[1]]
-    return np.einsum("cyxij,ncij->nyx", seen, w)
+    return np.einsum("cyxij,ncij->nyx", seen, w, optimize=True)
 
 
 def loaded(x, w, dtype="float16", depthwise=False, strict=True):
