@@ -4,6 +4,7 @@ Host steps run as early as they can, so that the NPU is interrupted as seldom as
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from irc.npu.cost import TIMINGS
 from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import Layout
 from irc.npu.modes import WRITTEN_WEIGHTS
+from irc.npu.tiling import ConvLayer
 from irc.npu.weights import WeightBlock
 from irc.ops import Cast
 from irc.options import Options
@@ -75,13 +77,22 @@ class Context:
         return name in self._on_npu
 
     def volume(self, node: Node[Any]) -> Volume:
-        """A value in the NPU's memory, packed there if need be."""
-        if node.name in self._on_npu:
-            volume = self._on_npu[node.name].slab.volume()
-            assert volume, "only a concatenation reads what has no whole planes"
+        """A value in the NPU's memory, packed there or copied out of its ring if need be."""
+        if resident := self._on_npu.get(node.name):
+            if not resident.slab.volume():
+                resident = self._on_npu[node.name] = self._dense(node.name)
+            volume = resident.slab.volume()
+            assert volume
             return volume
         layout = layout_of(node.type)
         return Volume.of(layout, self.packed(node.name, layout))
+
+    def slid_over(self, node: Node[Any], layer: ConvLayer) -> tuple[Volume, ConvLayer]:
+        """A layer's input, and the layer that reads it. A kernel can step over a window's gaps."""
+        if (slab := self.slab(node)).volume():
+            return self.volume(node), layer
+        volume, frames = slab.with_gaps()
+        return volume, replace(layer, item_frames=frames)
 
     def slab(self, node: Node[Any]) -> Slab:
         if node.name in self._on_npu:

@@ -147,11 +147,12 @@ class _Emitter:
         self, block: Block, item: int, depth: Segment, rows: Segment, columns: Segment
     ) -> Iterator[_Part]:
         layer, pieces = self.layer, self.tiling.pieces(block.channels)
+        first = item * (layer.item_frames or layer.depth.size)
         for frames, (start, size), down, across in product(
             depth.runs, pieces, rows.runs, columns.runs
         ):
             channels = (block.first_channel + start, frames.size * size)
-            window = self.source.frame(item * layer.depth.size + frames.start).channels(*channels)
+            window = self.source.frame(first + frames.start).channels(*channels)
             weights = self._weights(block, (frames.taps, down.taps, across.taps), *channels)
             source = window.tile(down.start, down.size, across.start, across.size)
             packed, banks = self.filter(weights), self.tiling.weight_banks

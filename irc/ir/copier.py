@@ -1,6 +1,6 @@
 """Making a graph from another, node by node."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from irc.ir.facts import Facts
@@ -55,8 +55,8 @@ class Copier:
         """Define a value that the source does not have, under a free name like `stem`."""
         return self.define(self.names.take(stem), op, *inputs)
 
-    def finish(self, pruned: bool = True) -> Graph:
-        """The copy, with the source's outputs; if `pruned`, with only the nodes that they need."""
-        self.graph.set_outputs(self.source.outputs)
+    def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
+        """The copy, by default with the source's outputs; if `pruned`, with only what they need."""
+        self.graph.set_outputs(self.source.outputs if outputs is None else outputs)
         graph = self.graph.pruned() if pruned else self.graph
         return graph.with_facts(self._inherited).with_facts_of(self.source)

@@ -33,6 +33,7 @@ class ConvLayer:
     width: Axis
     adjacent_frames: bool = True  # of the input, so that a depth window is one cube
     row_pitch: int = 0  # of the output, in atoms, if its rows are not dense
+    item_frames: int = 0  # from one item of the input to the next, if it is a window with gaps
     maximum: bool = False  # taps combine by maximum: one a task, and never on padding
     timing: Timing = TIMINGS[Driver.RKNPU]
     address_window: int = ADDRESS_WINDOW
@@ -59,7 +60,11 @@ class ConvLayer:
     def with_frames_as_rows(self, frame_pitch: int) -> ConvLayer | None:
         """If the kernel is one pixel, many frames can be the rows of one, with depth as height."""
         frames, area = self.batch * self.depth.size, self.height.size * self.width.size
-        if not (self.height.is_pointwise and self.width.is_pointwise) or frames == 1:
+        if (
+            not (self.height.is_pointwise and self.width.is_pointwise)
+            or frames == 1
+            or self.item_frames
+        ):
             return None
         flat = replace(self, depth=Axis(1, 1), width=Axis(area, area), row_pitch=frame_pitch)
         if self.depth.is_pointwise:

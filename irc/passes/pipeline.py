@@ -52,6 +52,7 @@ from irc.passes.simplify.remove_dead_code import remove_dead_code
 from irc.passes.simplify.simplify_moves import simplify_moves
 from irc.passes.step.carry_states import carry_states
 from irc.passes.step.make_step import make_step
+from irc.passes.step.narrow_rings import narrow_rings
 
 # A released name, which must still select a pass. Any move is now a view where strides allow.
 view_frames = Pass(
@@ -112,6 +113,7 @@ PIPELINE: list[Pass] = [
     fuse_epilogues,
     split_phases,
     choose_precision,
+    narrow_rings,
     fuse_elementwise,
     fold_stems,
     merge_duplicates,

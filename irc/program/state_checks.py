@@ -1,6 +1,8 @@
 """Whether what a program says of its sequence and its rings holds together."""
 
+import math
 from collections.abc import Iterator
+from typing import Any
 
 from irc.ops import npu
 from irc.ops.npu.state import CLOCK
@@ -8,7 +10,7 @@ from irc.program.contents import Contents
 from irc.program.rings import RingBuffer, period_of
 from irc.program.steps import Batch, Compute, RegionKind
 from irc.stepping import Stepping, Track
-from irc.tensor import DType, TensorType
+from irc.tensor import TensorType
 
 _LONGEST_DELAY = 1 << 24  # frames; `finish` runs on for as long
 
@@ -37,8 +39,7 @@ def state_faults(program: Contents) -> Iterator[str]:
 def _is_whole(ring: RingBuffer) -> bool:
     frames, op = ring.frames, ring.op
     return (
-        frames.dtype in (DType.FLOAT16, DType.INT8)
-        and frames.rank == 5
+        frames.rank == 5
         and frames.size > 0
         and op.axis != 1
         and not op.breaches([frames, CLOCK])
@@ -55,18 +56,19 @@ def _stepping_faults(
         yield "has tracks that are not those of its inputs and outputs"
     elif not all(_suits(track, types[name], max(rates)) for name, track in tracks.items()):
         yield "has a track that does not suit its tensor"
-    held = [(r.op.state, r.layout(r.op.keep).shape, r.op.is_input) for r in program.rings]
-    sizes = {name: {TensorType(DType.INT8, shape).size} for name, shape, given in held if given}
+    sizes: list[tuple[Any, int]] = [
+        (ring.op, math.prod(ring.layout(ring.op.keep).shape)) for ring in program.rings
+    ]
     for step in on_host:
-        op, x = step.op, step.input_types[0]
-        assert isinstance(op, npu.Stateful)
-        new = x.size if isinstance(op, npu.Ring) and x else 0
-        sizes.setdefault(op.state, set()).add(step.result.size - new)
-    if any(len(found) > 1 for found in sizes.values()):
+        x = step.input_types[0]
+        sizes.append(
+            (step.op, step.result.size - (x.size if x and type(step.op) is npu.Ring else 0))
+        )
+    if len({op.state for op, _ in sizes}) < len({(op.state, size) for op, size in sizes}):
         yield "keeps one state in two sizes"
-    for name, type in stepping.states.items():
-        if sizes.get(name) != {type.size}:
-            yield f"does not keep its state {name!r}"
+    held = {(op.holds, size) for op, size in sizes if op.holds}
+    for name, _ in sorted(held ^ {(name, x.size) for name, x in stepping.states.items()}):
+        yield f"does not keep its state {name!r}"
 
 
 def _suits(track: Track, type: TensorType, step: int) -> bool:

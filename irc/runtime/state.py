@@ -22,7 +22,7 @@ from irc.runtime import host
 from irc.runtime.device import Buffer, Device, Launch, Tick
 from irc.runtime.slot import Slot
 from irc.stepping import Clock, Stepping
-from irc.tensor import Array, TensorType
+from irc.tensor import Array
 
 
 class StateSlot(Slot):
@@ -49,16 +49,27 @@ class StateSlot(Slot):
 
     def state(self) -> dict[str, Array]:
         """What the next step will find for each input that carries state."""
-        held = dict(self._on_host.held)
-        steps = self._program.steps
-        ops = {s.op.state: s.op for s in steps if isinstance(s, Compute) and type(s.op) is npu.Ring}
-        for ring in (ring for ring in self._rings.values() if ring.op.is_input):
-            first, keep = ring.first(self.clock.step - 1) + ring.rate, ring.op.keep
-            kept = np.ascontiguousarray(self._frames(ring)[first : first + keep].swapaxes(0, 1))
-            held[ring.op.state] = ring.layout(keep).unpack(kept.reshape(-1).view(np.uint8))
-            ops[ring.op.state] = ring.op
-        states = (self._program.stepping or Stepping()).states.items()
-        return {name: _as_declared(held.get(name), type, ops.get(name)) for name, type in states}
+        types = (self._program.stepping or Stepping()).states
+        states = {name: np.zeros(type.shape, type.dtype.numpy) for name, type in types.items()}
+        for op, held in self._held():
+            state, zero = states[op.holds], op.value if isinstance(op, npu.Ring) else 0
+            if held.dtype != state.dtype:
+                held = (held.astype(np.float32) - zero) * op.scale
+            if isinstance(op, npu.Ring) and sorted(op.order) == list(range(state.ndim)):
+                state = state.transpose(op.order)
+            state += held.reshape(state.shape).astype(state.dtype)
+        return states
+
+    def _held(self) -> Iterator[tuple[npu.Stateful, Array]]:
+        for ring in self._rings.values():
+            if ring.op.holds:
+                first, keep = ring.first(self.clock.step - 1) + ring.rate, ring.op.keep
+                kept = np.ascontiguousarray(self._frames(ring)[first : first + keep].swapaxes(0, 1))
+                yield ring.op, ring.layout(keep).unpack(kept.reshape(-1).view(np.uint8))
+        for step in self._program.steps:
+            op = step.op if isinstance(step, Compute) else None
+            if isinstance(op, npu.Ring | npu.Carry) and op.holds and self.clock.step:
+                yield op, self._on_host.held[op.state]
 
     def _frames(self, ring: RingBuffer) -> Array:
         memory = self._buffers[ring.region].for_cpu()[: ring.nbytes]
@@ -97,11 +108,3 @@ class StateSlot(Slot):
         if isinstance(step.op, npu.Stateful):
             return self._on_host.evaluate(step.op, host.operands(step, values)).array
         return super()._compute(step, values, origin)
-
-
-def _as_declared(array: Array | None, type: TensorType, ring: npu.Ring | None) -> Array:
-    if array is None:
-        return np.zeros(type.shape, type.dtype.numpy)
-    if ring and type.dtype.is_float and array.dtype == np.int8:
-        array = (array - np.float32(ring.value)) * np.float32(ring.scale)
-    return np.array(array, type.dtype.numpy).reshape(type.shape)

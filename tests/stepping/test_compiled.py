@@ -91,12 +91,45 @@ def test_a_quantized_model_gives_the_bits_of_its_clip(tmp_path):
         np.testing.assert_array_equal(through_a_feed(program, x)[y], clip.run({"x": x})[y])
 
 
-def test_float32_frames_are_kept_on_the_host_and_listed(tmp_path):
+def assert_windows_stay_in_their_rings(program):
+    """Nothing on the host is of a window's size, and nothing on the NPU copies one."""
+    windows = {layer.type.size for layer in program.layers if layer.operator == "npu.Ring"}
+    for layer in program.layers:
+        is_ring = layer.operator == "npu.Ring"
+        assert layer.type.size not in windows or is_ring or layer.route == "view"
+        assert not is_ring or layer.place == "npu"
+    buffers = [allocation.name for allocation in program.allocations]
+    assert not {layer.name for layer in program.layers if layer.operator == "npu.Ring"} & {*buffers}
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("tf32", 2e-3), ("bfloat16", 1e-2)])
+def test_rings_stay_on_the_npu_in_the_wide_precisions(precision, tolerance, tmp_path):
     net = Network()
-    y, x = residual_block(net), net.frames(9)
-    program = irc.compile(net.graph(tmp_path, [y]), step=2, precision="tf32")
-    assert "npu.Ring" in program.summary()["host_ops"]
-    assert relative_error(through_a_feed(program, x)[y], net.expected([y], x)[y]) < 2e-3
+    y, x = residual_block(net), net.frames(11)
+    irc.compile(net.graph(tmp_path, [y]), precision, step=1).save(tmp_path / "step.npu")
+    program = irc.Program.load(tmp_path / "step.npu")
+    assert_windows_stay_in_their_rings(program)
+    assert relative_error(through_a_feed(program, x)[y], net.expected([y], x)[y]) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("batch", "last", "precision", "tolerance"),
+    [(2, False, "float16", 1e-3), (2, True, "float16", 1e-3), (3, False, "int8", 4e-2)],
+    ids=["batch", "width", "int8"],
+)
+def test_windows_with_gaps_are_read_in_place(batch, last, precision, tolerance, tmp_path):
+    net = Network(batch=batch, plane=(5,) if last else (3, 4), channels=32)
+    x = net.add("Transpose", "x", perm=[0, 1, 3, 2]) if last else "x"
+    kernel = [3] * (len(net.plane) + 1)
+    a = net.add("Conv", x, net.weights(32, 32, *kernel), pads=[1] * 2 * len(kernel))
+    b = net.add("Conv", a, net.weights(32, 32, *kernel), pads=[1] * 2 * len(kernel))
+    y = net.add("MaxPool", net.add("Add", a, b), kernel_shape=kernel, pads=[1] * 2 * len(kernel))
+    options = {"calibration": [{"x": net.frames(8)}], "time_axis": {"x": 2}, "cores": 3}
+    program = irc.compile(net.graph(tmp_path, [y]), precision, step=3, **options)
+    assert {str(ring.frames.dtype) for ring in program.rings} == {precision}
+    assert_windows_stay_in_their_rings(program)
+    got = through_a_feed(program, x := net.frames(14), out_axis=3 if last else 2)[y]
+    assert relative_error(got, net.expected([y], x)[y]) < tolerance
 
 
 def test_a_ring_that_is_longer_than_its_period(tmp_path):
@@ -137,6 +170,8 @@ def test_a_temporal_shift_between_2d_layers(tmp_path):
     y, x = net.add("Add", y, frames), net.frames(13)
     program = irc.compile(net.graph(tmp_path, [y], 8), step=1, time_axis={"x": 2})
     assert (program.summary()["delay_frames"], program.summary()["host_ops"]) == (1, [])
+    assert {ring.frames.shape[3:] for ring in program.rings} == {(4, 4)}
+    assert {ring.frames.shape[1] for ring in program.rings} <= {4, 8, 12, 16}  # the channels
     got = through_a_feed(program, x, out_axis=0)[y]
     assert relative_error(got, net.expected([y], x)[y]) < 1e-3
 

@@ -45,6 +45,7 @@ def test_movinet_carries_its_states():
     states = dict(zip(held, following, strict=True))
     program = irc.compile(graph, states=states)
     assert program.summary()["estimated_us"] < 6_000
+    assert not program.summary()["host_ops"]
     values = {name: np.zeros(graph.inputs[name].shape, np.float32) for name in states}
     with irc.Session(program) as session:
         feed = session.feed()

@@ -63,6 +63,39 @@ MEAN = """graph mean(x: float32[1, 4], count: float32[1], sum: float32[1, 4]) {
   return y, count_next, sum_next
 }"""
 
+WELFORD = """graph welford(x: float32[1, 4], count: float32[], mean: float32[1, 4]) {
+  one = Const(value=1) : float32[]
+  count_next = Add(one, count)
+  change = Sub(x, mean)
+  share = Div(change, count_next)
+  mean_next = Add(mean, share)
+  y = Add(mean_next, mean_next)
+  return y, count_next, mean_next
+}"""
+TWO_AT_ONCE = """graph two(x: float32[1, 4, 2], count: float32[1], sum: float32[1, 4, 1]) {
+  steps = Const(value=[1, 2]) : float32[2]
+  counts = Add(count, steps)
+  count_next = Slice(counts, starts=[1], ends=[2], axes=[0])
+  sums = Add(x, sum)
+  sum_next = Slice(sums, starts=[1], ends=[2], axes=[2])
+  divisors = Reshape(counts, shape=[1, 1, 2])
+  means = Div(sums, divisors)
+  y = Relu(means)
+  return y, count_next, sum_next
+}"""
+TOKENS = """graph tokens(x: float32[1, 2, 16], past: float32[1, 3, 16]) {
+  window = Concat(past, x, axis=1)
+  past_next = Slice(window, starts=[2], ends=[5], axes=[1])
+  y = ReduceMean(window, axes=[1])
+  return y, past_next
+}"""
+SAMPLES = """graph samples(x: float32[2, 4], past: float32[2, 6]) {
+  window = Concat(past, x, axis=1)
+  past_next = Slice(window, starts=[4], ends=[10], axes=[1])
+  y = Relu(window)
+  return y, past_next
+}"""
+
 
 def states_of(graph):
     return {name: f"{name}_next" for name in graph.inputs if name != "x"}
@@ -94,8 +127,24 @@ def test_state_stays_on_the_npu(text, device, tmp_path):
     irc.compile(graph, states=states_of(graph), target=target, cores=3).save(tmp_path / "cell.npu")
     program = irc.Program.load(tmp_path / "cell.npu")
     assert not program.summary()["host_ops"]
-    assert {ring.op.state for ring in program.rings} == states_of(graph).keys()
+    assert {ring.op.holds for ring in program.rings} == states_of(graph).keys()
     assert_follows_the_loop(graph, program, 10, 3e-3, device)
+
+
+@pytest.mark.parametrize("text", [TOKENS, SAMPLES], ids=["tokens", "samples"])
+def test_a_buffer_with_its_frames_on_axis_1_is_a_ring_too(text):
+    graph = irc.parse(text)
+    program = irc.compile(graph, states=states_of(graph))
+    (ring,) = program.rings
+    assert (ring.op.keep, ring.rate) == (graph.inputs["past"].shape[1], graph.inputs["x"].shape[1])
+    assert_follows_the_loop(graph, program, 4, 2e-3)
+
+
+def test_a_buffer_is_kept_in_bfloat16_for_a_layer_that_reads_it_so():
+    graph = irc.parse(BUFFERED)
+    program = irc.compile(graph, "bfloat16", states=states_of(graph))
+    assert [str(ring.frames.dtype) for ring in program.rings] == ["bfloat16"]
+    assert_follows_the_loop(graph, program, 4, 1e-2)
 
 
 def test_a_buffer_is_an_int8_ring_that_is_written_in_place():
@@ -116,14 +165,77 @@ def test_a_cell_in_other_precisions(precision, tolerance):
     assert_follows_the_loop(graph, program, 6, tolerance)
 
 
-def test_a_count_goes_past_the_whole_numbers_of_float16():
-    graph = irc.parse(MEAN)
+def between_layers(text):
+    """The graph, with a layer before it and one after, so that its work is worth the NPU's time."""
+    layers = "w = Const(seed=1) : float32[4, 4]\n  v = MatMul(x, w)"
+    text = (
+        text.replace("{\n", "{\n  " + layers + "\n", 1)
+        .replace("x)", "v)")
+        .replace("(x, m", "(v, m")
+    )
+    return irc.parse(
+        text.replace("  y =", "  z =").replace("  return", "  y = MatMul(z, w)\n  return")
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (MEAN, {"proven_only": True}),
+        (MEAN, {"precision": "int8", "target": "rocket"}),
+        (WELFORD, {"cores": 3}),
+    ],
+    ids=["proven", "int8", "welford"],
+)
+def test_sums_and_their_quotients_stay_on_the_npu(text, options):
+    graph = between_layers(text)
+    samples = [random_inputs({"x": graph.inputs["x"]}, seed) for seed in range(8)]
+    program = irc.compile(graph, states=states_of(graph), calibration=samples, **options)
+    assert not program.summary()["host_ops"]
+    assert [str(ring.frames.dtype) for ring in program.rings] == ["float16"] * 4
+    assert_follows_the_loop(graph, program, 6, 4e-2 if "precision" in options else 3e-3)
+
+
+def test_a_sum_may_be_moved_and_broadcast_on_its_way():
+    graph = irc.parse(TWO_AT_ONCE)
+    program = irc.compile(graph, states=states_of(graph))
+    assert len(program.rings) == 4
+    assert_follows_the_loop(graph, program, 4, 3e-3)
+
+
+@pytest.mark.parametrize(
+    ("pushes", "ones"), [(40, 1000), pytest.param(5000, 1, marks=pytest.mark.slow)]
+)
+@pytest.mark.parametrize("text", [MEAN, WELFORD], ids=["mean", "welford"])
+def test_sums_go_past_the_digits_and_the_range_of_float16(text, pushes, ones):
+    graph = irc.parse(text.replace("value=1)", f"value={ones + ones // 1000})"))
+    held = {name: np.zeros(graph.inputs[name].shape, np.float32) for name in states_of(graph)}
+    sizes = np.float32([[0.01, 0.3, 20, -30]]) * ones
     with irc.Session(irc.compile(graph, states=states_of(graph))) as session:
         feed = session.feed()
-        for _ in range(2100):
-            y = feed.push({"x": np.full((1, 4), 0.3, np.float32)})["y"]
-        assert feed.state()["count"] == 2100
-    np.testing.assert_allclose(y, 0.3, rtol=1e-3)
+        for x in sizes * np.random.default_rng(0).uniform(0.5, 1, (pushes, 1, 4)).astype("f"):
+            expected = irc.evaluate(graph, {"x": x} | held)
+            held = {name: expected[f"{name}_next"] for name in held}
+            np.testing.assert_allclose(feed.push({"x": x})["y"], expected["y"], rtol=3e-3)
+        assert feed.state()["count"] == held["count"] > 2048
+        for name, state in feed.state().items():
+            np.testing.assert_allclose(state, held[name], rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("addend", "dtype"), [(0.1, "float32"), (1001, "int32"), (1001, "float32")]
+)
+def test_a_count_that_is_read_out_is_exact(addend, dtype):
+    graph = irc.parse(f"""graph g(x: {dtype}[1], count: {dtype}[1]) {{
+      addend = Const(value={addend}) : {dtype}[1]
+      count_next = Add(count, addend)
+      y = Sub(count_next, x)
+      return y, count_next
+    }}""")
+    with irc.Session(irc.compile(graph, states=states_of(graph))) as session:
+        feed = session.feed()
+        got = [feed.push({"x": np.zeros(1, dtype)})["y"][0] for _ in range(70)]
+    np.testing.assert_array_equal(got, np.full(70, addend, dtype).cumsum(dtype=dtype))
 
 
 @pytest.mark.parametrize(("text", "axis"), [(BUFFERED, 2), (CONV_LSTM, 0)], ids=["ring", "cell"])

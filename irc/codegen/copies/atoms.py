@@ -53,6 +53,8 @@ class AtomCopier:
 
     def copy(self, nest: Nest, may_stage: bool = True) -> Route:
         """From the nest's first operand to its second."""
+        if self.dtype not in (DType.FLOAT16, DType.INT8):  # whole atoms are just bytes
+            return replace(self, dtype=DType.INT8, finite=True).copy(nest, may_stage)
         walk = dpu_walk(nest, self.dtype)
         routes = list(self._by_dpu(walk))
         if is_restricted(self.options):

@@ -34,6 +34,15 @@ class Slab(NamedTuple):
         grid = Grid(self.dtype, self.surfaces, height, width, pitch[CHANNELS], width)
         return Volume(Cube(grid, self.ref), batch * depth, pitch[DEPTH if depth > 1 else BATCH])
 
+    def with_gaps(self) -> tuple[Volume, int]:
+        """A ring's window as a volume whose rows may lie apart, and its frames for each item."""
+        (batch, _, depth, height, width), pitch = self.shape, self.pitches
+        rows, frames = pitch[HEIGHT] if height > 1 else width, pitch[BATCH] // pitch[DEPTH]
+        first = Cube(
+            Grid(self.dtype, self.surfaces, height, width, pitch[CHANNELS], rows), self.ref
+        )
+        return Volume(first, (batch - 1) * frames + depth, pitch[DEPTH]), frames
+
     def part(self, axis: int, start: int, size: int) -> Slab:
         """A run along one axis. Channels start at an atom, and the last run takes the padding."""
         shape, surfaces = (*self.shape[:axis], size, *self.shape[axis + 1 :]), self.surfaces

@@ -91,7 +91,7 @@ def convolution(ctx: Context, node: AnyNode) -> Lowered:
     if not window and (objection := _objection(ctx, node, None)):
         raise Declined(objection)
     layer, x = _layer(ctx, node, window), ctx.input(window) if window else x
-    source, target = ctx.volume(x), ctx.result(node)
+    (source, layer), target = ctx.slid_over(x, layer), ctx.result(node)
     if wants_interleaving(layer, target) and _may_be_interleaved(ctx, node):
         target = target.interleaved()
     if node.op.is_quantized:
@@ -133,7 +133,7 @@ def _routes(
     ctx: Context, node: AnyNode, layer: ConvLayer, x: AnyNode, operands: Operands
 ) -> list[Route]:
     routes = list(window_routes(node.origin, layer, operands))
-    if ctx.graph.has_constant_weights(node):
+    if ctx.graph.has_constant_weights(node) and not layer.item_frames:
         routes += FrameRoutes(
             node.origin, node.op, layer, operands, *_constants(ctx, node), ctx.options
         )

@@ -18,6 +18,7 @@ from irc.index_map import IndexMap, row_major_steps
 from irc.ir.graph import AnyNode, Graph
 from irc.npu.axes import Axis
 from irc.npu.cubes import Volume
+from irc.npu.layout import CHANNELS
 from irc.ops import npu
 from irc.ops.traits import Move
 from irc.tensor import DType, TensorType
@@ -55,6 +56,8 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
         or layout.frame_bytes >= _LARGE_FRAME_BYTES
     ):
         return Lowered(view)
+    if frames := _in_ring(node.op, ctx.input(node).type, source):
+        return Lowered(frames)
     require_dtype(node, *MOVED_DTYPES)
     target = ctx.result_slab(node)
     routes = list(_upsamplings(ctx, node, map, source, target))
@@ -64,6 +67,18 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
         if not routes:
             raise
     return Lowered(target, routes)
+
+
+def _in_ring(op: Move, x: TensorType, window: Slab) -> Slab | None:
+    """Some of a window's frames stay where they are, even with gaps between rows or items."""
+    if not (window.ref.buffer.is_state and isinstance(op, ops.Slice)):
+        return None
+    for axis, places in enumerate(op.places(x)):
+        if places != range(x.shape[axis]):
+            if places.step != 1 or (along := volume_axis(axis, x.rank)) == CHANNELS:
+                return None
+            window = window.part(along, places.start, len(places))
+    return window
 
 
 def _upsamplings(

@@ -48,7 +48,7 @@ def pool(ctx: Context, node: AnyNode) -> Lowered:
     layer = replace(
         conv_layer(x.type, dtype, channels, channels, axes, ctx.options), maximum=not op.divisors
     )
-    source, target = ctx.volume(x), ctx.result(node)
+    (source, layer), target = ctx.slid_over(x, layer), ctx.result(node)
     weight = dtype.narrow(np.array(1 / math.prod(op.divisors)))
     filter = constant_filter(node.name, lambda: np.full((channels, *op.taps), weight))
     routes = list(window_routes(node.origin, layer, Operands(source, filter, target)))
@@ -69,7 +69,8 @@ def _suits_ppu(layer: ConvLayer, divisors: tuple[float, ...]) -> bool:
     in_plane = layer.depth.is_pointwise and math.prod(divisors[:-2]) == 1
     divisible = all(divisor > _LEAST_DIVISOR for divisor in divisors)
     planes = fits(layer.height) and fits(layer.width) and layer.width.outputs <= MAX_NOTCH
-    return in_plane and divisible and planes
+    even = layer.item_frames in (0, layer.depth.size)
+    return in_plane and divisible and planes and even
 
 
 def _widest_band(rows: Axis) -> int:

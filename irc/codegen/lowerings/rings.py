@@ -7,8 +7,8 @@ from irc.codegen.buffers import layout_of
 from irc.codegen.context import Context
 from irc.codegen.copies import moves
 from irc.codegen.copies.slab import Slab
-from irc.codegen.lowerings.moves import MOVED_DTYPES, volume_axis
-from irc.codegen.lowerings.registry import lowers, require_dtype
+from irc.codegen.lowerings.moves import volume_axis
+from irc.codegen.lowerings.registry import lowers
 from irc.codegen.plan import LayerPhase
 from irc.codegen.routes import Declined, Lowered, Route, alongside, followed_by
 from irc.index_map import IndexMap
@@ -22,7 +22,6 @@ from irc.tensor import TensorType
 
 def _ring_of(ctx: Context, node: AnyNode) -> tuple[RingBuffer, Slab]:
     """The ring of a node's state, and all its frames. A carried value is one frame of a ring."""
-    require_dtype(node, *MOVED_DTYPES)
     op, frames = node.op, layout_of(node.type).volume
     if isinstance(op, npu.Ring):
         frames = layout_of(ctx.input(node).type).volume
@@ -30,10 +29,12 @@ def _ring_of(ctx: Context, node: AnyNode) -> tuple[RingBuffer, Slab]:
         if op.axis == CHANNELS:
             raise Declined("its frames lie along the channels")
     else:
-        op = npu.Ring(state=op.state, is_input=True, axis=BATCH, keep=frames[BATCH])
+        op = npu.Ring(
+            state=op.state, holds=op.holds, scale=op.scale, axis=BATCH, keep=frames[BATCH]
+        )
     ring = RingBuffer(op, TensorType(node.type.dtype, frames), period_of(op.keep, frames[op.axis]))
     buffer = Buffer(op.state, ring.nbytes, is_state=True)
-    buffer = ctx.plan.rings.setdefault(op.state, (ring, buffer))[1]
+    ring, buffer = ctx.plan.rings.setdefault(op.state, (ring, buffer))
     layout = ring.layout(ring.length)
     return ring, Slab.of(Volume.of(layout, Ref(buffer)), layout)
 
@@ -58,23 +59,13 @@ def keep_frames(ctx: Context, node: AnyNode) -> Lowered:
     _rewind(ctx, node)  # which may decline too
     if isinstance(node.op, npu.Carry):
         return Lowered(slot, [route])
-    window = whole.part(ring.op.axis, 0, ring.op.keep + ring.rate)
-    if window.volume():
-        return Lowered(window, [route])
-    dense = ctx.result_slab(node)
-    gathered = replace(_copy(ctx, node, window, dense), name="the window copied together")
-    return Lowered(dense, [followed_by(route, gathered)])
+    return Lowered(whole.part(ring.op.axis, 0, ring.op.keep + ring.rate), [route])
 
 
 @lowers(npu.Recall)
 def recall(ctx: Context, node: AnyNode) -> Lowered:
     ring, whole = _ring_of(ctx, node)
     return Lowered(whole.part(BATCH, 0, ring.op.keep))
-
-
-@lowers(npu.RunningSum)
-def running_sum(ctx: Context, node: AnyNode) -> Lowered:
-    raise Declined("a sum over all steps needs float32, as float16 stops counting at 2,048")
 
 
 def _rewind(ctx: Context, node: AnyNode) -> Route:

@@ -8,7 +8,7 @@ from irc.ops.npu.integers import Recentre, Requantize
 from irc.ops.npu.matmul import MatMul
 from irc.ops.npu.norms import AxisNorm
 from irc.ops.npu.pool import Pool
-from irc.ops.npu.state import Carry, Clocked, Coverage, Recall, Ring, RunningSum, Stateful
+from irc.ops.npu.state import Carry, Clocked, Coverage, Recall, Ring, Stateful
 from irc.ops.npu.strided import Strided
 from irc.ops.npu.tables import ExpTable, PowerTable, Table
 from irc.ops.npu.windows import DepthWindow, StackFrames, Unfold
@@ -36,7 +36,6 @@ __all__ = [
     "Rectified",
     "Requantize",
     "Ring",
-    "RunningSum",
     "StackFrames",
     "Stateful",
     "Step",

@@ -14,7 +14,7 @@ from irc.interval import Interval
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import not_among
 from irc.ops.shapes import with_dims
-from irc.ops.traits import Bounded, ChannelsFirst, Conversion, Move, Operand
+from irc.ops.traits import AlongOneAxis, Bounded, ChannelsFirst, Conversion, Move, Operand
 from irc.stepping import OPEN, Cadence, Clock
 from irc.tensor import Array, DType, Format, Tensor, TensorType
 
@@ -49,7 +49,8 @@ class Paced(Clocked):
 @attributes
 class Stateful(Clocked):
     state: str  # the name of what it remembers
-    is_input: bool = False  # that is an input of the user's graph
+    holds: str = ""  # the input of the user's graph that this is, or is one term of
+    scale: float = 1.0  # what it remembers stands for so many times as much
 
     def advance(self, held: Array | None, *operands: Any) -> tuple[Array, Array | None]:
         """The result, and what to hold until the next step, if that is this operator's to say."""
@@ -80,12 +81,13 @@ class Memory:
 
 
 @operator
-class Ring(Paced, Stateful, ChannelsFirst, Move, Bounded):
+class Ring(Paced, Stateful, AlongOneAxis, ChannelsFirst, Move, Bounded):
     """The last `keep` frames along `axis`, and then those of x.
 
     With a `border`, frames outside the sequence are padding, as in Pad; "edge" repeats the
     outermost `spacing` frames in turn. `shared` says that other readers of x may take those frames
-    for real ones. Integers that stand for floats do so by `scale`, with `value` for 0.
+    for real ones. Integers that stand for floats have `value` for 0. `order` has the axes of the
+    input that it holds, as x has them.
     """
 
     axis: int
@@ -94,7 +96,7 @@ class Ring(Paced, Stateful, ChannelsFirst, Move, Bounded):
     value: float = 0.0
     spacing: int = 1
     shared: bool = False
-    scale: float = 1.0
+    order: Ints = ()
 
     @constraint("ring-window")
     def window_fits(self, x: TensorType) -> str | None:
@@ -180,18 +182,6 @@ class Carry(Stateful):
 
     def advance(self, held: Array | None, *operands: Any) -> tuple[Array, Array | None]:
         return operands[0].array, operands[0].array
-
-
-@operator
-class RunningSum(Stateful):
-    """The sum of x over the steps so far."""
-
-    def infer(self, x: TensorType, clock: TensorType) -> TensorType:
-        return x
-
-    def advance(self, held: Array | None, *operands: Any) -> tuple[Array, Array | None]:
-        total = np.asarray(operands[0].array if held is None else held + operands[0].array)
-        return total, total
 
 
 @operator

@@ -42,6 +42,7 @@ class _Flexible:
     named: Shape = ()
     along_channels: bool = False
     is_product: bool = False
+    is_ring: bool = False  # which does no work, and whose named axis cannot be the channels
 
     @staticmethod
     def of(graph: Graph, node: AnyNode) -> _Flexible | None:
@@ -59,6 +60,8 @@ class _Flexible:
         if isinstance(op, npu.Conv2D) and op.is_bare:
             pointwise = types[1].shape[2:] == (1, 1) and not node.input_name(3)
             return _Flexible(shape, {0: x.shape}, (1,), True, True) if pointwise else None
+        if isinstance(op, npu.Ring):  # one that holds a model's own state lies as that is declared
+            return None if op.holds else _Flexible(shape, {0: x.shape}, (op.axis,), is_ring=True)
         if not isinstance(op, Permutable) or not x.rank:
             return None
         named = op.named_axes(x)
@@ -79,7 +82,8 @@ class _Flexible:
     def fitted(self, arrangement: Arrangement | None) -> Arrangement | None:
         if arrangement is None or len(arrangement.slots) > MAX_RANK:
             return None
-        return arrangement.isolating(self.named, self.along_channels)
+        fitted = arrangement.isolating(self.named, self.along_channels)
+        return None if self.is_ring and fitted and fitted.position(*self.named) == 1 else fitted
 
 
 class _Wish(NamedTuple):
@@ -204,7 +208,10 @@ def _candidates(
     if wish:
         yield wish.arrangement(shape), "as a later layer needs"
     yield identity, "as it is written"
-    if len(shape) > 1 and math.prod(shape[2:]) == 1:
+    if flexible.is_ring:
+        axis = max(axis for axis in range(len(shape)) if axis not in flexible.named)
+        yield Arrangement.with_channels(axis, shape), "as its frames cannot be the channels"
+    elif len(shape) > 1 and math.prod(shape[2:]) == 1:
         yield Arrangement.with_channels(1, shape), "with its rows as pixels"
     elif len(shape) > MAX_RANK:
         yield Arrangement.with_channels(len(shape) - 1, shape), "to have at most five axes"
@@ -220,7 +227,9 @@ def _cost(
     shape, map = arrangement.stored(flexible.shape)
     tensor = TensorType(DType.FLOAT16, shape)
     factors = tensor.with_shape(along(1, shape[1], len(shape)) if shape[1:] else shape)
-    if flexible.is_product:  # which takes frames as rows, and so does not mind how many they are
+    if flexible.is_ring:
+        cost = 0.0
+    elif flexible.is_product:  # which takes frames as rows, and so does not mind how many they are
         cost = rw.target.estimate(ops.Relu(), tensor)
     else:
         cost = rw.target.estimate(ops.Mul(), tensor, ops.Const.filled(factors, 1))

@@ -76,7 +76,7 @@ def _ring_behind(rw: Rewriter, x: AnyNode) -> AnyNode | None:
     ring = rw.input(x) if isinstance(x.op, Slice) else x
     if (
         not isinstance(ring.op, npu.Ring)
-        or ring.op.is_input
+        or ring.op.holds
         or (ring.op.value and ring.type.dtype.is_float)
         or ring.op.axis < 2
     ):

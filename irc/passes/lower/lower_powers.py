@@ -29,9 +29,9 @@ def _exponent(rw: Rewriter, node: AnyNode) -> float | None:
 
 @lowering_rule(on=(*_EXPONENTS, ops.Pow))
 def power(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    divides, whole = isinstance(node.op, ops.Div), node.type.shape
+    divides, whole = isinstance(node.op, ops.Div), padded(node.type.shape, max(node.type.rank, 2))
     base, exponent = rw.input(node, int(divides)), _exponent(rw, node)
-    if not (exponent and rw.options.computes_in_float16(node.type.dtype) and 1 < len(whole) < 6):
+    if not (exponent and rw.options.computes_in_float16(node.type.dtype) and len(whole) < 6):
         return None
     proven = rw.ranges[base.name]
     if rw.is_constant(base) or not proven.finite or (proven.low < 0 and exponent != -1):
@@ -58,6 +58,7 @@ def power(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         takes_a_table and y.type.size == math.prod(whole[:2]) and shape[0] == whole[0]
     ):
         y = rw.add(ops.BroadcastTo(shape=whole), y)
+    y = y if node.type.rank > 1 else rw.reshape(y, node.type.shape)
     return if_faster(rw, node, rw.add(ops.Mul(), y, numerator) if divides else y)
 
 

@@ -117,6 +117,9 @@ class _Casts:
     def retype_cast(self, node: AnyNode) -> None:
         """One of the graph's own casts, which may now have less to do, or nothing."""
         operand = self._graph[node.operands[0]]
+        if isinstance(operand.op, ops.Dequantize) and node.type.dtype is DType.FLOAT16:
+            self._cast(operand, DType.FLOAT16, node.name)
+            return
         is_done = operand.type.dtype is node.type.dtype
         self.retype(node, ops.Identity() if is_done else node.op, [None])
         if (operand.type.dtype, node.type.dtype) == (DType.FLOAT16, DType.FLOAT32):

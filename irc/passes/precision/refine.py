@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from irc.diagnostics import warn
 from irc.ir.facts import Facts
 from irc.ir.graph import Graph
+from irc.ir.steps import interface
 from irc.ops.traits import Product
 from irc.options import Precision
 from irc.passes.precision.lineage import computes_in_float32
@@ -39,7 +40,7 @@ def refined(
         if wider == wide:
             break
         wide, errors = wider, Rounding(graph, wider, precision).errors(samples)
-        off = (name for name in graph.outputs if best_errors.get(name, 0) > budget)
+        off = (name for name in interface(graph)[1] if best_errors.get(name, 0) > budget)
         if any(errors[name] < max(best_errors[name] / 2, budget) for name in off):
             best, best_errors = wide, errors
     for culprit in _culprits(graph, best_errors, tolerance):
@@ -53,7 +54,7 @@ def refined(
 
 def _culprits(graph: Graph, errors: Mapping[str, float], budget: float) -> list[str]:
     off = {name for name, error in errors.items() if error > budget}
-    followed, found = off & graph.outputs.keys(), []
+    followed, found = off & interface(graph)[1].keys(), []
     for node in reversed(list(graph)):
         if node.name in followed:
             followed |= (sources := off.intersection(node.operands))

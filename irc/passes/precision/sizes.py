@@ -48,7 +48,7 @@ class Sizes(Ranges):
             if (proven := self._proven[node.name]).finite:
                 return proven
             return finite_range(self.graph.constant(node.name).values)
-        if isinstance(node.op, Data | npu.Recall | npu.RunningSum):
+        if isinstance(node.op, Data | npu.Recall):
             if node.type.dtype.is_float:
                 return _ORDINARY
             return self._proven[node.name] if node.type.dtype.itemsize == 1 else Interval(0, 1)

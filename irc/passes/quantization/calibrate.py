@@ -19,6 +19,7 @@ from irc.ir.record import Accuracy
 from irc.ir.steps import Stepper
 from irc.ir.target import Target
 from irc.ops import npu
+from irc.ops.elementwise import Elementwise
 from irc.options import Options, Precision
 from irc.passes.analysis.ranges import Ranges
 from irc.passes.precision.magnitudes import out_of_range
@@ -45,7 +46,8 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     if is_quantized or context.options.precision is not Precision.INT8:
         return graph
     floats = [node for node in graph if context.options.computes_in_float16(node.type.dtype)]
-    narrow = [node for node in floats if not graph.is_wide(node.name)]
+    carried = _arithmetic_on_state(graph)
+    narrow = [node for node in floats if not (graph.is_wide(node.name) or node.name in carried)]
     forms = {node.name: form for node in narrow if (form := form_of(graph, node))}
     if all(isinstance(form, Selection) for form in forms.values()):
         return graph
@@ -65,6 +67,15 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     unheld = out_of_range(Sizes(Ranges(graph), seen.sizes()))
     wide = {name: Facts(precision=why) for name, why in unheld if name not in forms}
     return marked.with_facts({name: facts for name, facts in wide.items() if name in marked})
+
+
+def _arithmetic_on_state(graph: Graph) -> set[str]:
+    """It stays in float16, as the errors of int8 would add up from step to step."""
+    reached = {node.name for node in graph if isinstance(node.op, npu.Recall)}
+    for node in graph if reached else ():
+        if not (isinstance(node.op, npu.Conv) or reached.isdisjoint(node.operands)):
+            reached.add(node.name)
+    return {name for name in reached if isinstance(graph[name].op, Elementwise)}
 
 
 def _calibrated(

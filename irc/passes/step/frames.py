@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -11,14 +11,14 @@ from irc.ir.copier import Copier
 from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import clock_of
-from irc.ops import Reshape, Slice, Transpose, npu
+from irc.ops import Cast, Identity, Reshape, Slice, Transpose, npu
 from irc.ops.base import Op
 from irc.ops.npu.state import CLOCK
 from irc.ops.sources import Data
 from irc.ops.traits import Reach
 from irc.passes.step.time_axes import Spot
 from irc.stepping import Cadence, Stepping, Track
-from irc.tensor import Format, Shape, TensorType, ceil_div
+from irc.tensor import DType, Format, Shape, TensorType, ceil_div
 
 
 class NeedsAllFrames(Exception):
@@ -89,15 +89,19 @@ class StepBuilder(Copier):
         self.newest = self.add(stem, op, *(x.name if x else None for x in inputs))
         return self.newest
 
-    def finish(self, pruned: bool = True) -> Graph:
-        graph = super().finish(pruned)
+    def name(self, x: AnyNode, node: AnyNode) -> AnyNode:
+        """Let x be the value of a node of the source."""
+        if x.type.shape == node.type.shape:
+            x = self.reshape(x, node.type.shape, node.type.format)
+        if x is self.newest and not self.width:
+            return self.graph.rename_last(node.name)
+        return self.define(node.name, Identity(), x.name)
+
+    def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
+        graph = super().finish(pruned, outputs)
         if not self._clock or graph.use_count(self._clock):
             return graph
-        unclocked = Copier(graph)
-        for node in unclocked:
-            if node.name != self._clock:
-                unclocked.keep(node)
-        return unclocked.finish()
+        return graph.subgraph({node.name for node in graph} - {self._clock}, graph.outputs)
 
     @property
     def clock(self) -> AnyNode:
@@ -108,6 +112,12 @@ class StepBuilder(Copier):
     def reshape(self, x: AnyNode, shape: Shape, format: Format = Format.ND) -> AnyNode:
         same = (x.type.shape, x.type.format) == (shape, format)
         return x if same else self.emit(Reshape(shape=shape, format=format), x)
+
+    def cast(self, x: AnyNode, dtype: DType) -> AnyNode:
+        return x if x.type.dtype is dtype else self.emit(Cast(dtype=dtype), x)
+
+    def transpose(self, x: AnyNode, perm: Shape) -> AnyNode:
+        return x if list(perm) == sorted(perm) else self.emit(Transpose(perm=perm), x)
 
     def run(self, x: AnyNode, axis: int, first: int, count: int) -> AnyNode:
         if count == x.type.shape[axis]:
@@ -168,26 +178,10 @@ class StepBuilder(Copier):
             delay=cadence.delay,
             lengths=cadence.lengths,
         )
-        return self._through_ring(x.node, ring, first, count)
-
-    def _through_ring(self, x: AnyNode, ring: npu.Ring, first: int, count: int) -> AnyNode:
-        """A ring has its channels on axis 1, as the NPU's layers do, and its frames on another."""
-        type, order = x.type, list(range(x.type.rank))
-        if type.rank == 1:
-            column = self._through_ring(self.reshape(x, (type.size, 1)), ring, first, count)
-            return self.reshape(column, (count,))
-        format = type.format if type.format is Format.ND else Format.channels_first(type.rank)
-        if format is not type.format:
-            order = list(type.format.permutation_to(format))
-        if order[1] == ring.axis:
-            other, format = 2 % type.rank, Format.ND
-            order[1], order[other] = order[other], order[1]
-        if order != sorted(order):
-            x = self.emit(Transpose(perm=tuple(order), format=format), x)
-        axis = order.index(ring.axis)
-        y = self.run(self.emit(replace(ring, axis=axis), x, self.clock), axis, first, count)
-        back = Transpose(perm=tuple(map(order.index, sorted(order))), format=type.format)
-        return y if order == sorted(order) else self.emit(back, y)
+        if x.node.type.rank > 1:
+            return self.run(self.emit(ring, x.node, self.clock), axis, first, count)
+        column = self.emit(ring, self.reshape(x.node, (cadence.rate, 1)), self.clock)
+        return self.reshape(self.run(column, axis, first, count), (count,))  # it needs channels
 
 
 def _through(pad: Reach, reach: Reach) -> Reach | None:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from irc.diagnostics import IrcError, error
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
-from irc.ops import Concat, Identity, Slice, npu
+from irc.ops import Concat, Slice, npu
 from irc.ops.sources import Data
 from irc.options import Options
 from irc.passes.rewrite import Pass, PassContext, Rewriter, rewriting, rule
@@ -111,12 +111,9 @@ class _Walk:
             axis = y.kept_axis or 0
             in_front = replace(y.clip, shape=(1, *y.clip.shape), format=Format.ND)
             shown = sliding.along_axis(b, y, in_front if y.kept_axis is None else y.clip, axis)
-        is_own = shown is y.node
-        if shown is not b.newest:
-            b.emit(Identity(), shown)
-        named = b.graph.rename_last(node.name)
+        named = b.name(shown, node)
         self.tracks[node.name] = Track(axis, y.cadence)
-        return replace(y, node=named) if is_own else y
+        return replace(y, node=named) if shown is y.node else y
 
 
 def _shortest_step(graph: Graph, axes: dict[str, int], options: Options) -> int:

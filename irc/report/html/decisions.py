@@ -76,16 +76,14 @@ def _state(run: EstimatedRun) -> Iterator[_Decision]:
         why = f"{_purpose(ring.op)}; the ring is rewound every {plural(ring.period, 'step')}"
         yield _Decision(f"{ring.op.state}: {size(ring.nbytes)} on the NPU", why)
     for held in program.steps:
-        if isinstance(held, Compute) and isinstance(held.op, npu.Ring | npu.Carry | npu.RunningSum):
+        if isinstance(held, Compute) and isinstance(held.op, npu.Ring | npu.Carry):
             why = f"{_purpose(held.op)}; {program.layers[held.layer].reason}"
             yield _Decision(f"{held.op.state}: {size(held.result.nbytes)} on the host", why)
 
 
 def _purpose(op: npu.Stateful) -> str:
-    if op.is_input:
+    if op.holds or not isinstance(op, npu.Ring):
         return "the model's own state, carried from each step to the next"
-    if not isinstance(op, npu.Ring):
-        return "a sum over the steps so far"
     if not op.keep:
         return "frames outside the sequence are padded here"
     return f"a later layer reads {plural(op.keep, 'frame')} from earlier steps"

@@ -49,7 +49,7 @@ def test_each_decision_stands_with_its_reason_and_its_nodes(mixed, tmp_path):
     assert found["Precision"] == {"Wider than float16: k holds 1e+06, beyond float16": ["huge"]}
     assert any(line.startswith("Axis 2 as the channels: as ") for line in found["Layouts"])
     (state,) = (line for line in found["State"] if line.startswith("n: "))
-    assert state.startswith("n: 16 B on the host: the model's own state") and "int32" in state
+    assert state.startswith("n: 640 B on the NPU: the model's own state")
     mixed.save(tmp_path / "m.npu")
     assert topics(irc.Program.load(tmp_path / "m.npu")) == found
 
