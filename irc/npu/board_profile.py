@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from irc.diagnostics import Location, error
-from irc.files import PathLike, atomic_write, read_bytes
+from irc.files import PathLike, atomic_write, decode_text, read_bytes
 from irc.npu.modes import MODES, SHAPES
 
 VERSION = 1
@@ -58,15 +58,16 @@ def read_board_modes(path: PathLike) -> dict[str, bool]:
 
 
 def _read(path: PathLike) -> BoardProfile:
-    text = read_bytes(path, _MAX_BYTES)
+    data = read_bytes(path, _MAX_BYTES)
     try:
-        if text is None:
+        text = decode_text(data or b"")
+        if data is None:
             fault = "it is larger than 1 MiB"
         elif (version := msgspec.json.decode(text, type=_Versioned).irc_selftest) != VERSION:
             fault = f"it has version {version}, and this irc reads version {VERSION}"
         else:
             return msgspec.json.decode(text, type=BoardProfile)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as failure:
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as failure:
         fault = str(failure)
     message = f"cannot use this as a board profile: {fault}; `irc selftest` writes one"
     raise error("board-profile", message, Location(os.fspath(path)))

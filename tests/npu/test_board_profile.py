@@ -20,11 +20,10 @@ def written(tmp_path, text):
     return tmp_path / "board.json"
 
 
-def test_known_modes_are_read(tmp_path):
-    assert read_board_modes(written(tmp_path, json.dumps(PROFILE))) == {
-        "lut": False,
-        "ew-relux": True,
-    }
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_known_modes_are_read(tmp_path, encoding):
+    path = written(tmp_path, json.dumps(PROFILE).encode(encoding))
+    assert read_board_modes(path) == {"lut": False, "ew-relux": True}
 
 
 def test_a_pass_on_the_simulator_proves_nothing(tmp_path):
@@ -36,7 +35,7 @@ def test_a_pass_on_the_simulator_proves_nothing(tmp_path):
     ("text", "fault"),
     [
         ("", "truncated"),
-        (b"\xff\xfe", "malformed"),
+        (b"{\xff}", "utf-8"),
         ("[]", "Expected `object`"),
         ("{}", "irc_selftest"),
         ('{"irc_selftest": 2}', "has version 2, and this irc reads version 1"),
