@@ -6,6 +6,7 @@ from irc.npu import tiler
 from irc.tensor import DType
 from tests.codegen.convolution_cases import Case, extreme_case, ordinary_case
 from tests.compiling import matching_program, relative_error, routes, run
+from tests.tiers import seeds
 
 # float16's is the product's promise; the others are the half-step of their one last rounding.
 TOLERANCES = {"float16": 3e-3, "float32": 3e-3, "bfloat16": 2**-8}
@@ -33,7 +34,7 @@ def test_ordinary_convolutions_agree_with_independent_references(seed):
     checked(ordinary_case(seed))
 
 
-@pytest.mark.parametrize("seed", range(90))
+@pytest.mark.parametrize("seed", seeds(90, quick=45))
 def test_the_whole_attribute_space_in_all_nine_rows(seed):
     checked(extreme_case(seed), cores=1 + seed % 3)
 
@@ -215,7 +216,7 @@ def test_transposed_convolutions_with_same_and_with_output_padding(x, filter, at
     assert "deconvolution" in routes(program)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", seeds(30, quick=15))
 def test_transposed_convolutions_of_any_geometry(seed):
     rng = np.random.default_rng(seed)
     groups, dtype = int(rng.choice([1, 1, 2, 20])), ["float16", "float16", "int8"][seed % 3]

@@ -14,6 +14,7 @@ from irc.compiler import compile_with
 from irc.ops import npu
 from irc.options import Options
 from tests.compiling import matching_program, routes, run
+from tests.tiers import seeds
 
 OPTIONS = [{}, {"target": "rocket"}, {"cores": 3}]
 
@@ -81,9 +82,7 @@ def random_convolution(seed):
     return b.build(b.add(kind(**window, **epilogue, dtype="int8"), *operands)), inputs
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(120), *(pytest.param(s, marks=pytest.mark.slow) for s in range(120, 600))]
-)
+@pytest.mark.parametrize("seed", seeds(600, quick=60))
 def test_random_convolutions_with_zero_points(seed):
     graph, inputs = random_convolution(seed)
     matching_program(graph, inputs=inputs, **OPTIONS[seed % 3])

@@ -7,12 +7,9 @@ from irc.frontend.onnx import from_model
 from irc.program.program import Place
 from tests.compiling import relative_error, run
 from tests.frontend.onnx.models import model_of, node, onnxruntime_results, random
+from tests.tiers import slow
 
 TARGETS = ("rknpu", "rocket")
-
-
-def slow(*values):
-    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
 
 
 def between_layers(op, shape, filter=None, then="Relu", head=False, **attributes):

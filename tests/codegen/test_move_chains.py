@@ -10,6 +10,7 @@ from onnx import helper
 from irc.frontend.onnx import from_model
 from tests.compiling import run
 from tests.frontend.onnx.models import model_of, onnxruntime_results
+from tests.tiers import seeds
 
 
 class Chain:
@@ -128,9 +129,7 @@ def random_chain(seed):
     return chain.convolve(chain.shape[1] // 4 + 1)
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(40), *(pytest.param(n, marks=pytest.mark.slow) for n in range(40, 240))]
-)
+@pytest.mark.parametrize("seed", seeds(240, quick=24))
 def test_random_chains_stay_on_the_npu(seed):
     options = [{}, {"cores": 3}, {"target": "rocket"}][seed % 3]
     random_chain(seed).program(**options)

@@ -3,6 +3,7 @@ import pytest
 
 import irc
 from tests.compiling import matching_program, run, uses_ppu
+from tests.tiers import seeds
 
 TARGETS = ["rknpu", "rocket"]
 
@@ -20,7 +21,7 @@ def on_the_npu(graph, target, tolerance, **options):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", seeds(60, quick=30))
 def test_pools_of_any_window(seed, target):
     rng = np.random.default_rng(seed)
     axes = 2 + seed % 2

@@ -6,6 +6,7 @@ import pytest
 import irc
 from irc import ops
 from tests.compiling import matching_program, uses_ppu
+from tests.tiers import seeds
 
 UNARY = [
     *(ops.Relu(), ops.Relu6(), ops.Clip(min=-0.5, max=1), ops.LeakyRelu(negative_slope=0.2)),
@@ -95,7 +96,7 @@ class RandomGraph:
 
 
 @pytest.mark.parametrize("target", ["rknpu", "rocket"])
-@pytest.mark.parametrize("seed", range(50))
+@pytest.mark.parametrize("seed", seeds(50, quick=24))
 def test_random_graphs_match_the_reference(seed, target):
     program = matching_program(
         RandomGraph(seed).build(), 5e-3, target=target, cores=1 + seed // 2 % 3

@@ -11,6 +11,7 @@ from irc.options import Options
 from irc.passes.layout.assign_layouts import assign_layouts
 from irc.passes.simplify.simplify_moves import simplify_moves
 from tests.passes.rewritten import rewritten, work
+from tests.tiers import seeds
 
 FIRST, LAST = 'perm=[0, 3, 1, 2], format="NCHW"', "perm=[0, 2, 3, 1]"
 CONV = 'strides=[1, 1, 1, 1], pads=[0], data_format="NCHW"'
@@ -148,7 +149,7 @@ def random_graph(rng):
     return b.build(values[-1], rng.choice(values[1:-1]))
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", seeds(4, quick=2))
 def test_random_graphs_keep_their_values(seed):
     rng = random.Random(seed)
     graphs = [random_graph(rng).pruned() for _ in range(50)]

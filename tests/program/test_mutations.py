@@ -11,6 +11,7 @@ import irc
 from irc.arrays import random_inputs
 from tests.program.files import opened, rewrite
 from tests.runtime.programs import affine, every_step
+from tests.tiers import slow
 
 NUMBERS = [0, 1, 2, 3, 7, 16, 4096, -1, 1 << 20, 1 << 31, (1 << 32) - 1, 1 << 40, 1 << 62, 1 << 70]
 OTHERS = [None, True, 0.5, [], {}, [[]], "", "x", "int8", "bool", "float64", "hifloat8", "NCHW"]
@@ -113,7 +114,7 @@ def test_damage_is_always_noticed(mutate, tmp_path):
     assert "ran" not in outcomes(every_step(), mutate, range(150), tmp_path / "a.npu")
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(1000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [50, *slow(1000)])
 @pytest.mark.parametrize("make", [affine, every_step, host_operators, pixels])
 @pytest.mark.parametrize("mutate", [edit_manifest, edit_array])
 def test_edits_with_a_mended_checksum(mutate, make, count, tmp_path):

@@ -15,6 +15,7 @@ from irc.ops.base import OPERATORS, decode_op, encode_op
 from irc.ops.sources import Const
 from irc.ops.values import field_kinds
 from irc.tensor import DType, Format
+from tests.tiers import slow
 
 SAMPLE = Path(__file__).with_name("version1.ir")
 SPLICES = [
@@ -34,8 +35,9 @@ def mutated(text, rng):
     return "".join(tokens)
 
 
+@pytest.mark.parametrize("rounds", [300, *slow(750)])
 @pytest.mark.parametrize("sample", [SAMPLE, SAMPLE.with_stem("version2")], ids=["1", "2"])
-def test_mutated_text_gives_a_graph_or_a_located_error(sample, rounds=750):
+def test_mutated_text_gives_a_graph_or_a_located_error(sample, rounds):
     text = re.sub(r"(//|#).*", "", sample.read_text(encoding="utf-8"))
     rng, accepted = random.Random(0), 0
     for _ in range(rounds):

@@ -15,6 +15,7 @@ from tests.passes.quantization.quantized import (
     network,
     samples,
 )
+from tests.tiers import seeds
 
 MAP, VOLUME = (1, 8, 12, 12), (1, 8, 4, 6, 6)
 FIRST, LAST = conv("a", "x", 8, 16), conv("y", "m", 16, 120)
@@ -116,7 +117,7 @@ def test_proven_only_leaves_the_unreported_stages_to_float16(name):
     assert result.error(inputs) < 0.04
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", seeds(24, quick=12))
 def test_random_networks(seed, monkeypatch):
     if seed % 4:  # mostly without the lookup table, next to which small layers stay in float16
         monkeypatch.setattr(test_random_graphs, "UNARY", test_random_graphs.UNARY[:4])
