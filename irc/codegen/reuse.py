@@ -25,10 +25,13 @@ def _still_there(before: TaskDescription, task: TaskDescription) -> Port | None:
     def same(port: Port) -> bool:
         return before.refs[port] == task.refs[port]
 
+    sizes = {}
     resident = cbuf.resident_banks(new.weight_bytes) <= new.weight_banks
     if same(Port.WEIGHTS) and resident and _filter_shape(old) == _filter_shape(new):
-        return Port.WEIGHTS
-    return Port.INPUT if same(Port.INPUT) and _fetch(old) == _fetch(new) else None
+        sizes[Port.WEIGHTS] = new.weight_bytes
+    if same(Port.INPUT) and _fetch(old) == _fetch(new):
+        sizes[Port.INPUT] = new.input.nbytes
+    return max(sizes, key=sizes.__getitem__, default=None)  # a task can reuse only one
 
 
 def _filter_shape(spec: ConvSpec) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ from irc.diagnostics import listing
 from irc.npu.cost import Timing, planned_work
 from irc.npu.cubes import Volume
 from irc.npu.tasks import Chain
+from irc.npu.tiling import Tiling
 from irc.options import Options
 
 Way = TypeVar("Way")
@@ -29,6 +30,7 @@ class Route:
     microseconds: float  # on one core, so that the choice is the same on any number
     build: Callable[[], list[Phase]]
     fallback: bool = False  # however fast, taken only if the others have doubtful modes
+    tiling: Tiling | None = None  # if it is one phase, with a chain for each tile of that
 
     @property
     def rank(self) -> tuple[bool, float]:

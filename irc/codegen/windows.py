@@ -60,9 +60,8 @@ def _fused_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[R
             if operands.epilogue.fits(tiling):
                 kinds.setdefault(_kind(tiling), tiling)
         for tiling in kinds.values():
-            yield Route(
-                describe(tiling), tiling.microseconds, partial(_build, name, tiling, viewed)
-            )
+            build = partial(_build, name, tiling, viewed)
+            yield Route(describe(tiling), tiling.microseconds, build, tiling=tiling)
 
 
 def _kind(tiling: Tiling) -> tuple[bool, ...]:

@@ -85,12 +85,15 @@ class Timing:
     exposed: float = 0.72  # fitted: of the shorter of MACs and traffic, what the longer cannot hide
     dram_bytes_per_us: float = 17_000
 
+    def moving(self, nbytes: int) -> float:
+        """Microseconds for one core, whose bus moves at most an atom a cycle."""
+        return nbytes / min(self.core_bytes_per_us, ATOM * self.clock_mhz)
+
     def task(self, work: Work) -> float:
         """Microseconds on one core. Features load first; all else moves while the MACs run."""
-        rate = min(self.core_bytes_per_us, ATOM * self.clock_mhz)  # the bus moves an atom a cycle
         macs = work.mac_cycles / self.clock_mhz
-        traffic = (work.weight_bytes + work.operand_bytes + work.output_bytes) / rate
-        busy = work.input_bytes / rate + max(macs, traffic) + self.exposed * min(macs, traffic)
+        traffic = self.moving(work.weight_bytes + work.operand_bytes + work.output_bytes)
+        busy = self.moving(work.input_bytes) + max(macs, traffic) + self.exposed * min(macs, traffic)
         return self.task_us + max(busy, work.dpu_cycles / self.clock_mhz)
 
     def together(self, core_us: Iterable[float], traffic: int) -> float:

@@ -20,7 +20,7 @@ from irc.tensor import ceil_div, round_up
 
 _REGISTERS = Limits()
 _PARTS_TRIED = 3  # for each choice of taps: beyond these, parts only get more numerous
-_CLEAR_GAIN = 1.05  # well inside the cost model's error
+CLEAR_GAIN = 1.05  # well inside the cost model's error
 _LONG_SPAN = 7  # rows; past it, fewer taps a task may pay for their partial sums
 
 
@@ -53,7 +53,7 @@ def _makes_needless(plain: Tiling, tiled: Tiling) -> bool:
     alike = (plain.blocks, plain.deconvolves) == (tiled.blocks, tiled.deconvolves)
     if len(tiled.columns) == 1 or not alike or plain.most_parts > tiled.most_parts:
         return False
-    return plain.microseconds < _CLEAR_GAIN * tiled.microseconds
+    return plain.microseconds < CLEAR_GAIN * tiled.microseconds
 
 
 def least_tasks(layer: ConvLayer) -> int:

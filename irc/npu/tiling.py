@@ -133,6 +133,14 @@ class Tiling:
         """On one core."""
         return self._totals[1]
 
+    @property
+    def input_bytes(self) -> int:
+        """What all of its tasks fetch."""
+        axes = (self.depth, self.rows, self.columns)
+        pixels = math.prod(sum(run.size for s in axis for run in s.runs) for axis in axes)
+        channels = sum(block.channels for block in self.blocks)
+        return self.layer.batch * pixels * channels * self.layer.dtype.itemsize
+
     @cached_property
     def _totals(self) -> tuple[int, float]:
         """Tasks and microseconds. Like tiles are costed once."""

@@ -12,11 +12,12 @@ from irc.codegen.buffers import layout_of
 from irc.codegen.context import Context
 from irc.codegen.lowerings.elementwise import from_memory, recipe, scheduler
 from irc.codegen.lowerings.sweeping import constant_table
-from irc.codegen.routes import Declined, Route, followed_by
+from irc.codegen.routes import Declined, Phase, Route, followed_by
 from irc.codegen.stages import Leg
 from irc.codegen.tiles import Epilogue
 from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
+from irc.npu.tiler import CLEAR_GAIN
 from irc.ops.npu.links import applied
 
 # The routes that multiply, and write a target through an epilogue that has no bias yet.
@@ -50,10 +51,26 @@ def with_epilogue(
             return found
         return [replace(route, name=f"{route.name} ({leg})") for route in found]
 
+    def routes(legs: list[Leg]) -> list[Route]:
+        return [reduce(_then, way) for way in product(*(ways(leg, len(legs) == 1) for leg in legs))]
+
     stored = scheduler(node, target).legs(None, steps, target)
     again = scheduler(node, target, recompute=True).legs(None, steps, target)
-    return [
-        reduce(followed_by, routes)
-        for legs in ([stored, again] if len(again) < len(stored) else [stored])
-        for routes in product(*(ways(leg, len(legs) == 1) for leg in legs))
-    ]
+    once = routes(stored)
+    # Twice the multiplications cost energy, which the model cannot see: they must win clearly.
+    to_beat = min((route.microseconds for route in once), default=0) / CLEAR_GAIN
+    twice = routes(again) if len(again) < len(stored) else []
+    return once + [route for route in twice if route.microseconds < to_beat]
+
+
+def _then(first: Route, second: Route) -> Route:
+    """A product that is computed again goes tile by tile, while the CBUF still has its features."""
+    both, tiling = followed_by(first, second), first.tiling
+    if not tiling or tiling != second.tiling or tiling.most_parts > 1:
+        return both
+
+    def build() -> list[Phase]:
+        return [[once + again for once, again in zip(*both.build(), strict=True)]]
+
+    saved = tiling.layer.timing.moving(tiling.input_bytes)
+    return Route(both.name, both.microseconds - saved, build)
