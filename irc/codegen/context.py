@@ -54,6 +54,7 @@ class Context:
         self.plan = Plan()
         self._masked = masked  # the values that may hold infinities
         self.homes: dict[str, Slab] = {}  # results that are to be written inside another
+        self.interleaved: set[str] = set()
         self.gatherings: dict[str, Gathering] = {}
         self.values = lru_cache(maxsize=2)(self._checked_constant)
         self._section = 0
@@ -140,7 +141,8 @@ class Context:
 
     def result(self, node: Node[Any]) -> Volume:
         home = self.homes.get(node.name)
-        return (home and home.volume()) or scratch(node.name, layout_of(node.type))
+        volume = (home and home.volume()) or scratch(node.name, layout_of(node.type))
+        return volume.interleaved() if node.name in self.interleaved else volume
 
     def result_slab(self, node: Node[Any]) -> Slab:
         """A copy can write any part of its concatenation, if nothing else is to read it there."""
@@ -181,6 +183,7 @@ class Context:
         """Give a node dense copies of its operands, and a buffer of its own for its result."""
         self.homes.pop(node.name, None)
         self.gatherings.pop(node.name, None)
+        self.interleaved.discard(node.name)
         for name in filter(self.is_on_npu, node.operands):
             self._on_npu[name] = self._dense(name)
 

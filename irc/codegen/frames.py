@@ -16,21 +16,14 @@ from irc.codegen.windows import constant_filter, window_routes
 from irc.npu.axes import Axis
 from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
-from irc.npu.tasks import MAX_NOTCH
+from irc.npu.tasks import MAX_DEPTHWISE_CHANNELS
 from irc.npu.tiling import ConvLayer
 from irc.ops import npu
 from irc.options import Options
 from irc.tensor import Array, DType
 
-_MOST_CHANNELS = 1792  # the most that a source reports of a depthwise task
 _NARROW_KERNELS = 32
 _FRAMES_AT_ONCE = (2, 4)
-
-
-def wants_interleaving(layer: ConvLayer, target: Volume) -> bool:
-    """Whether frames could be the rows of a task, but for the gap between the target's frames."""
-    along_depth = layer.height.is_pointwise and layer.width.is_pointwise and layer.depth.kernel > 1
-    return along_depth and target.grid.area <= MAX_NOTCH < target.frame_pitch
 
 
 @dataclass(frozen=True)
@@ -46,12 +39,11 @@ class FrameRoutes:
     options: Options
 
     def __iter__(self) -> Iterator[Route]:
-        layer, (source, _, target, epilogue, _) = self.layer, self.operands
-        written = filter(None, (target, epilogue.residual))
+        layer, target = self.layer, self.operands.target
         dtypes = (DType.FLOAT16, DType.INT8) if layer.is_depthwise else (DType.FLOAT16,)
         if not (layer.dtype is layer.result and layer.dtype in dtypes and target.frames > 1):
             return
-        if source.has_adjacent_frames and all(volume.has_adjacent_frames for volume in written):
+        if all(volume.has_adjacent_frames for volume in self.operands.volumes):
             yield from self._as_channels() if layer.is_depthwise else self._as_kernels()
 
     def _as_channels(self) -> Iterator[Route]:
@@ -63,7 +55,7 @@ class FrameRoutes:
         layer, depth, frames = self.layer, self.layer.depth, self.operands.target.frames
         if depth.is_pointwise:  # then the items of a batch are frames too
             layer, depth = replace(layer, batch=1), Axis(frames, frames)
-        most = _MOST_CHANNELS // layer.frame_channels // 2 * 2
+        most = MAX_DEPTHWISE_CHANNELS // layer.frame_channels // 2 * 2
         runs = list(_runs(depth, most)) if most and depth.stride == depth.upsampling == 1 else []
         if not runs:
             return

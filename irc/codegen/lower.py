@@ -3,6 +3,7 @@
 from irc.codegen.context import Context
 from irc.codegen.lowerings import lowered
 from irc.codegen.lowerings.concat import assign_homes
+from irc.codegen.lowerings.interleaving import choose_interleaving
 from irc.codegen.lowerings.rings import add_rewinds
 from irc.codegen.plan import Plan
 from irc.codegen.routes import Choice, Declined, Lowered, choose
@@ -18,6 +19,7 @@ def lower(graph: Graph, options: Options) -> Plan:
     masked = {name for name, facts in graph.facts.items() if facts.range and not facts.range.finite}
     ctx = Context(graph, options, masked)
     assign_homes(ctx)
+    choose_interleaving(ctx)
     for node in graph:
         if not (isinstance(node.op, Data) or graph.is_constant(node.name)):
             try:

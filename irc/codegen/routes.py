@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 
 from irc.codegen.copies.slab import Slab
 from irc.codegen.evidence import Doubts, doubts, is_restricted, refusal
+from irc.codegen.reuse import reusing
 from irc.diagnostics import listing
 from irc.npu.cost import Timing, planned_work
 from irc.npu.cubes import Volume
@@ -63,7 +64,7 @@ def alongside(routes: Iterable[Route]) -> Route:
 
 
 def chain_time(chain: Chain, timing: Timing) -> float:
-    return sum(timing.task(planned_work(task.spec)) for task in chain)
+    return sum(timing.task(planned_work(spec)) for spec in reusing(chain))
 
 
 class Lowered(NamedTuple):

@@ -1,5 +1,6 @@
 """Cutting an element-wise operation on whole volumes into tasks of the DPU."""
 
+import math
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import NamedTuple
@@ -68,6 +69,11 @@ def _flat(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
 
 
 def _by_channel(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
+    if all(volume.can_stack for volume in volumes):  # frames that share their tables are one
+        alike = math.gcd(*(t.frames_per_row or volumes[0].frames for t in sweep.tables.values()))
+        volumes = [volume.stacked(alike) for volume in volumes]
+    else:
+        alike = 1
     frames, grid = volumes[0].frames, volumes[0].grid
     adjacent = all(volume.has_adjacent_frames for volume in volumes)
     repeats = min(table.repeats for table in sweep.tables.values()) if adjacent else 1
@@ -81,7 +87,9 @@ def _by_channel(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription
         for first in range(0, channels, step):
             cubes = [v.frame(frame).channels(first, min(step, channels - first)) for v in volumes]
             tables = {
-                port: table.ref.plus((_row(table, frame) * grid.channels + first) * table.itemsize)
+                port: table.ref.plus(
+                    (_row(table, frame * alike) * grid.channels + first) * table.itemsize
+                )
                 for port, table in sweep.tables.items()
             }
             runs = rectangles([cube.ref for cube in cubes], grid.dtype, grid.area)

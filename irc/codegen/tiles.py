@@ -69,8 +69,9 @@ class Epilogue(NamedTuple):
         return self.activation.ew.ceiling if self.residual else self.activation.bn.ceiling
 
     def fits(self, tiling: Tiling) -> bool:
-        whole = self.requantizes or not self.clamps_last
-        return tiling.suits(has_residual=self.residual is not None, needs_whole_sums=whole)
+        if self.residual and not tiling.has_dense_tiles(self.residual.grid.has_dense_rows):
+            return False
+        return tiling.most_parts <= 1 or (self.clamps_last and not self.requantizes)
 
 
 class Operands(NamedTuple):
@@ -80,13 +81,14 @@ class Operands(NamedTuple):
     epilogue: Epilogue = Epilogue()
     pad_value: int = 0
 
-    def frames_as_rows(self, frames: int) -> Operands:
+    @property
+    def volumes(self) -> list[Volume]:
+        return [self.source, self.target, *filter(None, [self.epilogue.residual])]
+
+    def viewed(self, view: Callable[[Volume], Volume]) -> Operands:
         residual = self.epilogue.residual
-        return self._replace(
-            source=self.source.frames_as_rows(frames),
-            target=self.target.frames_as_rows(frames),
-            epilogue=self.epilogue._replace(residual=residual and residual.frames_as_rows(frames)),
-        )
+        epilogue = self.epilogue._replace(residual=residual and view(residual))
+        return self._replace(source=view(self.source), target=view(self.target), epilogue=epilogue)
 
 
 class _Part(NamedTuple):

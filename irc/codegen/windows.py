@@ -9,6 +9,7 @@ from irc.codegen.routes import Phase, Route, built_route, followed_by
 from irc.codegen.sweeps import Sweep, sweep_phase
 from irc.codegen.tiles import Epilogue, Filter, Operands, tile_chains
 from irc.limits import MAX_TASKS
+from irc.npu.axes import Axis
 from irc.npu.cubes import Buffer, Ref
 from irc.npu.layout import Layout
 from irc.npu.pipeline import Pipeline
@@ -28,10 +29,47 @@ def constant_filter(name: str, values: Callable[[], Array]) -> Filter:
     return packed
 
 
-def window_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
+def _views(layer: ConvLayer, operands: Operands) -> Iterator[tuple[ConvLayer, Operands]]:
+    """The same work, with its axes taken in other ways."""
+    rows, source, frames = layer.height, operands.source, operands.target.frames
+    layer = replace(layer, adjacent_frames=source.has_adjacent_frames)
+    if as_rows := layer.with_frames_as_rows(operands.target.frame_pitch):
+        yield as_rows, operands.viewed(lambda volume: volume.frames_as_rows(as_rows.batch))
+    if rows.only_skips:  # the rows that a stride steps over need no fetch
+        yield layer, operands
+        kept = source.first.tile(0, rows.outputs, 0, source.grid.width, rows.stride)
+        layer = replace(layer, height=Axis(rows.outputs, rows.outputs))
+        operands = operands._replace(source=source._replace(first=kept))
+    stacks = layer.depth.is_pointwise and layer.height.is_pointwise
+    if stacks and all(volume.can_stack for volume in operands.volumes):
+        tall = Axis(frames * rows.outputs, frames * rows.outputs)
+        layer = replace(layer, batch=1, depth=Axis(1, 1), height=tall)
+        operands = operands.viewed(lambda volume: volume.stacked(frames))
+    yield layer, operands
+
+
+def _fused_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
+    views = list(_views(layer, operands))
+    require_room_for(min(least_tasks(view) for view, _ in views), name)
+    for view, viewed in views:
+        kinds: dict[tuple[bool, ...], Tiling] = {}
+        for tiling in tilings(view) if least_tasks(view) <= MAX_TASKS else ():
+            if viewed.epilogue.fits(tiling):
+                kinds.setdefault(_kind(tiling), tiling)
+        for tiling in kinds.values():
+            build = partial(_build, name, tiling, viewed)
+            yield Route(describe(tiling), tiling.microseconds, build, tiling=tiling)
+
+
+def window_routes(
+    name: str,
+    layer: ConvLayer,
+    operands: Operands,
+    fused: Callable[[str, ConvLayer, Operands], Iterator[Route]] = _fused_routes,
+) -> Iterator[Route]:
     """The fastest route of each kind, with the epilogue in the task and in a task of its own."""
     epilogue = operands.epilogue
-    yield from _fused_routes(name, layer, operands)
+    yield from fused(name, layer, operands)
     is_empty = epilogue.activation == Pipeline() and not epilogue.residual
     if is_empty or epilogue.requantizes or not layer.sums_in_task:
         return
@@ -41,27 +79,12 @@ def window_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[R
         *(a.outputs for a in (layer.depth, layer.height, layer.width)),
     )
     sums = scratch(f"{name} before its epilogue", Layout(layer.result, shape))
-    if operands.target.frame_pitch == operands.target.grid.area:
+    if operands.target.is_interleaved:
         sums = sums.interleaved()
     phase = sweep_phase(sums, operands.target, Sweep(epilogue.activation, epilogue.residual))
     finish = built_route("the epilogue from memory", [phase], layer.timing)
     plain = operands._replace(target=sums, epilogue=Epilogue(epilogue.bias))
-    yield from (followed_by(route, finish) for route in _fused_routes(name, layer, plain))
-
-
-def _fused_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
-    views = [(replace(layer, adjacent_frames=operands.source.has_adjacent_frames), operands)]
-    if as_rows := layer.with_frames_as_rows(operands.target.frame_pitch):
-        views.append((as_rows, operands.frames_as_rows(as_rows.batch)))
-    require_room_for(min(least_tasks(view) for view, _ in views), name)
-    for view, viewed in views:
-        kinds: dict[tuple[bool, ...], Tiling] = {}
-        for tiling in tilings(view) if least_tasks(view) <= MAX_TASKS else ():
-            if operands.epilogue.fits(tiling):
-                kinds.setdefault(_kind(tiling), tiling)
-        for tiling in kinds.values():
-            build = partial(_build, name, tiling, viewed)
-            yield Route(describe(tiling), tiling.microseconds, build, tiling=tiling)
+    yield from (followed_by(route, finish) for route in fused(name, layer, plain))
 
 
 def _kind(tiling: Tiling) -> tuple[bool, ...]:

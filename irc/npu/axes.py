@@ -79,6 +79,12 @@ class Axis:
         return self == Axis(self.size, self.size)
 
     @property
+    def only_skips(self) -> bool:
+        """Whether it is pointwise on every `stride`-th input."""
+        strided = Axis(self.size, ceil_div(self.size, self.stride), stride=self.stride)
+        return self.stride > 1 and self == strided
+
+    @property
     def can_deconvolve(self) -> bool:
         return self.upsampling in DECONVOLUTION_FACTORS and self.dilation == 1
 

@@ -93,7 +93,9 @@ class Timing:
         """Microseconds on one core. Features load first; all else moves while the MACs run."""
         macs = work.mac_cycles / self.clock_mhz
         traffic = self.moving(work.weight_bytes + work.operand_bytes + work.output_bytes)
-        busy = self.moving(work.input_bytes) + max(macs, traffic) + self.exposed * min(macs, traffic)
+        busy = (
+            self.moving(work.input_bytes) + max(macs, traffic) + self.exposed * min(macs, traffic)
+        )
         return self.task_us + max(busy, work.dpu_cycles / self.clock_mhz)
 
     def together(self, core_us: Iterable[float], traffic: int) -> float:

@@ -109,6 +109,11 @@ class Volume(NamedTuple):
         return self.frames == 1 or self.frame_pitch == self.grid.surfaces * self.grid.surface_pitch
 
     @property
+    def is_interleaved(self) -> bool:
+        """Whether the frames lie inside the surfaces, with no gaps: `[C1][frames][H][W]`."""
+        return self.frames > 1 and self == self.interleaved()
+
+    @property
     def is_dense(self) -> bool:
         return self.has_adjacent_frames and self.grid.surface_pitch == self.grid.area
 
@@ -124,9 +129,24 @@ class Volume(NamedTuple):
         return self._replace(first=Cube(grid, self.first.ref))
 
     def interleaved(self) -> Volume:
-        """A dense volume's buffer with the frames inside the surfaces: `[C1][frames][H][W]`."""
+        """A dense volume's buffer, with the frames inside the surfaces."""
         grid = self.grid._replace(surface_pitch=self.frames * self.grid.area)
         return Volume(Cube(grid, self.first.ref), self.frames, self.grid.area)
+
+    def as_one_frame(self) -> Volume:
+        """All the planes of an interleaved volume, as surfaces."""
+        grid = self.grid._replace(surfaces=self.frames * self.grid.surfaces)
+        return Volume(Cube(grid._replace(surface_pitch=grid.area), self.first.ref), 1, 0)
+
+    @property
+    def can_stack(self) -> bool:
+        """Whether the rows of each frame run on evenly into those of the next."""
+        return self.frames > 1 and self.frame_pitch == self.grid.height * self.grid.row_pitch
+
+    def stacked(self, count: int) -> Volume:
+        """Each `count` frames as one taller frame."""
+        grid = self.grid._replace(height=count * self.grid.height)
+        return Volume(Cube(grid, self.first.ref), self.frames // count, count * self.frame_pitch)
 
     def frames_as_rows(self, frames: int) -> Volume:
         """Just that many frames, in which each of the present ones is a row."""

@@ -57,14 +57,15 @@ class ConvLayer:
         one_to_one = self.groups == self.channels == self.kernels
         return one_to_one and self.sums_in_task and not self.width.can_deconvolve
 
+    @property
+    def is_temporal(self) -> bool:
+        """Whether each output pixel sees just that pixel of the frames under it."""
+        return self.height.is_pointwise and self.width.is_pointwise
+
     def with_frames_as_rows(self, frame_pitch: int) -> ConvLayer | None:
         """If the kernel is one pixel, many frames can be the rows of one, with depth as height."""
         frames, area = self.batch * self.depth.size, self.height.size * self.width.size
-        if (
-            not (self.height.is_pointwise and self.width.is_pointwise)
-            or frames == 1
-            or self.item_frames
-        ):
+        if not self.is_temporal or frames == 1 or self.item_frames:
             return None
         flat = replace(self, depth=Axis(1, 1), width=Axis(area, area), row_pitch=frame_pitch)
         if self.depth.is_pointwise:
@@ -110,14 +111,12 @@ class Tiling:
 
     @property
     def writes_dense_rows(self) -> bool:
-        whole_rows = len(self.columns) == 1 and not self.layer.row_pitch
-        return all(rows.size == 1 or (whole_rows and rows.step == 1) for rows in self.rows)
+        return self.has_dense_tiles(self.layer.row_pitch in (0, self.layer.width.outputs))
 
-    def suits(self, *, has_residual: bool, needs_whole_sums: bool) -> bool:
-        """Whether its tasks can apply such an epilogue. A residual is read in dense rows."""
-        if has_residual and not self.writes_dense_rows:
-            return False
-        return not needs_whole_sums or self.most_parts <= 1
+    def has_dense_tiles(self, in_dense_rows: bool = True) -> bool:
+        """Whether no tile has gaps between its rows, as a residual's must not."""
+        whole_rows = len(self.columns) == 1 and in_dense_rows
+        return all(rows.size == 1 or (whole_rows and rows.step == 1) for rows in self.rows)
 
     @property
     def deconvolves(self) -> bool:

@@ -251,6 +251,11 @@ _COMPOSED = (
     Probe("lut-combined", "float16[1, 32, 16, 16]", _conv(_W, bias=_BIAS, then="Sigmoid(c)")),
     Probe("lut-other", "int8[1, 32, 16, 16]", _rescaled(_TABLE8)),
     Probe("conv-lut-int8", _WIDE8, _TWO_TABLES8),
+    Probe(
+        "depthwise-data-reuse",
+        "float16[1, 256, 8, 8]",
+        _conv("float16[256, 1, 5, 5]", "float16[256]", "SiLU(c)"),
+    ),
     Probe("memory-int8-vector", _X8, _joined("Mul", "int8[1, 32, 1, 1]")),
     Probe("depthwise-tile", "float16[1, 32, 3, 2100]", _conv(_DEPTHWISE)),
     Probe("int32-surface-pitch", "int8[1, 128, 56, 56]", _conv("int8[32, 128, 3, 3]")),

@@ -8,7 +8,8 @@ import numpy as np
 
 from irc.codegen.buffers import layout_of, scratch
 from irc.codegen.context import Context
-from irc.codegen.frames import FrameRoutes, wants_interleaving
+from irc.codegen.depthwise import ClipRoutes, is_depthwise_3d
+from irc.codegen.frames import FrameRoutes
 from irc.codegen.layers import conv_layer, usable_tilings, volume_axes
 from irc.codegen.lowerings.epilogues import residual_of, with_epilogue
 from irc.codegen.lowerings.integers import after_scaling
@@ -23,9 +24,7 @@ from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
 from irc.npu.tiling import ConvLayer
 from irc.ops import Relu, npu
-from irc.ops.elementwise import Elementwise
 from irc.ops.npu.links import Link
-from irc.program.program import Place
 from irc.tensor import Array, DType
 
 _MODES = {  # operands -> results
@@ -44,6 +43,11 @@ def reads_in_place(ctx: Context, window: AnyNode, user: AnyNode) -> bool:
     only_input = user.inputs.count(window.name) == 1 and user.inputs[0] == window.name
     pads_alike = window.op.pad_value == user.op.x_zero_point
     return only_input and groups_fit and pads_alike and _objection(ctx, user, window) is None
+
+
+def layer_of(ctx: Context, node: AnyNode) -> ConvLayer:
+    x = ctx.input(node)
+    return _layer(ctx, node, x if reads_in_place(ctx, x, node) else None)
 
 
 def _layer(ctx: Context, node: AnyNode, window: AnyNode | None) -> ConvLayer:
@@ -92,8 +96,6 @@ def convolution(ctx: Context, node: AnyNode) -> Lowered:
         raise Declined(objection)
     layer, x = _layer(ctx, node, window), ctx.input(window) if window else x
     (source, layer), target = ctx.slid_over(x, layer), ctx.result(node)
-    if wants_interleaving(layer, target) and _may_be_interleaved(ctx, node):
-        target = target.interleaved()
     if node.op.is_quantized:
         routes = _routes(ctx, node, layer, x, _integer_operands(ctx, node, source, target))
     else:
@@ -110,33 +112,14 @@ def convolution(ctx: Context, node: AnyNode) -> Lowered:
     return Lowered(target, routes, macs, (0, 1, 2) if unfolded else (1, 2))
 
 
-def _may_be_interleaved(ctx: Context, node: AnyNode) -> bool:
-    """Whether every reader takes the frames one by one, or as rows, and so wherever they lie."""
-    graph = ctx.graph
-
-    def takes_any_frames(user: AnyNode) -> bool:
-        swaps_axes = isinstance(user.op, npu.DepthWindow) and user.op.is_each_frame
-        if swaps_axes or isinstance(user.op, npu.StackFrames):
-            return _may_be_interleaved(ctx, user)
-        if isinstance(user.op, npu.DepthWindow):
-            filters = (ctx.input(conv, 1).type for conv in graph.users(user.name))
-            return user.op.taps == (1,) or all(w.shape[2:] == (1, 1) for w in filters)
-        return isinstance(user.op, npu.Conv2D | Elementwise)
-
-    users = graph.users(node.name)
-    on_npu = all(graph.facts[user.name].place is Place.NPU for user in users)
-    is_own = node.name not in ctx.homes and not graph.is_output(node.name)
-    return is_own and bool(users) and on_npu and all(map(takes_any_frames, users))
-
-
 def _routes(
     ctx: Context, node: AnyNode, layer: ConvLayer, x: AnyNode, operands: Operands
 ) -> list[Route]:
     routes = list(window_routes(node.origin, layer, operands))
     if ctx.graph.has_constant_weights(node) and not layer.item_frames:
-        routes += FrameRoutes(
-            node.origin, node.op, layer, operands, *_constants(ctx, node), ctx.options
-        )
+        given = (layer, operands, *_constants(ctx, node), ctx.options)
+        routes += FrameRoutes(node.origin, node.op, *given)
+        routes += ClipRoutes(node.origin, *given) if is_depthwise_3d(layer) else ()
     if operands.source.has_adjacent_frames or layer.depth.kernel == 1:
         return routes
     # One task can see all the frames under it, once they have no gaps between them.

@@ -100,7 +100,7 @@ def _table_forms(
 def scheduler(node: AnyNode, target: Volume, **style: bool) -> Scheduler:
     def between() -> Volume:
         volume = scratch(f"{node.name} step", layout_of(node.type))
-        return volume.interleaved() if target.frame_pitch == target.grid.area else volume
+        return volume.interleaved() if target.is_interleaved else volume
 
     return Scheduler(between, **style)
 

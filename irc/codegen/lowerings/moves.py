@@ -52,6 +52,7 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
     source, layout = ctx.slab(ctx.input(node)), layout_of(node.type)
     if (view := moves.view(map, source, layout)) and (
         view.has_adjacent_frames
+        or node.name in ctx.interleaved
         or view.frames <= _FEW_FRAMES
         or layout.frame_bytes >= _LARGE_FRAME_BYTES
     ):

@@ -81,6 +81,8 @@ def _widest_band(rows: Axis) -> int:
 
 def _ppu_phase(node: AnyNode, layer: ConvLayer, source: Volume, target: Volume) -> Phase:
     """Frames are just more channels. A band of columns is pooled densely, then copied in place."""
+    if source.is_interleaved and target.is_interleaved:
+        source, target = source.as_one_frame(), target.as_one_frame()
     adjacent = source.has_adjacent_frames and target.has_adjacent_frames
     runs, frames = (1, source.frames) if adjacent else (source.frames, 1)
     channels = frames * source.grid.channels

@@ -105,12 +105,13 @@ def widened_table(
 
     Once the tables lie side by side, one convolution by a stack of identities does all that.
     """
-    copies, channels = tables[0].frames_per_row or target.frames, target.grid.channels
+    frames, channels = tables[0].frames_per_row or target.frames, target.grid.channels
+    copies = 1 if target.is_interleaved else frames  # there, one row serves all its frames
     if len({table.frames_per_row for table in tables}) > 1:
         raise Declined("its tables differ in their rows")
     if copies * len(tables) * channels**2 > _LARGEST_STACK:
         raise Declined("its table is too long to repeat")
-    rows = TensorType(DType.FLOAT16, (target.frames // copies, len(tables) * channels))
+    rows = TensorType(DType.FLOAT16, (target.frames // frames, len(tables) * channels))
     one = Layout(rows.dtype, (rows.shape[0], channels))
     source, *others = (Volume.of(one, table.ref) for table in tables)
     gathering = []
@@ -126,7 +127,9 @@ def widened_table(
     sums = scratch(f"{node.name} table", Layout(dtype, (rows.shape[0], copies * channels)))
     summing = list(window_routes(node.origin, layer, Operands(source, stack, sums)))
     route = followed_by(built_route("", gathering, ctx.timing), best(summing, ctx.options))
-    found = ChannelTable(sums.first.ref, dtype.itemsize, frames_in_one_task(target), 1)
+    found = ChannelTable(
+        sums.first.ref, dtype.itemsize, frames_in_one_task(target), frames // copies
+    )
     return found, replace(route, name="a table in float32")
 
 

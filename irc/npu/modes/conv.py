@@ -253,6 +253,15 @@ def data_reuse(conv: Conv, output: Cube) -> bool:
     return conv.reuses_data
 
 
+@PATHS.add(
+    COMPOSED,
+    "That for a depthwise convolution.",
+    "the features stayed for direct ones, and are fetched alike",
+)
+def depthwise_data_reuse(conv: Conv, output: Cube) -> bool:
+    return conv.reuses_data and conv.filter.depthwise
+
+
 @PATHS.add(INFERRED, "The CORE shifts integer sums right.", "Mesa, after NVDLA")
 def accumulator_shift(conv: Conv, output: Cube) -> bool:
     return conv.truncate != 0

@@ -1,0 +1,299 @@
+"""Depthwise layers with taps on all three axes, of which a task's kernel has only two.
+
+Both routes here work on clips: a clip is one surface, of 8 channels, through all the frames of one
+item. Planes are numbered clip by clip, so that with 13 frames, plane 15 is frame 2 of clip 1.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import pairwise
+from math import gcd
+
+import numpy as np
+
+from irc.codegen.buffers import constant, require_room_for
+from irc.codegen.routes import Declined, Phase, Route, alongside, best, built_route
+from irc.codegen.sweeps import Sweep, sweep_phase
+from irc.codegen.tiles import Bias, Epilogue, Operands, tile_chains
+from irc.codegen.windows import constant_filter, window_routes
+from irc.npu import cbuf
+from irc.npu.axes import Axis
+from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
+from irc.npu.layout import ATOM, Layout, lanes
+from irc.npu.pipeline import Combine, Operation, Pipeline
+from irc.npu.tasks import MAX_DEPTHWISE_CHANNELS, Chain
+from irc.npu.tiler import tilings
+from irc.npu.tiling import ConvLayer, Tiling
+from irc.npu.weights import depthwise_group
+from irc.options import Options
+from irc.tensor import Array, DType, ceil_div, round_up
+
+_LANES = lanes(DType.FLOAT16)
+_GROUP = depthwise_group(DType.FLOAT16) // _LANES  # planes
+_BANDS = (2, 4, 6)  # output frames of a task; more would be mostly zeros
+
+
+def is_depthwise_3d(layer: ConvLayer) -> bool:
+    slides = layer.depth.kernel > 1 and layer.depth.upsampling == 1 and not layer.is_temporal
+    return slides and layer.is_depthwise and layer.dtype is DType.FLOAT16
+
+
+def clips_in_a_task(layer: ConvLayer) -> int:
+    """How many the CBUF holds, in whole depthwise groups. None, unless frames map to frames."""
+    depth, height, width = layer.depth, layer.height, layer.width
+    if depth.stride > 1 or depth.outputs != depth.size or 0 not in _shifts(depth):
+        return 0
+    step = _GROUP // gcd(depth.size, _GROUP)
+
+    def fits(clips: int) -> bool:
+        planes = clips * depth.size
+        banks = cbuf.resident_banks(planes * height.kernel * width.kernel * ATOM)
+        return cbuf.rows_that_fit(width.size, planes, banks) >= height.size
+
+    counts = range(step, MAX_DEPTHWISE_CHANNELS // _LANES // depth.size + 1, step)
+    return max(filter(fits, counts), default=0)
+
+
+def _shifts(depth: Axis) -> dict[int, int]:
+    """How many frames later each live tap's product counts, and that tap; the centre comes last."""
+    shifts = ((depth.before - tap * depth.dilation, tap) for tap in range(depth.kernel))
+    live = (pair for pair in shifts if abs(pair[0]) < depth.size)
+    return dict(sorted(live, key=lambda pair: not pair[0]))
+
+
+@dataclass(frozen=True)
+class ClipRoutes:
+    """Routes of such a layer with constant weights."""
+
+    name: str
+    layer: ConvLayer
+    operands: Operands
+    weights: Callable[[], Array]
+    bias: Callable[[], Array] | None
+    options: Options
+
+    def __iter__(self) -> Iterator[Route]:
+        for frames in _BANDS:
+            with suppress(Declined):
+                yield self._banded(frames)
+        if self.operands.source.is_interleaved and self.operands.target.is_interleaved:
+            with suppress(Declined):
+                yield from window_routes(self.name, self.layer, self.operands, self._resident)
+
+    def _banded(self, frames: int) -> Route:
+        """The frames of a clip as the channels of a direct convolution, which sums all the taps.
+
+        With 3 taps, 4 frames in and 2 out are 32 channels and 16 kernels: one cycle of the MAC
+        array. A task is narrow, so this suits large frames. Kernels come in pairs of frames, and
+        an odd one at the end is left to the usual route.
+        """
+        layer, depth, (source, _, target, epilogue, _) = self.layer, self.layer.depth, self.operands
+        paired = depth.outputs // 2 * 2
+        if frames > paired:
+            raise Declined("its clips are shorter than the band")
+        bands = [range(start, min(start + frames, paired)) for start in range(0, paired, frames)]
+        can_copy = depth.outputs <= depth.size and target.grid.area <= source.grid.area
+        surfaces = ceil_div(layer.channels, _LANES) if can_copy else target.grid.surfaces
+        clips = surfaces * layer.batch
+
+        def route(clip: int, band: range) -> Route:
+            inputs = _offset(self._under(band), clip * depth.size)
+            outputs = _offset(band, clip * depth.outputs)
+            written = partial(self._planes, planes=outputs)
+            residual = epilogue.residual and written(epilogue.residual)
+            own = Epilogue(self._bias(outputs), epilogue.activation, residual)
+            return self._direct(inputs, outputs, range(depth.kernel), written(target), own)
+
+        def build() -> list[Phase]:
+            require_room_for(clips * len(bands), self.name)
+            return alongside(route(clip, band) for clip in range(clips) for band in bands).build()
+
+        alike = {len(band) * depth.size + len(self._under(band)): band for band in bands}
+        time = {size: route(0, band).microseconds for size, band in alike.items()}
+        each = sum(time[len(band) * depth.size + len(self._under(band))] for band in bands)
+        routes = [
+            Route(f"{route(0, bands[0]).name}, bands of {frames} frames", clips * each, build)
+        ]
+        if surfaces < target.grid.surfaces:
+            routes.append(self._padding(surfaces, paired))
+        return alongside([*routes, self._last_frame()] if depth.outputs % 2 else routes)
+
+    def _under(self, band: range) -> range:
+        """The frames that a band reads, and one more if that makes an even number."""
+        depth = self.layer.depth
+        first, last = (frame * depth.stride - depth.before for frame in (band[0], band[-1]))
+        stop = min(depth.size, last + (depth.kernel - 1) * depth.dilation + 1)
+        count = round_up(stop - max(0, first), 2)
+        if not 0 < count <= depth.size:
+            raise Declined("a band has no even number of frames under it")
+        return _offset(range(count), min(max(0, first), depth.size - count))
+
+    def _padding(self, surface: int, frames: int) -> Route:
+        """A surface that only pads needs finite values, which that of the source has."""
+        depth, target, phase = self.layer.depth, self.operands.target, []
+
+        def padding(volume: Volume, first: int) -> Volume:
+            cube = volume.frame(first).channels(surface * _LANES, _LANES)
+            return Volume(cube, frames, volume.frame_pitch).with_plane(*target.grid[2:4])
+
+        for item in range(self.layer.batch):
+            source = padding(self.operands.source, item * depth.size)
+            phase += sweep_phase(source, padding(target, item * depth.outputs), Sweep())
+        return built_route("padding", [phase], self.layer.timing)
+
+    def _last_frame(self) -> Route:
+        depth, (_, _, target, epilogue, _) = self.layer.depth, self.operands
+
+        def last(volume: Volume) -> Volume:
+            pitch = depth.outputs * volume.frame_pitch
+            return Volume(volume.frame(depth.outputs - 1), self.layer.batch, pitch)
+
+        axis = replace(depth, outputs=1, before=depth.before - (depth.outputs - 1) * depth.stride)
+        own = epilogue._replace(residual=epilogue.residual and last(epilogue.residual))
+        operands = self.operands._replace(target=last(target), epilogue=own)
+        return self._best(replace(self.layer, depth=axis), operands)
+
+    def _resident(self, name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
+        """Whole clips stay in the CBUF, as the channels of one depthwise task for each tap.
+
+        An odd number of frames can leave half a group over. The first chain then runs on into the
+        clips of the second, which puts right what it wrote there.
+        """
+        epilogue, frames = operands.epilogue, layer.depth.size
+        if epilogue.residual or not epilogue.clamps_last or not (most := clips_in_a_task(layer)):
+            return
+        clips, step = layer.batch * operands.target.grid.surfaces, _GROUP // gcd(frames, _GROUP)
+        steps, is_ragged = ceil_div(clips, step), clips % step > 0
+        count = max(ceil_div(steps, most // step), 1 + is_ragged)
+        if count > steps:
+            return
+        require_room_for(count * layer.depth.kernel, name)
+        stops = [(clips - steps * n // count * step) * frames for n in reversed(range(count))]
+        chains = [
+            self._taps_in_turn(range(start, start + round_up(stop - start, _GROUP)), operands)
+            for start, stop in pairwise([0, *stops])
+        ]
+        phase = [chains[0] + chains[1], *chains[2:]] if is_ragged else chains
+        name = f"depthwise, {layer.depth.kernel} partial sums, clips as channels"
+        yield built_route(name, [phase], layer.timing)
+
+    def _taps_in_turn(self, planes: range, operands: Operands) -> Chain:
+        """Each task multiplies the same planes, and adds the sums so far from a shifted address.
+
+        With 3 taps over planes 0 to 7, the first makes its terms of outputs 1 to 8, the second of
+        -1 to 6, and the centre of 0 to 7. A tap that crosses a clip's end has zero weights. The
+        second task also reads outputs -1 and 0, and the third output 7, which the one before did
+        not write. So a small direct convolution first fills those gaps:
+
+            [ second: -1 .. 6 | gap: 7, zero, zero | first: 1 .. 8 ]
+        """
+        shifts, count = _shifts(self.layer.depth), len(planes)
+        tail, parts = -min(shifts), len(shifts) - 1
+        gap = round_up(tail + max([0, *(a - b for a, b in pairwise(shifts))]), 2)
+        if not 0 < gap < count:  # the scheduler would take a gap so long for a part of the sum
+            raise Declined("its gaps are as long as its clips")
+        plane, slot = Grid.dense(DType.FLOAT16, 1, *operands.target.grid[2:4]), count + gap
+        room = Ref(Buffer(f"{self.name} partial sums", parts * slot * plane.nbytes))
+
+        def at(start: int, size: int) -> Volume:
+            cube = Cube(plane._replace(surfaces=size), room.plus(start * plane.nbytes))
+            return Volume(cube, 1, 0)
+
+        # Each part follows a gap, but one whose tail is missing precedes the first gap instead.
+        starts = [
+            (part * slot + gap + count * (tail > 0)) % (parts * slot) for part in range(parts)
+        ]
+        gaps = [start - gap for start in starts if start] or [count]
+        inputs = planes[-min(count, round_up(tail + max(shifts) + 1, 2)) :]
+        chain: Chain = []
+        for start in gaps:
+            outputs = planes[count - tail * (start == count) :]
+            early = list(shifts.values())[:-1]
+            filling = self._direct(inputs, outputs, early, at(start, gap), Epilogue())
+            chain += [task for phase in filling.build() for own in phase for task in own]
+        source, tiling = self._planes(operands.source, planes), self._one_task(count)
+        targets = [*(at(start, count) for start in starts), self._planes(operands.target, planes)]
+        first_outputs = [start - shift for start, shift in zip(starts, shifts, strict=False)]
+        for part, (shift, tap) in enumerate(shifts.items()):
+            epilogue = Epilogue()
+            if part:
+                ceiling = None if shift else operands.epilogue.ceiling
+                adding = Pipeline(ew=Combine(Operation.ADD, None, ceiling))
+                so_far = at(first_outputs[part - 1] + shift, count)
+                epilogue = Epilogue(None if shift else self._bias(planes), adding, so_far)
+            filter = constant_filter(self.name, partial(self._one_tap, planes, shift, tap))
+            own = Operands(source, filter, targets[part], epilogue)
+            chain += tile_chains(self.name, tiling, own)[0]
+        return chain
+
+    def _one_task(self, planes: int) -> Tiling:
+        for tiling in tilings(self._in_plane(planes, planes, groups=planes * _LANES)):
+            if tiling.tasks == 1 and tiling.blocks[0].depthwise:
+                return tiling
+        raise Declined("its window needs several tasks")
+
+    def _direct(
+        self, inputs: range, outputs: range, taps: Collection[int], into: Volume, epilogue: Epilogue
+    ) -> Route:
+        """Some taps of some output planes, and zeros for the rest of `into`."""
+        depth, count = self.layer.depth, into.grid.surfaces
+
+        def kernels() -> Array:
+            filter, lane = self._filter, np.arange(_LANES)
+            band = np.zeros((count, _LANES, len(inputs), _LANES, filter.shape[-1]), filter.dtype)
+            for row, (clip, frame) in enumerate(divmod(plane, depth.outputs) for plane in outputs):
+                for tap in taps:
+                    read = frame * depth.stride + tap * depth.dilation - depth.before
+                    if 0 <= read < depth.size and (plane := clip * depth.size + read) in inputs:
+                        own = filter[clip // self.layer.batch, :, tap]
+                        band[row, lane, inputs.index(plane), lane] = own
+            return band
+
+        source = self._planes(self.operands.source, inputs)
+        operands = Operands(source, constant_filter(self.name, kernels), into, epilogue)
+        return self._best(self._in_plane(len(inputs), count, groups=1), operands)
+
+    def _one_tap(self, planes: range, shift: int, tap: int) -> Array:
+        frames = self.layer.depth.size
+        clip, frame = np.divmod(planes, frames)
+        filter = self._filter[clip // self.layer.batch, :, tap]
+        filter[(frame + shift < 0) | (frame + shift >= frames)] = 0
+        return filter
+
+    def _bias(self, planes: range) -> Bias | None:
+        if not (bias := self.bias):
+            return None
+        surfaces = np.array(planes) // (self.layer.batch * self.layer.depth.outputs)
+        layout = Layout(DType.FLOAT32, (len(planes) * _LANES,))
+        return Bias.of(
+            constant(self.name, layout, lambda: self._by_surface(bias())[surfaces].ravel())
+        )
+
+    @cached_property
+    def _filter(self) -> Array:
+        """By surface, lane, tap in depth and tap in the plane."""
+        layer = self.layer
+        return self._by_surface(self.weights().reshape(layer.channels, layer.depth.kernel, -1))
+
+    def _by_surface(self, values: Array) -> Array:
+        spare = [(0, self.layer.padded_kernels - len(values))] + [(0, 0)] * (values.ndim - 1)
+        return np.pad(values, spare).reshape(-1, _LANES, *values.shape[1:])
+
+    def _planes(self, volume: Volume, planes: range) -> Volume:
+        """As the surfaces of one frame. Only in an interleaved volume may they span clips."""
+        surface, frame = divmod(planes.start, volume.frames)
+        first = volume.frame(frame).channels(surface * _LANES, len(planes) * _LANES)
+        return Volume(Cube(first.grid._replace(surface_pitch=volume.frame_pitch), first.ref), 1, 0)
+
+    def _in_plane(self, inputs: int, outputs: int, groups: int) -> ConvLayer:
+        one_frame = replace(self.layer, batch=1, depth=Axis(1, 1), groups=groups)
+        return replace(one_frame, channels=inputs * _LANES, kernels=outputs * _LANES)
+
+    def _best(self, layer: ConvLayer, operands: Operands) -> Route:
+        return best(list(window_routes(self.name, layer, operands)), self.options)
+
+
+def _offset(planes: range, by: int) -> range:
+    return range(planes.start + by, planes.stop + by)

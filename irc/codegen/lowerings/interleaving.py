@@ -1,0 +1,84 @@
+"""Which tensors lie with their frames inside their surfaces, as `[C1][frames][H][W]`.
+
+The rows of such frames run on evenly, so a pointwise layer or a sweep takes them as one tall frame,
+and a depthwise layer finds each clip in one piece. A layer that slides over all three axes wants
+its frames side by side instead, as does the host.
+"""
+
+from enum import IntEnum
+
+from irc.codegen.buffers import layout_of
+from irc.codegen.context import Context
+from irc.codegen.depthwise import clips_in_a_task, is_depthwise_3d
+from irc.codegen.lowerings.convolution import layer_of
+from irc.ir.graph import AnyNode
+from irc.npu.tasks import MAX_NOTCH
+from irc.ops import npu
+from irc.ops.elementwise import Elementwise
+from irc.program.program import Place
+
+
+class _Price(IntEnum):
+    """What the readers of a tensor pay if it is interleaved."""
+
+    NOTHING = 0
+    A_TASK_A_FRAME = 1
+    TOO_MUCH = 2
+
+
+def choose_interleaving(ctx: Context) -> None:
+    """A convolution interleaves its result if the readers can bear it, and other nodes follow."""
+    graph = ctx.graph
+    nodes = [n for n in graph if n.name in graph.facts and graph.facts[n.name].place is Place.NPU]
+    prices: dict[str, _Price] = {}
+    for node in reversed(nodes):
+        is_own = node.name not in ctx.homes and not graph.is_output(node.name)
+        each = (_price(ctx, node, user, prices) for user in graph.users(node.name))
+        prices[node.name] = max(each, default=_Price.NOTHING) if is_own else _Price.TOO_MUCH
+    for node in nodes:
+        follows = not ctx.interleaved.isdisjoint(node.operands)
+        starts = isinstance(node.op, npu.Conv2D) and _takes_frames_anyhow(ctx, node)
+        if isinstance(node.op, npu.DepthWindow | npu.StackFrames):
+            interleaves = follows
+        elif prices[node.name] is _Price.NOTHING:
+            interleaves = starts or follows
+        else:  # only interleaved can large frames be the rows that a temporal layer writes
+            needs = starts and layer_of(ctx, node).depth.kernel > 1 and _has_large_frames(node)
+            interleaves = needs and prices[node.name] is _Price.A_TASK_A_FRAME
+        if interleaves and layout_of(node.type).frames > 1:
+            ctx.interleaved.add(node.name)
+
+
+def _price(ctx: Context, x: AnyNode, user: AnyNode, prices: dict[str, _Price]) -> _Price:
+    if user.name not in prices:
+        return _Price.TOO_MUCH
+    if isinstance(user.op, npu.DepthWindow | npu.StackFrames):
+        return prices[user.name]
+    if _takes_frames_anyhow(ctx, user):
+        return _Price.NOTHING
+    is_swept = isinstance(user.op, Elementwise) and user.type.shape == x.type.shape
+    if isinstance(user.op, npu.Conv2D):
+        layer = layer_of(ctx, user)
+        if not is_depthwise_3d(layer):
+            return _Price.A_TASK_A_FRAME if layer.depth.kernel == 1 else _Price.TOO_MUCH
+        if not clips_in_a_task(layer):
+            return _Price.NOTHING if _has_large_frames(x) else _Price.TOO_MUCH
+    elif not (isinstance(user.op, npu.Pool) or is_swept):
+        return _Price.TOO_MUCH
+    return min(prices[user.name], _Price.A_TASK_A_FRAME)  # nothing, if it can follow
+
+
+def _takes_frames_anyhow(ctx: Context, node: AnyNode) -> bool:
+    """Whether it takes them one by one, or as rows."""
+    if isinstance(node.op, npu.Pool):
+        return node.op.taps[1:] == (1, 1)
+    if not isinstance(node.op, npu.Conv2D):
+        return False
+    layer = layer_of(ctx, node)
+    return layer.is_temporal or (layer.depth.kernel == 1 and not layer.is_depthwise)
+
+
+def _has_large_frames(x: AnyNode) -> bool:
+    """Whether the writer cannot skip from one to the next, when they lie side by side."""
+    layout = layout_of(x.type)
+    return layout.surfaces * layout.area > MAX_NOTCH
