@@ -33,7 +33,7 @@ CYCLES = {
     "layer_3x1x1": (1_154_048, 1_154_048),
     "layer_3x3x3": (10_492_416, 10_492_416),
     "layer_512ch": (1_179_648, 1_179_648),
-    "layer_depthwise": (1_580_544, 1_580_544),
+    "layer_depthwise": (1_806_336, 1_806_336),
     "layer_dilation2": (9_934_848, 9_934_848),
     "layer_groups4": (5_193_216, 5_193_216),
     "layer_stem": (4_039_168, 4_039_168),
@@ -47,8 +47,8 @@ CYCLES = {
     "resnet18": (3_976_448, 4_010_928),
     "unet3d_bn": (5_272_576, 4_930_560),
     "unet3d_in": (5_512_256, 4_968_448),
-    "x3d_s": (10_382_880, 10_695_920),
-    "yolox_csp": (3_492_544, 3_469_632),  # many convolutions run twice, to save SiLU a sweep
+    "x3d_s": (11_945_472, 11_653_712),
+    "yolox_csp": (3_872_704, 3_806_272),  # many convolutions run twice, to save SiLU a sweep
 }
 
 
