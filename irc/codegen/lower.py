@@ -4,7 +4,7 @@ from irc.codegen.context import Context
 from irc.codegen.lowerings import lowered
 from irc.codegen.lowerings.concat import assign_homes
 from irc.codegen.lowerings.interleaving import choose_interleaving
-from irc.codegen.lowerings.rings import add_rewinds
+from irc.codegen.lowerings.rings import add_upkeep
 from irc.codegen.plan import Plan
 from irc.codegen.routes import Choice, Declined, Lowered, choose
 from irc.diagnostics import IrcError
@@ -28,7 +28,7 @@ def lower(graph: Graph, options: Options) -> Plan:
                 raise refusal.at(node.location) from None
     for name in interface(graph)[1]:
         ctx.fetch(name)
-    add_rewinds(ctx)
+    add_upkeep(ctx)
     ctx.plan.drop_unread_values(graph.outputs)
     return ctx.plan
 

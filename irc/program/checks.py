@@ -17,6 +17,7 @@ from irc.program.contents import Contents
 from irc.program.reach import reaches
 from irc.program.state_checks import state_faults
 from irc.program.steps import (
+    ON_DEMAND,
     Address,
     Batch,
     Compute,
@@ -104,20 +105,23 @@ class _Checker:
     def check_rings(self) -> None:
         """An address in a ring moves on with each step, and must stay inside it in the last."""
         rings = {ring.region: ring for ring in self.program.rings}
-        spans: list[tuple[Address, int, int]] = []
+        spans: list[tuple[Address, int, int, bool]] = []
         for step in self.program.steps if rings else ():
             if isinstance(step, Batch):
-                spans += [(reach.address, reach.size, step.every) for reach in reaches(step.tasks)]
+                spans += [(r.address, r.size, step.every, r.writes) for r in reaches(step.tasks)]
             elif isinstance(step, Unpack):
-                spans.append((step.address, step.layout.nbytes, 1))
+                spans.append((step.address, step.layout.nbytes, 1, False))
             elif not isinstance(step, Compute):
                 written = [step.source, step.target] if isinstance(step, Copy) else [step.address]
                 self.require(rings.keys().isdisjoint(a.region for a in written), "packs a ring")
         self.subject = "a later step"
-        for (region, offset), size, every in spans:
+        for (region, offset), size, every, writes in spans:
             if ring := rings.get(region):
-                shift = ring.shift(-1) if every % ring.period else 0
-                self.check_range(Address(region, offset + shift), size, writes=False)
+                shifts = [ring.shift(-1) if every % ring.period else 0]
+                if every == ON_DEMAND:
+                    shifts = [(frame - writes) * ring.frame_bytes for frame in (0, ring.length - 1)]
+                for shift in shifts:
+                    self.check_range(Address(region, offset + shift), size, writes=False)
 
     def check_host_step(self, step: HostStep) -> None:
         self.require(step.layer < len(self.program.layers), f"has no layer {step.layer}")

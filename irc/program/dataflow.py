@@ -18,7 +18,17 @@ from irc.npu.modes import WRITTEN_WEIGHTS, Mode, modes_of
 from irc.npu.registers import BY_NAME
 from irc.program.contents import Contents
 from irc.program.rings import RingBuffer
-from irc.program.steps import Batch, Copy, HostStep, Pack, PackWeights, RegionKind, Task, Unpack
+from irc.program.steps import (
+    ON_DEMAND,
+    Batch,
+    Copy,
+    HostStep,
+    Pack,
+    PackWeights,
+    RegionKind,
+    Task,
+    Unpack,
+)
 from irc.program.templates import Template, families
 
 # The buffer that each relocation of a task, or the address of a host step, is meant to reach.
@@ -107,8 +117,9 @@ def prove_dataflow(program: Contents, intents: Intents | None = None) -> None:
         if isinstance(step, Batch):
             _exclude_races(program, step, uses)
     for user, use in _in_order(program, uses, contents):
-        rings.meet(user, use)
-        follow(user, use)
+        if not rings.is_border_copy(user, use):
+            rings.meet(user, use)
+            follow(user, use)
     rings.require_new_frames()
 
 
@@ -117,7 +128,8 @@ class _Rings:
 
     A step may count only on the frames that were kept. It must leave those as they are and write
     all its own, and then the next step's kept frames are there. A rewind may count on those that
-    the last step of a period keeps, and must bring them all back.
+    the last step of a period keeps, and must bring them all back. A border's copy may run between
+    any two tasks, so it touches only constants and two frames, of which it writes all of one.
     """
 
     def __init__(self, program: Contents, contents: dict[int, _Labels], label: Hashable) -> None:
@@ -125,24 +137,37 @@ class _Rings:
         self._rings = {ring.region: ring for ring in program.rings}
         self._own: dict[int, _Labels] = defaultdict(_Labels)  # the frames that a step may write
         self._rewound: set[RingBuffer] = set()
-        batches = (step for step in program.steps if isinstance(step, Batch) and step.every > 1)
-        self._rewinds = {task: batch.every for batch in batches for task in batch.tasks}
+        self._copied: dict[int, _Labels] = defaultdict(_Labels)
+        batches = (step for step in program.steps if isinstance(step, Batch) and step.every != 1)
+        self._every: dict[object, int] = {t: batch.every for batch in batches for t in batch.tasks}
         for ring in program.rings:
             contents[ring.region].mark(
                 _frames(ring, ring.length - ring.op.keep, ring.op.keep), label
             )
             self._own[ring.region].mark(_frames(ring, ring.op.keep, ring.rate), label)
 
+    def is_border_copy(self, step: Task | HostStep, use: _Use) -> bool:
+        is_constant = self._program.regions[use.region].kind is RegionKind.CONSTANTS
+        if self._every.get(step) != ON_DEMAND or (is_constant and not use.writes):
+            return False
+        frame = _Labels()
+        if ring := self._rings.get(use.region):
+            frame.mark(_frames(ring, int(use.writes), 1), self._label)
+        if frame.stranger(use, self._label):
+            raise _fault("state-lost", self._program, step, "copies more than a frame", use)
+        self._copied[use.region].mark(use, self._label if use.writes else None)
+        return True
+
     def meet(self, step: Task | HostStep, use: _Use) -> None:
         if not (ring := self._rings.get(use.region)):
             return
-        if isinstance(step, Task) and step in self._rewinds:
-            if self._rewinds[step] != ring.period or ring in self._rewound:
+        if step in self._every:
+            if self._every[step] != ring.period or ring in self._rewound:
                 raise _fault("state-lost", self._program, step, "rewinds out of turn", use)
             return
         if ring not in self._rewound:
             self._rewound.add(ring)
-            self._require(ring, 0, ring.op.keep)
+            self._require(self._contents, ring, 0, ring.op.keep)
             later = _frames(ring, ring.op.keep, ring.length - ring.op.keep)
             self._contents[ring.region].mark(later, None)
         if use.writes and (found := self._own[use.region].stranger(use, self._label)):
@@ -151,11 +176,14 @@ class _Rings:
 
     def require_new_frames(self) -> None:
         for ring in self._rings.values():
-            self._require(ring, ring.op.keep, ring.rate)
+            self._require(self._contents, ring, ring.op.keep, ring.rate)
+            self._require(self._copied, ring, 1, int(ring.repeats_frames))
 
-    def _require(self, ring: RingBuffer, first: int, count: int) -> None:
+    def _require(
+        self, written: dict[int, _Labels], ring: RingBuffer, first: int, count: int
+    ) -> None:
         frames = _frames(ring, first, count)
-        if count and (found := self._contents[ring.region].stranger(frames, self._label)):
+        if count and (found := written[ring.region].stranger(frames, self._label)):
             message = f"nothing writes byte {found[0]} of the ring {ring.op.state}; {_BLAME}"
             raise error("unwritten", message)
 

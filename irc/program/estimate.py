@@ -57,7 +57,7 @@ def _batch_events(batch: Batch, start: float, timing: Timing) -> Iterator[Event]
     clocks = dict.fromkeys(busy, start)
     for task, time, work in zip(batch.tasks, alone, works, strict=True):
         duration = time * stretch + (timing.submit_us if clocks[task.core] == start else 0)
-        duration /= batch.every
+        duration = duration / batch.every if batch.every else 0
         yield Event(task, clocks[task.core], duration, work)
         clocks[task.core] += duration
 

@@ -47,6 +47,11 @@ class RingBuffer:
     def length(self) -> int:
         return self.op.keep + self.period * self.rate
 
+    @property
+    def repeats_frames(self) -> bool:
+        """Whether its border is made of copies."""
+        return self.op.border in ("edge", "reflect") and self.length > 1
+
     def layout(self, frames: int) -> Layout:
         return Layout(self.frames.dtype, with_dims(self.frames, [(self.op.axis, frames)]).shape)
 

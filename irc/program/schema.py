@@ -46,7 +46,7 @@ class TemplateEntry(Record, frozen=True, array_like=True):
 
 class Batch(Record, frozen=True, tag="batch"):
     tasks: Count  # the next so many rows of the task table
-    every: Positive = 1
+    every: Count = 1
 
 
 class Loops(Record, frozen=True):

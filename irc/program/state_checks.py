@@ -8,7 +8,7 @@ from irc.ops import npu
 from irc.ops.npu.state import CLOCK
 from irc.program.contents import Contents
 from irc.program.rings import RingBuffer, period_of
-from irc.program.steps import Batch, Compute, RegionKind
+from irc.program.steps import ON_DEMAND, Batch, Compute, RegionKind
 from irc.stepping import Stepping, Track
 from irc.tensor import TensorType
 
@@ -25,7 +25,7 @@ def state_faults(program: Contents) -> Iterator[str]:
         if not _is_whole(ring) or ring.nbytes > program.regions[ring.region].size:
             yield f"has a ring, {ring.op.state!r}, that does not suit its region"
             return
-    periods = {1, *(ring.period for ring in program.rings)}
+    periods = {ON_DEMAND, 1, *(ring.period for ring in program.rings)}
     if any(step.every not in periods for step in program.steps if isinstance(step, Batch)):
         yield "has a batch that runs with the period of no ring"
     on_host = [step for step in program.steps if isinstance(step, Compute)]

@@ -17,6 +17,8 @@ from irc.ops.base import Op
 from irc.program.strided_copy import StridedCopy
 from irc.tensor import Spelled, TensorType
 
+ON_DEMAND = 0
+
 
 class RegionKind(Spelled):
     CONSTANTS = "constants"  # starts as `Program.constants`, and is never written
@@ -62,10 +64,14 @@ class Task:
 
 @dataclass(frozen=True)
 class Batch:
-    """Tasks submitted together. Each core runs its own in order; the end is a barrier."""
+    """Tasks submitted together. Each core runs its own in order; the end is a barrier.
+
+    It runs only in steps that are multiples of `every`, as a rewind of rings does. With
+    `ON_DEMAND` it copies frame 0 of rings to frame 1, and is moved to where a border needs that.
+    """
 
     tasks: tuple[Task, ...]
-    every: int = 1  # more for a rewind of rings, which runs only in steps that are multiples
+    every: int = 1
 
 
 @dataclass(frozen=True)

@@ -92,9 +92,7 @@ class Slot:
         return self._plans[key]
 
     def _prepare(self, by_layer: bool) -> _Plan:
-        regions = self._program.regions
-        mapped = {i: buffer for i, buffer in self._buffers.items() if regions[i].on_device}
-        addresses = {index: buffer.address + self._shift(index) for index, buffer in mapped.items()}
+        addresses = self._addresses()
 
         def work(position: int, batch: Batch) -> Iterator[tuple[int, Submission | Launch]]:
             layer = 0
@@ -110,13 +108,21 @@ class Slot:
         steps = enumerate(self._program.steps)
         batches = {at: list(work(at, step)) for at, step in steps if isinstance(step, Batch)}
         due = [item for batch in batches.values() for _, item in batch if not callable(item)]
-        read = [b for i, b in mapped.items() if regions[i].kind is RegionKind.CONSTANTS]
-        written = [buffer for buffer in mapped.values() if buffer not in read]
-        launches = iter(self._device.prepare(due, read, written, self._owner) if due else ())
+        launches = iter(self._launches(due, self._owner))
         return {
             position: [(layer, item if callable(item) else next(launches)) for layer, item in batch]
             for position, batch in batches.items()
         }
+
+    def _addresses(self) -> dict[int, int]:
+        regions = enumerate(self._program.regions)
+        return {i: self._buffers[i].address + self._shift(i) for i, r in regions if r.on_device}
+
+    def _launches(self, due: Sequence[Submission], owner: ExitStack) -> list[Launch]:
+        kinds = {self._buffers[i]: self._program.regions[i].kind for i in self._addresses()}
+        read = [buffer for buffer, kind in kinds.items() if kind is RegionKind.CONSTANTS]
+        written = [buffer for buffer in kinds if buffer not in read]
+        return self._device.prepare(due, read, written, owner) if due else []
 
     def _launch(
         self, launches: list[tuple[int, Launch]], tick: Tick, times: Sequence[LayerTime] | None

@@ -2,27 +2,33 @@
 
 Commands hold addresses, so each step of a period has its own, which are prepared when first due.
 Near the ends of a sequence some frames of a window are padding. The run then stops after each such
-ring has its new frames, for the host to write that padding over them.
+ring has its new frames. The host writes a constant over them, or has the NPU copy other frames.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
+from irc.npu.registers import BY_NAME
 from irc.ops import npu
 from irc.ops.npu.state import Memory
 from irc.program.program import Program
 from irc.program.reach import last_writers
 from irc.program.rings import RingBuffer
-from irc.program.steps import Batch, Compute
-from irc.runtime import host
+from irc.program.steps import ON_DEMAND, Batch, Compute, Relocation, Task
+from irc.program.templates import writes_to
+from irc.runtime import host, jobs
 from irc.runtime.device import Buffer, Device, Launch, Tick
 from irc.runtime.slot import Slot
 from irc.stepping import Clock, Stepping
 from irc.tensor import Array
+
+_TARGET = BY_NAME["DPU.DST_BASE_ADDR"]
 
 
 class StateSlot(Slot):
@@ -34,6 +40,11 @@ class StateSlot(Slot):
         self._period = max((ring.period for ring in program.rings), default=1)
         self._padded = [ring for ring in program.rings if ring.op.border]
         self._last_writer = last_writers(program.tasks) if self._padded else {}
+        batches = [s for s in program.steps if isinstance(s, Batch) and s.every == ON_DEMAND]
+        self._frame_copies: dict[int, list[Task]] = defaultdict(list)
+        for task in (task for batch in batches for task in batch.tasks):
+            for region in {region for _, region in task.relocations}:
+                self._frame_copies[region].append(task)
         sizes = (len(step.tasks) if isinstance(step, Batch) else 0 for step in program.steps)
         self._first_task = list(accumulate(sizes, initial=0))
         super().__init__(program, device, constants, owner)
@@ -81,9 +92,31 @@ class StateSlot(Slot):
         return any(ring.op.outside(ring.rate, self.clock))
 
     def _pad(self, ring: RingBuffer, tick: Tick) -> None:
-        if self._needs_padding(ring):
+        if ring.repeats_frames:
+            self._repeat_frames(ring, tick)
+        elif self._needs_padding(ring):
             window = self._frames(ring)[ring.first(self.clock.step) :][: ring.op.keep + ring.rate]
             ring.op.pad(window, ring.op.filling(ring.frames.dtype), self.clock)
+
+    def _repeat_frames(self, ring: RingBuffer, tick: Tick) -> None:
+        """The copy of frame 0 to frame 1, moved to each pair of places, in order on one core."""
+        addresses, tasks = self._addresses(), []
+        for place, source in ring.op.repeats(ring.rate, self.clock):
+            for task in self._frame_copies[ring.region]:
+                writes, relocations = writes_to(task.words, _TARGET), []
+                for word, region in task.relocations:
+                    if region == ring.region:  # each frame gets a region of its own
+                        frame = place - 1 if writes[word] else source
+                        region = len(self._program.regions) + 1 + frame
+                        addresses[region] = addresses[ring.region] + frame * ring.frame_bytes
+                    relocations.append(Relocation(word, region))
+                tasks.append(replace(task, core=0, relocations=tuple(relocations)))
+        due = jobs.submissions(Batch(tuple(tasks)), self._device.limits, addresses)
+        with (
+            ExitStack() as owner
+        ):  # these commands depend on the sequence's length, so none is kept
+            for launch in self._launches(due, owner):
+                launch(lambda _: tick(0))
 
     def _variant(self) -> Hashable:
         return self.clock.step % self._period, any(map(self._needs_padding, self._padded))
@@ -92,7 +125,7 @@ class StateSlot(Slot):
         return self._rings[region].shift(self.clock.step) if region in self._rings else 0
 
     def _parts(self, position: int, batch: Batch) -> Iterator[Batch | Launch]:
-        if self.clock.step % batch.every:
+        if batch.every == ON_DEMAND or self.clock.step % batch.every:
             return
         first, start = self._first_task[position], 0
         padded = self._padded if any(map(self._needs_padding, self._padded)) else []

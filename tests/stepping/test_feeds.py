@@ -12,11 +12,14 @@ import numpy as np
 import pytest
 
 import irc
+from irc.arrays import relative_error
+from irc.ops import npu
 from irc.program.dataflow import prove_dataflow
 from irc.program.steps import Batch
 from irc.testing import refused
 from tests.commands import ROOT, command, model
 from tests.program.files import opened, rewrite
+from tests.stepping.sequences import Network, pushed
 from tests.stepping.test_states import GRU
 
 TEXT = """graph g(x: float32[1, 8, -1, 2, 2] NCDHW) {
@@ -113,6 +116,27 @@ def test_a_refused_push_loses_nothing_and_a_failed_step_needs_a_reset(rknpu):
         feed.close()
         with refused("feed-closed"):
             feed.finish()
+
+
+@pytest.mark.parametrize(("mode", "plane"), [("edge", (3, 4)), ("reflect", ())])
+def test_the_npu_copies_the_frames_of_a_border(mode, plane, board, tmp_path, monkeypatch):
+    net = Network(plane=plane, batch=2)
+    y = net.conv(net.pad(net.conv("x", 40, taps=1), 2, 3, mode), taps=4)
+    program = irc.compile(net.graph(tmp_path, [y]), step=2, target=board.name, cores=3)
+    with irc.Session(program, board.name) as session:
+        feed = session.feed()
+        monkeypatch.delattr(npu.Ring, "pad")  # which is how the host would do it
+        held = []
+        for x in map(net.frames, (19, 20, 19, 20)):
+            assert relative_error(pushed(feed, x, net.rng)[y], net.expected([y], x)[y]) < 1e-3
+            held.append(board.held)
+    assert held[1] == held[3]
+    copies, *others = (step for step in program.steps if isinstance(step, Batch))
+    for broken, rule in [((), "unwritten"), (copies.tasks + others[0].tasks, "state-lost")]:
+        batch = replace(copies, tasks=tuple(replace(task, core=0) for task in broken))
+        with refused(rule):
+            steps = (batch if step is copies else step for step in program.steps)
+            prove_dataflow(replace(program, steps=tuple(steps)))
 
 
 def test_a_feed_keeps_no_array_of_its_caller():

@@ -17,6 +17,7 @@ from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import BATCH, CHANNELS
 from irc.ops import npu
 from irc.program.rings import RingBuffer, period_of
+from irc.program.steps import ON_DEMAND
 from irc.tensor import TensorType
 
 
@@ -56,7 +57,7 @@ def keep_frames(ctx: Context, node: AnyNode) -> Lowered:
     copies = [] if x.is_at(slot) else [_copy(ctx, node, x, slot)]
     name = f"{'copied' if copies else 'written in place'}, rewound every {ring.period} steps"
     route = replace(alongside(copies), name=name if ring.op.keep else name.partition(",")[0])
-    _rewind(ctx, node)  # which may decline too
+    _upkeep(ctx, node)  # which may decline too
     if isinstance(node.op, npu.Carry):
         return Lowered(slot, [route])
     return Lowered(whole.part(ring.op.axis, 0, ring.op.keep + ring.rate), [route])
@@ -68,24 +69,28 @@ def recall(ctx: Context, node: AnyNode) -> Lowered:
     return Lowered(whole.part(BATCH, 0, ring.op.keep))
 
 
-def _rewind(ctx: Context, node: AnyNode) -> Route:
-    """The kept frames back to the start, in runs that do not overlap their own copies."""
+def _upkeep(ctx: Context, node: AnyNode) -> dict[int, Route]:
+    """The copies within a ring, by the `every` of their batch.
+
+    A rewind brings the kept frames back to the start, in runs that do not overlap their own copies.
+    """
     ring, whole = _ring_of(ctx, node)
     axis, keep, distance = ring.op.axis, ring.op.keep, ring.period * ring.rate
-    runs = ((first, min(distance, keep - first)) for first in range(0, keep, distance))
-    copies = (
-        _copy(ctx, node, whole.part(axis, first + distance, size), whole.part(axis, first, size))
-        for first, size in runs
-    )
-    return reduce(followed_by, copies, alongside([]))
+
+    def copy(source: int, target: int, count: int) -> Route:
+        return _copy(ctx, node, whole.part(axis, source, count), whole.part(axis, target, count))
+
+    runs = (copy(at + distance, at, min(distance, keep - at)) for at in range(0, keep, distance))
+    rewind = {ring.period: reduce(followed_by, runs, alongside([]))}
+    return rewind | ({ON_DEMAND: copy(0, 1, 1)} if ring.repeats_frames else {})
 
 
-def add_rewinds(ctx: Context) -> None:
-    """They come before all other tasks, those of one period together."""
-    rewinds = []
+def add_upkeep(ctx: Context) -> None:
+    """It comes before all other tasks, that of one period together."""
+    phases = []
     for index, layer in enumerate(ctx.plan.layers):
         node = ctx.graph[layer.name]
         if isinstance(node.op, npu.Ring | npu.Carry) and ctx.is_on_npu(node.name):
-            period, phases = _ring_of(ctx, node)[0].period, _rewind(ctx, node).build()
-            rewinds += [LayerPhase(index, phase, period) for phase in phases if phase]
-    ctx.plan.sections[0].phases[:0] = sorted(rewinds, key=lambda phase: phase.every)
+            for every, route in _upkeep(ctx, node).items():
+                phases += [LayerPhase(index, phase, every) for phase in route.build() if phase]
+    ctx.plan.sections[0].phases[:0] = sorted(phases, key=lambda phase: phase.every)

@@ -131,20 +131,24 @@ class Ring(Paced, Stateful, AlongOneAxis, ChannelsFirst, Move, Bounded):
         end = size if clock.total == OPEN else cadence.length(clock.total) - first
         return range(min(-first, size)), range(max(end, 0), size)
 
+    def repeats(self, rate: int, clock: Clock) -> list[tuple[int, int]]:
+        """In order, each place of the window that is padded with a copy, and the place copied."""
+        cadence, (before, after) = self.cadence(rate), self.outside(rate, clock)
+        first = cadence.frames(clock).start - self.keep
+        last, edge = cadence.real(clock).stop - 1 - first, self.border == "edge"
+        copies = [(at, at - self.spacing if edge else 2 * last - at) for at in after]
+        copies += [(at, at + self.spacing if edge else -2 * first - at) for at in before[::-1]]
+        # With its source outside the window, no real result reads a place yet, or any more.
+        return [copy for copy in copies if 0 <= copy[1] < self.keep + rate]
+
     def pad(self, window: Array, filling: Array, clock: Clock) -> None:
         """Write the border into a window whose first axis is the frames."""
         rate = len(window) - self.keep
-        before, after = self.outside(rate, clock)
         if self.border == "constant":
+            before, after = self.outside(rate, clock)
             window[: len(before)] = window[after.start :] = filling
-            return
-        first = self.cadence(rate).frames(clock).start - self.keep
-        last = self.cadence(rate).real(clock).stop - 1 - first
-        edge = self.border == "edge"
-        copies = [(at, at - self.spacing if edge else 2 * last - at) for at in after]
-        copies += [(at, at + self.spacing if edge else -2 * first - at) for at in before[::-1]]
-        for place, source in copies:
-            if 0 <= source < len(window):  # else no real result reads this place yet, or any more
+        else:
+            for place, source in self.repeats(rate, clock):
                 window[place] = window[source]
 
     def advance(self, held: Array | None, *operands: Any) -> tuple[Array, Array | None]:

@@ -205,6 +205,8 @@ def _candidates(
             unmoved = (source.type.shape, map) == (own, IndexMap.identity(map.size))
             found = identity if unmoved else Arrangement.where_it_lies(own, map, source.type.shape)
             yield found, "as its input lies"
+    if flexible.is_ring:  # a wish that came through a slice may have rows for columns
+        yield identity, "as it is written"
     if wish:
         yield wish.arrangement(shape), "as a later layer needs"
     yield identity, "as it is written"
