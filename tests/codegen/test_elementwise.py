@@ -46,6 +46,15 @@ def test_activations_at_every_finite_float16(call, absolute, relative):
     np.testing.assert_allclose(outputs["y"].astype(np.float64), expected, relative, absolute)
 
 
+@pytest.mark.parametrize("op", ["Sigmoid", "SiLU", "Gelu"])
+def test_a_gate_errs_to_neither_side(op):
+    """A deep network multiplies the gains of its layers, and magnifies their product."""
+    graph = irc.parse(f"graph g(x: float32[1, 32, 32, 32]) {{ y = {op}(x) return y }}")
+    inputs = {"x": np.random.default_rng(0).normal(size=(1, 32, 32, 32)).astype(np.float32) / 3}
+    got, expected = run(graph, inputs)[1]["y"], irc.evaluate(graph, inputs)["y"].astype(float)
+    assert abs((got * expected).sum() / np.square(expected).sum() - 1) < 1.2e-5
+
+
 def test_a_comparison_with_zero_is_exact_at_every_finite_float16():
     graph = irc.parse(f"""graph g(x: float16[{len(FINITE)}]) {{
         zero = Const(value=0) : float16[]

@@ -92,9 +92,10 @@ def _looking_up(curve: Array) -> Instruction:
     """`curve` has a value from 0 to 1 for each of `TABLE_INDEXES`.
 
     Lowering the exponent scales the result for free, but would turn a 0 into 4: the offset keeps
-    every result at 1 or more, and 1 comes out as zero.
+    every result at 1 or more, and 1 comes out as zero. The chip rounds down between entries, so
+    those are rounded up: half a step in each layer would add up to 1% over a deep network.
     """
-    entries = np.maximum(np.rint(curve * 2**_GATE_BITS) - 1, 0)
+    entries = np.maximum(np.ceil(np.round(curve * 2**_GATE_BITS, 3)) - 1, 0)
     table = Pipeline(
         ew=Combine(lookup=Lookup.of(entries)),
         output=Rescale(offset=1),
