@@ -59,7 +59,7 @@ class Sizes(Ranges):
         def operand(name: str) -> Interval:
             """A pole is taken to be avoided, so a divisor counts at its greatest."""
             x = self[name]
-            avoids = name == pole_operand(node) and not x.least
+            avoids = name == pole_operand(node) and (not x.least or self._is_a_share(node))
             return Interval(x.peak, x.peak) if avoids else x
 
         found = result_range(self.graph, node, operand)
@@ -70,6 +70,15 @@ class Sizes(Ranges):
         if isinstance(node.op, Selecting) and found.low < 0 < found.high:  # it passes over a mask
             return Interval.around_zero(min(-found.low, found.high))
         return found
+
+    def _is_a_share(self, node: AnyNode) -> bool:
+        """As `x / (mean(x) + 1e-6)` is, whose epsilon matters only where x is as small."""
+        if not isinstance(node.op, ops.Div) or self._proven[node.operands[0]].low < 0:
+            return False
+        x, guarded = (self.graph[name] for name in node.operands)
+        terms = (self.graph[name] for name in guarded.operands if isinstance(guarded.op, ops.Add))
+        totals = ops.ReduceMean | ops.ReduceSum | ops.ReduceMax
+        return any(isinstance(term.op, totals) and term.operands == [x.name] for term in terms)
 
     def _product(self, node: AnyNode) -> Interval:
         term = self[node.operands[0]].peak * self[node.operands[1]].peak

@@ -138,6 +138,16 @@ def test_hard_graphs_are_right_without_samples(build):
     assert outcome.warnings == []
 
 
+def test_a_share_of_its_own_mean_leaves_what_it_scales_in_float16():
+    n = Net()
+    x = inner(n)
+    lengths = n.ReduceL2(x, axes=[2, 3])
+    scaled = n.Mul(x, n.Div(lengths, n.Add(n.ReduceMean(lengths, axes=[1]), 1e-6)))
+    outcome = n.outcome(last := n.conv(scaled))
+    assert outcome.error < 3e-3
+    assert outcome.wide.keys().isdisjoint({scaled, last})
+
+
 def test_an_index_stays_exact_beside_a_layer_s_offset():
     n = Net()
     heat = n.normal(1, 16, 100, 100, scale=0.1)
