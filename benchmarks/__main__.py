@@ -37,12 +37,13 @@ def main() -> None:
     options = parser.parse_args()
     if options.docs and not options.baseline:
         parser.error("--docs needs --baseline")
-    if options.baseline and not options.baseline.is_file():
-        parser.error(f"there is no file {options.baseline}")
     if not options.folder.is_dir():
         parser.error(f"there is no folder {options.folder}")
     onnxruntime.set_default_logger_severity(3)
-    vendor = read_baseline(options.baseline) if options.baseline else {}
+    try:
+        vendor = read_baseline(options.baseline) if options.baseline else {}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as failure:
+        parser.error(f"{options.baseline} is no baseline ({type(failure).__name__}: {failure})")
     print("Times for the chip are estimates, unless a column says that a board measured them.")
     with tempfile.TemporaryDirectory() as scratch:
         zoo = Zoo(options.folder, vendor, Path(scratch), timed="tools" in options.only)

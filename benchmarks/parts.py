@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import irc
-from benchmarks import models, tables
+from benchmarks import models, scaling, tables
 from benchmarks.board_times import VENDOR_NETWORKS_US
 from benchmarks.levers import int8_options, levers
 from benchmarks.resnet50 import resnet50_v2
@@ -88,6 +88,8 @@ def _levers(zoo: Zoo) -> Tables:
     name = _FOR_LEVERS
     if name not in zoo.models:
         name = max(zoo.figures, key=lambda name: zoo.figures[name].code.modelled_us)
+        if not zoo.figures[name].code.summary["tasks"]:
+            return {}
     return {"levers": tables.lever_times(name, levers(irc.load(zoo.file(name))))}
 
 
@@ -113,8 +115,8 @@ PARTS: dict[str, Callable[[Zoo], Tables]] = {
     "int8": _int8,
     "levers": _levers,
     "tools": _tools,
-    "growth": lambda zoo: {"growth": _measured_here(tables.growth())},
-    "cores": lambda zoo: {"cores": _measured_here(tables.compile_time_by_cores())},
+    "growth": lambda zoo: {"growth": _measured_here(scaling.growth())},
+    "cores": lambda zoo: {"cores": _measured_here(scaling.compile_time_by_cores())},
     "host": _host,
     "errors": lambda zoo: {"errors": tables.model_errors()},
 }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import irc
 from benchmarks.models import best_cpu_seconds, in_new_process
+from benchmarks.tables import MIB, table
 
 
 class Cost(NamedTuple):
@@ -86,3 +87,30 @@ def _cost(source: str, traced: bool) -> Cost:
     program = irc.compile(graph)
     peak = tracemalloc.get_traced_memory()[1]
     return Cost(checking, compiling, peak, program.summary()["weight_bytes"])
+
+
+def growth() -> str:
+    short, long = (cost(chain(length)) for length in (1000, 10_000))
+    thin, deep = (cost(layer_3x3x3(depth), traced=True) for depth in (16, 160))
+    line, layer = "Chain of 1,000 and 10,000 operators", "3x3x3 layer, 16 and 160 frames"
+    rows = [
+        (f"{line}: check, s", short.check_seconds, long.check_seconds),
+        (f"{line}: compile, s", short.compile_seconds, long.compile_seconds),
+        (f"{layer}: compile, ms", thin.compile_seconds * 1e3, deep.compile_seconds * 1e3),
+        (f"{layer}: memory, MiB", thin.peak_bytes / MIB, deep.peak_bytes / MIB),
+        (f"{layer}: weights, MiB", thin.weight_bytes / MIB, deep.weight_bytes / MIB),
+    ]
+    return table(
+        ("Growth", "Small", "Large", "Ratio"),
+        [(what, f"{a:.2f}", f"{b:.2f}", f"{b / a:.1f}") for what, a, b in rows],
+    )
+
+
+def compile_time_by_cores() -> str:
+    source = unet(128)
+    results = {cores: in_new_process(cold_compile, source, cores) for cores in (1, 3)}
+    rows = [
+        (f"`--cores {cores}`", tasks, f"{seconds:.1f}", f"{seconds / results[1][1]:.1f}")
+        for cores, (tasks, seconds) in results.items()
+    ]
+    return table(("nnU-Net's outer levels at 128 cubed", "Tasks", "Compile s", "Ratio"), rows)

@@ -8,9 +8,9 @@ from statistics import geometric_mean
 import numpy as np
 
 import irc
-from benchmarks import calibration, scaling
+from benchmarks import calibration
 from benchmarks.board_times import CALIBRATION, VALIDATION, VENDOR_NETWORKS_US
-from benchmarks.models import Code, Figures, in_new_process
+from benchmarks.models import Code, Figures
 from benchmarks.reference_model import modelled_us
 from benchmarks.roofline import NETWORKS
 from irc.options import Place
@@ -40,7 +40,8 @@ def read_baseline(path: Path) -> dict[str, dict]:
 
 def savings(cycles: dict[str, int], vendor: dict[str, dict]) -> dict[str, float]:
     """The vendor's cycles over ours."""
-    return {name: vendor[name]["npu_cycles"] / n for name, n in cycles.items() if name in vendor}
+    shared = (name for name in cycles if name in vendor and cycles[name])
+    return {name: vendor[name]["npu_cycles"] / cycles[name] for name in shared}
 
 
 def mean_saving_in_3d(ratios: dict[str, float], vendor: dict[str, dict]) -> float:
@@ -170,33 +171,6 @@ def lever_times(name: str, times: dict[str, float]) -> str:
     slowest = next(iter(times.values()))
     rows = [(lever, f"{us / 1e3:.1f}", f"{slowest / us:.2f}") for lever, us in times.items()]
     return table((f"Lever, for {name}", "Estimated ms", "Speed-up"), rows)
-
-
-def growth() -> str:
-    short, long = (scaling.cost(scaling.chain(length)) for length in (1000, 10_000))
-    thin, deep = (scaling.cost(scaling.layer_3x3x3(depth), traced=True) for depth in (16, 160))
-    chain, layer = "Chain of 1,000 and 10,000 operators", "3x3x3 layer, 16 and 160 frames"
-    rows = [
-        (f"{chain}: check, s", short.check_seconds, long.check_seconds),
-        (f"{chain}: compile, s", short.compile_seconds, long.compile_seconds),
-        (f"{layer}: compile, ms", thin.compile_seconds * 1e3, deep.compile_seconds * 1e3),
-        (f"{layer}: memory, MiB", thin.peak_bytes / MIB, deep.peak_bytes / MIB),
-        (f"{layer}: weights, MiB", thin.weight_bytes / MIB, deep.weight_bytes / MIB),
-    ]
-    return table(
-        ("Growth", "Small", "Large", "Ratio"),
-        [(what, f"{a:.2f}", f"{b:.2f}", f"{b / a:.1f}") for what, a, b in rows],
-    )
-
-
-def compile_time_by_cores() -> str:
-    source = scaling.unet(128)
-    results = {cores: in_new_process(scaling.cold_compile, source, cores) for cores in (1, 3)}
-    rows = [
-        (f"`--cores {cores}`", tasks, f"{seconds:.1f}", f"{seconds / results[1][1]:.1f}")
-        for cores, (tasks, seconds) in results.items()
-    ]
-    return table(("nnU-Net's outer levels at 128 cubed", "Tasks", "Compile s", "Ratio"), rows)
 
 
 def model_errors() -> str:
