@@ -43,7 +43,7 @@ class FrameRoutes:
         dtypes = (DType.FLOAT16, DType.INT8) if layer.is_depthwise else (DType.FLOAT16,)
         if not (layer.dtype is layer.result and layer.dtype in dtypes and target.frames > 1):
             return
-        if all(volume.has_adjacent_frames for volume in self.operands.volumes):
+        if not layer.item_frames and all(v.has_adjacent_frames for v in self.operands.volumes):
             yield from self._as_channels() if layer.is_depthwise else self._as_kernels()
 
     def _as_channels(self) -> Iterator[Route]:

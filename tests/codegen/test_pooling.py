@@ -159,3 +159,11 @@ def test_a_long_mean_takes_few_tasks(shape, axes):
         a = Relu(x) m = ReduceMean(a, axes={axes}, keep_dims=true) y = Relu(m) return y
     }}"""
     assert len(on_the_npu(irc.parse(graph), "rknpu", 3e-3).tasks) <= 12
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype"), [("AvgPool2D", "float16"), ("MaxPool2D", "float16"), ("MaxPool2D", "int8")]
+)
+def test_a_pool_off_the_ppu_takes_many_frames_in_a_task(op, dtype):
+    graph = pool(op, [96, 12, 6, 6], ", ksize=[2, 2], strides=[2, 2]", dtype)
+    assert len(on_the_npu(graph, "rocket", 1e-3).tasks) <= 16

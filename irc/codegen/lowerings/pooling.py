@@ -2,11 +2,13 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import numpy as np
 
 from irc.codegen.context import Context
+from irc.codegen.frames import FrameRoutes
 from irc.codegen.layers import conv_layer, volume_axes
 from irc.codegen.lowerings.registry import lowers, require_dtype, require_finite
 from irc.codegen.routes import Declined, Lowered, Phase, built_route
@@ -50,8 +52,11 @@ def pool(ctx: Context, node: AnyNode) -> Lowered:
     )
     (source, layer), target = ctx.slid_over(x, layer), ctx.result(node)
     weight = dtype.narrow(np.array(1 / math.prod(op.divisors)))
-    filter = constant_filter(node.name, lambda: np.full((channels, *op.taps), weight))
-    routes = list(window_routes(node.origin, layer, Operands(source, filter, target)))
+    weights = partial(np.full, (channels, *op.taps), weight)
+    operands = Operands(source, constant_filter(node.name, weights), target)
+    routes = list(window_routes(node.origin, layer, operands))
+    as_convolution = npu.Conv2D(groups=channels, dtype=DType.FLOAT16)  # which requantizes nothing
+    routes += FrameRoutes(node.origin, as_convolution, layer, operands, weights, None, ctx.options)
     if ctx.options.target is not Driver.RKNPU or not _suits_ppu(layer, op.divisors):
         require_finite(ctx, node)
         return Lowered(target, routes)
