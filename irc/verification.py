@@ -303,9 +303,8 @@ class PassChecker:
         elif record.changed:
             before, allowed = self._outputs, self._allowed(record)
             self._outputs = evaluate(record.after, self._inputs)
-            for name, expected in before.items():
-                dtype = record.before[name].type.dtype
-                found = compare(name, self._outputs[name], expected, dtype, allowed[name])
+            for name, type in interface(record.before)[1].items():
+                found = compare(name, self._outputs[name], before[name], type.dtype, allowed[name])
                 if not found.passed:
                     message = f'the pass {record.name} is declared "{record.accuracy}", but moved'
                     raise error("pass-accuracy", f"{message} {found}")

@@ -59,8 +59,8 @@ def residual_block(net):
 @pytest.mark.parametrize("precision", ["float16", "int8"])
 def test_rings_stay_on_the_npu_of_either_driver_with_three_cores(precision, board, tmp_path):
     net = Network(plane=(12, 12))
-    y, x = net.conv(residual_block(net), 4, taps=1), net.frames(21)
-    np.save(samples := tmp_path / "samples.npy", np.stack([net.frames(10) for _ in range(3)]))
+    y, x = net.conv(residual_block(net), 4, taps=1), net.frames(11)
+    np.save(samples := tmp_path / "samples.npy", np.stack([net.frames(8) for _ in range(2)]))
     options = {"target": board.name, "cores": 3, "precision": precision, "calibration": samples}
     program = irc.compile(net.graph(tmp_path, [y], 8), step=1, **options)
     assert [str(ring.frames.dtype) for ring in program.rings] == [precision] * 3

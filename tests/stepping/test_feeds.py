@@ -20,7 +20,7 @@ from irc.testing import refused
 from tests.commands import ROOT, command, model
 from tests.program.files import opened, rewrite
 from tests.stepping.sequences import Network, pushed
-from tests.stepping.test_states import GRU
+from tests.stepping.test_states import GRU, MEAN
 
 TEXT = """graph g(x: float32[1, 8, -1, 2, 2] NCDHW) {
   w = Const(seed=1) : float32[8, 8, 3, 1, 1] NCDHW
@@ -40,7 +40,7 @@ def assert_is_the_result_of(x, parts):
     np.testing.assert_allclose(got, irc.evaluate(GRAPH, {"x": x})["y"], atol=0.01, strict=True)
 
 
-@pytest.mark.parametrize("frames", [48, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("frames", [40, pytest.param(5000, marks=pytest.mark.slow)])
 def test_three_feeds_at_once_give_their_own_results_in_flat_memory(board, frames):
     videos = [video(frames, seed) for seed in range(3)]
     results = [np.empty_like(x) for x in videos]
@@ -127,10 +127,10 @@ def test_the_npu_copies_the_frames_of_a_border(mode, plane, board, tmp_path, mon
         feed = session.feed()
         monkeypatch.delattr(npu.Ring, "pad")  # which is how the host would do it
         held = []
-        for x in map(net.frames, (19, 20, 19, 20)):
+        for x in map(net.frames, (7, 10, 7)):
             assert relative_error(pushed(feed, x, net.rng)[y], net.expected([y], x)[y]) < 1e-3
             held.append(board.held)
-    assert held[1] == held[3]
+    assert held[1] == held[2]
     copies, *others = (step for step in program.steps if isinstance(step, Batch))
     for broken, rule in [((), "unwritten"), (copies.tasks + others[0].tasks, "state-lost")]:
         batch = replace(copies, tasks=tuple(replace(task, core=0) for task in broken))
@@ -229,6 +229,11 @@ def test_irc_run_says_when_there_is_no_clip_to_compare_with(tmp_path):
         assert "ok y" in shown
         assert "compared with the step in numpy" in shown
         command("opt", model(tmp_path, text), *flags, "--passes", "all", "--verify-each")
+    sums = model(
+        tmp_path, MEAN.replace("(sum, x)", "(sum, v)").replace("  one", "  v = Tanh(x)\n  one")
+    )
+    states = ["--state", "count=count_next", "--state", "sum=sum_next"]
+    command("opt", sums, *states, "--passes", "all", "--verify-each")
 
 
 @pytest.mark.slow

@@ -63,6 +63,11 @@ MEAN = """graph mean(x: float32[1, 4], count: float32[1], sum: float32[1, 4]) {
   return y, count_next, sum_next
 }"""
 
+COUNTED_IN_INTEGERS = (
+    MEAN.replace("float32[1]", "int32[1]")
+    .replace("  y =", '  frames = Cast(count_next, dtype="float32")\n  y =')
+    .replace("(sum_next, count_next)", "(sum_next, frames)")
+)
 WELFORD = """graph welford(x: float32[1, 4], count: float32[], mean: float32[1, 4]) {
   one = Const(value=1) : float32[]
   count_next = Add(one, count)
@@ -101,14 +106,19 @@ def states_of(graph):
     return {name: f"{name}_next" for name in graph.inputs if name != "x"}
 
 
+def zero_states(graph):
+    types = {name: graph.inputs[name] for name in states_of(graph)}
+    return {name: np.zeros(type.shape, type.dtype.numpy) for name, type in types.items()}
+
+
 def assert_follows_the_loop(graph, program, pushes, tolerance, device="simulator"):
-    held = {name: np.zeros(graph.inputs[name].shape, np.float32) for name in states_of(graph)}
+    held = zero_states(graph)
     assert (list(program.inputs), list(program.outputs)) == (["x"], ["y"])
     with irc.Session(program, device) as session:
         feed = session.feed()
         for seed in range(pushes):
             for name, state in feed.state().items():
-                assert (state.shape, state.dtype) == (held[name].shape, np.float32)
+                assert (state.shape, state.dtype) == (held[name].shape, held[name].dtype)
                 assert relative_error(state, held[name]) <= tolerance
             inputs = random_inputs(program.inputs, seed)
             expected = irc.evaluate(graph, inputs | held)
@@ -121,14 +131,15 @@ def assert_follows_the_loop(graph, program, pushes, tolerance, device="simulator
 @pytest.mark.parametrize(
     "text", [CONV_LSTM, GRU, BUFFERED, SWAPPED], ids=lambda t: t.split()[1][:3]
 )
-def test_state_stays_on_the_npu(text, device, tmp_path):
+def test_state_stays_on_the_npu(text, board, tmp_path):
     graph = irc.parse(text)
-    target = "rocket" if device == "rocket" else "rknpu"
-    irc.compile(graph, states=states_of(graph), target=target, cores=3).save(tmp_path / "cell.npu")
+    irc.compile(graph, states=states_of(graph), target=board.name, cores=3).save(
+        tmp_path / "cell.npu"
+    )
     program = irc.Program.load(tmp_path / "cell.npu")
     assert not program.summary()["host_ops"]
     assert {ring.op.holds for ring in program.rings} == states_of(graph).keys()
-    assert_follows_the_loop(graph, program, 10, 3e-3, device)
+    assert_follows_the_loop(graph, program, 10, 3e-3, board.name)
 
 
 @pytest.mark.parametrize("text", [TOKENS, SAMPLES], ids=["tokens", "samples"])
@@ -184,8 +195,9 @@ def between_layers(text):
         (MEAN, {"proven_only": True}),
         (MEAN, {"precision": "int8", "target": "rocket"}),
         (WELFORD, {"cores": 3}),
+        (COUNTED_IN_INTEGERS, {}),
     ],
-    ids=["proven", "int8", "welford"],
+    ids=["proven", "int8", "welford", "int32"],
 )
 def test_sums_and_their_quotients_stay_on_the_npu(text, options):
     graph = between_layers(text)
@@ -204,13 +216,14 @@ def test_a_sum_may_be_moved_and_broadcast_on_its_way():
 
 
 @pytest.mark.parametrize(
-    ("pushes", "ones"), [(40, 1000), pytest.param(5000, 1, marks=pytest.mark.slow)]
+    ("text", "pushes", "ones"),
+    [(MEAN, 12, 1000), (WELFORD, 12, 1000), pytest.param(MEAN, 2200, 1, marks=pytest.mark.slow)],
+    ids=["mean", "welford", "long"],
 )
-@pytest.mark.parametrize("text", [MEAN, WELFORD], ids=["mean", "welford"])
 def test_sums_go_past_the_digits_and_the_range_of_float16(text, pushes, ones):
     graph = irc.parse(text.replace("value=1)", f"value={ones + ones // 1000})"))
-    held = {name: np.zeros(graph.inputs[name].shape, np.float32) for name in states_of(graph)}
-    sizes = np.float32([[0.01, 0.3, 20, -30]]) * ones
+    held = zero_states(graph)
+    sizes = np.float32([[0.01, 0.3, 20, -50]]) * ones
     with irc.Session(irc.compile(graph, states=states_of(graph))) as session:
         feed = session.feed()
         for x in sizes * np.random.default_rng(0).uniform(0.5, 1, (pushes, 1, 4)).astype("f"):

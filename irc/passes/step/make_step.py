@@ -14,15 +14,16 @@ from dataclasses import replace
 from irc.diagnostics import IrcError, error
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
-from irc.ops import Concat, Slice, npu
+from irc.ops import Concat, Slice
 from irc.ops.sources import Data
 from irc.options import Options
-from irc.passes.rewrite import Pass, PassContext, Rewriter, rewriting, rule
+from irc.passes.rewrite import Pass, PassContext
 from irc.passes.simplify.merge_duplicates import merge_duplicates
 from irc.passes.step import sliding
 from irc.passes.step.frames import Frames, NeedsAllFrames, StepBuilder, Unsuited, as_step, resized
 from irc.passes.step.joins import joined_in_time
 from irc.passes.step.operators import ALL_AT_ONCE, Operand, stepped
+from irc.passes.step.shared_rings import share_rings
 from irc.passes.step.sliding import Pooled
 from irc.passes.step.time_axes import Spot, time_axes
 from irc.stepping import Cadence, Stepping, Track
@@ -126,37 +127,6 @@ def _shortest_step(graph: Graph, axes: dict[str, int], options: Options) -> int:
             step *= found.factor
 
 
-def _shared_rings(graph: Graph, context: PassContext) -> Graph:
-    """The readers of a value take their frames from one ring, unless they pad it differently."""
-    groups: dict[object, list[AnyNode]] = {}
-    rings = [node for node in graph if isinstance(node.op, npu.Ring)]
-    for node in rings:
-        groups.setdefault((node.inputs, node.op.axis, node.op.delay, node.op.lengths), []).append(
-            node
-        )
-    made: dict[npu.Ring, AnyNode] = {}
-
-    def border(ring: npu.Ring, others: list[npu.Ring]) -> tuple[object, ...]:
-        ring = next((other for other in [ring, *others] if other.border), ring)
-        return ring.border, ring.value, ring.spacing, ring.shared
-
-    @rule(on=npu.Ring)
-    def share(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-        own = graph[node.name]
-        rings = [n.op for n in groups[own.inputs, own.op.axis, own.op.delay, own.op.lengths]]
-        alike = [ring for ring in rings if border(ring, rings) == border(own.op, rings)]
-        if len(alike) == 1:
-            return None
-        longest = max(ring.keep for ring in alike)
-        ring = replace(max(alike, key=lambda ring: bool(ring.border)), keep=longest)
-        if ring not in made:
-            made[ring] = rw.add(ring, *rw.inputs(node))
-        starts, ends = (longest - own.op.keep,), (made[ring].type.shape[ring.axis],)
-        return rw.add(Slice(starts=starts, ends=ends, axes=(ring.axis,)), made[ring])
-
-    return rewriting(share)(graph, context)
-
-
 def _run(graph: Graph, context: PassContext) -> Graph:
     options = context.options
     if not options.step or options.states or not graph.is_static:
@@ -171,7 +141,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         raise error(
             "step-stride", f"{message}; take a multiple of {shortest}, such as {nearest}"
         ) from None
-    return _shared_rings(merge_duplicates.run(step, context), context).with_facts_of(step)
+    return share_rings(merge_duplicates.run(step, context), context).with_facts_of(step)
 
 
 make_step = Pass(

@@ -1,4 +1,4 @@
-"""A float32 state that is only added to, such as a count, as a pair of float16 values.
+"""A state that is only added to, such as a count, as a pair of float16 values.
 
 One float16 stops counting at 2,048, and ends at 65,504. A pair stands for `2048 * high + low`,
 which has 22 bits and ends at 1.3e8. It is added to by Kahan's compensated summation: `high` takes
@@ -12,61 +12,31 @@ as much of the addend as it can, and `low` keeps the rest. Counting on from 4,09
 from __future__ import annotations
 
 import math
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
 from irc import ops
+from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.base import Op
-from irc.ops.traits import Move
+from irc.ops.elementwise import Unary
+from irc.ops.traits import Move, Product
+from irc.passes.precision.sizes import pole_operand
 from irc.passes.step.frames import StepBuilder
 from irc.tensor import DType
 
 UNIT = 2048.0  # of `high`
+WIDE = Facts(precision="a sum over all steps may outgrow float16")
+_INTEGERS = (DType.INT32, DType.INT64)
 _LEAST_DIVISOR = UNIT * 2.0**-14  # below it, `high` is not a normal float16
-
-
-def keeps_a_sum(graph: Graph, node: AnyNode, position: int) -> bool:
-    """Whether the node only moves the operand at `position`, or adds something else to it."""
-    op, operand = node.op, node.operands[position]
-    if isinstance(op, ops.Add | ops.Sub):
-        return isinstance(op, ops.Add) or position == 0
-    is_regular = isinstance(op, Move) and len(node.operands) == 1 and node.type.size > 0
-    return is_regular and op.index_map(graph[operand].type) is not None
-
-
-def additions(graph: Graph, state: str, following: str) -> dict[str, int]:
-    """The nodes from a state to its next value, with the position of the sum so far in each.
-
-    There are none unless the state is only moved and added to.
-    """
-    reached: dict[str, dict[str, int]] = {state: {}}
-    for node in graph:
-        for position, name in enumerate(node.operands):
-            if name in reached and keeps_a_sum(graph, node, position):
-                reached.setdefault(node.name, reached[name] | {node.name: position})
-    return reached.get(following, {})
-
-
-def least_addend(graph: Graph, node: AnyNode, position: int) -> float:
-    """What such a node is known to add at least."""
-    if len(node.operands) == 1:
-        return 0
-    if not graph.is_constant(addend := node.operands[1 - position]):
-        return -math.inf
-    values = graph.constant(addend).values
-    return float(values.min() if isinstance(node.op, ops.Add) else -values.max())
 
 
 class Pair(NamedTuple):
     high: AnyNode
     low: AnyNode
     least: float  # no value of it is smaller
-
-    @property
-    def can_divide(self) -> bool:
-        return self.least >= _LEAST_DIVISOR
 
     def plus(self, b: StepBuilder, op: Op, x: AnyNode, least: float) -> Pair:
         """The pair after an Add or a Sub of x, which changes it by at least so much."""
@@ -77,10 +47,6 @@ class Pair(NamedTuple):
 
     def moved(self, b: StepBuilder, op: Op) -> Pair:
         return Pair(b.emit(op, self.high), b.emit(op, self.low), self.least)
-
-    def joined(self, b: StepBuilder) -> AnyNode:
-        high, low = (b.cast(x, DType.FLOAT32) for x in (self.high, self.low))
-        return b.emit(ops.Add(), _times(b, high, UNIT), low)
 
     def dividing(self, b: StepBuilder, x: Pair | AnyNode) -> AnyNode:
         """x over this count. Neither of them need fit float16, if their quotient does."""
@@ -100,3 +66,108 @@ def _times(b: StepBuilder, x: AnyNode, factor: float) -> AnyNode:
 
 def _number(b: StepBuilder, value: float, dtype: DType) -> AnyNode:
     return b.emit(ops.Const.of(dtype.narrow(np.array(value))))
+
+
+def _keeps_a_sum(graph: Graph, node: AnyNode, position: int) -> bool:
+    """Whether the node only passes on the operand at `position`, or adds something else to it."""
+    op, x = node.op, graph[node.operands[position]].type
+    if isinstance(op, ops.Add | ops.Sub):
+        return isinstance(op, ops.Add) or position == 0
+    if isinstance(op, ops.Cast):
+        return op.dtype is DType.FLOAT32
+    is_regular = isinstance(op, Move) and len(node.operands) == 1 and node.type.size > 0
+    return is_regular and op.index_map(x) is not None
+
+
+def additions(graph: Graph, state: str, following: str) -> dict[str, int]:
+    """The nodes from a state to its next value, with the position of the sum so far in each.
+
+    There are none unless the state is only moved and added to.
+    """
+    reached: dict[str, dict[str, int]] = {state: {}}
+    for node in graph:
+        for position, name in enumerate(node.operands):
+            if name in reached and _keeps_a_sum(graph, node, position):
+                reached.setdefault(node.name, reached[name] | {node.name: position})
+    return reached.get(following, {})
+
+
+def _addends(node: AnyNode, position: int) -> list[str]:
+    return node.operands[:position] + node.operands[position + 1 :]
+
+
+def _least_change(graph: Graph, node: AnyNode, position: int) -> float:
+    if not all(map(graph.is_constant, addends := _addends(node, position))):
+        return -math.inf
+    sign = -1.0 if isinstance(node.op, ops.Sub) else 1.0
+    return sum(float((sign * graph.constant(x).values).min()) for x in addends)
+
+
+class Sums:
+    """The states of a graph that are pairs, and the values that are made of them."""
+
+    def __init__(self, b: StepBuilder, results: Collection[str]) -> None:
+        self._b, self._source, self._results = b, b.source, results
+        self.pairs: dict[str, Pair] = {}
+        self.least: dict[str, float] = {}  # of each such state
+        self._added: dict[str, int] = {}  # the `additions` of them all
+        self._bounded: set[str] = set()  # sums that steer their own addends, as a running mean does
+
+    def admit(self, state: str, way: Mapping[str, int]) -> bool:
+        """Let a state with these `additions` be a pair, if it would be right as one."""
+        source, dtype = self._source, self._source[state].type.dtype
+        addends = [x for name, at in way.items() for x in _addends(source[name], at)]
+        constants = (source.constant(x).values for x in addends if source.is_constant(x))
+        would_drift = any((DType.FLOAT16.narrow(x) != x).any() for x in constants)
+        suits = dtype is DType.FLOAT32 or (dtype in _INTEGERS and self._is_a_count(state))
+        if not (suits and addends and way.keys().isdisjoint(self._added)) or would_drift:
+            return False
+        grows = all(_least_change(source, source[name], at) >= 0 for name, at in way.items())
+        self.least[state] = 0 if grows else -math.inf
+        self._added |= way
+        self._bounded.update([state, *way] if state in source.ancestry(addends) else [])
+        return True
+
+    def _is_a_count(self, name: str) -> bool:
+        """Whether integers only grow by constants, and are read only as floats."""
+        source = self._source
+        if source[name].type.dtype.is_float:
+            return True
+        return name not in self._results and all(
+            _keeps_a_sum(source, user, position := user.operands.index(name))
+            and _least_change(source, user, position) >= 0
+            and self._is_a_count(user.name)
+            for user in source.users(name)
+        )
+
+    def rewritten(self, node: AnyNode) -> AnyNode | None:
+        """The node's value, if it is a pair or a quotient by one."""
+        b, at = self._b, self._added.get(node.name, 0)
+        if not node.operands:
+            return None
+        x = self.pairs.get(node.operands[at])
+        if isinstance(node.op, ops.Div):
+            count = self.pairs.get(node.operands[1])
+            divides = count and count.least >= _LEAST_DIVISOR and node.type.dtype.is_float
+            return count.dividing(b, x or b.graph[node.operands[0]]) if count and divides else None
+        if not (x and _keeps_a_sum(self._source, node, at)):
+            return None
+        if not (addends := _addends(node, at)):
+            return self.joined(node, x if isinstance(node.op, ops.Cast) else x.moved(b, node.op))
+        if node.name in self._added or self._source.is_constant(*addends):
+            least = _least_change(self._source, node, at)
+            return self.joined(node, x.plus(b, node.op, b.graph[addends[0]], least))
+        return None
+
+    def joined(self, node: AnyNode, pair: Pair) -> AnyNode:
+        """The node is this pair. Readers that know nothing of pairs get it as one value."""
+        b, self.pairs[node.name] = self._b, pair
+        b.width = WIDE if self._may_be_large(node) else None
+        high, low = (b.cast(x, DType.FLOAT32) for x in (pair.high, pair.low))
+        return b.cast(b.emit(ops.Add(), _times(b, high, UNIT), low), node.type.dtype)
+
+    def _may_be_large(self, node: AnyNode) -> bool:
+        """Layers and activations take a sum in float16. Arithmetic may bring a large one back."""
+        users = (user for user in self._source.users(node.name) if user.name not in self._added)
+        fits = all(isinstance(u.op, Product | Move | Unary) and not pole_operand(u) for u in users)
+        return node.name not in self._bounded and (node.name in self._results or not fits)
