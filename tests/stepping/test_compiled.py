@@ -132,6 +132,15 @@ def test_windows_with_gaps_are_read_in_place(batch, last, precision, tolerance, 
     assert relative_error(got, net.expected([y], x)[y]) < tolerance
 
 
+def test_an_input_with_two_int8_readers_is_rounded_on_its_way_in(tmp_path):
+    net = Network(channels=32)
+    y, x = net.add("Add", "x", net.conv("x", taps=3, pads=(1, 1), in_space=3)), net.frames(7)
+    program = irc.compile(net.graph(tmp_path, [y]), "int8", step=1, calibration=[{"x": x}])
+    assert {str(ring.frames.dtype) for ring in program.rings} == {"int8"}
+    assert not program.summary()["host_ops"]
+    assert relative_error(through_a_feed(program, x)[y], net.expected([y], x)[y]) < 4e-2
+
+
 def test_a_ring_that_is_longer_than_its_period(tmp_path):
     net = Network(plane=(), channels=8)
     y, x = net.conv("x", taps=2, dilation=75, pads=(75, 0)), net.frames(170)
