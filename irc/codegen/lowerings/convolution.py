@@ -14,6 +14,7 @@ from irc.codegen.layers import conv_layer, usable_tilings, volume_axes
 from irc.codegen.lowerings.epilogues import residual_of, with_epilogue
 from irc.codegen.lowerings.integers import after_scaling
 from irc.codegen.lowerings.registry import lowers
+from irc.codegen.mosaic import mosaic_routes
 from irc.codegen.quantized_weights import QuantizedWeights
 from irc.codegen.routes import Declined, Lowered, Route, built_route, followed_by
 from irc.codegen.sweeps import Sweep, sweep_phase
@@ -116,6 +117,8 @@ def _routes(
     ctx: Context, node: AnyNode, layer: ConvLayer, x: AnyNode, operands: Operands
 ) -> list[Route]:
     routes = list(window_routes(node.origin, layer, operands))
+    if not layer.item_frames:
+        routes += mosaic_routes(node.origin, layer, operands)
     if ctx.graph.has_constant_weights(node) and not layer.item_frames:
         given = (layer, operands, *_constants(ctx, node), ctx.options)
         routes += FrameRoutes(node.origin, node.op, *given)
