@@ -34,7 +34,7 @@ def test_the_zoo_meets_its_targets(zoo):
     assert tables.mean_saving_in_3d(ratios, vendor) >= 6
     # yolox_csp spends cycles to save traffic, so it is held to its time, which was 12.5 ms without.
     assert min(ratio for name, ratio in ratios.items() if name != "yolox_csp") >= 1 / 1.1
-    most_ms = {"yolox_csp": 10.5, "r2plus1d_18": 118, "unet3d_bn": 21, "unet3d_in": 36, "x3d_s": 56}
+    most_ms = {"yolox_csp": 10.5, "r2plus1d_18": 118, "unet3d_bn": 21, "unet3d_in": 36, "x3d_s": 55}
     assert all(zoo[name][1].modelled_us <= 1e3 * most for name, most in most_ms.items())
     _, r3d = zoo["r3d_18"]
     assert r3d.modelled_us <= 110e3 and r3d.modelled_us_on_three <= 42e3

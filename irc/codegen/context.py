@@ -14,16 +14,14 @@ from irc.codegen.buffers import layout_of, require_room_for, scratch
 from irc.codegen.copies.atoms import AtomCopier
 from irc.codegen.copies.moves import move
 from irc.codegen.copies.slab import Slab
-from irc.codegen.evidence import forbids, refusal
 from irc.codegen.plan import UNPLACED, LayerPhase, Plan, Transfer
-from irc.codegen.routes import Declined, Phase, Route
+from irc.codegen.routes import Phase, Route
 from irc.diagnostics import error
 from irc.index_map import IndexMap
 from irc.ir.graph import Graph, Node
 from irc.npu.cost import TIMINGS
 from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import Layout
-from irc.npu.modes import WRITTEN_WEIGHTS
 from irc.npu.tiling import ConvLayer
 from irc.npu.weights import WeightBlock
 from irc.ops import Cast
@@ -63,7 +61,7 @@ class Context:
         self._on_host = dict.fromkeys(graph.inputs, 0)  # the section from which each is there
         self._packed: dict[tuple[str, Layout | WeightBlock], Ref] = {}
         self._uploads: dict[Buffer, Transfer] = {}  # made, but not yet needed by a chosen task
-        self._written: dict[tuple[str, range], Ref] = {}
+        self._derived: dict[str, Ref] = {}
         self._writers: dict[Buffer, Route] = {}  # likewise
 
     @property
@@ -123,20 +121,16 @@ class Context:
             self._uploads[buffer] = Transfer(step, Ref(buffer))
         return self._packed.setdefault((name, form), Ref(buffer))
 
-    def written_weights(
-        self, name: str, channels: range, size: int, packing: Callable[[Ref], Route]
-    ) -> tuple[Ref, float]:
-        """Where tasks pack some channels of a value as weights, and their time if it is yet to pay.
+    def derived(self, name: str, size: int, making: Callable[[Ref], Route]) -> tuple[Ref, float]:
+        """Where tasks make another form of a value, and their time if it is yet to pay.
 
-        They run once, before the first task that reads the weights.
+        They run once, before the first task that reads it.
         """
-        if forbids(WRITTEN_WEIGHTS.name, self.options):
-            raise Declined(refusal({WRITTEN_WEIGHTS.name}, self.options))
-        if (name, channels) not in self._written:
-            ref = Ref(Buffer(f"{name} as weights", size))
-            self._writers[ref.buffer] = packing(ref)
-            self._written[name, channels] = ref
-        ref = self._written[name, channels]
+        if name not in self._derived:
+            ref = Ref(Buffer(name, size))
+            self._writers[ref.buffer] = making(ref)
+            self._derived[name] = ref
+        ref = self._derived[name]
         return ref, route.microseconds if (route := self._writers.get(ref.buffer)) else 0
 
     def result(self, node: Node[Any]) -> Volume:

@@ -41,7 +41,7 @@ def is_depthwise_3d(layer: ConvLayer) -> bool:
 
 
 def clips_in_a_task(layer: ConvLayer) -> int:
-    """How many the CBUF holds, in whole depthwise groups. None, unless frames map to frames."""
+    """How many the CBUF holds, in whole depthwise groups; 0 unless each frame gives one frame."""
     depth, height, width = layer.depth, layer.height, layer.width
     if depth.stride > 1 or depth.outputs != depth.size or 0 not in _shifts(depth):
         return 0
@@ -49,8 +49,9 @@ def clips_in_a_task(layer: ConvLayer) -> int:
 
     def fits(clips: int) -> bool:
         planes = clips * depth.size
-        banks = cbuf.resident_banks(planes * height.kernel * width.kernel * ATOM)
-        return cbuf.rows_that_fit(width.size, planes, banks) >= height.size
+        weight_bytes = planes * height.kernel * width.kernel * ATOM
+        rows = cbuf.rows_that_fit(width.size, planes, cbuf.resident_banks(weight_bytes))
+        return weight_bytes <= cbuf.MAX_KERNEL_BYTES and rows >= height.size
 
     counts = range(step, MAX_DEPTHWISE_CHANNELS // _LANES // depth.size + 1, step)
     return max(filter(fits, counts), default=0)
@@ -110,12 +111,10 @@ class ClipRoutes:
             require_room_for(clips * len(bands), self.name)
             return alongside(route(clip, band) for clip in range(clips) for band in bands).build()
 
-        alike = {len(band) * depth.size + len(self._under(band)): band for band in bands}
-        time = {size: route(0, band).microseconds for size, band in alike.items()}
-        each = sum(time[len(band) * depth.size + len(self._under(band))] for band in bands)
-        routes = [
-            Route(f"{route(0, bands[0]).name}, bands of {frames} frames", clips * each, build)
-        ]
+        shapes = [(len(band), len(self._under(band))) for band in bands]
+        alike = {shape: route(0, bands[shapes.index(shape)]) for shape in set(shapes)}
+        time = clips * sum(alike[shape].microseconds for shape in shapes)
+        routes = [Route(f"{alike[shapes[0]].name}, bands of {frames} frames", time, build)]
         if surfaces < target.grid.surfaces:
             routes.append(self._padding(surfaces, paired))
         return alongside([*routes, self._last_frame()] if depth.outputs % 2 else routes)

@@ -45,7 +45,9 @@ def mosaic_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[R
     copies: Phase = []
     for item in range(layer.batch):
         for tap in range(depth.kernel):
-            read = [n * depth.stride + tap * depth.dilation - depth.before for n in range(depth.outputs)]
+            read = [
+                n * depth.stride + tap * depth.dilation - depth.before for n in range(depth.outputs)
+            ]
             if live := [n for n, frame in enumerate(read) if 0 <= frame < depth.size]:
                 first = source.frame(item * depth.size + read[live[0]])
                 frames = Volume(first, len(live), depth.stride * source.frame_pitch)

@@ -40,7 +40,7 @@ def _views(layer: ConvLayer, operands: Operands) -> Iterator[tuple[ConvLayer, Op
         kept = source.first.tile(0, rows.outputs, 0, source.grid.width, rows.stride)
         layer = replace(layer, height=Axis(rows.outputs, rows.outputs))
         operands = operands._replace(source=source._replace(first=kept))
-    stacks = layer.depth.is_pointwise and layer.height.is_pointwise
+    stacks = layer.depth.is_pointwise and layer.height.is_pointwise and not layer.item_frames
     if stacks and all(volume.can_stack for volume in operands.volumes):
         tall = Axis(frames * rows.outputs, frames * rows.outputs)
         layer = replace(layer, batch=1, depth=Axis(1, 1), height=tall)

@@ -188,6 +188,10 @@ def _with_tiles(untiled: Tiling, part: _Part, surfaces: int) -> Iterator[Tiling]
         inputs=cbuf.widest_row(surfaces), deconvolution=True
     )
     widths = _falling(layer.width.outputs, _REGISTERS.outputs)
+    if layer.row_pitch:  # the widest tile that takes all the frames, and so reads each once
+        entries = (cbuf.BANKS - untiled.weight_banks) * cbuf.BANK_ENTRIES // layer.height.size
+        whole = min(widths[0], max(1, entries * cbuf.ENTRY_ATOMS // surfaces))
+        widths = sorted({*widths, whole}, reverse=True)
     # Where the inputs bind, several widths give the same columns: groupby takes those once.
     for columns, _ in groupby(layer.width.segments(limits._replace(outputs=n)) for n in widths):
         width = max((run.size for segment in columns for run in segment.runs), default=1)

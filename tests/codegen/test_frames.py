@@ -2,6 +2,7 @@ import random
 
 import pytest
 
+from irc.npu.measure import work_of
 from tests.compiling import matching_program, routes
 
 
@@ -61,3 +62,54 @@ def test_a_run_time_value_for_each_channel_takes_no_task_a_frame(operation, batc
         return y
     }}"""
     assert len(matching_program(source, cores=cores).tasks) <= batch + cores
+
+
+@pytest.mark.parametrize(
+    ("x", "taps", "attributes", "after", "cores"),
+    [
+        ((1, 200, 4, 4, 3), (3, 3, 3), "strides=[1, 1, 1, 1, 1], pads=[1]", "y = Add(c, a)", 1),
+        ((2, 200, 5, 7, 4), (3, 3, 3), "strides=[1, 1, 2, 2, 1], pads=[1]", "y = SiLU(c)", 3),
+        (
+            (1, 256, 6, 5, 4),
+            (1, 3, 3),
+            "strides=[1, 1, 1, 1, 1], dilations=[1, 1, 1, 2, 1], pads=[0, 0, 1, 4, 1, 1]",
+            "y = Relu(c)",
+            1,
+        ),
+    ],
+)
+def test_large_weights_stream_once_over_small_frames(x, taps, attributes, after, cores):
+    source = network(x, (x[1], x[1], *taps), attributes, after)
+    program = matching_program(source, cores=cores)
+    assert "a mosaic" in routes(program)
+    assert program.summary()["traffic_bytes"] < 2 * program.summary()["weight_bytes"] * cores
+
+
+def test_pointwise_layers_and_their_sweeps_take_all_the_frames_as_one():
+    program = matching_program("""graph g(x: float16[1, 24, 12, 10, 6] NCDHW) {
+        w = Const(seed=1) : float16[24, 24, 1, 1, 1] NCDHW
+        k = Const(seed=2) : float16[24, 1, 1, 1]
+        a = Conv3D(x, w, strides=[1, 1, 1, 1, 1], pads=[0], data_format="NCDHW")
+        p = PRelu(a, k)
+        b = Conv3D(p, w, strides=[1, 1, 1, 1, 1], pads=[0], data_format="NCDHW")
+        s = Add(b, a)
+        c = Conv3D(s, w, strides=[1, 1, 1, 2, 2], pads=[0], data_format="NCDHW")
+        y = Conv3D(c, w, strides=[1, 1, 1, 1, 1], pads=[0], data_format="NCDHW")
+        return y
+    }""")
+    assert len(program.tasks) == 5
+    assert work_of(program.tasks[3].words).input_bytes == 32 * 12 * 5 * 6 * 2  # every other row
+
+
+def test_readers_of_a_concatenated_value_share_one_copy_without_gaps():
+    program = matching_program("""graph g(x: float16[1, 16, 8, 24, 24] NCDHW) {
+        u = Const(seed=1) : float16[16, 16, 3, 3, 3] NCDHW
+        v = Const(seed=2) : float16[16, 16, 3, 3, 3] NCDHW
+        a = Neg(x)
+        b = Conv3D(a, u, strides=[1, 1, 1, 1, 1], pads=[1], data_format="NCDHW")
+        c = Conv3D(a, v, strides=[1, 1, 1, 1, 1], pads=[1], data_format="NCDHW")
+        y = Concat(a, b, c, axis=1)
+        return y
+    }""")
+    assert routes(program).count("frames copied together") == 2
+    assert sum("without gaps" in each.name for each in program.allocations) == 1

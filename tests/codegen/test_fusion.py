@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import irc
+from irc.npu.measure import work_of
 from irc.npu.modes import Evidence, modes_of
 from tests.compiling import matching_program, routes
 
@@ -115,3 +116,13 @@ def test_a_misspelled_chain_is_a_located_error(then):
     with pytest.raises(irc.IrcError) as refusal:
         irc.parse(f'graph g(x: float16[4]) {{\n y = npu.Fused(x, x, then="{then}") return y }}')
     assert [(found.rule, found.line) for found in refusal.value.diagnostics] == [("fused-chain", 2)]
+
+
+def test_a_convolution_that_runs_twice_fetches_its_tiles_once():
+    program = matching_program("""graph g(x: float16[1, 32, 80, 80] NCHW) {
+        w = Const(seed=1) : float16[32, 32, 1, 1] NCHW
+        c = Conv2D(x, w, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
+        y = SiLU(c)
+        return y
+    }""")
+    assert [work_of(task.words).input_bytes for task in program.tasks] == [204_800, 0] * 2

@@ -86,6 +86,7 @@ CASES = [
     ),
     (conv(spreads=(2, 2)).cna(PAD_VALUE=1), "conv-float16 deconv deconv-general pad-other-value"),
     (packed(conv()).cna(DATA_REUSE=1), "conv-float16 packed-pixels data-reuse"),
+    (depthwise("float16").cna(DATA_REUSE=1), "depthwise-float16 data-reuse depthwise-data-reuse"),
     (packed(conv("int8")).cna(WEIGHT_REUSE=1), "conv-int8 packed-pixels weight-reuse"),
     (packed(conv("int8")).cna(CVT_BYPASS=0), "conv-int8 packed-pixels-other"),
     (conv(kernels=8192), "conv-float16 weight-streaming"),

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import numpy as np
@@ -16,12 +17,12 @@ from irc.codegen.lowerings.integers import after_scaling
 from irc.codegen.lowerings.registry import lowers
 from irc.codegen.mosaic import mosaic_routes
 from irc.codegen.quantized_weights import QuantizedWeights
-from irc.codegen.routes import Declined, Lowered, Route, built_route, followed_by
+from irc.codegen.routes import Declined, Lowered, Route, best, built_route, followed_by
 from irc.codegen.sweeps import Sweep, sweep_phase
 from irc.codegen.tiles import Bias, Epilogue, Operands
 from irc.codegen.windows import window_routes
 from irc.ir.graph import AnyNode
-from irc.npu.cubes import Volume
+from irc.npu.cubes import Ref, Volume
 from irc.npu.layout import Layout
 from irc.npu.tiling import ConvLayer
 from irc.ops import Relu, npu
@@ -97,40 +98,70 @@ def convolution(ctx: Context, node: AnyNode) -> Lowered:
         raise Declined(objection)
     layer, x = _layer(ctx, node, window), ctx.input(window) if window else x
     (source, layer), target = ctx.slid_over(x, layer), ctx.result(node)
-    if node.op.is_quantized:
-        routes = _routes(ctx, node, layer, x, _integer_operands(ctx, node, source, target))
-    else:
-        filter, bias = partial(ctx.packed, node.operands[1]), _bias(ctx, node)
-
-        def convolve(into: Volume, epilogue: Epilogue) -> list[Route]:
-            operands = Operands(source, filter, into, epilogue._replace(bias=bias))
-            return _routes(ctx, node, layer, x, operands)
-
-        routes = with_epilogue(ctx, node, target, convolve)
+    routes = _into(ctx, node, layer, x, source, target)
+    if node.name in ctx.homes and layer.depth.kernel > 1 and not target.has_adjacent_frames:
+        # Frames with no gaps can share tasks, which may pay for the copy that a Concat then makes.
+        own = scratch(node.name, layout_of(node.type))
+        apart, copy = _into(ctx, node, layer, x, source, own), _copy(ctx, own, target)
+        if _least_us(apart) + copy.microseconds < _least_us(routes):
+            target, routes = own, apart
     taps = math.prod(axis.meetings for axis in (layer.depth, layer.height, layer.width))
     macs = layer.batch * layer.kernels * layer.channels // layer.groups * taps
     unfolded = isinstance(x.op, npu.DepthWindow) and not x.op.is_each_frame
     return Lowered(target, routes, macs, (0, 1, 2) if unfolded else (1, 2))
 
 
+def _least_us(routes: list[Route]) -> float:
+    return min((route.microseconds for route in routes), default=math.inf)
+
+
+def _copy(ctx: Context, source: Volume, target: Volume) -> Route:
+    return built_route("a copy", [sweep_phase(source, target, Sweep())], ctx.timing)
+
+
+def _into(
+    ctx: Context, node: AnyNode, layer: ConvLayer, x: AnyNode, source: Volume, target: Volume
+) -> list[Route]:
+    if node.op.is_quantized:
+        return _routes(ctx, node, layer, x, _integer_operands(ctx, node, source, target))
+    filter, bias = partial(ctx.packed, node.operands[1]), _bias(ctx, node)
+
+    def convolve(into: Volume, epilogue: Epilogue) -> list[Route]:
+        operands = Operands(source, filter, into, epilogue._replace(bias=bias))
+        return _routes(ctx, node, layer, x, operands)
+
+    return with_epilogue(ctx, node, target, convolve)
+
+
 def _routes(
     ctx: Context, node: AnyNode, layer: ConvLayer, x: AnyNode, operands: Operands
 ) -> list[Route]:
     routes = list(window_routes(node.origin, layer, operands))
-    if not layer.item_frames:
-        routes += mosaic_routes(node.origin, layer, operands)
-    if ctx.graph.has_constant_weights(node) and not layer.item_frames:
+    if layer.item_frames:
+        return routes
+    routes += mosaic_routes(node.origin, layer, operands)
+    if ctx.graph.has_constant_weights(node):
         given = (layer, operands, *_constants(ctx, node), ctx.options)
         routes += FrameRoutes(node.origin, node.op, *given)
         routes += ClipRoutes(node.origin, *given) if is_depthwise_3d(layer) else ()
-    if operands.source.has_adjacent_frames or layer.depth.kernel == 1:
-        return routes
-    # One task can see all the frames under it, once they have no gaps between them.
-    dense = scratch(x.name, layout_of(x.type))
-    phase = sweep_phase(operands.source, dense, Sweep())
-    copy = built_route("frames copied together", [phase], ctx.timing)
-    copied = window_routes(node.origin, layer, operands._replace(source=dense))
-    return routes + [followed_by(copy, route) for route in copied]
+    if layer.depth.kernel > 1 and not operands.source.has_adjacent_frames:
+        with suppress(Declined):
+            routes += _without_gaps(ctx, node, layer, x, operands)
+    return routes
+
+
+def _without_gaps(
+    ctx: Context, node: AnyNode, layer: ConvLayer, x: AnyNode, operands: Operands
+) -> list[Route]:
+    """One task can see all the frames under it, in a copy that all of their readers share."""
+    layout = layout_of(x.type)
+
+    def copying(ref: Ref) -> Route:
+        return best([_copy(ctx, operands.source, Volume.of(layout, ref))], ctx.options)
+
+    ref, unpaid = ctx.derived(f"{x.name} without gaps", layout.nbytes, copying)
+    copied = window_routes(node.origin, layer, operands._replace(source=Volume.of(layout, ref)))
+    return [followed_by(Route("frames copied together", unpaid, list), each) for each in copied]
 
 
 def _constants(

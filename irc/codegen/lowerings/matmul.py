@@ -8,11 +8,12 @@ import numpy as np
 from irc.codegen.buffers import layout_of, require_room_for, scratch
 from irc.codegen.context import Context
 from irc.codegen.copies.weights import frame_atoms, to_weights
+from irc.codegen.evidence import forbids, refusal
 from irc.codegen.layers import conv_layer
 from irc.codegen.lowerings.epilogues import with_epilogue
 from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.sweeping import constant_table, swept
-from irc.codegen.routes import Lowered, Phase, Route, alongside, followed_by
+from irc.codegen.routes import Declined, Lowered, Phase, Route, alongside, followed_by
 from irc.codegen.sweeps import Sweep
 from irc.codegen.tiles import Epilogue, Operands
 from irc.codegen.windows import window_routes
@@ -20,6 +21,7 @@ from irc.ir.graph import AnyNode
 from irc.npu.axes import Axis
 from irc.npu.cubes import Ref, Volume
 from irc.npu.layout import ATOM
+from irc.npu.modes import WRITTEN_WEIGHTS
 from irc.npu.pipeline import PER_CHANNEL, Pipeline, Stage
 from irc.npu.tasks import Port
 from irc.npu.weights import WeightBlock
@@ -43,7 +45,10 @@ def _weights(ctx: Context, kernels: AnyNode, first: int, channels: int) -> tuple
         return followed_by(cleared, to_weights(copier, clean.channels(first, channels), target))
 
     size = source.frames * frame_atoms(source.channels(first, channels)) * ATOM
-    return ctx.written_weights(kernels.name, range(first, first + channels), size, packing)
+    if forbids(WRITTEN_WEIGHTS.name, ctx.options):
+        raise Declined(refusal({WRITTEN_WEIGHTS.name}, ctx.options))
+    name = f"{kernels.name} as weights, channels {first} to {first + channels - 1}"
+    return ctx.derived(name, size, packing)
 
 
 def _block(ctx: Context, kernels: AnyNode, frame: int, block: WeightBlock) -> Ref:
