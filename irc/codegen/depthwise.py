@@ -4,9 +4,9 @@ Both routes here work on clips: a clip is one surface, of 8 channels, through al
 item. Planes are numbered clip by clip, so that with 13 frames, plane 15 is frame 2 of clip 1.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import pairwise
 from math import gcd
@@ -14,6 +14,7 @@ from math import gcd
 import numpy as np
 
 from irc.codegen.buffers import constant, require_room_for
+from irc.codegen.frames import ConstantLayer
 from irc.codegen.routes import Declined, Phase, Route, alongside, best, built_route
 from irc.codegen.sweeps import Sweep, sweep_phase
 from irc.codegen.tiles import Bias, Epilogue, Operands, tile_chains
@@ -27,7 +28,6 @@ from irc.npu.tasks import MAX_DEPTHWISE_CHANNELS, Chain
 from irc.npu.tiler import tilings
 from irc.npu.tiling import ConvLayer, Tiling
 from irc.npu.weights import depthwise_group
-from irc.options import Options
 from irc.tensor import Array, DType, ceil_div, round_up
 
 _LANES = lanes(DType.FLOAT16)
@@ -64,16 +64,8 @@ def _shifts(depth: Axis) -> dict[int, int]:
     return dict(sorted(live, key=lambda pair: not pair[0]))
 
 
-@dataclass(frozen=True)
-class ClipRoutes:
-    """Routes of such a layer with constant weights."""
-
-    name: str
-    layer: ConvLayer
-    operands: Operands
-    weights: Callable[[], Array]
-    bias: Callable[[], Array] | None
-    options: Options
+class ClipRoutes(ConstantLayer):
+    """The routes of a layer that `is_depthwise_3d`."""
 
     def __iter__(self) -> Iterator[Route]:
         for frames in _BANDS:
@@ -191,7 +183,7 @@ class ClipRoutes:
         shifts, count = _shifts(self.layer.depth), len(planes)
         tail, parts = -min(shifts), len(shifts) - 1
         gap = round_up(tail + max([0, *(a - b for a, b in pairwise(shifts))]), 2)
-        if not 0 < gap < count:  # the scheduler would take a gap so long for a part of the sum
+        if not 0 < gap < count:  # tasks of one width would let the cores cut the chain by channels
             raise Declined("its gaps are as long as its clips")
         plane, slot = Grid.dense(DType.FLOAT16, 1, *operands.target.grid[2:4]), count + gap
         room = Ref(Buffer(f"{self.name} partial sums", parts * slot * plane.nbytes))
@@ -200,7 +192,7 @@ class ClipRoutes:
             cube = Cube(plane._replace(surfaces=size), room.plus(start * plane.nbytes))
             return Volume(cube, 1, 0)
 
-        # Each part follows a gap, but one whose tail is missing precedes the first gap instead.
+        # Each part lies after a gap of zeros, but the last lies first if it needs a tail instead.
         starts = [
             (part * slot + gap + count * (tail > 0)) % (parts * slot) for part in range(parts)
         ]

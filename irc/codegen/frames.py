@@ -27,16 +27,22 @@ _FRAMES_AT_ONCE = (2, 4)
 
 
 @dataclass(frozen=True)
-class FrameRoutes:
-    """Routes of a layer with constant weights that take adjacent frames as one."""
+class ConstantLayer:
+    """A layer whose weights are known, so that a route can rearrange them."""
 
     name: str
-    op: npu.Conv
     layer: ConvLayer
     operands: Operands
     weights: Callable[[], Array]
     bias: Callable[[], Array] | None
     options: Options
+
+
+@dataclass(frozen=True)
+class FrameRoutes(ConstantLayer):
+    """The routes that take adjacent frames as one."""
+
+    op: npu.Conv
 
     def __iter__(self) -> Iterator[Route]:
         layer, target = self.layer, self.operands.target

@@ -141,9 +141,9 @@ def _routes(
         return routes
     routes += mosaic_routes(node.origin, layer, operands)
     if ctx.graph.has_constant_weights(node):
-        given = (layer, operands, *_constants(ctx, node), ctx.options)
-        routes += FrameRoutes(node.origin, node.op, *given)
-        routes += ClipRoutes(node.origin, *given) if is_depthwise_3d(layer) else ()
+        given = (node.origin, layer, operands, *_constants(ctx, node), ctx.options)
+        routes += FrameRoutes(*given, node.op)
+        routes += ClipRoutes(*given) if is_depthwise_3d(layer) else ()
     if layer.depth.kernel > 1 and not operands.source.has_adjacent_frames:
         with suppress(Declined):
             routes += _without_gaps(ctx, node, layer, x, operands)

@@ -56,7 +56,7 @@ def pool(ctx: Context, node: AnyNode) -> Lowered:
     operands = Operands(source, constant_filter(node.name, weights), target)
     routes = list(window_routes(node.origin, layer, operands))
     as_convolution = npu.Conv2D(groups=channels, dtype=DType.FLOAT16)  # which requantizes nothing
-    routes += FrameRoutes(node.origin, as_convolution, layer, operands, weights, None, ctx.options)
+    routes += FrameRoutes(node.origin, layer, operands, weights, None, ctx.options, as_convolution)
     if ctx.options.target is not Driver.RKNPU or not _suits_ppu(layer, op.divisors):
         require_finite(ctx, node)
         return Lowered(target, routes)
