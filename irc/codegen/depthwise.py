@@ -1,7 +1,7 @@
-"""Depthwise layers with taps on all three axes, of which a task's kernel has only two.
+"""Depthwise layers by clips, as suits taps on all three axes: a task's kernel has only two.
 
-Both routes here work on clips: a clip is one surface, of 8 channels, through all the frames of one
-item. Planes are numbered clip by clip, so that with 13 frames, plane 15 is frame 2 of clip 1.
+A clip is one surface, of 8 channels, through all the frames of one item. Planes are numbered clip
+by clip, so that with 13 frames, plane 15 is frame 2 of clip 1.
 """
 
 from collections.abc import Collection, Iterator
@@ -32,12 +32,17 @@ from irc.tensor import Array, DType, ceil_div, round_up
 
 _LANES = lanes(DType.FLOAT16)
 _GROUP = depthwise_group(DType.FLOAT16) // _LANES  # planes
+_MOST_PLANES = MAX_DEPTHWISE_CHANNELS // _LANES
 _BANDS = (2, 4, 6)  # output frames of a task; more would be mostly zeros
 
 
 def is_depthwise_3d(layer: ConvLayer) -> bool:
     slides = layer.depth.kernel > 1 and layer.depth.upsampling == 1 and not layer.is_temporal
     return slides and layer.is_depthwise and layer.dtype is DType.FLOAT16
+
+
+def is_depthwise_2d(layer: ConvLayer) -> bool:
+    return layer.depth.is_pointwise and layer.is_depthwise and layer.dtype is DType.FLOAT16
 
 
 def clips_in_a_task(layer: ConvLayer) -> int:
@@ -53,7 +58,7 @@ def clips_in_a_task(layer: ConvLayer) -> int:
         rows = cbuf.rows_that_fit(width.size, planes, cbuf.resident_banks(weight_bytes))
         return weight_bytes <= cbuf.MAX_KERNEL_BYTES and rows >= height.size
 
-    counts = range(step, MAX_DEPTHWISE_CHANNELS // _LANES // depth.size + 1, step)
+    counts = range(step, _MOST_PLANES // depth.size + 1, step)
     return max(filter(fits, counts), default=0)
 
 
@@ -65,15 +70,32 @@ def _shifts(depth: Axis) -> dict[int, int]:
 
 
 class ClipRoutes(ConstantLayer):
-    """The routes of a layer that `is_depthwise_3d`."""
-
     def __iter__(self) -> Iterator[Route]:
-        for frames in _BANDS:
+        source, _, target, _, _ = self.operands
+        if is_depthwise_3d(self.layer):
+            for frames in _BANDS:
+                with suppress(Declined):
+                    yield self._banded(frames)
+            if source.is_interleaved and target.is_interleaved:
+                with suppress(Declined):
+                    yield from window_routes(self.name, self.layer, self.operands, self._resident)
+        elif is_depthwise_2d(self.layer) and all(v.is_interleaved for v in self.operands.volumes):
             with suppress(Declined):
-                yield self._banded(frames)
-        if self.operands.source.is_interleaved and self.operands.target.is_interleaved:
-            with suppress(Declined):
-                yield from window_routes(self.name, self.layer, self.operands, self._resident)
+                yield self._as_channels()
+
+    def _as_channels(self) -> Route:
+        """With no taps in depth, any run of planes can be the channels of a task."""
+
+        def route(planes: range) -> Route:
+            operands = self.operands.viewed(partial(self._planes, planes=planes))
+            filter = constant_filter(self.name, partial(self._one_tap, planes, 0, 0))
+            epilogue = operands.epilogue._replace(bias=self._bias(planes))
+            layer = self._in_plane(len(planes), len(planes), groups=len(planes) * _LANES)
+            return self._best(layer, operands._replace(filter=filter, epilogue=epilogue))
+
+        every = range(self.operands.target.frames * self.operands.target.grid.surfaces)
+        whole = alongside(route(every[first:][:_MOST_PLANES]) for first in every[::_MOST_PLANES])
+        return replace(whole, name=f"{whole.name}, clips as channels")
 
     def _banded(self, frames: int) -> Route:
         """The frames of a clip as the channels of a direct convolution, which sums all the taps.

@@ -77,6 +77,11 @@ def test_a_large_kernel_takes_fewer_clips_a_task():
     assert "clips as channels" in routes(checked(case))
 
 
+def test_a_layer_with_no_taps_in_depth_takes_any_run_of_planes():
+    program = checked(block((2, 72, 13, 6, 5), (1, 3, 3), residual=True, pads=[0, 1, 1] * 2))
+    assert "clips as channels" in routes(program) and len(program.tasks) == 4
+
+
 def test_each_frame_of_a_small_clip_is_fetched_once():
     program = checked(block((1, 108, 13, 10, 10), (3, 3, 3), pads=[1] * 6))
     modes = [{mode.name for mode in modes_of(task.words)} for task in program.tasks]

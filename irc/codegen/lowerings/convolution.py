@@ -9,7 +9,7 @@ import numpy as np
 
 from irc.codegen.buffers import layout_of, scratch
 from irc.codegen.context import Context
-from irc.codegen.depthwise import ClipRoutes, is_depthwise_3d
+from irc.codegen.depthwise import ClipRoutes
 from irc.codegen.frames import FrameRoutes
 from irc.codegen.layers import conv_layer, usable_tilings, volume_axes
 from irc.codegen.lowerings.epilogues import residual_of, with_epilogue
@@ -143,7 +143,7 @@ def _routes(
     if ctx.graph.has_constant_weights(node):
         given = (node.origin, layer, operands, *_constants(ctx, node), ctx.options)
         routes += FrameRoutes(*given, node.op)
-        routes += ClipRoutes(*given) if is_depthwise_3d(layer) else ()
+        routes += ClipRoutes(*given)
     if layer.depth.kernel > 1 and not operands.source.has_adjacent_frames:
         with suppress(Declined):
             routes += _without_gaps(ctx, node, layer, x, operands)

@@ -9,7 +9,7 @@ from enum import IntEnum
 
 from irc.codegen.buffers import layout_of
 from irc.codegen.context import Context
-from irc.codegen.depthwise import clips_in_a_task, is_depthwise_3d
+from irc.codegen.depthwise import clips_in_a_task, is_depthwise_2d, is_depthwise_3d
 from irc.codegen.lowerings.convolution import layer_of
 from irc.ir.graph import AnyNode
 from irc.npu.tasks import MAX_NOTCH
@@ -59,10 +59,10 @@ def _price(ctx: Context, x: AnyNode, user: AnyNode, prices: dict[str, _Price]) -
     is_swept = isinstance(user.op, Elementwise) and user.type.shape == x.type.shape
     if isinstance(user.op, npu.Conv2D):
         layer = layer_of(ctx, user)
-        if not is_depthwise_3d(layer):
-            return _Price.A_TASK_A_FRAME if layer.depth.kernel == 1 else _Price.TOO_MUCH
-        if not clips_in_a_task(layer):
+        if is_depthwise_3d(layer) and not clips_in_a_task(layer):
             return _Price.NOTHING if _has_large_frames(x) else _Price.TOO_MUCH
+        if not (is_depthwise_3d(layer) or is_depthwise_2d(layer)):
+            return _Price.A_TASK_A_FRAME if layer.depth.kernel == 1 else _Price.TOO_MUCH
     elif not (isinstance(user.op, npu.Pool) or is_swept):
         return _Price.TOO_MUCH
     return min(prices[user.name], _Price.A_TASK_A_FRAME)  # nothing, if it can follow

@@ -8,6 +8,7 @@ from itertools import product
 import numpy as np
 
 from irc.codegen.context import Context
+from irc.codegen.depthwise import ClipRoutes
 from irc.codegen.frames import FrameRoutes
 from irc.codegen.layers import conv_layer, volume_axes
 from irc.codegen.lowerings.registry import lowers, require_dtype, require_finite
@@ -56,7 +57,9 @@ def pool(ctx: Context, node: AnyNode) -> Lowered:
     operands = Operands(source, constant_filter(node.name, weights), target)
     routes = list(window_routes(node.origin, layer, operands))
     as_convolution = npu.Conv2D(groups=channels, dtype=DType.FLOAT16)  # which requantizes nothing
-    routes += FrameRoutes(node.origin, layer, operands, weights, None, ctx.options, as_convolution)
+    given = (node.origin, layer, operands, weights, None, ctx.options)
+    routes += FrameRoutes(*given, as_convolution)
+    routes += ClipRoutes(*given) if layer.depth.is_pointwise else ()
     if ctx.options.target is not Driver.RKNPU or not _suits_ppu(layer, op.divisors):
         require_finite(ctx, node)
         return Lowered(target, routes)
