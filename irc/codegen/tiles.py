@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
+from irc.codegen.reuse import reusing
 from irc.codegen.routes import Phase
 from irc.npu import cbuf
 from irc.npu.axes import Segment
+from irc.npu.cost import planned_work
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
 from irc.npu.layout import channel_alignment, lanes
 from irc.npu.pipeline import PER_CHANNEL, Combine, Operation, Pipeline, Stage
@@ -112,7 +115,18 @@ class _Tile(NamedTuple):
 
 
 def tile_chains(name: str, tiling: Tiling, operands: Operands) -> Phase:
-    return list(_Emitter(name, tiling, operands).chains())
+    """By place or by weights, whichever leaves more in the CBUF for the next task."""
+    by_place = list(_Emitter(name, tiling, operands).chains())
+    alike: dict[Ref, Phase] = defaultdict(list)
+    for chain in by_place:
+        alike[chain[0].refs[Port.WEIGHTS]].append(chain)
+    by_weights = [chain for chains in alike.values() for chain in chains]
+    return by_place if by_weights == by_place else min(by_place, by_weights, key=_fetched_bytes)
+
+
+def _fetched_bytes(phase: Phase) -> int:
+    works = map(planned_work, reusing(task for chain in phase for task in chain))
+    return sum(work.input_bytes + work.weight_bytes for work in works)
 
 
 class _Emitter:
@@ -125,7 +139,6 @@ class _Emitter:
         self.zeros: dict[int, Ref] = {}
 
     def chains(self) -> Iterator[Chain]:
-        """Blocks of kernels go outermost, so that their weights can stay in the CBUF."""
         tiling = self.tiling
         places = product(
             tiling.blocks, range(self.layer.batch), tiling.depth, tiling.rows, tiling.columns

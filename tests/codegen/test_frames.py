@@ -113,3 +113,13 @@ def test_readers_of_a_concatenated_value_share_one_copy_without_gaps():
     }""")
     assert routes(program).count("frames copied together") == 2
     assert sum("without gaps" in each.name for each in program.allocations) == 1
+
+
+def test_each_phase_of_a_transposed_layer_fetches_its_weights_once():
+    program = matching_program("""graph g(x: float16[4, 64, 24, 24] NCHW) {
+        w = Const(seed=1) : float16[64, 64, 3, 3] NCHW
+        y = Conv2DTranspose(x, w, strides=[1, 1, 2, 2], pads=[1])
+        return y
+    }""")
+    fetched = sum(work_of(task.words).weight_bytes for task in program.tasks)
+    assert len(program.tasks) >= 8 and fetched == 64 * 64 * 9 * 2
