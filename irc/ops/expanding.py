@@ -65,6 +65,9 @@ class Pad(Bordering, Move, Permutable, Bounded):
     def fills(self) -> bool:
         return self.mode == "constant"
 
+    def index_map(self, x: TensorType) -> IndexMap | None:
+        return None if any(self.pads) else IndexMap.identity(x.size)
+
     def named_axes(self, x: TensorType) -> Shape:
         return tuple(axis for axis, pair in enumerate(self.pairs) if any(pair))
 

@@ -4,6 +4,7 @@ from irc.passes.layout.assign_layouts import assign_layouts
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.layout.canonicalize_norms import canonicalize_norms
 from irc.passes.layout.fold_pixels import fold_pixels
+from irc.passes.layout.keep_channels import keep_channels
 from irc.passes.layout.unflatten_products import unflatten_products
 from irc.passes.lower.decompose_conv3d import decompose_conv3d
 from irc.passes.lower.fold_stems import fold_stems, fold_wide_stems
@@ -86,6 +87,7 @@ PIPELINE: list[Pass] = [
     unflatten_products,
     simplify_moves,
     view_frames,
+    keep_channels,
     fold_pads,
     fold_crops,
     fold_scales,

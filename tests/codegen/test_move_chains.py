@@ -154,6 +154,12 @@ def test_a_roll_is_one_copy_for_each_part():
     assert moving_tasks(chain.convolve(32).program()) == 2
 
 
+def test_windows_that_are_joined_and_rolled_keep_their_atoms():
+    chain = Chain([16, 8, 7, 7]).convolve(32).reshape(4, 4, 32, 7, 7).transpose(0, 3, 1, 4, 2)
+    chain.reshape(1, 28, 28, 32).roll(axis=1, by=3).roll(axis=2, by=3).transpose(0, 3, 1, 2)
+    assert not any("lanes" in layer.route for layer in chain.convolve(32).program().layers)
+
+
 def test_a_temporal_shift_copies_each_part_once():
     chain = Chain([8, 8, 14, 14]).convolve(64)
     zero = np.zeros((1, 8, 14, 14), np.float32)

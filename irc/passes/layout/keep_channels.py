@@ -1,0 +1,58 @@
+"""keep-channels: between two moves that do not compose, a value keeps its channels in the atoms.
+
+Windows that are put together and then rolled need two copies, since the roll cuts across windows.
+The value between them has the user's shape, say [1, 56, 56, 96]. Stored so, it has 56 channels,
+and both copies change lanes. As [1, 96, 3136, 1] it keeps the 96, and both copy whole atoms.
+"""
+
+import math
+
+from irc.index_map import IndexMap
+from irc.ir.graph import AnyNode
+from irc.ops.traits import Move
+from irc.passes.analysis.edges import sources
+from irc.passes.analysis.moves import index_map, moved
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.simplify.simplify_moves import simplify_moves
+from irc.tensor import Format, Shape
+
+
+@lowering_rule(on=Move)
+def second_move(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    between = rw.input(node)
+    first, second = index_map(rw.graph, between), index_map(rw.graph, node)
+    if not (first and second) or second.through(first) or not sources(rw.graph, node)[-1].operands:
+        return None
+    source = rw.input(between).type.shape
+    if _keeps_channels(first, between.type.shape, source):
+        return None
+    [digits] = first.on_axes((first.size,), source) or [[]]
+    sizes = [digit.size for digit in digits]
+    order = sorted(range(len(digits)), key=lambda position: digits[position].axis != 1)
+    channels = math.prod(digit.size for digit in digits if digit.axis == 1)
+    shape, forth = (
+        (1, channels, first.size // channels, 1),
+        IndexMap.transposing(tuple(sizes), order),
+    )
+    back = forth.inverse(first.size)
+    onward = back and second.through(back)
+    if not (onward and _keeps_channels(onward, node.type.shape, shape)):
+        return None
+    rw.credit(between)
+    stored = moved(rw, between, forth, shape, Format.NCHW)
+    rw.credit(node)
+    return moved(rw, stored, onward, node.type.shape, node.type.format)
+
+
+def _keeps_channels(map: IndexMap, shape: Shape, source: Shape) -> bool:
+    """Whether the result's channels are some of the source's."""
+    axes = map.on_axes(shape, source) if min(len(shape), len(source)) > 1 else None
+    return axes is not None and {digit.axis for digit in axes[1]} == {1}
+
+
+keep_channels = Pass(
+    "keep-channels",
+    "Store the value between two moves so that neither changes its channels.",
+    rewriting(second_move),
+    requires=(simplify_moves,),
+)
