@@ -18,7 +18,7 @@ from skimage import data
 
 import irc
 from examples import resnet18 as example
-from irc.options import Ranges
+from irc.options import RangeMethod
 
 TEST_PHOTOGRAPHS = (
     *(data.chelsea, data.coffee, lambda: data.stereo_motorcycle()[0], data.hubble_deep_field),
@@ -94,7 +94,7 @@ def scores(logits, truth):
     return cosine, (logits.argmax(1) == truth.argmax(1)).mean()
 
 
-def measure(methods=tuple(Ranges), each=40):
+def measure(methods=tuple(RangeMethod), each=40):
     """Each quantizer's name and its scores."""
     weights = example.load_weights()
     calibration = list(example.crops(example.CALIBRATION_PHOTOGRAPHS, each=16, seed=0))

@@ -38,7 +38,7 @@ class Precision(Spelled):
     INT8 = "int8"
 
 
-class Ranges(Spelled):
+class RangeMethod(Spelled):
     """How calibration turns the values that it has seen into a range."""
 
     MINMAX = "minmax"
@@ -97,7 +97,7 @@ class Options:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     images: Mapping[str, ImageInput] = field(default_factory=dict)
     calibration: Calibration | None = None
-    ranges: Ranges = Ranges.MINMAX
+    ranges: RangeMethod = RangeMethod.MINMAX
     keep_float: frozenset[str] = frozenset()  # patterns; for the passes, the origins that match
     keep_float32: frozenset[str] = frozenset()  # likewise
     progress: Callable[[int, int | None], None] = lambda done, total: None  # of calibration
@@ -129,7 +129,7 @@ class Options:
 def checked_options(**given: Any) -> Options:
     """The options that a user gave, where None asks for the default."""
     given = {name: value for name, value in given.items() if value is not None}
-    for name, kind in (("precision", Precision), ("target", Driver), ("ranges", Ranges)):
+    for name, kind in (("precision", Precision), ("target", Driver), ("ranges", RangeMethod)):
         choices: list[Spelled] = list(kind)
         spelling = str(given.get(name, choices[0]))
         given[name] = kind.named(spelling)

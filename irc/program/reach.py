@@ -24,14 +24,14 @@ from irc.program.templates import Family, Template, families, invalid
 _UNLINKED = [0, BY_NAME["PC.REGISTER_AMOUNTS"].word(0), command(SYNC_TARGET, 0, 0)]
 
 
-class Reach(NamedTuple):
+class Extent(NamedTuple):
     task: int
     address: Address
     size: int
     writes: bool
 
 
-def reaches(tasks: Sequence[Task]) -> Iterator[Reach]:
+def reaches(tasks: Sequence[Task]) -> Iterator[Extent]:
     """For each operand of each template, the range of its lowest task and that of its highest."""
     for family in families(tasks):
         try:
@@ -64,10 +64,10 @@ def _check_words(template: Template) -> None:
         raise invalid("it relocates a word twice, or one that holds no address")
 
 
-def _extremes(family: Family) -> Iterator[Reach]:
+def _extremes(family: Family) -> Iterator[Extent]:
     relocations = family.template.relocations
     for column, access in family.template.operands():
         offsets = family.offsets[:, column]
         for row in {int(offsets.argmin()), int(offsets.argmax())}:
             address = Address(relocations[column].region, int(offsets[row]) + access.low)
-            yield Reach(family.positions[row], address, access.high - access.low, access.writes)
+            yield Extent(family.positions[row], address, access.high - access.low, access.writes)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from irc.options import Ranges
+from irc.options import RangeMethod
 from irc.passes.quantization.encoding import GREATEST, LEAST
 from irc.tensor import Array
 
@@ -15,9 +15,9 @@ _SHRINKINGS = np.geomspace(1, 1 / 64, 200)
 
 
 class Statistics:
-    def __init__(self, method: Ranges) -> None:
+    def __init__(self, method: RangeMethod) -> None:
         self.low, self.high, self._method = 0.0, 0.0, method
-        self._counts = None if method is Ranges.MINMAX else np.zeros(_BINS, np.int64)
+        self._counts = None if method is RangeMethod.MINMAX else np.zeros(_BINS, np.int64)
         self._sums: Array | float = 0.0
         self._samples = 0
 
@@ -48,7 +48,7 @@ class Statistics:
         outer_bits = (bins.astype(np.uint32) + 1 << _DROPPED_BITS) - 1
         values = outer_bits.view(np.float32).astype(np.float64).clip(self.low, self.high)
         order = values.argsort()
-        choose = _percentiles if self._method is Ranges.PERCENTILE else _least_squared_error
+        choose = _percentiles if self._method is RangeMethod.PERCENTILE else _least_squared_error
         return choose(values[order], self._counts[bins][order]) if bins.size else (0.0, 0.0)
 
 

@@ -52,7 +52,7 @@ class Frames:
     padding: Padding | None = None  # so that a window can pad the source, and wait for nothing
 
 
-class Window(NamedTuple):
+class FrameWindow(NamedTuple):
     """The `frames` that one step's results read, with the pads that are left for the operator."""
 
     node: AnyNode
@@ -135,7 +135,7 @@ class StepBuilder(Copier):
         frames = self._frames(x, -delay, rate, Reach(border=""), 0)
         return self.reshape(frames, type.shape, type.format)
 
-    def window(self, x: Frames, reach: Reach) -> Window:
+    def window(self, x: Frames, reach: Reach) -> FrameWindow:
         """What an operator of this reach reads of x, for results that come as early as they can.
 
         Take three taps, a stride of 2, pads of 1 and four frames a step. The first step brings
@@ -158,7 +158,7 @@ class StepBuilder(Copier):
         border = reach if pads else Reach(border="")
         node = self._frames(x, first, last - first + 1, border, copies)
         cut = reach._replace(before=first * up - start, after=end - last * up)
-        return Window(node, last - first + 1, cut, Cadence(rate, delay, lengths))
+        return FrameWindow(node, last - first + 1, cut, Cadence(rate, delay, lengths))
 
     def _frames(self, x: Frames, first: int, count: int, border: Reach, least: int) -> AnyNode:
         """`count` frames, from the one that is numbered `first` in the first step."""
