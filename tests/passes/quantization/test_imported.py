@@ -155,7 +155,7 @@ def test_prelu_is_within_a_step_on_both_signs(dtype, slopes):
         result.run({"x": x.astype(np.float32)})
 
 
-@pytest.mark.parametrize(("channels", "side", "sums_on_host"), [(2048, 2, True), (640, 12, False)])
+@pytest.mark.parametrize(("channels", "side", "sums_on_host"), [(1024, 8, True), (640, 12, False)])
 def test_a_window_too_wide_for_one_task_goes_the_faster_way(channels, side, sums_on_host):
     result = compiled(
         f"""graph g(x: int8[1, {channels}, 3, {side}, {side}] NCDHW) {{
