@@ -11,7 +11,7 @@ from irc.program import reader
 from irc.program.container import FORMAT_VERSION
 from irc.program.steps import Compute, Pack, Step
 from tests.program.files import opened, rewrite
-from tests.program.stored.make import HERE, operator_facts
+from tests.program.stored.make import FEEDS, HERE, fed, operator_facts
 from tests.refusals import rules
 
 
@@ -23,6 +23,15 @@ def test_a_file_of_each_version_runs(version):
         assert list(outputs) == ["p", "y", "z"][: version + 1]
         for name, array in outputs.items():
             assert_allclose(array, arrays[name], rtol=0.003, strict=True)
+
+
+@pytest.mark.parametrize("name", FEEDS)
+@pytest.mark.parametrize("version", range(2, FORMAT_VERSION + 1))
+def test_a_file_with_state_runs(version, name):
+    program = irc.Program.load(HERE / f"version{version}_{name}.npu")
+    assert program.rings
+    with np.load(HERE / f"version{version}_{name}.npz") as arrays:
+        assert_allclose(fed(program, arrays["x"]), arrays["y"], rtol=0.003, atol=1e-4, strict=True)
 
 
 def test_the_newest_file_holds_every_kind_of_step():

@@ -41,6 +41,30 @@ graph stored(
 }
 """
 WINDOW = 1 << 17
+
+# Rings with a repeated and with a constant border; and states, one of them a sum.
+FEEDS = {
+    "steps": (
+        """graph steps(x: float32[1, 8, 7, 4, 4] NCDHW) {
+          w = Const(seed=1) : float32[8, 8, 3, 3, 3] NCDHW
+          a = Conv3D(x, w, strides=[1, 1, 1, 1, 1], pads=[1], data_format="NCDHW")
+          p = Pad(a, pads=[0, 0, 0, 0, 1, 1, 0, 0, 0, 0], mode="edge")
+          y = Conv3D(p, w, strides=[1, 1, 1, 1, 1], pads=[0], data_format="NCDHW")
+          return y
+        }""",
+        {"step": 1},
+    ),
+    "states": (
+        """graph states(x: float32[1, 16], h: float32[1, 16], total: float32[1, 16]) {
+          a = Add(x, h)
+          h_next = Tanh(a)
+          total_next = Add(total, h_next)
+          y = Tanh(total_next)
+          return y, h_next, total_next
+        }""",
+        {"states": {"h": "h_next", "total": "total_next"}},
+    ),
+}
 MEAN, STD = (120, 110, 100), (60, 50, 40)
 
 
@@ -58,7 +82,24 @@ def operator_facts():
                 yield f"{name} {field.name} {default}"
 
 
+def fed(program, pushes):
+    with irc.Session(program) as session:
+        feed = session.feed()
+        results = [*(feed.push({"x": x}) for x in pushes), feed.finish()]
+    return np.concatenate([each["y"].ravel() for each in results if "y" in each])
+
+
+def store_feeds():
+    for name, (text, options) in FEEDS.items():
+        if not (path := HERE / f"version{FORMAT_VERSION}_{name}.npu").exists():
+            graph = irc.parse(text)
+            (program := irc.compile(graph, **options)).save(path)
+            pushes = np.stack([random_inputs(graph.inputs, seed)["x"] for seed in range(3)])
+            np.savez(path.with_suffix(".npz"), x=pushes, y=fed(program, pushes))
+
+
 def main():
+    store_feeds()
     listed = HERE / "operators.txt"
     known = listed.read_text().splitlines() if listed.exists() else []
     listed.write_text("".join(f"{line}\n" for line in sorted({*known, *operator_facts()})))
