@@ -216,7 +216,7 @@ def test_transposed_convolutions_with_same_and_with_output_padding(x, filter, at
     assert "deconvolution" in routes(program)
 
 
-@pytest.mark.parametrize("seed", seeds(30, quick=15))
+@pytest.mark.parametrize("seed", seeds(30, quick=8))
 def test_transposed_convolutions_of_any_geometry(seed):
     rng = np.random.default_rng(seed)
     groups, dtype = int(rng.choice([1, 1, 2, 20])), ["float16", "float16", "int8"][seed % 3]

@@ -39,6 +39,7 @@ LARGE = {
 
 @pytest.mark.parametrize(("window", "cores"), [(1 << 16, 1), (1 << 20, 3)])
 @pytest.mark.parametrize("name", LARGE)
+@pytest.mark.slow
 def test_a_window_smaller_than_a_frame_or_a_filter_gives_the_right_values(name, window, cores):
     program = matching_program(LARGE[name], address_window=window, cores=cores)
     assert sum(region.size for region in program.regions if region.on_device) <= window

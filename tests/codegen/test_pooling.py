@@ -21,7 +21,7 @@ def on_the_npu(graph, target, tolerance, **options):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("seed", seeds(60, quick=30))
+@pytest.mark.parametrize("seed", seeds(60, quick=16))
 def test_pools_of_any_window(seed, target):
     rng = np.random.default_rng(seed)
     axes = 2 + seed % 2

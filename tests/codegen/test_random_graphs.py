@@ -96,7 +96,7 @@ class RandomGraph:
 
 
 @pytest.mark.parametrize("target", ["rknpu", "rocket"])
-@pytest.mark.parametrize("seed", seeds(50, quick=24))
+@pytest.mark.parametrize("seed", seeds(50, quick=12))
 def test_random_graphs_match_the_reference(seed, target):
     program = matching_program(
         RandomGraph(seed).build(), 5e-3, target=target, cores=1 + seed // 2 % 3

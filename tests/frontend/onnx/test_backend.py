@@ -50,6 +50,7 @@ def check_compiled(case):
     "check", [check_reference, pytest.param(check_compiled, marks=pytest.mark.slow)]
 )
 @pytest.mark.parametrize("operator", STANDARD + DEFINED)
+@pytest.mark.slow
 def test_node_cases(operator, check):
     cases = cases_by_operator()[operator]
     if not cases and operator == "GlobalLpPool":

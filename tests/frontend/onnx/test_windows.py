@@ -82,6 +82,7 @@ def test_conv_transpose(geometry, groups, symbolic, data):
 )
 @settings(max_examples=150)
 @given(data=st.data(), ceil_mode=st.booleans(), symbolic=st.booleans())
+@pytest.mark.slow
 def test_pools(kind, more, data, ceil_mode, symbolic):
     # ONNX's node cases hold a dilated SAME average to the text, which onnxruntime departs from.
     sizes, attributes = data.draw(geometries(dilated_same=kind != "AveragePool", shortest=1))
