@@ -18,7 +18,7 @@ import irc
 from benchmarks.models import best_cpu_seconds
 from benchmarks.tables import table
 from irc import ops
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.ops.base import Op
 from irc.program.estimate import step_us
 from irc.program.steps import Compute, Pack, Unpack

@@ -1,7 +1,7 @@
 """What each way to speed a model up is estimated to give, by itself and with the others."""
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.npu.cost import TIMINGS
 from irc.program.estimate import timeline
 from irc.program.steps import Batch, Task

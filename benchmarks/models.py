@@ -17,7 +17,7 @@ import onnxruntime
 import irc
 from benchmarks.reference_model import modelled_us
 from benchmarks.roofline import roofline_us
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 
 Result = TypeVar("Result")
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from irc import runtime as runtime
     from irc import selftest as selftest
     from irc import testing as testing
+    from irc.apps.jit import jit as jit
     from irc.compiler import compile as compile
     from irc.diagnostics import Diagnostic as Diagnostic
     from irc.diagnostics import IrcError as IrcError
@@ -28,7 +29,6 @@ if TYPE_CHECKING:
     from irc.program import Program as Program
     from irc.runtime.feed import Feed as Feed
     from irc.runtime.session import Session as Session
-    from irc.specialize import jit as jit
     from irc.tensor import TensorType as TensorType
 
 _HOMES = {
@@ -46,7 +46,7 @@ _HOMES = {
     "composite": "irc.frontend.builder",
     "evaluate": "irc.ir.evaluate",
     "from_torch": "irc.frontend",
-    "jit": "irc.specialize",
+    "jit": "irc.apps.jit",
     "load": "irc.frontend",
     "parse": "irc.frontend",
 }

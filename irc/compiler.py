@@ -6,8 +6,8 @@ from typing import Any
 
 from irc.codegen.assemble import generate
 from irc.codegen.target import Rk3588
+from irc.data.files import PathLike
 from irc.diagnostics import error, suggestion
-from irc.files import PathLike
 from irc.ir.evaluate import check_tensor_sizes
 from irc.ir.graph import Graph, check_is_graph
 from irc.ir.record import PassRecord

@@ -28,17 +28,17 @@ from numpy.lib.stride_tricks import as_strided
 from irc.tensor import Array, Shape
 
 
-class Digit(NamedTuple):
+class MapLoop(NamedTuple):
     """`size` places that lie `step` apart in the source. A step of 0 makes copies."""
 
     size: int
     step: int
 
 
-Digits = tuple[Digit, ...]  # the most significant first
+MapLoops = tuple[MapLoop, ...]  # the most significant first
 
 
-class AxisDigit(NamedTuple):
+class AxisLoop(NamedTuple):
     """A digit in the source's own axes: `size` places of `axis`, `step` apart; or `size` copies."""
 
     size: int
@@ -53,24 +53,24 @@ def row_major_steps(shape: Sequence[int]) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def coalesced(digits: Iterable[tuple[int, int]]) -> Digits:
+def coalesced(loops: Iterable[tuple[int, int]]) -> MapLoops:
     """The same walk in the fewest digits: (2, 3), (3, 1) is (6, 1)."""
-    result: list[Digit] = []
-    for size, step in digits:
+    result: list[MapLoop] = []
+    for size, step in loops:
         if size > 1:
             continues = bool(result) and result[-1].step == size * step
-            result.append(Digit(result.pop().size * size if continues else size, step))
+            result.append(MapLoop(result.pop().size * size if continues else size, step))
     return tuple(result)
 
 
 @dataclass(frozen=True)
 class IndexMap:
-    digits: Digits
+    loops: MapLoops
     offset: int = 0
 
     @staticmethod
-    def of(digits: Iterable[tuple[int, int]], offset: int = 0) -> IndexMap:
-        return IndexMap(coalesced(digits), offset)
+    def of(loops: Iterable[tuple[int, int]], offset: int = 0) -> IndexMap:
+        return IndexMap(coalesced(loops), offset)
 
     @staticmethod
     def identity(size: int) -> IndexMap:
@@ -96,25 +96,25 @@ class IndexMap:
     def fitting(indices: Array) -> IndexMap | None:
         """The map that reads these elements, if they are regular: 4, 4, 6, 6 is (2, 2), (2, 0)."""
         places: Array = indices.ravel()
-        digits = []
+        loops = []
         while len(places) > 1:
             gaps = np.diff(places)
             run = int(np.argmax(gaps != gaps[0])) + 1 if (gaps != gaps[0]).any() else len(places)
-            digits.append((math.gcd(run, len(places)), int(gaps[0])))
-            if digits[-1][0] == 1:
+            loops.append((math.gcd(run, len(places)), int(gaps[0])))
+            if loops[-1][0] == 1:
                 return None
-            places = places[:: digits[-1][0]]
-        found = IndexMap.of(reversed(digits), int(places[0]))
+            places = places[:: loops[-1][0]]
+        found = IndexMap.of(reversed(loops), int(places[0]))
         return found if np.array_equal(found.indices(), indices.ravel()) else None
 
     @property
     def size(self) -> int:
-        return math.prod(digit.size for digit in self.digits)
+        return math.prod(loop.size for loop in self.loops)
 
     @property
     def reach(self) -> tuple[int, int]:
         """The first and the last element of the source that it reads."""
-        spans = [(size - 1) * step for size, step in self.digits]
+        spans = [(size - 1) * step for size, step in self.loops]
         return (
             self.offset + sum(span for span in spans if span < 0),
             self.offset + sum(span for span in spans if span > 0),
@@ -122,62 +122,62 @@ class IndexMap:
 
     def indices(self) -> Array:
         found: Array = np.array([self.offset], np.int64)
-        for size, step in self.digits:
+        for size, step in self.loops:
             found = np.add.outer(found, np.arange(size) * step).ravel()
         return found
 
     def view(self, source: Array, writeable: bool = False) -> Array:
         """The elements that it reads, with an axis for each digit. They must lie in `source`."""
         flat = source.ravel()
-        strides = [step * flat.itemsize for _, step in self.digits]
-        sizes = [size for size, _ in self.digits]
+        strides = [step * flat.itemsize for _, step in self.loops]
+        sizes = [size for size, _ in self.loops]
         return as_strided(flat[self.offset :], sizes, strides, writeable=writeable)
 
-    def by_axis(self, shape: Sequence[int]) -> list[Digits] | None:
+    def by_axis(self, shape: Sequence[int]) -> list[MapLoops] | None:
         """The digits of each axis of a result of this shape, unless one ends inside a digit.
 
         (6, 1) as [2, 3] is (2, 3) and (3, 1). But (3, 1), (2, 3) cannot be cut so.
         """
-        left, axes = list(reversed(self.digits)), []
+        left, axes = list(reversed(self.loops)), []
         for dim in shape:
-            digits = []
+            loops = []
             while dim > 1:
-                digit = left.pop()
-                if dim % digit.size:
-                    rest, remainder = divmod(digit.size, dim)
+                loop = left.pop()
+                if dim % loop.size:
+                    rest, remainder = divmod(loop.size, dim)
                     if remainder:
                         return None
-                    left.append(Digit(rest, digit.step))
-                    digit = Digit(dim, digit.step * rest)
-                digits.append(digit)
-                dim //= digit.size
-            axes.append(tuple(digits))
+                    left.append(MapLoop(rest, loop.step))
+                    loop = MapLoop(dim, loop.step * rest)
+                loops.append(loop)
+                dim //= loop.size
+            axes.append(tuple(loops))
         return axes
 
-    def on_axes(self, shape: Shape, source: Shape) -> list[list[AxisDigit]] | None:
+    def on_axes(self, shape: Shape, source: Shape) -> list[list[AxisLoop]] | None:
         """For each axis of the result, its digits, if each of those keeps to one of the source."""
         units = [1 << _APART * axis for axis in range(len(source))]
         marked = self.through(IndexMap.of(zip(source, units, strict=True)))
         if (axes := marked.by_axis(shape) if marked else None) is None:
             return None
-        found: list[list[AxisDigit]] = []
-        for digits in axes:
+        found: list[list[AxisLoop]] = []
+        for loops in axes:
             found.append([])
-            for size, step in digits:
+            for size, step in loops:
                 axis = (abs(2 * step).bit_length() - 1) // _APART if step else None
                 step, stray = divmod(step, units[axis or 0])
                 if stray:
                     return None
-                found[-1].append(AxisDigit(size, axis, step))
+                found[-1].append(AxisLoop(size, axis, step))
         return found
 
     def inverse(self, source_size: int) -> IndexMap | None:
         """The map back, if this one reads each element of its source once, and forwards."""
-        places = row_major_steps([digit.size for digit in self.digits])
-        order = sorted(zip(self.digits, places, strict=True), key=lambda pair: -pair[0].step)
-        if IndexMap.of((digit for digit, _ in order), self.offset) != self.identity(source_size):
+        places = row_major_steps([loop.size for loop in self.loops])
+        order = sorted(zip(self.loops, places, strict=True), key=lambda pair: -pair[0].step)
+        if IndexMap.of((loop for loop, _ in order), self.offset) != self.identity(source_size):
             return None
-        return IndexMap.of((digit.size, place) for digit, place in order)
+        return IndexMap.of((loop.size, place) for loop, place in order)
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def through(self, inner: IndexMap) -> IndexMap | None:
@@ -186,34 +186,34 @@ class IndexMap:
         Each digit is cut until it counts within the inner digits and never carries from one to
         the next. (6, 1) through (3, 1), (2, 3) is cut into (3, 2), (2, 1), and so is that map.
         """
-        digits = [part for digit in self.digits for part in inner._cut(digit)]
+        loops = [part for loop in self.loops for part in inner._cut(loop)]
         start = inner._counts(self.offset)
         lowest, highest, composed = list(start), list(start), []
-        for size, step in digits:
+        for size, step in loops:
             after = inner._counts(self.offset + step)
             moves = [count - first for count, first in zip(after, start, strict=True)]
             for place, move in enumerate(moves):
                 (highest if move > 0 else lowest)[place] += (size - 1) * move
             composed.append((size, inner._element(moves)))
-        carries = (high >= digit.size for high, digit in zip(highest, inner.digits, strict=True))
+        carries = (high >= loop.size for high, loop in zip(highest, inner.loops, strict=True))
         if min(lowest, default=0) < 0 or any(carries):
             return None
         return IndexMap.of(composed, inner.offset + inner._element(start))
 
-    def _cut(self, digit: Digit) -> list[Digit]:
+    def _cut(self, loop: MapLoop) -> list[MapLoop]:
         """A digit that walks this map's result, cut wherever it runs through one of its digits."""
-        parts, (size, step) = [], digit
-        for place in reversed(row_major_steps([own.size for own in self.digits])):
+        parts, (size, step) = [], loop
+        for place in reversed(row_major_steps([own.size for own in self.loops])):
             turn = place // math.gcd(place, step)  # the steps after which it is a multiple of place
             if 1 < turn < size and size % turn == 0:
-                parts.append(Digit(turn, step))
+                parts.append(MapLoop(turn, step))
                 size, step = size // turn, step * turn
-        return [Digit(size, step), *reversed(parts)]
+        return [MapLoop(size, step), *reversed(parts)]
 
     def _counts(self, number: int) -> list[int]:
         """A number of the result, digit by digit."""
-        places = row_major_steps([digit.size for digit in self.digits])
-        return [number // p % digit.size for p, digit in zip(places, self.digits, strict=True)]
+        places = row_major_steps([loop.size for loop in self.loops])
+        return [number // p % loop.size for p, loop in zip(places, self.loops, strict=True)]
 
     def _element(self, counts: Sequence[int]) -> int:
-        return sum(count * digit.step for count, digit in zip(counts, self.digits, strict=True))
+        return sum(count * loop.step for count, loop in zip(counts, self.loops, strict=True))

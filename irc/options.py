@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from irc.data.files import PathLike
 from irc.diagnostics import error, listing, suggestion
-from irc.files import PathLike
-from irc.tensor import Array, DType, Shape, Spelled
+from irc.tensor import Array, DType, NamedEnum, Shape
 
 CORES = 3
 # Of the 32-bit address space, some is left for the commands themselves.
@@ -23,13 +23,13 @@ _LONGEST_STEP = 1 << 20
 Calibration: TypeAlias = Iterable[Mapping[str, Any]] | PathLike
 
 
-class Place(Spelled):
+class Place(NamedEnum):
     NPU = "npu"
     HOST = "host"
     EDGE = "edge"  # on the host, but only converting the layout of an input or an output
 
 
-class Precision(Spelled):
+class Precision(NamedEnum):
     """How the float32 parts of a graph compute."""
 
     FLOAT16 = "float16"
@@ -38,7 +38,7 @@ class Precision(Spelled):
     INT8 = "int8"
 
 
-class RangeMethod(Spelled):
+class RangeMethod(NamedEnum):
     """How calibration turns the values that it has seen into a range."""
 
     MINMAX = "minmax"
@@ -46,7 +46,7 @@ class RangeMethod(Spelled):
     MSE = "mse"
 
 
-class Driver(Spelled):
+class Driver(NamedEnum):
     """The kernel driver that a program is made for."""
 
     RKNPU = "rknpu"
@@ -130,7 +130,7 @@ def checked_options(**given: Any) -> Options:
     """The options that a user gave, where None asks for the default."""
     given = {name: value for name, value in given.items() if value is not None}
     for name, kind in (("precision", Precision), ("target", Driver), ("ranges", RangeMethod)):
-        choices: list[Spelled] = list(kind)
+        choices: list[NamedEnum] = list(kind)
         spelling = str(given.get(name, choices[0]))
         given[name] = kind.named(spelling)
         if given[name] is None:

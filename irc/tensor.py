@@ -22,24 +22,24 @@ FLOAT16_LEAST_NORMAL = 2.0**-14
 UNKNOWN_DIM = -1
 UNKNOWN_RANK: Shape = (-2,)
 
-SpelledT = TypeVar("SpelledT", bound="Spelled")
+NamedEnumT = TypeVar("NamedEnumT", bound="NamedEnum")
 
 
-class Spelled(str, Enum):
+class NamedEnum(str, Enum):
     """An enumeration whose members print as, and compare equal to, their spelling."""
 
     def __str__(self) -> str:
         return str(self.value)
 
     @classmethod
-    def named(cls: type[SpelledT], word: object) -> SpelledT | None:
+    def named(cls: type[NamedEnumT], word: object) -> NamedEnumT | None:
         """The member that a user means by `word`, in whatever case."""
         if isinstance(word, cls) or not isinstance(word, str):
             return word if isinstance(word, cls) else None
         return next((member for member in cls if member.value.lower() == word.lower()), None)
 
 
-class DType(Spelled):
+class DType(NamedEnum):
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
@@ -151,7 +151,7 @@ _DTYPE_ALIASES = {
 }
 
 
-class Format(Spelled):
+class Format(NamedEnum):
     """What each axis means. In a filter, N counts the kernels."""
 
     ND = "ND"

@@ -5,14 +5,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from irc.apps.jit import shapes_of
 from irc.compiler import compile_with, options_of
 from irc.diagnostics import Diagnostic, IrcError, listing
 from irc.ir.graph import Graph, check_is_graph
-from irc.ir.input_kinds import expected_inputs
 from irc.runtime.session import Session, check_device
-from irc.specialize import shapes_of
 from irc.tensor import Array
-from irc.verification import Reference
+from irc.verification.compare import Reference
+from irc.verification.input_kinds import expected_inputs
 
 __all__ = ["assert_matches_reference", "refused"]
 __tracebackhide__ = True  # pytest then shows the caller's line, not ours

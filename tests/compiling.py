@@ -6,7 +6,7 @@ import runpy
 import numpy as np
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.program.checks import check
 from irc.program.outdated import outdated_tasks
 from irc.program.templates import families

@@ -8,8 +8,8 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_array_equal
 
-from irc.array_files import read_array, read_arrays
-from irc.arrays import conform, random_inputs
+from irc.data.array_files import read_array, read_arrays
+from irc.data.arrays import conform, random_inputs
 from irc.diagnostics import IrcError
 from irc.tensor import DType, TensorType
 from tests.refusals import refusal, rules

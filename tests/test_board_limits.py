@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.npu.decode import decode
 from tests.compiling import (
     assert_within_board_limits,

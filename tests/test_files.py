@@ -4,7 +4,7 @@ import os
 import stat
 
 import irc
-from irc.files import atomic_write
+from irc.data.files import atomic_write
 from tests.refusals import refusal, rules
 
 

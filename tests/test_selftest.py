@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.npu.board_profile import read_board_modes
 from irc.npu.decode import decode
 from irc.npu.footprint import accesses
@@ -39,13 +39,13 @@ def test_each_probe_exercises_its_mode(simulated):
 
 def test_the_safest_come_first(simulated):
     evidence = {name: mode.evidence for name, mode in MODES.items()}
-    doubts = [
+    unproven = [
         Evidence.COMPOSED
         if probe.name in SHAPES
         else max(evidence[name] for name in probe.modes if name in evidence)
         for probe in simulated.probes
     ]
-    assert doubts == sorted(doubts) and doubts[0] is Evidence.REPORTED
+    assert unproven == sorted(unproven) and unproven[0] is Evidence.REPORTED
 
 
 @pytest.mark.parametrize("probe", PROBES, ids=NAMES)

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 import irc
-from irc.ir.input_kinds import expected_inputs
 from irc.options import Options, Precision
 from irc.tensor import DType
 from irc.testing import assert_matches_reference, refused
-from irc.verification import Reference, compare, default_tolerances
+from irc.verification.compare import Reference, compare, default_tolerances
+from irc.verification.input_kinds import expected_inputs
 from tests.faults import CHAIN, break_pass, negating
 
 NAN, INF = math.nan, math.inf

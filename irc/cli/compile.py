@@ -9,7 +9,7 @@ from irc.cli.compiling import ModelFile
 from irc.cli.flags import CompileFlags, Json, Model, Report, with_compile_flags
 from irc.cli.paths import check_outputs, write_report
 from irc.cli.terminal import show, show_json
-from irc.files import written_together
+from irc.data.files import written_together
 from irc.ir.record import PassRecord
 from irc.report.summary import summary_view
 from irc.report.text import facts

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from irc.array_files import read_array
+from irc.apps.jit import shapes_of
 from irc.cli.faults import REPRODUCER, internal_error
 from irc.cli.flags import (
     IMAGE_FLAGS,
@@ -18,6 +18,7 @@ from irc.cli.flags import (
 )
 from irc.cli.terminal import progress
 from irc.compiler import compile_with, options_of
+from irc.data.array_files import read_array
 from irc.diagnostics import IrcError
 from irc.frontend import load
 from irc.ir.graph import Graph
@@ -29,7 +30,6 @@ from irc.passes.manager import PassFailure
 from irc.passes.pipeline import PIPELINE
 from irc.passes.step.time_axes import time_axes, with_a_length
 from irc.program import Program
-from irc.specialize import shapes_of
 from irc.tensor import Array
 
 

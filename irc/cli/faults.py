@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from irc.data.files import atomic_write
 from irc.diagnostics import IrcError, error, printable
-from irc.files import atomic_write
 from irc.version import __version__
 
 if TYPE_CHECKING:

@@ -4,12 +4,12 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.diagnostics import error
 from irc.program import Program
 from irc.runtime.session import Session
-from irc.sequencer import Arrays, Sequencer, with_frames
-from irc.stepping import Stepping
+from irc.stepping.sequencer import Arrays, Sequencer, with_frames
+from irc.stepping.timing import Stepping
 from irc.tensor import Array, round_up
 
 _LEAST_FRAMES = 16

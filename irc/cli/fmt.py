@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 from irc.cli.flags import Json, usage
 from irc.cli.terminal import diagnostic_row, show, show_errors, show_json
+from irc.data.files import atomic_write
 from irc.diagnostics import Diagnostic, IrcError, Location, error
-from irc.files import atomic_write
 from irc.frontend.text.formatter import formatted
 from irc.frontend.text.source import Source, source_bytes, source_text
 from irc.report.text import plain

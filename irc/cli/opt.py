@@ -16,7 +16,7 @@ from irc.cli.terminal import note, progress, show, show_json, show_lines, write
 from irc.compiler import pass_context
 from irc.frontend import is_imported
 from irc.ir.graph import Graph
-from irc.ir.printer import is_short, spell_constant
+from irc.ir.printer import format_constant, is_short
 from irc.ir.record import PassRecord
 from irc.ir.save import save, weights_path
 from irc.ir.shapes import bind_shapes, require_static
@@ -28,7 +28,7 @@ from irc.report.dot import to_dot
 from irc.report.pass_diff import brief_constant, graph_diff
 from irc.report.text import Table, plain
 from irc.report.units import duration
-from irc.verification import PassChecker
+from irc.verification.compare import PassChecker
 
 
 def _switch(name: str, help: str) -> Any:
@@ -168,7 +168,7 @@ def _spelled(graph: Graph, dot: bool) -> str:
 
 
 def _for_reading(const: Const) -> str:
-    return spell_constant(const) if is_short(const) else brief_constant(const)
+    return format_constant(const) if is_short(const) else brief_constant(const)
 
 
 def _timing_table(rows: list[dict[str, Any]]) -> Table:

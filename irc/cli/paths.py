@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from irc.data.files import atomic_write, is_safetensors, open_regular
 from irc.diagnostics import Location, error
-from irc.files import atomic_write, is_safetensors, open_regular
 
 if TYPE_CHECKING:
     from irc.ir.record import PassRecord

@@ -11,7 +11,6 @@ import numpy as np
 from rich.text import Text
 from typer import Argument, Exit, Option
 
-from irc.arrays import conform, random_inputs
 from irc.cli.feeding import fed, first_step, sequence
 from irc.cli.flags import (
     DEVICE,
@@ -28,8 +27,9 @@ from irc.cli.flags import (
 from irc.cli.paths import check_outputs, is_program, write_report
 from irc.cli.tensors import check_output_form, read_inputs, write_outputs
 from irc.cli.terminal import progress, show, show_json
+from irc.data.arrays import conform, random_inputs
+from irc.data.files import written_together
 from irc.diagnostics import listing
-from irc.files import written_together
 from irc.program import Program
 from irc.report.layers import layer_rows
 from irc.report.summary import summary_view
@@ -169,7 +169,7 @@ def _random(
 ) -> dict[str, Array]:
     if not source:
         return random_inputs(types, seed)
-    from irc.ir.input_kinds import expected_inputs
+    from irc.verification.input_kinds import expected_inputs
 
     return expected_inputs(source.graph, types, seed)
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from irc.array_files import read_array, read_arrays
 from irc.cli.flags import usage
+from irc.data.array_files import read_array, read_arrays
+from irc.data.files import atomic_write
 from irc.diagnostics import Location, error, listing, suggestion
-from irc.files import atomic_write
 from irc.tensor import Array
 
 

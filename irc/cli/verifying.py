@@ -17,7 +17,7 @@ from irc.passes.quantization.accuracy import layer_errors
 from irc.program import Program
 from irc.report.text import Cell, plain
 from irc.tensor import Array
-from irc.verification import Comparison, Reference, SequenceReference
+from irc.verification.compare import Comparison, Reference, SequenceReference
 
 
 @dataclass(frozen=True)

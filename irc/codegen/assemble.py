@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import groupby
 
 from irc.codegen.allocate import Memory, allocate
-from irc.codegen.evidence import doubts
+from irc.codegen.evidence import unproven
 from irc.codegen.intervals import Span
 from irc.codegen.lower import lower
 from irc.codegen.paging import paged
@@ -110,10 +110,12 @@ class _Assembly:
             entries = list(group)
             for entry, spec in zip(entries, reusing(e.task for e in entries), strict=True):
                 plain = entry.task.spec
-                yield self._encoded(entry, spec if self._adds_no_doubt(spec, plain) else plain)
+                yield self._encoded(
+                    entry, spec if self._adds_no_unproven_mode(spec, plain) else plain
+                )
 
-    def _adds_no_doubt(self, spec: Spec, plain: Spec) -> bool:
-        return spec is plain or doubts([spec], self.options) == doubts([plain], self.options)
+    def _adds_no_unproven_mode(self, spec: Spec, plain: Spec) -> bool:
+        return spec is plain or unproven([spec], self.options) == unproven([plain], self.options)
 
     def _encoded(self, entry: Scheduled, spec: Spec) -> Task:
         template, addresses = encode(spec), entry.addresses

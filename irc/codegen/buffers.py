@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
+from irc.data.limits import MAX_TASKS
 from irc.diagnostics import error
-from irc.limits import MAX_TASKS
 from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import Layout
 from irc.tensor import Array, TensorType

@@ -14,7 +14,7 @@ from irc.npu.tasks import Spec
 from irc.options import Options
 
 
-class Doubts(NamedTuple):
+class UnprovenModes(NamedTuple):
     """The names of the modes that may not be used, and of those that are only a last resort."""
 
     forbidden: set[str]
@@ -39,11 +39,11 @@ def forbids(name: str, options: Options) -> bool:
     return unproven or options.board_modes.get(name) is False
 
 
-def doubts(specs: Iterable[Spec], options: Options) -> Doubts:
+def unproven(specs: Iterable[Spec], options: Options) -> UnprovenModes:
     names = set[str]().union(*map(_modes_and_shapes, set(specs)))
     forbidden = {name for name in names if forbids(name, options)}
     inferred = {name for name in names if _evidence(name, options) is Evidence.INFERRED}
-    return Doubts(forbidden, inferred - forbidden)
+    return UnprovenModes(forbidden, inferred - forbidden)
 
 
 def refusal(forbidden: set[str], options: Options) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from irc.limits import MAX_TASKS
+from irc.data.limits import MAX_TASKS
 from irc.npu.axes import Axis
 from irc.npu.cost import TIMINGS
 from irc.npu.layout import Layout

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import NamedTuple, TypeAlias
 
-from irc.codegen.evidence import doubts
+from irc.codegen.evidence import unproven
 from irc.codegen.reuse import reusing
 from irc.codegen.routes import Phase, chain_time
 from irc.npu.cost import TIMINGS, Timing, planned_work
@@ -76,10 +76,10 @@ def _timed(shares: Shares, timing: Timing) -> _Spread:
 def _fastest_spread(phase: Phase, options: Options) -> _Spread:
     timing, cores = TIMINGS[options.target], options.cores_per_layer
     times = [chain_time(chain, timing) for chain in phase]
-    allowed = doubts((task.spec for chain in phase for task in chain), options)
+    allowed = unproven((task.spec for chain in phase for task in chain), options)
 
     def is_as_proven(spread: _Spread) -> bool:
-        found = doubts((task.spec for tasks in spread.shares for task in tasks), options)
+        found = unproven((task.spec for tasks in spread.shares for task in tasks), options)
         return found.forbidden <= allowed.forbidden and found.inferred <= allowed.inferred
 
     spreads = []

@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from irc.codegen.copies.slab import Slab
-from irc.codegen.evidence import Doubts, doubts, is_restricted, refusal
+from irc.codegen.evidence import UnprovenModes, is_restricted, refusal, unproven
 from irc.codegen.reuse import reusing
 from irc.diagnostics import listing
 from irc.npu.cost import Timing, planned_work
@@ -114,7 +114,7 @@ def choose(routes: Iterable[Route] | None, options: Options) -> Choice:
     tried = []
     for route in ranked:
         phases = route.build()
-        found = doubts(
+        found = unproven(
             (task.spec for phase in phases for chain in phase for task in chain), options
         )
         tried.append((found, route, phases))
@@ -126,7 +126,7 @@ def choose(routes: Iterable[Route] | None, options: Options) -> Choice:
     return Choice(route.name, _reason(route, ranked, tried[0][0]), route.microseconds, phases)
 
 
-def _reason(route: Route, ranked: list[Route], against_fastest: Doubts) -> str:
+def _reason(route: Route, ranked: list[Route], against_fastest: UnprovenModes) -> str:
     fastest = ranked[0]
     if route is not fastest:
         modes = listing(sorted(against_fastest.forbidden | against_fastest.inferred), "and")

@@ -8,7 +8,7 @@ from irc.codegen.buffers import require_room_for, scratch
 from irc.codegen.routes import Phase, Route, built_route, followed_by
 from irc.codegen.sweeps import Sweep, sweep_phase
 from irc.codegen.tiles import Epilogue, Filter, Operands, tile_chains
-from irc.limits import MAX_TASKS
+from irc.data.limits import MAX_TASKS
 from irc.npu.axes import Axis
 from irc.npu.cubes import Buffer, Ref
 from irc.npu.layout import Layout

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from irc.data.files import PathLike, check_path
 from irc.diagnostics import IrcError, caller_location, error
-from irc.files import PathLike, check_path
 
 if TYPE_CHECKING:
     from irc.ir.graph import Graph

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from irc.arrays import as_numbers, fit
+from irc.data.arrays import as_numbers, fit
+from irc.data.limits import check_tensor_size
 from irc.diagnostics import error, suggestion
+from irc.ir.deferred import with_sources
 from irc.ir.graph import Graph
-from irc.ir.settle import with_sources
 from irc.ir.shapes import check_is_input
-from irc.limits import check_tensor_size
 from irc.ops.sources import Const, Held
 from irc.ops.values import shown
 from irc.tensor import TensorType

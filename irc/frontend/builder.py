@@ -10,13 +10,13 @@ from typing import Any, Generic, TypeVar, overload
 
 from numpy.typing import ArrayLike, DTypeLike
 
-from irc.arrays import as_numbers, fit
+from irc.data.arrays import as_numbers, fit
+from irc.data.limits import MAX_NESTING, check_node_count
 from irc.diagnostics import IrcError, Location, caller_location, error, listing, suggestion
 from irc.frontend.types import literal_dtype, tensor_type
 from irc.ir.assembler import Assembler
 from irc.ir.graph import Graph
 from irc.ir.names import FreshNames, is_unicode
-from irc.limits import MAX_NESTING, check_node_count
 from irc.ops.base import Op, Signature
 from irc.ops.moves import Identity
 from irc.ops.sources import Const, Data, Held, check_constant_type

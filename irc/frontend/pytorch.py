@@ -10,8 +10,8 @@ from typing import Any
 
 from onnx import ModelProto
 
+from irc.data.files import open_regular, reading
 from irc.diagnostics import error
-from irc.files import open_regular, reading
 from irc.frontend.onnx.model import first_line
 
 

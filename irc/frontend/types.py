@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
+from irc.data.limits import MAX_NESTING
 from irc.diagnostics import NOWHERE, Diagnostic, IrcError, Location, listing, suggestion
-from irc.limits import MAX_NESTING
 from irc.ops.base import Ints
 from irc.ops.values import kind_of, shown
-from irc.tensor import Array, DType, Format, Spelled, TensorType
+from irc.tensor import Array, DType, Format, NamedEnum, TensorType
 
 _DIMS = kind_of(Ints)
 
@@ -44,6 +44,6 @@ def literal_dtype(array: Array) -> DType:
     return {"b": DType.BOOL, "i": DType.INT32}.get(array.dtype.kind, DType.FLOAT32)
 
 
-def _unknown(what: str, word: object, known: type[Spelled]) -> str:
+def _unknown(what: str, word: object, known: type[NamedEnum]) -> str:
     hint = suggestion(str(word), map(str, known)) or f"; use {listing(known)}"
     return f"there is no {what} named {word}{hint}"

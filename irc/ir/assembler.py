@@ -18,7 +18,7 @@ def _unreadable(*_: object) -> NoReturn:
     raise Unreadable
 
 
-class _InDoubt:
+class _PoisonType:
     """Stands for the type of a value that was refused. A rule that looks at it is skipped."""
 
     __getattr__ = __eq__ = __hash__ = __str__ = __repr__ = _unreadable
@@ -31,12 +31,12 @@ class Incomplete:
     operator: type[Op]
     attributes: Attributes
 
-    def breaches(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
-        doubts = self.attributes.in_doubt & self.operator.__dataclass_fields__.keys()
-        members = dict.fromkeys(doubts, property(_unreadable))
+    def violations(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
+        refused = self.attributes.poisoned & self.operator.__dataclass_fields__.keys()
+        members = dict.fromkeys(refused, property(_unreadable))
         op: Op = object.__new__(type(self.operator.__name__, (self.operator,), members))
         vars(op).update(self.attributes.values)
-        return op.breaches(types)
+        return op.violations(types)
 
 
 class Assembler:
@@ -49,7 +49,7 @@ class Assembler:
         self._stand_ins: dict[str, TensorType] = {}  # what refused values were declared to be
         self._malformed: dict[str, Diagnostic] = {}  # reported unless an operator says it better
         self._explained: set[str] = set()
-        self._doubted: set[str] = set()
+        self._poisoned: set[str] = set()
 
     def add(
         self,
@@ -65,7 +65,7 @@ class Assembler:
         `op` is None, and an input is not in the graph, after an error that is already reported.
         """
         operands = [operand for operand in inputs if operand is not None]
-        sound = all(n in self.graph and n not in self._doubted for n in operands)
+        sound = all(n in self.graph and n not in self._poisoned for n in operands)
         if sound and isinstance(op, Op):
             try:
                 type = self._add_node(self.graph, name, op, inputs, location, origin).type
@@ -74,21 +74,21 @@ class Assembler:
             else:
                 if flaw := type_flaw(name, type):
                     self._malformed[name] = replace(flaw, location=location)
-                    self.doubt(name)
+                    self.poison(name)
                 return []
         else:
-            found = self._breaches_despite_errors(op, inputs) if op else []
+            found = self._violations_despite_errors(op, inputs) if op else []
         if declared and not type_flaw(name, declared):
             self._stand_ins[name] = declared
         return IrcError(*found).at(location).diagnostics
 
-    def doubt(self, name: str) -> None:
+    def poison(self, name: str) -> None:
         """Keep later rules from reading the type of a value, which may be the mistake."""
-        self._doubted.add(name)
+        self._poisoned.add(name)
 
     def type_of(self, name: str) -> TensorType | None:
         """The type of a value, unless an error has left it in doubt."""
-        if name in self._doubted:
+        if name in self._poisoned:
             return None
         return self.graph[name].type if name in self.graph else self._stand_ins.get(name)
 
@@ -105,17 +105,17 @@ class Assembler:
         self.graph.set_outputs(outputs)
         return self.graph
 
-    def _breaches_despite_errors(
+    def _violations_despite_errors(
         self, op: Op | Incomplete, inputs: Sequence[str | None]
     ) -> list[Diagnostic]:
         judges = (op if isinstance(op, Op) else op.operator).judges_malformed_types
         judged = {name for name in inputs if judges and name in self._malformed and name}
 
         def seen(name: str) -> Any:
-            return self.graph[name].type if name in judged else self.type_of(name) or _InDoubt()
+            return self.graph[name].type if name in judged else self.type_of(name) or _PoisonType()
 
         types = [None if name is None else seen(name) for name in inputs]
-        found = op.breaches(types)
+        found = op.violations(types)
         if found:
             self._explained |= judged
         return found

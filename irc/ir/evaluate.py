@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from irc.arrays import conform
+from irc.data.arrays import conform
+from irc.data.limits import check_tensor_size
 from irc.diagnostics import IrcError, error
 from irc.ir.graph import Graph, Node, check_is_graph
 from irc.ir.shapes import bind_shapes
-from irc.limits import check_tensor_size
 from irc.ops.npu.state import Memory
 from irc.ops.sources import Const
 from irc.tensor import Array, Tensor

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from irc.interval import Interval
+from irc.ops.interval import Interval
 from irc.options import Place
 
 

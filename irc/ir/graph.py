@@ -14,10 +14,10 @@ from irc.diagnostics import NOWHERE, IrcError, Location, error
 from irc.ir.facts import Facts
 from irc.ir.node import AnyNode as AnyNode
 from irc.ir.node import Node as Node
-from irc.ir.printer import spell_constant, spell_facts, spell_graph, spell_node
+from irc.ir.printer import format_constant, format_facts, format_graph, format_node
 from irc.ops.base import Op
 from irc.ops.sources import Const, Data
-from irc.stepping import Stepping
+from irc.stepping.timing import Stepping
 from irc.tensor import Tensor, TensorType
 
 
@@ -68,14 +68,14 @@ class Graph:
     def __str__(self) -> str:
         return self.to_text()
 
-    def to_text(self, constants: Callable[[Const], str] = spell_constant) -> str:
+    def to_text(self, constants: Callable[[Const], str] = format_constant) -> str:
         """The text that parses back to it. `constants` spells the arguments of each `Const`."""
         body = (
-            spell_node(node, constants) + spell_facts(self.facts.get(node.name))
+            format_node(node, constants) + format_facts(self.facts.get(node.name))
             for node in self
             if not isinstance(node.op, Data)
         )
-        return spell_graph(self.name, self.inputs, body, self.outputs)
+        return format_graph(self.name, self.inputs, body, self.outputs)
 
     def __repr__(self) -> str:
         return f"<Graph {self.name} of {len(self)} nodes>"

@@ -25,56 +25,56 @@ def is_short(const: Const) -> bool:
     return const.type.size <= MAX_LISTED_ELEMENTS or const.fill is not None
 
 
-def spell_constant(const: Const) -> str:
+def format_constant(const: Const) -> str:
     """The arguments of a `Const` that make it again, from any working directory."""
     source = const.source
     if isinstance(source, Seeded):
         return f"seed={source.seed}"
     if source.file:
-        return spell_file(str(source.file), source.key)
+        return format_file(str(source.file), source.key)
     array = const.stored if const.fill is None else const.fill
     if (
         array.size <= MAX_LISTED_ELEMENTS
         and (numbers := _decimals(array, const.type.dtype)) is not None
     ):
-        return f"value={spell_value(numbers)}"
+        return f"value={format_value(numbers)}"
     return f'base64="{base64.b64encode(const.stored.tobytes()).decode()}"'
 
 
-def spell_graph(
+def format_graph(
     name: str, inputs: Mapping[str, TensorType], body: Iterable[str], outputs: Iterable[str]
 ) -> str:
-    parameters = ", ".join(f"{spell_name(name)}: {type}" for name, type in inputs.items())
-    lines = [*body, f"return {', '.join(map(spell_name, outputs))}"]
-    return "\n  ".join([f"graph {spell_name(name)}({parameters}) {{", *lines]) + "\n}\n"
+    parameters = ", ".join(f"{format_name(name)}: {type}" for name, type in inputs.items())
+    lines = [*body, f"return {', '.join(map(format_name, outputs))}"]
+    return "\n  ".join([f"graph {format_name(name)}({parameters}) {{", *lines]) + "\n}\n"
 
 
-def spell_node(node: Node[Any], constants: Callable[[Const], str] = spell_constant) -> str:
+def format_node(node: Node[Any], constants: Callable[[Const], str] = format_constant) -> str:
     arguments = constants(node.op) if isinstance(node.op, Const) else _arguments(node)
-    return f"{spell_name(node.name)} = {node.op.name}({arguments}) : {node.type}"
+    return f"{format_name(node.name)} = {node.op.name}({arguments}) : {node.type}"
 
 
-def spell_facts(facts: Facts | None) -> str:
+def format_facts(facts: Facts | None) -> str:
     """A comment, as passes decide these anew in any graph that they are given."""
     return f"  // {printable(str(facts))}" if facts and str(facts) else ""
 
 
-def spell_name(name: str) -> str:
+def format_name(name: str) -> str:
     bare = name.isidentifier() and name.isprintable() and name not in _KEYWORDS
     return name if bare else _quoted(name, "`")
 
 
-def spell_file(path: str, key: str | None) -> str:
-    return f"file={spell_value(path)}" + ("" if key is None else f", key={spell_value(key)}")
+def format_file(path: str, key: str | None) -> str:
+    return f"file={format_value(path)}" + ("" if key is None else f", key={format_value(key)}")
 
 
-def spell_value(value: object) -> str:
+def format_value(value: object) -> str:
     if isinstance(value, str):
         return _quoted(str(value), '"')
     if isinstance(value, tuple | list):
-        return f"[{', '.join(map(spell_value, value))}]"
+        return f"[{', '.join(map(format_value, value))}]"
     if dataclasses.is_dataclass(value):
-        return spell_value([getattr(value, name) for name in field_kinds(type(value))])
+        return format_value([getattr(value, name) for name in field_kinds(type(value))])
     return repr(value).lower()
 
 
@@ -84,9 +84,9 @@ def _arguments(node: Node[Any]) -> str:
     named = zip(node.op.signature.names[gap:], node.inputs[gap:], strict=False)
     return ", ".join(
         [
-            *map(spell_name, node.operands[:gap]),
-            *(f"{role}={spell_name(name)}" for role, name in named if name is not None),
-            *(f"{name}={spell_value(value)}" for name, value in node.op.attributes().items()),
+            *map(format_name, node.operands[:gap]),
+            *(f"{role}={format_name(name)}" for role, name in named if name is not None),
+            *(f"{name}={format_value(value)}" for name, value in node.op.attributes().items()),
         ]
     )
 

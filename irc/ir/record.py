@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from irc.ir.graph import Graph
-from irc.tensor import Spelled
+from irc.tensor import NamedEnum
 
 
-class Accuracy(Spelled):
+class Accuracy(NamedEnum):
     """How far a pass may move the graph's results."""
 
     EXACT = "exact"  # but for the order of a sum

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from irc.files import PathLike, atomic_write, make_folder, written_together
+from irc.data.files import PathLike, atomic_write, make_folder, written_together
 from irc.ir.graph import Graph
-from irc.ir.printer import is_short, spell_constant, spell_file
+from irc.ir.printer import format_constant, format_file, is_short
 from irc.ops.sources import Const, Held
 
 
@@ -43,16 +43,16 @@ def save(graph: Graph, path: PathLike, store: WeightStore | None = None) -> None
     beside = weights_path(path)
     weights: list[Const] = []
 
-    def spell(const: Const) -> str:
+    def formatted(const: Const) -> str:
         if not isinstance(const.source, Held):
-            return spell_constant(const)
+            return format_constant(const)
         if is_short(const):
-            return spell_constant(Const(type=const.type, source=Held(const.stored)))
+            return format_constant(Const(type=const.type, source=Held(const.stored)))
         weights.append(const)
         file = store.put(const) if store else beside
-        return spell_file(os.path.relpath(file, beside.parent), const.digest)
+        return format_file(os.path.relpath(file, beside.parent), const.digest)
 
-    text = graph.to_text(spell)
+    text = graph.to_text(formatted)
     with written_together():
         with atomic_write(path) as stream:
             stream.write(text.encode())

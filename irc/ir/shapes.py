@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 
 from irc.diagnostics import NOWHERE, Diagnostic, IrcError, error, listing, suggestion
+from irc.ir.deferred import with_sources
 from irc.ir.graph import Graph
-from irc.ir.settle import with_sources
 from irc.ops.base import Ints
 from irc.ops.deferred import Deferred
 from irc.ops.sources import Data

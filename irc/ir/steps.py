@@ -8,8 +8,8 @@ from irc.ir.evaluate import trace
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
 from irc.ops.npu.state import Memory
-from irc.sequencer import Arrays, Sequencer, Turn
-from irc.stepping import Stepping
+from irc.stepping.sequencer import Arrays, Sequencer, Turn
+from irc.stepping.timing import Stepping
 from irc.tensor import Tensor, TensorType
 
 

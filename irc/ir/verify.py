@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from irc.data.limits import MAX_NESTING
 from irc.diagnostics import Diagnostic, IrcError
 from irc.ir.graph import Graph
-from irc.limits import MAX_NESTING
 from irc.tensor import INT64_MAX, UNKNOWN_DIM, Format, TensorType
 
 

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 from irc.frontend.text import constants
 from irc.frontend.text.scanner import part_starts, scan
 from irc.frontend.text.tree import Definition, as_literal
-from irc.ir.printer import spell_name, spell_value
+from irc.ir.printer import format_name, format_value
 from irc.lsp.document import Document, header, values_of
 from irc.ops.base import OPERATORS, Op
 from irc.ops.sources import Const
@@ -75,7 +75,7 @@ def _cursor(text: str, offset: int) -> _Cursor | None:
 
 def _operators(document: Document) -> Iterator[Offer]:
     for name, definition in document.operators.items():
-        yield Offer(spell_name(name), "operator", header(definition))
+        yield Offer(format_name(name), "operator", header(definition))
     for name, operator in OPERATORS.items():
         if name != "Data" and "." not in name and name not in document.operators:
             yield Offer(name, "operator", " ".join((operator.__doc__ or "").split()))
@@ -85,8 +85,8 @@ def _keys(callee: Definition | type[Op] | None) -> Iterator[Offer]:
     """What may be given by name."""
     if isinstance(callee, Definition):
         for word, default in callee.attributes:
-            detail = f"by default {spell_value(as_literal(default))}"
-            yield Offer(spell_name(word.text), "attribute", detail)
+            detail = f"by default {format_value(as_literal(default))}"
+            yield Offer(format_name(word.text), "attribute", detail)
     elif callee is Const:
         yield from (Offer(name, "attribute") for name in constants.ATTRIBUTES)
     elif callee:
@@ -113,10 +113,10 @@ def _values(document: Document, offset: int) -> Iterator[Offer]:
         for word in values_of(definition):
             if document.start_of(word) < offset:
                 type = document.type_text(word.text, definition)
-                yield Offer(spell_name(word.text), "value", type)
+                yield Offer(format_name(word.text), "value", type)
 
 
 def _own_attributes(document: Document, offset: int) -> Iterator[Offer]:
     definition = document.definition_at(offset)
     for word, _ in definition.attributes if definition else ():
-        yield Offer(spell_name(word.text), "value", "an attribute of this operator")
+        yield Offer(format_name(word.text), "value", "an attribute of this operator")

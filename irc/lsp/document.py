@@ -15,8 +15,9 @@ from irc.frontend.text.scanner import scan
 from irc.frontend.text.source import Source
 from irc.frontend.text.syntax import read_definitions, salvage_definitions
 from irc.frontend.text.tree import Definition, Statement, Word, as_literal, words_in
-from irc.ir.printer import spell_name, spell_value
-from irc.ops.base import Op, operator_named
+from irc.ir.printer import format_name, format_value
+from irc.ops.base import Op
+from irc.ops.registry import operator_named
 from irc.tensor import TensorType
 
 _MOST_TYPES = 4  # shown for a value inside an operator that is used with many
@@ -108,14 +109,16 @@ class Document:
     def _local(self, word: Word, definition: Definition) -> Mention | None:
         for name, default in definition.attributes:
             if name.text == word.text:
-                return Mention(word, name, _code(f"{name.text}={spell_value(as_literal(default))}"))
+                return Mention(
+                    word, name, _code(f"{name.text}={format_value(as_literal(default))}")
+                )
         declaration = next((name for name in values_of(definition) if name.text == word.text), None)
         if declaration is None:
             return None
         return Mention(word, declaration, _code(self._typed(word, definition)))
 
     def _typed(self, word: Word, definition: Definition) -> str:
-        return f"{spell_name(word.text)}: {self.type_text(word.text, definition) or 'unknown'}"
+        return f"{format_name(word.text)}: {self.type_text(word.text, definition) or 'unknown'}"
 
 
 def values_of(definition: Definition) -> list[Word]:
@@ -124,11 +127,11 @@ def values_of(definition: Definition) -> list[Word]:
 
 
 def header(definition: Definition) -> str:
-    parameters = [spell_name(word.text) for word, _ in definition.inputs]
+    parameters = [format_name(word.text) for word, _ in definition.inputs]
     for word, default in definition.attributes:
-        parameters.append(f"{spell_name(word.text)}={spell_value(as_literal(default))}")
+        parameters.append(f"{format_name(word.text)}={format_value(as_literal(default))}")
     keyword = "graph" if definition.is_graph else "op"
-    return f"{keyword} {spell_name(definition.name.text)}({', '.join(parameters)})"
+    return f"{keyword} {format_name(definition.name.text)}({', '.join(parameters)})"
 
 
 def _words(definition: Definition) -> Iterator[tuple[Word, Statement | None]]:

@@ -5,8 +5,8 @@ from typing import Literal
 
 import msgspec
 
+from irc.data.files import PathLike, atomic_write, decode_text, read_bytes
 from irc.diagnostics import Location, error
-from irc.files import PathLike, atomic_write, decode_text, read_bytes
 from irc.npu.modes import MODES, SHAPES
 
 VERSION = 1

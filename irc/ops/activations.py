@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import OPERATORS, constraint, operator
 from irc.ops.common_constraints import (
     OnFloats,
@@ -15,6 +14,7 @@ from irc.ops.common_constraints import (
 )
 from irc.ops.elementwise import Curve, Elementwise, FloatUnary, Monotonic
 from irc.ops.functions import Erf
+from irc.ops.interval import Interval
 from irc.ops.shapes import along, channel_axis, padded, stretches_to
 from irc.ops.traits import Bounded, Operand, Types
 from irc.tensor import Array, DType, Shape, Tensor, TensorType

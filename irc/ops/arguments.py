@@ -32,7 +32,7 @@ class Attributes:
 
     values: dict[str, Any]
     errors: dict[str, Diagnostic]  # by the name as it was written
-    in_doubt: set[str]  # the attributes that those errors leave without a value
+    poisoned: set[str]  # the attributes that those errors leave without a value
 
 
 def sort_attributes(cls: Declared, given: Mapping[str, Any]) -> Attributes:
@@ -41,7 +41,7 @@ def sort_attributes(cls: Declared, given: Mapping[str, Any]) -> Attributes:
     for name, value in given.items():
         if name not in kinds:
             found.errors[name] = _unknown_attribute(cls, name)
-            found.in_doubt.add(
+            found.poisoned.add(
                 nearest(name, [n for n in (*kinds, *cls.signature.names) if n not in given]) or name
             )
             continue
@@ -50,14 +50,14 @@ def sort_attributes(cls: Declared, given: Mapping[str, Any]) -> Attributes:
             found.values[name] = value if is_default else kinds[name].convert(value)
         except (ValueError, OverflowError) as failure:
             found.errors[name] = _wrong_value(name, value, kinds[name], failure)
-            found.in_doubt.add(name)
+            found.poisoned.add(name)
     for name, kind in kinds.items():
         field = cls.__dataclass_fields__[name]
         required = field.default is field.default_factory is dataclasses.MISSING
-        if required and name not in given and name not in found.in_doubt:
+        if required and name not in given and name not in found.poisoned:
             message = f"{cls.name} needs the attribute {name}: {kind.description}"
             found.errors[name] = Diagnostic("missing-attribute", message)
-            found.in_doubt.add(name)
+            found.poisoned.add(name)
     return found
 
 

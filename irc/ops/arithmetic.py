@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from irc.interval import ANYTHING, Interval
 from irc.ops.base import OPERATORS, operator
 from irc.ops.elementwise import Binary
+from irc.ops.interval import ANYTHING, Interval
 from irc.ops.traits import Bounded, Operand
 from irc.tensor import Array
 

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
-import importlib
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from string import Template
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
@@ -18,8 +16,6 @@ from irc.diagnostics import (
     Diagnostic,
     IrcError,
     caller_location,
-    error,
-    suggestion,
 )
 from irc.ops.arguments import sort_attributes
 from irc.ops.values import plain
@@ -48,7 +44,7 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Constraint:
-    """A named rule. `check` takes the inputs that it names and describes a breach, if any."""
+    """A named rule. `check` takes the inputs that it names and describes a violation, if any."""
 
     rule: str
     check: Callable[..., str | None]
@@ -136,7 +132,7 @@ class Op:
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
 
-    def breaches(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
+    def violations(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
         """Every rule that these inputs break. The diagnostics have no location yet."""
         if mismatch := self.signature.mismatch(types):
             return [Diagnostic("input-count", f"{self.name} {mismatch}")]
@@ -148,10 +144,12 @@ class Op:
                 unmet.add(rule.rule)
                 continue
             try:
-                if breach := rule.check(self, *[bound[name] for name in rule.inputs]):
+                if violation := rule.check(self, *[bound[name] for name in rule.inputs]):
                     unmet.add(rule.rule)
                     fields = self.__dataclass_fields__
-                    diagnostics.append(broken_rule(rule.rule, rule.sentence, breach, fields, bound))
+                    diagnostics.append(
+                        broken_rule(rule.rule, rule.sentence, violation, fields, bound)
+                    )
             except Unreadable:
                 unmet.add(rule.rule)
         return diagnostics
@@ -175,7 +173,7 @@ class Op:
 
 
 def _checked_type(op: Op, *types: TensorType | None) -> TensorType:
-    if diagnostics := op.breaches(types):
+    if diagnostics := op.violations(types):
         raise IrcError(*diagnostics)
     return op.infer(*types)
 
@@ -218,28 +216,6 @@ def operator(cls: OpClass) -> OpClass:
     setattr(cls, "__init__", _checking(cls.__init__))  # noqa: B010
     OPERATORS[cls.name] = cls
     return cls
-
-
-def operator_named(name: str, others: Iterable[str] = ()) -> type[Op]:
-    """The operator of this spelling. The error offers the nearest, which may be among `others`."""
-    if name not in OPERATORS and name.startswith("npu."):
-        with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module("irc.ops.npu")
-    if name not in OPERATORS or name == "Data":
-        public = [known for known in OPERATORS if known != "Data" and "." not in known]
-        hint = suggestion(name, [*(OPERATORS if "." in name else public), *others])
-        raise error("unknown-operator", f"there is no operator named {name}{hint}")
-    return OPERATORS[name]
-
-
-def encode_op(op: Op) -> tuple[str, dict[str, Any]]:
-    """An operator's name and its attributes, ready for JSON. Constants have no such form."""
-    return op.name, {name: plain(value) for name, value in op.attributes().items()}
-
-
-def decode_op(name: str, attributes: Mapping[str, Any]) -> Op:
-    """The inverse of `encode_op`."""
-    return operator_named(name)(**attributes)
 
 
 def _checking(initialize: Callable[..., None]) -> Callable[..., None]:

@@ -1,4 +1,4 @@
-"""Checks that many operators' constraints share. Each describes a breach, or returns None."""
+"""Checks that many operators' constraints share. Each describes a violation, or returns None."""
 
 from collections.abc import Iterable, Sequence
 

@@ -408,10 +408,10 @@ class Convolution(Product, ChannelsFirst):
     def _wrong_length(self, name: str, entries: Ints) -> str | None:
         if len(entries) == self.rank:
             return None
-        breach = f"{name} has {len(entries)}: {list(entries)}"
+        violation = f"{name} has {len(entries)}: {list(entries)}"
         if len(entries) == len(self.axes) and not self.data_format_value():
-            return f"{breach}; write {name}={list(window.arranged(self.data_format, entries))}"
-        return breach
+            return f"{violation}; write {name}={list(window.arranged(self.data_format, entries))}"
+        return violation
 
 
 @operator

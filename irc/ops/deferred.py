@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from irc.limits import check_tensor_size
+from irc.data.limits import check_tensor_size
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import AlongAxis, bad_axes
 from irc.ops.indexing import Slice
@@ -31,18 +31,18 @@ from irc.tensor import (
 class Deferred(Op):
     """It settles once enough is known of x's shape, and the values of its other inputs are."""
 
-    def settle(self, *known: Any) -> Op | None:
+    def resolve_deferred(self, *known: Any) -> Op | None:
         """Given x's type and the other inputs, the plain operator: one of x alone, or a Const."""
         raise NotImplementedError
 
     def evaluate(self, operands: Sequence[Tensor | None]) -> Tensor:
         self.result_type([tensor.type if tensor else None for tensor in operands])
         named = zip(self.signature.names, filter(None, operands), strict=True)
-        settled = self.settle(*(t.type if name == "x" else t for name, t in named))
-        assert settled, "a tensor's type is static"
-        kept = operands[: len(settled.signature.names)]
-        check_tensor_size(settled.result_type([t.type for t in kept if t]), f"A {self.name}")
-        return settled.evaluate(kept)
+        resolved = self.resolve_deferred(*(t.type if name == "x" else t for name, t in named))
+        assert resolved, "a tensor's type is static"
+        kept = operands[: len(resolved.signature.names)]
+        check_tensor_size(resolved.result_type([t.type for t in kept if t]), f"A {self.name}")
+        return resolved.evaluate(kept)
 
 
 @operator
@@ -52,7 +52,7 @@ class Shape(Deferred):
     def infer(self, x: TensorType) -> TensorType:
         return TensorType(DType.INT64, (x.rank if x.has_rank else UNKNOWN_DIM,))
 
-    def settle(self, x: TensorType) -> Op | None:
+    def resolve_deferred(self, x: TensorType) -> Op | None:
         return Const.of(np.array(x.shape, np.int64)) if x.is_static else None
 
 
@@ -62,7 +62,7 @@ class Regrouping(Deferred):
 
     format: Format = Format.ND
 
-    def settle(self, x: TensorType) -> Op | None:
+    def resolve_deferred(self, x: TensorType) -> Op | None:
         return Reshape(shape=self.infer(x).shape, format=self.format) if x.is_static else None
 
 
@@ -142,10 +142,10 @@ class Chunk(Deferred, AlongAxis):
         return None if exists else f"index is {self.index} and count is {self.count}"
 
     def infer(self, x: TensorType) -> TensorType:
-        settled = self.settle(x)
-        return settled.infer(x) if settled else x
+        resolved = self.resolve_deferred(x)
+        return resolved.infer(x) if resolved else x
 
-    def settle(self, x: TensorType) -> Op | None:
+    def resolve_deferred(self, x: TensorType) -> Op | None:
         if dim_at(x, self.axis) == UNKNOWN_DIM:
             return None
         size = ceil_div(x.shape[self.axis], self.count)

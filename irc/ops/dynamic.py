@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from irc.data.limits import MAX_NESTING, check_tensor_size
 from irc.diagnostics import error
-from irc.limits import MAX_NESTING, check_tensor_size
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import AlongAxes, listed, mixed_dtypes, not_among
 from irc.ops.deferred import Deferred

@@ -6,9 +6,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import attributes, constraint
 from irc.ops.common_constraints import OnFloats, OnNumbers, listed, mixed_dtypes, mixed_formats
+from irc.ops.interval import Interval
 from irc.ops.shapes import broadcast, first_format
 from irc.ops.traits import Bounded, Operand, Steppable, Types
 from irc.tensor import UNKNOWN_RANK, Array, DType, Tensor, TensorType

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from irc.index_map import IndexMap, row_major_steps
-from irc.interval import Interval
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import not_among, not_an_element
+from irc.ops.interval import Interval
 from irc.ops.shapes import broadcast, with_dims
 from irc.ops.traits import Bounded, Move, Operand, Permutable, Reach, Types
 from irc.tensor import Array, Format, Shape, Tensor, TensorType
@@ -147,9 +147,7 @@ class Tile(Move):
 
     def index_map(self, x: TensorType) -> IndexMap:
         axes = zip(self.multiples, x.shape, row_major_steps(x.shape), strict=True)
-        return IndexMap.of(
-            digit for count, dim, step in axes for digit in ((count, 0), (dim, step))
-        )
+        return IndexMap.of(loop for count, dim, step in axes for loop in ((count, 0), (dim, step)))
 
     def infer(self, x: TensorType) -> TensorType:
         if not x.has_rank:

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import operator
 from irc.ops.elementwise import FloatUnary, Monotonic, Unary
+from irc.ops.interval import Interval
 from irc.ops.traits import Bounded, Operand
 from irc.tensor import Array
 

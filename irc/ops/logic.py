@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import attributes, constraint, operator
 from irc.ops.common_constraints import listed, mixed_dtypes, mixed_formats
 from irc.ops.elementwise import Binary, Elementwise, Unary, broadcast_type
+from irc.ops.interval import Interval
 from irc.ops.shapes import broadcast
 from irc.ops.traits import Bounded, Operand
 from irc.tensor import Array, DType, Tensor, TensorType

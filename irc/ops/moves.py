@@ -3,8 +3,8 @@
 import math
 
 from irc.index_map import IndexMap
-from irc.interval import Interval
 from irc.ops.base import Ints, constraint, operator
+from irc.ops.interval import Interval
 from irc.ops.traits import Bounded, Conversion, Operand, Types, View
 from irc.tensor import UNKNOWN_DIM, Array, DType, Format, Tensor, TensorType
 

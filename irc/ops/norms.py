@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import Op, attributes, constraint, operator
 from irc.ops.common_constraints import AlongAxis, OnFloats, mixed_formats
+from irc.ops.interval import Interval
 from irc.ops.shapes import agree, along, channel_axis, dim_at, stretches_to
 from irc.ops.traits import Bounded, ChannelsFirst, Operand, Permutable, Types
 from irc.tensor import Array, Shape, Tensor, TensorType

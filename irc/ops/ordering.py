@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import constraint, operator
 from irc.ops.common_constraints import AlongAxis, OnNumbers
+from irc.ops.interval import Interval
 from irc.ops.shapes import dim_at, with_dims
 from irc.ops.traits import Bounded, Operand
 from irc.tensor import UNKNOWN_DIM, Array, DType, Tensor, TensorType

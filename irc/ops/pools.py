@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from irc.limits import MAX_POOL_TAPS
+from irc.data.limits import MAX_POOL_TAPS
 from irc.ops import window
 from irc.ops.base import OPERATORS, Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import OnNumbers

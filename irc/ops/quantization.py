@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import Floats, Ints, attributes, constraint, operator
 from irc.ops.common_constraints import bad_axes, not_positive
+from irc.ops.interval import Interval
 from irc.ops.shapes import agree, along, dim_at
 from irc.ops.traits import AlongOneAxis, Bounded, Conversion, Operand
 from irc.tensor import Array, DType, Tensor, TensorType
@@ -50,8 +50,8 @@ class Quantization(Conversion, AlongOneAxis):
     @constraint("quantization-axis")
     def lists_fit_the_axis(self, x: TensorType) -> str | None:
         """scale and zero_point must each have one entry, or one for each index along axis."""
-        if self.axis is not None and (breach := bad_axes([self.axis], x)):
-            return breach
+        if self.axis is not None and (violation := bad_axes([self.axis], x)):
+            return violation
         size = 1 if self.axis is None else dim_at(x, self.axis)
         lengths = {"scale": len(self.scale), "zero_point": len(self.zero_point)}
         lengths = {name: length for name, length in lengths.items() if length != 1}

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import Op, attributes, constraint, operator
 from irc.ops.common_constraints import AlongAxes, AlongAxis, OnNumbers
+from irc.ops.interval import Interval
 from irc.ops.shapes import dim_at, spatial_axes, with_dims
 from irc.ops.traits import (
     Averaging,

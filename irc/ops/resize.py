@@ -110,16 +110,16 @@ class Resize(Sampling, Move, Permutable):
     def index_map(self, x: TensorType) -> IndexMap | None:
         if not self.only_moves:
             return None
-        digits, offset, resized = [], 0, self.named_axes(x)
+        loops, offset, resized = [], 0, self.named_axes(x)
         for axis, step in enumerate(row_major_steps(x.shape)):
             own: IndexMap | None = IndexMap.identity(x.shape[axis])
             if axis in resized:
                 own = IndexMap.fitting(self.nearest_indices(x, axis))
             if own is None:
                 return None
-            digits += [(size, own_step * step) for size, own_step in own.digits]
+            loops += [(size, own_step * step) for size, own_step in own.loops]
             offset += own.offset * step
-        return IndexMap.of(digits, offset)
+        return IndexMap.of(loops, offset)
 
     def named_axes(self, x: TensorType) -> Shape:
         """Those that it changes."""

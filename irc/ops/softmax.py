@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import OPERATORS, operator
 from irc.ops.common_constraints import AlongAxis, OnFloats
+from irc.ops.interval import Interval
 from irc.ops.traits import AlongOneAxis, Bounded, Operand
 from irc.tensor import Array, Tensor, TensorType
 

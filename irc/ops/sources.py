@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from irc.arrays import SEEDS, fit, random_array
+from irc.data.arrays import SEEDS, fit, random_array
+from irc.data.limits import check_tensor_size
 from irc.diagnostics import error
-from irc.limits import check_tensor_size
 from irc.ops.base import Op, operator
 from irc.tensor import Array, DType, Format, TensorType
 

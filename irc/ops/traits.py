@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from irc.index_map import IndexMap
-from irc.interval import Interval
 from irc.ops.base import Op
+from irc.ops.interval import Interval
 from irc.tensor import Shape, TensorType
 
 Types: TypeAlias = Sequence[TensorType]  # of the operands that are given, in order

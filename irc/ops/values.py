@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from irc.diagnostics import listing
-from irc.tensor import INT64_MAX, Spelled
+from irc.tensor import INT64_MAX, NamedEnum
 
 _NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no numbers for these
 
@@ -58,14 +58,14 @@ def kind_of(annotation: Any) -> Kind:
     cls = origin or annotation
     if hasattr(cls, "__value__"):  # made by a `type` statement, as numpy's NDArray is from 2.5
         return kind_of(cls.__value__)
-    return _choice(cls.named, list(cls)) if issubclass(cls, Spelled) else _instance(cls)
+    return _choice(cls.named, list(cls)) if issubclass(cls, NamedEnum) else _instance(cls)
 
 
 def plain(value: Any) -> Any:
     """A converted value as JSON can hold it. A dataclass is the list of its fields."""
     if type(value) is int:
         return value
-    if isinstance(value, Spelled):
+    if isinstance(value, NamedEnum):
         return value.value
     if isinstance(value, tuple):
         return tuple(map(plain, value))

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, ClassVar, TypeVar
 
+from irc.data.limits import MAX_WINDOW
 from irc.diagnostics import listing
-from irc.limits import MAX_WINDOW
 from irc.ops import window
 from irc.ops.base import Ints, attributes, constraint
 from irc.ops.common_constraints import not_among

@@ -4,8 +4,8 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from irc.data.files import PathLike, atomic_write, make_folder
 from irc.diagnostics import listing
-from irc.files import PathLike, atomic_write, make_folder
 from irc.ir.graph import Graph
 from irc.ir.save import WeightStore, save
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import networkx as nx
 
+from irc.data.files import PathLike
 from irc.diagnostics import IrcError, error, suggestion
-from irc.files import PathLike
 from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
 from irc.ir.verify import verify

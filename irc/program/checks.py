@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
+from irc.data.limits import check_tensor_size
 from irc.diagnostics import IrcError
 from irc.index_map import IndexMap
-from irc.limits import check_tensor_size
 from irc.npu.layout import ATOM, MAX_RANK
 from irc.npu.registers import ADDRESS_SPACE
 from irc.npu.weights import WeightBlock, depthwise_group, kernel_group

@@ -10,8 +10,8 @@ import numpy as np
 import safetensors
 import safetensors.numpy
 
+from irc.data.files import PathLike, atomic_write, open_regular, reading
 from irc.diagnostics import IrcError, error
-from irc.files import PathLike, atomic_write, open_regular, reading
 from irc.tensor import Array
 from irc.version import __version__
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from irc.options import Driver, Place, Precision
 from irc.program.rings import RingBuffer
 from irc.program.steps import Batch, Region, Step, Task
-from irc.stepping import Stepping
+from irc.stepping.timing import Stepping
 from irc.tensor import Array, TensorType
 
 

@@ -16,10 +16,10 @@ from irc.ops.pools import WindowPool
 from irc.ops.reductions import ArgReduction, GlobalPool, Reduction
 from irc.ops.shapes import channel_axis
 from irc.ops.traits import Conversion, Move, Product
-from irc.tensor import Spelled, TensorType
+from irc.tensor import NamedEnum, TensorType
 
 
-class Kernel(Spelled):
+class Kernel(NamedEnum):
     COPY = "copy"
     MAP = "map"
     REDUCE = "reduce"

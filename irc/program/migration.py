@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from irc.ops.base import operator_named
+from irc.ops.registry import operator_named
 from irc.program import schema
 from irc.program.kernels import kernel_of
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any
 
-from irc.files import PathLike
+from irc.data.files import PathLike
 from irc.options import Place
 from irc.program.contents import Allocation, Contents, Layer
 from irc.program.reader import load

@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from irc.data.files import PathLike, check_path
 from irc.diagnostics import IrcError, Location, error, warn
-from irc.files import PathLike, check_path
 from irc.index_map import IndexMap
 from irc.npu.layout import Layout
 from irc.npu.weights import Taps, WeightBlock
 from irc.ops import npu
-from irc.ops.base import decode_op
+from irc.ops.registry import decode_op
 from irc.program import container, migration, schema
 from irc.program.checks import check
 from irc.program.container import damaged
@@ -38,7 +38,7 @@ from irc.program.steps import (
 )
 from irc.program.strided_copy import Affine, Border, StridedCopy
 from irc.program.templates import Template, invalid
-from irc.stepping import Cadence, Stepping, Track
+from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import Array, TensorType
 
 MAX_WORDS = 1 << 28  # of all tasks together: they share the device's 4 GiB with the data

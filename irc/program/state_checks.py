@@ -9,7 +9,7 @@ from irc.ops.npu.state import CLOCK
 from irc.program.contents import Contents
 from irc.program.rings import RingBuffer, period_of
 from irc.program.steps import ON_DEMAND, Batch, Compute, RegionKind
-from irc.stepping import Stepping, Track
+from irc.stepping.timing import Stepping, Track
 from irc.tensor import TensorType
 
 _LONGEST_DELAY = 1 << 24  # frames; `finish` runs on for as long
@@ -42,7 +42,7 @@ def _is_whole(ring: RingBuffer) -> bool:
         frames.rank == 5
         and frames.size > 0
         and op.axis != 1
-        and not op.breaches([frames, CLOCK])
+        and not op.violations([frames, CLOCK])
         and ring.period == period_of(op.keep, ring.rate)
     )
 

@@ -15,12 +15,12 @@ from irc.npu.layout import Layout
 from irc.npu.weights import WeightBlock
 from irc.ops.base import Op
 from irc.program.strided_copy import StridedCopy
-from irc.tensor import Spelled, TensorType
+from irc.tensor import NamedEnum, TensorType
 
 ON_DEMAND = 0
 
 
-class RegionKind(Spelled):
+class RegionKind(NamedEnum):
     CONSTANTS = "constants"  # starts as `Program.constants`, and is never written
     SCRATCH = "scratch"  # only tasks touch it
     INPUTS = "inputs"  # packed before the first batch

@@ -121,13 +121,13 @@ class StridedCopy:
         border = Border(x.shape, tuple(pads), op.pad_value, self.map)
         _, plane, *steps = row_major_steps(border.padded_shape)
         walks = [(axis, taps, step) for (axis, taps, _), step in zip(axes, steps, strict=True)]
-        digits = [
+        loops = [
             (x.shape[0] * x.shape[1], plane),
             *((taps, axis.dilation * step) for axis, taps, step in walks),
             *((axis.outputs, axis.stride * step) for axis, _, step in walks),
         ]
         cropped = sum(max(-axis.before, 0) * step for axis, _, step in walks)
-        border = border._replace(map=IndexMap.of(digits, cropped))
+        border = border._replace(map=IndexMap.of(loops, cropped))
         if border.padded_shape == x.shape and (unpadded := self._moved(border.map)):
             return unpadded
         return replace(self, border=border) if border.is_modest else None

@@ -14,7 +14,7 @@ from irc.program.contents import Contents
 from irc.program.dataflow import task_modes
 from irc.program.estimate import Event, timeline
 from irc.program.steps import Batch, Compute, RegionKind, Task
-from irc.stepping import Stepping
+from irc.stepping.timing import Stepping
 
 
 def summarize(program: Contents) -> dict[str, Any]:

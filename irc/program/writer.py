@@ -5,16 +5,16 @@ from dataclasses import astuple
 import msgspec
 import numpy as np
 
-from irc.files import PathLike, check_path
+from irc.data.files import PathLike, check_path
 from irc.index_map import IndexMap
-from irc.ops.base import encode_op
+from irc.ops.registry import encode_op
 from irc.program import container, schema
 from irc.program.contents import Contents, Layer
 from irc.program.kernels import kernel_of
 from irc.program.steps import Batch, Compute, Copy, Pack, PackWeights, Step, Unpack
 from irc.program.strided_copy import StridedCopy
 from irc.program.templates import Family, families
-from irc.stepping import Stepping
+from irc.stepping.timing import Stepping
 from irc.tensor import Array, DType, TensorType
 from irc.version import __version__
 
@@ -115,7 +115,7 @@ def _copy(copy: StridedCopy) -> schema.StridedCopy:
 
 
 def _loops(map: IndexMap) -> schema.Loops:
-    return schema.Loops(map.digits, map.offset)
+    return schema.Loops(map.loops, map.offset)
 
 
 def _step(step: Step) -> schema.Step:

@@ -157,10 +157,10 @@ def _fields(write: Write, zeros: bool) -> str:
     if write["region"]:
         return f"{write['region']} + {write['value']:#x}"
     shown = [(name, value) for name, value in write["fields"].items() if zeros or value]
-    return " ".join(f"{name}={spell_field(name, value)}" for name, value in shown)
+    return " ".join(f"{name}={format_field(name, value)}" for name, value in shown)
 
 
-def spell_field(name: str, value: int) -> str:
+def format_field(name: str, value: int) -> str:
     return hex(value) if value > 0xFFFF or name.endswith("_ADDR") else str(value)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 from irc.diagnostics import printable
 from irc.ir.graph import Graph, Node
-from irc.ir.printer import spell_value
+from irc.ir.printer import format_value
 from irc.ops.sources import Const, Data
 from irc.report.units import head
 
@@ -35,7 +35,7 @@ def to_dot(graph: Graph) -> str:
 
 def _appearance(graph: Graph, node: Node[Any]) -> str:
     attributes = {} if isinstance(node.op, Const | Data) else node.op.attributes()
-    spelled = (f"{name}={spell_value(value)}" for name, value in attributes.items())
+    spelled = (f"{name}={format_value(value)}" for name, value in attributes.items())
     label = _label(node.name, node.op.name, *spelled, str(node.type))
     if isinstance(node.op, Data) or graph.is_output(node.name):
         fill = "#fde9c8"

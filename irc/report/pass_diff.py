@@ -4,7 +4,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from irc.ir.graph import Graph, Node
-from irc.ir.printer import spell_constant, spell_facts, spell_name, spell_node
+from irc.ir.printer import format_constant, format_facts, format_name, format_node
 from irc.ops.sources import Const, Data, Seeded
 
 _LISTED_ELEMENTS = 8
@@ -34,7 +34,7 @@ def graph_diff(before: Graph, after: Graph) -> list[Hunk]:
 def brief_constant(const: Const) -> str:
     """The arguments of a `Const` for reading, not for parsing."""
     short = isinstance(const.source, Seeded) or const.type.size <= _LISTED_ELEMENTS
-    return spell_constant(const) if short else "..."
+    return format_constant(const) if short else "..."
 
 
 def _runs(graph: Graph, kept: set[str]) -> dict[str | None, list[str]]:
@@ -45,15 +45,15 @@ def _runs(graph: Graph, kept: set[str]) -> dict[str | None, list[str]]:
         if node.name in kept:
             anchor = node.name
         else:
-            runs[anchor].append(_statement(node) + spell_facts(graph.facts.get(node.name)))
+            runs[anchor].append(_statement(node) + format_facts(graph.facts.get(node.name)))
     return runs
 
 
 def _statement(node: Node[Any]) -> str:
     if isinstance(node.op, Data):
-        return f"{spell_name(node.name)}: {node.type}"
-    return spell_node(node, brief_constant)
+        return f"{format_name(node.name)}: {node.type}"
+    return format_node(node, brief_constant)
 
 
 def _return(graph: Graph) -> str:
-    return f"return {', '.join(map(spell_name, graph.outputs))}"
+    return f"return {', '.join(map(format_name, graph.outputs))}"

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from irc.program import Program
 from irc.program.steps import Batch
-from irc.report.disassembly import Listed, spell_field, writes
+from irc.report.disassembly import Listed, format_field, writes
 from irc.report.text import plain
 
 
@@ -117,7 +117,7 @@ def change_line(change: Change, in_task: bool = False) -> Text:
 
     def spelled(value: Any) -> str:
         if in_task and isinstance(value, int):
-            return spell_field(what, value)
+            return format_field(what, value)
         return "absent" if value is None else str(value)
 
     first, second = (

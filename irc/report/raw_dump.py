@@ -10,9 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from irc.array_files import array_nbytes, read_array
+from irc.data.array_files import array_nbytes, read_array
+from irc.data.files import PathLike, decode_text, read_bytes
 from irc.diagnostics import IrcError, Location, error
-from irc.files import PathLike, decode_text, read_bytes
 from irc.npu.registers import ENABLE_TARGET, TARGET_SHIFT
 from irc.report.disassembly import Listed, register_of
 

@@ -12,8 +12,8 @@ from irc.diagnostics import error
 from irc.program.program import Program
 from irc.runtime.slot_pool import SlotPool
 from irc.runtime.state import StateSlot
-from irc.sequencer import Arrays, Sequencer, Turn
-from irc.stepping import Stepping
+from irc.stepping.sequencer import Arrays, Sequencer, Turn
+from irc.stepping.timing import Stepping
 
 
 class Feed:

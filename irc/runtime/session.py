@@ -11,7 +11,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from irc.arrays import conform
+from irc.data.arrays import conform
 from irc.diagnostics import IrcError, error, suggestion, warn
 from irc.program.program import Program
 from irc.program.steps import Pack, Unpack
@@ -26,7 +26,7 @@ from irc.runtime.slot_pool import SlotPool
 from irc.runtime.streaming import overlapped
 from irc.runtime.timing import LayerTime, Profile
 from irc.runtime.underflow import UnderflowWatch
-from irc.stepping import Clock
+from irc.stepping.timing import Clock
 from irc.tensor import Array, DType, TensorType
 
 DEVICES = ("simulator", "auto", "rocket", "rknpu")

@@ -25,7 +25,7 @@ from irc.program.templates import writes_to
 from irc.runtime import host, jobs
 from irc.runtime.device import Buffer, Device, Launch, Tick
 from irc.runtime.slot import Slot
-from irc.stepping import Clock, Stepping
+from irc.stepping.timing import Clock, Stepping
 from irc.tensor import Array
 
 _TARGET = BY_NAME["DPU.DST_BASE_ADDR"]

@@ -124,8 +124,8 @@ def _pieces(layout: Layout, map: IndexMap) -> list[_Piece]:
         if not box or (axes := box.by_axis((batch, surfaces, count, depth, layout.area))) is None:
             return None
         surface, lane = divmod(first, width)
-        digits = IndexMap(sum(axes, ()), box.offset)
-        return _Piece(slice(surface, surface + surfaces), slice(lane, lane + count), digits)
+        loops = IndexMap(sum(axes, ()), box.offset)
+        return _Piece(slice(surface, surface + surfaces), slice(lane, lane + count), loops)
 
     found = [piece(*box) for box in [(0, whole, width), (whole * width, 1, rest)] if all(box[1:])]
     if not all(found) and map.size >= channels * _LEAST_PLANE:

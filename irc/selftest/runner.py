@@ -7,10 +7,10 @@ from itertools import product
 
 import numpy as np
 
-from irc.arrays import random_inputs
 from irc.compiler import compile_with
+from irc.data.arrays import random_inputs
+from irc.data.files import PathLike, restored_if_writing_fails
 from irc.diagnostics import IrcError
-from irc.files import PathLike, restored_if_writing_fails
 from irc.frontend import parse
 from irc.npu.board_profile import VERSION, BoardProfile, Outcome, ProbeResult
 from irc.npu.modes import MODES, shapes_of

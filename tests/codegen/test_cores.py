@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import random_inputs
 from irc.codegen.multicore import worth_spreading
+from irc.data.arrays import random_inputs
 from tests.compiling import matching_program, run
 
 

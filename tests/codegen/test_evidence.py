@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import random_inputs
 from irc.compiler import compile_with
+from irc.data.arrays import random_inputs
 from irc.npu.modes import modes_of
 from irc.options import Options
 from tests.compiling import matching_program, run

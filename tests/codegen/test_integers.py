@@ -9,8 +9,8 @@ import pytest
 
 import irc
 from irc import ops
-from irc.arrays import random_inputs
 from irc.compiler import compile_with
+from irc.data.arrays import random_inputs
 from irc.ops import npu
 from irc.options import Options
 from tests.compiling import matching_program, routes, run

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from irc.limits import MAX_TASKS
+from irc.data.limits import MAX_TASKS
 from irc.npu.axes import Axis
 from irc.npu.tiler import least_tasks, tilings
 from irc.npu.tiling import ConvLayer

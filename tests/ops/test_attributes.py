@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from irc.ops import Cast, Conv3D, LeakyRelu
-from irc.ops.base import decode_op, encode_op
+from irc.ops.registry import decode_op, encode_op
 from irc.ops.sources import Data
 from irc.tensor import DType, Format, TensorType
 from tests.reference_data import ROOT
@@ -64,7 +64,7 @@ def test_decoding_refuses_what_it_does_not_know():
 def test_decoding_loads_none_of_the_compiler():
     program = """if True:
         import sys
-        from irc.ops.base import decode_op
+        from irc.ops.registry import decode_op
         decode_op("Cast", {"dtype": "int8"})
         assert not {"lark", "networkx", "onnx"} & set(sys.modules)"""
     subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True)

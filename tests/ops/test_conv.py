@@ -20,7 +20,7 @@ X, FILTER = typed([1, 5, 6, 7, 4], "NDHWC"), typed([2, 3, 4, 4, 6], "DHWCN")
 ONES = (1, 1, 1, 1, 1)
 
 
-def breaches(op, *types):
+def violations(op, *types):
     with pytest.raises(IrcError) as refusal:
         op.result_type(types)
     return {d.rule: d.message for d in refusal.value.diagnostics}
@@ -31,7 +31,7 @@ def test_specification(case):
     op = Conv3D(**case["attrs"])
     types = [typed(**case[name]) if name in case else None for name in INPUTS]
     if "error" in case:
-        assert list(breaches(op, *types)) == [case["error"]]
+        assert list(violations(op, *types)) == [case["error"]]
         return
     expect = case["expect"]
     assert op.result_type(types) == typed(expect["shape"], types[0].format, expect["dtype"])
@@ -41,7 +41,7 @@ def test_specification(case):
 
 def test_independent_errors_come_together_and_in_order():
     op = Conv3D(strides=[1, 0, 1, 1, 1], dilations=[1, 1, 256, 1, 1], pads=[0, 0], groups=0)
-    found = breaches(op, typed([5, 6, 7, 4], "NDHWC"), FILTER, typed([5], dtype="int32"))
+    found = violations(op, typed([5, 6, 7, 4], "NDHWC"), FILTER, typed([5], dtype="int32"))
     assert list(found) == [
         *("x-rank", "bias-dtype", "bias-shape", "strides-positive"),
         *("dilations-range", "pads-length", "groups-positive"),
@@ -50,27 +50,27 @@ def test_independent_errors_come_together_and_in_order():
 
 def test_a_refused_dim_hides_only_the_rules_that_read_it():
     op = Conv3D(strides=ONES, pads=[0])
-    found = breaches(op, typed([1, -3, 6, 7, 6], "NDHWC"), FILTER)
+    found = violations(op, typed([1, -3, 6, 7, 6], "NDHWC"), FILTER)
     assert list(found) == ["dim-value", "channels-divisible"]
 
 
 def test_a_channel_error_does_not_hide_a_kernel_that_is_too_large():
-    found = breaches(Conv3D(strides=ONES, pads=[0]), typed([1, 1, 6, 7, 6], "NDHWC"), FILTER)
+    found = violations(Conv3D(strides=ONES, pads=[0]), typed([1, 1, 6, 7, 6], "NDHWC"), FILTER)
     assert list(found) == ["channels-divisible", "input-covers-kernel"]
 
 
 def test_messages_give_the_fix():
     x, filter = typed([1, 4, 5, 6, 7], "NCDHW"), typed([6, 4, 1, 1, 1], "NCDHW")
-    found = breaches(Conv3D(strides=[1, 1, 1, 1, 0], pads=[0]), x, filter)
+    found = violations(Conv3D(strides=[1, 1, 1, 1, 0], pads=[0]), x, filter)
     assert list(found) == ["data-format-matches-x"]
     assert 'add data_format="NCDHW"' in found["data-format-matches-x"]
-    found = breaches(Conv3D(strides=[2, 3, 4], padding="same"), X, FILTER)
+    found = violations(Conv3D(strides=[2, 3, 4], padding="same"), X, FILTER)
     assert "strides=[1, 2, 3, 4, 1]" in found["strides-length"]
     assert "did you mean SAME?" in found["padding-value"]
 
 
 def test_conv2d_states_its_own_rules():
-    found = breaches(Conv2D(strides=[1, 1, 1, 1], pads=[0, 0, 0]), X, typed([1, 1, 4, 4], "HWCN"))
+    found = violations(Conv2D(strides=[1, 1, 1, 1], pads=[0, 0, 0]), X, typed([1, 1, 4, 4], "HWCN"))
     assert "4 dims" in found["x-rank"]
     assert "NCHW or NHWC" in found["x-format"]
     assert "1, 2 or 4 entries" in found["pads-length"]

@@ -3,8 +3,8 @@
 import numpy as np
 
 import irc
-from irc.arrays import random_inputs
 from irc.compiler import pass_context
+from irc.data.arrays import random_inputs
 from irc.ir.record import Accuracy
 from irc.ir.verify import verify
 from irc.options import Options

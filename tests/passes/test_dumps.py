@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.passes.pipeline import PIPELINE
 from tests.commands import ROOT, command
 from tests.compiling import relative_error

@@ -144,7 +144,7 @@ def random_graph(rng):
                 (ops.MaxPool(ksize=[1]), x),
             ]
         )
-        if not op.breaches([operand.type for operand in operands]):
+        if not op.violations([operand.type for operand in operands]):
             values.append(b.add(op, *operands))
     return b.build(values[-1], rng.choice(values[1:-1]))
 

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import random_inputs
 from irc.compiler import pass_context
+from irc.data.arrays import random_inputs
 from irc.ir.target import question
 from irc.ir.verify import verify
 from irc.ops import Const, npu

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from tests.program.files import opened, rewrite
 from tests.runtime.programs import affine, every_step
 from tests.tiers import slow

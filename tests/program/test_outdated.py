@@ -3,7 +3,7 @@
 import pytest
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from tests.commands import command
 from tests.compiling import relative_error
 from tests.program.stored.make import HERE

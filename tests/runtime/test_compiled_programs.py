@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from tests.reference_data import ROOT, SHARED, needs_shared
 
 EXAMPLES = [

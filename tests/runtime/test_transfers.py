@@ -49,7 +49,7 @@ def random_operator(x, dice):
         ]
         * 3,
     ]
-    usable = [op for op in choices if not op.breaches([x]) and 0 < op.infer(x).size < 20_000]
+    usable = [op for op in choices if not op.violations([x]) and 0 < op.infer(x).size < 20_000]
     return usable[dice.integers(len(usable))]
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import relative_error
+from irc.data.arrays import relative_error
 from tests.frontend.onnx.models import needs_new_onnxruntime
 from tests.stepping.sequences import END, Network, pushed, random_network, windows_of
 
@@ -195,7 +195,7 @@ def test_a_second_input_has_time_where_it_meets_the_first():
       y = Mul(m, gain)
       return y
     }""")
-    inputs = irc.arrays.random_inputs(graph.inputs, 0)
+    inputs = irc.data.arrays.random_inputs(graph.inputs, 0)
     with irc.Session(irc.compile(graph, step=4)) as session:
         feed = session.feed()
         with irc.testing.refused("input-shape"):

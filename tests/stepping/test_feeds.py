@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import relative_error
+from irc.data.arrays import relative_error
 from irc.ops import npu
 from irc.program.dataflow import prove_dataflow
 from irc.program.steps import Batch

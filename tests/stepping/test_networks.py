@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import relative_error
+from irc.data.arrays import relative_error
 from irc.frontend.onnx import from_model
 from tests.frontend.onnx.models import onnxruntime_results, random
 from tests.reference_data import needs_shared

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc.arrays import random_inputs, relative_error
+from irc.data.arrays import random_inputs, relative_error
 
 PLANAR = 'strides=[1, 1, 1, 1], pads=[1], data_format="NCHW"'
 CONV_LSTM = f"""graph lstm(

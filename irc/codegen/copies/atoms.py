@@ -23,7 +23,7 @@ from irc.codegen.routes import (
 )
 from irc.codegen.tiles import Filter, Operands
 from irc.codegen.windows import constant_filter, window_routes
-from irc.index_map import Digit, row_major_steps
+from irc.index_map import MapLoop, row_major_steps
 from irc.npu.axes import Axis
 from irc.npu.cost import TIMINGS
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
@@ -67,9 +67,9 @@ class AtomCopier:
             raise Declined(_TOO_MANY_PIECES)
         return best(routes, self.options)
 
-    def fill(self, target: Ref, digits: Sequence[Digit]) -> Route:
+    def fill(self, target: Ref, map_loops: Sequence[MapLoop]) -> Route:
         """Zeros, from a stored run of them that the outer loops read again and again."""
-        nest = Nest.of([target], [Loop(size, (step,)) for size, step in digits])
+        nest = Nest.of([target], [Loop(size, (step,)) for size, step in map_loops])
         if nest.loops and (inner := nest.loops[-1]).size > _MOST_ZEROS:
             whole = inner.size - inner.size % _MOST_ZEROS
             head = (*nest.loops[:-1], *Loop(whole, inner.steps).cut(_MOST_ZEROS))
@@ -142,7 +142,7 @@ class AtomCopier:
         if channels > _MOST_CHANNELS:
             return
         ones = constant_filter(self.name, partial(np.ones, channels, self.dtype.numpy))
-        blocks = (Digit(outer.size, step) for step in outer.steps)
+        blocks = (MapLoop(outer.size, step) for step in outer.steps)
         rest = nest.part(surfaces, whole, surfaces.size - whole)
         with suppress(Declined):
             routes = [self.convolved(pixels, *blocks, filter=ones, groups=channels)]
@@ -150,7 +150,7 @@ class AtomCopier:
             yield replace(alongside(routes), name="copied by a convolution")
 
     def convolved(
-        self, pixels: Nest, source: Digit, target: Digit, *, filter: Filter, groups: int = 1
+        self, pixels: Nest, source: MapLoop, target: MapLoop, *, filter: Filter, groups: int = 1
     ) -> Route:
         """A 1x1 convolution from one block of surfaces to another, at each turn of `pixels`."""
 

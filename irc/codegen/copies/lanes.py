@@ -19,7 +19,7 @@ from irc.codegen.copies.atoms import AtomCopier
 from irc.codegen.nests import Loop, Nest
 from irc.codegen.routes import NOT_FINITE, Declined, Route, alongside, attempts, followed_by
 from irc.codegen.windows import constant_filter
-from irc.index_map import Digit, coalesced, row_major_steps
+from irc.index_map import MapLoop, coalesced, row_major_steps
 from irc.npu.cubes import Buffer, Ref
 from irc.npu.layout import ATOM, channel_alignment, lanes
 from irc.tensor import Array, DType, round_up
@@ -33,17 +33,17 @@ class LaneBlock(NamedTuple):
     """The atoms whose lanes are the channels of one pixel, in order."""
 
     ref: Ref
-    digits: Sequence[Digit]
+    map_loops: Sequence[MapLoop]
 
     @property
     def atoms(self) -> int:
-        return math.prod(digit.size for digit in self.digits)
+        return math.prod(map_loop.size for map_loop in self.map_loops)
 
     @property
-    def surfaces(self) -> Digit | None:
+    def surfaces(self) -> MapLoop | None:
         """Its atoms as a convolution takes them, if it can."""
-        digits = coalesced(self.digits)
-        return digits[0] if len(digits) == 1 and digits[0].size % 2 == 0 else None
+        map_loops = coalesced(self.map_loops)
+        return map_loops[0] if len(map_loops) == 1 and map_loops[0].size % 2 == 0 else None
 
 
 def selected(
@@ -88,7 +88,7 @@ class _Side(NamedTuple):
     """What the convolution reads (side 0) or writes (side 1)."""
 
     ref: Ref
-    surfaces: Digit
+    surfaces: MapLoop
     steps: Sequence[int]  # for each loop over the pixels
     staging: Route | None = None  # the copy from or to the block itself
 
@@ -101,11 +101,11 @@ class _Side(NamedTuple):
     def staged(
         copier: AtomCopier, block: LaneBlock, side: int, loops: Sequence[Loop], copies: list[Loop]
     ) -> "_Side":
-        digits = [*block.digits, *(Digit(loop.size, loop.steps[side]) for loop in loops)]
-        dense = row_major_steps([digit.size for digit in digits])
+        map_loops = [*block.map_loops, *(MapLoop(loop.size, loop.steps[side]) for loop in loops)]
+        dense = row_major_steps([map_loop.size for map_loop in map_loops])
         pixels, even = math.prod(loop.size for loop in loops), round_up(block.atoms, 2)
         stage = Ref(Buffer(f"{copier.name} staged", even * pixels * ATOM))
-        pairs = list(zip(digits, dense, strict=True))
+        pairs = list(zip(map_loops, dense, strict=True))
         if side:
             out = [Loop(size, (staged, step)) for (size, step), staged in pairs]
             routes = [copier.copy(Nest.of((stage, block.ref), out + copies))]
@@ -113,11 +113,15 @@ class _Side(NamedTuple):
             into = [Loop(size, (step, staged)) for (size, step), staged in pairs]
             routes = [copier.copy(Nest.of((block.ref, stage), into))]
             if even > block.atoms:
-                routes += [copier.fill(stage.plus(block.atoms * pixels * ATOM), [Digit(pixels, 1)])]
-        return _Side(stage, Digit(even, pixels), dense[len(block.digits) :], alongside(routes))
+                routes += [
+                    copier.fill(stage.plus(block.atoms * pixels * ATOM), [MapLoop(pixels, 1)])
+                ]
+        return _Side(stage, MapLoop(even, pixels), dense[len(block.map_loops) :], alongside(routes))
 
 
-def _banded(copier: AtomCopier, picks: Array, pixels: Nest, source: Digit, target: Digit) -> Route:
+def _banded(
+    copier: AtomCopier, picks: Array, pixels: Nest, source: MapLoop, target: MapLoop
+) -> Route:
     """Each run of results reads only the channels that it picks from, so a shift stays linear."""
     dtype, per_atom = copier.dtype, lanes(copier.dtype)
     picks = np.pad(picks, (0, target.size * per_atom - len(picks)), constant_values=PADDING)
@@ -130,8 +134,8 @@ def _banded(copier: AtomCopier, picks: Array, pixels: Nest, source: Digit, targe
     for start, run, span in zip(starts, runs, spans, strict=True):
         sides = zip(pixels.refs, (span.start, start), (source, target), strict=True)
         refs = tuple(ref.plus(first // per_atom * side.step * ATOM) for ref, first, side in sides)
-        read = Digit(len(span) // per_atom, source.step)
-        written = Digit(len(run) // per_atom, target.step)
+        read = MapLoop(len(span) // per_atom, source.step)
+        written = MapLoop(len(run) // per_atom, target.step)
         matrix = constant_filter(copier.name, partial(_selecting, run, span, dtype))
         routes.append(copier.convolved(Nest(refs, pixels.loops), read, written, filter=matrix))
     return alongside(routes)

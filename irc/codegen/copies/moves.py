@@ -18,7 +18,7 @@ from irc.codegen.copies.lanes import PADDING, LaneBlock, selected
 from irc.codegen.copies.slab import Slab
 from irc.codegen.nests import Loop, Nest
 from irc.codegen.routes import Declined, Route, alongside, attempts, followed_by
-from irc.index_map import Digit, IndexMap
+from irc.index_map import IndexMap, MapLoop
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
 from irc.npu.layout import ATOM, CHANNELS, Layout, lanes
 from irc.tensor import Array, ceil_div, round_up
@@ -49,14 +49,14 @@ def _addresses(slab: Slab) -> IndexMap:
 def _box(map: IndexMap, source: Slab, target: Slab) -> _Box | None:
     """None if the two shapes cut the elements in ways that no one set of loops can follow."""
     read, written = map.through(_addresses(source)), _addresses(target)
-    axes = read.by_axis([digit.size for digit in written.digits]) if read else None
+    axes = read.by_axis([map_loop.size for map_loop in written.loops]) if read else None
     if not read or axes is None:
         return None
     loops = []
-    for (size, step), digits in zip(written.digits, axes, strict=True):
-        for digit in digits:
-            size //= digit.size
-            loops.append(Loop(digit.size, (digit.step, step * size)))
+    for (size, step), map_loops in zip(written.loops, axes, strict=True):
+        for map_loop in map_loops:
+            size //= map_loop.size
+            loops.append(Loop(map_loop.size, (map_loop.step, step * size)))
     mixes = any(all(_parted(loop.steps[0])) for loop in loops)
     return None if mixes else _Box((read.offset, 0), loops)
 
@@ -108,7 +108,7 @@ def view(map: IndexMap, source: Slab, layout: Layout) -> Volume | None:
         return None
     atoms = IndexMap.of((size, steps[0]) for size, steps in nest.loops)
     match atoms.by_axis((layout.frames, layout.surfaces, layout.area)):
-        case [(() | (_,)) as frames, (Digit(step=pitch),), () | (Digit(step=1),)]:
+        case [(() | (_,)) as frames, (MapLoop(step=pitch),), () | (MapLoop(step=1),)]:
             frame_pitch = frames[0].step if frames else layout.surfaces * pitch
             if min(pitch, frame_pitch) >= layout.area:
                 grid = Grid.dense(layout.dtype, layout.surfaces, *layout.volume[3:])
@@ -188,7 +188,7 @@ def _in_blocks(copier: AtomCopier, box: _Box, source: Slab, target: Slab) -> tup
     outer = [loop for loop in box.loops if loop not in inner]
     if math.prod(loop.size for loop in inner) > _MOST_PICKS:
         raise Declined("too many of its elements change lanes together")
-    sides = [[Digit(loop.size, loop.steps[side]) for loop in inner] for side in (0, 1)]
+    sides = [[MapLoop(loop.size, loop.steps[side]) for loop in inner] for side in (0, 1)]
     repeats = [any(_parted(loop.steps[side])[0] for loop in outer) for side in (0, 1)]
     last, _ = _parted(IndexMap(tuple(sides[1]), box.starts[1]).reach[1])
     ends_target = not repeats[1] and last + 1 == target.shape[CHANNELS]
@@ -202,17 +202,19 @@ def _in_blocks(copier: AtomCopier, box: _Box, source: Slab, target: Slab) -> tup
 
 
 def _block(
-    slab: Slab, start: int, digits: list[Digit], may_pad: bool
+    slab: Slab, start: int, map_loops: list[MapLoop], may_pad: bool
 ) -> tuple[LaneBlock, Array, int]:
     """The atoms that some loops touch, each turn's channel among those, and the last surface + 1.
 
     A block of nothing but surfaces grows to an even number of them, if `may_pad`.
     """
     per_atom, (channel, atom) = lanes(slab.dtype), _parted(start)
-    steps = [_in_atoms(step, slab) for _, step in digits]
-    by_lane = [_parted(d.step)[0] if n is None else 0 for d, n in zip(digits, steps, strict=True)]
-    sizes = [digit.size for digit in digits]
-    low, high = IndexMap(tuple(map(Digit, sizes, by_lane)), channel).reach
+    steps = [_in_atoms(step, slab) for _, step in map_loops]
+    by_lane = [
+        _parted(d.step)[0] if n is None else 0 for d, n in zip(map_loops, steps, strict=True)
+    ]
+    sizes = [map_loop.size for map_loop in map_loops]
+    low, high = IndexMap(tuple(map(MapLoop, sizes, by_lane)), channel).reach
     first, stop = low // per_atom, high // per_atom + 1
     by_atom = sorted(((abs(n), i) for i, n in enumerate(steps) if n), reverse=True)
     if may_pad and not by_atom:
@@ -225,8 +227,15 @@ def _block(
         atom -= backwards * (sizes[i] - 1) * step
         weight *= sizes[i]
     ref = slab.ref.plus((atom + first * slab.pitches[CHANNELS]) * ATOM)
-    atoms = [*(Digit(sizes[i], n) for n, i in by_atom), Digit(stop - first, slab.pitches[CHANNELS])]
-    return LaneBlock(ref, atoms), IndexMap(tuple(map(Digit, sizes, place)), offset).indices(), stop
+    atoms = [
+        *(MapLoop(sizes[i], n) for n, i in by_atom),
+        MapLoop(stop - first, slab.pitches[CHANNELS]),
+    ]
+    return (
+        LaneBlock(ref, atoms),
+        IndexMap(tuple(map(MapLoop, sizes, place)), offset).indices(),
+        stop,
+    )
 
 
 def _through_lone_lanes(copier: AtomCopier, map: IndexMap, source: Slab, target: Slab) -> Route:

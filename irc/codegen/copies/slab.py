@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from irc.index_map import Digit, coalesced
+from irc.index_map import MapLoop, coalesced
 from irc.npu.cubes import Cube, Grid, Ref, Volume
 from irc.npu.layout import ATOM, BATCH, CHANNELS, DEPTH, HEIGHT, WIDTH, Layout, lanes
 from irc.tensor import DType, Shape
@@ -52,9 +52,9 @@ class Slab(NamedTuple):
         ref = self.ref.plus(start * self.pitches[axis] * ATOM)
         return self._replace(ref=ref, shape=shape, surfaces=surfaces)
 
-    def atoms(self, axis: int) -> Digit:
+    def atoms(self, axis: int) -> MapLoop:
         """The atoms along an axis, and the step between them."""
-        return Digit(self.surfaces if axis == CHANNELS else self.shape[axis], self.pitches[axis])
+        return MapLoop(self.surfaces if axis == CHANNELS else self.shape[axis], self.pitches[axis])
 
     def is_at(self, other: Slab) -> bool:
         """Whether the two are the same atoms. The pitch of an axis of size 1 says nothing."""

@@ -16,7 +16,7 @@ from functools import reduce
 from irc.codegen.copies.atoms import AtomCopier
 from irc.codegen.nests import Loop, Nest
 from irc.codegen.routes import Route, alongside, followed_by
-from irc.index_map import Digit
+from irc.index_map import MapLoop
 from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import ATOM, lanes
 from irc.npu.weights import channel_group, kernel_group
@@ -66,7 +66,7 @@ def _tiled(
         ]
         routes = [copier.copy(Nest.of((source, rows), loops))]
         if padded > count:
-            zeros = [Digit(frames * groups, group), Digit((padded - count) * width, 1)]
+            zeros = [MapLoop(frames * groups, group), MapLoop((padded - count) * width, 1)]
             routes.append(copier.fill(rows.plus(count * width * ATOM), zeros))
         return alongside(routes)
 

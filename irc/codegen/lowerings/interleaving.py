@@ -18,7 +18,7 @@ from irc.ops.elementwise import Elementwise
 from irc.program.program import Place
 
 
-class _Price(IntEnum):
+class _Cost(IntEnum):
     """What the readers of a tensor pay if it is interleaved."""
 
     NOTHING = 0
@@ -30,42 +30,42 @@ def choose_interleaving(ctx: Context) -> None:
     """A convolution interleaves its result if the readers can bear it, and other nodes follow."""
     graph = ctx.graph
     nodes = [n for n in graph if n.name in graph.facts and graph.facts[n.name].place is Place.NPU]
-    prices: dict[str, _Price] = {}
+    costs: dict[str, _Cost] = {}
     for node in reversed(nodes):
         is_own = node.name not in ctx.homes and not graph.is_output(node.name)
-        each = (_price(ctx, node, user, prices) for user in graph.users(node.name))
-        prices[node.name] = max(each, default=_Price.NOTHING) if is_own else _Price.TOO_MUCH
+        each = (_cost(ctx, node, user, costs) for user in graph.users(node.name))
+        costs[node.name] = max(each, default=_Cost.NOTHING) if is_own else _Cost.TOO_MUCH
     for node in nodes:
         follows = not ctx.interleaved.isdisjoint(node.operands)
         starts = isinstance(node.op, npu.Conv2D) and _takes_frames_anyhow(ctx, node)
         if isinstance(node.op, npu.DepthWindow | npu.StackFrames):
             interleaves = follows
-        elif prices[node.name] is _Price.NOTHING:
+        elif costs[node.name] is _Cost.NOTHING:
             interleaves = starts or follows
         else:  # only interleaved can large frames be the rows that a temporal layer writes
             needs = starts and layer_of(ctx, node).depth.kernel > 1 and _has_large_frames(node)
-            interleaves = needs and prices[node.name] is _Price.A_TASK_A_FRAME
+            interleaves = needs and costs[node.name] is _Cost.A_TASK_A_FRAME
         if interleaves and layout_of(node.type).frames > 1:
             ctx.interleaved.add(node.name)
 
 
-def _price(ctx: Context, x: AnyNode, user: AnyNode, prices: dict[str, _Price]) -> _Price:
-    if user.name not in prices:
-        return _Price.TOO_MUCH
+def _cost(ctx: Context, x: AnyNode, user: AnyNode, costs: dict[str, _Cost]) -> _Cost:
+    if user.name not in costs:
+        return _Cost.TOO_MUCH
     if isinstance(user.op, npu.DepthWindow | npu.StackFrames):
-        return prices[user.name]
+        return costs[user.name]
     if _takes_frames_anyhow(ctx, user):
-        return _Price.NOTHING
+        return _Cost.NOTHING
     is_swept = isinstance(user.op, Elementwise) and user.type.shape == x.type.shape
     if isinstance(user.op, npu.Conv2D):
         layer = layer_of(ctx, user)
         if is_depthwise_3d(layer) and not clips_in_a_task(layer):
-            return _Price.NOTHING if _has_large_frames(x) else _Price.TOO_MUCH
+            return _Cost.NOTHING if _has_large_frames(x) else _Cost.TOO_MUCH
         if not (is_depthwise_3d(layer) or is_depthwise_2d(layer)):
-            return _Price.A_TASK_A_FRAME if layer.depth.kernel == 1 else _Price.TOO_MUCH
+            return _Cost.A_TASK_A_FRAME if layer.depth.kernel == 1 else _Cost.TOO_MUCH
     elif not (isinstance(user.op, npu.Pool) or is_swept):
-        return _Price.TOO_MUCH
-    return min(prices[user.name], _Price.A_TASK_A_FRAME)  # nothing, if it can follow
+        return _Cost.TOO_MUCH
+    return min(costs[user.name], _Cost.A_TASK_A_FRAME)  # nothing, if it can follow
 
 
 def _takes_frames_anyhow(ctx: Context, node: AnyNode) -> bool:

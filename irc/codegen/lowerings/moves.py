@@ -92,8 +92,8 @@ def _upsamplings(
         for size, factor in zip(source.shape[2:], factors, strict=True)
     ]
     steps = row_major_steps(source.shape)
-    digits = zip(source.shape, steps, (1, 1, *factors), strict=True)
-    repeats = IndexMap.of(d for size, step, n in digits for d in ((size, step), (n, 0)))
+    loops = zip(source.shape, steps, (1, 1, *factors), strict=True)
+    repeats = IndexMap.of(d for size, step, n in loops for d in ((size, step), (n, 0)))
     fits = target.shape == (*source.shape[:2], *(axis.outputs for axis in axes))
     x: Volume | None = source.volume()
     y: Volume | None = target.volume()

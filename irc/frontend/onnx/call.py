@@ -173,8 +173,8 @@ class Call:
     def axis(self, x: Value, axis: int) -> int:
         """An axis of x, counted from the front."""
         self.rank(x)
-        if breach := bad_axes([axis], x.type):
-            raise error("axis-range", breach)
+        if violation := bad_axes([axis], x.type):
+            raise error("axis-range", violation)
         return axis % x.type.rank
 
     def dim(self, x: Value, axis: int) -> int:

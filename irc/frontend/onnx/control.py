@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto
 
+from irc.data.limits import MAX_TRIPS
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
 from irc.frontend.onnx.scope import Result
-from irc.limits import MAX_TRIPS
 from irc.tensor import DType
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from onnx import ModelProto, NodeProto
 
+from irc.data.limits import MAX_NODES
 from irc.diagnostics import Diagnostic, IrcError, Location, error
 from irc.frontend.boundary import cut, output_names, with_constants
 from irc.frontend.onnx.formats import channels_first_ranks
@@ -19,7 +20,6 @@ from irc.frontend.onnx.scope import Scope
 from irc.frontend.onnx.tensors import array_of, type_of
 from irc.ir.graph import Graph
 from irc.ir.shapes import bind_shapes
-from irc.limits import MAX_NODES
 from irc.ops.sources import Data
 from irc.tensor import TensorType
 

@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
+from irc.data.limits import check_node_count
 from irc.diagnostics import IrcError, error
 from irc.frontend.onnx.bodies import definition, has_definition, renamed
 from irc.frontend.onnx.call import MAPPINGS, Call, Site, needs_shapes, unsupported
@@ -25,7 +26,6 @@ from irc.frontend.onnx.model import (
     needed_nodes,
 )
 from irc.frontend.onnx.scope import Result, Scope
-from irc.limits import check_node_count
 from irc.ops import Const
 
 # The rules that name something which irc lacks, and not a fault of the model.

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from irc import ops
+from irc.data.limits import MAX_NESTING
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps
 from irc.frontend.onnx.sizes import Sizes
-from irc.limits import MAX_NESTING
 from irc.ops.indexing import check_indices
 from irc.ops.shapes import with_dims
 from irc.tensor import Array, Format

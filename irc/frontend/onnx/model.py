@@ -9,8 +9,8 @@ import onnx
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, checker, helper, inliner, version_converter
 
+from irc.data.files import open_regular, reading
 from irc.diagnostics import error
-from irc.files import open_regular, reading
 
 OLDEST_OPSET = 13
 _RESIZE_MODES_OPSET = 11

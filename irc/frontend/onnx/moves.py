@@ -126,7 +126,7 @@ def slice_(call: Call) -> Value:
     backward = [step < 0 for step in steps or ()]
     if (first := starts.known) is not None and (last := ends.known) is not None:
         plain = ops.Slice(starts=first, ends=last, axes=axes, steps=steps)
-        if not any(backward) or plain.breaches([x.type]):
+        if not any(backward) or plain.violations([x.type]):
             return call.add(plain, x)
     if any(backward):  # onnxruntime then clamps otherwise than Python
         axes = axes or tuple(range(len(backward)))

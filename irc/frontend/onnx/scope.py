@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import TensorProto, helper
 
+from irc.data.limits import check_node_count
 from irc.diagnostics import Location, error
 from irc.frontend.onnx.tensors import dtype_of
+from irc.ir.deferred import add_resolved
 from irc.ir.graph import Graph, Node
 from irc.ir.names import FreshNames
-from irc.ir.settle import add_settled
-from irc.limits import check_node_count
 from irc.ops import Const, Identity, Shape
 from irc.ops.base import Op
 from irc.tensor import Array, Format
@@ -93,7 +93,7 @@ class Scope:
         check_node_count(len(self.graph))
         names = [value.name if value else None for value in inputs]
         name = self.names.take(f"{stem}_{op.name.lower()}")
-        self._newest = add_settled(self.graph, name, op, names, self._location, origin)
+        self._newest = add_resolved(self.graph, name, op, names, self._location, origin)
         self._note_dependence(self._newest)
         return self._newest
 

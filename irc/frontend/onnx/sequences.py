@@ -1,8 +1,8 @@
 """Sequences of tensors, which are lists while the model is read and leave no node."""
 
+from irc.data.limits import check_node_count
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps
-from irc.limits import check_node_count
 
 
 @maps("SequenceEmpty", "SequenceConstruct", ignoring=["dtype"])

@@ -27,8 +27,8 @@ class Sizes:
     @staticmethod
     def of(call: Call, x: Value, axes: Sequence[int]) -> Sizes:
         """The dims of x on these axes."""
-        if breach := bad_axes(axes, x.type):
-            raise error("axis-range", breach)
+        if violation := bad_axes(axes, x.type):
+            raise error("axis-range", violation)
         dims = [dim_at(x.type, axis) for axis in axes]
         if UNKNOWN_DIM not in dims:
             return Sizes(call, call.const(dims))

@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 from onnx import TensorProto, ValueInfoProto, numpy_helper
 
+from irc.data.limits import MAX_NESTING, check_tensor_size
 from irc.diagnostics import IrcError, error
-from irc.limits import MAX_NESTING, check_tensor_size
 from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, Array, DType, TensorType
 
 _DTYPES: dict[int, DType] = {

@@ -132,7 +132,7 @@ class Binder:
                 if not sort_attributes(operator, known).errors:
                     raise
         attributes = sort_attributes(operator, dict.fromkeys(bound.attributes) | known)
-        attributes.in_doubt |= unknown
+        attributes.poisoned |= unknown
         for key, found in attributes.errors.items():
             if key not in call.attributes:
                 bound.diagnostics.append(replace(found, location=call.location))

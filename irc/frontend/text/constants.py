@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from irc.array_files import read_array
-from irc.arrays import as_numbers, fit
+from irc.data.array_files import read_array
+from irc.data.arrays import as_numbers, fit
 from irc.diagnostics import IrcError, error, listing, suggestion
 from irc.frontend.types import literal_dtype
 from irc.ops.sources import Const, Held, check_constant_type

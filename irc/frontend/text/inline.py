@@ -8,13 +8,13 @@ from typing import TypeAlias
 
 import networkx as nx
 
+from irc.data.limits import MAX_NODES, check_node_count
 from irc.diagnostics import Diagnostic, IrcError, listing
 from irc.frontend.text.calls import Bound, Given
 from irc.frontend.text.resolve import UNDEFINED, Body, Module, Step
 from irc.ir.assembler import Assembler
 from irc.ir.graph import Graph
 from irc.ir.names import FreshNames
-from irc.limits import MAX_NODES, check_node_count
 from irc.ops.moves import Identity
 from irc.tensor import TensorType
 
@@ -106,7 +106,7 @@ class _Inliner:
             if bound.declared and actual and actual != bound.declared:
                 message = f"{step.targets[0]} is declared {bound.declared}, but it is {actual}"
                 self._report(scope, [Diagnostic("type-mismatch", message, step.location)])
-                self._assembler.doubt(targets[0])
+                self._assembler.poison(targets[0])
         if self._observe:
             for local, name in scope.names.items():
                 if type := self._assembler.type_of(name):

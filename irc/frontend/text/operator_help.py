@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from irc.ir.printer import spell_value
+from irc.ir.printer import format_value
 from irc.ops.base import Op
 from irc.ops.sources import Const
 from irc.ops.values import field_kinds
@@ -57,7 +57,7 @@ def _default(operator: type[Op], field: dataclasses.Field[Any]) -> str:
         return (
             "required, or `padding`" if field.name == "pads" and not field.default else "required"
         )
-    return "unset" if field.default is None else f"`{spell_value(field.default)}`"
+    return "unset" if field.default is None else f"`{format_value(field.default)}`"
 
 
 def _table(header: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:

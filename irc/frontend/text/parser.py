@@ -13,11 +13,11 @@ from typing import Any
 from lark import Lark, TextSlice, Token, Transformer, UnexpectedCharacters, UnexpectedToken
 from lark.lark import PostLex
 
+from irc.data.limits import MAX_NESTING
 from irc.frontend.text.source import Source
 from irc.frontend.text.syntax_errors import SyntaxFault, stray, stray_in, unexpected
 from irc.frontend.text.tree import Argument, Definition, Items, Literal, Statement, TypeSyntax, Word
 from irc.ir.names import is_unicode
-from irc.limits import MAX_NESTING
 
 _ESCAPE = re.compile(r"""\\([\\"'`])|\\u\{([0-9a-fA-F]{1,6})\}""")
 _MAX_DIGITS = 300  # any more, and an integer is beyond the floats

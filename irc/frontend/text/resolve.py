@@ -11,7 +11,8 @@ from irc.frontend.text.calls import Binder, Bound, Call, Given
 from irc.frontend.text.source import Source
 from irc.frontend.text.tree import Definition, Statement, Value, Word, as_literal, words_in
 from irc.ir.assembler import Incomplete
-from irc.ops.base import Signature, operator_named
+from irc.ops.base import Signature
+from irc.ops.registry import operator_named
 from irc.ops.sources import Const, Data
 from irc.ops.values import field_kinds, shown
 
@@ -135,7 +136,7 @@ class _Resolver:
             step.call = call if any(word.text in self._attributes for word in words) else None
         if isinstance(op := step.bound.op, Incomplete):  # a misspelt name may be an input's
             for position, role in enumerate(op.operator.signature.names):
-                is_misspelt = role in op.attributes.in_doubt and step.bound.diagnostics
+                is_misspelt = role in op.attributes.poisoned and step.bound.diagnostics
                 if is_misspelt and step.inputs[position] is None:
                     step.inputs[position] = UNDEFINED
         return step

@@ -6,9 +6,9 @@ import itertools
 import os
 from pathlib import Path
 
+from irc.data.files import PathLike, decode_text, read_bytes
+from irc.data.limits import MAX_SOURCE_BYTES
 from irc.diagnostics import IrcError, Location, error
-from irc.files import PathLike, decode_text, read_bytes
-from irc.limits import MAX_SOURCE_BYTES
 
 
 class Source:

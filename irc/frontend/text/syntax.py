@@ -5,13 +5,13 @@ import re
 from collections.abc import Iterator
 from contextlib import suppress
 
+from irc.data.limits import MAX_NODES, MAX_SYNTAX_ERRORS, check_node_count
 from irc.diagnostics import Diagnostic, IrcError
 from irc.frontend.text.parser import parse
 from irc.frontend.text.scanner import part_starts
 from irc.frontend.text.source import Source
 from irc.frontend.text.syntax_errors import SyntaxFault
 from irc.frontend.text.tree import Definition, Statement
-from irc.limits import MAX_NODES, MAX_SYNTAX_ERRORS, check_node_count
 
 _CALL_OR_NOT_CODE = re.compile(r"""\(|//.*|#.*|"[^"\n]*"|'[^'\n]*'|`[^`\n]*`""")
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.activations import Relu
 from irc.ops.arithmetic import Add, Maximum, Minimum, Mul, Sub
 from irc.ops.base import constraint, operator
 from irc.ops.common_constraints import listed, mixed_dtypes, not_among
 from irc.ops.elementwise import Binary, Elementwise, FloatUnary, Monotonic, broadcast_type
+from irc.ops.interval import Interval
 from irc.ops.npu import links
 from irc.ops.npu.links import Link
 from irc.ops.shapes import broadcast

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import Floats, Op, attributes, constraint, operator
+from irc.ops.interval import Interval
 from irc.ops.traits import Bounded, Conversion, Operand, Types
 from irc.tensor import Array, DType, Tensor, TensorType
 

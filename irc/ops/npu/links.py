@@ -17,10 +17,10 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from irc.diagnostics import IrcError
-from irc.interval import Interval
 from irc.ops.activations import PRelu
-from irc.ops.base import OPERATORS, decode_op
+from irc.ops.base import OPERATORS
 from irc.ops.elementwise import Binary, Unary
+from irc.ops.interval import Interval
 from irc.ops.traits import Bounded, Operand
 from irc.tensor import Array, TensorType
 
@@ -62,7 +62,7 @@ def _link(text: str) -> Link:
         raise ValueError(text)
     words = call[2].split(", ")
     named = (word.split("=") for word in words if "=" in word)
-    op = decode_op(call[1], {name: json.loads(value) for name, value in named})
+    op = OPERATORS[call[1]](**{name: json.loads(value) for name, value in named})
     assert isinstance(op, LINKABLE)
     match [word for word in words if "=" not in word]:
         case ["y"] if isinstance(op, Unary):

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import not_among
+from irc.ops.interval import Interval
 from irc.ops.shapes import with_dims
 from irc.ops.traits import AlongOneAxis, Bounded, ChannelsFirst, Conversion, Move, Operand
-from irc.stepping import OPEN, Cadence, Clock
+from irc.stepping.timing import OPEN, Cadence, Clock
 from irc.tensor import Array, DType, Format, Tensor, TensorType
 
 CLOCK = TensorType(DType.INT64, (2,))

@@ -20,7 +20,7 @@ class Strided(Move):
 
     @staticmethod
     def of(map: IndexMap, shape: Shape, format: Format = Format.ND) -> "Strided":
-        sizes, steps = (tuple(digit[part] for digit in map.digits) for part in (0, 1))
+        sizes, steps = (tuple(loop[part] for loop in map.loops) for part in (0, 1))
         return Strided(shape=shape, sizes=sizes, steps=steps, offset=map.offset, format=format)
 
     @constraint("strided-loops")

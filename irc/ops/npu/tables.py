@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ops.base import attributes, constraint, operator
 from irc.ops.elementwise import FloatUnary
+from irc.ops.interval import Interval
 from irc.ops.traits import Bounded, Operand
 from irc.tensor import Array
 

@@ -43,7 +43,11 @@ def moved(
         return rw.reshape(x, shape, format)
     wanted = TensorType(x.type.dtype, shape, format)
     for op in _spellings(x.type, map, wanted):
-        if not op.breaches([x.type]) and op.infer(x.type) == wanted and op.index_map(x.type) == map:
+        if (
+            not op.violations([x.type])
+            and op.infer(x.type) == wanted
+            and op.index_map(x.type) == map
+        ):
             return rw.add(op, x)
     return rw.add(npu.Strided.of(map, shape, format), x)
 
@@ -52,9 +56,9 @@ def _spellings(x: TensorType, map: IndexMap, y: TensorType) -> Iterator[Move]:
     """Guesses at a familiar operator, for dumps that are easy to read."""
     yield ops.BroadcastTo(shape=y.shape)
     axes = map.by_axis(y.shape)
-    if x.rank != y.rank or axes is None or any(len(digits) > 1 for digits in axes):
+    if x.rank != y.rank or axes is None or any(len(loops) > 1 for loops in axes):
         return
-    steps, own = [digits[0].step if digits else 0 for digits in axes], row_major_steps(x.shape)
+    steps, own = [loops[0].step if loops else 0 for loops in axes], row_major_steps(x.shape)
     long = {own[axis]: axis for axis in range(x.rank) if x.shape[axis] > 1}
     units = (axis for axis in range(x.rank) if x.shape[axis] == 1)
     perm = tuple(long.get(step, -1) if step else next(units, -1) for step in steps)

@@ -13,10 +13,10 @@ from dataclasses import replace
 from functools import reduce
 from operator import or_
 
-from irc.interval import Interval
 from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.elementwise import Elementwise
+from irc.ops.interval import Interval
 from irc.ops.moves import Cast
 from irc.ops.traits import Bounded, Move, Operand, Product, is_move
 from irc.tensor import FLOAT16_MAX

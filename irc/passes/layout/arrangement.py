@@ -96,7 +96,7 @@ class Arrangement:
 
         A stored axis along which it only broadcasts has size 1.
         """
-        steps, dims, digits = row_major_steps(shape), [], []
+        steps, dims, loops = row_major_steps(shape), [], []
         for parts in self.slots:
             own = [
                 (size or (whole or shape)[axis], step * steps[axis] * (shape[axis] > 1))
@@ -104,8 +104,8 @@ class Arrangement:
             ]
             own = own if any(step for _, step in own) else []
             dims.append(math.prod(size for size, _ in own))
-            digits += own
-        return Stored(tuple(dims), IndexMap.of(digits))
+            loops += own
+        return Stored(tuple(dims), IndexMap.of(loops))
 
     def position(self, axis: int) -> int:
         """The stored axis that an isolated axis is."""

@@ -86,72 +86,83 @@ class _Flexible:
         return None if self.is_ring and fitted and fitted.position(*self.named) == 1 else fitted
 
 
-class _Wish(NamedTuple):
+class _Preference(NamedTuple):
     """How a value's users would have it stored. Unless `firm`, only its channels matter to them."""
 
     shape: Shape
     map: IndexMap  # from the value's elements to the stored ones
-    firm: bool
+    required: bool
 
     @staticmethod
-    def of(stored: Stored, size: int, firm: bool) -> _Wish | None:
+    def of(stored: Stored, size: int, required: bool) -> _Preference | None:
         map = stored.map.inverse(size)
-        return _Wish(stored.shape, map, firm) if map else None
+        return _Preference(stored.shape, map, required) if map else None
 
     def arrangement(self, shape: Shape) -> Arrangement | None:
         return Arrangement.where_it_lies(shape, self.map, self.shape)
 
 
-def _wishes(graph: Graph) -> dict[str, _Wish]:
+def _preferences(graph: Graph) -> dict[str, _Preference]:
     """Each value's first user that cares decides, and a firm one before any other."""
-    wishes: dict[str, _Wish] = {}
+    preferences: dict[str, _Preference] = {}
     for node in reversed(list(graph)):
-        for name, wish in _passed_on(graph, node, wishes.get(node.name)):
-            if wish and (name not in wishes or wish.firm >= wishes[name].firm):
-                wishes[name] = wish
-    return wishes
+        for name, preference in _passed_on(graph, node, preferences.get(node.name)):
+            if preference and (
+                name not in preferences or preference.required >= preferences[name].required
+            ):
+                preferences[name] = preference
+    return preferences
 
 
 def _passed_on(
-    graph: Graph, node: AnyNode, wish: _Wish | None
-) -> Iterator[tuple[str, _Wish | None]]:
+    graph: Graph, node: AnyNode, preference: _Preference | None
+) -> Iterator[tuple[str, _Preference | None]]:
     if not node.operands or graph.is_constant(node.name):
         return
     x = graph[node.operands[0]]
     if flexible := _Flexible.of(graph, node):
-        wished = flexible.fitted(wish and wish.arrangement(flexible.shape))
-        if flexible.along_channels and not wished:
-            wished, wish = Arrangement.with_channels(flexible.named[0], flexible.shape), None
+        preferred = flexible.fitted(preference and preference.arrangement(flexible.shape))
+        if flexible.along_channels and not preferred:
+            preferred, preference = (
+                Arrangement.with_channels(flexible.named[0], flexible.shape),
+                None,
+            )
         for position, shape in flexible.tensors.items():
-            if wished and flexible.is_whole(position):
-                stored = flexible.stored(wished, position)
+            if preferred and flexible.is_whole(position):
+                stored = flexible.stored(preferred, position)
                 yield (
                     node.operands[position],
-                    _Wish.of(stored, math.prod(shape), bool(wish and wish.firm)),
+                    _Preference.of(
+                        stored, math.prod(shape), bool(preference and preference.required)
+                    ),
                 )
     elif map := index_map(graph, node):
-        yield x.name, wish and _before_move(wish, map, x.type.shape)
+        yield x.name, preference and _before_move(preference, map, x.type.shape)
     elif isinstance(node.op, ChannelsFirst) and x.type.size:
-        yield x.name, _Wish(x.type.shape, IndexMap.identity(x.type.size), firm=True)
+        yield x.name, _Preference(x.type.shape, IndexMap.identity(x.type.size), required=True)
 
 
-def _before_move(wish: _Wish, map: IndexMap, source: Shape) -> _Wish | None:
-    size, stored = math.prod(source), wish.map.inverse(map.size)
+def _before_move(preference: _Preference, map: IndexMap, source: Shape) -> _Preference | None:
+    size, stored = math.prod(source), preference.map.inverse(map.size)
     read = stored and stored.through(map)
     if not read:
         return None
-    if found := _Wish.of(Stored(wish.shape, read), size, wish.firm):
+    if found := _Preference.of(Stored(preference.shape, read), size, preference.required):
         return found
-    digits = read.on_axes(wish.shape, source)  # a slice or a repeat: just the channels carry over
-    axis = digits[1][-1].axis if digits and digits[1:] and digits[1] else None
+    loops = read.on_axes(
+        preference.shape, source
+    )  # a slice or a repeat: just the channels carry over
+    axis = loops[1][-1].axis if loops and loops[1:] and loops[1] else None
     if axis is None:
         return None
-    return _Wish.of(Arrangement.with_channels(axis, source).stored(source), size, firm=False)
+    return _Preference.of(
+        Arrangement.with_channels(axis, source).stored(source), size, required=False
+    )
 
 
 class _Chooser:
     def __init__(self, graph: Graph) -> None:
-        self._wishes = _wishes(graph)
+        self._preferences = _preferences(graph)
         self.facts: dict[str, Facts] = {}
 
     def rewrite(self, rw: Rewriter, node: AnyNode) -> AnyNode | None:
@@ -163,17 +174,17 @@ class _Chooser:
             for source, map in [traced(rw.graph, rw.input(node, position))]
             if _is_laid_out(rw.graph, source)
         }
-        wish = self._wishes.get(node.name)
+        preference = self._preferences.get(node.name)
         candidates: dict[Stored, tuple[Arrangement, str]] = {}
-        for arrangement, why in _candidates(flexible, lying, wish):
+        for arrangement, why in _candidates(flexible, lying, preference):
             if fitted := flexible.fitted(arrangement):
                 candidates.setdefault(fitted.stored(flexible.shape), (fitted, why))
         if not candidates:
             return None
         (chosen, why), *others = candidates.values()
-        least = _cost(rw, flexible, chosen, lying, wish) if others else 0
+        least = _cost(rw, flexible, chosen, lying, preference) if others else 0
         for other in others:
-            if (cost := _cost(rw, flexible, other[0], lying, wish)) < least - _GAIN_US:
+            if (cost := _cost(rw, flexible, other[0], lying, preference)) < least - _GAIN_US:
                 (chosen, why), least = other, cost
         rank = len(flexible.shape)
         unmoved = Arrangement.identity(rank).stored(flexible.shape) == chosen.stored(flexible.shape)
@@ -195,7 +206,7 @@ def _is_laid_out(graph: Graph, node: AnyNode) -> bool:
 
 
 def _candidates(
-    flexible: _Flexible, lying: _Lying, wish: _Wish | None
+    flexible: _Flexible, lying: _Lying, preference: _Preference | None
 ) -> Iterator[tuple[Arrangement | None, str]]:
     """The earlier wins a tie, so that a node stays beside its producer, with which it may fuse."""
     shape, identity = flexible.shape, Arrangement.identity(len(flexible.shape))
@@ -207,8 +218,8 @@ def _candidates(
             yield found, "as its input lies"
     if flexible.is_ring:  # a wish that came through a slice may have rows for columns
         yield identity, "as it is written"
-    if wish:
-        yield wish.arrangement(shape), "as a later layer needs"
+    if preference:
+        yield preference.arrangement(shape), "as a later layer needs"
     yield identity, "as it is written"
     if flexible.is_ring:
         axis = max(axis for axis in range(len(shape)) if axis not in flexible.named)
@@ -220,7 +231,11 @@ def _candidates(
 
 
 def _cost(
-    rw: Rewriter, flexible: _Flexible, arrangement: Arrangement, lying: _Lying, wish: _Wish | None
+    rw: Rewriter,
+    flexible: _Flexible,
+    arrangement: Arrangement,
+    lying: _Lying,
+    preference: _Preference | None,
 ) -> float:
     """The time of the relayouts before and after the node, and of the node itself.
 
@@ -238,10 +253,14 @@ def _cost(
     for position, (source, read) in lying.items():
         stored = flexible.stored(arrangement, position)
         cost += _relayout(rw, source.type.shape, stored.map.through(read), stored.shape)
-    wished = wish and wish.arrangement(flexible.shape)
-    if wish and wished and (wish.firm or _channel_axes(wished) != _channel_axes(arrangement)):
-        back, forth = map.inverse(map.size), wish.map.inverse(map.size)
-        cost += _relayout(rw, shape, back and forth and forth.through(back), wish.shape)
+    preferred = preference and preference.arrangement(flexible.shape)
+    if (
+        preference
+        and preferred
+        and (preference.required or _channel_axes(preferred) != _channel_axes(arrangement))
+    ):
+        back, forth = map.inverse(map.size), preference.map.inverse(map.size)
+        cost += _relayout(rw, shape, back and forth and forth.through(back), preference.shape)
     return cost
 
 

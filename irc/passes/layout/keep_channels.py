@@ -26,10 +26,10 @@ def second_move(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     source = rw.input(between).type.shape
     if _keeps_channels(first, between.type.shape, source):
         return None
-    [digits] = first.on_axes((first.size,), source) or [[]]
-    sizes = [digit.size for digit in digits]
-    order = sorted(range(len(digits)), key=lambda position: digits[position].axis != 1)
-    channels = math.prod(digit.size for digit in digits if digit.axis == 1)
+    [loops] = first.on_axes((first.size,), source) or [[]]
+    sizes = [loop.size for loop in loops]
+    order = sorted(range(len(loops)), key=lambda position: loops[position].axis != 1)
+    channels = math.prod(loop.size for loop in loops if loop.axis == 1)
     shape, forth = (
         (1, channels, first.size // channels, 1),
         IndexMap.transposing(tuple(sizes), order),
@@ -47,7 +47,7 @@ def second_move(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def _keeps_channels(map: IndexMap, shape: Shape, source: Shape) -> bool:
     """Whether the result's channels are some of the source's."""
     axes = map.on_axes(shape, source) if min(len(shape), len(source)) > 1 else None
-    return axes is not None and {digit.axis for digit in axes[1]} == {1}
+    return axes is not None and {loop.axis for loop in axes[1]} == {1}
 
 
 keep_channels = Pass(

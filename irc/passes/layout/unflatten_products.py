@@ -31,12 +31,12 @@ def over_the_map(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     halves = rows and rows.by_axis((x.type.size // depth, depth))
     if not halves or math.prod(shape[2:]) == 1 or map.offset:
         return None
-    items, row = (IndexMap.of(digits) for digits in halves)
+    items, row = (IndexMap.of(loops) for loops in halves)
     order = row.inverse(source.type.size // shape[0])
     if not order or items != IndexMap.of([(shape[0], depth)]):
         return None
     shape, format = map_shape(shape), Format.channels_first(max(4, len(shape)))
-    kernel_map = IndexMap.of([(kernels, depth), *order.digits])
+    kernel_map = IndexMap.of([(kernels, depth), *order.loops])
     weights = moved(rw, filter, kernel_map, (kernels, *shape[1:]), format)
     y = convolve(rw, rw.reshape(source, shape, format), weights, bias)
     back = _as_rows(node.type.shape).inverse(node.type.size)

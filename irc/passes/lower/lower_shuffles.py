@@ -47,7 +47,7 @@ def picked(rw: Rewriter, x: AnyNode, axis: int, picks: Array) -> AnyNode:
         moved(
             rw,
             x,
-            IndexMap.of([(outer, shape[axis] * inner), *walk.digits, (inner, 1)], walk.offset),
+            IndexMap.of([(outer, shape[axis] * inner), *walk.loops, (inner, 1)], walk.offset),
             with_dims(x.type, [(axis, walk.size)]).shape,
             x.type.format,
         )

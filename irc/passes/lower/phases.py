@@ -59,7 +59,7 @@ def space_to_depth(
     """
     (batch, channels, *_), (whole, plane, *steps) = x.type.shape, row_major_steps(x.type.shape)
     own = channels // groups
-    digits = [
+    loops = [
         (batch, whole),
         (groups, own * plane),
         *zip(phases, steps, strict=True),
@@ -67,4 +67,4 @@ def space_to_depth(
         *((n, factor * step) for n, factor, step in zip(blocks, factors, steps, strict=True)),
     ]
     shape = (batch, channels * math.prod(phases), *blocks)
-    return moved(rw, x, IndexMap.of(digits), shape, x.type.format)
+    return moved(rw, x, IndexMap.of(loops), shape, x.type.format)

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 from networkx.utils import UnionFind
 
-from irc.interval import Interval
 from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.target import Assessment, Target
 from irc.ops import Cast, npu
 from irc.ops.elementwise import Elementwise
+from irc.ops.interval import Interval
 from irc.ops.npu.geometry import Slides
 from irc.ops.sources import Data
 from irc.ops.traits import Move, Product

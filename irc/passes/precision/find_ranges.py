@@ -10,19 +10,19 @@ import numpy as np
 
 from irc import ops
 from irc.diagnostics import warn
-from irc.interval import Interval
 from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ir.steps import Stepper
+from irc.ops.interval import Interval
 from irc.ops.traits import Product
 from irc.options import Options, Precision
 from irc.passes.analysis.ranges import Ranges
-from irc.passes.precision.lineage import computes_in_float32
 from irc.passes.precision.magnitudes import large_integers, out_of_range
 from irc.passes.precision.masks import Masks
 from irc.passes.precision.measured import Observations
 from irc.passes.precision.needs import Kind, Needs
+from irc.passes.precision.producers import computes_in_float32
 from irc.passes.precision.refine import refined
 from irc.passes.precision.sizes import Sizes
 from irc.passes.quantization.encoding import has_quantized_values

@@ -7,7 +7,7 @@ from irc.ir.graph import AnyNode
 from irc.ops.norms import Normalization
 from irc.ops.traits import Product
 from irc.passes.analysis.ranges import Ranges
-from irc.passes.precision.lineage import constant_affine, is_layer, unrounded
+from irc.passes.precision.producers import constant_affine, is_layer, unrounded
 from irc.passes.precision.sizes import Sizes, finite_range
 from irc.tensor import FLOAT16_LEAST_NORMAL, FLOAT16_MAX, DType
 

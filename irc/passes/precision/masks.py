@@ -12,7 +12,7 @@ from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.traits import is_move
 from irc.passes.analysis.ranges import Ranges
-from irc.passes.precision.lineage import constant_operand, unrounded
+from irc.passes.precision.producers import constant_operand, unrounded
 from irc.passes.precision.sizes import Sizes
 from irc.passes.rewrite import PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType

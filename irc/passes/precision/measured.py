@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from irc.interval import Interval
 from irc.ir.graph import AnyNode, Graph
+from irc.ops.interval import Interval
 from irc.passes.precision.sizes import finite_range
 from irc.tensor import FLOAT16_LEAST_NORMAL, Tensor
 

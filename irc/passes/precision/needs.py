@@ -17,7 +17,7 @@ from irc.ir.graph import AnyNode
 from irc.ops.logic import Comparison
 from irc.ops.traits import Averaging, Product, Selecting, is_move
 from irc.passes.analysis.ranges import Ranges
-from irc.passes.precision.lineage import (
+from irc.passes.precision.producers import (
     constant_affine,
     constant_operand,
     is_layer,

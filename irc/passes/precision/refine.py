@@ -13,7 +13,7 @@ from irc.ir.graph import Graph
 from irc.ir.steps import interface
 from irc.ops.traits import Product
 from irc.options import Precision
-from irc.passes.precision.lineage import computes_in_float32
+from irc.passes.precision.producers import computes_in_float32
 from irc.passes.precision.rounding import Rounding
 from irc.passes.precision.sizes import terms_of
 from irc.tensor import Array

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from irc.arrays import relative_error
+from irc.data.arrays import relative_error
 from irc.diagnostics import IrcError
 from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
@@ -15,7 +15,7 @@ from irc.ops import BatchNorm
 from irc.ops.npu.state import Memory, Stateful
 from irc.ops.traits import Product
 from irc.options import Precision
-from irc.passes.precision.lineage import joins_a_layer, unrounded
+from irc.passes.precision.producers import joins_a_layer, unrounded
 from irc.tensor import Array, DType, Tensor
 
 _TF32_DROPS = 13  # bits

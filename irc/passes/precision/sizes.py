@@ -11,9 +11,9 @@ from collections.abc import Mapping
 import numpy as np
 
 from irc import ops
-from irc.interval import Interval
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
+from irc.ops.interval import Interval
 from irc.ops.norms import Normalization
 from irc.ops.shapes import channel_axis
 from irc.ops.sources import Data

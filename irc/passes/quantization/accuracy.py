@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from irc import ops
-from irc.arrays import relative_error
+from irc.data.arrays import relative_error
 from irc.ir.copier import Copier
 from irc.ir.evaluate import trace
 from irc.ir.graph import AnyNode, Graph

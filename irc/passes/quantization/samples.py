@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from irc.array_files import array_shapes, read_pieces
-from irc.arrays import conform
+from irc.data.array_files import array_shapes, read_pieces
+from irc.data.arrays import conform
 from irc.diagnostics import Diagnostic, IrcError, error, listing
 from irc.options import Calibration
 from irc.tensor import Array, Shape, TensorType

@@ -29,8 +29,8 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         if len(parts) != 1:
             return None
         part = rw.input(concat, index := parts.pop())
-        digits = [(outer, part.type.shape[axis] * inner), (shape[axis] * inner, 1)]
-        within = map.through(IndexMap.of(digits, -starts[index] * inner))
+        loops = [(outer, part.type.shape[axis] * inner), (shape[axis] * inner, 1)]
+        within = map.through(IndexMap.of(loops, -starts[index] * inner))
         return moved(rw, part, within, node.type.shape, node.type.format) if within else None
 
     return rewriting(within_one_part)(graph, context)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from irc.data.limits import check_tensor_size
 from irc.diagnostics import IrcError
 from irc.ir.graph import AnyNode
-from irc.limits import check_tensor_size
 from irc.ops import BroadcastTo, Concat, Const, Dequantize, Mul, Reshape, Select
 from irc.ops.sources import Data
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
@@ -62,7 +62,7 @@ def times_one(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 @rule(on=Select)
-def settled_choice(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+def constant_choice(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     for position, condition in ((1, True), (2, False)):
         x = rw.input(node, position)
         if _can_stand_for(x, node) and rw.is_all(rw.input(node), condition):
@@ -85,5 +85,5 @@ def _can_stand_for(x: AnyNode, node: AnyNode) -> bool:
 fold_constants = Pass(
     "fold-constants",
     "Compute what depends on no input.",
-    rewriting(empty_result, constant_result, concat_of_less, times_one, settled_choice),
+    rewriting(empty_result, constant_result, concat_of_less, times_one, constant_choice),
 )

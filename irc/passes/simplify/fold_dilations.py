@@ -36,7 +36,7 @@ def batch_to_space(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     to_phases = _phase_map(conv.type.shape, blocks, batch)
     read = after.through(to_phases)
     axes = read and read.by_axis(node.type.shape)
-    if not (read and axes) or any(len(digits) > 1 for digits in axes):
+    if not (read and axes) or any(len(loops) > 1 for loops in axes):
         return None
     joining = _phase_map(x.type.shape, blocks, batch).inverse(x.type.size)
     windows = [
@@ -88,12 +88,12 @@ def _joined_shape(phases: Shape, blocks: Shape) -> Shape:
 def _phase_map(phases: Shape, blocks: Shape, batch: _Batch) -> IndexMap:
     """How a tensor of phases reads the map that they make."""
     joined = _joined_shape(phases, blocks)
-    steps, items, digits = row_major_steps(joined), joined[0], []
+    steps, items, loops = row_major_steps(joined), joined[0], []
     for size, axis in batch:
         items //= 1 if axis else size
-        digits.append((size, steps[axis] * (1 if axis else items)))
+        loops.append((size, steps[axis] * (1 if axis else items)))
     pixels = (step * block for step, block in zip(steps[2:], blocks, strict=True))
-    return IndexMap.of([*digits, (phases[1], steps[1]), *zip(phases[2:], pixels, strict=True)])
+    return IndexMap.of([*loops, (phases[1], steps[1]), *zip(phases[2:], pixels, strict=True)])
 
 
 fold_dilations = Pass(

@@ -24,8 +24,8 @@ def regular_gather(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     in_range = ((-size <= picks) & (picks < size)).all()
     if not (in_range and (along := IndexMap.fitting(picks % size * inner))):
         return None
-    digits = ((math.prod(shape[:axis]), size * inner), *along.digits, (inner, 1))
-    return moved(rw, x, IndexMap.of(digits, along.offset), node.type.shape, node.type.format)
+    loops = ((math.prod(shape[:axis]), size * inner), *along.loops, (inner, 1))
+    return moved(rw, x, IndexMap.of(loops, along.offset), node.type.shape, node.type.format)
 
 
 @lowering_rule(on=Concat)
@@ -33,14 +33,14 @@ def regular_concat(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Parts that are the same move of one value, from evenly spaced starts."""
     parts = [rw.graph[name] for name in node.operands]
     sources, maps = zip(*(traced(rw.graph, part) for part in parts), strict=True)
-    if len({(x.name, map.digits) for x, map in zip(sources, maps, strict=True)}) > 1:
+    if len({(x.name, map.loops) for x, map in zip(sources, maps, strict=True)}) > 1:
         return None
     outer = math.prod(node.type.shape[: node.op.axis % node.type.rank])
     halves = maps[0].by_axis((outer, maps[0].size // outer))
     along = IndexMap.fitting(np.array([map.offset for map in maps]))
     if not (halves and along):
         return None
-    map = IndexMap.of((*halves[0], *along.digits, *halves[1]), along.offset)
+    map = IndexMap.of((*halves[0], *along.loops, *halves[1]), along.offset)
     return moved(rw, sources[0], map, node.type.shape, node.type.format)
 
 

@@ -23,7 +23,7 @@ from irc.passes.rewrite import Pass, PassContext
 from irc.passes.step.frames import StepBuilder, as_step
 from irc.passes.step.sums import UNIT, WIDE, Pair, Sums, additions
 from irc.passes.step.time_axes import followed, time_axes
-from irc.stepping import Cadence, Stepping, Track
+from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import DType
 
 

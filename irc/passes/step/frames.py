@@ -17,7 +17,7 @@ from irc.ops.npu.state import CLOCK
 from irc.ops.sources import Data
 from irc.ops.traits import Reach
 from irc.passes.step.time_axes import Spot
-from irc.stepping import Cadence, Stepping, Track
+from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import DType, Format, Shape, TensorType, ceil_div
 
 

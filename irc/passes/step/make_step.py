@@ -26,7 +26,7 @@ from irc.passes.step.operators import ALL_AT_ONCE, Operand, stepped
 from irc.passes.step.shared_rings import share_rings
 from irc.passes.step.sliding import Pooled
 from irc.passes.step.time_axes import Spot, time_axes
-from irc.stepping import Cadence, Stepping, Track
+from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import Format
 
 

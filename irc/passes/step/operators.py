@@ -14,7 +14,7 @@ from irc.ops.traits import Conversion, Move, Reach, Steppable, Types
 from irc.ops.window import spatial_index
 from irc.passes.step.frames import Frames, NeedsAllFrames, Padding, StepBuilder, rate_after, resized
 from irc.passes.step.time_axes import Spot, reshaped
-from irc.stepping import Cadence
+from irc.stepping.timing import Cadence
 from irc.tensor import TensorType
 
 Operand: TypeAlias = Frames | AnyNode | None  # a node is the same for every frame

@@ -19,7 +19,7 @@ from irc.ops.traits import Steppable, Types
 from irc.passes.step.frames import Frames, NeedsAllFrames, StepBuilder, resized
 from irc.passes.step.operators import Operand, clip_types, operand_axis, stepped
 from irc.passes.step.time_axes import Spot, passed_on
-from irc.stepping import Cadence
+from irc.stepping.timing import Cadence
 from irc.tensor import Format, TensorType
 
 

@@ -11,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import irc
-from irc.ops.base import OPERATORS, decode_op, encode_op
+from irc.ops.base import OPERATORS
+from irc.ops.registry import decode_op, encode_op
 from irc.ops.sources import Const
 from irc.ops.values import field_kinds
 from irc.tensor import DType, Format

@@ -5,7 +5,7 @@ import random
 import pytest
 
 import irc
-from irc.limits import MAX_SYNTAX_ERRORS
+from irc.data.limits import MAX_SYNTAX_ERRORS
 from tests.refusals import refusal
 
 # Each is one mistake in a statement that defines the name put for @.

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import TensorProto
 
 import irc
-from irc.arrays import relative_error
+from irc.data.arrays import relative_error
 from irc.frontend.onnx import from_model
 from tests.compiling import run
 from tests.frontend.onnx.models import model_of, node, onnxruntime_results

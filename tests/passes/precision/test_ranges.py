@@ -5,9 +5,9 @@ import pytest
 
 import irc
 from irc import ops
-from irc.interval import Interval
 from irc.ops.base import OPERATORS
 from irc.ops.elementwise import Binary, Unary
+from irc.ops.interval import Interval
 from irc.ops.traits import Bounded, Operand
 from irc.passes.analysis.ranges import Ranges
 from irc.tensor import DType, Tensor, TensorType

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 import irc
-from irc.arrays import random_inputs
 from irc.compiler import compile_with, options_of
+from irc.data.arrays import random_inputs
 from irc.program.checks import check
 from tests.compiling import relative_error
 

@@ -166,7 +166,7 @@ def test_a_window_too_wide_for_one_task_goes_the_faster_way(channels, side, sums
         y = Quantize(c, scale=[{0.2 if sums_on_host else 0.01}], zero_point=[4])
         return y }}""".replace("[128,", "[128," if sums_on_host else f"[{channels},")
     )
-    inputs = irc.arrays.random_inputs(result.source.inputs)
+    inputs = irc.data.arrays.random_inputs(result.source.inputs)
     difference = result.run(inputs)["y"].astype(int) - irc.evaluate(result.source, inputs)["y"]
     assert np.abs(difference).max() <= 1
     assert result.host_ops == ["npu.Requantize"] * sums_on_host
@@ -188,7 +188,7 @@ def test_a_marked_flatten_before_a_product_moves_no_data():
         {qdq("y", "m", 0.03, 128)}
         return y }}""")
     assert result.host_ops == []
-    assert result.error(irc.arrays.random_inputs(result.source.inputs)) < 0.01
+    assert result.error(irc.data.arrays.random_inputs(result.source.inputs)) < 0.01
 
 
 def test_one_layer_differs_from_exact_arithmetic_seldom_and_by_one_step():
@@ -201,7 +201,7 @@ def test_one_layer_differs_from_exact_arithmetic_seldom_and_by_one_step():
         c = Conv2D(d, w, b, strides=[1, 1, 1, 1], pads=[1], data_format="NCHW")
         y = Quantize(c, scale=[0.091], zero_point=[7])
         return y }}""")
-    inputs = irc.arrays.random_inputs(result.source.inputs)
+    inputs = irc.data.arrays.random_inputs(result.source.inputs)
     steps = result.run(inputs)["y"].astype(int) - irc.evaluate(result.source, inputs)["y"]
     assert np.abs(steps).max() <= 1
     assert np.abs(steps).mean() < 0.005
@@ -219,4 +219,4 @@ def test_a_marked_border_with_channels_last_folds_into_the_convolution():
         return y }}""")
     assert (result.convolutions, result.host_ops) == ({"c": "int8"}, [])
     assert len(result.program.tasks) == 1
-    assert result.error(irc.arrays.random_inputs(result.source.inputs)) < 0.01
+    assert result.error(irc.data.arrays.random_inputs(result.source.inputs)) < 0.01

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import irc
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.ops.base import OPERATORS
 from irc.ops.values import plain
 from irc.program.container import FORMAT_VERSION

@@ -11,7 +11,7 @@ from irc.ops.base import Op
 from irc.ops.deferred import Deferred
 
 
-def add_settled(
+def add_resolved(
     graph: Graph,
     name: str,
     op: Op,
@@ -22,11 +22,11 @@ def add_settled(
     """`Graph.add`, but a deferred operator gives way to its plain form if enough is known."""
     if isinstance(op, Deferred):
         try:
-            settled = _settled(graph, op, inputs)
+            resolved = _resolved(graph, op, inputs)
         except IrcError as refusal:
             raise refusal.at(location) from None
-        if settled:
-            op, inputs = settled, inputs[: len(settled.signature.names)]
+        if resolved:
+            op, inputs = resolved, inputs[: len(resolved.signature.names)]
     return graph.add(name, op, inputs, location, origin)
 
 
@@ -37,7 +37,7 @@ def with_sources(
 
     All that no longer fits is raised at once, with any `faults` that the caller has found.
     """
-    assembler = Assembler(graph.name, add_settled)
+    assembler = Assembler(graph.name, add_resolved)
     assembler.diagnostics += faults
     for node in graph:
         op = sources.get(node.name, node.op)
@@ -48,11 +48,11 @@ def with_sources(
     return assembler.finish(graph.outputs)
 
 
-def _settled(graph: Graph, op: Deferred, inputs: Sequence[str | None]) -> Op | None:
+def _resolved(graph: Graph, op: Deferred, inputs: Sequence[str | None]) -> Op | None:
     op.result_type(graph.types(inputs))
     named = dict(zip(op.signature.names, filter(None, inputs), strict=True))
     if not all(role == "x" or graph.is_constant(name) for role, name in named.items()):
         return None
-    return op.settle(
+    return op.resolve_deferred(
         *(graph[n].type if role == "x" else graph.constant(n) for role, n in named.items())
     )

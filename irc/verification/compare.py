@@ -11,14 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from irc.arrays import relative_error
 from irc.compiler import bound, compile_with, pass_context
+from irc.data.arrays import relative_error
 from irc.diagnostics import IrcError, error, printable
 from irc.ir.copier import Copier
 from irc.ir.evaluate import evaluate
 from irc.ir.graph import Graph, Node
-from irc.ir.input_kinds import expected_inputs
-from irc.ir.near_ties import Decision
 from irc.ir.record import Accuracy, PassRecord
 from irc.ir.steps import Stepper, interface
 from irc.ops import Quantize
@@ -29,6 +27,8 @@ from irc.passes.step.carry_states import carry_states
 from irc.passes.step.make_step import make_step
 from irc.runtime.session import Session
 from irc.tensor import Array, DType
+from irc.verification.input_kinds import expected_inputs
+from irc.verification.near_ties import Decision
 
 # The relative L2 error allowed to a float that passed through each kind of number on its way.
 # docs/commands.md has the measurements behind these.

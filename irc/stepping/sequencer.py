@@ -5,9 +5,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from irc.arrays import conform
+from irc.data.arrays import conform
 from irc.diagnostics import error
-from irc.stepping import OPEN, Clock, Stepping
+from irc.stepping.timing import OPEN, Clock, Stepping
 from irc.tensor import UNKNOWN_DIM, Array, TensorType
 
 Arrays: TypeAlias = dict[str, Array]

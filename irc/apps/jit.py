@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
-from irc.arrays import as_numbers, conform
 from irc.compiler import compile_with, options_of, pass_context
+from irc.data.arrays import as_numbers, conform
 from irc.diagnostics import IrcError, error
 from irc.ir.graph import Graph, check_is_graph
 from irc.ir.shapes import bind_shapes

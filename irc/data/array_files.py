@@ -16,9 +16,9 @@ from typing import IO, Any, Literal
 import numpy as np
 import safetensors
 
+from irc.data.files import PathLike, is_safetensors, open_regular
+from irc.data.limits import check_tensor_size
 from irc.diagnostics import error, listing, suggestion
-from irc.files import PathLike, is_safetensors, open_regular
-from irc.limits import check_tensor_size
 from irc.tensor import Array, DType, Shape, TensorType
 
 _NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from irc import ops
-from irc.arrays import random_inputs
+from irc.data.arrays import random_inputs
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.shapes import bind_shapes
 from irc.ops.points import AtPoints

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from irc.data.limits import check_tensor_size
 from irc.diagnostics import Diagnostic, IrcError, error, suggestion
-from irc.limits import check_tensor_size
 from irc.tensor import Array, DType, Shape, TensorType
 
 

@@ -1,0 +1,1 @@
+"""Checking the results of a program or a pass against the numpy reference."""
