@@ -24,7 +24,7 @@ test: lint
 test-all: test
 	$(PYTEST) -m slow
 
-# make bench MODELS=folder BASELINE=vendor.json; add DOCS=1 to rewrite docs/performance.md's figures,
+# make bench MODELS=folder BASELINE=vendor.json; add DOCS=1 to rewrite docs/reference/performance.md's figures,
 # and ONLY="code recent" for some parts.
 MODELS ?= examples
 bench: $(VENV)/.installed-dev

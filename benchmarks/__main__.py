@@ -13,7 +13,7 @@ from benchmarks.chart import bar_chart
 from benchmarks.parts import PARTS, ROOT, Tables, Zoo
 from benchmarks.tables import read_baseline
 
-PAGE = ROOT / "docs/performance.md"
+PAGE = ROOT / "docs/reference/performance.md"
 
 
 def publish(found: Tables, zoo: Zoo) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from irc.frontend.text.operator_help import operator_help
 from irc.ops.base import OPERATORS, Op
 
-PAGE = Path(__file__).with_name("operators.md")
+PAGE = Path(__file__).parent / "reference/operators.md"
 
 INTRODUCTION = """\
 # Operators

@@ -1,4 +1,4 @@
-"""The tables of docs/hardware.md follow the declarations. Running this module rewrites them."""
+"""The hardware page's tables follow the declarations. Running this module rewrites them."""
 
 import re
 
@@ -7,7 +7,7 @@ from irc.npu.modes import MODES
 from irc.runtime.simulator.numbers import OVERFLOW
 from tests.reference_data import ROOT
 
-PAGE = ROOT / "docs" / "hardware.md"
+PAGE = ROOT / "docs/internals/hardware.md"
 TABLES = {
     "rules": [
         ("Rule", "Demands"),

@@ -26,7 +26,8 @@ from irc.selftest import runner
 from tests.commands import ROOT, STEM, command
 from tests.frontend.onnx.models import model_of, random
 
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+FILES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*/*.md"))]
+PAGES = {path.stem: path for path in FILES}
 
 
 def blocks(page, language):
@@ -103,16 +104,16 @@ def flags_of(name):
 def test_the_tutorial_after_its_export(rknpu, monkeypatch):
     monkeypatch.setattr(runner, "PROBES", runner.PROBES[:3])
     save_model("clip", "scores", (1, 3, 4, 8, 8))
-    run_commands("tutorial")
-    exec(blocks("tutorial", "python")[2], {})
+    run_commands("models")
+    exec(blocks("models", "python")[2], {})
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("torch"), reason="the export needs PyTorch, which irc does not")
 def test_the_whole_tutorial(rknpu):
-    five_lines, export, streaming = blocks("tutorial", "python")
+    five_lines, export, streaming = blocks("models", "python")
     subprocess.run([sys.executable, "-c", five_lines + export], check=True)
-    run_commands("tutorial")
+    run_commands("models")
     exec(streaming, {})
 
 
@@ -162,10 +163,10 @@ def test_the_page_on_performance(line, tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_pages_on_boards_files_and_int8(rknpu):
     save_model("x", "y", (1, 3, 4, 8, 8))
-    run_commands("board")
+    run_commands("runtime")
     x = random(1, 3, 4, 8, 8)
     names = {"irc": irc, "graph": irc.load("model.onnx"), "x": x, "arrays": [x]}
-    opening, native = blocks("board", "python")
+    opening, native = blocks("runtime", "python")
     exec(opening, names)
     with irc.Session(names["program"]) as names["session"]:
         exec(native, names)
@@ -184,7 +185,7 @@ def test_the_page_on_the_hardware():
 
 
 def test_the_page_on_video():
-    exec("".join(blocks("video", "python")), {})
+    exec("".join(blocks("steps", "python")), {})
 
 
 def test_the_page_on_python():

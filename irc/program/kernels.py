@@ -1,4 +1,4 @@
-"""The closed list of the host's kernels, and what each costs. docs/format.md defines them."""
+"""The closed list of host kernels and their costs. docs/reference/format.md defines them."""
 
 import math
 from collections.abc import Sequence

@@ -31,7 +31,7 @@ from irc.verification.input_kinds import expected_inputs
 from irc.verification.near_ties import Decision
 
 # The relative L2 error allowed to a float that passed through each kind of number on its way.
-# docs/commands.md has the measurements behind these.
+# docs/reference/commands.md has the measurements behind these.
 TOLERANCES = {"float16": 0.01, "tf32": 0.01, "bfloat16": 0.05, "hifloat8": 0.05, "int8": 0.1}
 _FLOAT32_TOLERANCE = 1e-4  # before a precision is chosen
 _CHANNEL_SLACK = 3  # times the tolerance: the worst of many channels is worse than their mean

@@ -7,8 +7,8 @@ import irc
 from irc.cli import COMMANDS
 from tests.commands import ROOT, command
 
-COMMANDS_PAGE = (ROOT / "docs" / "commands.md").read_text(encoding="utf-8")
-PYTHON_PAGE = (ROOT / "docs" / "python.md").read_text(encoding="utf-8")
+COMMANDS_PAGE = (ROOT / "docs/reference/commands.md").read_text(encoding="utf-8")
+PYTHON_PAGE = (ROOT / "docs/reference/python.md").read_text(encoding="utf-8")
 
 
 def test_every_flag_is_described_and_no_other():

@@ -2,10 +2,10 @@ import re
 
 import irc
 from docs import generate_operators
-from irc import limits
+from irc.data import limits
 from tests.reference_data import ROOT
 
-LANGUAGE = (ROOT / "docs" / "language.md").read_text(encoding="utf-8")
+LANGUAGE = (ROOT / "docs/reference/language.md").read_text(encoding="utf-8")
 
 
 def blocks(kind):

@@ -1,4 +1,4 @@
-"""Editing `.npu` files as docs/format.md describes them, with none of irc's own code."""
+"""Editing `.npu` files as docs/reference/format.md describes them, with none of irc's own code."""
 
 import hashlib
 import json

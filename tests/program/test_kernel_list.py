@@ -17,7 +17,8 @@ def test_every_operator_that_can_reach_the_host_has_a_kernel():
 
 
 def test_the_page_puts_each_function_under_its_kernel():
-    page = (ROOT / "docs/format.md").read_text().split("### Host kernels")[1].split("\n## ")[0]
+    page = (ROOT / "docs/reference/format.md").read_text()
+    page = page.split("### Host kernels")[1].split("\n## ")[0]
     rows = [line.split("`")[1::2] for line in page.splitlines() if line.startswith("| `")]
     assert {row[0] for row in rows} == set(Kernel) - {Kernel.PYTHON}
     for kernel, *names in rows:

@@ -24,7 +24,7 @@ class Mode:
     name: str
     evidence: Evidence
     summary: str
-    source: str  # whose report, or what it rests on; docs/hardware.md explains the names
+    source: str  # the evidence; docs/internals/hardware.md explains the names that it cites
 
 
 class Modes(Generic[Subject]):

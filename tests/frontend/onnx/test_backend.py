@@ -73,7 +73,7 @@ def test_node_cases(operator, check):
 
 
 def test_the_manual_lists_the_operators():
-    table = (ROOT / "docs/onnx.md").read_text().split("## Operators")[1].split("##")[0]
+    table = (ROOT / "docs/reference/onnx.md").read_text().split("## Operators")[1].split("##")[0]
     cells = [row.split("|")[2] for row in table.splitlines() if row.startswith("|")]
     assert set(re.findall(r"`(\w+)`", " ".join(cells))) == {
         n.split(".")[-1] for n in MAPPINGS if not n.startswith("irc.")
