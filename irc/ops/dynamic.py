@@ -43,7 +43,7 @@ class DynamicReshape(Dynamic):
     def infer(self, x: TensorType, entries: TensorType) -> TensorType:
         return TensorType(x.dtype, _unknown(entries.shape[0]), self.format)
 
-    def settle(self, x: TensorType, entries: Tensor) -> Op | None:
+    def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op | None:
         shape = entries.values.tolist()
         for axis in () if self.allow_zero else np.flatnonzero(entries.values == 0).tolist():
             if x.has_rank and axis >= x.rank:
@@ -64,7 +64,7 @@ class DynamicBroadcastTo(Dynamic):
         rank = max(x.rank, entries.size)
         return TensorType(x.dtype, _unknown(rank), x.format if rank == x.rank else Format.ND)
 
-    def settle(self, x: TensorType, entries: Tensor) -> Op:
+    def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op:
         return BroadcastTo(shape=entries.values.tolist())
 
 
@@ -72,7 +72,7 @@ class DynamicBroadcastTo(Dynamic):
 class DynamicTile(Dynamic):
     """Tile by the multiples `entries`."""
 
-    def settle(self, x: TensorType, entries: Tensor) -> Op:
+    def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op:
         return Tile(multiples=entries.values.tolist())
 
 
@@ -88,7 +88,7 @@ class OnAxes(Dynamic, AlongAxes):
 class DynamicPad(OnAxes, Bordering):
     """Pad by the pads `entries`, which are for `axes` if those are given."""
 
-    def settle(self, x: TensorType, entries: Tensor) -> Op | None:
+    def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op | None:
         pads = entries.values
         if self.axes is not None:
             if pads.size != 2 * len(self.axes):
@@ -106,7 +106,7 @@ class DynamicSlice(OnAxes):
 
     steps: Ints | None = None
 
-    def settle(self, x: TensorType, entries: Tensor) -> Op:
+    def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op:
         starts, ends = (half.tolist() for half in np.array_split(entries.values, 2))
         return Slice(starts=starts, ends=ends, axes=self.axes, steps=self.steps)
 
@@ -132,7 +132,7 @@ class DynamicResize(OnAxes, Sampling):
         """aspect must be "stretch", "not_larger" or "not_smaller"."""
         return not_among(self.aspect, ("stretch", "not_larger", "not_smaller"))
 
-    def settle(self, x: TensorType, entries: Tensor) -> Op | None:
+    def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op | None:
         sampling = replace(self, aspect="stretch").attributes()
         if not entries.type.dtype.is_integer:
             return Resize(**sampling, scales=entries.values.tolist())
@@ -169,7 +169,7 @@ class Range(Deferred):
     def infer(self, start: TensorType, limit: TensorType, delta: TensorType) -> TensorType:
         return TensorType(start.dtype, (UNKNOWN_DIM,))
 
-    def settle(self, start: Tensor, limit: Tensor, delta: Tensor) -> Op:
+    def resolve_deferred(self, start: Tensor, limit: Tensor, delta: Tensor) -> Op:
         first, last, step = (tensor.values.item() for tensor in (start, limit, delta))
         if not step or not math.isfinite(count := (last - first) / step):
             raise error("range-endless", f"A Range from {first} to {last} by {step} never ends")
