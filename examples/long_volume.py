@@ -1,6 +1,6 @@
 """Segment a long CT volume with a U-Net of MONAI: by slices if its norms allow, else by patches.
 
-    pip install monai "irc-npu[torch]"
+    pip install monai onnxscript torch
     python examples/long_volume.py [simulator | auto | rocket | rknpu]
 
 A batch norm treats each slice by itself, so that network runs in steps, and gives the result of the
@@ -77,6 +77,6 @@ if __name__ == "__main__":
     try:
         main(*sys.argv[1:2])
     except ModuleNotFoundError as missing:
-        sys.exit(f'{missing}; this example needs: pip install monai "irc-npu[torch]"')
+        sys.exit(f"{missing}; this example needs: pip install monai onnxscript torch")
     except irc.IrcError as refusal:
         sys.exit(str(refusal))

@@ -1,6 +1,6 @@
 """Classify a photograph with a trained ResNet-18, on the simulator.
 
-    pip install "irc-npu[examples]"
+    pip install ".[examples]"  # in a clone of irc
     python examples/resnet18.py [PHOTOGRAPH] [--int8]
 
 The network is built from its safetensors file with `irc.Builder`, and takes the photograph as a

@@ -9,6 +9,7 @@ import unicodedata
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 
 _OUR_MODULES = ("irc", "contextlib", "dataclasses")  # with those that call irc on its behalf
 _EXCERPT_RADIUS = 100
@@ -26,6 +27,10 @@ class Location:
 
     def __str__(self) -> str:
         return ":".join(str(part) for part in (self.file, self.line, self.column) if part)
+
+    def without_folders(self) -> Location:
+        """The same place with only the file's name, for programs and reports that users share."""
+        return replace(self, file=self.file and PurePath(self.file).name)
 
 
 NOWHERE = Location()

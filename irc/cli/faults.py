@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import platform
+import re
 import shlex
 import tempfile
 import traceback
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from irc.ir.graph import Graph
 
 REPRODUCER = "reproducer.ir"
+# Users send the file to others, so its traceback gives only the last folder of each path.
+_OUTER_FOLDERS = re.compile(r'(?<=File ").*/(?=[^/]+/[^/]+", line)')
 
 
 def internal_error(
@@ -27,7 +30,7 @@ def internal_error(
     cause = f"{type(fault).__name__}: {fault}".splitlines()[0]
     lines = [f"RUN: irc {shlex.join(command)}"] if command else []
     lines += [f"irc {__version__}, Python {platform.python_version()}"]
-    lines += "".join(traceback.format_exception(fault)).splitlines()
+    lines += _OUTER_FOLDERS.sub("", "".join(traceback.format_exception(fault))).splitlines()
     try:
         path = Path(
             tempfile.mkdtemp(prefix="irc-fault-"), "fault.txt" if graph is None else REPRODUCER

@@ -30,24 +30,42 @@ def sequence(program: Program, given: Mapping[str, Array], frames: int | None, s
     return Sequencer(stepping, program.inputs, program.outputs).checked({**given, **drawn})
 
 
-def fed(session: Session, inputs: Arrays, progress: Callable[[int, int], object]) -> Arrays:
-    """The joined results of the sequence; without time, those of the last push."""
-    tracks = (session.program.stepping or Stepping()).tracks
+def pushes(program: Program, inputs: Arrays) -> list[Arrays]:
+    """Cut a sequence into pushes of one step each. The last one may be short of a step.
+
+    A program with no time axis gets the same inputs `PUSHES` times.
+    """
+    tracks = (program.stepping or Stepping()).tracks
+    if not tracks:
+        return [inputs] * PUSHES
+    name = next(name for name in inputs if name in tracks)
+    frames, step = inputs[name].shape[tracks[name].axis], tracks[name].cadence.rate
+    starts = range(step, frames, step)
+    parts = {n: np.split(x, starts, tracks[n].axis) for n, x in inputs.items() if n in tracks}
+    return [
+        inputs | dict(zip(parts, part, strict=True)) for part in zip(*parts.values(), strict=True)
+    ]
+
+
+def fed(
+    session: Session, inputs: Arrays, progress: Callable[[int, int], object]
+) -> tuple[Arrays, Arrays]:
+    """Run a sequence through a feed, and return its outputs and its states after the last push.
+
+    The outputs are joined along time. With no time axis they are those of the last push.
+    """
+    stepping = session.program.stepping or Stepping()
+    parts, steps = [], pushes(session.program, inputs)
     with session.feed() as feed:
-        if not tracks:
-            return [feed.push(inputs) for _ in range(PUSHES)][-1]
-        name = next(name for name in inputs if name in tracks)
-        frames, step = inputs[name].shape[tracks[name].axis], tracks[name].cadence.rate
-        parts = []
-        for first in range(0, frames, step):
-            progress(first, frames)
-            taken = range(first, min(first + step, frames))
-            part = {
-                n: x.take(taken, tracks[n].axis) if n in tracks else x for n, x in inputs.items()
-            }
-            parts.append(feed.push(part))
+        for done, step in enumerate(steps):
+            progress(done, len(steps))
+            parts.append(feed.push(step))
+        states = feed.state() if stepping.states else {}
+        if not stepping.tracks:
+            return parts[-1], states
         parts.append(feed.finish())
-    return {name: np.concatenate([p[name] for p in parts], tracks[name].axis) for name in parts[0]}
+    joined = {n: np.concatenate([p[n] for p in parts], stepping.tracks[n].axis) for n in parts[0]}
+    return joined, states
 
 
 def first_step(program: Program, inputs: Arrays) -> Arrays:

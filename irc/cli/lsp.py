@@ -13,7 +13,7 @@ def command(
 ) -> None:
     """Serve an editor, by the Language Server Protocol on standard input and output."""
     if not find_spec("pygls"):
-        raise error("missing-package", "`irc lsp` needs pygls: pip install 'irc-npu[lsp]'")
+        raise error("missing-package", "`irc lsp` needs pygls: pip install 'pygls>=2'")
     from irc.lsp.server import server
 
     server.start_io()

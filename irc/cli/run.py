@@ -107,8 +107,8 @@ def command(
     result: dict[str, Any] = {"summary": program.summary(), "seed": seed}
     result["inputs"] = {name: str(given[name].file) if name in given else None for name in inputs}
     with Session(program, device, chain=not no_chain) as session:
-        outputs = _run(session, inputs, repeat, profile, result)
-    verdict = judge.verdict(inputs, outputs, result["device"], records) if judge else None
+        outputs, states = _run(session, inputs, repeat, profile, result)
+    verdict = judge.verdict(inputs, outputs, states, result["device"], records) if judge else None
     with written_together():
         if output:
             write_outputs(output, outputs)
@@ -182,11 +182,11 @@ def _judge(source: "ModelFile", program: Program, tolerance: float | None) -> "J
 
 def _run(
     session: Session, inputs: Arrays, repeat: int | None, profile: bool, result: dict[str, Any]
-) -> Arrays:
-    """The outputs. What was measured goes into `result`."""
+) -> tuple[Arrays, Arrays]:
+    """Return the outputs and the final states, and add the measured times to `result`."""
     with progress(f"running on {session.device}") as advance:
         start = time.perf_counter()
-        outputs = _once(session, inputs, advance)
+        outputs, states = _once(session, inputs, advance)
         result |= {"device": session.device, "measured_us": round(microseconds_since(start), 1)}
     types = {n: type.with_shape(outputs[n].shape) for n, type in session.program.outputs.items()}
     result["outputs"] = {name: _statistics(Tensor(types[name], outputs[name])) for name in types}
@@ -194,13 +194,13 @@ def _run(
         result["latency"] = _latency(session, inputs, repeat)
     if profile:
         result["profile"] = _profile(session, inputs)
-    return outputs
+    return outputs, states
 
 
-def _once(session: Session, inputs: Arrays, advance: Progress) -> Arrays:
+def _once(session: Session, inputs: Arrays, advance: Progress) -> tuple[Arrays, Arrays]:
     if session.program.stepping:
         return fed(session, inputs, advance)
-    return session.run(inputs, progress=advance)
+    return session.run(inputs, progress=advance), {}
 
 
 def _latency(session: Session, inputs: Arrays, runs: int) -> dict[str, float]:

@@ -8,7 +8,7 @@ from typing import Any
 from rich.text import Text
 
 from irc.cli.compiling import ModelFile
-from irc.cli.feeding import PUSHES
+from irc.cli.feeding import PUSHES, pushes
 from irc.cli.terminal import progress
 from irc.diagnostics import Location, error
 from irc.ir.record import PassRecord
@@ -65,6 +65,7 @@ class Judge:
             if name in source.graph.inputs and name not in source.options.images
             if source.graph[name].type.admits(type.shape) and not source.options.step
         }
+        self._program = program
         self._options = replace(source.options, shapes={**shapes, **source.options.shapes})
         kind = SequenceReference if program.stepping else Reference
         reference = self._reference = kind(source.graph, self._options, tolerance)
@@ -81,12 +82,19 @@ class Judge:
         self,
         inputs: Mapping[str, Array],
         outputs: Mapping[str, Array],
+        states: Mapping[str, Array],
         device: str,
         records: Sequence[PassRecord],
     ) -> Verdict:
         with progress("computing the reference"):
             if isinstance(self._reference, SequenceReference):
-                return Verdict(self._reference.compare(inputs, outputs, PUSHES), None, [])
+                compared = self._reference.compare(inputs, outputs, PUSHES)
+                if states:
+                    compared += self._reference.compare_states(self._whole_steps(inputs), states)
+                if not compared:
+                    message = "nothing was verified: the run gave no output and changed no state"
+                    raise error("nothing-to-verify", message)
+                return Verdict(compared, None, [])
             compared = self._reference.compare(inputs, outputs)
             accuracy = [asdict(row) for row in layer_errors(records, inputs)]
         departure = None
@@ -94,3 +102,9 @@ class Judge:
             with progress("looking for the first layer that departs"):
                 departure = self._reference.first_departure(wrong.name, inputs, device)
         return Verdict(compared, departure, accuracy)
+
+    def _whole_steps(self, inputs: Mapping[str, Array]) -> list[dict[str, Array]]:
+        """The pushes that changed the states. A last push that is short of a step has not run."""
+        types = self._program.inputs.items()
+        steps = pushes(self._program, dict(inputs))
+        return [step for step in steps if all(step[n].shape == type.shape for n, type in types)]

@@ -34,7 +34,8 @@ def lower(graph: Graph, options: Options) -> Plan:
 
 
 def _layer(ctx: Context, node: AnyNode) -> Layer:
-    described = (node.name, node.origin, node.op.name, node.type, str(node.location))
+    location = str(node.location.without_folders())
+    described = (node.name, node.origin, node.op.name, node.type, location)
     facts = ctx.graph.facts[node.name]
     notes = facts.layout, facts.precision
     if facts.place is not Place.NPU:

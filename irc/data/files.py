@@ -6,7 +6,7 @@ import reprlib
 import secrets
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
@@ -119,10 +119,14 @@ def _drafting() -> Iterator[list[_Draft]]:
     token = _drafts.set(drafts := [])
     try:
         yield drafts
+        # The last rename commits them all. If anything stops us before it, even Ctrl-C, the files
+        # that were already replaced are restored.
         with ExitStack() as undoing:
             for draft in drafts:
                 if draft is not drafts[-1]:
-                    undoing.enter_context(restored_if_writing_fails(draft.path))
+                    undoing.enter_context(
+                        _backed_up(draft.path, lambda _: drafts[-1].file.exists())
+                    )
                 with _writing(draft.path):
                     draft.file.replace(os.path.realpath(draft.path))
     finally:
@@ -131,26 +135,34 @@ def _drafting() -> Iterator[list[_Draft]]:
             draft.file.unlink(missing_ok=True)
 
 
+def restored_if_writing_fails(path: PathLike) -> AbstractContextManager[None]:
+    """A block that may replace `path`. If any write in the block fails, `path` is restored."""
+    return _backed_up(
+        path, lambda e: isinstance(e, IrcError) and e.diagnostics[0].rule == _FILE_WRITE
+    )
+
+
 @contextmanager
-def restored_if_writing_fails(path: PathLike) -> Iterator[None]:
-    """A block that may replace `path`. If any write in it fails, `path` is as it was before."""
+def _backed_up(path: PathLike, must_restore: Callable[[BaseException], bool]) -> Iterator[None]:
+    """Restore `path` if the block raises an exception for which `must_restore` is true."""
     with _writing(path):
         target, backup = Path(os.path.realpath(path)), _temporary_beside(path)
         was_absent, was_file = not Path(path).exists(), Path(path).is_file()
-        if was_file:
-            try:
-                backup.hardlink_to(target)
-            except OSError:  # as on FAT, which has no links
-                target.rename(backup)
     failed = False
     try:
+        if was_file:
+            with _writing(path):
+                try:
+                    backup.hardlink_to(target)
+                except OSError:  # FAT, for example, has no hard links.
+                    target.rename(backup)
         yield
-    except IrcError as refusal:
-        failed = refusal.diagnostics[0].rule == _FILE_WRITE
+    except BaseException as exception:
+        failed = must_restore(exception)
         raise
     finally:
         with _writing(path):
-            if was_file:
+            if backup.exists():
                 if failed or not target.exists():
                     backup.replace(target)
                 backup.unlink(missing_ok=True)

@@ -54,7 +54,7 @@ def _torch() -> Any:
         import_module("onnxscript")  # which the exporter needs
         return import_module("torch")
     except ImportError as missing:
-        message = f"reading from PyTorch needs {missing.name}: pip install 'irc-npu[torch]'"
+        message = f"reading from PyTorch needs {missing.name}: pip install torch onnxscript"
         raise error("torch-missing", message) from None
 
 

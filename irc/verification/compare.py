@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -194,7 +194,7 @@ class Reference:
             if departs is not None:
                 suspects = [other for other in suspects if (other.name in behind) == departs]
             suspects = [other for other in suspects if other is not node]
-        place = f" at {culprit.location}" if culprit.location.line else ""
+        place = f" at {culprit.location.without_folders()}" if culprit.location.line else ""
         layer = f"{culprit.name} ({culprit.op.name}{place})"
         return printable(f"the first layer that departs from the reference is {layer}")
 
@@ -270,6 +270,26 @@ class SequenceReference(Reference):
             for name, type in interface(self.step)[1].items()
         )
         return [replace(each, detail=each.detail or note) for each in found]
+
+    def compare_states(
+        self, pushes: Iterable[Mapping[str, Array]], states: Mapping[str, Array]
+    ) -> list[Comparison]:
+        """Compare a feed's `states` after `pushes` of one step each with the source graph's.
+
+        The source graph is evaluated once for each push, with its state outputs fed back as inputs.
+        """
+        following = self._options.states
+        graph = self.graph.pruned(list(dict.fromkeys(following.values())))
+        types = {name: graph[name].type for name in following}
+        held = {name: np.zeros(type.shape, type.dtype.numpy) for name, type in types.items()}
+        inputs: dict[str, Array] = {}
+        for push in pushes:
+            if inputs:
+                values = evaluate(graph, inputs)
+                held = {name: values[output] for name, output in following.items()}
+            inputs = {**push, **held}
+        got = {output: states[name] for name, output in following.items()}
+        return self._compare(graph, inputs, got) if inputs else []
 
     def _whole(self, inputs: Mapping[str, Any], outputs: Mapping[str, Array]) -> Graph | None:
         if not self.step.stepping or self.step.stepping.sliding or self.step.stepping.states:

@@ -199,4 +199,4 @@ def test_formatting(editor):
 
 def test_without_the_extra_it_says_what_to_install(monkeypatch):
     monkeypatch.setattr(lsp, "find_spec", lambda name: None)
-    assert "irc-npu[lsp]" in command("lsp", status=1).err
+    assert "pip install 'pygls>=2'" in command("lsp", status=1).err

@@ -71,7 +71,9 @@ def test_a_failed_verification_names_the_layer_and_keeps_the_outputs(tmp_path, m
     path = model(tmp_path, CHAIN)
     break_pass(monkeypatch, "infer-groups", negating("c"))
     out = command("run", path, "--verify", "-o", "y.npz", status=1).out
-    assert "FAILED y" in out and f"departs from the reference is c (Sigmoid at {path}:5:" in out
+    assert (
+        "FAILED y" in out and f"departs from the reference is c (Sigmoid at {path.name}:5:" in out
+    )
     assert (tmp_path / "y.npz").exists()
     assert not command("run", path, "--verify", "--json", status=1).json["verification"]["passed"]
     command("run", path, "--verify", "--tolerance", 5)

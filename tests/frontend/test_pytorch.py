@@ -56,4 +56,4 @@ def test_without_pytorch(monkeypatch):
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     [found] = refusal(irc.from_torch, object(), ())
     assert found.rule == "torch-missing"
-    assert "irc-npu[torch]" in found.message
+    assert "pip install torch onnxscript" in found.message
