@@ -65,14 +65,18 @@ class ImageInput:
     """An input fed as uint8 pixels, channels last; the graph sees `(pixel - mean) / std`.
 
     `channel_axis` is where the graph's own input has the channels. By default it is the axis that
-    the first layer takes for them.
+    the first layer takes for them. With `order="BGR"` the pixels come with their colours reversed,
+    as OpenCV gives them; `mean` and `std` keep the model's order.
     """
 
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     channel_axis: int | None = None
+    order: str = "RGB"
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.order, str) and self.order in ("RGB", "BGR")):
+            raise error("option-value", f"an image's order must be RGB or BGR, not {self.order!r}")
         if self.channel_axis is not None:
             if not _is_whole(self.channel_axis):
                 message = f"an image's channel_axis must be an integer, not {self.channel_axis!r}"

@@ -20,7 +20,7 @@ Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Of random inputs.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page about the program.")]
 READING_FLAGS = ("--shape", "--cut", "--const")  # these act as the model is read
-IMAGE_FLAGS = ("--image", "--channel-axis")
+IMAGE_FLAGS = ("--image", "--channel-axis", "--bgr")
 STEP_FLAGS = ("--step", "--time-axis", "--sliding", "--state")
 DEVICE = "simulator, rocket, rknpu, or auto for the driver that the board has."
 
@@ -65,6 +65,9 @@ class CompileFlags:
     channel_axis: Annotated[
         list[str] | None,
         _option("NAME=AXIS", "For --image: where the model's input has its channels."),
+    ] = None
+    bgr: Annotated[
+        list[str] | None, _option("NAME", "For --image: the pixels are BGR, as OpenCV gives them.")
     ] = None
     calibration: Annotated[
         Path | None, _option("PATH", "Typical inputs: a folder, or a stacked array.")
@@ -152,10 +155,14 @@ class CompileFlags:
     def _images(self) -> dict[str, ImageInput]:
         images = _by_name("--image", "NAME=MEAN/STD", self.image or (), _image)
         axes = _by_name("--channel-axis", "NAME=AXIS", self.channel_axis or (), int)
-        for name in axes:
-            if name not in images:
-                raise usage(f"--channel-axis is for images; give --image {name}=MEAN/STD too")
-        return {name: replace(image, channel_axis=axes.get(name)) for name, image in images.items()}
+        orders = dict.fromkeys(self.bgr or (), "BGR")
+        for name in (name for name in (*axes, *orders) if name not in images):
+            flag = "--channel-axis" if name in axes else "--bgr"
+            raise usage(f"{flag} is for images; give --image {name}=MEAN/STD too")
+        return {
+            name: replace(image, channel_axis=axes.get(name), order=orders.get(name, "RGB"))
+            for name, image in images.items()
+        }
 
 
 def with_compile_flags(command: Callable[..., None]) -> Callable[..., None]:

@@ -130,3 +130,24 @@ def test_the_flag_names_the_axis(tmp_path):
     command("compile", source, "-o", tmp_path / "m.npu", *flags)
     command("run", tmp_path / "m.npu", "--source", source, *flags)
     assert irc.Program.load(tmp_path / "m.npu").inputs["x"].shape == (1, 3, 4, 5, 3)
+
+
+def test_bgr_pixels_give_the_same_result_in_the_same_steps():
+    graph = graph_of((1, 3, 8, 10), conv2d("m = Identity(x)", 1, 3, 8, 10))
+    pixels, x = pixels_and_input((1, 3, 8, 10), 1)
+    rgb, bgr = (
+        irc.compile(graph, images={"x": irc.ImageInput(MEAN, STD, order=order)})
+        for order in ("RGB", "BGR")
+    )
+    got = irc.Session(bgr).run({"x": pixels[..., ::-1]})["y"]
+    np.testing.assert_allclose(got, irc.evaluate(graph, {"x": x})["y"], atol=0.01)
+    assert list(map(type, bgr.steps)) == list(map(type, rgb.steps))
+    assert bgr.summary()["estimated_us"] == rgb.summary()["estimated_us"]
+
+
+def test_bgr_needs_three_colours():
+    graph = graph_of((1, 4, 8, 10), conv2d("m = Identity(x)", 1, 4, 8, 10))
+    with pytest.raises(irc.IrcError, match="x has 4 channels"):
+        irc.compile(graph, images={"x": irc.ImageInput(order="BGR")})
+    with pytest.raises(irc.IrcError, match="RGB or BGR, not 'GBR'"):
+        irc.ImageInput(order="GBR")

@@ -3,7 +3,7 @@
 from irc.diagnostics import error, listing, suggestion
 from irc.ir.copier import Copier
 from irc.ir.graph import AnyNode, Graph
-from irc.ops import Transpose, npu
+from irc.ops import Slice, Transpose, npu
 from irc.ops.sources import Data
 from irc.ops.window import channels_last
 from irc.options import ImageInput
@@ -42,11 +42,20 @@ def _add_image(copier: Copier, node: AnyNode, image: ImageInput) -> AnyNode:
     format = channels_last(declared.rank) if declared.rank in (4, 5) else Format.ND
     pixels = TensorType(DType.UINT8, tuple(declared.shape[axis] for axis in order), format)
     copier.define(node.name, Data(type=pixels))
-    normalize = npu.Normalize(mean=image.mean, std=image.std, dtype=declared.dtype)
+    step = -1 if image.order == "BGR" else 1
+    if step < 0 and pixels.shape[-1] != 3:
+        message = f"BGR is an order of 3 colours, and {node.name} has {pixels.shape[-1]} channels"
+        raise error("image-input", message)
+    normalize = npu.Normalize(mean=image.mean[::step], std=image.std[::step], dtype=declared.dtype)
     normalized = copier.add(f"{node.name}_normalize", normalize, node.name)
     perm = tuple(order.index(axis) for axis in range(declared.rank))
     restore = Transpose(perm=perm, format=declared.format)
-    return copier.add(f"{node.name}_transpose", restore, normalized.name)
+    restored = copier.add(f"{node.name}_transpose", restore, normalized.name)
+    if step > 0:
+        return restored
+    # Like the transpose, the reversal becomes a stride of the copy that packs the input.
+    reverse = Slice(starts=(-1,), ends=(-4,), axes=(channel,), steps=(-1,))
+    return copier.add(f"{node.name}_rgb", reverse, restored.name)
 
 
 accept_images = Pass(
