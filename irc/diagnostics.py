@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import PurePath
+from typing import Literal
 
 _OUR_MODULES = ("irc", "contextlib", "dataclasses")  # with those that call irc on its behalf
 _EXCERPT_RADIUS = 100
@@ -45,6 +46,7 @@ class Diagnostic:
     location: Location = NOWHERE
     # The attributes that may be at fault, likeliest first. The text's reader points at one.
     subjects: tuple[str, ...] = field(default=(), compare=False, repr=False)
+    severity: Literal["error", "warning"] = field(default="error", repr=False)
 
     @property
     def line(self) -> int | None:
@@ -56,7 +58,8 @@ class Diagnostic:
 
     def __str__(self) -> str:
         place = str(self.location)
-        text = printable(f"{place + ': ' if place else ''}error[{self.rule}]: {self.message}")
+        heading = f"{place + ': ' if place else ''}{self.severity}[{self.rule}]"
+        text = printable(f"{heading}: {self.message}")
         source = self.location.source_line
         if source is None or self.column is None:
             return text
@@ -114,9 +117,11 @@ class IrcWarning(UserWarning):
     """irc did what was asked, but not in the way that the user may expect."""
 
 
-def warn(message: str) -> None:
+def warn(message: str | Diagnostic) -> None:
+    """Issue an `IrcWarning` at the user's calling line. Its `args[0]` is `message`."""
     place = caller_location()
-    warnings.warn_explicit(printable(message), IrcWarning, place.file or "irc", place.line or 0)
+    warning = IrcWarning(printable(message) if isinstance(message, str) else message)
+    warnings.warn_explicit(warning, IrcWarning, place.file or "irc", place.line or 0)
 
 
 def caller_location(within: int | None = None) -> Location:

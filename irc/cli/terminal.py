@@ -57,8 +57,17 @@ def show_errors(failure: IrcError, as_json: bool = False) -> None:
 
 
 def show_warning(message: Warning | str, *origin: Any, **named: Any) -> None:
-    line = Text.assemble(("warning", "bold yellow"), f": {printable(str(message))}")
+    line = Text(
+        str(message) if diagnostics_in([message]) else f"warning: {printable(str(message))}"
+    )
+    line.highlight_regex(r"^warning|warning\[[\w-]+\]|(?m:^ +\^$)", "bold yellow")
     sys.stderr.write(_rendered([line], sys.stderr, wrap=False))
+
+
+def diagnostics_in(warnings: Iterable[Warning | str]) -> list[Diagnostic]:
+    """The diagnostics of those warnings that have a rule and a location."""
+    arguments = (argument for warning in warnings for argument in getattr(warning, "args", ()))
+    return [argument for argument in arguments if isinstance(argument, Diagnostic)]
 
 
 def diagnostic_row(diagnostic: Diagnostic) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from irc.data.arrays import as_numbers, fit
 from irc.data.limits import MAX_NESTING, check_node_count
-from irc.diagnostics import IrcError, Location, caller_location, error, listing, suggestion
+from irc.diagnostics import IrcError, Location, caller_location, error, listing, suggestion, warn
 from irc.frontend.types import literal_dtype, tensor_type
-from irc.ir.assembler import Assembler
+from irc.ir.assembler import Assembler, warnings_of
 from irc.ir.graph import Graph
 from irc.ir.names import FreshNames, is_unicode
 from irc.ops.base import Op, Signature
@@ -187,6 +187,8 @@ class Builder:
         found = self._assembler.add(name, op, operands, location, self._origin)
         if found or name not in graph:
             raise IrcError(*(found or self._assembler.flaws(operands)))
+        for warning in warnings_of(graph, name):
+            warn(warning)
         return Value(name, graph[name].type, self)
 
     def _expand(

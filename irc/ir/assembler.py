@@ -39,6 +39,15 @@ class Incomplete:
         return op.violations(types)
 
 
+def warnings_of(graph: Graph, name: str) -> list[Diagnostic]:
+    """The warnings about one node, at its location. A node that was refused has none."""
+    if name not in graph:
+        return []
+    node = graph[name]
+    found = node.op.warnings(*graph.types(node.inputs))
+    return [replace(warning, location=node.location) for warning in found]
+
+
 class Assembler:
     """Collects diagnostics instead of raising them; `finish` raises them all, in source order."""
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from irc.diagnostics import NOWHERE, Diagnostic, IrcError, Location
-from irc.ir.assembler import Assembler
+from irc.diagnostics import NOWHERE, Diagnostic, IrcError, Location, warn
+from irc.ir.assembler import Assembler, warnings_of
 from irc.ir.graph import Graph, Node
 from irc.ops.base import Op
 from irc.ops.deferred import Deferred
@@ -45,6 +45,9 @@ def with_sources(
             # A model with no lines has only its nodes' names to go by.
             named = replace(found, message=f"node {node.origin!r}: {found.message}")
             assembler.diagnostics.append(found if found.line else named)
+        for warning in warnings_of(assembler.graph, node.name):
+            if warning not in warnings_of(graph, node.name):  # The new shapes have revealed it.
+                warn(warning)
     return assembler.finish(graph.outputs)
 
 

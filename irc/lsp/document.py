@@ -36,6 +36,7 @@ class Document:
     def __init__(self, source: Source) -> None:
         self.source = source
         self.diagnostics: list[Diagnostic] = []
+        warnings: list[Diagnostic] = []
         self._types: dict[tuple[object, ...], dict[TensorType, None]] = defaultdict(dict)
         try:
             self.definitions = read_definitions(source)
@@ -43,9 +44,12 @@ class Document:
             self.diagnostics = refusal.diagnostics
             self.definitions = salvage_definitions(source)
         try:
-            inline(resolve(self.definitions, source), self._observe)
+            module = resolve(self.definitions, source)
+            warnings = module.warnings
+            inline(module, self._observe)
         except IrcError as refusal:
             self.diagnostics = self.diagnostics or refusal.diagnostics
+        self.diagnostics += dict.fromkeys(warnings)
         self.operators = {d.name.text: d for d in reversed(self.definitions) if not d.is_graph}
 
     def _observe(self, body: Body, name: str, type: TensorType) -> None:

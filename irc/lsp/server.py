@@ -107,7 +107,8 @@ def _diagnostic(document: Document, found: Diagnostic) -> types.Diagnostic:
         start = document.source.offset_of(found.line, found.column or 1)
     elif found.location.file:
         message = f"{found.location}: {message}"
-    place, severity = _token_range(document, start), types.DiagnosticSeverity.Error
+    place = _token_range(document, start)
+    severity = types.DiagnosticSeverity[found.severity.capitalize()]
     return types.Diagnostic(place, printable(message), severity, found.rule, source="irc")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from string import Template
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
@@ -102,6 +102,7 @@ class Op:
     signature: ClassVar[Signature]
     constraints: ClassVar[tuple[Constraint, ...]]
     judges_malformed_types: ClassVar[bool] = False  # its rules name a bad dim or rank themselves
+    written: ClassVar[tuple[str, ...]] = ()  # The attributes that the constructor was given.
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __eq__(self, other: Any) -> bool:
@@ -153,6 +154,10 @@ class Op:
             except Unreadable:
                 unmet.add(rule.rule)
         return diagnostics
+
+    def warnings(self, *types: Any) -> Iterable[Diagnostic]:
+        """What is allowed but probably a mistake, given input types that meet every constraint."""
+        return ()
 
     def result_type(self, types: Sequence[TensorType | None]) -> TensorType:
         """Check every constraint, then infer."""
@@ -231,5 +236,6 @@ def _checking(initialize: Callable[..., None]) -> Callable[..., None]:
         if errors:
             raise IrcError(*errors).at(caller_location(within=2))
         initialize(self, **found.values)
+        vars(self)["written"] = tuple(given)
 
     return checked

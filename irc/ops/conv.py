@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
-from irc.diagnostics import listing, suggestion
+from irc.diagnostics import Diagnostic, listing, suggestion
 from irc.ops import window
 from irc.ops.base import Ints, Op, Unreadable, attributes, constraint, operator
 from irc.ops.correlate import correlate
@@ -123,6 +123,25 @@ class Convolution(Product, ChannelsFirst):
         groups = self.effective_groups(x.type, filter.type)
         y = correlate(maps, kernels, bias.values if bias else None, axes, groups)
         return y.transpose(first.permutation_to(x.type.format))
+
+    def warnings(self, x: TensorType, filter: TensorType, *_: object) -> Iterator[Diagnostic]:
+        """Report attribute values that the specification accepts and then ignores."""
+        for name, entries in (("strides", self.strides or ()), ("dilations", self.dilations)):
+            by_axis = zip(self.data_format, entries, strict=True)
+            if ignored := [f"{n} on {axis}" for axis, n in by_axis if axis in "NC" and n != 1]:
+                message = (
+                    f"{name} has {listing(ignored, 'and')}, but its N and C entries have no "
+                    f'effect; the entries are in the order of data_format, "{self.data_format}"'
+                )
+                yield Diagnostic(f"{name}-ignored", message, subjects=(name,), severity="warning")
+        groups = self.effective_groups(x, filter)
+        if "groups" in self.written and groups != self.groups:
+            message = (
+                f"groups is 1, but x has {x.dim('C')} channels and the filter takes "
+                f"{filter.dim('C')}, so {groups} groups are used; write groups={groups}, or give "
+                f"the filter {x.dim('C')} input channels"
+            )
+            yield Diagnostic("groups-inferred", message, subjects=("groups",), severity="warning")
 
     def reach(self, axis: int, types: Types) -> Reach | None:
         index = window.spatial_index(axis, types[0].format)

@@ -119,6 +119,16 @@ def editor(started):
     return started
 
 
+def test_a_warning_has_its_severity_and_shows_beside_errors(editor):
+    editor.errors()
+    slip = TEXT.replace("[1, 1, 2, 2, 1]", "[1, 1, 1, 2, 2]")
+    editor.type(slip)
+    [found] = editor.wait(editor.published.get()).diagnostics
+    assert (found.code, found.severity) == ("strides-ignored", types.DiagnosticSeverity.Warning)
+    editor.type(slip.replace("= Leak(", "= Laek("))
+    assert editor.errors() == [("unknown-operator", "Laek"), ("strides-ignored", "strides")]
+
+
 def test_errors_come_and_go_as_you_type(editor):
     assert editor.errors() == []
     editor.type(TEXT.replace("2, 2, 1]", "2]").replace("= Leak(", "= Laek("))

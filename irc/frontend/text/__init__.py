@@ -1,5 +1,6 @@
 """The .ir language: `syntax` reads it, `resolve` looks names up and `inline` builds the graph."""
 
+from irc.diagnostics import warn
 from irc.frontend.text.inline import inline
 from irc.frontend.text.resolve import resolve
 from irc.frontend.text.source import Source
@@ -10,4 +11,8 @@ __all__ = ["Source", "parse_source"]
 
 
 def parse_source(source: Source) -> Graph:
-    return inline(resolve(read_definitions(source), source))
+    module = resolve(read_definitions(source), source)
+    graph = inline(module)
+    for warning in dict.fromkeys(module.warnings):
+        warn(warning)
+    return graph

@@ -12,7 +12,7 @@ from irc.data.limits import MAX_NODES, check_node_count
 from irc.diagnostics import Diagnostic, IrcError, listing
 from irc.frontend.text.calls import Bound, Given
 from irc.frontend.text.resolve import UNDEFINED, Body, Module, Step
-from irc.ir.assembler import Assembler
+from irc.ir.assembler import Assembler, warnings_of
 from irc.ir.graph import Graph
 from irc.ir.names import FreshNames
 from irc.ops.moves import Identity
@@ -76,6 +76,7 @@ class _Inliner:
         self._graph, self._binder, self._observe = module.graph, module.binder, observe
         self._assembler = Assembler(module.graph.name)
         self._assembler.diagnostics += module.diagnostics
+        self._warnings = module.warnings
         self._names = FreshNames(name for step in module.graph.steps for name in step.targets)
 
     def run(self) -> Graph:
@@ -141,10 +142,13 @@ class _Inliner:
         found = self._assembler.add(
             name, bound.op, step.inputs, step.location, origin, bound.declared
         )
+        found = found or warnings_of(self._assembler.graph, name)
         self._report(scope, list(map(bound.placed, found)))
 
     def _report(self, scope: _Scope, found: list[Diagnostic]) -> None:
         note = ""
         if scope.call:
             note = f" (in {scope.body.name}, used from line {scope.call.location.line})"
-        self._assembler.diagnostics += [replace(d, message=d.message + note) for d in found]
+        for each in found:
+            kept = self._warnings if each.severity == "warning" else self._assembler.diagnostics
+            kept.append(replace(each, message=each.message + note))

@@ -50,6 +50,7 @@ class Module:
     operators: list[Body]
     binder: Binder
     diagnostics: list[Diagnostic]
+    warnings: list[Diagnostic] = field(default_factory=list)  # `inline` adds these.
 
 
 def resolve(definitions: list[Definition], source: Source) -> Module:
