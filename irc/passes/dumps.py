@@ -7,6 +7,7 @@ from pathlib import Path
 from irc.data.files import PathLike, atomic_write, make_folder
 from irc.diagnostics import listing
 from irc.ir.graph import Graph
+from irc.ir.printer import format_facts
 from irc.ir.save import WeightStore, save
 
 INDEX = "index.txt"
@@ -41,8 +42,10 @@ class Dumps:
 
 def _change(before: Graph, after: Graph) -> str:
     """Such as `removed 2 Relu; changed 1 Conv3D`. Nodes are matched by name and operator."""
-    if after is before or (after == before and after.facts == before.facts):
+    if after is before:
         return _NO_CHANGE
+    if after == before:
+        return _new_facts(before, after)
     old, new = ({(node.name, node.op.name): node for node in graph} for graph in (before, after))
     groups = {
         "removed": [key for key in old if key not in new],
@@ -55,10 +58,21 @@ def _change(before: Graph, after: Graph) -> str:
         for verb, count in counts.items()
         if count
     ]
-    decided = Counter(facts.place for facts in after.facts.values() if facts.place)
-    if decided and after == before:
-        return "placed " + listing((f"{n} as {place}" for place, n in decided.items()), "and")
     return "; ".join(phrases) or "changed the inputs or outputs"
+
+
+def _new_facts(before: Graph, after: Graph) -> str:
+    """Describe a pass that changed no node, and at most the comments that a dump shows."""
+    pairs = ((node, before.facts.get(node.name), after.facts.get(node.name)) for node in after)
+    changed = [(n, old, new) for n, old, new in pairs if format_facts(old) != format_facts(new)]
+    places = Counter(
+        new.place for _, old, new in changed if new and new.place != (old and old.place)
+    )
+    if places:
+        return "placed " + listing((f"{n} as {place}" for place, n in places.items()), "and")
+    counts = Counter(node.op.name for node, _, _ in changed).most_common()
+    annotated = listing((f"{n} {operator}" for operator, n in counts), "and")
+    return f"annotated {annotated}" if changed else _NO_CHANGE
 
 
 def could_replace(folder: Path, file: Path) -> bool:

@@ -22,7 +22,7 @@ def graph_diff(before: Graph, after: Graph) -> list[Hunk]:
     if after is before:
         return []
     kept = {node.name for node in after if node.name in before and before[node.name] == node}
-    kept = {name for name in kept if before.facts.get(name) == after.facts.get(name)}
+    kept = {name for name in kept if _comment(before, name) == _comment(after, name)}
     removed, added = _runs(before, kept), _runs(after, kept)
     anchors = [None, *(node.name for node in after if node.name in kept)]
     hunks = [Hunk(removed[anchor], added[anchor]) for anchor in anchors]
@@ -45,8 +45,13 @@ def _runs(graph: Graph, kept: set[str]) -> dict[str | None, list[str]]:
         if node.name in kept:
             anchor = node.name
         else:
-            runs[anchor].append(_statement(node) + format_facts(graph.facts.get(node.name)))
+            runs[anchor].append(_statement(node) + _comment(graph, node.name))
     return runs
+
+
+def _comment(graph: Graph, name: str) -> str:
+    """A node's facts as they are printed. Some facts, such as an unbounded range, print nothing."""
+    return format_facts(graph.facts.get(name))
 
 
 def _statement(node: Node[Any]) -> str:

@@ -18,6 +18,15 @@ function mark(className, layer) {
   }
 }
 
+// Scrolls the layer table, but not the page, to the selected row.
+function revealRow() {
+  const row = all("#layers tr.selected").find(isShown)?.getBoundingClientRect();
+  if (!row) return;
+  const view = document.querySelector("#layers .scroll");
+  const frame = view.getBoundingClientRect();
+  view.scrollTop += (row.top + row.bottom - frame.top - frame.bottom) / 2;
+}
+
 function revealBox() {
   const box = document.querySelector(".graph .selected")?.getBoundingClientRect();
   if (!box) return;

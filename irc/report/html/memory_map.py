@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from heapq import nlargest
 
+from irc.ops import npu
 from irc.program.estimate import Event
 from irc.program.program import Allocation
-from irc.program.steps import RegionKind, Task
+from irc.program.steps import Batch, Pack, PackWeights, RegionKind, Task, Unpack
 from irc.report.html.estimated import EstimatedRun
 from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import note, percent, stretch, track
-from irc.report.units import size
+from irc.report.html.widgets import meter, note, percent, stretch, track
+from irc.report.units import plural, size
 
 MAX_BUFFERS = 1500  # in one region
 _LEAST_HEIGHT, _MOST_HEIGHT, _TICK_SPACING = 44, 150, 18  # pixels
@@ -29,12 +30,54 @@ class _Box:
 def memory_map(run: EstimatedRun) -> tuple[list[Markup], list[Markup]]:
     """A track for each region, and a note if they leave buffers out."""
     buffers: dict[int, list[Allocation]] = defaultdict(list)
+    states = []
     for allocation in run.program.allocations:
-        if allocation.size:
+        if run.program.regions[allocation.region].kind is RegionKind.STATE:
+            states.append(allocation)
+        elif allocation.size:
             buffers[allocation.region].append(allocation)
-    is_cut = any(len(members) > MAX_BUFFERS for members in buffers.values())
+    is_cut = any(len(members) > MAX_BUFFERS for members in (*buffers.values(), states))
     notes = [note(f"Each region shows only its {MAX_BUFFERS:,} largest buffers.")] * is_cut
-    return list(_tracks(run, buffers)), notes
+    return [*_tracks(run, buffers), *([_state_track(run, states)] if states else [])], notes
+
+
+def _state_track(run: EstimatedRun, states: list[Allocation]) -> Markup:
+    """One named bar for each state, largest first. States outlive a run, so time is not drawn."""
+    shown, owners = nlargest(MAX_BUFFERS, states, key=lambda state: state.size), _owners(run)
+    bars = (
+        tag(
+            "div",
+            tag("span", tag("bdi", state.name.removesuffix("_frames")), class_="name"),
+            tag("small", size(state.size)),
+            meter({"held": state.size / max(shown[0].size, 1)}),
+            **run.link(
+                run.rows[owners.get(state.region, state.first_layer)],
+                f"{state.name}: {size(state.size)}, kept from step to step",
+            ),
+        )
+        for state in shown
+    )
+    total = size(sum(state.size for state in states))
+    return track(
+        "State", f"{plural(len(states), 'ring')}, {total}", tag("div", *bars, class_="states")
+    )
+
+
+def _owners(run: EstimatedRun) -> dict[int, int]:
+    """For each region, the layer that a state in that region belongs to.
+
+    That is the layer that rewinds the ring, or else the ring layer that copies frames into it, or
+    else the first layer to use it, which writes its frames in place.
+    """
+    stateful = {npu.Ring.name, npu.Carry.name}
+    uses = {
+        (batch.every == 1, run.rows[task.layer]["operator"] not in stateful, task.layer, region)
+        for batch in run.program.steps
+        if isinstance(batch, Batch)
+        for task in batch.tasks
+        for _, region in task.relocations
+    }
+    return {region: layer for *_, layer, region in sorted(uses, reverse=True)}
 
 
 def _tracks(run: EstimatedRun, buffers: dict[int, list[Allocation]]) -> Iterator[Markup]:
@@ -48,6 +91,7 @@ def _tracks(run: EstimatedRun, buffers: dict[int, list[Allocation]]) -> Iterator
         spans = of_tasks if region.kind is RegionKind.SCRATCH else of_steps
         shown = set(nlargest(MAX_BUFFERS, members, key=lambda allocation: allocation.size))
         boxes = [_box(buffer, spans) for buffer in members if buffer in shown]
+        _cover_transfers(boxes, run.events, index)
         _hand_over(boxes)
         height = max(_LEAST_HEIGHT, _MOST_HEIGHT * region.size // largest)
         step = 1 << (region.size * _TICK_SPACING // height).bit_length()
@@ -80,6 +124,25 @@ def _spans(run: EstimatedRun, events: Iterable[Event]) -> list[Span]:
 def _box(buffer: Allocation, spans: list[Span]) -> _Box:
     times = [*spans[buffer.first_layer], *spans[buffer.last_layer]]
     return _Box(buffer, min(times), max(times))
+
+
+def _cover_transfers(boxes: list[_Box], events: Iterable[Event], region: int) -> None:
+    """Extend each box over the host steps that pack or unpack its buffer.
+
+    A transfer often belongs to another layer than the tasks do, so it is matched by address: a pack
+    fills the next buffer at its address, and an unpack reads the most recent one.
+    """
+    for event in events:
+        step = event.step
+        if not (isinstance(step, Pack | PackWeights | Unpack) and step.address.region == region):
+            continue
+        here = [b for b in boxes if 0 <= step.address.offset - b.buffer.offset < b.buffer.size]
+        if isinstance(step, Unpack):
+            found = sorted((b for b in here if b.start <= event.start), key=lambda b: -b.start)
+        else:
+            found = sorted((b for b in here if b.end >= event.end), key=lambda b: b.end)
+        for box in found[:1]:
+            box.start, box.end = min(box.start, event.start), max(box.end, event.end)
 
 
 def _hand_over(boxes: list[_Box]) -> None:

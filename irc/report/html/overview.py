@@ -1,5 +1,6 @@
 """The top of the page: the headline figures, and where the time goes and why."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from typing import TypeVar
@@ -31,8 +32,19 @@ def figures(run: EstimatedRun) -> Markup:
     use = f"{plural(cores, 'core')}, {share(run.share(busy) / max(cores, 1))} busy"
     if run.is_replicated:
         use = f"each of {run.program.cores} cores runs the whole program"
+    time = ("Estimated time", duration(run.total_us), use)
+    state = []
+    if run.program.stepping:
+        frames = summary["step"]
+        whole = f"{duration(run.total_us)} a step of {frames} frames; " * bool(
+            frames and frames > 1
+        )
+        name = "Estimated time a frame" if frames else "Estimated time a step"
+        time = (name, duration(run.total_us / (frames or 1)), whole + use)
+        state = [("State", size(summary["state_bytes"]), "for each feed")]
     tiles = [
-        ("Estimated time", duration(run.total_us), use),
+        time,
+        *state,
         ("Useful MACs", count(summary["useful_macs"]), f"in {count(summary['mac_cycles'])} cycles"),
         ("Tasks", f"{summary['tasks']:,}", f"in {plural(summary['batches'], 'batch')}"),
         ("Traffic", size(summary["traffic_bytes"]), "to and from DRAM"),
@@ -103,10 +115,10 @@ def _kinds(run: EstimatedRun) -> Iterator[Markup]:
 
 
 def _kind(row: LayerRow, cause: Cause) -> str:
-    """A route begins with its method; tiles and other details follow a comma or a semicolon."""
+    """The operator and its route's method, without details such as tiles or a sweep's stages."""
     if cause is Cause.PACKING:
         return "Packing"
-    method = row["route"].replace(";", ",").partition(",")[0]
+    method = re.split(r"[,;]| \(", row["route"])[0]
     return f"{row['operator'].removeprefix('npu.')}, {method}"
 
 

@@ -1,8 +1,8 @@
 // What the pointer, the keyboard and the history do. The page is complete without any script.
 
 // Tab stops once in each of these, at its selected or its slowest part; arrows move within it.
-const GROUPS = "#layers tbody, .graph, .lane, .buffers, .topic";
-const PARTS = "tr[id], [data-layer]";
+const GROUPS = "tbody, .graph, .lane, .buffers, .states, .topic";
+const PARTS = "tr[id], [data-layer], [data-filter]";
 const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -1e9, End: 1e9 };
 
 let selected; // a layer's number
@@ -16,7 +16,7 @@ function setTabStop(group, stop) {
 }
 
 function chooseTabStops() {
-  const timeOf = (part) => Number(rowOf(layerAt(part)).cells[3].dataset.value ?? 0);
+  const timeOf = (part) => Number(rowOf(layerAt(part))?.cells[3].dataset.value ?? 0);
   const slower = (a, b) => (a && timeOf(a) >= timeOf(b) ? a : b);
   for (const group of all(GROUPS)) {
     const parts = partsOf(group);
@@ -33,13 +33,34 @@ function select(layer) {
   chooseTabStops();
 }
 
-// A shape also leads to its layer's row.
+// Replaces the filter in a new history entry, so that Back restores the user's own filter.
+function pushFilter(filter) {
+  remember();
+  // Back then scrolls to the selection, if there is one, in place of the old scroll position.
+  history.scrollRestoration = selected === undefined ? "auto" : "manual";
+  history.pushState(history.state, "");
+  history.scrollRestoration = "auto";
+  byId("filter").value = filter;
+  filterLayers();
+}
+
+// Handles a click on a row of Accuracy or Modes: the layer table shows only that row's layers.
+function showLayersOf(row) {
+  pushFilter(row.dataset.filter);
+  select(undefined);
+  remember();
+  byId("layers").scrollIntoView();
+  partsOf(byId("layers"))[0]?.focus({ preventScroll: true });
+}
+
+// Handles a click or Enter. Choosing a shape also scrolls to its layer's row.
 function choose(target) {
+  if (target.closest("[data-filter]")) return showLayersOf(target.closest("[data-filter]"));
   const layer = layerAt(target);
   if (layer === undefined) return;
   if (rowOf(layer).hidden) {
-    byId("filter").value = "";
-    filterLayers();
+    selected ??= layer; // If nothing was selected, Back returns to the shape that was clicked.
+    pushFilter("");
   }
   select(layer);
   remember();
@@ -61,10 +82,14 @@ function restore() {
     byId("filter").value = state.filter;
     byId("zoom").value = state.zoom;
     if (byId("show-free")) byId("show-free").checked = state.showFree;
-  }
+  } else history.scrollRestoration = "auto"; // A new entry inherits this from the one before.
   filterLayers();
   zoomTimeline();
   select(state ? state.selected : selected);
+  revealRow();
+  if (history.scrollRestoration === "manual") {
+    all(".graph .selected, tr.selected").findLast(isShown)?.scrollIntoView({ block: "center" });
+  }
   remember();
 }
 
@@ -139,6 +164,7 @@ byId("layers").addEventListener("input", () => {
   chooseTabStops();
   remember();
 });
+byId("free-matches").addEventListener("click", () => byId("show-free").click());
 byId("zoom").addEventListener("input", zoomTimeline);
 byId("zoom").addEventListener("change", remember);
 addEventListener("pageshow", restore);

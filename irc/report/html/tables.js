@@ -20,6 +20,7 @@ function sortBy(heading) {
   const keyed = [...table.tBodies[0].rows].map((row) => [keyOf(row.cells[heading.cellIndex]), row]);
   keyed.sort(([a], [b]) => (descending ? compare(b, a) : compare(a, b)));
   table.tBodies[0].replaceChildren(...keyed.map(([, row]) => row));
+  table.parentNode.scrollTop = 0;
 }
 
 // A missing number sorts below all others, and an overflow above them.
@@ -28,18 +29,37 @@ function numberIn(cell) {
   return Number.isNaN(value) ? Infinity : value;
 }
 
-// A row matches by its text, and by the modes that its tip lists.
-function filterLayers() {
-  const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const showFree = byId("show-free")?.checked ?? false; // there is no box without free layers
-  byId("layers").classList.toggle("show-free", showFree);
-  const rows = all("#layers tbody tr");
-  for (const row of rows) {
+// Returns a test of whether a layer's row matches `filter`. Text in double quotes must be a layer's
+// whole name. Otherwise each word must occur in the row or in its modes, and a word that is a mode's
+// whole name matches only that mode: conv-operand does not match conv-operand-combined.
+function matcherFor(filter) {
+  const quoted = /^"(.*)"$/.exec(filter.trim());
+  if (quoted) return (row) => row.querySelector(".name").textContent === quoted[1];
+  const words = filter.toLowerCase().split(/\s+/);
+  const modeNames = new Set(all("#modes [data-filter]").map((row) => row.dataset.filter));
+  return (row) => {
     const modes = row.querySelector("[data-tip]")?.dataset.tip ?? "";
     const text = `${row.textContent} ${modes}`.toLowerCase();
-    row.hidden = !words.every((word) => text.includes(word));
-  }
-  byId("no-match").hidden = !byId("filter").value || rows.some(isShown);
+    const hasMode = (name) => modes.split(", ").includes(name);
+    return words.every((word) => (modeNames.has(word) ? hasMode(word) : text.includes(word)));
+  };
+}
+
+// Hides the rows that do not match, scrolls to the first that does, and says how many there are.
+function filterLayers() {
+  const filter = byId("filter").value;
+  const showFree = byId("show-free")?.checked ?? false; // The box is absent if no layer is free.
+  byId("layers").classList.toggle("show-free", showFree);
+  const [rows, matches] = [all("#layers tbody tr"), matcherFor(filter)];
+  for (const row of rows) row.hidden = !matches(row);
+  const matching = rows.filter((row) => !row.hidden);
+  const free = showFree ? 0 : matching.filter((row) => row.matches(".free")).length;
+  byId("count").value = `${matching.length - free} of ${rows.length} layers`;
+  byId("no-match").hidden = !filter || matching.length > 0;
+  byId("free-matches").hidden = !filter || free === 0;
+  byId("free-matches").textContent =
+    `Show the ${free === 1 ? "free layer that matches" : `${free} free layers that match`}`;
+  document.querySelector("#layers .scroll").scrollTop = 0;
 }
 
 // In a narrow window a row is a card, where each figure needs its column's heading beside it.

@@ -60,12 +60,14 @@ def layers_section(run: EstimatedRun, graph: Graph | None) -> Markup:
         "A layer's time is that of its busiest core, plus its packing. Layers can overlap.",
         tag(
             "div",
+            tag("output", id="count", for_="filter"),
             tag("label", toggle, f"Show {plural(free, 'free layer')}") if free else "",
             search,
             class_="controls",
         ),
         table(_LAYER_COLUMNS, body),
         tag("p", "No layer matches the filter.", class_="note", id="no-match", hidden=""),
+        tag("button", id="free-matches", class_="note", hidden=""),
         note(omitted) if len(rows) < len(run.rows) else "",
     )
 
@@ -124,6 +126,7 @@ def modes_section(run: EstimatedRun) -> Markup:
             tag("td", badge(str(mode.evidence))),
             number(layers[mode.name], f"{layers[mode.name]:,}"),
             tag("td", mode.summary, tag("small", mode.source)),
+            data_filter=mode.name,
         )
         for mode in modes
     )
@@ -149,6 +152,7 @@ def accuracy_section(rows: AccuracyRows) -> Markup:
             tag("td", tag("span", row["name"], class_="name")),
             tag("td", row["operator"]),
             *(_fraction(row[key], largest[key]) for key in _ERRORS),
+            data_filter=f'"{row["name"]}"',
         )
         for row in shown
     )

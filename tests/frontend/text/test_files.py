@@ -5,7 +5,7 @@ import pytest
 import safetensors.numpy
 
 import irc
-from irc import limits
+from irc.data import limits
 from tests.refusals import refusal, rules
 
 CLEAN = """// Größe, 卷积
