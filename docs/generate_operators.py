@@ -4,6 +4,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from irc.frontend.text.operator_help import operator_help
+from irc.ops import npu
 from irc.ops.base import OPERATORS, Op
 
 PAGE = Path(__file__).parent / "reference/operators.md"
@@ -42,21 +43,33 @@ Each output axis is `(in + before + after - span) / stride + 1`, truncated, wher
 `dilation * (taps - 1) + 1`. `"SAME"` pads to `ceil(in / stride)` outputs and puts an odd pad last.
 """
 
+LOWERED = (npu.DepthWindow, npu.Conv2D, npu.StackFrames, npu.Unfold)
+
+LOWERED_INTRODUCTION = """\
+# Operators that passes create
+
+The dump after `decompose-conv3d` shows a Conv3D as the first three operators below. `npu.Unfold`
+comes before them if the layer has few input channels. These operators can be parsed and evaluated
+like any other, but they may change between releases.
+"""
+
 
 def page() -> str:
-    spellings = defaultdict(list)
+    names = defaultdict(list)
     for name, operator in OPERATORS.items():
         if name not in ("Data", "Const") and not name.startswith("npu."):
-            spellings[operator].append(name)
-    operators = sorted(spellings, key=lambda op: (op.name != "Conv3D", op.name.lower()))
-    index = " · ".join(f"[{op.name}](#{op.name.lower()})" for op in operators)
-    sections = (section(operator, spellings[operator]) for operator in operators)
-    return "\n".join([INTRODUCTION, f"{index} · [Const](language.md#constants)\n", *sections])
+            names[operator].append(name)
+    operators = sorted(names, key=lambda op: (op.name != "Conv3D", op.name.lower()))
+    links = [f"[{op.name}](#{op.name.lower().replace('.', '')})" for op in (*operators, *LOWERED)]
+    index = " · ".join([*links, "[Const](language.md#constants)\n"])
+    public = [section(operator, names[operator]) for operator in operators]
+    lowered = [section(operator, []) for operator in LOWERED]
+    return "\n".join([INTRODUCTION, index, *public, LOWERED_INTRODUCTION, *lowered])
 
 
-def section(operator: type[Op], spellings: list[str]) -> str:
+def section(operator: type[Op], names: list[str]) -> str:
     notes = CONV3D.rstrip() if operator.name == "Conv3D" else ""
-    return f"## {operator.name}\n\n{operator_help(operator, spellings, notes)}\n"
+    return f"## {operator.name}\n\n{operator_help(operator, names, notes)}\n"
 
 
 if __name__ == "__main__":

@@ -41,6 +41,14 @@ def run_commands(page):
             command(*arguments)
 
 
+def follow_guide(page):
+    """Save each graph under its own name, and run the commands and the Python, as a reader does."""
+    for graph in blocks(page, "ir"):
+        Path(f"{irc.parse(graph).name}.ir").write_text(graph)
+    run_commands(page)
+    exec("".join(blocks(page, "python")), {})
+
+
 def save_model(source, result, shape, dims=None):
     """A small stand-in for the reader's network."""
     conv = make_node("Conv", [source, "w"], [result], strides=[4, 4, 4])
@@ -75,14 +83,20 @@ def test_the_page_on_onnx():
     run_commands("onnx")
 
 
-def test_the_commands_for_int8(tmp_path):
+def test_the_guide_to_graphs():
+    follow_guide("graphs")
+    Path("block.ir").write_text(Path("block.ir").read_text().replace("strides=", "stride="))
+    assert blocks("graphs", "text")[0] in command("check", "block.ir", status=1).err
+
+
+def test_the_guide_to_int8(tmp_path):
     save_model("x", "y", (1, 3, 4, 8, 8))
     (tmp_path / "samples").mkdir()
     for file in ("samples/first.npy", "test.npy"):
         np.save(file, x := random(1, 3, 4, 8, 8))
     reader = SimpleNamespace(get_next=[None, {"x": x}].pop)
     quantize_static("model.onnx", "model.qdq.onnx", reader)
-    run_commands("quantization")
+    follow_guide("int8")
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -101,8 +115,7 @@ def flags_of(name):
     }
 
 
-def test_the_tutorial_after_its_export(rknpu, monkeypatch):
-    monkeypatch.setattr(runner, "PROBES", runner.PROBES[:3])
+def test_the_guide_to_models_after_its_export():
     save_model("clip", "scores", (1, 3, 4, 8, 8))
     run_commands("models")
     exec(blocks("models", "python")[2], {})
@@ -110,11 +123,17 @@ def test_the_tutorial_after_its_export(rknpu, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not find_spec("torch"), reason="the export needs PyTorch, which irc does not")
-def test_the_whole_tutorial(rknpu):
-    five_lines, export, streaming = blocks("models", "python")
-    subprocess.run([sys.executable, "-c", five_lines + export], check=True)
+def test_the_whole_guide_to_models():
+    opening, export, running = blocks("models", "python")
+    subprocess.run([sys.executable, "-c", opening + export], check=True)
     run_commands("models")
-    exec(streaming, {})
+    exec(running, {})
+
+
+def test_the_guide_to_boards(rknpu, monkeypatch):
+    monkeypatch.setattr(runner, "PROBES", runner.PROBES[:3])
+    save_model("x", "y", (1, 3, 4, 8, 8))
+    follow_guide("board")
 
 
 def make_lines(page, language):
@@ -160,21 +179,14 @@ def test_the_page_on_performance(line, tmp_path, monkeypatch, capsys):
     assert ("| stem" in page.read_text()) == ("DOCS=1" in line)
 
 
-@pytest.mark.slow
-def test_the_pages_on_boards_files_and_int8(rknpu):
-    save_model("x", "y", (1, 3, 4, 8, 8))
-    run_commands("runtime")
+def test_the_pages_on_the_runtime_and_the_format():
     x = random(1, 3, 4, 8, 8)
-    names = {"irc": irc, "graph": irc.load("model.onnx"), "x": x, "arrays": [x]}
-    opening, native = blocks("runtime", "python")
-    exec(opening, names)
-    with irc.Session(names["program"]) as names["session"]:
-        exec(native, names)
-        np.testing.assert_array_equal(
-            names["session"].convert("y", names["y"]), names["outputs"]["y"]
-        )
-    exec("".join(blocks("quantization", "python") + blocks("format", "python")), names)
-    assert names["program"].summary()["precision"] == "int8"
+    save_model("x", "y", x.shape)
+    program = irc.compile(irc.load("model.onnx"))
+    with irc.Session(program) as session:
+        names = {"irc": irc, "program": program, "session": session, "x": x}
+        exec("".join(blocks("runtime", "python") + blocks("format", "python")), names)
+        np.testing.assert_array_equal(session.convert("y", names["y"]), session.run({"x": x})["y"])
 
 
 def test_the_page_on_the_hardware():
@@ -184,8 +196,9 @@ def test_the_page_on_the_hardware():
     exec(blocks("hardware", "python")[0], {"words": words})
 
 
-def test_the_page_on_video():
-    exec("".join(blocks("steps", "python")), {})
+def test_the_guide_to_video():
+    save_model("x", "y", (1, 3, 4, 8, 8))
+    follow_guide("video")
 
 
 def test_the_page_on_python():
@@ -211,3 +224,18 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", h).replace(" ", "-").lower() for h in headings}
+
+
+def test_the_readme_lists_every_page_and_no_two_share_a_name():
+    readme = PAGES["README"].read_text("utf-8")
+    assert [path.name for path in FILES[1:] if f"({path.relative_to(ROOT)})" not in readme] == []
+    assert len(PAGES) == len(FILES)
+
+
+def test_the_paths_that_the_manual_and_the_source_name_exist():
+    pattern = r"(?<![\w/.-])(?:irc|docs/[a-z]+|benchmarks|examples|grammars|tests)/[\w/.]*[\w/]"
+    files = [*FILES, *ROOT.glob("irc/**/*.py"), *ROOT.glob("benchmarks/*.py")]
+    named = {
+        (file, path) for file in files for path in re.findall(pattern, file.read_text("utf-8"))
+    }
+    assert {(file, path) for file, path in named if not (ROOT / path).exists()} == set()

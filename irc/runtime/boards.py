@@ -69,7 +69,7 @@ def _not_found(wanted: str, found: dict[str, str], denied: list[str]) -> IrcErro
         message = (
             f"no permission to open {listing(denied)}, where the NPU may be; join the node's group "
             f"(usually `sudo usermod -aG render $USER`) and log in again; if only root may use it, "
-            f"add the udev rule of docs/reference/runtime.md, {_INSTEAD}"
+            f"add the udev rule of docs/guides/board.md, {_INSTEAD}"
         )
         return error("device-permission", message)
     seen = ", ".join(f"{path} ({driver})" for path, driver in found.items()) or "no device node"
