@@ -32,6 +32,7 @@ def compile(
     calibration: Calibration | None = None,
     dump_dir: PathLike | None = None,
     *,
+    max_error: float | None = None,
     ranges: str = "minmax",
     keep_float: Iterable[str] = (),
     keep_float32: Iterable[str] = (),
@@ -53,6 +54,8 @@ def compile(
     shapes: the dims of inputs that have unknown ones, by name.
     calibration: typical input dicts, or a path to files of them, which show the values' ranges.
     dump_dir: a folder that gets the graph after each pass, and an index of the changes.
+    max_error: the relative L2 error allowed to each output: by default 0.01, and 0.05 in "int8"
+        or "bfloat16". `math.inf` takes the fastest choice.
     ranges: how "int8" sets a range from what it has seen: "minmax", "percentile" or "mse".
     keep_float: the layers that "int8" leaves in float16, by name or by shell pattern.
     keep_float32: the layers that stay in float32 whatever the precision, named likewise.
@@ -72,6 +75,7 @@ def compile(
         "cores": cores,
         "shapes": shapes,
         "calibration": calibration,
+        "max_error": max_error,
         "ranges": ranges,
         "keep_float": keep_float,
         "keep_float32": keep_float32,

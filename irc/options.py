@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -101,6 +101,7 @@ class Options:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     images: Mapping[str, ImageInput] = field(default_factory=dict)
     calibration: Calibration | None = None
+    max_error: float | None = None  # None leaves it to the precision; see `error_budget`
     ranges: RangeMethod = RangeMethod.MINMAX
     keep_float: frozenset[str] = frozenset()  # patterns; for the passes, the origins that match
     keep_float32: frozenset[str] = frozenset()  # likewise
@@ -113,6 +114,12 @@ class Options:
     time_axis: Mapping[str, int] | int = field(default_factory=dict)
     sliding: bool = False
     states: Mapping[str, str] = field(default_factory=dict)  # input -> the output that it takes
+
+    @property
+    def error_budget(self) -> float:
+        """The relative L2 error that each output may have."""
+        is_coarse = self.precision in (Precision.INT8, Precision.BFLOAT16)
+        return self.max_error or (0.05 if is_coarse else 0.01)
 
     @property
     def cores_per_layer(self) -> int:
@@ -148,6 +155,9 @@ def checked_options(**given: Any) -> Options:
     for name in ("proven_only", "sliding", "dump_changed"):
         if not isinstance(value := given.get(name, False), bool | np.bool_):
             raise error("option-value", f"{name} must be True or False, not {value!r}")
+    budget = given.get("max_error", 1)
+    if isinstance(budget, bool) or not (isinstance(budget, Real) and float(budget) > 0):
+        raise error("option-value", f"max_error must be a ratio above 0, or inf, not {budget!r}")
     images = given.get("images", {})
     if not (
         isinstance(images, Mapping) and all(isinstance(i, ImageInput) for i in images.values())

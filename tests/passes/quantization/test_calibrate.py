@@ -214,6 +214,7 @@ def test_keeping_every_layer_is_float16():
     [
         ({"keep_float": ["secnd"]}, "unknown-layer", "did you mean second"),
         ({"keep_float": [3]}, "option-value", "keep_float"),
+        *(({"max_error": e}, "option-value", "max_error") for e in (0, -1, np.nan, "1%", True)),
         ({"ranges": "percentil"}, "option-value", "did you mean percentile"),
         ({"calibration": None}, "calibration-missing", "--calibration"),
     ],
