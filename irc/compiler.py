@@ -1,4 +1,4 @@
-"""From a graph to a program: bind its shapes, run the passes, generate the tasks."""
+"""The compiler's driver: binds a graph's shapes, runs the passes and generates the program."""
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -93,7 +93,7 @@ def compile(
 
 
 def options_of(keywords: Mapping[str, Any]) -> Options:
-    """The options that `compile` would make of these keywords."""
+    """Validate keyword arguments of `compile`, and return them as `Options`."""
     known = list(inspect.signature(compile).parameters)[1:]
     for name in keywords:
         if name not in known:
@@ -125,7 +125,7 @@ def compile_with(
 
 
 def bound(graph: Graph, options: Options) -> Graph:
-    """The graph with every shape known, and small enough to compile."""
+    """Return `graph` with its input shapes bound. Raises if a shape is unknown or too large."""
     check_is_graph(graph)
     graph = with_a_length(bind_shapes(graph, options.shapes), options)
     require_static(graph)

@@ -1,4 +1,4 @@
-"""Located errors: the one way in which irc tells users that something is wrong."""
+"""Errors and warnings with a rule name and a source location. All of irc reports through these."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePath
 from typing import Literal
 
-_OUR_MODULES = ("irc", "contextlib", "dataclasses")  # with those that call irc on its behalf
+# `caller_location` skips the frames of irc, and of the standard modules that wrap its functions.
+_OUR_MODULES = ("irc", "contextlib", "dataclasses")
 _EXCERPT_RADIUS = 100
-_LONGEST_MISSPELLING = 100  # comparing two words takes quadratic time
+_LONGEST_MISSPELLING = 100  # Longer words get no suggestion, as comparing takes quadratic time.
 
 
 @dataclass(frozen=True, slots=True)
 class Location:
-    """A place in a user's file. Lines and columns count from 1; ONNX files have neither."""
+    """A position in a user's file. Lines and columns count from 1; ONNX files have neither."""
 
     file: str | None = None
     line: int | None = None
@@ -30,7 +31,7 @@ class Location:
         return ":".join(str(part) for part in (self.file, self.line, self.column) if part)
 
     def without_folders(self) -> Location:
-        """The same place with only the file's name, for programs and reports that users share."""
+        """Return this location with only the file's base name, for files that users may share."""
         return replace(self, file=self.file and PurePath(self.file).name)
 
 
@@ -39,12 +40,15 @@ NOWHERE = Location()
 
 @dataclass(frozen=True, slots=True)
 class Diagnostic:
-    """One broken rule. The message gives the offending values and, where there is one, the fix."""
+    """One error or warning: the rule's name, a message with the offending values, and a
+    location.
+    """
 
     rule: str
     message: str
     location: Location = NOWHERE
-    # The attributes that may be at fault, likeliest first. The text's reader points at one.
+    # The operator attributes that may be at fault, likeliest first. The .ir front end moves the
+    # location to the first of these that the user wrote.
     subjects: tuple[str, ...] = field(default=(), compare=False, repr=False)
     severity: Literal["error", "warning"] = field(default="error", repr=False)
 
@@ -67,7 +71,7 @@ class Diagnostic:
 
 
 def _excerpt(line: str, index: int) -> str:
-    """The part of `line` that is near `index`, over a caret."""
+    """Format the part of `line` around `index`, with a caret under that character."""
     start, stop = max(index - _EXCERPT_RADIUS, 0), index + _EXCERPT_RADIUS
     before = ("..." if start else "") + line[start:index]
     after = line[index:stop] + ("..." if stop < len(line) else "")
@@ -82,14 +86,14 @@ def _cells(character: str) -> int:
 
 
 def printable(text: str) -> str:
-    """`text` with whatever a terminal would obey or hide written as an escape, `\\u{1b}`."""
+    """Replace control and invisible characters by escapes such as `\\u{1b}`, for safe display."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else f"\\u{{{ord(c):x}}}" for c in text)
 
 
 class IrcError(Exception):
-    """Anything that a user can get wrong. `diagnostics` holds every independent error found."""
+    """The exception for all mistakes in a user's input. `diagnostics` lists each error found."""
 
     def __init__(self, *diagnostics: Diagnostic) -> None:
         super().__init__(*diagnostics)
@@ -99,7 +103,7 @@ class IrcError(Exception):
         return "\n".join(map(str, self.diagnostics))
 
     def at(self, location: Location) -> IrcError:
-        """The same errors, with `location` given to those that have none."""
+        """Return a copy in which the diagnostics that have no location are given `location`."""
         return IrcError(
             *(
                 replace(d, location=location) if d.location == NOWHERE else d
@@ -109,12 +113,12 @@ class IrcError(Exception):
 
 
 def error(rule: str, message: str, location: Location = NOWHERE) -> IrcError:
-    """An `IrcError` of one diagnostic, ready to raise."""
+    """Return an `IrcError` with one diagnostic, for the caller to raise."""
     return IrcError(Diagnostic(rule, message, location))
 
 
 class IrcWarning(UserWarning):
-    """irc did what was asked, but not in the way that the user may expect."""
+    """Warns that irc did what was asked, but that the result may not be what the user expects."""
 
 
 def warn(message: str | Diagnostic) -> None:
@@ -125,7 +129,10 @@ def warn(message: str | Diagnostic) -> None:
 
 
 def caller_location(within: int | None = None) -> Location:
-    """The line of the user's Python that called irc, if it is at most `within` calls away."""
+    """Return the line of the user's Python code that called into irc.
+
+    Returns `NOWHERE` if that line is more than `within` stack frames away.
+    """
     frame, distance = inspect.currentframe(), 0
     while frame and frame.f_globals.get("__name__", "").split(".")[0] in _OUR_MODULES:
         frame, distance = frame.f_back, distance + 1
@@ -137,7 +144,7 @@ def caller_location(within: int | None = None) -> Location:
 
 
 def nearest(word: str, known: Iterable[str]) -> str | None:
-    """The known word that `word` is most likely a misspelling of."""
+    """Return the entry of `known` that `word` most likely misspells, or None if none is close."""
     if len(word) > _LONGEST_MISSPELLING:
         return None
     spellings = {name.lower(): name for name in known}
@@ -146,12 +153,12 @@ def nearest(word: str, known: Iterable[str]) -> str | None:
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A message's tail that offers the nearest known word, or nothing if none is near."""
+    """Return "; did you mean X?" for the known word nearest to `word`, or "" if none is close."""
     return f"; did you mean {match}?" if (match := nearest(word, known)) else ""
 
 
 def listing(items: Iterable[object], conjunction: str = "or", most: int | None = None) -> str:
-    """Items as a sentence lists them: `a, b or c`. Those after the first `most` are counted."""
+    """Join items as `a, b or c`. Items after the first `most` are summarized as `N more`."""
     words = [str(item) for item in items] or ["none"]
     if most is not None and len(words) > most:
         words[most:] = [f"{len(words) - most:,} more"]

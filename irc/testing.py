@@ -1,4 +1,4 @@
-"""Graph tests in a few lines: compare with the reference, or expect a named rule."""
+"""Helpers for users' tests: compare a compiled graph with the reference, or expect an error."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from irc.verification.compare import Reference
 from irc.verification.input_kinds import expected_inputs
 
 __all__ = ["assert_matches_reference", "refused"]
-__tracebackhide__ = True  # pytest then shows the caller's line, not ours
+__tracebackhide__ = True  # This hides our frames from pytest's tracebacks.
 
 
 def assert_matches_reference(
@@ -27,10 +27,11 @@ def assert_matches_reference(
     seed: int = 0,
     **options: Any,
 ) -> dict[str, Array]:
-    """Compile with `options`, run, and compare with `irc.evaluate`. Returns the outputs.
+    """Compile `graph` with `options`, run it, compare with `irc.evaluate`, and return the outputs.
 
-    Without `inputs` they are random, from `seed`. `tolerance` is a relative L2 error; by default
-    it follows the dtypes and the precision, and integers must be exact but for near ties.
+    If `inputs` is omitted, random ones are drawn from `seed`. `tolerance` is a relative L2 error,
+    and by default depends on the dtypes and the precision. Integer outputs must be exact, except
+    where rounding can flip a near tie, as in an ArgMax.
     """
     check_is_graph(graph)
     check_device(device)
@@ -53,7 +54,9 @@ def assert_matches_reference(
 
 @contextmanager
 def refused(rule: str) -> Iterator[list[Diagnostic]]:
-    """Expect the block to break `rule`. Afterwards the list holds that rule's diagnostics."""
+    """Assert that the block raises the error `rule`. The yielded list then holds its
+    diagnostics.
+    """
     found: list[Diagnostic] = []
     try:
         yield found

@@ -1,4 +1,7 @@
-"""The `irc` command. Exit status: 0, 1 for a bad model or a failed check, 2 for bad usage."""
+"""The entry point of the `irc` command.
+
+The exit status is 0 for success, 1 for a bad model or a failed check, and 2 for bad usage.
+"""
 
 import io
 import sys
@@ -16,8 +19,9 @@ from irc.version import __version__
 
 COMMANDS = ("check", "opt", "compile", "run", "inspect", "selftest", "fmt", "lsp")
 _BAD_USAGE = {"usage", "option-value", "unknown-pass", "unknown-device"}
-_INTERRUPTED = 130  # as a shell reports that signal
-_UsageError: Any = typer.BadParameter.__base__  # typer has no public name for it
+_INTERRUPTED = 130  # The exit status that shells use for Ctrl-C (128 + SIGINT).
+# typer does not export click's UsageError, so it is reached through a subclass.
+_UsageError: Any = typer.BadParameter.__base__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -43,9 +47,10 @@ def _attempt(arguments: list[str]) -> int | IrcError:
         with warnings.catch_warnings():
             warnings.simplefilter("default", IrcWarning)
             warnings.showwarning = show_warning
-            # Standing alone, typer tells a person of bad usage itself, and exits.
-            alone = "--json" not in arguments
-            return _app(arguments)(arguments, prog_name="irc", standalone_mode=alone) or 0
+            # In standalone mode typer prints usage errors itself and exits. With --json we catch
+            # them instead, to print them as JSON.
+            standalone = "--json" not in arguments
+            return _app(arguments)(arguments, prog_name="irc", standalone_mode=standalone) or 0
     except _UsageError as mistake:
         return error("usage", mistake.format_message())
     except IrcError as refusal:
@@ -57,7 +62,7 @@ def _attempt(arguments: list[str]) -> int | IrcError:
 
 
 def _app(arguments: list[str]) -> typer.Typer:
-    """Only the command that is asked for is imported, so each loads just what it needs."""
+    """Build the typer app. Only the requested command's module is imported, for a fast start."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,

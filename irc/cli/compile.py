@@ -1,4 +1,4 @@
-"""`irc compile`"""
+"""The `irc compile` command, which writes a .npu file and optionally a report."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""A fault in irc itself leaves a file to report, not a traceback."""
+"""Turns a crash in irc itself into a short error and a file for the bug report."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ _OUTER_FOLDERS = re.compile(r'(?<=File ").*/(?=[^/]+/[^/]+", line)')
 def internal_error(
     what: str, fault: BaseException, graph: Graph | None = None, command: Sequence[str] = ()
 ) -> IrcError:
-    """With a graph the file is a reproducer, which starts with the `irc` command that fails."""
+    """Write the traceback of `fault` to a temporary file, and return an error that names the file.
+
+    With a `graph` the file is a reproducer: .ir text whose first line is the failing `command`.
+    """
     cause = f"{type(fault).__name__}: {fault}".splitlines()[0]
     lines = [f"RUN: irc {shlex.join(command)}"] if command else []
     lines += [f"irc {__version__}, Python {platform.python_version()}"]

@@ -1,4 +1,4 @@
-"""`irc run` for a program that is one step: a whole sequence goes through a feed."""
+"""Runs a program that was compiled in steps for `irc run`, by pushing a sequence into a feed."""
 
 from collections.abc import Callable, Mapping
 
@@ -13,11 +13,15 @@ from irc.stepping.timing import Stepping
 from irc.tensor import Array, round_up
 
 _LEAST_FRAMES = 16
-PUSHES = 4  # of the same inputs, where one push is one run: the first alone would use no state
+# A program with no time axis is pushed this many times, as one push would not exercise its state.
+PUSHES = 4
 
 
 def sequence(program: Program, given: Mapping[str, Array], frames: int | None, seed: int) -> Arrays:
-    """The given inputs, and random ones of as many frames: by default, enough to fill the rings."""
+    """Return a whole input sequence: the `given` inputs, and random ones of the same length.
+
+    If no given input sets the length, it is `frames`, or else enough to fill the ring buffers.
+    """
     stepping = program.stepping or Stepping()
     axes = {name: track.axis for name, track in stepping.tracks.items() if name in program.inputs}
     lengths = (x.shape[axes[name]] for name, x in given.items() if axes.get(name, x.ndim) < x.ndim)

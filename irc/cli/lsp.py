@@ -1,4 +1,4 @@
-"""`irc lsp`"""
+"""The `irc lsp` command, which starts the language server."""
 
 from importlib.util import find_spec
 from typing import Annotated
@@ -9,7 +9,8 @@ from irc.diagnostics import error
 
 
 def command(
-    stdio: Annotated[bool, Option("--stdio", hidden=True)] = True,  # some editors always pass it
+    # The flag does nothing, but some editors always pass it.
+    stdio: Annotated[bool, Option("--stdio", hidden=True)] = True,
 ) -> None:
     """Serve an editor, by the Language Server Protocol on standard input and output."""
     if not find_spec("pygls"):

@@ -1,4 +1,4 @@
-"""The files that commands take and make."""
+"""Checks and writes the files that the commands are given."""
 
 from __future__ import annotations
 
@@ -16,18 +16,22 @@ if TYPE_CHECKING:
 
 
 def is_program(path: Path) -> bool:
-    """Whether it is named, or begins, as a .npu file does."""
+    """Whether `path` is a compiled program, judging by its suffix or by its first bytes."""
     if path.suffix.lower() == ".npu":
         return True
     try:
-        with open_regular(path) as stream:  # reading a pipe here would use it up
+        # Pipes are refused, because peeking would consume their data.
+        with open_regular(path) as stream:
             return is_safetensors(stream.read(9))
     except OSError:
         return False
 
 
 def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
-    """Refuse, before the work, an output that has no place or would destroy an input."""
+    """Raise if an output path cannot be written, or would overwrite an input or another output.
+
+    Commands call this first, so that the mistake is reported before any slow work.
+    """
     taken = {_identity(path): f"the input {path}" for path in inputs if path}
     for path in filter(None, outputs):
         place = Location(str(path))

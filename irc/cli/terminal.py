@@ -1,4 +1,4 @@
-"""Results go to stdout; progress and diagnostics go to stderr."""
+"""Prints for the commands. Results go to stdout; progress and diagnostics go to stderr."""
 
 import io
 import json
@@ -13,8 +13,8 @@ from rich.text import Text
 
 from irc.diagnostics import Diagnostic, IrcError, error, printable
 
-_UNWRAPPED = 100_000  # columns for a pipe or a file, where a line is a record
-_BROKEN_PIPE = 141  # as a shell reports that signal
+_UNWRAPPED = 100_000  # The line width for pipes and files, where wrapping would split records.
+_BROKEN_PIPE = 141  # The exit status that shells use for a closed pipe (128 + SIGPIPE).
 
 
 def show(*views: RenderableType) -> None:
@@ -22,7 +22,7 @@ def show(*views: RenderableType) -> None:
 
 
 def show_lines(lines: Iterable[Text]) -> None:
-    """Many lines, quickly and never wrapped."""
+    """Print many lines without wrapping. Off a terminal, rich is bypassed for speed."""
     if sys.stdout.isatty():
         write(_rendered([Text("\n").join(lines)], sys.stdout, wrap=False))
     else:
@@ -38,7 +38,8 @@ def write(text: str) -> None:
         sys.stdout.write(text)
         sys.stdout.flush()
     except OSError as failure:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes on exit
+        # Python flushes stdout at exit, which would fail again, so it is pointed at /dev/null.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         if isinstance(failure, BrokenPipeError):
             sys.exit(_BROKEN_PIPE)
         raise error("file-write", f"cannot write to standard output: {failure.strerror}") from None
@@ -65,7 +66,7 @@ def show_warning(message: Warning | str, *origin: Any, **named: Any) -> None:
 
 
 def diagnostics_in(warnings: Iterable[Warning | str]) -> list[Diagnostic]:
-    """The diagnostics of those warnings that have a rule and a location."""
+    """Return the `Diagnostic` of each warning that carries one."""
     arguments = (argument for warning in warnings for argument in getattr(warning, "args", ()))
     return [argument for argument in arguments if isinstance(argument, Diagnostic)]
 
@@ -77,7 +78,7 @@ def diagnostic_row(diagnostic: Diagnostic) -> dict[str, Any]:
 
 @contextmanager
 def progress(description: str) -> Iterator[Callable[[int, int | None], None]]:
-    """A bar that the block moves by calling with (done, total). Only a terminal shows it."""
+    """Show a progress bar if stderr is a terminal, and yield an `advance(done, total)` function."""
     if not sys.stderr.isatty():
         yield lambda done, total: None
         return
@@ -103,7 +104,8 @@ def _console(stream: TextIO) -> Console:
 
 def _rendered(views: Iterable[RenderableType], stream: TextIO, wrap: bool = True) -> str:
     console = _console(stream)
-    console.file = buffer = io.StringIO()  # so that only `write` meets a full disk or a closed pipe
+    # Rendering goes to a buffer, so that only `write` has to handle a full disk or a closed pipe.
+    console.file = buffer = io.StringIO()
     for view in views:
         console.print(view, soft_wrap=not wrap)
     return "".join(f"{line.rstrip()}\n" for line in buffer.getvalue().splitlines())

@@ -1,4 +1,4 @@
-"""What `irc run --verify` finds, for a person and as JSON."""
+"""Implements `irc run --verify`, and formats its result as text and as JSON."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,7 +24,8 @@ from irc.verification.compare import Comparison, Reference, SequenceReference
 class Verdict:
     outputs: list[Comparison]
     departure: str | None
-    accuracy: list[dict[str, Any]]  # by layer, if the graph is quantized
+    # The error of each layer. It is empty unless the graph is quantized.
+    accuracy: list[dict[str, Any]]
 
     @property
     def passed(self) -> bool:
@@ -56,7 +57,11 @@ def _for_json(value: object) -> object:
 
 
 class Judge:
-    """Made before the run, so that a model which is not the program's source costs no wait."""
+    """Compares a program's results with the reference results of its source model.
+
+    The constructor checks that the model matches the program, so a wrong model fails before the
+    run.
+    """
 
     def __init__(self, source: ModelFile, program: Program, tolerance: float | None) -> None:
         shapes = {
@@ -104,7 +109,7 @@ class Judge:
         return Verdict(compared, departure, accuracy)
 
     def _whole_steps(self, inputs: Mapping[str, Array]) -> list[dict[str, Array]]:
-        """The pushes that changed the states. A last push that is short of a step has not run."""
+        """Return the pushes that changed the states. A final partial step has not run yet."""
         types = self._program.inputs.items()
         steps = pushes(self._program, dict(inputs))
         return [step for step in steps if all(step[n].shape == type.shape for n, type in types)]

@@ -1,4 +1,4 @@
-"""Reading text however it was saved, and writing so that a failure leaves the old file whole."""
+"""Reads files with clear errors, and writes them atomically so that a failure loses nothing."""
 
 import json
 import os
@@ -20,7 +20,7 @@ _FILE_WRITE = "file-write"
 
 
 def check_path(path: object, rule: str) -> None:
-    """Refuse what no file can be called."""
+    """Raise the error `rule` unless `path` is a non-empty string or path that the OS can accept."""
     with suppress(UnicodeError):
         if isinstance(path, str | os.PathLike):
             name = os.fspath(path)
@@ -30,7 +30,7 @@ def check_path(path: object, rule: str) -> None:
 
 
 @contextmanager
-def _explained(path: PathLike, rule: str, action: str) -> Iterator[None]:
+def _os_errors_as(path: PathLike, rule: str, action: str) -> Iterator[None]:
     check_path(path, rule)
     try:
         yield
@@ -40,24 +40,27 @@ def _explained(path: PathLike, rule: str, action: str) -> Iterator[None]:
 
 
 def reading(path: PathLike) -> AbstractContextManager[None]:
-    """A block in which the system's errors are about reading `path`."""
-    return _explained(path, "file-read", "read this file")
+    """Return a context that turns an `OSError` into a `file-read` error located at `path`."""
+    return _os_errors_as(path, "file-read", "read this file")
 
 
 def open_regular(path: PathLike) -> BinaryIO:
-    """For formats that need a size and seeking. Opening a pipe could wait for ever."""
+    """Open a regular file for reading, and raise `OSError` for anything else.
+
+    Binary formats need a size and seeking, and opening a pipe could block for ever.
+    """
     if not stat.S_ISREG(Path(path).stat().st_mode):
         raise OSError("it is not a regular file")
     return Path(path).open("rb")
 
 
 def is_safetensors(start: bytes) -> bool:
-    """Whether a file that starts so has the length of a JSON header, and then the header."""
+    """Whether a file's first 9 bytes look like safetensors: a 64-bit length, then a JSON `{`."""
     return start[4:9] == b"\0\0\0\0{"
 
 
 def read_bytes(path: PathLike, limit: int) -> bytes | None:
-    """None if the file holds more than `limit` bytes."""
+    """Return the file's contents, or None if it holds more than `limit` bytes."""
     with reading(path), Path(path).open("rb") as stream:
         if os.fstat(stream.fileno()).st_size > limit:
             return None
@@ -66,19 +69,22 @@ def read_bytes(path: PathLike, limit: int) -> bytes | None:
 
 
 def decode_text(data: bytes) -> str:
-    """UTF-8, -16 or -32. Stray bytes in UTF-8 become surrogates, harmless in a comment."""
+    """Decode UTF-8, UTF-16 or UTF-32, detecting which.
+
+    Invalid UTF-8 bytes become surrogates instead of errors, so they are harmless in a comment.
+    """
     encoding = json.detect_encoding(data)
     return data.decode(encoding, "surrogateescape" if "utf-8" in encoding else "replace")
 
 
 def make_folder(path: PathLike) -> None:
-    with _explained(path, _FILE_WRITE, "make this folder"):
+    with _os_errors_as(path, _FILE_WRITE, "make this folder"):
         Path(path).mkdir(parents=True, exist_ok=True)
 
 
 class _Draft(NamedTuple):
     file: Path
-    path: PathLike  # that it is to replace
+    path: PathLike  # The destination, which `file` will be renamed to.
 
 
 _drafts: ContextVar[list[_Draft] | None] = ContextVar("drafts", default=None)
@@ -86,16 +92,21 @@ _drafts: ContextVar[list[_Draft] | None] = ContextVar("drafts", default=None)
 
 @contextmanager
 def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
-    """A stream whose bytes replace `path` only if the block ends well. Its permissions stay."""
+    """Yield a stream whose bytes replace `path` only if the block raises nothing.
+
+    An existing file keeps its permissions.
+    """
     with _drafting() as drafts, _writing(path):
-        if Path(path).exists() and not Path(path).is_file():  # a device or a pipe is not replaced
+        # A device or a pipe cannot be replaced, so it is written directly.
+        if Path(path).exists() and not Path(path).is_file():
             with Path(path).open("wb") as stream:
                 yield stream
             return
         draft = _temporary_beside(path)
         try:
             with draft.open("xb") as stream:
-                with suppress(OSError):  # there is no old file, or its file system has no modes
+                # This fails if there is no old file, or if the file system has no permissions.
+                with suppress(OSError):
                     shutil.copymode(path, draft)
                 yield stream
                 stream.flush()
@@ -107,7 +118,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
 
 
 def written_together() -> AbstractContextManager[object]:
-    """A block whose `atomic_write`s take effect at its end: all of them, or none."""
+    """Return a context whose `atomic_write`s all take effect at its end, or else none does."""
     return _drafting()
 
 
@@ -136,7 +147,7 @@ def _drafting() -> Iterator[list[_Draft]]:
 
 
 def restored_if_writing_fails(path: PathLike) -> AbstractContextManager[None]:
-    """A block that may replace `path`. If any write in the block fails, `path` is restored."""
+    """Return a context that restores the old contents of `path` if a write inside it fails."""
     return _backed_up(
         path, lambda e: isinstance(e, IrcError) and e.diagnostics[0].rule == _FILE_WRITE
     )
@@ -171,7 +182,7 @@ def _backed_up(path: PathLike, must_restore: Callable[[BaseException], bool]) ->
 
 
 def _writing(path: PathLike) -> AbstractContextManager[None]:
-    return _explained(path, _FILE_WRITE, "write this file")
+    return _os_errors_as(path, _FILE_WRITE, "write this file")
 
 
 def _temporary_beside(path: PathLike) -> Path:

@@ -1,4 +1,4 @@
-"""Building a graph from Python. Each error is raised by, and points at, the call that made it."""
+"""The Python API for building a graph. Each error is raised by the call that caused it."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ Results = TypeVar("Results", bound="Value | tuple[Value, ...]")
 
 @dataclass(frozen=True, eq=False)
 class Value:
-    """A tensor in the graph that a `Builder` is making."""
+    """A handle to a tensor in the graph that a `Builder` is making."""
 
     name: str
     type: TensorType
@@ -37,7 +37,7 @@ class Value:
 
 @dataclass(frozen=True)
 class Composite(Generic[Results]):
-    """A user's operator: a function that adds others."""
+    """A user-defined operator: a Python function that adds other operators to a builder."""
 
     name: str
     signature: Signature
@@ -45,7 +45,7 @@ class Composite(Generic[Results]):
 
 
 def composite(function: Callable[..., Results]) -> Composite[Results]:
-    """Make an operator for `Builder.add` of a function that takes the builder and its inputs."""
+    """Turn `function(builder, *inputs)` into an operator that `Builder.add` accepts."""
     if not inspect.isroutine(function):
         raise error("unknown-operator", f"composite takes a function, not {shown(function)}")
     return Composite(function.__name__, Signature.of(function), function)
@@ -61,26 +61,29 @@ def _at_the_caller() -> Iterator[Location]:
 
 
 class Builder:
-    """Makes a graph a node at a time. A call that is refused leaves the builder usable."""
+    """Builds a graph one node at a time. The builder stays usable after a call raises an error."""
 
     def __init__(self, name: str = "main") -> None:
         with _at_the_caller():
             self._assembler = Assembler(_valid(name))
         self._names = FreshNames()
         self._expanding: list[Composite[Any]] = []
-        self._origin: str | None = None  # the name of the outermost composite being expanded
+        # The name of the outermost composite call that is being expanded.
+        self._origin: str | None = None
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int], format: str = "ND") -> Value:
-        """An input of the graph. A dim of -1 is unknown, and `[-2]` is an unknown rank."""
+        """Add an input to the graph. A dim of -1 is unknown, and the shape `[-2]` is an unknown
+        rank.
+        """
         with _at_the_caller() as location:
             return self._node(name, Data(type=tensor_type(dtype, shape, format)), [], location)
 
     def const(
         self, name: str, values: ArrayLike, format: str = "ND", dtype: DTypeLike | None = None
     ) -> Value:
-        """A constant that holds a copy of `values`, in their own dtype unless one is given.
+        """Add a constant that holds a copy of `values`, in their own dtype unless `dtype` is given.
 
-        Python's own floats and integers are float32 and int32, as in the text.
+        Python floats become float32 and Python integers int32, as in .ir text.
         """
         with _at_the_caller() as location:
             array = as_numbers(values, f"the constant {name}", "const")
@@ -126,7 +129,9 @@ class Builder:
             return self._expand(name, op, ordered, location)
 
     def build(self, *outputs: Value) -> Graph:
-        """The verified graph that returns `outputs`. The builder can go on, and build others."""
+        """Return the verified graph that computes `outputs`. The builder can still be used
+        after.
+        """
         with _at_the_caller():
             if len(outputs) == 1 and isinstance(outputs[0], list | tuple):
                 outputs = tuple(outputs[0])
@@ -220,7 +225,11 @@ class Builder:
         )
 
     def _result(self, name: str, value: Value, origin: str, location: Location) -> Value:
-        """A composite's result under the name that its caller chose: the same node, made again."""
+        """Give a composite's result the name that its caller chose.
+
+        The result's node is added again under `name`. An Identity is used instead if the node has
+        other users or comes from outside the composite.
+        """
         node = self._assembler.graph[self._own(value).name]
         if node.origin != origin or self._assembler.graph.users(node.name):
             return self._node(name, Identity(), [value], location)

@@ -1,4 +1,4 @@
-"""What the front end knows of a text, by position. The text may be half written."""
+"""Analyzes an open .ir file, which may be incomplete, and answers queries by text position."""
 
 from __future__ import annotations
 
@@ -20,16 +20,17 @@ from irc.ops.base import Op
 from irc.ops.registry import operator_named
 from irc.tensor import TensorType
 
-_MOST_TYPES = 4  # shown for a value inside an operator that is used with many
+# The most types that are shown for a value in a user's operator with many call sites.
+_MOST_TYPES = 4
 
 
 @dataclass(frozen=True)
 class Mention:
-    """A word of the text, and what it stands for."""
+    """A name in the text, with its declaration and the description that hovering shows."""
 
     word: Word
-    declaration: Word | None  # None for what is built in
-    description: str  # in Markdown
+    declaration: Word | None  # Where the name is declared, or None for a built-in.
+    description: str  # The hover text, in Markdown.
 
 
 class Document:
@@ -59,7 +60,7 @@ class Document:
         return self.source.offset_of(word.line, word.column)
 
     def end_of(self, start: int) -> int:
-        """Where the token at `start` ends, or the dotted name that begins with it."""
+        """Return the end offset of the token at `start`. A dotted name counts as one token."""
         text, end = self.source.text, start
         for token in scan(text, start):
             if token.start() > end or (end > start and "." not in (token[0], text[end - 1])):
@@ -78,7 +79,7 @@ class Document:
             return None
 
     def mention_at(self, offset: int) -> Mention | None:
-        """The cursor may also stand just after the word."""
+        """Return the name under the cursor, or the one that ends just before the cursor."""
         if (definition := self.definition_at(offset)) is None:
             return None
         before = [pair for pair in _words(definition) if self.start_of(pair[0]) <= offset]
@@ -97,7 +98,10 @@ class Document:
         return self._local(word, definition)
 
     def type_text(self, name: str, definition: Definition) -> str:
-        """A value's type, or its types at the uses of its operator. Empty if none is known."""
+        """Format the type of the value `name`, or return "" if it is unknown.
+
+        A value inside a user's operator may have a different type at each call; all are listed.
+        """
         types = self._types.get((definition.name.line, definition.name.column, name))
         return listing(types, most=_MOST_TYPES) if types else ""
 
@@ -139,7 +143,7 @@ def header(definition: Definition) -> str:
 
 
 def _words(definition: Definition) -> Iterator[tuple[Word, Statement | None]]:
-    """Every word that could name something, with the statement that it is in."""
+    """Yield each name that occurs in `definition`, with its statement if it is in one."""
     yield from ((word, None) for word in (definition.name, *definition.results))
     yield from ((word, None) for word, _ in definition.inputs)
     for name, default in definition.attributes:

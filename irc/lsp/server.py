@@ -1,4 +1,4 @@
-"""The protocol's requests, each answered from a `Document`."""
+"""The Language Server Protocol's handlers. Each answers from an analyzed `Document`."""
 
 import asyncio
 import functools
@@ -14,7 +14,7 @@ from irc.lsp.completion import Offer, offers
 from irc.lsp.document import Document, Mention
 from irc.version import __version__
 
-_PAUSE = 0.1  # seconds without a keystroke before a text is checked
+_PAUSE = 0.1  # The seconds to wait after the last keystroke before checking the text.
 _KINDS = {
     "operator": types.CompletionItemKind.Function,
     "attribute": types.CompletionItemKind.Property,
@@ -22,14 +22,15 @@ _KINDS = {
     "word": types.CompletionItemKind.EnumMember,
 }
 
-# Whole texts are sent: to apply an edit, pygls would also end lines at form feeds and the like.
+# The editor sends the whole text on each change. With incremental edits, pygls would treat form
+# feeds and similar characters as line ends, and misplace the edit.
 server = LanguageServer("irc", __version__, types.TextDocumentSyncKind.Full)
 
 
 @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
 @server.feature(types.TEXT_DOCUMENT_DID_SAVE)
 def check(params: types.DidOpenTextDocumentParams | types.DidSaveTextDocumentParams) -> None:
-    _analyze.cache_clear()  # the files of its constants may have changed
+    _analyze.cache_clear()  # Files that the text's constants read may have changed on disk.
     _publish(params.text_document.uri)
 
 
@@ -80,7 +81,7 @@ def formatting(params: types.DocumentFormattingParams) -> list[types.TextEdit] |
     try:
         text = formatted(source)
     except IrcError:
-        return None  # its syntax errors are on show already
+        return None  # The syntax errors have already been published as diagnostics.
     whole = types.Range(types.Position(0, 0), _position(source, len(source.text)))
     return [] if text == source.text else [types.TextEdit(whole, text)]
 
@@ -129,7 +130,7 @@ def _token_range(document: Document, start: int) -> types.Range:
 
 
 def _position(source: Source, offset: int) -> types.Position:
-    """Editors count a line's UTF-16 units, unless they have agreed on others."""
+    """Convert a character offset to an LSP position, whose columns are UTF-16 units by default."""
     place = source.at_offset(offset)
     before = (place.source_line or "")[: (place.column or 1) - 1]
     units = server.workspace.position_codec.client_num_units(before)

@@ -1,4 +1,6 @@
-"""The attributes that a user gives an operator: converted, or each refused with a hint."""
+"""Converts the attribute values that a user gives an operator, with a diagnostic for each
+bad one.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +19,7 @@ class Inputs(Protocol):
 
 
 class Declared(Protocol):
-    """An operator's class, as far as its arguments depend on it."""
+    """The parts of an operator class that converting its attributes needs."""
 
     name: str
     __dataclass_fields__: dict[str, dataclasses.Field[Any]]
@@ -28,11 +30,11 @@ class Declared(Protocol):
 
 @dataclass
 class Attributes:
-    """What a user gave an operator, sorted into the good and the bad."""
+    """The attributes given to an operator, split into converted values and errors."""
 
     values: dict[str, Any]
-    errors: dict[str, Diagnostic]  # by the name as it was written
-    poisoned: set[str]  # the attributes that those errors leave without a value
+    errors: dict[str, Diagnostic]  # The key is the attribute's name as the user wrote it.
+    poisoned: set[str]  # The attributes that have no usable value because of those errors.
 
 
 def sort_attributes(cls: Declared, given: Mapping[str, Any]) -> Attributes:

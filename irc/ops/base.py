@@ -1,4 +1,4 @@
-"""How an operator is declared: attributes, named constraints, type inference and a reference."""
+"""The `Op` base class, and the decorators that declare operators and their constraints."""
 
 from __future__ import annotations
 
@@ -39,12 +39,18 @@ OPERATORS: dict[str, type[Op]] = {}
 
 
 class Unreadable(Exception):
-    """A rule read a value that an earlier error left in doubt, so the rule is skipped."""
+    """Raised when a constraint reads a value that an earlier error invalidated, to skip the
+    check.
+    """
 
 
 @dataclass(frozen=True)
 class Constraint:
-    """A named rule. `check` takes the inputs that it names and describes a violation, if any."""
+    """A named validity rule of an operator.
+
+    `check` takes the types of the inputs listed in `inputs`, and returns a description of the
+    violation, or a false value if the rule holds.
+    """
 
     rule: str
     check: Callable[..., str | None]
@@ -55,7 +61,7 @@ class Constraint:
 
 @dataclass(frozen=True)
 class Signature:
-    """An operator's inputs, read from the parameters of its `infer`."""
+    """The names of an operator's inputs, taken from the parameters of its `infer` method."""
 
     required: tuple[str, ...]
     optional: tuple[str, ...]
@@ -96,13 +102,15 @@ class Signature:
 
 
 class Op:
-    """An operator with its attributes set. Subclasses are made with `@operator`."""
+    """An operator with values for its attributes. Subclasses are declared with `@operator`."""
 
     name: ClassVar[str]
     signature: ClassVar[Signature]
     constraints: ClassVar[tuple[Constraint, ...]]
-    judges_malformed_types: ClassVar[bool] = False  # its rules name a bad dim or rank themselves
-    written: ClassVar[tuple[str, ...]] = ()  # The attributes that the constructor was given.
+    # Whether the operator's own constraints report an invalid dim or rank in an input's type.
+    judges_malformed_types: ClassVar[bool] = False
+    # The names of the attributes passed to the constructor.
+    written: ClassVar[tuple[str, ...]] = ()
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __eq__(self, other: Any) -> bool:
@@ -113,28 +121,32 @@ class Op:
 
     @functools.cached_property
     def _key(self) -> object:
-        return self.name, plain(self)  # in which one NaN equals another
+        return self.name, plain(self)  # `plain` makes NaN attributes compare equal.
 
     @classmethod
     def terms(cls) -> Mapping[str, object]:
-        """What each `$word` stands for in the sentences of constraints that operators share."""
+        """Return the values of the `$name` placeholders in the constraints' docstrings."""
         return {}
 
     def infer(self, *inputs: Any, **named: Any) -> TensorType:
-        """The result's type, given `TensorType`s that meet every constraint."""
+        """Return the result's type, given input `TensorType`s that meet every constraint."""
         raise NotImplementedError
 
     def reference(self, *inputs: Any, **named: Any) -> Array:
-        """The result's values, given `Tensor`s. `evaluate` rounds them to the result's dtype."""
+        """Compute the result in numpy from input `Tensor`s. `evaluate` rounds it to the result
+        dtype.
+        """
         raise NotImplementedError
 
     def attributes(self) -> dict[str, Any]:
-        """The attributes that differ from their defaults."""
+        """Return the attributes whose values differ from their defaults."""
         values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
         return {field.name: value for field, value in values if value != field.default}
 
     def violations(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
-        """Every rule that these inputs break. The diagnostics have no location yet."""
+        """Return a diagnostic, with no location yet, for each constraint that the input types
+        break.
+        """
         if mismatch := self.signature.mismatch(types):
             return [Diagnostic("input-count", f"{self.name} {mismatch}")]
         bound = self.signature.bind(types)
@@ -156,17 +168,19 @@ class Op:
         return diagnostics
 
     def warnings(self, *types: Any) -> Iterable[Diagnostic]:
-        """What is allowed but probably a mistake, given input types that meet every constraint."""
+        """Report what is legal but probably a mistake, given types that meet every constraint."""
         return ()
 
     def result_type(self, types: Sequence[TensorType | None]) -> TensorType:
-        """Check every constraint, then infer."""
-        # Most nodes come through a pass unchanged, and many in a network are alike. A constant
-        # is never remembered, as that would hold on to its weights.
-        return (_remembered_type if types else _checked_type)(self, *types)
+        """Return the result's type, or raise if the input types break a constraint."""
+        # Types are cached, because most nodes pass through a pass unchanged and many are alike.
+        # Constants are not cached, as the cache would keep their weights alive.
+        return (_cached_type if types else _checked_type)(self, *types)
 
     def evaluate(self, operands: Sequence[Tensor | None]) -> Tensor:
-        """Run the reference and round once. Values already in their stored form pass through."""
+        """Run `reference`, and round its result to the result's dtype unless it already has
+        that.
+        """
         result = self.result_type([tensor.type if tensor else None for tensor in operands])
         if result.size == 0:
             return Tensor(result, np.zeros(result.shape, result.dtype.numpy))
@@ -183,11 +197,14 @@ def _checked_type(op: Op, *types: TensorType | None) -> TensorType:
     return op.infer(*types)
 
 
-_remembered_type = functools.lru_cache(maxsize=4096)(_checked_type)
+_cached_type = functools.lru_cache(maxsize=4096)(_checked_type)
 
 
 def constraint(rule: str, needs: Sequence[str] = ()) -> Callable[[Check], Check]:
-    """Mark a method as a rule, stated by its docstring and skipped unless `needs` hold."""
+    """Declare a method as the constraint `rule`. Its docstring becomes the error message.
+
+    The check is skipped if any of the constraints named in `needs` has failed.
+    """
 
     def mark(check: Check) -> Check:
         inputs = tuple(inspect.signature(check).parameters)[1:]
@@ -207,7 +224,7 @@ def attributes(cls: OpClass) -> OpClass:
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def operator(cls: OpClass) -> OpClass:
-    """Declare an operator. Those under `irc.ops.npu` are spelled `npu.Name`."""
+    """Declare and register an operator. Those under `irc.ops.npu` are named `npu.Name`."""
     cls = attributes(cls)
     prefix = "npu." if cls.__module__.startswith("irc.ops.npu") else ""
     cls.name = prefix + cls.__name__
@@ -224,7 +241,7 @@ def operator(cls: OpClass) -> OpClass:
 
 
 def _checking(initialize: Callable[..., None]) -> Callable[..., None]:
-    """A dataclass's `__init__`, made to convert what it is given and to refuse with diagnostics."""
+    """Wrap a dataclass's `__init__` so that it converts attributes and raises `IrcError`s."""
 
     @functools.wraps(initialize)
     def checked(self: Op, /, *positional: object, **given: Any) -> None:

@@ -1,4 +1,4 @@
-"""Conv3D, which mirrors the CANN operator of that name, and Conv2D, the same with four axes."""
+"""Conv3D, which follows the CANN operator of that name, and its 2-D counterpart, Conv2D."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ BIAS_DTYPES = {
     DType.HIFLOAT8: DType.FLOAT32,
     DType.INT8: DType.INT32,
 }
-MAX_DILATIONS = {"D": 1_000_000, "H": 255, "W": 255}  # CANN's, for Conv3D
+MAX_DILATIONS = {"D": 1_000_000, "H": 255, "W": 255}  # These are CANN's limits for Conv3D.
 _WINDOW_RULES = ("strides-positive", "dilations-range", "pads-nonnegative", "data-format-matches-x")
 _GEOMETRY_RULES = (
     "x-rank",
@@ -38,10 +38,11 @@ _HOW_TO_GIVE_A_FORMAT = "; write the format after the dims of its type"
 
 @attributes
 class Convolution(Product, ChannelsFirst):
-    """Output channel `j` sees only the input channels of its group. If `groups` is 1, the group
-    count is the channels of x divided by the filter's. `padding` overrides `pads`. The N and C
-    entries of `strides` and `dilations`, `offset_w` and `offset_x` have no effect. int8 gives
-    int32."""
+    """Output channel `j` reads only the input channels of its group. If `groups` is 1, the group
+    count is the channels of x divided by the filter's. `padding` overrides `pads`. `offset_w`,
+    `offset_x`, and the N and C entries of `strides` and `dilations` have no effect. int8 inputs
+    give an int32 result.
+    """
 
     strides: Ints | None = None
     pads: Ints | None = None
@@ -51,14 +52,14 @@ class Convolution(Product, ChannelsFirst):
     offset_x: int = 0
     padding: str | None = None
 
-    axes: ClassVar[str]  # the spatial ones
+    axes: ClassVar[str]  # The letters of the spatial axes, such as "DHW".
     max_dilations: ClassVar[Mapping[str, int]]
-    judges_malformed_types = True  # a rule is skipped only if a value that it reads was refused
+    judges_malformed_types = True  # The constraints below report invalid dims and ranks themselves.
 
     @classmethod
     @functools.cache
     def formats(cls) -> tuple[Format, Format, Format]:
-        """Channels first, channels last, and the filter that goes with channels last."""
+        """Return three formats: channels-first, channels-last, and the filter's, as in DHWCN."""
         return Format(f"NC{cls.axes}"), Format(f"N{cls.axes}C"), Format(f"{cls.axes}CN")
 
     @classmethod
@@ -87,17 +88,17 @@ class Convolution(Product, ChannelsFirst):
         return window.spatial(self.dilations, self.data_format)
 
     def windows(self, x: TensorType, filter: TensorType) -> list[Window]:
-        """The geometry of each spatial axis, with its pads resolved."""
+        """Return the sliding window of each spatial axis, with its pads resolved."""
         sizes, taps = ([self._dim(type, axis) for axis in self.axes] for type in (x, filter))
         strides, dilations = self.spatial_strides, self.spatial_dilations
         return window.windows(sizes, taps, strides, dilations, self.pads, self.padding)
 
     def resolved_pads(self, x: TensorType, filter: TensorType) -> Ints:
-        """A before and an after for each spatial axis. SAME gives -1 where an axis is unknown."""
+        """Return the pads before and after each spatial axis. SAME gives -1 for an unknown dim."""
         return window.pads_of(self.windows(x, filter))
 
     def effective_groups(self, x: TensorType, filter: TensorType) -> int:
-        """The group count that the channels imply, or `groups` unless both are positive."""
+        """Return x's channels divided by the filter's, or `groups` if either is unknown or zero."""
         channels = self._channels(x, filter)
         return channels[0] // channels[1] if channels else self.groups
 
@@ -153,12 +154,14 @@ class Convolution(Product, ChannelsFirst):
         return [replace(self, pads=pads, padding=None)]
 
     def _dim(self, type: TensorType, axis: str) -> int:
-        """A dim of x or the filter; one that a rule refuses reads as unknown."""
+        """Return the size of `axis`, or -1 (unknown) if the type's rank, format or dim is
+        invalid.
+        """
         readable = type.rank == self.rank and type.format in self.formats()
         return max(type.dim(axis), UNKNOWN_DIM) if readable else UNKNOWN_DIM
 
     def _channels(self, x: TensorType, filter: TensorType) -> tuple[int, int] | None:
-        """The channels of x and of the filter, if both are positive."""
+        """Return the input channels of x and of the filter, or None unless both are positive."""
         channels = self._x_dim(x, "C"), self._dim(filter, "C")
         return channels if min(channels) > 0 else None
 
@@ -166,8 +169,11 @@ class Convolution(Product, ChannelsFirst):
         return self._dim(x, axis) if x.format in self.formats()[:2] else UNKNOWN_DIM
 
     def _by_axis(self, x: TensorType, entries: Ints) -> Iterable[tuple[str, int]]:
-        """An attribute's spatial entries, or none if their order is in doubt."""
-        with contextlib.suppress(Unreadable):  # an x that was refused casts no doubt on it
+        """Pair each spatial axis with its entry of `strides` or `dilations`.
+
+        Returns nothing if x's format contradicts `data_format`, since the order is then unclear.
+        """
+        with contextlib.suppress(Unreadable):  # If x itself is invalid, `data_format` is trusted.
             if x.format in self.formats()[:2] and x.format != self.data_format:
                 return ()
         return zip(self.axes, window.spatial(entries, self.data_format), strict=True)
@@ -322,7 +328,8 @@ class Convolution(Product, ChannelsFirst):
     @constraint("pads-required")
     def pads_required(self) -> str | None:
         """pads must be given, unless padding is "SAME" or "VALID"."""
-        if self.pads is not None or self.padding:  # a misspelt padding is that rule's to report
+        # `padding-value` reports a misspelt `padding`, so it is not reported here.
+        if self.pads is not None or self.padding:
             return None
         return 'both are missing; add pads=[0] or padding="SAME"'
 
@@ -450,7 +457,9 @@ class Conv3D(Convolution):
 
 @operator
 class Conv2D(Convolution):
-    """Conv3D with four axes. `pads` is `[top, bottom, left, right]`, `[h, w]` or one number."""
+    """A 2-D convolution, defined like Conv3D without the depth axis. `pads` is `[top, bottom, left,
+    right]`, `[h, w]` or one number.
+    """
 
     dilations: Ints = (1, 1, 1, 1)
     data_format: str = "NHWC"

@@ -1,4 +1,4 @@
-"""The diagnostic for a broken constraint: its sentences, and the attributes that it is about."""
+"""Builds the error message for a violated constraint, and finds the attributes that it is about."""
 
 from __future__ import annotations
 
@@ -7,19 +7,23 @@ from collections.abc import Collection
 
 from irc.diagnostics import Diagnostic
 
-_LONG_WINDED = re.compile(r"[;:.] |\bbut\b")  # a "but" after this would be hard to follow
+# Matches a rule's sentence that is too complex to be continued with ", but ...".
+_COMPOUND_SENTENCE = re.compile(r"[;:.] |\bbut\b")
 _ORDINARY_OPENING = re.compile(r"(the|they|there|it|its|one|neither)\b")
 
 
 def broken_rule(
     rule: str, sentence: str, finding: str, attributes: Collection[str], inputs: Collection[str]
 ) -> Diagnostic:
-    """The rule "groups must be at least 1." and the finding "it is 0" give the message
-    "groups must be at least 1, but it is 0.", whose subject is the attribute `groups`.
+    """Combine a constraint's `sentence` and the check's `finding` into one diagnostic.
+
+    For example, "groups must be at least 1." and "it is 0" give "groups must be at least 1, but it
+    is 0.", with the attribute `groups` as the diagnostic's subject.
     """
-    is_about_an_input = rule.split("-")[0] in inputs  # as x-dtype and bias-shape are
+    # Rules about an input start with its name, as x-dtype and bias-shape do.
+    is_about_an_input = rule.split("-")[0] in inputs
     subjects = () if is_about_an_input else _subjects(rule, sentence, finding, attributes)
-    if not (_LONG_WINDED.search(sentence) or " but " in finding):
+    if not (_COMPOUND_SENTENCE.search(sentence) or " but " in finding):
         message = f"{sentence.removesuffix('.')}, but {finding}."
     elif subjects and finding.startswith("it "):
         message = f"{sentence} {subjects[0]}{finding.removeprefix('it')}."
@@ -31,7 +35,7 @@ def broken_rule(
 def _subjects(
     rule: str, sentence: str, finding: str, attributes: Collection[str]
 ) -> tuple[str, ...]:
-    """The attributes whose values the finding gives, then those that the rule names."""
+    """Guess which attributes are at fault: those that `finding` names, then those in the rule."""
     words = [
         *re.findall(r"(\w+) (?:is|has)\b", finding),
         *(name for name in attributes if f"-{rule}".endswith(f"-{name.replace('_', '-')}")),
@@ -42,5 +46,5 @@ def _subjects(
 
 
 def _capitalized(clause: str) -> str:
-    """A clause that opens with a name, such as `x` or `pads`, keeps that name's spelling."""
+    """Capitalize a clause, unless it starts with an identifier such as `x` or `pads`."""
     return clause[0].upper() + clause[1:] if _ORDINARY_OPENING.match(clause) else clause

@@ -1,1 +1,1 @@
-"""What a person looks at."""
+"""Formats programs and graphs for people: terminal tables, diffs, disassembly, DOT and HTML."""

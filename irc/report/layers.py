@@ -1,4 +1,4 @@
-"""A program layer by layer, as plain rows that are ready for JSON. All times are estimates."""
+"""Describes each layer of a program as a dict that is ready for JSON. All times are estimates."""
 
 from __future__ import annotations
 
@@ -24,32 +24,35 @@ class CoreShare(TypedDict):
 
 
 class LayerRow(TypedDict):
-    index: int  # into `Program.layers`
+    index: int  # The layer's position in `Program.layers`.
     name: str
-    origin: str  # the user's node
+    origin: str  # The name of the source graph's node that this layer came from.
     operator: str
     type: str
     location: str
-    place: str  # npu, host or edge
+    place: str  # Where the layer runs: "npu", "host" or "edge" (as part of packing).
     route: str
     reason: str
     tasks: int
     useful_macs: int
     mac_cycles: int
-    mac_use: float | None  # MACs over what its cycles hold
+    mac_use: float | None  # Useful MACs, as a share of what the array could do in those cycles.
     traffic_bytes: int
-    unpacked_bytes: int  # of its result, that the host reads from the NPU's memory
-    compute_us: float  # its tasks on the busiest core, or its operator on the host
-    packing_us: float  # converting and copying into and out of the NPU's memory
-    estimated_us: float  # the two together
-    bound: str | None  # MACs, memory, task starts, host or packing; None if it costs nothing
-    evidence: str | None  # the weakest of its modes; None if it has no task
-    modes: dict[str, str]  # the evidence for each
+    unpacked_bytes: int  # The bytes of the result that the host reads from the NPU's memory.
+    compute_us: float  # The time of its tasks on the busiest core, or of its kernel on the host.
+    packing_us: float  # The host's time to convert and copy data to and from the NPU's memory.
+    estimated_us: float  # The sum of `compute_us` and `packing_us`.
+    # The bottleneck: "MACs", "memory", "task starts", "host" or "packing". It is None at zero cost.
+    bound: str | None
+    evidence: str | None  # The weakest evidence among its hardware modes; None with no task.
+    modes: dict[str, str]  # The evidence for each hardware mode that its tasks use.
     per_core: list[CoreShare]
 
 
 def layer_rows(program: Program, events: Sequence[Event] | None = None) -> list[LayerRow]:
-    """A row for each of `program.layers`. `events` is its timeline, if that is at hand."""
+    """Return a row for each layer. Pass the program's timeline as `events` to save
+    recomputing it.
+    """
     by_layer: list[list[Event]] = [[] for _ in program.layers]
     for event in timeline(program) if events is None else events:
         by_layer[event.step.layer].append(event)
@@ -120,7 +123,10 @@ def _share(events: list[Event]) -> CoreShare:
 
 
 def _macs_per_cycle(task: Task) -> int:
-    """Of the whole array, of which a depthwise task uses one row."""
+    """Return the peak MACs a cycle of the whole array, at this task's dtype.
+
+    A depthwise task uses only one row of the array, but is measured against all of it.
+    """
     conv = decode(task.words).body.conv
     if conv is None:
         return 0
@@ -129,7 +135,7 @@ def _macs_per_cycle(task: Task) -> int:
 
 
 def _causes(works: list[Work], timing: Timing) -> dict[str, float]:
-    """The time that each cause would take if the others cost nothing."""
+    """Return the time that MACs, memory and task starts would each take if the others were free."""
     start = timing.task(Work())
     causes = {"MACs": 0.0, "memory": 0.0, "task starts": start * len(works)}
     for work, count in Counter(works).items():

@@ -1,4 +1,4 @@
-"""Quantities and long names, as a person reads them."""
+"""Formats times, sizes, counts and long names for display."""
 
 import math
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def plural(number: int, noun: str) -> str:
 
 
 def _scaled(value: float, step: int, units: Sequence[str]) -> str:
-    """Three significant digits, in the largest unit that leaves one before the point."""
+    """Format `value` with three significant digits, in the largest unit that keeps it above 1."""
     power = 0
     while value >= step - 0.5 and power < len(units) - 1:
         value, power = value / step, power + 1
@@ -43,5 +43,5 @@ def head(text: str, length: int) -> str:
 
 
 def tail(name: str, length: int) -> str:
-    """Exported names are paths, which differ at their ends."""
+    """Shorten `name` to its last characters, because exported path-like names differ at the end."""
     return name if len(name) <= length else "…" + name[1 - length :]

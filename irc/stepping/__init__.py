@@ -1,1 +1,1 @@
-"""The timing of a graph that runs a few frames at a time, shared by compiler and runtime."""
+"""Frame timing for graphs that run a few frames at a time. Compiler and runtime both use it."""

@@ -1,4 +1,4 @@
-"""Cutting pushes of any length into steps, and joining the frames that the steps finish."""
+"""Cuts pushed input of any length into fixed-size steps, and joins the steps' output frames."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
@@ -15,7 +15,7 @@ Types: TypeAlias = Mapping[str, TensorType]
 
 
 def with_frames(types: Types, stepping: Stepping, frames: int) -> dict[str, TensorType]:
-    """The types of a step's inputs or outputs, with so many frames on their time axes."""
+    """Return `types` with the length of each one's time axis set to `frames`."""
     axes = {name: track.axis for name, track in stepping.tracks.items()}
     return {name: _lengthened(type, axes.get(name), frames) for name, type in types.items()}
 
@@ -25,14 +25,14 @@ def _lengthened(type: TensorType, axis: int | None, frames: int) -> TensorType:
 
 
 class Turn(NamedTuple):
-    """One step that is due."""
+    """The inputs and the clock for one step that is ready to run."""
 
     inputs: Arrays
     clock: Clock
 
 
 class Sequencer:
-    """One sequence, through a step with these inputs and outputs."""
+    """Tracks one sequence's progress: buffers pushed frames, and says which steps to run."""
 
     def __init__(self, stepping: Stepping, inputs: Types, outputs: Types) -> None:
         self._stepping, self._outputs = stepping, outputs
@@ -40,11 +40,14 @@ class Sequencer:
         self._axes = {n: track.axis for n, track in stepping.tracks.items() if n in inputs}
         self._step = next((stepping.tracks[name].cadence.rate for name in self._axes), 0)
         self._steps = 0
-        self._waiting = 0  # frames that are short of a step
-        self._last: Arrays = {}  # those frames, or else the last that has run
+        self._waiting = 0  # The number of buffered frames, which are too few to fill a step.
+        # The buffered frames, or the last frame that ran if none is buffered.
+        self._last: Arrays = {}
 
     def checked(self, inputs: Mapping[str, Any]) -> Arrays:
-        """The arrays of a push, which nothing refuses later."""
+        """Validate and convert the inputs of a push, so that no error can occur halfway
+        through it.
+        """
         arrays = conform(inputs, self.types)
         counts = {name: arrays[name].shape[axis] for name, axis in self._axes.items()}
         if len(set(counts.values())) > 1:
@@ -70,7 +73,10 @@ class Sequencer:
             self._last = self._cut(arrays, min(whole, count - 1), max(self._waiting, 1))
 
     def finish(self) -> Iterator[Turn]:
-        """Run on to the last frame of each output. The last input stands in for those to come."""
+        """Yield the extra steps that flush each output's remaining frames at the end of a sequence.
+
+        The last input frame is repeated to fill those steps.
+        """
         total, first = self._steps * self._step + self._waiting, 0
         tracks = [self._stepping.tracks[name] for name in self._outputs if total]
         while any(
@@ -81,7 +87,7 @@ class Sequencer:
             first += self._step
 
     def results(self, turns: Iterable[Turn], run: Callable[[Turn], Arrays]) -> Arrays:
-        """The outputs of these steps, joined, less the frames that lie outside the sequence."""
+        """Run `turns` and join their outputs along time, dropping frames outside the sequence."""
         if not self._axes:
             return next(map(run, turns), {})
         tracks = {name: self._stepping.tracks[name] for name in self._outputs}
@@ -103,7 +109,10 @@ class Sequencer:
         return Turn(inputs | ({name: np.array(clock, np.int64)} if name else {}), clock)
 
     def _cut(self, arrays: Arrays, first: int, count: int) -> Arrays:
-        """Copies, as the caller may refill its arrays."""
+        """Copy `count` frames from `first` on, repeating the last frame if there are too few.
+
+        Inputs with no time axis are copied too, because the caller may reuse its arrays.
+        """
         frames = np.arange(first, first + count)
         return {
             name: array.take(frames, self._axes[name], mode="clip")

@@ -1,7 +1,7 @@
-"""When the frames of a value are computed, in a graph that runs a step at a time.
+"""Describes which frames of a value each step computes, in a graph that runs step by step.
 
-A convolution of three frames, padded by one at each end, finishes frame 0 once frame 1 is in. With
-one frame a step its results are one frame late, and there are as many of them as inputs:
+For example, a convolution over three frames, padded by one at each end, can compute frame 0 only
+once input frame 1 has arrived. With one frame a step, its results are one frame late:
 
     step     0   1   2   3   4 (at the end of a sequence of 4 frames)
     input    0   1   2   3   -
@@ -21,15 +21,16 @@ OPEN = -1
 
 
 class Clock(NamedTuple):
-    step: int = 0  # how many have run
-    total: int = OPEN  # the frames of the whole sequence, once that has ended
+    step: int = 0  # The number of steps that have already run.
+    total: int = OPEN  # The sequence's length in frames, or OPEN until it has ended.
 
 
 @dataclass(frozen=True)
 class Cadence:
-    rate: int  # frames a step
+    rate: int  # The number of frames that each step computes.
     delay: int = 0
-    # The value's frames for sequences of 0, 1, ... frames, over one period of its strides.
+    # `lengths[n]` is the value's frame count for an input of n frames. The table covers one period
+    # of the strides, and `length` extends it.
     lengths: tuple[int, ...] = (0, 1)
 
     def length(self, total: int) -> int:
@@ -37,22 +38,27 @@ class Cadence:
         return periods * self._gain + self.lengths[rest]
 
     def frames(self, clock: Clock) -> range:
-        """Those that this step computes. Any that are not `real` hold nothing of use."""
+        """Return the frame indices that this step computes. Those outside `real` hold garbage."""
         first = clock.step * self.rate - self.delay
         return range(first, first + self.rate)
 
     def real(self, clock: Clock) -> range:
-        """The frames that the sequence has, as far as is known."""
+        """Return the frame indices that exist in the sequence, as far as is known at `clock`."""
         end = self.frames(clock).stop if clock.total == OPEN else self.length(clock.total)
         return range(end)
 
     def lengths_after(self, results: Callable[[int], int], stride: int) -> tuple[int, ...]:
-        """The `lengths` of what an operator of this stride makes of the value."""
+        """Return the `lengths` of the result of an operator that reads this value with `stride`.
+
+        `results` maps the operator's input frame count to its output frame count.
+        """
         period = self._period * stride // math.gcd(self._gain, stride)
         return tuple(results(self.length(total)) for total in range(period + 1))
 
     def joined(self, other: Cadence) -> Cadence:
-        """That of a value computed from both: as late as the later, as long as the shorter."""
+        """Return the cadence of a value computed from both: the longer delay, the shorter
+        length.
+        """
         totals = range(math.lcm(self._period, other._period) + 1)
         lengths = tuple(min(self.length(total), other.length(total)) for total in totals)
         return Cadence(self.rate, max(self.delay, other.delay), lengths)
@@ -68,7 +74,7 @@ class Cadence:
 
 @dataclass(frozen=True)
 class Track:
-    """A value's frames: their axis, and when they come."""
+    """The time axis of a value, and the cadence at which its frames are computed."""
 
     axis: int
     cadence: Cadence
@@ -80,9 +86,15 @@ class Track:
 
 @dataclass(frozen=True)
 class Stepping:
-    """How a sequence passes through a step. With no tracks, one push is one step."""
+    """Describes how a step's inputs and outputs relate to the whole sequence.
 
-    tracks: Mapping[str, Track] = field(default_factory=dict)  # of the inputs and the outputs
-    clock: str | None = None  # the input that takes the `Clock`, as int64[2]
-    states: Mapping[str, TensorType] = field(default_factory=dict)  # inputs that the step carries
-    sliding: Mapping[str, int] = field(default_factory=dict)  # operator -> the frames that it sees
+    If `tracks` is empty there is no time axis, and each push runs exactly one step.
+    """
+
+    # The time axis and cadence of each input and output that has one.
+    tracks: Mapping[str, Track] = field(default_factory=dict)
+    clock: str | None = None  # The name of the input that receives the `Clock`, as int64[2].
+    # The source graph's inputs that became state, which is kept between steps.
+    states: Mapping[str, TensorType] = field(default_factory=dict)
+    # For each reduction over time that became a sliding window, the window's length in frames.
+    sliding: Mapping[str, int] = field(default_factory=dict)

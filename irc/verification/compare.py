@@ -1,4 +1,4 @@
-"""Comparing a program's results, or a pass's, with the numpy reference."""
+"""Compares the results of a compiled program, or of a pass, with the numpy reference."""
 
 from __future__ import annotations
 
@@ -30,26 +30,34 @@ from irc.tensor import Array, DType
 from irc.verification.input_kinds import expected_inputs
 from irc.verification.near_ties import Decision
 
-# The relative L2 error allowed to a float that passed through each kind of number on its way.
-# docs/reference/commands.md has the measurements behind these.
+# The relative L2 error that is allowed in a float result, by the coarsest number format that went
+# into it. docs/reference/commands.md has the measurements behind these.
 TOLERANCES = {"float16": 0.01, "tf32": 0.01, "bfloat16": 0.05, "hifloat8": 0.05, "int8": 0.1}
-_FLOAT32_TOLERANCE = 1e-4  # before a precision is chosen
-_CHANNEL_SLACK = 3  # times the tolerance: the worst of many channels is worse than their mean
+_FLOAT32_TOLERANCE = 1e-4  # This applies while the graph still computes in float32.
+# One channel may have this many times the tolerance, as the worst of many exceeds their mean.
+_CHANNEL_SLACK = 3
 _FEWEST_IN_A_CHANNEL = 8
-# A channel below this share of 1, and of the whole, is judged as if it were that large.
-_FAINT = 0.01
-_REORDERED_SHARE = 0.25  # of the tolerance: a sum in another order rounds a few values apart
+# A channel's error is relative to its RMS, but to no less than this fraction of min(1, the whole
+# tensor's RMS), so that near-zero channels do not fail on noise.
+_SMALLEST_CHANNEL_SCALE = 0.01
+# An exact pass gets this share of the tolerance, since reordering a sum changes its rounding.
+_REORDERED_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """One value against the reference. `error` is infinite where no ratio describes it."""
+    """The result of comparing one tensor with its reference.
+
+    `error` is infinite if no relative error applies, as when the shapes or the NaNs differ.
+    """
 
     name: str
     error: float
     tolerance: float
     detail: str = ""
-    agreement: float | None = None  # of decisions; `error` is then the share that are wrong
+    # For a discrete output such as ArgMax, the share of elements that are equal. `error` is then
+    # the share that differ by more than a near tie explains.
+    agreement: float | None = None
 
     @property
     def passed(self) -> bool:
@@ -67,7 +75,7 @@ class Comparison:
 
 
 def compare(name: str, got: Array, expected: Array, dtype: DType, tolerance: float) -> Comparison:
-    """NaNs and infinities must be the same in both; the other values are compared by L2 norm."""
+    """Compare by relative L2 error. NaNs and infinities must match exactly."""
     if (got.shape, got.dtype) != (expected.shape, expected.dtype):
         kinds = [f"{array.dtype}{list(array.shape)}" for array in (got, expected)]
         return Comparison(name, math.inf, tolerance, "it is {}, not {}".format(*kinds))
@@ -93,14 +101,14 @@ def compare(name: str, got: Array, expected: Array, dtype: DType, tolerance: flo
 
 
 def _by_channel(whole: Comparison, got: Array, expected: Array) -> Comparison:
-    """The worst channel if that fails, since large channels hide small ones in the whole.
+    """Return the worst channel's comparison if that channel fails, and otherwise `whole`.
 
-    Channels are along the second axis or the last. One that is mostly zeros, as after a Relu, has
-    no size of its own to be judged by.
+    Large channels can hide a wrong small one in the overall error. Both axis 1 and the last axis
+    are tried as the channels. A channel that is mostly zeros, as after a Relu, is skipped.
     """
     finite = np.isfinite(expected)
     got, expected = (np.where(finite, x, 0).astype(np.float64) for x in (got, expected))
-    least = _FAINT**2 * min(np.square(expected).mean(), 1)
+    least = _SMALLEST_CHANNEL_SCALE**2 * min(np.square(expected).mean(), 1)
     allowed, worst = whole.tolerance * _CHANNEL_SLACK, whole
     for axis in sorted({1, expected.ndim - 1}):
         others = tuple(other for other in range(expected.ndim) if other != axis)
@@ -129,7 +137,8 @@ def _by_agreement(name: str, got: Array, expected: Array, near_ties: Array) -> C
 def _differences(differs: Array, got: Array, expected: Array) -> str:
     with np.errstate(invalid="ignore", over="ignore"):
         gaps = np.where(differs, np.abs(got.astype(np.float64) - expected), -1)
-    worst = np.unravel_index(np.argmax(gaps), gaps.shape)  # argmax takes a NaN for the largest
+    # np.argmax treats a NaN as the largest value.
+    worst = np.unravel_index(np.argmax(gaps), gaps.shape)
     return (
         f"{np.count_nonzero(differs):,} of {differs.size:,} values differ, most at "
         f"{[int(index) for index in worst]}: {got[worst]!s} for {expected[worst]!s}"
@@ -137,7 +146,7 @@ def _differences(differs: Array, got: Array, expected: Array) -> str:
 
 
 def default_tolerances(graph: Graph, precision: Precision | None) -> dict[str, float]:
-    """For each value, that of the coarsest numbers behind it."""
+    """Return each value's tolerance, which is set by the coarsest number format upstream of it."""
     behind: dict[str, set[str]] = {}
     for node in graph:
         kinds = {str(node.type.dtype)} if node.type.dtype.is_float else set()
@@ -151,7 +160,10 @@ def default_tolerances(graph: Graph, precision: Precision | None) -> dict[str, f
 
 
 def _tolerance(kinds: set[str], precision: Precision | None) -> float:
-    """Without `precision`, float32 is float32."""
+    """Return the tolerance of a value computed in the formats `kinds`, compiled at `precision`.
+
+    If `precision` is None, float32 is assumed not to be narrowed.
+    """
     if precision:
         applies = "float32" in kinds or precision is Precision.INT8
         kinds = kinds | {str(precision if applies else Precision.FLOAT16)}
@@ -159,7 +171,7 @@ def _tolerance(kinds: set[str], precision: Precision | None) -> float:
 
 
 class Reference:
-    """The source graph, as a judge of programs that were compiled from it with `options`."""
+    """Evaluates a source graph in numpy, to check programs compiled from it with `options`."""
 
     def __init__(self, graph: Graph, options: Options, tolerance: float | None = None) -> None:
         if tolerance is not None and not (
@@ -176,10 +188,10 @@ class Reference:
         return self._compare(self.graph, inputs, outputs)
 
     def first_departure(self, output: str, inputs: Mapping[str, Any], device: str) -> str | None:
-        """Say which layer first departs on the way to a wrong output, by bisection.
+        """Find by bisection the first layer that goes wrong upstream of `output`, and describe it.
 
-        Each trial compiles and runs the part of the graph that ends in one layer. None where
-        irc quantizes, since a part would be calibrated, and so rounded, unlike the whole.
+        Each trial compiles and runs the subgraph that ends at one layer. For int8 this returns
+        None, because a subgraph would be calibrated, and so rounded, differently from the whole.
         """
         if self._options.precision is Precision.INT8:
             return None
@@ -204,7 +216,10 @@ class Reference:
         return [node for node in computed if node.inputs and node.name in ancestry]
 
     def _departs(self, name: str, inputs: Mapping[str, Any], device: str) -> bool | None:
-        """None if the graph cannot end there, as when only a fused form has a route."""
+        """Whether the subgraph that ends at `name` gives a wrong result when compiled and run.
+
+        Returns None if the subgraph does not compile, as when the node can only run fused.
+        """
         part = self.graph.pruned([name])
         try:
             program = compile_with(part, self._options)
@@ -222,10 +237,11 @@ class Reference:
         deciding = [name for found in decisions.values() for name in found.node.operands]
         values = evaluate(graph.pruned([*graph.outputs, *deciding]), inputs)
         return [
-            self._judge(name, outputs[name], values, decisions.get(name)) for name in graph.outputs
+            self._compare_output(name, outputs[name], values, decisions.get(name))
+            for name in graph.outputs
         ]
 
-    def _judge(
+    def _compare_output(
         self, name: str, got: Array, values: Mapping[str, Array], decision: Decision | None
     ) -> Comparison:
         dtype = self.graph[name].type.dtype
@@ -244,10 +260,10 @@ class Reference:
 
 
 class SequenceReference(Reference):
-    """The judge of a feed: the source graph on the whole sequence, where that has a result.
+    """Checks a feed's results against the source graph, evaluated on the whole sequence.
 
-    Sliding operators and states have none, nor has a graph that fixes another length. Then it is
-    the step, in numpy and with nothing narrowed.
+    That is impossible with sliding windows, with states, or if the graph fixes another length. The
+    reference is then the one-step graph, run step by step in numpy without narrowing its dtypes.
     """
 
     def __init__(self, graph: Graph, options: Options, tolerance: float | None = None) -> None:
@@ -258,7 +274,10 @@ class SequenceReference(Reference):
     def compare(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Array], pushes: int = 1
     ) -> list[Comparison]:
-        """Where one push is one run, `outputs` are those of the last of so many equal `pushes`."""
+        """Compare a feed's joined `outputs` with the reference for the sequence `inputs`.
+
+        With no time axis, `outputs` must come from the last of `pushes` pushes of the same inputs.
+        """
         if whole := self._whole(inputs, outputs):
             return self._compare(whole, inputs, outputs)
         stepper, note = Stepper(self.step), "compared with the step in numpy, not with a clip"
@@ -309,7 +328,9 @@ class SequenceReference(Reference):
 
 
 class PassChecker:
-    """Evaluates after each pass of a pipeline, and holds the pass to the accuracy it declares."""
+    """Evaluates the graph after each pass, and raises if a pass is less accurate than it
+    declares.
+    """
 
     _outputs: dict[str, Array]
 
@@ -318,7 +339,9 @@ class PassChecker:
         self._start_from(graph)
 
     def check(self, record: PassRecord) -> None:
-        if record.after.inputs != record.before.inputs:  # images: there is nothing to compare with
+        # The pass changed the inputs, as accept-images does, so the earlier results no longer
+        # apply.
+        if record.after.inputs != record.before.inputs:
             self._start_from(record.after)
         elif record.changed:
             before, allowed = self._outputs, self._allowed(record)

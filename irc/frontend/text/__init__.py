@@ -1,4 +1,4 @@
-"""The .ir language: `syntax` reads it, `resolve` looks names up and `inline` builds the graph."""
+"""The .ir front end: `syntax` parses, `resolve` looks up names and `inline` builds the graph."""
 
 from irc.diagnostics import warn
 from irc.frontend.text.inline import inline

@@ -1,7 +1,7 @@
-"""A statement's attributes and its type, given the attributes of the operator that it stands in.
+"""Evaluates a statement's attributes and declared type, which may name enclosing attributes.
 
-In `op Leak(x, slope=0.5) { y = LeakyRelu(x, negative_slope=slope) return y }` the statement is a
-`Call` that is bound anew at each use of Leak. One that names no such attribute is bound just once.
+In `op Leak(x, slope=0.5) { y = LeakyRelu(x, negative_slope=slope) return y }` the statement names
+`slope`, so its `Call` is bound again at each use of Leak. Any other statement is bound only once.
 """
 
 from __future__ import annotations
@@ -25,20 +25,21 @@ from irc.tensor import TensorType
 
 @dataclass(frozen=True, slots=True)
 class Given:
-    """An attribute's value, and where the user wrote it."""
+    """An attribute's value, and the location at which the user wrote it."""
 
     value: object
     location: Location
 
 
-Attributes: TypeAlias = Mapping[str, Given | None]  # None if its value is not known
+# None marks an attribute whose value is not known.
+Attributes: TypeAlias = Mapping[str, Given | None]
 
 
 @dataclass(slots=True)
 class Call:
-    """What is left of a statement once its inputs are looked up."""
+    """A statement's operator, attributes and declared type, before they are evaluated."""
 
-    operator: type[Op] | None  # None for a user's operator, and after an error
+    operator: type[Op] | None  # This is None for a user-defined operator, and after an error.
     attributes: dict[str, tuple[Word, Value]]
     type: TypeSyntax | None
     location: Location
@@ -52,7 +53,7 @@ class Bound:
     diagnostics: list[Diagnostic] = field(default_factory=list)
 
     def placed(self, found: Diagnostic) -> Diagnostic:
-        """The diagnostic, moved under the attribute that it is about, if that was written."""
+        """Move a diagnostic to the attribute that it is about, if the user wrote that attribute."""
         written = filter(None, map(self.attributes.get, found.subjects))
         return next((replace(found, location=given.location) for given in written), found)
 
@@ -63,7 +64,10 @@ class Binder:
         self._constants = ConstantReader(source.folder)
 
     def bind(self, call: Call, outer: Attributes) -> Bound:
-        """Whatever depends on an attribute of `outer` that is not known is left in doubt."""
+        """Evaluate `call`, given the attributes `outer` of the enclosing user-defined operator.
+
+        Anything that depends on an unknown attribute of `outer` is left unknown, with no error.
+        """
         bound = Bound()
         for key, (word, value) in call.attributes.items():
             bound.attributes[key] = self.given(value, word, outer, bound.diagnostics)
@@ -80,7 +84,10 @@ class Binder:
     def given(
         self, value: Value, place: Value, outer: Attributes, found: list[Diagnostic]
     ) -> Given | None:
-        """`value`, with each attribute of `outer` that it names replaced by its value."""
+        """Evaluate `value`, substituting each attribute of `outer` that it names.
+
+        Returns None if such an attribute is unknown or invalid. Errors are appended to `found`.
+        """
         if isinstance(value, Word) and value.text in outer:
             return outer[value.text]
         entries = {}
@@ -89,7 +96,9 @@ class Binder:
                 continue
             if (entry := outer[word.text]) is None:
                 return None
-            if isinstance(entry.value, list):  # or nested operators could double a list each time
+            # Lists may not nest, or each level of user-defined operators could double a list's
+            # size.
+            if isinstance(entry.value, list):
                 message = f"{word.text} is an entry of a list on line {word.line}, so it must be "
                 found.append(Diagnostic("attribute-type", f"{message}one value", entry.location))
                 return None

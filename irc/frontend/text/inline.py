@@ -1,4 +1,4 @@
-"""Building the graph of a resolved module, with users' operators expanded in place."""
+"""Builds the graph of a resolved module, inlining user-defined operators at each call."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ Observer: TypeAlias = Callable[[Body, str, TensorType], None]
 
 
 def inline(module: Module, observe: Observer | None = None) -> Graph:
-    """`observe` is told the type of each value of each body, at each use, despite any errors."""
+    """Build the module's graph, or raise all of its errors together.
+
+    `observe` is called with the type of each value at each expansion of a body, even if there are
+    errors. The language server uses that for hovering.
+    """
     sizes = _expanded_sizes(module)
     try:
         check_node_count(sizes[module.graph], module.graph.location)
@@ -32,7 +36,7 @@ def inline(module: Module, observe: Observer | None = None) -> Graph:
 
 
 def _expanded_sizes(module: Module) -> dict[Body, int]:
-    """How many steps each body expands to. Recursive calls are reported, and cut."""
+    """Count the statements that each body inlines to. Recursive calls are reported and removed."""
     bodies = [module.graph, *module.operators]
     calls: nx.DiGraph[Body] = nx.DiGraph()
     calls.add_nodes_from(bodies)
@@ -63,12 +67,12 @@ def _calls(body: Body) -> Iterator[tuple[Step, Body]]:
 
 @dataclass
 class _Scope:
-    """One expansion of a body."""
+    """The state of one inlined call of a user-defined operator, or of the graph itself."""
 
     body: Body
-    names: dict[str, str]  # what the body's values are called in the graph
+    names: dict[str, str]  # Maps the body's local names to their names in the graph.
     attributes: dict[str, Given | None] = field(default_factory=dict)
-    call: Step | None = None  # the statement of the graph that this expansion is part of
+    call: Step | None = None  # The top-level statement whose inlining led to this scope.
 
 
 class _Inliner:
@@ -82,7 +86,8 @@ class _Inliner:
     def run(self) -> Graph:
         own = {name: name for step in self._graph.steps for name in step.targets}
         stack = [self._expand(_Scope(self._graph, own))]
-        while stack:  # rather than recursion, which operators nested deeply would exhaust
+        # An explicit stack is used, as deeply nested operators would overflow Python's.
+        while stack:
             if inner := next(stack[-1], None):
                 stack.append(self._expand(inner))
             else:
@@ -90,7 +95,7 @@ class _Inliner:
         return self._assembler.finish(self._graph.results)
 
     def _expand(self, scope: _Scope) -> Iterator[_Scope]:
-        """Add a body's steps, pausing for each scope that it yields to be expanded in turn."""
+        """Add a body's statements to the graph. Each nested call is yielded for `run` to expand."""
         for step in scope.body.steps:
             inputs = [name and scope.names.get(name, UNDEFINED) for name in step.inputs]
             targets = [self._name(scope, target) for target in step.targets]
@@ -119,7 +124,8 @@ class _Inliner:
             names.setdefault(result, target)
         inner = _Scope(body, names, call=scope.call or step)
         found: list[Diagnostic] = []
-        for key, (word, default) in body.defaults.items():  # a default may name an earlier one
+        # A default may refer to an earlier attribute, so they are evaluated in order.
+        for key, (word, default) in body.defaults.items():
             inner.attributes[key] = (
                 step.bound.attributes[key]
                 if key in step.bound.attributes
@@ -128,7 +134,9 @@ class _Inliner:
         self._report(inner, found)
         yield inner
         for result, target in zip(body.results, step.targets, strict=True):
-            if names[result] != target:  # an input that is handed back, or a result given twice
+            # The body returns one of its inputs, or one value twice, so the target needs an
+            # Identity.
+            if names[result] != target:
                 self._add(inner, Step([target], [names[result]], step.location, Bound(Identity())))
 
     def _name(self, scope: _Scope, local: str) -> str:

@@ -1,4 +1,4 @@
-"""Looking up every name of every definition, once, whether or not the graph uses it."""
+"""Resolves the names in every definition of a .ir file, even those that the graph never calls."""
 
 from __future__ import annotations
 
@@ -16,31 +16,34 @@ from irc.ops.registry import operator_named
 from irc.ops.sources import Const, Data
 from irc.ops.values import field_kinds, shown
 
-UNDEFINED = ""  # no value has this name, so it stands for any input whose error is reported
-_MAX_SUGGESTIONS, _MAX_CANDIDATES = 50, 1000  # finding the nearest name is slow
+UNDEFINED = ""  # A name that no value has. It replaces an input whose error is already reported.
+# These limit "did you mean" hints, because finding the nearest name is slow.
+_MAX_SUGGESTIONS, _MAX_CANDIDATES = 50, 1000
 
 
 @dataclass(slots=True)
 class Step:
-    """A statement, resolved."""
+    """A statement whose operator and input names have been resolved."""
 
     targets: list[str]
     inputs: list[str | None]
     location: Location
     bound: Bound
-    callee: Body | None = None  # if it is a user's operator
-    call: Call | None = None  # if it names attributes of its own operator, and so is bound again
+    callee: Body | None = None  # The user-defined operator that is called, if it is one.
+    # This is set if the statement names attributes of the enclosing operator, and so must be bound
+    # again at each call.
+    call: Call | None = None
 
 
 @dataclass(eq=False)
 class Body:
-    """A user's operator, or the graph, whose inputs are then its first steps."""
+    """A resolved user-defined operator, or the graph. The graph's inputs are its first steps."""
 
     name: str
     location: Location
     inputs: list[str]
     results: list[str]
-    defaults: dict[str, tuple[Word, Value]]  # of its attributes
+    defaults: dict[str, tuple[Word, Value]]  # The default value of each attribute.
     steps: list[Step] = field(default_factory=list)
 
 
@@ -63,9 +66,10 @@ class _Resolver:
         self._binder = Binder(source)
         self._operators: dict[str, Body] = {}
         self._diagnostics: list[Diagnostic] = []
-        self._defined: dict[str, Word] = {}  # so far, in the definition at hand
+        self._defined: dict[str, Word] = {}  # The names defined so far in the current definition.
         self._defined_anywhere: dict[str, Word] = {}
-        self._attributes: dict[str, Given | None] = {}  # of that definition; none is known yet
+        # The current definition's attributes. All map to None, since values come only with a call.
+        self._attributes: dict[str, Given | None] = {}
 
     def module(self, definitions: list[Definition]) -> Module:
         bodies = [self._declare(definition) for definition in definitions]
@@ -135,7 +139,8 @@ class _Resolver:
         if self._attributes and not step.bound.diagnostics:
             words = (word for value in statement.values for word in words_in(value))
             step.call = call if any(word.text in self._attributes for word in words) else None
-        if isinstance(op := step.bound.op, Incomplete):  # a misspelt name may be an input's
+        # An unknown attribute may be a misspelt input, which must not also be reported as missing.
+        if isinstance(op := step.bound.op, Incomplete):
             for position, role in enumerate(op.operator.signature.names):
                 is_misspelt = role in op.attributes.poisoned and step.bound.diagnostics
                 if is_misspelt and step.inputs[position] is None:
@@ -159,7 +164,9 @@ class _Resolver:
         if isinstance(callee, Body):
             signature = Signature(tuple(callee.inputs), (), None)
             if callee.defaults and UNDEFINED in positional[len(callee.inputs) :]:
-                return  # an attribute given by position, as in Leak(x, 0.1), which is reported
+                # An attribute was given by position, as in Leak(x, 0.1). That error is already
+                # reported.
+                return
             step.inputs = self._inputs(signature, positional, named)
             self._check_attribute_names(callee, named)
             if mismatch := signature.mismatch(step.inputs):
@@ -208,7 +215,9 @@ class _Resolver:
         named: dict[str, tuple[Word, Value]],
         attributes: Container[str] = (),
     ) -> list[str | None]:
-        """The inputs in order. Those that are given by name are taken out of `named`."""
+        """Return the call's inputs in signature order, removing those given by name from
+        `named`.
+        """
         inputs: list[str | None] = [*positional, *[None] * (len(signature.names) - len(positional))]
         for position, role in enumerate(signature.names):
             if role in named and (role not in attributes or self._is_tensor(named[role][1])):

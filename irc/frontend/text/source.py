@@ -1,4 +1,4 @@
-"""The text of a .ir file, however it was saved, and places in it."""
+"""Reads the text of a .ir file in any Unicode encoding, and maps offsets to lines and columns."""
 
 import bisect
 import functools
@@ -20,7 +20,7 @@ class Source:
 
     @property
     def folder(self) -> Path:
-        """What `file=` is relative to."""
+        """The folder that `file=` paths in the text are relative to."""
         return Path(os.path.realpath(self.file)).parent if self.file else Path.cwd()
 
     @functools.cached_property
@@ -54,7 +54,8 @@ def source_bytes(path: PathLike) -> bytes:
 
 def source_text(data: bytes, path: PathLike) -> str:
     text = decode_text(data)
-    if "\0" in text or "" < text[:1] < "\t":  # no text opens with such a control character
+    # A NUL anywhere, or a control character at the start, marks a binary file.
+    if "\0" in text or "" < text[:1] < "\t":
         message = "this is not a text file; a graph is .ir text, or ONNX in a file named .onnx"
         raise error("encoding", message, Location(os.fspath(path)))
     return text

@@ -1,4 +1,4 @@
-"""A compilation as one HTML page that needs no other file and no network."""
+"""Renders a compiled program as one self-contained HTML page, which needs no network."""
 
 from irc.report.html.page import render
 

@@ -1,4 +1,4 @@
-"""What the compiler decided, by its reasons: placement, layouts, precision and state."""
+"""The report's Decisions section: placement, layouts, precision and state, grouped by reason."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -13,12 +13,12 @@ from irc.report.html.widgets import note, section
 from irc.report.layers import LayerRow
 from irc.report.units import plural, size, tail
 
-MAX_DECISIONS = 40  # under one heading
+MAX_DECISIONS = 40  # The most lines that are listed under one heading.
 _NAMED = 6
 _PLACES = {Place.HOST: "On the host", Place.NPU: "On the NPU", Place.EDGE: "In the packing"}
-_HAS_A_ROUTE = "it has a route for each; a layer's row says which, and why"
+_HAS_A_ROUTE = "the NPU can run these layers; each layer's row gives its route and the reason"
 
-_Choice = tuple[str, str]  # what was decided, and why
+_Choice = tuple[str, str]  # A decision and its reason.
 
 
 class _Decision(NamedTuple):
@@ -36,7 +36,7 @@ def decisions_section(run: EstimatedRun) -> str:
         "State": list(_state(run)),
     }
     shown = [_topic(run, title, found) for title, found in topics.items() if found]
-    lead = "Layers that share a decision and its reason stand together, the slowest first."
+    lead = "Layers are grouped by decision and reason, with the slowest first."
     return section("Decisions", lead, tag("div", *shown, class_="panel")) if shown else ""
 
 
@@ -100,7 +100,7 @@ def _topic(run: EstimatedRun, title: str, decisions: list[_Decision]) -> Markup:
 
 
 def _layers(run: EstimatedRun, rows: Sequence[LayerRow]) -> Markup:
-    """The user's nodes, each linked to the slowest of its layers here."""
+    """List the source nodes behind `rows`. Each name links to that node's slowest layer."""
     slowest: dict[str, LayerRow] = {}
     for row in rows:
         slowest.setdefault(row["origin"], row)

@@ -1,4 +1,4 @@
-"""The estimated run of a program: what every section of the page is drawn from."""
+"""A program's estimated timeline and per-layer figures, which all sections of the report share."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -16,7 +16,9 @@ MAX_LISTED_LAYERS = 1000
 
 
 class Cause(Enum):
-    """What binds. The values are those of a row's `bound`, and the names are CSS classes."""
+    """The bottleneck of a layer. Values match `LayerRow.bound`; lower-case names are CSS
+    classes.
+    """
 
     MACS = "MACs"
     MEMORY = "memory"
@@ -30,7 +32,10 @@ class Cause(Enum):
 
 
 def style_of(row: LayerRow) -> str | None:
-    """None for a layer that is free. One on the host never is, however short it may be."""
+    """Return the CSS class of a layer's bottleneck, or None if the layer costs nothing.
+
+    A layer on the host always has a class, even if its time rounds to zero.
+    """
     if row["bound"]:
         return Cause(row["bound"]).style
     return Cause.HOST.style if row["place"] == Place.HOST else None
@@ -40,7 +45,8 @@ class EstimatedRun:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.summary = program.summary()
-        # Under rocket cores share no buffers, so each takes whole inputs of a stream.
+        # With the rocket driver, cores share no buffers, so each core runs the whole program on its
+        # own input.
         self.is_replicated = program.target is Driver.ROCKET and program.cores > 1
         self.events = timeline(program)
         self.rows = layer_rows(program, self.events)
@@ -62,9 +68,10 @@ class EstimatedRun:
     def link(
         self, row: LayerRow, tip: str | None = None, layers: Iterable[int] = ()
     ) -> dict[str, object]:
-        """The attributes that tie a shape to a layer's row, or describe a layer that has none.
+        """Return the HTML attributes that link a shape to the table row of the layer `row`.
 
-        The shape is also marked when one of `layers` is.
+        A layer that the table omits gets only a tooltip. The shape is also highlighted whenever one
+        of `layers` is.
         """
         others = sorted(self.listed.intersection(layers) - {row["index"]})
         also = {"data_also": " ".join(map(str, others)) or None}
@@ -73,7 +80,11 @@ class EstimatedRun:
         return {"data_tip": f"{row['origin']}: {tip or duration(row['estimated_us'])}", **also}
 
     def _causes_of_tasks(self) -> dict[int, Cause]:
-        """By layer. Where packing outweighs the tasks, they are judged again without it."""
+        """Return the bottleneck of each layer's NPU tasks, by layer index.
+
+        A layer that is bound by packing is measured again without its packing, so that its tasks
+        get their own bottleneck.
+        """
         rows = [row for row in self.rows if row["tasks"]]
         outweighed = {row["index"] for row in rows if row["bound"] == Cause.PACKING.value}
         if outweighed:
@@ -82,9 +93,9 @@ class EstimatedRun:
         return {row["index"]: Cause(row["bound"]) for row in rows if row["tasks"]}
 
     def _time_spent(self) -> dict[tuple[int, Cause], float]:
-        """Microseconds by layer and cause that add up to the whole run.
+        """Split the run's total time, in microseconds, by layer index and bottleneck.
 
-        Cores work side by side, so each moment is divided evenly among the events that span it.
+        Cores run in parallel, so each moment is divided evenly among the events that span it.
         """
         moments = sorted(
             (time, ends, index)

@@ -1,4 +1,4 @@
-"""The operators that a layer has absorbed, which only the graph can name."""
+"""Finds the operators that were fused into a layer. The graph records them; a program does not."""
 
 from irc.ir.graph import AnyNode
 from irc.ops import npu
@@ -6,7 +6,7 @@ from irc.ops.npu.epilogue import Epilogue
 
 
 def fused_into(node: AnyNode) -> list[str]:
-    """In the order in which they are computed."""
+    """Return the names of the operators fused into `node`, in the order in which they run."""
     op = node.op
     if isinstance(op, Epilogue):
         links = op.links(bool(op.signature.bind(node.inputs).get("residual")))

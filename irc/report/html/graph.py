@@ -1,4 +1,4 @@
-"""The lowered graph as a picture, which wraps like a musical score so that a deep one fits."""
+"""Draws the lowered graph from left to right, wrapped into several rows so that a deep one fits."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -26,10 +26,11 @@ _NAME_LETTERS, _TITLE_LETTERS = 17, 9
 @dataclass
 class _Card:
     name: str
-    is_end: bool  # an input or an output of the graph
+    is_end: bool  # Whether the card is an input or an output of the graph.
     rows: list[LayerRow] = field(default_factory=list)
     operands: list[int] = field(default_factory=list)
-    views: list[int] = field(default_factory=list)  # the free layers that only pass its result on
+    # The indices of zero-cost layers, such as reshapes, that only forward this card's result.
+    views: list[int] = field(default_factory=list)
 
     @property
     def time(self) -> float:
@@ -42,13 +43,13 @@ def graph_section(run: EstimatedRun, graph: Graph) -> Markup:
     if per_card > 1:
         cards = _merged(cards, per_card)
     longest = max((card.time for card in cards), default=0.0)
-    faces = [_face(run, card, longest) for card in cards]
+    faces = [_draw_card(run, card, longest) for card in cards]
     columns = lay_out([card.operands for card in cards])
-    bands = (_band(columns, start, faces) for start in range(0, len(columns), _COLUMNS))
+    bands = (_draw_row(columns, start, faces) for start in range(0, len(columns), _COLUMNS))
     return section(
         "Graph",
         "The graph after the last pass, without its constants and views, read like lines of text. "
-        "The hue says what binds a layer, and a deeper one takes longer.",
+        "A box's hue shows the layer's bottleneck, and a stronger colour means a longer time.",
         tag("div", *bands, class_="panel scroll graph"),
         note(f"The graph is large: each box holds {per_card} layers in a row.")
         if per_card > 1
@@ -57,7 +58,9 @@ def graph_section(run: EstimatedRun, graph: Graph) -> Markup:
 
 
 def _cards(run: EstimatedRun, graph: Graph) -> list[_Card]:
-    """The inputs, the layers that do something, and the outputs."""
+    """Make a card (a box in the picture) for each input, each layer with a cost, and each
+    output.
+    """
     rows = {row["name"]: row for row in run.rows}
     cards = [_Card(name, is_end=True) for name in graph.inputs]
     makers = {name: index for index, name in enumerate(graph.inputs)}
@@ -76,7 +79,10 @@ def _cards(run: EstimatedRun, graph: Graph) -> list[_Card]:
 
 
 def _merged(cards: list[_Card], per_card: int) -> list[_Card]:
-    """Neighbours in the order of execution can share a card without making a cycle."""
+    """Merge every `per_card` consecutive cards into one, to shrink a large graph.
+
+    The cards are in execution order, so merging neighbours cannot create a cycle.
+    """
     merged = []
     for index, start in enumerate(range(0, len(cards), per_card)):
         members = cards[start : start + per_card]
@@ -87,7 +93,7 @@ def _merged(cards: list[_Card], per_card: int) -> list[_Card]:
     return merged
 
 
-def _face(run: EstimatedRun, card: _Card, longest: float) -> Markup:
+def _draw_card(run: EstimatedRun, card: _Card, longest: float) -> Markup:
     if card.is_end:
         pill = tag("rect", width=_WIDTH, height=_HEIGHT, rx=_HEIGHT // 2)
         label = tag(
@@ -120,7 +126,7 @@ def _face(run: EstimatedRun, card: _Card, longest: float) -> Markup:
 
 
 def _shortened(path: str, room: int) -> tuple[str, str]:
-    """An exported name as its first folders by initials and numbers, and its last in full.
+    """Split a path-like node name into its abbreviated leading parts and its last parts in full.
 
     `/blocks.1/res_blocks.0/branch2/conv_c/Conv` gives `b1/rb0/b2` and `conv_c/Conv`.
     """
@@ -131,15 +137,18 @@ def _shortened(path: str, room: int) -> tuple[str, str]:
     return head(initials, room), tail(name or path, _NAME_LETTERS)
 
 
-def _band(columns: Sequence[Column], start: int, faces: Sequence[Markup]) -> Markup:
-    """One line of the score. An edge that leaves at its right end enters the next at the left."""
+def _draw_row(columns: Sequence[Column], start: int, faces: Sequence[Markup]) -> Markup:
+    """Draw one row of the wrapped graph, from column `start`.
+
+    An edge that leaves this row on the right enters the next row on the left.
+    """
     band, following = columns[start : start + _COLUMNS], columns[start + _COLUMNS :][:1]
     with_cards = {lane for column in band for lane in column.nodes.values()}
     used = with_cards | {lane for column in band for edge in column.edges for lane in edge}
     heights = {lane: _CARD_LANE if lane in with_cards else _WIRE_LANE for lane in sorted(used)}
     bottoms = zip(heights, accumulate(heights.values()), strict=True)
     ys = {lane: bottom - heights[lane] // 2 for lane, bottom in bottoms}
-    strokes = [stroke for at, column in enumerate(band) for stroke in _strokes(column, at, ys)]
+    strokes = [stroke for at, column in enumerate(band) for stroke in _edge_paths(column, at, ys)]
     leaving = sorted({lane for column in following for lane, _ in column.edges})
     strokes += [f"M{_COLUMNS * _PITCH} {ys[lane]}h{_GAP}" for lane in leaving]
     cards = (
@@ -153,7 +162,7 @@ def _band(columns: Sequence[Column], start: int, faces: Sequence[Markup]) -> Mar
     return tag("svg", tag("path", d="".join(strokes)), *cards, viewBox=box)
 
 
-def _strokes(column: Column, at: int, ys: dict[int, int]) -> Iterator[str]:
+def _edge_paths(column: Column, at: int, ys: dict[int, int]) -> Iterator[str]:
     wires, half = set(column.wires.values()), _GAP // 2
     for source, target in column.edges:
         drop = ys[target] - ys[source]

@@ -1,7 +1,7 @@
-"""Laying out an acyclic graph in columns and lanes, as a history of commits is drawn.
+"""Lays out an acyclic graph in columns and horizontal lanes, like a drawing of git history.
 
-A node stands in the column after its last operand. A value that is read further on than the next
-column travels there in a lane of its own, so that no edge passes behind a node.
+A node is placed in the column after its last operand. A value that is read beyond the next column
+gets a lane of its own, so that no edge passes behind a node.
 """
 
 from collections.abc import Sequence
@@ -11,9 +11,11 @@ from heapq import heapify, heappop
 
 @dataclass
 class Column:
-    nodes: dict[int, int] = field(default_factory=dict)  # the lane of each node
-    wires: dict[int, int] = field(default_factory=dict)  # the lane of each value that passes
-    edges: list[tuple[int, int]] = field(default_factory=list)  # a lane of the last, to one here
+    nodes: dict[int, int] = field(default_factory=dict)  # The lane of each node in this column.
+    # The lane of each value that crosses this column on its way to a later one.
+    wires: dict[int, int] = field(default_factory=dict)
+    # Each edge, as a lane of the previous column and a lane of this one.
+    edges: list[tuple[int, int]] = field(default_factory=list)
 
     @property
     def lanes(self) -> dict[int, int]:
@@ -21,7 +23,7 @@ class Column:
 
 
 def lay_out(operands: Sequence[Sequence[int]]) -> list[Column]:
-    """Node `i` reads the nodes `operands[i]`, all of which come before it."""
+    """Assign each node a column and a lane. Node `i` reads the earlier nodes `operands[i]`."""
     ranks = _ranks(operands)
     last_use = list(ranks)
     members: list[list[int]] = [[] for _ in range(max(ranks, default=-1) + 1)]
@@ -47,7 +49,9 @@ def lay_out(operands: Sequence[Sequence[int]]) -> list[Column]:
 
 
 def _ranks(operands: Sequence[Sequence[int]]) -> list[int]:
-    """As early as can be, except that an input waits until just before its first use."""
+    """Return each node's column: the earliest possible, but just before its first use for
+    an input.
+    """
     ranks: list[int] = []
     first_use: dict[int, int] = {}
     for reads in operands:

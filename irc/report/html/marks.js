@@ -1,6 +1,6 @@
-// Marking a layer in every picture, and bringing its shapes into view.
+// Highlights a layer in every picture, and scrolls its shapes into view.
 
-const CLOSE_ZOOM = 8; // from here on, the timeline shows fine ticks and the bars' edges
+const CLOSE_ZOOM = 8; // From this zoom on, the timeline shows minor ticks and the bars' outlines.
 
 const rowOf = (layer) => byId(`layer-${layer}`);
 
@@ -9,7 +9,7 @@ function layerAt(target) {
   return row ? row.id.replace("layer-", "") : target.closest("[data-layer]")?.dataset.layer;
 }
 
-// Gives a class to a layer's row and to its shapes in every picture, and takes it from all others.
+// Adds a CSS class to a layer's row and shapes, and removes the class from every other element.
 function mark(className, layer) {
   for (const old of all(`.${className}`)) old.classList.remove(className);
   if (layer === undefined) return;
@@ -36,8 +36,8 @@ function revealBox() {
   view.scrollTop += (box.top + box.bottom - frame.top - frame.bottom) / 2;
 }
 
-// Centres the selected layer's tasks, or shows their start if they do not fit. A layer that has
-// none is found by its steps on the host.
+// Scrolls the timeline to centre the selected layer's tasks, or to their start if they do not fit.
+// For a layer with no tasks, its host steps are used.
 function revealBars() {
   const onCores = all(".lane .selected:not(.host, .packing)");
   const bars = (onCores.length ? onCores : all(".lane .selected")).map((bar) =>
@@ -52,7 +52,7 @@ function revealBars() {
   view.scrollLeft += start - left - Math.max(0, (room - length) / 2);
 }
 
-// Keeps the selected layer in view, or else the middle of the view where it is.
+// Applies the zoom slider. The selected layer stays in view; with none, the view keeps its centre.
 function zoomTimeline() {
   const tracks = byId("tracks");
   const view = tracks.parentNode;

@@ -1,4 +1,4 @@
-"""Writing HTML so that a plain string can only ever be text."""
+"""Builds HTML in which every plain string is escaped, so that users' text cannot become markup."""
 
 from collections.abc import Iterable
 from html import escape
@@ -7,22 +7,26 @@ from irc.diagnostics import printable
 
 
 class Markup(str):
-    """HTML that is safe to put in a page as it is."""
+    """A string of HTML that is already escaped, and is put in the page unchanged."""
 
 
 def tag(name: str, /, *children: str, **attributes: object) -> Markup:
-    """An element. `class_` and `data_tip` give `class` and `data-tip`; None leaves one out."""
+    """Build an HTML element, escaping any child that is not `Markup`.
+
+    The keywords `class_` and `data_tip` become the attributes `class` and `data-tip`. An attribute
+    whose value is None is omitted.
+    """
     return Markup(f"{void(name, **attributes)}{joined(children)}</{name}>")
 
 
 def void(name: str, /, **attributes: object) -> Markup:
-    """An element that has no end tag."""
-    spelled = "".join(
+    """Build an HTML element that has no end tag, such as `<input>`."""
+    formatted = "".join(
         f' {key.rstrip("_").replace("_", "-")}="{_text(str(value))}"'
         for key, value in attributes.items()
         if value is not None
     )
-    return Markup(f"<{name}{spelled}>")
+    return Markup(f"<{name}{formatted}>")
 
 
 def joined(parts: Iterable[str]) -> Markup:

@@ -1,4 +1,4 @@
-"""Each region of memory as a picture: addresses downward, and estimated time to the right."""
+"""Draws each memory region's buffers, with addresses downward and estimated time to the right."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -14,8 +14,8 @@ from irc.report.html.markup import Markup, tag
 from irc.report.html.widgets import meter, note, percent, stretch, track
 from irc.report.units import plural, size
 
-MAX_BUFFERS = 1500  # in one region
-_LEAST_HEIGHT, _MOST_HEIGHT, _TICK_SPACING = 44, 150, 18  # pixels
+MAX_BUFFERS = 1500  # The most buffers that are drawn for one region.
+_LEAST_HEIGHT, _MOST_HEIGHT, _TICK_SPACING = 44, 150, 18  # These are in pixels.
 
 Span = tuple[float, float]
 
@@ -28,7 +28,7 @@ class _Box:
 
 
 def memory_map(run: EstimatedRun) -> tuple[list[Markup], list[Markup]]:
-    """A track for each region, and a note if they leave buffers out."""
+    """Return a timeline row for each memory region, and a note if some buffers were omitted."""
     buffers: dict[int, list[Allocation]] = defaultdict(list)
     states = []
     for allocation in run.program.allocations:
@@ -42,7 +42,9 @@ def memory_map(run: EstimatedRun) -> tuple[list[Markup], list[Markup]]:
 
 
 def _state_track(run: EstimatedRun, states: list[Allocation]) -> Markup:
-    """One named bar for each state, largest first. States outlive a run, so time is not drawn."""
+    """Draw a named bar for each state, largest first. States outlive a run, so time is not
+    shown.
+    """
     shown, owners = nlargest(MAX_BUFFERS, states, key=lambda state: state.size), _owners(run)
     bars = (
         tag(
@@ -87,12 +89,13 @@ def _tracks(run: EstimatedRun, buffers: dict[int, list[Allocation]]) -> Iterator
     of_steps = _spans(run, run.events)
     for index, members in buffers.items():
         region = regions[index]
-        # A layer's packing may come long before its tasks, and touches no scratch memory.
+        # Scratch buffers live only during tasks: a layer's packing may run much earlier, and does
+        # not touch them.
         spans = of_tasks if region.kind is RegionKind.SCRATCH else of_steps
         shown = set(nlargest(MAX_BUFFERS, members, key=lambda allocation: allocation.size))
         boxes = [_box(buffer, spans) for buffer in members if buffer in shown]
         _cover_transfers(boxes, run.events, index)
-        _hand_over(boxes)
+        _trim_overlaps(boxes)
         height = max(_LEAST_HEIGHT, _MOST_HEIGHT * region.size // largest)
         step = 1 << (region.size * _TICK_SPACING // height).bit_length()
         shapes = (_shape(run, box, region.size) for box in boxes)
@@ -103,13 +106,17 @@ def _tracks(run: EstimatedRun, buffers: dict[int, list[Allocation]]) -> Iterator
 
 
 def _scale(whole: int, step: int) -> Markup:
-    addresses = range(0, whole - step // 4, step)  # a label needs some room below its line
+    # The last tick is dropped if there is no room for its label below it.
+    addresses = range(0, whole - step // 4, step)
     ticks = (tag("span", f"{a:#x}", style=f"top:{percent(a / whole)}") for a in addresses)
     return tag("span", *ticks, class_="scale")
 
 
 def _spans(run: EstimatedRun, events: Iterable[Event]) -> list[Span]:
-    """From the first to the last of each layer's events; with none, the moment of its turn."""
+    """Return each layer's time span, from the start of its first event to the end of its last.
+
+    A layer with no event gets an empty span at the end of the previous layer.
+    """
     found: dict[int, Span] = {}
     for event in events:
         start, end = found.get(event.step.layer, (event.start, event.end))
@@ -145,12 +152,12 @@ def _cover_transfers(boxes: list[_Box], events: Iterable[Event], region: int) ->
             box.start, box.end = min(box.start, event.start), max(box.end, event.end)
 
 
-def _hand_over(boxes: list[_Box]) -> None:
-    """End each box where the next at its address starts. They come in the order of first use.
+def _trim_overlaps(boxes: list[_Box]) -> None:
+    """Trim the boxes so that two buffers at the same address never overlap in the picture.
 
-    Layers overlap in time. If core 1 reads its share of A until 12 µs, and core 0 writes B over
-    its own share from 10 µs, then A is drawn until 10. Two buffers that follow each other within
-    one layer halve its time.
+    `boxes` is in order of first use. Layers overlap in time: if core 1 reads its part of A until 12
+    µs, and core 0 writes B over another part from 10 µs, then A is drawn until 10 µs. Two buffers
+    that follow each other within one layer get half of its time each.
     """
     for index, later in enumerate(boxes):
         low, high = later.buffer.offset, later.buffer.offset + later.buffer.size

@@ -1,4 +1,4 @@
-"""The top of the page: the headline figures, and where the time goes and why."""
+"""The top of the report: the headline figures, and the Time section with its bottlenecks."""
 
 import re
 from collections import defaultdict
@@ -93,7 +93,9 @@ def _cause(run: EstimatedRun, cause: Cause, time: float) -> Markup:
 
 
 def _slowest_nodes(run: EstimatedRun) -> Iterator[Markup]:
-    """By the user's nodes, each linked to the slowest of the layers that it became."""
+    """Rank the source graph's nodes by time. Each links to the slowest layer that it
+    compiled to.
+    """
     groups = _grouped(run, lambda row, cause: row["origin"])
     layers = defaultdict(list)
     for index in dict.fromkeys(index for index, _ in run.spent):
@@ -115,7 +117,7 @@ def _kinds(run: EstimatedRun) -> Iterator[Markup]:
 
 
 def _kind(row: LayerRow, cause: Cause) -> str:
-    """The operator and its route's method, without details such as tiles or a sweep's stages."""
+    """Label a layer by its operator and its route, without details such as tile sizes."""
     if cause is Cause.PACKING:
         return "Packing"
     method = re.split(r"[,;]| \(", row["route"])[0]

@@ -1,4 +1,4 @@
-"""The sections put together, with the style sheet and the script inlined."""
+"""Assembles the report's sections into one page, with the style sheet and scripts inlined."""
 
 import base64
 import hashlib
@@ -28,7 +28,10 @@ def render(
     accuracy: AccuracyRows | None = None,
     verification: Verification | None = None,
 ) -> str:
-    """The page, to be written as UTF-8. The graph and the diffs come from the passes' `records`."""
+    """Return the report's HTML, to be saved as UTF-8.
+
+    The Graph and Passes sections are made from the passes' `records`, and are omitted without them.
+    """
     run = EstimatedRun(program)
     sections = {
         "Time": time_section(run),
@@ -59,7 +62,7 @@ def render(
 
 
 def _head(program: Program, script: str) -> Markup:
-    """The policy lets the page run its own script, and load nothing."""
+    """Build `<head>`, whose content security policy allows only `script` and loads nothing."""
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'; "
     policy += f"script-src 'sha256-{digest}'"

@@ -1,4 +1,4 @@
-"""What each pass changed."""
+"""The report's Passes section, which shows each pass's change to the graph as a diff."""
 
 from collections.abc import Iterator, Sequence
 
@@ -8,7 +8,7 @@ from irc.report.html.widgets import badge, note, section
 from irc.report.pass_diff import Hunk, graph_diff
 from irc.report.units import duration, head, plural
 
-MAX_LINES = 800  # removed by one pass, and as many added
+MAX_LINES = 800  # The most removed lines, and the most added lines, that are shown for a pass.
 _LONGEST_LINE = 1000
 
 

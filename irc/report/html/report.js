@@ -1,12 +1,14 @@
-// What the pointer, the keyboard and the history do. The page is complete without any script.
+// Handles the pointer, the keyboard and the browser's history. The page is readable without
+// scripts.
 
-// Tab stops once in each of these, at its selected or its slowest part; arrows move within it.
+// Each of these containers is one Tab stop, at its selected or else its slowest part. The arrow
+// keys move within a container.
 const GROUPS = "tbody, .graph, .lane, .buffers, .states, .topic";
 const PARTS = "tr[id], [data-layer], [data-filter]";
 const STEPS = { ArrowLeft: -1, ArrowUp: -1, ArrowRight: 1, ArrowDown: 1, Home: -1e9, End: 1e9 };
 
-let selected; // a layer's number
-let reached = null; // the part that the keyboard is on, until the pointer moves
+let selected; // The index of the selected layer, if there is one.
+let reached = null; // The element that has the keyboard's focus. Moving the pointer clears this.
 
 const partsOf = (group) => all(PARTS, group).filter(isShown);
 
@@ -69,8 +71,8 @@ function choose(target) {
   rowOf(layer).focus({ preventScroll: true });
 }
 
-// Each entry of the history keeps the controls and the selection. The browser's own restoring is
-// turned off, since it would set the controls and tell no script.
+// Saves the filter, the zoom and the selection in the current history entry. The inputs have
+// autocomplete off, because the browser's own restoring would change them without an event.
 function remember() {
   const [filter, zoom] = [byId("filter").value, byId("zoom").value];
   history.replaceState({ filter, zoom, showFree: byId("show-free")?.checked, selected }, "");
@@ -82,7 +84,8 @@ function restore() {
     byId("filter").value = state.filter;
     byId("zoom").value = state.zoom;
     if (byId("show-free")) byId("show-free").checked = state.showFree;
-  } else history.scrollRestoration = "auto"; // A new entry inherits this from the one before.
+  // A new history entry inherits "manual" from the previous one, so it is reset.
+  } else history.scrollRestoration = "auto";
   filterLayers();
   zoomTimeline();
   select(state ? state.selected : selected);
@@ -149,7 +152,7 @@ document.addEventListener("focusin", ({ target }) => {
   if (target.matches(":focus-visible")) reach(target);
 });
 document.addEventListener("focusout", () => reached && reach(null));
-// Scrolling under a resting pointer sends mouseover too, but not mousemove.
+// Scrolling under a resting pointer fires mouseover, which must not replace the keyboard's tooltip.
 document.addEventListener("mouseover", (event) => reached || point(event));
 document.addEventListener("mousemove", (event) => {
   if (reached) {

@@ -1,4 +1,5 @@
-// Sorting and filtering. The page's scripts are joined into one, and never parse text as HTML.
+// Sorts and filters the tables. All the page's scripts are concatenated, and none parses text as
+// HTML.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
@@ -23,7 +24,7 @@ function sortBy(heading) {
   table.parentNode.scrollTop = 0;
 }
 
-// A missing number sorts below all others, and an overflow above them.
+// Returns a cell's sort key. A missing number sorts below all others, and an overflow above them.
 function numberIn(cell) {
   const value = Number(cell.dataset.value ?? -Infinity);
   return Number.isNaN(value) ? Infinity : value;
@@ -62,7 +63,7 @@ function filterLayers() {
   document.querySelector("#layers .scroll").scrollTop = 0;
 }
 
-// In a narrow window a row is a card, where each figure needs its column's heading beside it.
+// Copies each column's heading onto its numeric cells, for narrow windows that show rows as cards.
 function labelCells() {
   for (const cell of all("td.number")) {
     cell.dataset.label = cell.closest("table").tHead.rows[0].cells[cell.cellIndex].textContent;

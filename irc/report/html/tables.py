@@ -1,4 +1,4 @@
-"""The tables: layers, hardware modes and accuracy."""
+"""The report's tables of layers, hardware modes and int8 accuracy."""
 
 import math
 from collections import Counter
@@ -16,7 +16,8 @@ from irc.report.html.widgets import badge, meter, note, number, section, table
 from irc.report.layers import LayerRow
 from irc.report.units import count, duration, plural, ratio, share, size
 
-AccuracyRows = Sequence[Mapping[str, Any]]  # a name, an operator, and these fractions:
+# Each row has "name", "operator" and the keys of `_ERRORS`.
+AccuracyRows = Sequence[Mapping[str, Any]]
 _ERRORS = {"alone": "Error alone", "accumulated": "Error accumulated", "clipped": "Clipped"}
 
 _LAYER_COLUMNS = {

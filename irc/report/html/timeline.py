@@ -1,4 +1,4 @@
-"""What the cores and the host do and what memory holds, over one axis of estimated time."""
+"""The report's Timeline section: the cores, the host and memory, on one axis of estimated time."""
 
 import math
 from collections.abc import Iterator
@@ -12,9 +12,9 @@ from irc.report.html.memory_map import memory_map
 from irc.report.html.widgets import note, percent, section, stretch, track
 from irc.report.units import duration, plural, share
 
-MAX_BARS = 1500  # in one lane
+MAX_BARS = 1500  # The most bars that are drawn for one core, or for the host.
 _LANE_HEIGHT = 26
-_FINE_TICKS = 10  # for each tick, once zoomed in
+_FINE_TICKS = 10  # The number of minor ticks for each major one. They show only when zoomed in.
 
 
 def timeline_section(run: EstimatedRun) -> Markup:

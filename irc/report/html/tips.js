@@ -1,6 +1,6 @@
-// The tip, which follows the pointer or stands by what the keyboard has reached.
+// Shows the tooltip, either at the pointer or beside the element that has the keyboard's focus.
 
-const TIP_MARGIN = 14; // pixels from the pointer, and from the window's edge
+const TIP_MARGIN = 14; // The gap, in pixels, from the pointer and from the window's edge.
 
 function element(name, ...children) {
   const made = document.createElement(name);
@@ -8,7 +8,7 @@ function element(name, ...children) {
   return made;
 }
 
-// A layer's tip is made from its row, so that the page holds each fact once.
+// Builds a layer's tooltip from its table row, so that the page stores each figure only once.
 function describe(row) {
   const headings = row.closest("table").tHead.rows[0].cells;
   const copy = (cell) => cell.cloneNode(true).childNodes;
@@ -21,7 +21,7 @@ function describe(row) {
   return [element("p", ...copy(name)), element("p", ...copy(route)), element("dl", ...pairs)];
 }
 
-// A node of several layers has its own time in its tip, and then a line for each layer.
+// Builds the tooltip of a source node that compiled to several layers, with a line for each layer.
 function describeNode(layers) {
   const rows = layers.sort((a, b) => a - b).map(rowOf);
   const lines = rows.map(({ cells: [number, name, route, time] }) => {
@@ -43,7 +43,7 @@ function showTip(target) {
   byId("tip").hidden = parts.length === 0;
 }
 
-// Below `bottom` if there is room, and otherwise above `top`.
+// Places the tooltip below `bottom` if there is room, and otherwise above `top`.
 function placeTip(x, top, bottom = top) {
   const tip = byId("tip");
   if (tip.hidden) return;

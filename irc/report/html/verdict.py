@@ -1,11 +1,11 @@
-"""What `irc run --verify` found, which stands above all else."""
+"""The banner at the top of the report that gives the result of `irc run --verify`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from irc.report.html.markup import Markup, tag
 
-Verification = Mapping[str, Any]  # as `irc run --verify --json` prints it
+Verification = Mapping[str, Any]  # The "verification" object of `irc run --verify --json`.
 _LISTED_OUTPUTS = 8
 
 
@@ -27,7 +27,7 @@ def verdict(found: Verification) -> Markup:
 
 def _output(name: str, output: Mapping[str, Any]) -> Markup:
     error, tolerance = output["error"], output["tolerance"]
-    if error is None:  # no ratio describes it
+    if error is None:  # There is no relative error, as when the shapes or the NaNs differ.
         measured = "does not match the reference"
     else:
         measured = f"has a relative L2 error of {error * 100:.3g}%" if error else "is exact"

@@ -1,4 +1,4 @@
-"""The pieces that several sections of the page are made of."""
+"""Small HTML components that several sections of the report share."""
 
 from collections.abc import Iterable, Mapping
 
@@ -15,23 +15,26 @@ def note(text: str) -> Markup:
 
 
 def percent(share: float) -> str:
-    """A length in CSS or SVG, fine enough for the timeline's deepest zoom."""
+    """Format a fraction as a CSS or SVG percentage, precise enough for the deepest zoom."""
     return f"{100 * share:.4f}".rstrip("0").rstrip(".") + "%"
 
 
 def stretch(start: float, end: float) -> tuple[str, str]:
-    """A position and a length. The ends are rounded, so that shapes which touch do not overlap."""
+    """Return the position and the length, as percentages, of a shape between two fractions.
+
+    Both ends are rounded before subtracting, so that adjacent shapes do not overlap.
+    """
     start, end = round(start, 6), round(end, 6)
     return percent(start), percent(end - start)
 
 
 def track(name: str, detail: str, picture: Markup, scale: str = "") -> Markup:
-    """One row of the timeline."""
+    """Build one row of the timeline: a label on the left, and `picture` beside it."""
     return tag("div", tag("div", name, tag("small", detail), scale), picture, class_="track")
 
 
 def meter(parts: Mapping[str, float]) -> Markup:
-    """A bar of parts, given as {CSS class: share of the full length}."""
+    """Build a stacked bar. `parts` maps each segment's CSS class to its share of the full width."""
     bars = (tag("i", class_=c, style=f"width:{percent(share)}") for c, share in parts.items())
     return tag("span", *bars, class_="meter")
 
@@ -41,12 +44,12 @@ def badge(word: str | None) -> str:
 
 
 def number(value: float | None, *shown: str) -> Markup:
-    """A cell that sorts by `value`, and is a dash without one."""
+    """Build a table cell that displays `shown` and sorts by `value`. None displays as a dot."""
     return tag("td", *(("·",) if value is None else shown), class_="number", data_value=value)
 
 
 def table(headings: Mapping[str, bool], rows: Iterable[Markup]) -> Markup:
-    """A sortable table. `headings` says of each column whether it holds numbers."""
+    """Build a sortable table. `headings` maps each column's title to whether it holds numbers."""
     cells = (
         tag("th", tag("button", heading), scope="col", class_="number" if numeric else None)
         for heading, numeric in headings.items()
