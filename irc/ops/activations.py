@@ -30,7 +30,7 @@ class Relu(Monotonic):
 
 @operator
 class Relu6(Monotonic):
-    """x, held between 0 and 6."""
+    """x clamped to the range 0 to 6."""
 
     def apply(self, x: Array) -> Array:
         return np.clip(x, 0, 6)
@@ -38,14 +38,16 @@ class Relu6(Monotonic):
 
 @operator
 class Clip(Monotonic):
-    """x, held between `min` and `max`. Either may be left out; if they cross, `max` wins."""
+    """x clamped to the range `min` to `max`. Either may be omitted. If `min` is above `max`, the
+    result is `max`.
+    """
 
     min: float | None = None
     max: float | None = None
 
     @constraint("clip-bounds", needs=["x-dtype"])
     def bounds_fit(self, x: TensorType) -> str | None:
-        """Neither bound may be NaN, and one that binds integers must be a value of their dtype."""
+        """Neither bound may be NaN, and for an integer x a bound within its range must be whole."""
         for name, bound in zip(("min", "max"), self._within(*x.dtype.bounds), strict=True):
             if math.isnan(bound) or not_an_element(bound, x):
                 return f"{name} is {bound} and x is {x}"
@@ -99,7 +101,7 @@ class PRelu(OnFloats, Elementwise, Bounded):
 
     @staticmethod
     def slope_shape(x: TensorType, slope: TensorType) -> Shape:
-        """The shape, of x's rank, in which the slope broadcasts."""
+        """Return the slope's shape, padded with 1s to x's rank so that it broadcasts correctly."""
         if slope.rank == 1 and x.rank:
             return along(channel_axis(x), slope.shape[0], x.rank)
         return padded(slope.shape, x.rank)
@@ -127,7 +129,7 @@ class Sigmoid(Curve):
     """1 / (1 + exp(-x))."""
 
     def apply(self, x: Array) -> Array:
-        decay = np.exp(-np.abs(x))  # never overflows
+        decay = np.exp(-np.abs(x))  # The exponent is never positive, so this cannot overflow.
         return np.where(x < 0, decay, 1) / (1 + decay)
 
 
@@ -154,7 +156,9 @@ Swish = OPERATORS["Swish"] = SiLU
 
 @operator
 class HardSigmoid(Curve):
-    """`alpha * x + beta`, held between 0 and 1. The defaults are GE's and PyTorch's."""
+    """`alpha * x + beta`, clamped to the range 0 to 1. The defaults match PyTorch's and those of
+    CANN's Graph Engine.
+    """
 
     alpha: float = 1 / 6
     beta: float = 0.5
@@ -177,7 +181,8 @@ class HardSwish(Curve):
 class Gelu(Curve):
     """x times the normal distribution function of x, exactly or in its tanh approximation."""
 
-    turns = (-0.7517915246935645, -0.7524614220710163)  # exactly, and approximated
+    # The minima of the exact form and of the tanh approximation.
+    turns = (-0.7517915246935645, -0.7524614220710163)
 
     approximate: str = "none"
 
@@ -206,7 +211,7 @@ class Elu(Curve):
 
 @operator
 class Selu(FloatUnary, Monotonic):
-    """`gamma` times Elu."""
+    """`gamma * Elu(x)`, where the Elu uses this operator's `alpha`."""
 
     turns = (0,)
 

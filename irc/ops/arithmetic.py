@@ -46,7 +46,7 @@ class Mul(Binary, Bounded):
 
 @operator
 class Div(Binary, Bounded):
-    """x1 / x2; a quotient of integers is truncated toward zero, and is 0 if x2 is."""
+    """x1 / x2. Integer division truncates toward zero, and gives 0 where x2 is 0."""
 
     def apply(self, x1: Array, x2: Array) -> Array:
         return (x1 - np.fmod(x1, x2)) // x2 if x1.dtype.kind == "i" else x1 / x2

@@ -1,4 +1,4 @@
-"""Operators that trade channels for blocks of pixels."""
+"""DepthToSpace and SpaceToDepth, which move data between channels and blocks of pixels."""
 
 from irc.index_map import IndexMap
 from irc.ops.base import attributes, constraint, operator
@@ -10,8 +10,9 @@ from irc.tensor import Array, Format, Tensor, TensorType
 
 @attributes
 class BlockMove(Move):
-    """The channels are ordered by block row, block column, then channel ("DCR"), or by channel
-    first ("CRD", as in PyTorch's pixel shuffle)."""
+    """In the mode "DCR" the channels are ordered by block row, block column, then channel. In "CRD"
+    the channel comes first, as in PyTorch's pixel shuffle.
+    """
 
     block_size: int
     mode: str = "DCR"
@@ -28,12 +29,12 @@ class BlockMove(Move):
 
     @constraint("x-rank")
     def x_is_an_image(self, x: TensorType) -> str | None:
-        """x must have four axes, as NCHW (which ND is taken for) or NHWC."""
+        """x must have four axes, in the format NCHW, NHWC or ND (which is read as NCHW)."""
         usable = x.format in (Format.ND, Format.NCHW, Format.NHWC)
         return None if usable and (x.rank == 4 or not x.has_rank) else f"x is {x}"
 
     def _resized(self, x: TensorType, up: int, down: int) -> TensorType:
-        """`x` with its height and width scaled by `up / down`, and as many elements."""
+        """Return `x` with height and width scaled by `up / down`, and channels to keep its size."""
         if not x.has_rank:
             return x
         ratios = dict.fromkeys(spatial_axes(x), (up, down)) | {channel_axis(x): (down**2, up**2)}
@@ -41,11 +42,18 @@ class BlockMove(Move):
         return with_dims(x, dims)
 
     def _orders(self, deep: str, wide: str) -> tuple[str, str]:
-        """The six axes of x and of the result, given those with more channels and with fewer."""
+        """Return the six-letter axis orders of the input and of the result.
+
+        `deep` is the order of the side with more channels, and `wide` of the side with more pixels.
+        """
         raise NotImplementedError
 
     def index_map(self, x: TensorType) -> IndexMap:
-        """y and x count within a block, and C, H and W are the smaller side's."""
+        """Express the move as a transpose of six axes.
+
+        The letters y and x index within a block. C, H and W each take the smaller of their sizes in
+        the input and in the result.
+        """
         last, y = x.format is Format.NHWC, self.infer(x)
         sizes = {"y": self.block_size, "x": self.block_size}
         sizes |= zip("NHWC" if last else "NCHW", map(min, x.shape, y.shape), strict=True)
@@ -66,7 +74,7 @@ class BlockMove(Move):
 
 @operator
 class DepthToSpace(BlockMove):
-    """Each pixel's channels, spread over a square of `block_size` pixels a side."""
+    """Spreads each pixel's channels over a square of `block_size` by `block_size` pixels."""
 
     @constraint("block-divides", needs=["block-size", "x-rank"])
     def channels_fill_blocks(self, x: TensorType) -> str | None:
@@ -84,7 +92,7 @@ class DepthToSpace(BlockMove):
 
 @operator
 class SpaceToDepth(BlockMove):
-    """Each square of `block_size` pixels a side, gathered into one pixel's channels."""
+    """Gathers each square of `block_size` by `block_size` pixels into one pixel's channels."""
 
     @constraint("block-divides", needs=["block-size", "x-rank"])
     def blocks_fill_the_image(self, x: TensorType) -> str | None:

@@ -1,4 +1,4 @@
-"""Checks that many operators' constraints share. Each describes a violation, or returns None."""
+"""Checks that many operators' constraints share. Each returns a violation's text, or None."""
 
 from collections.abc import Iterable, Sequence
 
@@ -26,7 +26,7 @@ def mixed_formats(*types: TensorType) -> str | None:
 
 
 def bad_axes(axes: Sequence[int], x: TensorType) -> str | None:
-    """Axes count from the end when negative, and none may come twice."""
+    """Report `axes` that are repeated or out of x's range. Negative axes count from the end."""
     if not x.has_rank:
         return None
     if len({axis % x.rank for axis in axes if -x.rank <= axis < x.rank}) < len(axes):
@@ -36,7 +36,7 @@ def bad_axes(axes: Sequence[int], x: TensorType) -> str | None:
 
 
 def not_an_element(value: float, x: TensorType) -> str | None:
-    """A float may round to x's dtype, but an integer must be one of its values."""
+    """Report a `value` that x's integer dtype cannot hold exactly. Any value suits a float x."""
     least, most = x.dtype.bounds
     fits = x.dtype.is_float or (least <= value <= most and value == int(value))
     return None if fits else f"{value} is no {x.dtype}"
@@ -54,7 +54,7 @@ def not_among(value: str, choices: Iterable[str]) -> str | None:
 
 @attributes
 class OnNumbers(Op):
-    """An operator whose input `x` is not boolean."""
+    """The base of operators whose input `x` may have any dtype but bool."""
 
     @constraint("x-dtype")
     def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
@@ -64,7 +64,7 @@ class OnNumbers(Op):
 
 @attributes
 class OnFloats(OnNumbers):
-    """An operator whose input `x` holds floats."""
+    """The base of operators whose input `x` must be floating-point."""
 
     @constraint("x-dtype")
     def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
@@ -84,7 +84,7 @@ class AlongAxis(Steppable):
         return bad_axes([self.axis], x)
 
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
-        """An operator that drops its axis, or puts others there, moves the later ones along."""
+        """Map an input axis to the result. Axes after `self.axis` shift if the rank changes."""
         own = self.axis % types[0].rank
         if position or axis == own:
             return None

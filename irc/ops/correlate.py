@@ -1,4 +1,4 @@
-"""The arithmetic that every convolution's reference shares."""
+"""The numpy cross-correlation on which every convolution's reference is built."""
 
 import itertools
 from collections.abc import Sequence
@@ -14,8 +14,8 @@ def correlate(
 ) -> Array:
     """Cross-correlate `x` [N, C, ...] with `filter` [O, C / groups, ...], padding with zeros.
 
-    Padding is never stored, so the work follows the taps that meet the input. Integers are summed
-    in float64, which is exact here, and saturate to int32 as the chip's sums do.
+    The padding is never materialized: each kernel tap is applied only where it overlaps the input.
+    Integers are summed in float64, which is exact here, and saturate to int32 as on the chip.
     """
     integers = x.dtype.kind == "i"
     work = np.float64 if integers else x.dtype

@@ -1,7 +1,7 @@
-"""Operators that wait for shapes to be known, and then settle into plain ones.
+"""Operators whose attributes depend on shapes, and so resolve only once shapes are bound.
 
-A model with symbolic dims computes on its own shapes. These operators carry that arithmetic until
-the shapes are bound; no compiled program holds one.
+A model with symbolic dims computes on its own shapes. These operators hold that computation until
+they can be replaced by ordinary ones. A compiled program never contains one.
 """
 
 import math
@@ -29,10 +29,16 @@ from irc.tensor import (
 
 
 class Deferred(Op):
-    """It settles once enough is known of x's shape, and the values of its other inputs are."""
+    """An operator that is replaced by an ordinary one once x's shape is sufficiently known and its
+    other inputs are constants.
+    """
 
     def resolve_deferred(self, *known: Any) -> Op | None:
-        """Given x's type and the other inputs, the plain operator: one of x alone, or a Const."""
+        """Return the ordinary operator that replaces this one, or None if too little is known.
+
+        The arguments are x's type and the other inputs' values. The replacement is a Const, or
+        takes only x.
+        """
         raise NotImplementedError
 
     def evaluate(self, operands: Sequence[Tensor | None]) -> Tensor:
@@ -58,7 +64,7 @@ class Shape(Deferred):
 
 @attributes
 class Regrouping(Deferred):
-    """`format` is that of the result."""
+    """The result has the format `format`."""
 
     format: Format = Format.ND
 
@@ -68,7 +74,7 @@ class Regrouping(Deferred):
 
 @operator
 class Flatten(Regrouping):
-    """x as a matrix, whose rows are the axes before `axis`."""
+    """Reshapes x to a matrix: the axes before `axis` become its rows, and the rest its columns."""
 
     axis: int = 1
 
@@ -85,7 +91,7 @@ class Flatten(Regrouping):
 
 @operator
 class Squeeze(Regrouping):
-    """x without `axes`, or by default without every axis of size 1."""
+    """Removes `axes`, which must have size 1, from x. By default it removes every such axis."""
 
     axes: Ints | None = None
 
@@ -108,7 +114,7 @@ class Squeeze(Regrouping):
 
 @operator
 class Unsqueeze(Regrouping):
-    """x with new axes of size 1, which are `axes` of the result."""
+    """Inserts axes of size 1 into x. `axes` gives their positions in the result."""
 
     axes: Ints
 
@@ -129,8 +135,9 @@ class Unsqueeze(Regrouping):
 
 @operator
 class Chunk(Deferred, AlongAxis):
-    """Part `index` of x cut into `count` parts along `axis`, each as long as the first or
-    what is left."""
+    """Splits x into `count` parts along `axis`, and returns part `index`. Each part has the length
+    `ceil(size / count)`, except that the last ones may be shorter.
+    """
 
     index: int
     count: int

@@ -1,4 +1,7 @@
-"""Deferred operators that take as inputs the lists that their plain forms take as attributes."""
+"""Variants of Reshape, Slice, Pad and others that take their integer list as an input tensor.
+
+Each is replaced by the ordinary operator once that input is a known constant.
+"""
 
 import math
 from dataclasses import replace
@@ -21,7 +24,7 @@ from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, DType, Format, Shape, Tensor, 
 
 @attributes
 class Dynamic(Deferred):
-    """An operator of x and a list."""
+    """The base of deferred operators whose inputs are x and a vector, `entries`."""
 
     @constraint("dynamic-list")
     def list_is_a_vector(self, entries: TensorType) -> str | None:
@@ -35,7 +38,7 @@ class Dynamic(Deferred):
 
 @operator
 class DynamicReshape(Dynamic):
-    """Reshape to the shape `entries`, where 0 stands for x's dim unless `allow_zero`."""
+    """Reshapes x to the shape `entries`. A 0 there copies x's dim, unless `allow_zero` is set."""
 
     allow_zero: bool = False
     format: Format = Format.ND
@@ -56,7 +59,7 @@ class DynamicReshape(Dynamic):
 
 @operator
 class DynamicBroadcastTo(Dynamic):
-    """BroadcastTo the shape `entries`."""
+    """Broadcasts x against the shape given by the input `entries`, as BroadcastTo does."""
 
     def infer(self, x: TensorType, entries: TensorType) -> TensorType:
         if not (x.has_rank and entries.is_static):
@@ -70,7 +73,7 @@ class DynamicBroadcastTo(Dynamic):
 
 @operator
 class DynamicTile(Dynamic):
-    """Tile by the multiples `entries`."""
+    """Repeats x as Tile does, with the multiples given by the input `entries`."""
 
     def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op:
         return Tile(multiples=entries.values.tolist())
@@ -78,7 +81,7 @@ class DynamicTile(Dynamic):
 
 @attributes
 class OnAxes(Dynamic, AlongAxes):
-    """The list is for `axes`, if those are given, and the others keep their dims."""
+    """If `axes` is given, `entries` applies only to those axes, and the others keep their dims."""
 
     def infer(self, x: TensorType, entries: TensorType) -> TensorType:
         return with_dims(x, ((axis, UNKNOWN_DIM) for axis in self.axes or range(x.rank)))
@@ -86,7 +89,7 @@ class OnAxes(Dynamic, AlongAxes):
 
 @operator
 class DynamicPad(OnAxes, Bordering):
-    """Pad by the pads `entries`, which are for `axes` if those are given."""
+    """Pads x as Pad does, with the pads given by the input `entries`."""
 
     def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op | None:
         pads = entries.values
@@ -102,7 +105,7 @@ class DynamicPad(OnAxes, Bordering):
 
 @operator
 class DynamicSlice(OnAxes):
-    """Slice, where `entries` is the starts and then the ends."""
+    """Slices x as Slice does. The input `entries` holds all the starts, and then all the ends."""
 
     steps: Ints | None = None
 
@@ -113,9 +116,10 @@ class DynamicSlice(OnAxes):
 
 @operator
 class DynamicResize(OnAxes, Sampling):
-    """Resize, where `entries` is the sizes if it holds integers, and otherwise the scales.
+    """Resizes x as Resize does. The input `entries` gives the sizes if it holds integers, and
+    otherwise the scales.
 
-    Unless `aspect` is "stretch", every axis gets one scale: that which makes the result
+    Unless `aspect` is "stretch", all axes share one scale, chosen so that the result is
     "not_larger" or "not_smaller" than the sizes.
     """
 
@@ -152,9 +156,9 @@ class DynamicResize(OnAxes, Sampling):
 
 @operator
 class Range(Deferred):
-    """The numbers from `start` up to, but without, `limit`, in steps of `delta`.
+    """The numbers from `start` up to `limit`, which is excluded, in steps of `delta`.
 
-    One that would never end is the error `range-endless`.
+    A range that would never end is the error `range-endless`.
     """
 
     @constraint("range-operands")

@@ -1,4 +1,4 @@
-"""What the operators that work element by element have in common."""
+"""The base classes of unary and binary element-wise operators."""
 
 import math
 from dataclasses import replace
@@ -17,7 +17,7 @@ _FAR = 1e100
 
 
 class Elementwise(Steppable):
-    """Each element of the result depends only on the operands' elements at the same place."""
+    """Each element of the result depends only on the operands' elements at the same position."""
 
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
         return axis + max(x.rank for x in types) - types[position].rank
@@ -25,10 +25,12 @@ class Elementwise(Steppable):
 
 @attributes
 class Unary(OnNumbers, Elementwise):
-    """A function of one number."""
+    """The base of element-wise operators with one input."""
 
     def apply(self, x: Array) -> Array:
-        """The function itself, on numbers to compute with."""
+        """Compute the function on an array that is already widened to a dtype numpy can
+        compute in.
+        """
         raise NotImplementedError
 
     def infer(self, x: TensorType) -> TensorType:
@@ -40,25 +42,28 @@ class Unary(OnNumbers, Elementwise):
 
 @attributes
 class FloatUnary(Unary, OnFloats):
-    """A function of one floating-point number."""
+    """The base of element-wise operators with one floating-point input."""
 
 
 class Monotonic(Unary, Bounded):
-    """It only rises or only falls between its `turns`, so its bounds are among a few values.
+    """A piecewise monotonic function, whose local extrema are at the inputs `turns`.
 
-    SiLU turns at -1.28. For x from -3 to 2 its values at -3, -1.28 and 2 give -0.28 to 1.76.
+    Its range over an interval follows from the interval's ends and the turns inside it. For
+    example, SiLU turns at -1.28, so for x from -3 to 2 its values at -3, -1.28 and 2 give -0.28 to
+    1.76.
     """
 
     turns: ClassVar[tuple[float, ...]] = ()
-    domain: ClassVar[Interval] = Interval()  # outside which it is NaN
-    finite_over: ClassVar[Interval] = Interval()  # outside which it may be infinite
+    domain: ClassVar[Interval] = Interval()  # Inputs outside this interval give NaN.
+    finite_over: ClassVar[Interval] = Interval()  # Inputs outside this interval may give infinity.
 
     def bounds(self, x: Operand) -> Interval:
         given = x.range.clipped(self.domain)
         points = [given.low, given.high, *(t for t in self.turns if given.low < t < given.high)]
         with np.errstate(all="ignore"):
             values = self.apply(np.clip(points, -_FAR, _FAR))
-        # What still grows that far out has no bound; a logarithm grows slowest.
+        # A function that is still large at +-_FAR is taken to be unbounded there. The threshold is
+        # low enough to catch a logarithm, which grows slowest.
         grows = (np.abs(points) >= _FAR) & (np.abs(values) > math.log(_FAR) / 2)
         found = Interval.of(np.where(grows, np.copysign(math.inf, values), values))
         stays_finite = given.within(self.finite_over.low, self.finite_over.high)
@@ -76,15 +81,15 @@ class Monotonic(Unary, Bounded):
 
 
 class Curve(FloatUnary, Monotonic):
-    """A continuous activation whose tails soon settle or run straight, so a table can hold it.
+    """A continuous activation with flat or linear tails, which a lookup table can approximate.
 
-    That gives it an int8 form, by itself and in the task of a convolution.
+    It can therefore run in int8, either alone or fused into a convolution's task.
     """
 
 
 @attributes
 class Binary(Elementwise):
-    """A function of two numbers, whose operands broadcast as in numpy."""
+    """The base of element-wise operators with two inputs, which broadcast as in numpy."""
 
     @constraint("operand-dtypes")
     def dtypes_match(self, x1: TensorType, x2: TensorType) -> str | None:
@@ -107,7 +112,9 @@ class Binary(Elementwise):
         return listed([x1, x2]) if broadcast([x1.shape, x2.shape]) is None else None
 
     def apply(self, x1: Array, x2: Array) -> Array:
-        """The function itself, on numbers to compute with."""
+        """Compute the function on arrays that are already widened to a dtype numpy can
+        compute in.
+        """
         raise NotImplementedError
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
@@ -118,7 +125,7 @@ class Binary(Elementwise):
 
 
 def broadcast_type(dtype: DType, *operands: TensorType) -> TensorType:
-    """The result of broadcasting, with the first format among the operands of its rank."""
+    """Return the broadcast type of `operands`. Its format is that of a full-rank operand."""
     shape = broadcast([x.shape for x in operands])
     assert shape is not None
     full = (x for x in operands if shape == UNKNOWN_RANK or x.rank == len(shape))

@@ -1,4 +1,4 @@
-"""Operators that enlarge a tensor with a border or with copies of itself."""
+"""Pad, BroadcastTo and Tile, which enlarge a tensor with a border or with copies of itself."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -17,8 +17,9 @@ from irc.tensor import Array, Format, Shape, Tensor, TensorType
 
 @attributes
 class Bordering(Op):
-    """The border is `value` ("constant"), the outermost element ("edge"), a mirror image about that
-    element ("reflect"), or the far side of x ("wrap")."""
+    """`mode` sets what the border holds: `value` ("constant"), the outermost element ("edge"), a
+    mirror image about that element ("reflect"), or the opposite end of x ("wrap").
+    """
 
     mode: str = "constant"
     value: float = 0.0
@@ -36,7 +37,9 @@ class Bordering(Op):
 
 @operator
 class Pad(Bordering, Move, Permutable, Bounded):
-    """x with a border. `pads` is before and after for the first axis, then for the second, ..."""
+    """Adds a border to x. `pads` gives the amounts before and after the first axis, then those of
+    the second, and so on.
+    """
 
     pads: Ints
 
@@ -104,7 +107,7 @@ class Pad(Bordering, Move, Permutable, Bounded):
 
 @operator
 class BroadcastTo(Move):
-    """x and `shape` broadcast against each other, as in ONNX's Expand."""
+    """Broadcasts x and `shape` against each other, as ONNX's Expand does."""
 
     shape: Ints
 
@@ -134,7 +137,7 @@ class BroadcastTo(Move):
 
 @operator
 class Tile(Move):
-    """x repeated whole, `multiples[i]` times along axis `i`."""
+    """Repeats the whole of x `multiples[i]` times along axis `i`."""
 
     multiples: Ints
 

@@ -1,4 +1,4 @@
-"""Mathematical functions of one number."""
+"""Element-wise mathematical functions of one input, such as Exp, Sqrt and Floor."""
 
 import math
 from dataclasses import replace
@@ -171,7 +171,7 @@ class Erf(FloatUnary, Monotonic):
 
 
 class Rounding(FloatUnary, Monotonic):
-    """It gives whole numbers."""
+    """The base of operators whose results are whole numbers, which range analysis records."""
 
     def bounds(self, x: Operand) -> Interval:
         return replace(super().bounds(x), whole=True)
@@ -195,7 +195,7 @@ class Ceil(Rounding):
 
 @operator
 class Round(Rounding):
-    """The nearest whole number; a half goes to the even one."""
+    """x rounded to the nearest whole number, with ties to even."""
 
     def apply(self, x: Array) -> Array:
         return np.rint(x)

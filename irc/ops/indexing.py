@@ -1,4 +1,4 @@
-"""Operators that join tensors, or pick elements out of one."""
+"""Concat, Slice and Gather, which join tensors or select elements from one."""
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, Array, DType, Format, Tensor, 
 
 @operator
 class Concat(Move, AlongOneAxis):
-    """The inputs, one after another along `axis`."""
+    """Joins the inputs along `axis`."""
 
     axis: int
 
@@ -84,14 +84,16 @@ class Slice(Move):
         return bad_axes(self.axes or range(len(self.starts)), x)
 
     def slices(self, rank: int) -> tuple[slice, ...]:
-        """What is taken from each axis."""
+        """Return the Python slice that is applied to each of `rank` axes."""
         taken = [slice(None)] * rank
         for i, axis in enumerate(self.axes or range(len(self.starts))):
             taken[axis] = slice(self.starts[i], self.ends[i], self.steps[i] if self.steps else 1)
         return tuple(taken)
 
     def places(self, x: TensorType) -> list[range]:
-        """The places that it takes from each axis of a static x."""
+        """Return the indices that are selected from each axis of `x`, whose shape must be
+        static.
+        """
         return [range(dim)[s] for dim, s in zip(x.shape, self.slices(x.rank), strict=True)]
 
     def index_map(self, x: TensorType) -> IndexMap:
@@ -124,7 +126,11 @@ class Slice(Move):
 
     @staticmethod
     def _margins(taken: slice, size: int) -> tuple[int, int] | None:
-        """What it drops at each end, unless it counts from the other end, or runs backwards."""
+        """Return how many elements the slice drops from the start and from the end of an axis.
+
+        Returns None if the slice runs backwards, or if those counts would vary with the axis's
+        length (a start counted from the end, or a stop counted from the start).
+        """
         start, stop = taken.start or 0, size if taken.stop is None else taken.stop
         start = 0 if start < -size else start
         if start < 0 or 0 <= stop < size or (taken.step or 1) < 0:
@@ -140,7 +146,7 @@ class Slice(Move):
 
 @operator
 class Gather(AlongAxis, Move):
-    """The entries of x along `axis` that `indices` name; negative ones count from the end.
+    """Selects the entries of x at `indices` along `axis`. Negative indices count from the end.
 
     An index past either end is the error `gather-index`.
     """

@@ -1,4 +1,4 @@
-"""Interval arithmetic: what is known of every element of a value."""
+"""Interval arithmetic, with which range analysis bounds the elements of each value."""
 
 from __future__ import annotations
 
@@ -13,20 +13,21 @@ from irc.tensor import Array, DType
 
 @dataclass(frozen=True)
 class Interval:
-    """The elements lie from `low` to `high`. By default they are any finite numbers.
+    """Bounds on all the elements of a tensor. The default allows any finite number.
 
-    An infinite end only says that there is no bound. Infinities themselves need `infinite`.
+    An infinite `low` or `high` means only that there is no bound on that side. `infinite` and `nan`
+    say whether an element may actually be an infinity or a NaN.
     """
 
     low: float = -math.inf
     high: float = math.inf
-    whole: bool = False  # all are integers
+    whole: bool = False  # Whether every element is an integer.
     infinite: bool = False
     nan: bool = False
 
     @staticmethod
     def of(values: Array | Iterable[float]) -> Interval:
-        """The least interval that holds these numbers."""
+        """Return the smallest interval that contains `values`."""
         array = values if isinstance(values, np.ndarray) else np.array(list(values), float)
         if not array.size:
             return Interval(0, 0, whole=True)
@@ -44,7 +45,7 @@ class Interval:
 
     @staticmethod
     def of_indices(size: int) -> Interval:
-        """Along an axis, whose size may be unknown."""
+        """Return the range of valid indices into an axis of `size`, which is -1 if unknown."""
         return Interval(0, size - 1 if size > 0 else math.inf, whole=True)
 
     @staticmethod
@@ -57,19 +58,22 @@ class Interval:
 
     @property
     def peak(self) -> float:
-        """The greatest magnitude."""
+        """The largest absolute value in the interval."""
         return max(-self.low, self.high)
 
     @property
     def least(self) -> float:
-        """The least magnitude."""
+        """The smallest absolute value in the interval."""
         return max(self.low, -self.high, 0)
 
     def within(self, low: float, high: float) -> bool:
         return low <= self.low and self.high <= high and not self.nan
 
     def between(self, low: float, high: float) -> Interval:
-        """Other ends, for a function of these elements that keeps an infinity or a NaN."""
+        """Return the range `low` to `high` of a function of these elements.
+
+        NaNs are assumed to propagate, and infinities too if the new range is unbounded.
+        """
         return Interval(low, high, False, self.infinite and math.isinf(high - low), self.nan)
 
     def clipped(self, limits: Interval) -> Interval:
@@ -77,7 +81,7 @@ class Interval:
         return replace(self.between(low, high), whole=self.whole and limits.whole)
 
     def __or__(self, other: Interval) -> Interval:
-        """The hull: the least interval that holds both."""
+        """Return the smallest interval that contains both."""
         return self._with(other, (self.low, self.high, other.low, other.high))
 
     def __neg__(self) -> Interval:
@@ -105,7 +109,8 @@ class Interval:
     def reciprocal(self) -> Interval:
         if self.least:
             return Interval(1 / self.high, 1 / self.low, nan=self.nan)
-        return Interval(infinite=True, nan=self.nan)  # a zero may have either sign
+        # The interval contains 0, whose reciprocal may be an infinity of either sign.
+        return Interval(infinite=True, nan=self.nan)
 
     def maximum(self, other: Interval) -> Interval:
         return self._with(other, (max(self.low, other.low), max(self.high, other.high)))
@@ -114,7 +119,9 @@ class Interval:
         return -(-self).maximum(-other)
 
     def summed(self, count: int) -> Interval:
-        """The sum of `count` such elements. A negative count is one that is not known."""
+        """Return the range of a sum of `count` of these elements. A negative `count` means
+        unknown.
+        """
         counts = Interval(count, count, whole=True) if count >= 0 else Interval(0, whole=True)
         return replace(self * counts, nan=(self + self).nan)
 

@@ -1,4 +1,4 @@
-"""Comparisons, Boolean operators, and choosing by a condition."""
+"""Comparisons, Boolean operators and Select."""
 
 import numpy as np
 
@@ -13,10 +13,10 @@ from irc.tensor import Array, DType, Tensor, TensorType
 
 @attributes
 class Comparison(Binary):
-    """A test of two operands of any one dtype, whose result is bool."""
+    """The base of comparisons, which take two operands of one dtype and give bool."""
 
     def operands_are_usable(self, x1: TensorType) -> None:
-        """Bools compare too, so this is no rule here."""
+        """Remove the inherited constraint against bool operands, since bools can be compared."""
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         return broadcast_type(DType.BOOL, x1, x2)
@@ -72,7 +72,7 @@ class NotEqual(Comparison):
 
 @attributes
 class Connective(Binary):
-    """A function of two bools."""
+    """The base of Boolean operators with two inputs."""
 
     @constraint("operand-kind")
     def operands_are_usable(self, x1: TensorType) -> str | None:
@@ -82,7 +82,7 @@ class Connective(Binary):
 
 @operator
 class LogicalAnd(Connective):
-    """Whether both hold."""
+    """True where both x1 and x2 are true."""
 
     def apply(self, x1: Array, x2: Array) -> Array:
         return x1 & x2
@@ -90,7 +90,7 @@ class LogicalAnd(Connective):
 
 @operator
 class LogicalOr(Connective):
-    """Whether either holds."""
+    """True where x1 or x2 is true."""
 
     def apply(self, x1: Array, x2: Array) -> Array:
         return x1 | x2
@@ -98,7 +98,7 @@ class LogicalOr(Connective):
 
 @operator
 class LogicalNot(Unary):
-    """Whether x does not hold."""
+    """True where x is false."""
 
     @constraint("x-dtype")
     def x_has_a_usable_dtype(self, x: TensorType) -> str | None:

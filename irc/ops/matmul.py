@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""The matrix product, MatMul."""
 
 import numpy as np
 
@@ -61,7 +61,10 @@ class MatMul(Steppable, Product):
         return None
 
     def matrix_shapes(self, x1: TensorType, x2: TensorType) -> tuple[Shape, Shape]:
-        """The operands as [..., M, K] and [..., K, N]: transposed, and vectors made matrices."""
+        """Return the operands' shapes as [..., M, K] and [..., K, N].
+
+        The transposes are applied, and a vector becomes a matrix of one row or column.
+        """
         left = _swapped(x1.shape) if self.transpose_x1 else x1.shape
         right = _swapped(x2.shape) if self.transpose_x2 else x2.shape
         return (1, *left) if x1.rank == 1 else left, (*right, 1) if x2.rank == 1 else right
@@ -86,7 +89,7 @@ class MatMul(Steppable, Product):
         return np.clip(sums, *DType.INT32.bounds)
 
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
-        """The batches, the rows of x1 and the columns of x2 pass through."""
+        """Map batch axes, x1's rows and x2's columns to the result. The inner axis maps to None."""
         x1, x2, rank = types[0], types[1], self.infer(*types).rank
         from_end = axis - types[position].rank
         if position == 2 or types[position].rank == 1:

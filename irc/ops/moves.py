@@ -1,4 +1,4 @@
-"""Operators that rearrange or retype a tensor and compute nothing."""
+"""Identity, Cast, Reshape and Transpose, which change only a tensor's shape, order or dtype."""
 
 import math
 
@@ -11,7 +11,7 @@ from irc.tensor import UNKNOWN_DIM, Array, DType, Format, Tensor, TensorType
 
 @operator
 class Identity(View):
-    """The input, under another name."""
+    """Returns x unchanged."""
 
     def index_map(self, x: TensorType) -> IndexMap:
         return IndexMap.identity(x.size)
@@ -28,10 +28,10 @@ class Identity(View):
 
 @operator
 class Cast(Conversion, Bounded):
-    """The input in another dtype. Floats round to nearest, and integers wrap around.
+    """Converts x to `dtype`. Floats round to nearest, and integers wrap around.
 
-    A float that is made an integer is truncated, and NaN becomes 0. It saturates at the ends of
-    int32 or int64, and wraps around from int32 into the narrower dtypes.
+    A float that is converted to an integer is truncated, and NaN becomes 0. The result saturates at
+    the limits of int32 or int64, and wraps around from int32 into the narrower dtypes.
     """
 
     dtype: DType
@@ -45,7 +45,8 @@ class Cast(Conversion, Bounded):
     def bounds(self, x: Operand) -> Interval:
         if self.dtype is DType.BOOL:
             return Interval.of_dtype(self.dtype)
-        return x.range if self.dtype.is_float else x.range | Interval.of([0])  # truncated toward 0
+        # Truncation to an integer moves values toward 0.
+        return x.range if self.dtype.is_float else x.range | Interval.of([0])
 
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
         return axis
@@ -53,7 +54,7 @@ class Cast(Conversion, Bounded):
 
 @operator
 class Reshape(View):
-    """The same elements in the same order, with a new shape and format."""
+    """Gives x's elements, in the same order, a new shape and format."""
 
     shape: Ints
     format: Format = Format.ND

@@ -1,4 +1,4 @@
-"""Normalizations, for inference."""
+"""Batch, instance, group and layer normalization, for inference only."""
 
 import math
 from collections.abc import Mapping
@@ -17,7 +17,9 @@ MaybeType = TensorType | None
 
 @attributes
 class Normalization(OnFloats):
-    """`epsilon` is added to the variance. Channels are C of x's format, or else axis 1."""
+    """`epsilon` is added to the variance. The channel axis is the C of x's format, or axis 1 if x
+    has none.
+    """
 
     epsilon: float = 1e-5
 
@@ -29,7 +31,7 @@ class Normalization(OnFloats):
 
 @attributes
 class Standardization(Normalization, Bounded):
-    """Unless `centred`, the mean is taken to be 0, which makes it an RMS norm."""
+    """If `centred` is false the mean is not subtracted, which gives an RMS norm."""
 
     centred: bool = True
 
@@ -45,7 +47,7 @@ class Standardization(Normalization, Bounded):
     def bounds(
         self, x: Operand, gamma: Operand | None = None, beta: Operand | None = None
     ) -> Interval:
-        """Of n values whose mean square is 1, none is beyond the root of n."""
+        """Bound the result: n values with a mean square of 1 each lie within +-sqrt(n)."""
         peak = math.sqrt(x.type.size) if x.type.is_static else math.inf
         y = Interval(-peak, peak, nan=not (x.range.finite and self.epsilon))
         y = y * gamma.range if gamma else y
@@ -79,7 +81,7 @@ class BatchNorm(Normalization, Permutable):
     def affine(
         self, scale: Tensor, offset: Tensor, mean: Tensor, variance: Tensor
     ) -> tuple[Array, Array]:
-        """The float64 vectors `a` and `b` for which the result is `a * x + b`."""
+        """Return the float64 vectors `a` and `b` for which the result is `a * x + b`."""
         factor = scale.values / np.sqrt(variance.values.astype(np.float64) + self.epsilon)
         return factor, offset.values - mean.values * factor
 
@@ -135,7 +137,9 @@ class ChannelNorm(Standardization, ChannelsFirst):
 
 @operator
 class InstanceNorm(ChannelNorm):
-    """Each channel of each sample at mean 0 and variance 1, times gamma, plus beta."""
+    """Normalizes each channel of each sample to mean 0 and variance 1, then multiplies by gamma and
+    adds beta.
+    """
 
     def group_count(self, x: TensorType) -> int:
         return x.shape[channel_axis(x)]
@@ -143,7 +147,9 @@ class InstanceNorm(ChannelNorm):
 
 @operator
 class GroupNorm(ChannelNorm):
-    """Each of `groups` runs of channels at mean 0 and variance 1, times gamma, plus beta."""
+    """Splits the channels into `groups` and normalizes each group of each sample to mean 0 and
+    variance 1, then multiplies by gamma and adds beta.
+    """
 
     groups: int
 
@@ -160,7 +166,9 @@ class GroupNorm(ChannelNorm):
 
 @operator
 class LayerNorm(Standardization, AlongAxis):
-    """The axes from `axis` on at mean 0 and variance 1, times gamma, plus beta."""
+    """Normalizes x over `axis` and all later axes to mean 0 and variance 1, then multiplies by
+    gamma and adds beta.
+    """
 
     @constraint("operand-formats")
     def formats_match(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:

@@ -12,7 +12,7 @@ from irc.tensor import UNKNOWN_DIM, Array, DType, Tensor, TensorType
 
 @operator
 class CumSum(AlongAxis, OnNumbers, Bounded):
-    """Each element plus all those before it along `axis`."""
+    """The running sum along `axis`, which includes the current element."""
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -26,8 +26,9 @@ class CumSum(AlongAxis, OnNumbers, Bounded):
 
 @operator
 class ArgTopK(AlongAxis, OnNumbers, Bounded):
-    """The int64 indices of the `k` greatest elements along `axis`, the greatest first; without
-    `largest`, of the least. Equal elements keep their order."""
+    """The int64 indices of the `k` greatest elements along `axis`, greatest first. If `largest` is
+    false, the least elements are taken instead. Equal elements keep their order.
+    """
 
     k: int
     largest: bool = True
@@ -44,7 +45,8 @@ class ArgTopK(AlongAxis, OnNumbers, Bounded):
 
     def reference(self, x: Tensor) -> Array:
         keys = x.values
-        if self.largest:  # the least integer has no negative, but it has a complement
+        # Integers are complemented, as negating the most negative one would overflow.
+        if self.largest:
             keys = -keys if x.type.dtype.is_float else ~keys
         return np.argsort(keys, self.axis, kind="stable").take(range(self.k), self.axis)
 

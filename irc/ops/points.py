@@ -1,4 +1,4 @@
-"""Operators that read or write single points of a tensor, at coordinates known only at run time."""
+"""Index and IndexPut, which read or write a tensor at coordinates known only at run time."""
 
 import numpy as np
 
@@ -19,9 +19,10 @@ _REDUCTIONS: dict[str, np.ufunc] = {
 
 @attributes
 class AtPoints(Op):
-    """`indices` are the coordinates on the first axes of x, one input an axis, and broadcast
-    together. Negative ones count from the end, and one past either end is the error
-    `gather-index`."""
+    """Each input in `indices` holds the coordinates on one of x's leading axes, and they broadcast
+    together. Negative coordinates count from the end, and one out of range is the error
+    `gather-index`.
+    """
 
     @constraint("indices-dtype")
     def indices_are_integers(self, indices: Types) -> str | None:
@@ -64,8 +65,9 @@ class Index(AtPoints):
 
 @operator
 class IndexPut(AtPoints):
-    """x after `x[indices] = updates`, where the last write to a point stays. With a `reduction`,
-    each update is combined with what is there."""
+    """A copy of x after `x[indices] = updates`. If a point is written twice, the last write is
+    kept. With a `reduction`, each update is instead combined with the existing element.
+    """
 
     reduction: str | None = None
 

@@ -19,9 +19,10 @@ from irc.tensor import Array, Tensor, TensorType
 
 @attributes
 class WindowPool(OnNumbers, Windowed):
-    """With `ceil_mode`, a last window that overhangs the pads counts, unless it starts in them.
+    """With `ceil_mode`, a last window that extends past the padding still gives an output, unless
+    it starts in the padding.
 
-    The only window of an axis counts in either mode, as in onnxruntime.
+    An axis with only one such window gives an output in either mode, as in onnxruntime.
     """
 
     ksize: Ints
@@ -52,12 +53,12 @@ class WindowPool(OnNumbers, Windowed):
         return window.windows(sizes, taps, strides, dilations, self.pads, self.padding)
 
     def overhangs(self, x: TensorType) -> bool:
-        """Whether the last window of some axis may reach past the pads."""
+        """Whether the last window on some axis may extend past the padded input."""
         given = self.given_windows(x)
         return self.ceil_mode or any(w.padded < w.span for w in given if w.is_known)
 
     def windows(self, x: TensorType) -> list[Window]:
-        """The geometry of each spatial axis, with `padding` and `ceil_mode` resolved into pads."""
+        """Return each spatial axis's window, with `padding` and `ceil_mode` turned into pads."""
         given = self.given_windows(x)
         return [w.rounded_up() if self.ceil_mode or w.padded < w.span else w for w in given]
 
@@ -66,7 +67,7 @@ class WindowPool(OnNumbers, Windowed):
         return x.with_shape(window.arranged(x.format, sizes, x.dim("N"), x.dim("C")))
 
     def _combined(self, x: TensorType, values: Array, combine: np.ufunc, start: float) -> Array:
-        """Combine the taps that meet the input, an axis at a time."""
+        """Reduce each window of `values` with `combine`, one axis at a time, ignoring padding."""
         for axis, w in zip(spatial_axes(x), self.windows(x), strict=True):
             source = np.moveaxis(values, axis, 0)
             result = np.full_like(source, start, shape=(w.outputs, *source.shape[1:]))
@@ -88,7 +89,7 @@ class WindowPool(OnNumbers, Windowed):
         return [replace(self, pads=pads, padding=None)]
 
     def separated(self, axis: int, x: TensorType) -> "tuple[WindowPool, WindowPool]":
-        """A pool over the other spatial axes, and one along `axis`, which in turn make this one."""
+        """Split this pool into two that compose to it: over the other axes, and along `axis`."""
         index = window.spatial_index(axis, x.format)
 
         def part(along_axis: bool) -> WindowPool:
@@ -107,7 +108,9 @@ class WindowPool(OnNumbers, Windowed):
 
 @attributes
 class MaxPooling(WindowPool, Selecting):
-    """Padding never wins, but a dilated window that meets nothing else gives the least value."""
+    """Padding is ignored. A dilated window that covers only padding gives the dtype's
+    lowest value.
+    """
 
     @constraint("pool-pads", needs=WINDOW_RULES)
     def pads_are_within_reach(self, x: TensorType) -> str | None:
@@ -122,7 +125,9 @@ class MaxPooling(WindowPool, Selecting):
         return self._combined(x.type, x.values, np.maximum, x.type.dtype.bounds[0])
 
     def reach(self, axis: int, types: Types) -> Reach | None:
-        """A copy of the window's outermost tap changes its maximum no more than padding does."""
+        """Describe the border as "edge", since repeating an edge element cannot change a
+        maximum.
+        """
         index, found = window.spatial_index(axis, types[0].format), super().reach(axis, types)
         spacing = self.spatial(self.dilations, types[0])[index or 0]
         return found and found._replace(border="edge", spacing=spacing)
@@ -130,15 +135,16 @@ class MaxPooling(WindowPool, Selecting):
 
 @attributes
 class AveragePooling(WindowPool, Averaging):
-    """Pads count, as zeros, with `count_include_pad`. A mean of integers is taken in float64 and
-    rounded to nearest, a half to even."""
+    """With `count_include_pad`, padding counts as zeros in the mean. Integers are averaged in
+    float64 and rounded to nearest, with ties to even.
+    """
 
     count_include_pad: bool = False
 
     def divisors(self, x: TensorType) -> list[Array]:
-        """For each spatial axis, how many taps count for each output. The divisor is their product.
+        """Return, for each spatial axis, the number of taps that are averaged for each output.
 
-        What overhangs the pads never counts.
+        An output's divisor is the product over the axes. Taps beyond the padding are never counted.
         """
         found = []
         for given, w in zip(self.given_windows(x), self.windows(x), strict=True):
@@ -189,7 +195,7 @@ AvgPool2D = OPERATORS["AvgPool2D"] = AvgPool
 
 
 def _reaches(w: Window) -> Sequence[tuple[slice, slice]]:
-    """For each tap that meets the input, the outputs for which it does and the inputs it meets."""
+    """Return an (output slice, input slice) pair for each tap that overlaps the input."""
     w = w.trimmed()
     sliding = w.sliding
     return [reach for tap in range(w.taps) if (reach := sliding.reach(tap, w.size))]

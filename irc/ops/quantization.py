@@ -1,4 +1,4 @@
-"""Between real numbers and the integers that stand for them: `real = (q - zero_point) * scale`."""
+"""Quantize and Dequantize, which relate floats to integers by `real = (q - zero_point) * scale`."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ _QUANTIZED = (DType.INT8, DType.UINT8, DType.INT16, DType.INT32)
 class Quantization(Conversion, AlongOneAxis):
     """`scale` and `zero_point` each have one entry, or one for each index along `axis`.
 
-    Scales are taken as float32. `dtype` is that of the result.
+    Scales are rounded to float32. `dtype` is the result's dtype.
     """
 
     scale: Floats
@@ -25,7 +25,7 @@ class Quantization(Conversion, AlongOneAxis):
     dtype: DType
 
     def sides(self, x: TensorType) -> tuple[DType, DType]:
-        """The dtype of the real numbers, and that of the integers."""
+        """Return the floating-point dtype and the integer dtype that this converts between."""
         raise NotImplementedError
 
     @constraint("quantization-dtypes")
@@ -62,7 +62,9 @@ class Quantization(Conversion, AlongOneAxis):
         return None
 
     def parameters(self, rank: int) -> tuple[Array, Array]:
-        """The scales and the zero points, shaped to broadcast against x."""
+        """Return the scales and the zero points, shaped to broadcast against an x of `rank`
+        axes.
+        """
         shape = () if self.axis is None else along(self.axis, -1, rank)
         return np.array(self.scale, np.float32).reshape(shape), np.reshape(self.zero_point, shape)
 
@@ -72,7 +74,7 @@ class Quantization(Conversion, AlongOneAxis):
 
 @operator
 class Quantize(Quantization):
-    """`x / scale` rounded to nearest (a half to even), plus `zero_point`, saturated."""
+    """`x / scale`, rounded to nearest with ties to even, plus `zero_point`, and saturated."""
 
     dtype: DType = DType.INT8
 

@@ -1,4 +1,4 @@
-"""Operators that sum up whole axes."""
+"""Reductions over whole axes: sums, means, extrema, global pools, ArgMax and ArgMin."""
 
 import math
 from collections.abc import Mapping
@@ -25,12 +25,12 @@ from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, Array, DType, Shape, Tensor, T
 
 @attributes
 class Reduction(AlongAxes, Permutable):
-    """By default `axes` is every axis. With `keep_dims` they stay, with size 1."""
+    """By default every axis is reduced. With `keep_dims` the reduced axes remain, with size 1."""
 
     keep_dims: bool = False
 
     def reduced_axes(self, x: TensorType) -> Shape:
-        """The axes, counted from the front and in order."""
+        """Return the reduced axes as sorted, non-negative numbers."""
         axes = range(x.rank) if self.axes is None else self.axes
         return tuple(sorted(axis % x.rank for axis in axes))
 
@@ -41,7 +41,7 @@ class Reduction(AlongAxes, Permutable):
         return replace(self, axes=tuple(sorted(axes.values())), keep_dims=True)
 
     def infer(self, x: TensorType) -> TensorType:
-        return _without(x, self.reduced_axes(x), self.keep_dims)
+        return _reduced_type(x, self.reduced_axes(x), self.keep_dims)
 
     def _reduced(self, by: np.ufunc, x: Tensor, **how: Any) -> Array:
         how.update(axis=self.reduced_axes(x.type), keepdims=self.keep_dims)
@@ -68,7 +68,7 @@ class ReduceSum(Reduction, OnNumbers, Bounded):
 
 @operator
 class ReduceMean(Reduction, OnNumbers, Averaging):
-    """The mean along `axes`; that of integers is taken in float64 and truncated toward zero."""
+    """The mean along `axes`. Integers are averaged in float64 and truncated toward zero."""
 
     def reference(self, x: Tensor) -> Array:
         count = math.prod(x.type.shape[axis] for axis in self.reduced_axes(x.type))
@@ -101,7 +101,7 @@ class ReduceMin(Reduction, Selecting):
 
 @attributes
 class GlobalPool(ChannelsFirst):
-    """One value for each channel of each sample. The spatial axes stay, with size 1."""
+    """The result has one value for each channel of each sample. Its spatial axes have size 1."""
 
     @constraint("x-rank")
     def x_has_spatial_axes(self, x: TensorType) -> str | None:
@@ -109,7 +109,7 @@ class GlobalPool(ChannelsFirst):
         return f"x is {x}" if x.has_rank and x.rank < 3 else None
 
     def infer(self, x: TensorType) -> TensorType:
-        return _without(x, spatial_axes(x), keep_dims=True)
+        return _reduced_type(x, spatial_axes(x), keep_dims=True)
 
     def as_reduction(self, x: TensorType) -> Reduction:
         raise NotImplementedError
@@ -123,7 +123,7 @@ class GlobalPool(ChannelsFirst):
 
 @operator
 class GlobalAveragePool(GlobalPool, OnNumbers, Averaging):
-    """The mean of each channel, on spatial axes of size 1. Integers round as in AvgPool."""
+    """The mean of each channel over all the spatial axes. Integers round as in AvgPool."""
 
     def as_reduction(self, x: TensorType) -> Reduction:
         return ReduceMean(axes=spatial_axes(x), keep_dims=True)
@@ -135,7 +135,7 @@ class GlobalAveragePool(GlobalPool, OnNumbers, Averaging):
 
 @operator
 class GlobalMaxPool(GlobalPool, Selecting):
-    """The greatest element of each channel, on spatial axes of size 1."""
+    """The maximum of each channel over all the spatial axes."""
 
     def as_reduction(self, x: TensorType) -> Reduction:
         return ReduceMax(axes=spatial_axes(x), keep_dims=True)
@@ -143,7 +143,9 @@ class GlobalMaxPool(GlobalPool, Selecting):
 
 @attributes
 class ArgReduction(AlongAxis, Bounded):
-    """The index is int64. Of equal elements it is the first, or with `last` the last."""
+    """The result is int64. Among equal elements the first is chosen, or the last if `last`
+    is set.
+    """
 
     keep_dims: bool = False
     last: bool = False
@@ -157,7 +159,7 @@ class ArgReduction(AlongAxis, Bounded):
         raise NotImplementedError
 
     def infer(self, x: TensorType) -> TensorType:
-        return _without(x.with_dtype(DType.INT64), (self.axis % x.rank,), self.keep_dims)
+        return _reduced_type(x.with_dtype(DType.INT64), (self.axis % x.rank,), self.keep_dims)
 
     def reference(self, x: Tensor) -> Array:
         if self.last:
@@ -186,7 +188,7 @@ class ArgMin(ArgReduction):
         return np.asarray(x.argmin(self.axis))
 
 
-def _without(x: TensorType, axes: Shape, keep_dims: bool) -> TensorType:
+def _reduced_type(x: TensorType, axes: Shape, keep_dims: bool) -> TensorType:
     if keep_dims or (x.has_rank and not axes):
         return with_dims(x, ((axis, 1) for axis in axes))
     kept = tuple(dim for axis, dim in enumerate(x.shape) if axis not in axes)

@@ -1,4 +1,4 @@
-"""Finding an operator by the name that `.ir` and `.npu` files give it."""
+"""Looks up operators by the names used in `.ir` and `.npu` files, and converts them to JSON."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,7 +10,10 @@ from irc.ops.values import plain
 
 
 def operator_named(name: str, others: Iterable[str] = ()) -> type[Op]:
-    """The operator of this name. The error offers the nearest, which may be among `others`."""
+    """Return the operator class called `name`, or raise `unknown-operator`.
+
+    The error suggests the nearest name among the operators and `others`.
+    """
     if name not in OPERATORS or name == "Data":
         public = [known for known in OPERATORS if known != "Data" and "." not in known]
         hint = suggestion(name, [*(OPERATORS if "." in name else public), *others])
@@ -19,10 +22,10 @@ def operator_named(name: str, others: Iterable[str] = ()) -> type[Op]:
 
 
 def encode_op(op: Op) -> tuple[str, dict[str, Any]]:
-    """An operator's name and its attributes, ready for JSON. Constants have no such form."""
+    """Return an operator's name and its attributes as JSON values. `Const` is not supported."""
     return op.name, {name: plain(value) for name, value in op.attributes().items()}
 
 
 def decode_op(name: str, attributes: Mapping[str, Any]) -> Op:
-    """The inverse of `encode_op`."""
+    """Rebuild an operator from the name and attributes that `encode_op` returned."""
     return operator_named(name)(**attributes)

@@ -1,4 +1,4 @@
-"""Operators that read a feature map between its pixels, at places known only at run time."""
+"""GridSample and RoiAlign, which interpolate a feature map at coordinates given at run time."""
 
 import itertools
 import math
@@ -12,9 +12,10 @@ from irc.ops.indexing import check_indices
 from irc.ops.shapes import agree
 from irc.tensor import UNKNOWN_RANK, Array, DType, Format, Tensor, TensorType
 
-Tap: TypeAlias = tuple[Array, Array]  # for each sample, a pixel on one axis and its weight
+Tap: TypeAlias = tuple[Array, Array]  # Each sample's pixel index along one axis, and its weight.
 
-_FARTHEST = 2.0**31  # no map is that large, and integers still hold it
+# Coordinates are clamped to this, which is outside any map but still converts to an integer.
+_MAX_COORDINATE = 2.0**31
 _CUBIC_COEFFICIENT = -0.75
 _MAX_SAMPLING_RATIO = 256
 
@@ -25,10 +26,10 @@ def _not_channels_first(x: TensorType) -> bool:
 
 @operator
 class GridSample(OnFloats):
-    """x, which is [N, C, ...], sampled at each point of `grid`, which is [N, ..., coordinates].
+    """Samples x, which is [N, C, ...], at each point of `grid`, which is [N, ..., coordinates].
 
-    The coordinates are for the last axis first. -1 and 1 are the edges of x, or with
-    `align_corners` the centres of its outermost pixels.
+    A point lists its coordinates from the last axis to the first. -1 and 1 are the edges of x, or
+    with `align_corners` the centres of its outermost pixels.
     """
 
     mode: str = "linear"
@@ -72,7 +73,7 @@ class GridSample(OnFloats):
 
     def _taps(self, place: Array, size: int) -> list[Tap]:
         span, start = (size - 1, 0.0) if self.align_corners else (size, -0.5)
-        place = np.clip((place + 1) / 2 * span + start, -_FARTHEST, _FARTHEST)
+        place = np.clip((place + 1) / 2 * span + start, -_MAX_COORDINATE, _MAX_COORDINATE)
         base = np.rint(place) if self.mode == "nearest" else np.floor(place)
         pixel = np.nan_to_num(base).astype(np.int64)
         offsets = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[self.mode]
@@ -91,7 +92,8 @@ class GridSample(OnFloats):
     def _inside(self, pixel: Array, weight: Array, size: int) -> Tap:
         if self.padding_mode == "zeros":
             weight = weight * ((pixel >= 0) & (pixel < size))
-        elif self.padding_mode == "reflection":  # 0 1 2 1 0 1 with align_corners, else 0 1 2 2 1 0
+        # Three pixels reflect as 0 1 2 1 0 1 with align_corners, and otherwise as 0 1 2 2 1 0.
+        elif self.padding_mode == "reflection":
             period = max(2 * (size - self.align_corners), 1)
             pixel = pixel % period
             pixel = np.where(pixel < size, pixel, period - pixel - (not self.align_corners))
@@ -100,11 +102,13 @@ class GridSample(OnFloats):
 
 @operator
 class RoiAlign(OnFloats):
-    """Each box of `rois`, as (x1, y1, x2, y2), pooled to `output_size` bins from its image of x.
+    """Pools each box of `rois`, given as (x1, y1, x2, y2), into `output_size` bins. `images` says
+    which image of x each box is in.
 
-    A bin is the mean of `sampling_ratio` bilinear samples an axis, or if that is 0 of about one a
-    pixel. With the mode "max" it is, as in ONNX, the greatest weighted pixel of any sample. The
-    boxes are multiplied by `spatial_scale`, and with `aligned` moved back by half a pixel.
+    A bin is the mean of `sampling_ratio` bilinear samples along each axis; 0 takes about one sample
+    for each pixel. In the mode "max" it is, as in ONNX, the greatest weighted pixel of any sample.
+    The boxes are multiplied by `spatial_scale`, and shifted back by half a pixel if `aligned` is
+    set.
     """
 
     output_size: Ints
@@ -140,7 +144,9 @@ class RoiAlign(OnFloats):
     def reference(self, x: Tensor, rois: Tensor, images: Tensor) -> Array:
         maps, (height, width) = x.values, x.type.shape[2:]
         check_indices(self.name, images.array, len(maps))
-        boxes = np.nan_to_num(rois.values * self.spatial_scale).clip(-_FARTHEST, _FARTHEST)
+        boxes = np.nan_to_num(rois.values * self.spatial_scale).clip(
+            -_MAX_COORDINATE, _MAX_COORDINATE
+        )
         pooled = []
         for image, (x1, y1, x2, y2) in zip(images.array, boxes - self.aligned / 2, strict=True):
             rows, row_weights = self._taps(y1, y2, self.output_size[0], height)
@@ -151,14 +157,15 @@ class RoiAlign(OnFloats):
         return np.stack(pooled)
 
     def _taps(self, start: float, end: float, bins: int, size: int) -> Tap:
-        """Along one axis, as [bins, two for each sample]."""
+        """Return one axis's pixel indices and bilinear weights, each shaped [bins, 2 * samples]."""
         step = (end - start if self.aligned else max(end - start, 1)) / bins
         count = self.sampling_ratio or math.ceil(step)
         if count <= 0:
             return np.zeros((bins, 1), np.int64), np.zeros((bins, 1))
         starts = start + step * np.arange(bins)[:, None]
         samples = np.arange(self.sampling_ratio or min(count, 2 * size + 6))
-        if len(samples) < count:  # a bin that dwarfs the map: take only the samples near the map
+        # The bin is far larger than the map, so only the samples near the map are taken.
+        if len(samples) < count:
             samples = samples + np.clip((-2 - starts) // (step / count), 0, count - len(samples))
         places = starts + (samples + 0.5) * step / count
         share = ((places >= -1) & (places <= size)) / (count if self.mode == "avg" else 1)

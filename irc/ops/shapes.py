@@ -1,4 +1,4 @@
-"""Arithmetic on shapes and axes that copes with unknown dims and ranks."""
+"""Helpers for shapes and axes, all of which allow unknown dims and ranks."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -7,12 +7,12 @@ from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, Format, Shape, TensorType
 
 
 def agree(*dims: int) -> bool:
-    """Whether the dims can all be equal."""
+    """Whether all the known dims are equal. An unknown dim (-1) agrees with any other."""
     return len({dim for dim in dims if dim >= 0}) <= 1
 
 
 def broadcast(shapes: Sequence[Shape]) -> Shape | None:
-    """The shape that numpy would broadcast these to, or None if it would refuse."""
+    """Return the shape that numpy would broadcast `shapes` to, or None if they conflict."""
     if UNKNOWN_RANK in shapes:
         return UNKNOWN_RANK
     result = []
@@ -33,17 +33,17 @@ def stretches_to(shape: Shape, target: Shape) -> bool:
 
 
 def padded(shape: Shape, rank: int) -> Shape:
-    """`shape` with the leading 1s that broadcasting would give it."""
+    """Return `shape` with leading 1s added, up to `rank` axes."""
     return (1,) * (rank - len(shape)) + shape
 
 
 def along(axis: int, size: int, rank: int) -> Shape:
-    """The shape in which a vector broadcasts along `axis`."""
+    """Return the shape of `rank` axes that has `size` on `axis` and 1 on all others."""
     return tuple(size if position == axis % rank else 1 for position in range(rank))
 
 
 def with_dims(x: TensorType, dims: Iterable[tuple[int, int]]) -> TensorType:
-    """`x` with the given (axis, size) pairs in place of its own."""
+    """Return the type `x` with some dims replaced. `dims` holds (axis, size) pairs."""
     if not x.has_rank:
         return x
     shape = list(x.shape)
@@ -57,12 +57,12 @@ def dim_at(x: TensorType, axis: int) -> int:
 
 
 def channel_axis(x: TensorType) -> int:
-    """C of the format; for ND, axis 1, or the only axis of a vector."""
+    """Return the position of C in x's format. With no format it is 1, or 0 for a vector."""
     return min(1, x.rank - 1) if x.format is Format.ND else x.format.value.index("C")
 
 
 def spatial_axes(x: TensorType) -> Shape:
-    """Every axis but the batch and the channels."""
+    """Return all the axes of x except the batch and the channels."""
     batch = 0 if x.format is Format.ND else x.format.value.index("N")
     return tuple(axis for axis in range(x.rank) if axis not in (batch, channel_axis(x)))
 

@@ -1,4 +1,4 @@
-"""Softmax and its logarithm."""
+"""The Softmax and LogSoftmax operators."""
 
 import math
 
@@ -19,11 +19,11 @@ class Softmax(OnFloats, AlongAxis, AlongOneAxis, Bounded):
         return x
 
     def reference(self, x: Tensor) -> Array:
-        powers = np.exp(_below_peak(x.values, self.axis))
+        powers = np.exp(_minus_max(x.values, self.axis))
         return powers / powers.sum(self.axis, keepdims=True)
 
     def bounds(self, x: Operand) -> Interval:
-        """A row that is masked whole, by infinities, is taken not to occur."""
+        """Bound the result to 0..1. This assumes that no row is entirely -inf, which gives NaN."""
         return x.range.between(0, 1)
 
 
@@ -35,7 +35,7 @@ class LogSoftmax(OnFloats, AlongAxis, AlongOneAxis, Bounded):
         return x
 
     def reference(self, x: Tensor) -> Array:
-        shifted = _below_peak(x.values, self.axis)
+        shifted = _minus_max(x.values, self.axis)
         return shifted - np.log(np.exp(shifted).sum(self.axis, keepdims=True))
 
     def bounds(self, x: Operand) -> Interval:
@@ -46,5 +46,5 @@ SoftmaxV2 = OPERATORS["SoftmaxV2"] = Softmax
 LogSoftmaxV2 = OPERATORS["LogSoftmaxV2"] = LogSoftmax
 
 
-def _below_peak(x: Array, axis: int) -> Array:
+def _minus_max(x: Array, axis: int) -> Array:
     return x - x.max(axis, keepdims=True)

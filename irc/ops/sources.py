@@ -1,4 +1,4 @@
-"""The operators that have no inputs: a graph's own inputs, and constants."""
+"""Data and Const, the operators without inputs, which stand for graph inputs and constants."""
 
 from __future__ import annotations
 
@@ -32,14 +32,16 @@ class Data(Op):
 
 @dataclass(frozen=True)
 class Seeded:
-    """Random elements, which are made whenever they are needed."""
+    """The source of a constant whose elements are generated from a random seed on each use."""
 
     seed: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Held:
-    """Elements in memory, and the file that they were read from, if any."""
+    """The source of a constant whose elements are in memory, with the file they came from,
+    if any.
+    """
 
     array: Array
     file: Path | None = None
@@ -55,20 +57,20 @@ class Const(Op):
 
     @staticmethod
     def of(array: Array, format: Format = Format.ND, dtype: DType | None = None) -> Const:
-        """The constant that holds `array`, which is already stored as `dtype`."""
+        """Make a constant of `array`, which must already be in the storage form of `dtype`."""
         type = TensorType(dtype or DType.of(array), array.shape, format)
         return Const(type=type, source=Held(np.asarray(array)))
 
     @staticmethod
     def filled(type: TensorType, value: float) -> Const:
-        """One number everywhere, which takes no memory."""
+        """Make a constant in which every element is `value`. Only one element is stored."""
         check_constant_type(type)
         element = fit(value, type.with_shape(()), "the value", "const")
         return Const(type=type, source=Held(np.broadcast_to(element, type.shape)))
 
     @staticmethod
     def seeded(type: TensorType, seed: int) -> Const:
-        """Random values that depend only on the seed and the type."""
+        """Make a constant of random values that depend only on the seed and the type."""
         check_constant_type(type)
         if seed not in SEEDS:
             raise error("const-seed", f"a seed is from 0 to {SEEDS[-1]}, not {seed}")
@@ -76,7 +78,7 @@ class Const(Op):
 
     @property
     def stored(self) -> Array:
-        """The elements as they are stored, read-only."""
+        """The constant's elements in their storage dtype. The array must not be modified."""
         if isinstance(self.source, Held):
             return np.broadcast_to(self.source.array, self.type.shape)
         bound = _random_bound(self.type)
@@ -84,12 +86,12 @@ class Const(Op):
 
     @cached_property
     def fill(self) -> Array | None:
-        """The one element that a held constant repeats, if it does."""
+        """The value of every element, if the constant is in memory and uniform; otherwise None."""
         return _only_element(self.stored) if isinstance(self.source, Held) else None
 
     @cached_property
     def digest(self) -> str:
-        """A name for the dtype, the shape and the elements, wherever they came from."""
+        """A hash of the dtype, the shape and the elements, which ignores the constant's source."""
         array = self.stored
         element = _only_element(array)
         content = np.ascontiguousarray(array if element is None else element)
@@ -122,7 +124,7 @@ def check_constant_type(type: TensorType) -> None:
 
 
 def _only_element(array: Array) -> Array | None:
-    """The element that `array` repeats, bit for bit, or None."""
+    """Return the single element that fills `array`, compared bit for bit, or None."""
     if not array.size:
         return np.zeros((), array.dtype)
     once: Any = (*(slice(None if stride else 1) for stride in array.strides), ...)
@@ -135,7 +137,10 @@ def _only_element(array: Array) -> Array | None:
 
 
 def _random_bound(type: TensorType) -> float:
-    """He's scale (arXiv 1502.01852), with which a product and a Relu keep their input's size."""
+    """Return the bound of uniform random weights, by He initialization (arXiv 1502.01852).
+
+    At that scale, a layer followed by a Relu keeps the magnitude of its input.
+    """
     if type.rank < 2:
         return _VECTOR_BOUND
     kernels = type.format.value.find("N")

@@ -1,6 +1,6 @@
-"""What kind of operator one is, for the passes that treat a whole kind alike.
+"""Traits: base classes through which passes handle a whole kind of operator alike.
 
-`Elementwise`, in its own file, is one more trait.
+`Elementwise`, in elementwise.py, is also a trait.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,14 +12,14 @@ from irc.ops.base import Op
 from irc.ops.interval import Interval
 from irc.tensor import Shape, TensorType
 
-Types: TypeAlias = Sequence[TensorType]  # of the operands that are given, in order
+Types: TypeAlias = Sequence[TensorType]  # The types of the operands that are present, in order.
 
 
 class Reach(NamedTuple):
-    """The frames that each result reads along an axis, whatever the length of that axis.
+    """The sliding window of input frames that each output reads along one axis.
 
-    Result `o` reads `span` places from `o * stride - before` on, where the frames stand
-    `upsampling` places apart. A negative pad crops.
+    The input frames are first spread `upsampling` positions apart. Output `o` then reads `span`
+    positions, starting at `o * stride - before`. A negative pad crops.
     """
 
     span: int = 1
@@ -27,9 +27,11 @@ class Reach(NamedTuple):
     before: int = 0
     after: int = 0
     upsampling: int = 1
-    border: str = "constant"  # what the pads hold: `value`, or "edge" or "reflect" as in Pad
+    # What the padding holds: "constant" (`value`), "edge" or "reflect", as in Pad.
+    border: str = "constant"
     value: float = 0.0
-    spacing: int = 1  # "edge" repeats the outermost so many frames, in turn
+    # An "edge" border cycles through this many outermost frames, to suit a dilated window.
+    spacing: int = 1
 
     def results(self, frames: int) -> int:
         places = self.before + (frames - 1) * self.upsampling + 1 + self.after
@@ -37,78 +39,99 @@ class Reach(NamedTuple):
 
 
 class Steppable(Op):
-    """It says how it behaves along an axis, so that a long one can pass through it in steps.
+    """An operator that describes how it acts along an axis, so that it can run a few frames at a
+    time.
 
-    Along an axis with neither a `result_axis` nor a `reach`, it needs all the frames at once.
+    If both `result_axis` and `reach` return None for an axis, the operator needs all of that axis
+    at once.
     """
 
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
-        """Where an axis of the operand at `position` goes, if each frame is treated by itself."""
+        """Return the result axis that `axis` of operand number `position` becomes.
+
+        Returns None unless the operator treats each frame along that axis independently.
+        """
         return None
 
     def resized(self, axis: int, size: int, types: Types) -> Op:
-        """The operator for results with `size` frames on such an axis."""
+        """Return this operator adjusted to give `size` frames on the result's `axis`.
+
+        Only operators whose attributes hold the output shape need to override this.
+        """
         return self
 
     def reach(self, axis: int, types: Types) -> Reach | None:
-        """How it slides along an axis of its first operand, which stays in its place."""
+        """Return the window with which the operator slides along `axis` of its first operand.
+
+        The axis keeps its position in the result. Returns None if the operator does not slide.
+        """
         return None
 
     def on_window(self, axis: int, types: Types, cut: Reach, frames: int) -> list[Op]:
-        """The operators that, in turn, slide over just `frames` frames with the pads of `cut`."""
+        """Return operators that, applied in order, compute this one on a slice of a long axis.
+
+        The slice has `frames` frames along `axis`, and is padded as `cut` says.
+        """
         raise NotImplementedError
 
 
 class Move(Steppable):
-    """It computes nothing: each result is an element of an operand, or a fixed filling."""
+    """A data-movement operator: each output element is an input element, or a constant fill."""
 
     @property
     def only_moves(self) -> bool:
-        """False for attributes with which it computes after all, as a linear Resize does."""
+        """Whether these attributes only move data. A linear Resize, for example, computes."""
         return True
 
     @property
     def fills(self) -> bool:
-        """Whether some results are a number of its own, as a constant border is."""
+        """Whether some outputs are a constant instead of an input element, as Pad's border is."""
         return False
 
     def moved_inputs(self, count: int) -> range:
-        """The positions, among `count` inputs, of those whose elements it moves."""
+        """Return the positions of the inputs that supply data, as opposed to indices."""
         return range(1)
 
     def index_map(self, x: TensorType) -> IndexMap | None:
-        """How it reads its one input, which is static and not empty, if that is regular."""
+        """Return the strided pattern in which the result reads `x`, or None if there is none.
+
+        `x` must be static and not empty.
+        """
         return None
 
 
 class View(Move):
-    """A move that keeps every element once, so that a strided view of its input can be it."""
+    """A move that uses each input element exactly once, so that it can be a strided view."""
 
 
 class Conversion(Steppable):
-    """It gives each element again, in another dtype or encoding."""
+    """An operator that converts each element to another dtype or encoding, such as Cast."""
 
 
 class ChannelsFirst(Steppable):
-    """Its meaning fixes the layout: the channels are axis 1, once formats are canonical."""
+    """An operator that requires its channels on axis 1, once formats have been canonicalized."""
 
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
         return 0 if (axis, position) == (0, 0) else None
 
 
 class Permutable(Steppable):
-    """It works in any order of its input's axes, once its attributes are renumbered."""
+    """An operator that works on any permutation of its input, if its attributes are renumbered."""
 
-    along_channels: ClassVar[bool] = False  # the NPU needs its one named axis to be the channels
+    # Whether the NPU needs the operator's one named axis to be laid out as the channels.
+    along_channels: ClassVar[bool] = False
 
     def named_axes(self, x: TensorType) -> Shape:
-        """The axes that it treats specially. Any others may be split or merged."""
+        """Return the axes that the operator acts along. All others may be split or merged
+        freely.
+        """
         raise NotImplementedError
 
     def renumbered(self, x: TensorType, axes: Mapping[int, int], rank: int) -> Op:
-        """The operator for x in `rank` other axes, with each named axis at `axes[axis]`.
+        """Return this operator for `x` rearranged into `rank` axes.
 
-        Its result has that rank too.
+        `axes` maps each named axis to its new position. The new operator's result also has `rank`
+        axes.
         """
         raise NotImplementedError
 
@@ -117,7 +140,9 @@ class Permutable(Steppable):
 
 
 class AlongOneAxis(Permutable):
-    """A permutable operator whose attribute `axis` names its axis, if it has one."""
+    """A permutable operator that acts along the one axis in its `axis` attribute, if that
+    is set.
+    """
 
     axis: int | None
 
@@ -134,29 +159,32 @@ class Operand(NamedTuple):
 
 
 class Bounded(Op):
-    """It declares bounds on its result, for the range analysis. A plain move needs none."""
+    """An operator that can bound its result for range analysis. Plain moves do not need this."""
 
     def bounds(self, *operands: Any, **named: Any) -> Interval:
-        """Given an `Operand` for each input. A value that is given twice is the same object."""
+        """Return the range of the result, given an `Operand` for each input.
+
+        If one value is used for two inputs, as in x * x, both get the same `Operand` object.
+        """
         raise NotImplementedError
 
 
 class Selecting(Bounded):
-    """Each result is one of x's elements, chosen by its value."""
+    """An operator, such as a maximum, each of whose outputs is one of x's elements."""
 
     def bounds(self, x: Operand) -> Interval:
         return x.range
 
 
 class Averaging(Bounded):
-    """Each result is a mean of x's elements, and perhaps of zeros that pad it."""
+    """An operator each of whose outputs is a mean of x's elements, possibly with zero padding."""
 
     def bounds(self, x: Operand) -> Interval:
         return x.range.summed(1) | Interval(0, 0)
 
 
 class Product(Op):
-    """It sums products of its first two operands, as a layer with weights does."""
+    """An operator that sums products of its first two operands: a convolution or a MatMul."""
 
 
 def is_move(op: Op) -> bool:

@@ -19,9 +19,11 @@ from irc.tensor import UNKNOWN_DIM, Array, Format, Shape, Tensor, TensorType
 
 @attributes
 class TransposedConvolution(Windowed, Product):
-    """The filter is [input channels, output channels of a group, taps...]. The pads are cut from
-    the output, after `output_padding` has lengthened its far side. "SAME" and "SAME_LOWER" cut what
-    leaves `output_size` outputs, by default `size * stride`. int8 gives int32."""
+    """The filter's shape is [input channels, output channels per group, taps...]. `output_padding`
+    lengthens the far side of the output, and the pads are then cropped from it. "SAME" and
+    "SAME_LOWER" crop the output to `output_size`, which defaults to `size * stride`. int8 inputs
+    give an int32 result.
+    """
 
     groups: int = 1
     output_padding: Ints = (0,)
@@ -80,7 +82,7 @@ class TransposedConvolution(Windowed, Product):
         )
 
     def filter_perm(self, filter: TensorType) -> Shape:
-        """The transpose that gives [input channels, output channels of a group, taps...]."""
+        """Return the permutation that puts the filter in the order [inputs, outputs, taps...]."""
         first = self.formats()[0]
         return (first if filter.format is Format.ND else filter.format).permutation_to(first)
 
@@ -88,7 +90,7 @@ class TransposedConvolution(Windowed, Product):
         return tuple(filter.shape[axis] for axis in self.filter_perm(filter))
 
     def windows(self, x: TensorType, filter: TensorType) -> list[Window]:
-        """The geometry of each spatial axis. `output_padding` is taken off the pad after it."""
+        """Return each spatial axis's window, with `output_padding` subtracted from its end pad."""
         strides, dilations, extras = (self.spatial(getattr(self, name), x) for name in self.lists)
         sizes, taps = window.spatial_dims(x), self.filter_shape(filter)[2:]
         given = window.windows(sizes, taps, strides, dilations, None if self.padding else self.pads)
@@ -100,7 +102,9 @@ class TransposedConvolution(Windowed, Product):
         return [w.cut_to(outputs, lower) for w, outputs in zip(found, wanted, strict=True)]
 
     def slidings(self, x: TensorType, filter: TensorType) -> list[Sliding]:
-        """How the ordinary convolution that gives the same result slides over x, upsampled."""
+        """Return, for each axis, how the equivalent ordinary convolution slides over
+        upsampled x.
+        """
         return [
             Sliding(w.transposed_outputs(), 1, w.dilation, w.span - 1 - w.before, w.stride)
             for w in self.windows(x, filter)
@@ -120,7 +124,7 @@ class TransposedConvolution(Windowed, Product):
         return [replace(op, output_padding=tuple(max(-pad, 0) for pad in pads[1::2]))]
 
     def ordinary_filter(self, filter: Tensor) -> Array:
-        """That convolution's filter values, as [output channels, group's inputs, taps...]."""
+        """Return the equivalent ordinary convolution's filter: [outputs, group inputs, taps...]."""
         values = filter.values.transpose(self.filter_perm(filter.type))
         inputs, outputs, *taps = values.shape
         grouped = values.reshape(self.groups, inputs // self.groups, outputs, *taps).swapaxes(1, 2)
@@ -147,7 +151,7 @@ class TransposedConvolution(Windowed, Product):
 
 @operator
 class Conv2DTranspose(TransposedConvolution):
-    """Conv3DTranspose with four axes."""
+    """The transpose of Conv2D, defined like Conv3DTranspose without the depth axis."""
 
     axes = "HW"
 

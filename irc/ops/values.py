@@ -1,4 +1,4 @@
-"""Attribute values: from what users write to what a field's annotation says, and back to JSON."""
+"""Converts attribute values from what users write to their annotated types, and to JSON."""
 
 from __future__ import annotations
 
@@ -18,12 +18,16 @@ import numpy as np
 from irc.diagnostics import listing
 from irc.tensor import INT64_MAX, NamedEnum
 
-_NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no numbers for these
+# These are written as strings, since JSON has no such numbers.
+_NOT_FINITE = ("inf", "-inf", "nan")
 
 
 @dataclass(frozen=True)
 class Kind:
-    """What an attribute holds. `convert` raises ValueError, or OverflowError past 64 bits."""
+    """An attribute's type: its description for errors, and the function that converts to it.
+
+    `convert` raises ValueError for a wrong value, and OverflowError for one beyond 64 bits.
+    """
 
     description: str
     convert: Callable[[Any], Any]
@@ -31,7 +35,7 @@ class Kind:
 
 
 def field_kinds(cls: Any) -> dict[str, Kind]:
-    """The kind of each field of a dataclass."""
+    """Return the `Kind` of each field of the dataclass `cls`, by name."""
     return _field_kinds(cls)
 
 
@@ -56,13 +60,14 @@ def kind_of(annotation: Any) -> Kind:
             _list_of(kind_of(parts[0])) if parts[-1] is ... else _record(list(map(kind_of, parts)))
         )
     cls = origin or annotation
-    if hasattr(cls, "__value__"):  # made by a `type` statement, as numpy's NDArray is from 2.5
+    # Unwrap an alias made by a `type` statement, as numpy's NDArray is from 2.5 on.
+    if hasattr(cls, "__value__"):
         return kind_of(cls.__value__)
     return _choice(cls.named, list(cls)) if issubclass(cls, NamedEnum) else _instance(cls)
 
 
 def plain(value: Any) -> Any:
-    """A converted value as JSON can hold it. A dataclass is the list of its fields."""
+    """Convert an attribute value to JSON types. A dataclass becomes a tuple of its fields."""
     if type(value) is int:
         return value
     if isinstance(value, NamedEnum):
@@ -77,7 +82,7 @@ def plain(value: Any) -> Any:
 
 
 def shown(value: Any) -> str:
-    """A value for a message, cut short if it is long."""
+    """Format a value for an error message, abbreviating a long one."""
     return reprlib.repr(value.tolist() if isinstance(value, np.ndarray | np.generic) else value)
 
 
@@ -104,7 +109,7 @@ def _number(value: Any) -> float:
     _require(value in _NOT_FINITE if isinstance(value, str) else isinstance(value, numbers.Real))
     _require(not isinstance(value, bool))
     if isinstance(value, int) and abs(value) <= INT64_MAX and float(value) != value:
-        return value  # an int64 that a float would round
+        return value  # An int64 is kept as it is if a float would round it.
     return float(value)
 
 
@@ -162,7 +167,8 @@ def _list_of(item: Kind) -> Kind:
     description = f"a list of {plural}" if plural else f"a list, each entry {item.description}"
 
     def convert(value: Any) -> tuple[Any, ...]:
-        lone = isinstance(value, numbers.Real)  # `pads=1` is `pads=[1]`
+        # A single number stands for a list of one: `pads=1` is `pads=[1]`.
+        lone = isinstance(value, numbers.Real)
         return tuple(map(item.convert, [value] if lone else _items(value)))
 
     return Kind(description, convert)

@@ -19,8 +19,8 @@ _SPATIAL_AXES = "DHW"
 class Sliding:
     """How a kernel slides along one axis.
 
-    Tap `t` of output `o` lies at `o * stride + t * dilation - before`, on an input whose
-    elements stand `upsampling` apart with padding between them.
+    Tap `t` of output `o` reads position `o * stride + t * dilation - before`. The input elements
+    are `upsampling` positions apart, with padding between them.
     """
 
     outputs: int
@@ -30,7 +30,10 @@ class Sliding:
     upsampling: int = 1
 
     def reach(self, tap: int, size: int) -> tuple[slice, slice] | None:
-        """The outputs for which `tap` meets one of `size` inputs, and the inputs that it meets."""
+        """Return the outputs for which `tap` reads a real input, and the inputs that it reads.
+
+        The axis has `size` inputs. Returns None if the tap only ever reads padding.
+        """
         offset = tap * self.dilation - self.before
         first = max(0, ceil_div(-offset, self.stride))
         last = min(self.outputs - 1, ((size - 1) * self.upsampling - offset) // self.stride)
@@ -51,7 +54,9 @@ class Sliding:
 
 @dataclass(frozen=True)
 class Window:
-    """A kernel of `taps` taps on one axis of `size` elements. Either count may be unknown."""
+    """A kernel of `taps` taps that slides over one axis of `size` elements. Either may be -1
+    (unknown).
+    """
 
     size: int
     taps: int
@@ -66,7 +71,7 @@ class Window:
 
     @property
     def span(self) -> int:
-        """How many elements lie from the first tap to the last."""
+        """The number of input elements from the first tap to the last, inclusive."""
         return self.dilation * (self.taps - 1) + 1
 
     @property
@@ -75,13 +80,13 @@ class Window:
 
     @property
     def positions(self) -> int:
-        """The output formula for a known window: its division truncates, and it may be negative."""
+        """The raw output-size formula, with division truncating toward zero. It may be negative."""
         slack = self.padded - self.span
         return (slack // self.stride if slack >= 0 else ceil_div(slack, self.stride)) + 1
 
     @property
     def outputs(self) -> int:
-        """The size of the output axis, or -1 if there is none to tell."""
+        """The size of the output axis, or -1 if it is unknown or the formula is negative."""
         return max(self.positions, UNKNOWN_DIM) if self.is_known else UNKNOWN_DIM
 
     @property
@@ -89,7 +94,11 @@ class Window:
         return Sliding(self.outputs, self.stride, self.dilation, self.before)
 
     def same(self, lower: bool = False) -> Window:
-        """Padded to give `ceil(size / stride)` outputs. An odd pad goes last, unless `lower`."""
+        """Return this window with SAME padding, which gives `ceil(size / stride)` outputs.
+
+        If the total padding is odd, the extra element goes at the end, or at the start with
+        `lower`.
+        """
         if not self.is_known:
             return replace(self, before=UNKNOWN_DIM, after=UNKNOWN_DIM)
         last_start = (ceil_div(self.size, self.stride) - 1) * self.stride
@@ -98,7 +107,10 @@ class Window:
         return replace(self, before=before, after=total - before)
 
     def rounded_up(self) -> Window:
-        """Padded for a pool's ceil mode: a last, partial window counts unless it is all padding."""
+        """Return this window with the end pad that a pool's ceil mode implies.
+
+        A last, partial window gives an output unless it would start in the padding.
+        """
         if not self.is_known:
             return self
         last_start = ceil_div(self.padded - self.span, self.stride) * self.stride
@@ -107,14 +119,14 @@ class Window:
         return replace(self, after=last_start + self.span - self.before - self.size)
 
     def live_taps(self) -> Array:
-        """For each output, how many of its taps meet the input."""
+        """Return, for each output, the number of its taps that read the input and not padding."""
         starts = np.arange(self.outputs) * self.stride - self.before
         first = np.maximum(-(starts // self.dilation), 0)
         last = np.minimum((self.size - 1 - starts) // self.dilation, self.taps - 1)
         return np.maximum(last - first + 1, 0)
 
     def trimmed(self) -> Window:
-        """Without the outer taps that meet only padding for every output. One always stays."""
+        """Drop the outer taps that read only padding for every output. At least one tap remains."""
         last_start = (self.outputs - 1) * self.stride - self.before
         end = min(self.taps, (self.before + self.size - 1) // self.dilation + 1)
         first = min(max(0, -last_start) // self.dilation, end - 1)
@@ -126,13 +138,16 @@ class Window:
         )
 
     def transposed_outputs(self) -> int:
-        """The output size of a transposed convolution, from which the pads are cut."""
+        """Return the output size of a transposed convolution, whose pads crop the output."""
         if not self.is_known:
             return UNKNOWN_DIM
         return (self.size - 1) * self.stride + self.span - self.before - self.after
 
     def cut_to(self, outputs: int, lower: bool) -> Window:
-        """Padded so that a transposed convolution gives `outputs`. It grows only at the far end."""
+        """Adjust the pads so that a transposed convolution gives `outputs` elements.
+
+        An excess is cropped from both ends. A shortfall is added at the far end only.
+        """
         if not self.is_known:
             return self
         excess = self.transposed_outputs() - outputs
@@ -145,17 +160,17 @@ class Window:
 
 
 def spatial(entries: Sequence[int], format: str) -> Shape:
-    """The D, H and W entries of a shape or an attribute that is in the order of `format`."""
+    """Return the D, H and W entries of a shape or attribute that is in the order of `format`."""
     return tuple(entries[format.index(axis)] for axis in _SPATIAL_AXES if axis in format)
 
 
 def spatial_dims(type: TensorType) -> Shape:
-    """The D, H and W sizes of a feature map or a filter, unknown if its rank is."""
+    """Return the D, H and W sizes of a feature map or filter. All are -1 for an unknown rank."""
     return tuple(type.dim(axis) for axis in _SPATIAL_AXES if axis in type.format)
 
 
 def arranged(format: str, entries: Iterable[int], batch: int = 1, channels: int = 1) -> Shape:
-    """The inverse of `spatial`: D, H and W entries, with N and C, in the order of `format`."""
+    """Combine spatial `entries`, `batch` and `channels` into one tuple in `format`'s order."""
     axes = [axis for axis in _SPATIAL_AXES if axis in format]
     by_axis = dict(zip(axes, entries, strict=True), N=batch, C=channels)
     return tuple(by_axis[axis] for axis in str(format))
@@ -166,12 +181,12 @@ def channels_last(rank: int) -> Format:
 
 
 def pad_lengths(axes: int) -> Shape:
-    """How long a list of pads may be: one for all, one for each axis, or one for each side."""
+    """Return the allowed lengths of `pads`: one entry in all, one for each axis, or two."""
     return 1, axes, 2 * axes
 
 
 def expand_pads(pads: Sequence[int], axes: int) -> Shape:
-    """Pads of any length in `pad_lengths`, as a before and an after for each axis."""
+    """Expand `pads` of any allowed length to a before and an after for each axis."""
     return tuple(pad for pad in pads for _ in range(2 * axes // len(pads)))
 
 
@@ -183,7 +198,7 @@ def windows(
     pads: Sequence[int] | None = None,
     padding: str | None = None,
 ) -> list[Window]:
-    """A window for each spatial axis. `padding`, if it is set, wins over `pads`."""
+    """Return a `Window` for each spatial axis. If `padding` is set, `pads` is ignored."""
     sides = expand_pads((0,) if padding or pads is None else pads, len(sizes))
     axes = zip(sizes, taps, strides, dilations, sides[::2], sides[1::2], strict=True)
     found = [Window(*axis) for axis in axes]
@@ -193,18 +208,18 @@ def windows(
 
 
 def pads_of(axes: Iterable[Window]) -> Shape:
-    """The pads of these windows, as a `pads` attribute lists them in full."""
+    """Return the windows' pads as a flat `pads` attribute: before and after for each axis."""
     return tuple(pad for window in axes for pad in (window.before, window.after))
 
 
 def spatial_index(axis: int, format: Format) -> int | None:
-    """Which of a map's spatial axes `axis` is, if it is one."""
+    """Return the position of `axis` among the spatial axes of `format`, or None for N and C."""
     axes = spatial(range(len(format)), format)
     return axes.index(axis) if axis in axes else None
 
 
 def repadded(axes: Sequence[Window], index: int | None, before: int, after: int) -> Shape:
-    """The pads of these windows, with new ones for the window at `index`."""
+    """Return the windows' pads as a flat tuple, with those of window `index` replaced."""
     return pads_of(
         replace(w, before=before, after=after) if i == index else w for i, w in enumerate(axes)
     )

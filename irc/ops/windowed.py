@@ -26,8 +26,10 @@ WINDOW_RULES = (
 
 @attributes
 class Windowed(ChannelsFirst):
-    """The attributes are spelled as Conv3D's, but all have defaults: `data_format` is that of x.
-    `padding` overrides `pads`, and "SAME_LOWER" is "SAME" with the odd pad first."""
+    """The attributes have the same names as Conv3D's, but all have defaults, and `data_format`
+    defaults to x's format. `padding` overrides `pads`. "SAME_LOWER" is like "SAME", but puts an odd
+    pad at the start.
+    """
 
     strides: Ints = (1,)
     pads: Ints = (0,)
@@ -35,8 +37,9 @@ class Windowed(ChannelsFirst):
     padding: str | None = None
     data_format: str | None = None
 
-    axes: ClassVar[str]  # the spatial ones
-    lists: ClassVar[dict[str, int]]  # the attributes that are such lists, with their least entry
+    axes: ClassVar[str]  # The letters of the spatial axes, such as "DHW".
+    # The attributes that have an entry for each axis, with the smallest value allowed in each.
+    lists: ClassVar[dict[str, int]]
 
     @classmethod
     def formats(cls) -> tuple[Format, Format]:
@@ -54,13 +57,13 @@ class Windowed(ChannelsFirst):
         }
 
     def spatial(self, entries: Ints, x: TensorType) -> Ints:
-        """One of the lists, with an entry for each spatial axis."""
+        """Expand a list attribute, such as `strides`, to one entry for each spatial axis."""
         if len(entries) > len(self.axes):
             return window.spatial(entries, x.format)
         return entries * (len(self.axes) // len(entries))
 
     def channels_first(self: Self, x: TensorType) -> Self:
-        """The operator that does the same to x once that is transposed to channels first."""
+        """Return the equivalent operator for `x` transposed to a channels-first format."""
         first = self.formats()[0]
         changes: dict[str, Any] = {"data_format": first.value}
         for name in self.lists:

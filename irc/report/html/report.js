@@ -84,8 +84,9 @@ function restore() {
     byId("filter").value = state.filter;
     byId("zoom").value = state.zoom;
     if (byId("show-free")) byId("show-free").checked = state.showFree;
-  // A new history entry inherits "manual" from the previous one, so it is reset.
-  } else history.scrollRestoration = "auto";
+  } else {
+    history.scrollRestoration = "auto"; // A new entry inherits "manual" from the previous one.
+  }
   filterLayers();
   zoomTimeline();
   select(state ? state.selected : selected);
