@@ -10,7 +10,7 @@ from irc.npu.decode import decode
 from irc.npu.footprint import accesses
 from irc.npu.modes import MODES, SHAPES, Evidence, modes_of, shapes_of
 from irc.selftest import selftest
-from irc.selftest.probes import LINKED_TASKS, PROBES, THREE_CORES
+from irc.selftest.probes import BEHAVIOURS, LINKED_TASKS, PROBES, THREE_CORES
 from tests.reference_data import ROOT
 from tests.runtime.programs import refused
 
@@ -34,7 +34,7 @@ def test_each_probe_exercises_its_mode(simulated):
     assert outcomes(simulated) == dict.fromkeys(NAMES, "passed")
     assert all(probe.name in probe.modes for probe in simulated.probes)
     assert all(probe.measured_us > 0 < probe.estimated_us for probe in simulated.probes)
-    assert set(NAMES) - set(MODES) == {LINKED_TASKS, THREE_CORES, *SHAPES}
+    assert set(NAMES) - set(MODES) == {LINKED_TASKS, THREE_CORES, *SHAPES, *BEHAVIOURS}
 
 
 def test_the_safest_come_first(simulated):
@@ -43,7 +43,7 @@ def test_the_safest_come_first(simulated):
         Evidence.COMPOSED
         if probe.name in SHAPES
         else max(evidence[name] for name in probe.modes if name in evidence)
-        for probe in simulated.probes
+        for probe in simulated.probes[:-2]  # the last two are sequences that hung a board
     ]
     assert unproven == sorted(unproven) and unproven[0] is Evidence.REPORTED
 
@@ -91,7 +91,7 @@ def test_a_sound_board_passes(board, tmp_path):
     needs_rknpu |= {LINKED_TASKS, THREE_CORES}
     assert skipped == (needs_rknpu if board.name == "rocket" else set())
     assert read_board_modes(tmp_path / "board.json") == dict.fromkeys(
-        set(NAMES) - skipped - {LINKED_TASKS, THREE_CORES}, True
+        set(NAMES) - skipped - {LINKED_TASKS, THREE_CORES, *BEHAVIOURS}, True
     )
 
 
@@ -142,6 +142,33 @@ def test_tasks_stay_unlinked_if_linking_fails(rknpu):
     assert [mode for mode, passed in profile.modes.items() if not passed] == [LINKED_TASKS]
     assert outcomes(profile)["weight-reuse"] == "skipped"
     assert outcomes(profile)["conv-arithmetic"] == "passed"
+
+
+def test_a_board_that_rounds_to_tf32_fails_that_probe_alone(rknpu, monkeypatch):
+    def run_task(core, words):
+        (file,) = rknpu.files.values()
+        start, size = accesses(words)[0].start, accesses(words)[0].size
+        (memory,) = (m for m in file.buffers.values() if 0 <= start - m.address < m.size)
+        bits = memory.device[start - memory.address :][:size].view(np.uint32)
+        bits[:] = (bits + 0x1000) & 0xFFFFE000
+        core.execute(words)
+
+    rknpu.run_task = run_task
+    probes = [probe for probe in PROBES if probe.name in ("conv-tf32", "tf32-truncation")]
+    monkeypatch.setattr("irc.selftest.runner.PROBES", probes)
+    assert outcomes(selftest()) == {"conv-tf32": "passed", "tf32-truncation": "wrong"}
+
+
+@pytest.mark.parametrize(
+    ("name", "jobs"), [("alternating-jobs", [2, 1] * 3), ("lut-after-product", [1, 1])]
+)
+def test_a_sequence_is_probed_in_the_jobs_that_hung_a_board(name, jobs, rknpu, monkeypatch):
+    probes = [PROBES[NAMES.index(each)] for each in (LINKED_TASKS, name)]
+    monkeypatch.setattr("irc.selftest.runner.PROBES", probes)
+    runs = []
+    profile = selftest(observe=lambda _: runs.append([len(job) for job in rknpu.jobs]))
+    assert profile.passed and runs[1][len(runs[0]) :][: len(jobs)] == jobs
+    assert ("lut-other" in profile.modes) == (name == "lut-after-product")
 
 
 def test_it_stops_at_the_first_hang(board, tmp_path):

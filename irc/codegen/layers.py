@@ -43,7 +43,9 @@ def usable_tilings(layer: ConvLayer, has_residual: bool = False) -> list[Tiling]
     found = [t for view in views if least_tasks(view) <= MAX_TASKS for t in tilings(view)]
     if layer.result is not DType.INT8:
         return found
-    return [t for t in found if t.most_parts <= 1 and (not has_residual or t.has_dense_tiles())]
+    if has_residual:
+        found = [t for t in found if t.has_dense_tiles() and not t.has_one_pixel_tile]
+    return [t for t in found if t.most_parts <= 1]
 
 
 def byte_layer(result: TensorType, options: Options) -> ConvLayer:

@@ -22,9 +22,9 @@ import numpy as np
 from irc.codegen.routes import Declined
 from irc.codegen.sweeps import ChannelTable, Sweep
 from irc.npu.cubes import Volume
-from irc.npu.pipeline import PER_CHANNEL, RELU, Combine, Operation, Pipeline, Stage
+from irc.npu.pipeline import LOOKUP_SPAN, PER_CHANNEL, RELU, Combine, Operation, Pipeline, Stage
 from irc.npu.tasks import Port
-from irc.tensor import Array, DType
+from irc.tensor import FLOAT16_MAX, Array, DType
 
 ADD, MULTIPLY = Operation.ADD, Operation.MULTIPLY
 _ROUNDING = 2.0**-11  # of a normal float16
@@ -82,6 +82,7 @@ _SLOTS = (
     _Slot("ew", "ceiling", (CLAMP,)),
 )
 _AFTER_BS = _SLOTS[3:]
+_BN_ADD, _BN_CLAMP, _EW = _SLOTS[4:7]
 _Placed: TypeAlias = dict[_Slot, Instruction]
 
 
@@ -115,7 +116,26 @@ def _in_slots(instructions: Sequence[Instruction], slots: Sequence[_Slot]) -> _P
         if slot is None:
             return None
         placed[slot] = instruction
-    return placed
+    return _without_addend_before_lookup(placed)
+
+
+def _without_addend_before_lookup(placed: _Placed) -> _Placed | None:
+    """Move the table instead of its index, since boards disagree on whether BN's addend counts.
+
+    A table around 0 that is read at `x + 100` becomes a table around -100 that is read at `x`.
+    The addend is rounded to an integer, as the index is. An addend for each channel cannot move.
+    """
+    table = placed[_EW].operand if _EW in placed else None
+    if not isinstance(table, Pipeline) or not table.ew.lookup or _BN_ADD not in placed:
+        return placed
+    addend = placed.pop(_BN_ADD).operand
+    if not isinstance(addend, int | float) or _BN_CLAMP in placed:
+        return None
+    middle = table.ew.lookup.middle - addend
+    if not abs(middle) + LOOKUP_SPAN <= FLOAT16_MAX:  # where a float16 task's index saturates
+        return None
+    moved = table.ew._replace(lookup=table.ew.lookup._replace(middle=round(middle)))
+    return placed | {_EW: Instruction(LOOKUP, table._replace(ew=moved))}
 
 
 def _is_affine(instruction: Instruction) -> bool:
@@ -123,11 +143,12 @@ def _is_affine(instruction: Instruction) -> bool:
     return is_constant and instruction.kind in (ADD, MULTIPLY)
 
 
-def _folded(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+def _folded(instructions: Sequence[Instruction], add_first: bool) -> Iterator[Instruction]:
     """Each run of constant factors and addends as `x * gain + offset`, if float16 has the gain.
 
     The last factor takes the gain's rounding, so nothing cancels worse than it did:
-    `(x - 100) * 3 * 0.1 + 7` becomes `x * 0.30005 - 30.005 + 7`.
+    `(x - 100) * 3 * 0.1 + 7` becomes `x * 0.30005 - 30.005 + 7`. With `add_first` the form is
+    `(x + offset) * gain`, which leaves BN's addend free before a lookup.
     """
     for is_affine, group in groupby(instructions, _is_affine):
         run = list(group)
@@ -142,12 +163,14 @@ def _folded(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
                     gain, scaled, added = gain * operand, (scaled + added) * operand, 0
             rounded = DType.FLOAT16.narrow(gain).astype(np.float64)
             rounding = np.where(gain == 0, 1, rounded / gain)
-            offset = np.asarray(scaled * rounding + added, np.float32)
+            offset = scaled * rounding + added
+            offset = np.asarray(offset / rounded if add_first else offset, np.float32)
         fits = (np.abs(rounding - 1) <= _ROUNDING) & np.isfinite(offset)
         if not is_affine or len(run) == 1 or not fits.all():
             yield from run
             continue
-        for kind, value, neutral in ((MULTIPLY, rounded, 1), (ADD, offset, 0)):
+        steps = (MULTIPLY, rounded, 1), (ADD, offset, 0)
+        for kind, value, neutral in reversed(steps) if add_first else steps:
             if (value != neutral).any():
                 yield Instruction(kind, value if value.ndim else float(value))
 
@@ -167,9 +190,8 @@ class Leg(NamedTuple):
     def sweep(self, constants: Callable[[Array, DType], ChannelTable]) -> Sweep:
         pipeline, tensor, tables = Pipeline(), None, {}
         for slot, (kind, operand) in self.placed.items():
-            if isinstance(operand, Pipeline):  # boards have run the table with BN adding
-                bn = pipeline.bn._replace(add=pipeline.bn.add or 0.0)
-                pipeline = operand._replace(bs=pipeline.bs, bn=bn)
+            if isinstance(operand, Pipeline):  # boards have run the table with BN adding 0
+                pipeline = operand._replace(bs=pipeline.bs, bn=pipeline.bn._replace(add=0.0))
                 continue
             value: object = operand
             if isinstance(operand, np.ndarray):
@@ -221,7 +243,8 @@ class Scheduler:
     def _placed(self, instructions: Bundle) -> _Placed | None:
         """BS comes last: a convolution has its bias there, and boards have run more in BN."""
         fed = self._source is None
-        for variant in (instructions, tuple(_folded(instructions))):
+        orders = (False, True) if any(kind is LOOKUP for kind, _ in instructions) else (False,)
+        for variant in (instructions, *(tuple(_folded(instructions, each)) for each in orders)):
             if fed and any(_is_table(operand) for _, operand in variant):
                 continue
             for slots in (_AFTER_BS,) if fed else (_AFTER_BS, _SLOTS):

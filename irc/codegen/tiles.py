@@ -15,7 +15,15 @@ from irc.npu.cost import planned_work
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
 from irc.npu.layout import channel_alignment, lanes
 from irc.npu.pipeline import PER_CHANNEL, Combine, Operation, Pipeline, Stage
-from irc.npu.tasks import Chain, ConvSpec, Port, TaskDescription, WindowSpec, elementwise_task
+from irc.npu.tasks import (
+    MIN_OPERAND_PIXELS,
+    Chain,
+    ConvSpec,
+    Port,
+    TaskDescription,
+    WindowSpec,
+    elementwise_task,
+)
 from irc.npu.tiling import Block, Tiling
 from irc.npu.weights import Taps, WeightBlock
 
@@ -73,6 +81,8 @@ class Epilogue(NamedTuple):
 
     def fits(self, tiling: Tiling) -> bool:
         if self.residual and not tiling.has_dense_tiles(self.residual.grid.has_dense_rows):
+            return False
+        if self.residual and self.requantizes and tiling.has_one_pixel_tile:
             return False
         return tiling.most_parts <= 1 or (self.clamps_last and not self.requantizes)
 
@@ -211,13 +221,16 @@ class _Emitter:
         grid = tile.target.grid
         dense = Grid.dense(grid.dtype, grid.surfaces, grid.height, grid.width)
         spare = [Cube(dense, ref) for ref in self.partials]
+        # A requantized sum cannot wait in memory for its residual, so it has no second task.
+        is_tiny = grid.area < MIN_OPERAND_PIXELS and not self.epilogue.requantizes
+        needs_second_task = is_tiny or not self.layer.sums_in_task
         chain, so_far = [], tile.residual
         for index, part in enumerate(parts):
             last = index == len(parts) - 1
             target = tile.target if last else spare[index % 2]
             pipeline, refs = self._combining(so_far, last)
-            if so_far and not self.layer.sums_in_task:
-                chain.append(self._convolution(part, spare[2], Pipeline(), {}, is_first=False))
+            if so_far and needs_second_task:
+                chain.append(self._convolution(part, spare[2], Pipeline(), {}, is_first=not index))
                 chain.append(elementwise_task(spare[2], target, pipeline, refs))
             else:
                 chain.append(self._convolution(part, target, pipeline, refs, is_first=not index))

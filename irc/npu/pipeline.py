@@ -11,6 +11,7 @@ import numpy as np
 from irc.npu.cubes import Grid
 from irc.tensor import Array
 
+LOOKUP_SPAN = 16384  # the indexes that each of the LUT's two tables covers
 RELU = math.inf  # as a `ceiling`: clamp at zero, and not above
 
 
@@ -67,14 +68,15 @@ class Rescale(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Two tables of 513 entries 32 apart, over -16384..0 and 0..16384; flat beyond them."""
+    """Two tables of 513 entries, 32 indexes apart, that meet at `middle` and are flat beyond."""
 
-    negative: tuple[int, ...]
-    positive: tuple[int, ...]
+    lower: tuple[int, ...]
+    upper: tuple[int, ...]
+    middle: int = 0
 
     @staticmethod
     def of(entries: Array) -> Lookup:
-        """From all 1025: the tables share the one at 0."""
+        """From all 1025: the tables share the one in the middle."""
         values = entries.astype(int).tolist()
         return Lookup(tuple(values[:513]), tuple(values[512:]))
 

@@ -6,6 +6,7 @@ from typing import Any
 from irc.npu.cubes import Cube, Grid
 from irc.npu.layout import channel_alignment
 from irc.npu.tasks import (
+    MIN_OPERAND_PIXELS,
     ConvSpec,
     ElementwiseSpec,
     PoolSpec,
@@ -78,7 +79,10 @@ def cuts(spec: Spec, along: Along) -> range:
     # Each piece needs an input, so outputs that see only padding stay with one that does not.
     first_live = max(0, ceil_div(window.before - window.span + 1, window.stride))
     past_live = ceil_div(along.length(spec.input) + window.before, window.stride)
-    return range(first_live + 1, min(length, past_live))
+    step = 1
+    if isinstance(spec, ConvSpec) and Port.OPERAND in grids(spec):
+        step = ceil_div(MIN_OPERAND_PIXELS * length, spec.output.area)
+    return range(max(first_live + 1, step), min(length - step + 1, past_live), step)
 
 
 def piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDescription:

@@ -10,6 +10,7 @@ from irc.npu.pipeline import PER_CHANNEL, Pipeline
 
 MAX_CHANNELS = 8128  # of one task: whole groups of any kind, and under 8191
 MAX_DEPTHWISE_CHANNELS = 1792  # the most that a source reports; frames join only up to that
+MIN_OPERAND_PIXELS = 4  # of a convolution that takes a tensor in EW: one fails, and four pass
 MAX_NOTCH = 8191  # atoms that the writer can skip after a row
 MAX_CUBE_BYTES = 32 << 20  # aimed at for each operand, to keep a task far from any time-out
 

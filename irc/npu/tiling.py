@@ -119,6 +119,11 @@ class Tiling:
         return all(rows.size == 1 or (whole_rows and rows.step == 1) for rows in self.rows)
 
     @property
+    def has_one_pixel_tile(self) -> bool:
+        """Whether some task writes a single pixel, and so cannot take a tensor operand."""
+        return all(any(segment.size == 1 for segment in axis) for axis in (self.rows, self.columns))
+
+    @property
     def deconvolves(self) -> bool:
         segments = (*self.rows, *self.columns)
         return any(run.window.upsampling > 1 for segment in segments for run in segment.runs)

@@ -9,6 +9,25 @@ from irc.npu.layout import channel_alignment
 from irc.tensor import Array, DType, round_up
 
 GROUP_BYTES = 64  # of one depthwise channel group
+_TF32_GAIN = np.float32(1.00035)  # the inverse of what truncation leaves of a value, on average
+_TF32_DROPPED_BITS = (1 << 13) - 1
+_PAST_FIVE_BITS = (1 << 19) - 1  # the part of a float32 below its five leading significant bits
+
+
+def compensated_for_tf32(weights: Array) -> Array:
+    """The float32 weights to store for a chip that truncates both factors to tf32.
+
+    Truncation shrinks a value by 0.035% on average, which adds up over the layers of a network.
+    The weights are enlarged by that much for the inputs' sake, and then rounded to tf32 so that
+    they lose nothing themselves: 0.1 is stored as 0.100037. A weight of at most five significant
+    bits, such as 3 or 0.75, is stored as it is, so that filters of small integers stay exact.
+    """
+    weights = np.asarray(weights, np.float32)
+    with np.errstate(over="ignore", invalid="ignore"):
+        bits = (weights * _TF32_GAIN).view(np.uint32) + np.uint32(_TF32_DROPPED_BITS // 2)
+    rounded = (bits & ~np.uint32(_TF32_DROPPED_BITS)).view(np.float32)
+    is_long = weights.view(np.uint32) & _PAST_FIVE_BITS != 0
+    return np.where(is_long & np.isfinite(weights) & np.isfinite(rounded), rounded, weights)
 
 
 def kernel_group(dtype: DType) -> int:
@@ -92,6 +111,7 @@ class WeightBlock:
     def arrange(self, block: Array, memory: Array) -> None:
         """Write the block over the `nbytes` of `memory`, in the order that the chip reads it."""
         packed = memory.view(self.dtype.numpy)
+        block = compensated_for_tf32(block) if self.dtype is DType.FLOAT32 else block
         taps = block.shape[2] * block.shape[3]
         if self.depthwise:
             groups = block.reshape(-1, depthwise_group(self.dtype), taps)

@@ -16,6 +16,14 @@ from irc.options import Precision
 
 # What the vendor's driver does with tasks needs proof too, though it is no mode of a task.
 LINKED_TASKS, THREE_CORES = "linked-tasks", "three-cores"
+LUT_AFTER_PRODUCT = "lut-after-product"
+# These probes test how the chip rounds, and sequences of jobs that hung one board.
+# Each counts only if its program uses the mode beside it.
+BEHAVIOURS = {
+    "tf32-truncation": "conv-tf32",
+    "alternating-jobs": "conv-float16",
+    LUT_AFTER_PRODUCT: "lut-other",
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +32,7 @@ class Probe:
     x: str  # the input's type
     statements: str  # from x to y
     precision: Precision = Precision.FLOAT16
+    tolerance: float = 0.005  # of the largest value: the order of the chip's sums is not known
 
     @property
     def text(self) -> str:
@@ -89,6 +98,8 @@ _TENSOR = f"k = Const(seed=1) : {_X}\n"
 _SPACED_MAXIMUM = "y = npu.Pool(x, taps=[2, 1], dilations=[2, 1])"  # which the PPU cannot take
 _PLUS_A_PIXEL = "v = Slice(x, starts=[0, 0], ends=[1, 1], axes=[2, 3])\ny = Add(x, v)"
 _PLUS_A_TENSOR = _TENSOR + "s = Add(x, k)\ny = Relu(s)"
+_PRODUCT_PLUS_INPUT = _conv("float16[256, 256, 1, 1]", then="Add(c, x)")
+_ON_THE_HOST = "y = CumSum(x, axis=3)"  # which ends a job
 _RELU, _RELUX = "Relu(c)", "Clip(c, min=0, max=0.5)"
 
 _SCALING = "x_zero_point=-9, multipliers=[20000], output_shift=2, zero_point=5"
@@ -120,6 +131,10 @@ def _rescaled(attributes: str = "", residual: str = "") -> str:
     return f"""
         {residual and f"k = Const(seed=1) : {_X8}"}
         y = npu.Requantize(x, {residual} {_SCALING}, shift=13, {attributes})"""
+
+
+_TABLE_AFTER_PRODUCT8 = f"""{_quantized(_PADDED).replace("y = ", "p = ")}
+        y = npu.Requantize(p, {_SCALING}, shift=13, {_TABLE8})"""
 
 
 def _joined(operation: str, operand: str = _X8) -> str:
@@ -186,6 +201,8 @@ _REPORTED = (
     ),
     Probe("conv-bfloat16", _X32, _conv("float32[32, 32, 1, 1]"), Precision.BFLOAT16),
     Probe("conv-tf32", _X32, _conv("float32[32, 32, 1, 1]"), Precision.TF32),
+    # A chip that rounded its inputs, as the simulator does not, would be ten times further off.
+    Probe("tf32-truncation", _X32, _conv("float32[32, 32, 1, 1]"), Precision.TF32, tolerance=4e-5),
     Probe("conv-window-other-type", _X32, _conv(_W32), Precision.BFLOAT16),
     Probe("conv-window-tf32", _X32, _conv(_W32), Precision.TF32),
     Probe("weight-streaming", "float16[1, 64, 8, 8]", _conv("float16[512, 64, 3, 3]")),
@@ -252,6 +269,17 @@ _COMPOSED = (
     Probe("lut-other", "int8[1, 32, 16, 16]", _rescaled(_TABLE8)),
     Probe("conv-lut-int8", _WIDE8, _TWO_TABLES8),
     Probe(
+        "lut-moved",
+        "float16[1, 32, 16, 16]",
+        _chain(
+            "y = npu.ExpTable(x, low=-30, high=2)",
+            "y = npu.PowerTable(x, low=0.125, high=4, exponent=0.5)",
+        ),
+    ),
+    Probe(
+        "memory-float32", "float32[1, 1024, 3, 3]", _conv("float32[16, 1024, 3, 3]"), Precision.TF32
+    ),
+    Probe(
         "depthwise-data-reuse",
         "float16[1, 256, 8, 8]",
         _conv("float16[256, 1, 5, 5]", "float16[256]", "SiLU(c)"),
@@ -294,6 +322,8 @@ _EDGES = (
     Probe("widest-depthwise-row", "float16[1, 256, 1, 292]", _conv("float16[256, 1, 1, 3]")),
     Probe("full-data-banks", "float16[1, 32, 88, 64]", _conv(_POINTWISE)),
     Probe("fewest-weight-banks", "float16[1, 96, 7, 7]", _conv("float16[64, 96, 7, 7]")),
+    Probe("one-pixel-second-task", "float16[1, 256, 1, 1]", _PRODUCT_PLUS_INPUT),
+    Probe("four-pixel-operand", "float16[1, 256, 2, 2]", _PRODUCT_PLUS_INPUT),
     Probe("one-tf32-group", _X32, _conv("float32[8, 32, 1, 1]"), Precision.TF32),
     Probe("pool-64-wide", "float16[1, 16, 5, 129]", _unpadded_maximum(3, 2)),
     Probe("pool-32-wide", "float16[1, 16, 8, 35]", _unpadded_maximum(4, 1)),
@@ -307,9 +337,7 @@ _INFERRED = (
     Probe("ew-relux", _X8, _with_residual(f"{_RELUX8}, residual_first=true")),
     Probe("deconv-general", _X8, _quantized(f"{_PADDED}, upsampling=[2, 2]")),
     Probe("pool-unit-reciprocal", _X, _pool("Avg", 1, 3, 1)),
-    Probe(
-        "memory-float32", "float32[1, 1024, 3, 3]", _conv("float32[16, 1024, 3, 3]"), Precision.TF32
-    ),
+    Probe("conv-operand-few-pixels", "int8[1, 32, 2, 1]", _with_residual("")),
     # Each product follows the small tasks that pack its weights at once, where a race would show.
     Probe(
         "written-weights",
@@ -317,4 +345,13 @@ _INFERRED = (
         "a = Neg(x) b = npu.MatMul(x, a) c = Abs(b) y = npu.MatMul(b, c)",
     ),
 )
-PROBES = (*_REPORTED, *_COMPOSED, *_LARGE_WINDOWS, *_EDGES, *_INFERRED)
+# Their modes are all reported, but a hang ends the self-test, so they come last.
+_SEQUENCES = (
+    Probe(
+        "alternating-jobs",
+        _X,
+        _chain(*[_conv(_W), _conv(_W), _ON_THE_HOST, _conv(_W), _ON_THE_HOST] * 3),
+    ),
+    Probe(LUT_AFTER_PRODUCT, "int8[1, 32, 16, 16]", _TABLE_AFTER_PRODUCT8),
+)
+PROBES = (*_REPORTED, *_COMPOSED, *_LARGE_WINDOWS, *_EDGES, *_INFERRED, *_SEQUENCES)

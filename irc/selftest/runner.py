@@ -20,11 +20,17 @@ from irc.program.dataflow import task_modes
 from irc.runtime.boards import driver_version
 from irc.runtime.device import HANG, TOO_FEW_CORES
 from irc.runtime.session import Session, resolve_device
-from irc.selftest.probes import LINKED_TASKS, PROBES, THREE_CORES, Probe
+from irc.selftest.probes import (
+    BEHAVIOURS,
+    LINKED_TASKS,
+    LUT_AFTER_PRODUCT,
+    PROBES,
+    THREE_CORES,
+    Probe,
+)
 from irc.tensor import Array, DType
 from irc.version import __version__
 
-_TOLERANCE = 0.005  # of the largest value: the order of the chip's sums is not known
 _OUTCOMES: dict[str, Outcome] = {HANG: "hung", "device-mismatch": "wrong", TOO_FEW_CORES: "skipped"}
 _NEED_LINKS = ("weight-reuse", "data-reuse")
 
@@ -79,10 +85,12 @@ class _Test:
         if self.target is Driver.RKNPU:
             linked = probe.name == LINKED_TASKS or verdicts.get(LINKED_TASKS, False)
             verdicts |= dict.fromkeys(() if linked else _NEED_LINKS, False)
+        if probe.name == LUT_AFTER_PRODUCT:  # its LUT must read from memory, in a job of its own
+            linked, verdicts["conv-lut-int8"] = False, False
         if verdicts.get(probe.name) is False:
             return ProbeResult(probe.name, "skipped", "an earlier probe that used it failed")
         for program in _compilations(probe, self.target, verdicts):
-            if probe.name in (modes := _modes(program, linked)):
+            if probe.name in (modes := _modes(probe, program, linked)):
                 return self._compared(probe, program, modes, linked)
         detail = f"its graph cannot use it on {self.target}, with the modes that have not failed"
         return ProbeResult(probe.name, "skipped", detail)
@@ -96,14 +104,14 @@ class _Test:
             expected = simulator.run(inputs)["y"]
         try:
             with Session(program, self.device, chain=linked) as session:
-                fault = _difference(session.run(inputs)["y"], expected)
+                fault = _difference(session.run(inputs)["y"], expected, probe.tolerance)
                 timed = session.profile(inputs)  # second, because a cold NPU is slower
         except IrcError as failure:
             rule, message = failure.diagnostics[0].rule, failure.diagnostics[0].message
             if rule not in _OUTCOMES:
                 raise
             return ProbeResult(probe.name, _OUTCOMES[rule], message, modes)
-        fault = fault or _difference(timed.outputs["y"], expected)
+        fault = fault or _difference(timed.outputs["y"], expected, probe.tolerance)
         summary = program.summary()
         return ProbeResult(
             name=probe.name,
@@ -135,9 +143,11 @@ def _compilations(probe: Probe, target: Driver, verdicts: Mapping[str, bool]) ->
         yield compile_with(graph, Options(probe.precision, choice, cores, board_modes=modes))
 
 
-def _modes(program: Program, linked: bool) -> tuple[str, ...]:
+def _modes(probe: Probe, program: Program, linked: bool) -> tuple[str, ...]:
     names = {mode.name for used in task_modes(program).values() for mode in used}
     names.update(*(shapes_of(task.words) for task in program.tasks))
+    if BEHAVIOURS.get(probe.name) in names:
+        names.add(probe.name)
     cores = {task.core for task in program.tasks}
     if linked and len(program.tasks) > len(cores):
         names.add(LINKED_TASKS)
@@ -146,10 +156,10 @@ def _modes(program: Program, linked: bool) -> tuple[str, ...]:
     return tuple(sorted(names))
 
 
-def _difference(found: Array, expected: Array) -> str | None:
+def _difference(found: Array, expected: Array, tolerance: float) -> str | None:
     dtype = DType.of(expected)
     found, expected = dtype.widen(found), dtype.widen(expected)
-    allowed = _TOLERANCE * np.abs(expected).max() if dtype.is_float else 0
+    allowed = tolerance * np.abs(expected).max() if dtype.is_float else 0
     wrong = np.argwhere(~(np.abs(found - expected) <= allowed))
     if not len(wrong):
         return None

@@ -41,7 +41,7 @@ def product(left, right, dtype="float16", constant=True, **transposes):
         ([5, 70], [70, 33], {}),
         ([70, 5], [33, 70], {"transpose_x1": True, "transpose_x2": True}),
         ([70], [70, 3], {}),
-        ([4, 70], [70], {}),
+        ([14, 70], [70], {}),
         ([2, 3, 5, 20], [20, 6], {}),
         ([3, 5, 20], [3, 6, 20], {"transpose_x2": True}),
         ([2, 1, 5, 20], [3, 20, 6], {}),

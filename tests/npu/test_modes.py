@@ -101,6 +101,20 @@ CASES = [
     (with_operand(conv(), 0x10C203C0, 30), "conv-float16 conv-operand-other"),
     (with_lut(biased(conv()), TABLES), "conv-float16 conv-bias lut lut-small lut-combined"),
     (with_lut(memory_fed(shape=(16, 16, 16))), "memory-float16 lut lut-kept"),
+    (
+        with_lut(memory_fed(), TABLES).dpu(BN_CFG=0x20040, BN_ALU_CFG=0x3F800000),
+        "memory-float16 memory-stages lut lut-small lut-addend",
+    ),
+    (
+        with_lut(memory_fed(), TABLES).dpu(
+            LUT_LE_START=0, LUT_LE_END=16384, LUT_LO_START=16384, LUT_LO_END=32768
+        ),
+        "memory-float16 lut lut-small lut-moved",
+    ),
+    (
+        with_operand(conv(shape=(32, 3, 1)), ADD, 3),
+        "conv-float16 conv-operand conv-operand-few-pixels",
+    ),
     (with_lut(memory_fed("int8"), TABLES), "memory-int8 lut-small lut-other"),
     (with_lut(conv("int8"), TABLES), "conv-int8 lut-small conv-lut-int8"),
     (
@@ -174,12 +188,24 @@ def test_every_mode_has_a_case_and_a_plain_name():
     assert all(re.fullmatch(r"[a-z0-9]+(-[a-z0-9]+)*", name) for name in MODES)
 
 
+def test_every_description_is_a_sentence_that_stands_alone():
+    for mode in MODES.values():
+        assert re.fullmatch(r"(?!That |Those |It )[A-Z].*\.", mode.summary), mode.name
+
+
+@pytest.mark.parametrize(
+    "name", ["memory-float32", "wide-float-multiply", "lut-kept", "conv-arithmetic", "lut-combined"]
+)
+def test_one_source_without_logs_makes_a_mode_composed_and_no_more(name):
+    assert MODES[name].evidence is Evidence.COMPOSED and "matmul-open" in MODES[name].source
+
+
 @pytest.mark.parametrize(
     "name",
     [
         *("strided-rows", "output-notch", "conv-window-other-type", "conv-relu-int8", "ew-gain"),
         *("memory-integer-stages", "memory-surface-notch", "memory-other-types", "lut-other"),
-        *("pool-output-notch", "pool-surface-pitch"),
+        *("pool-output-notch", "pool-surface-pitch", "conv-lut-int8", "packed-pixels-other"),
     ],
 )
 def test_what_later_measurements_showed_is_reported(name):
@@ -193,4 +219,7 @@ def test_streams_that_ran_on_boards_use_reported_modes():
         vector = np.load(path)
         for words in np.split(vector["words"], np.cumsum(vector["task_words"])[:-1]):
             weaker |= {mode.name for mode in modes_of(words) if mode.evidence > Evidence.REPORTED}
-    assert weaker == {"depthwise-short-group"}  # one source runs it, and another saw it hang
+    assert weaker == {
+        "depthwise-short-group",
+        "lut-addend",
+    }  # another source saw each of these fail

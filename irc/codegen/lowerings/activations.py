@@ -80,12 +80,17 @@ def _gate(op: Unary) -> Bundle:
 
 
 @cache
-def _table(op: npu.Table) -> Bundle:
-    """A gain that is a power of two is exact, and puts a whole span's far end on an entry."""
-    gain = 2.0 ** math.floor(math.log2(np.ptp(TABLE_INDEXES) / (op.high - op.low)))
-    first = float(TABLE_INDEXES[0])
-    curve = op.apply(op.low + (TABLE_INDEXES - first) / gain)
-    return Instruction(MULTIPLY, gain), Instruction(ADD, first - op.low * gain), _looking_up(curve)
+def _table(op: npu.Table, may_move: bool) -> Bundle:
+    """The lookup of a curve. A table that may not move stays around 0, and uses half its entries.
+
+    A gain that is a power of two is exact, and puts a whole span's far end on an entry.
+    """
+    span = op.high - op.low if may_move else 2 * max(-op.low, op.high)
+    gain = 2.0 ** math.floor(math.log2(np.ptp(TABLE_INDEXES) / span))
+    # The scheduler moves the table by this addend, which is exact only for a whole number.
+    addend = float(TABLE_INDEXES[0] - math.floor(op.low * gain)) if may_move else 0.0
+    curve = op.apply((TABLE_INDEXES - addend) / gain)
+    return Instruction(MULTIPLY, gain), Instruction(ADD, addend), _looking_up(curve)
 
 
 def _looking_up(curve: Array) -> Instruction:
@@ -104,7 +109,7 @@ def _looking_up(curve: Array) -> Instruction:
     return Instruction(LOOKUP, table)
 
 
-def recipe_of(op: Unary) -> Recipe:
+def recipe_of(op: Unary, may_move_tables: bool = True) -> Recipe:
     if ceiling := ceiling_of(op):
         return [(Instruction(CLAMP, ceiling),)]
     match op:
@@ -131,7 +136,7 @@ def recipe_of(op: Unary) -> Recipe:
         case ops.Sigmoid():
             return [_gate(op)]
         case npu.Table():
-            return [_table(op)]
+            return [_table(op, may_move_tables)]
         case ops.LeakyRelu() | ops.HardSigmoid():
             raise Declined("its slope is past the DPU's multiplier, which is a float16")
         case ops.Elu(alpha=alpha) if alpha != 1:

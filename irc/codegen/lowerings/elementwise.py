@@ -10,6 +10,7 @@ import numpy as np
 from irc import ops
 from irc.codegen.buffers import constant, layout_of, scratch
 from irc.codegen.context import Context
+from irc.codegen.evidence import forbids
 from irc.codegen.lowerings.activations import recipe_of
 from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.sweeping import constant_table, run_time_table, sweeping, widened_table
@@ -55,7 +56,7 @@ def elementwise(ctx: Context, node: AnyNode) -> Lowered:
         operands = [np.array([each]) if isinstance(each, float) else each for each in operands]
     routes = {}
     for widening, own_links, own_operands in _table_forms(ctx, node, target, links, operands):
-        steps = recipe(own_links, own_operands)
+        steps = recipe(ctx, own_links, own_operands)
         for style in ({}, {"recompute": True}, {"plainly": True}):
             legs = scheduler(node, target, **style).legs(ctx.volume(x), steps, target)
             if (key := (bool(widening), described(legs))) not in routes:
@@ -118,12 +119,12 @@ def from_memory(ctx: Context, node: AnyNode, legs: Sequence[Leg]) -> Route:
     return sweeping(ctx, node, described(legs), sweeps)
 
 
-def recipe(links: Iterable[Link], operands: Iterable["Operand | None"]) -> Recipe:
+def recipe(ctx: Context, links: Iterable[Link], operands: Iterable["Operand | None"]) -> Recipe:
     """Given what each link takes beside the value so far."""
     steps: Recipe = []
     for link, operand in zip(links, operands, strict=True):
         if isinstance(link.op, Unary):
-            steps += recipe_of(link.op)
+            steps += recipe_of(link.op, not forbids("lut-moved", ctx.options))
         else:
             assert operand is not None
             steps += [(instruction,) for instruction in _arithmetic(link, operand)]

@@ -35,7 +35,7 @@ def with_epilogue(
     """Where the chain needs the sums twice, as SiLU does, they are stored or computed again."""
     residual, layout = residual_of(ctx, node), layout_of(node.type)
     links = node.op.links(residual is not None)
-    steps = recipe(links, [residual if link.operand else link.number for link in links])
+    steps = recipe(ctx, links, [residual if link.operand else link.number for link in links])
     if layout.channels != layout.padded_channels and node.op.then:
         with np.errstate(all="ignore"):
             beside = applied(links, np.zeros(1), [np.zeros(1)])

@@ -15,6 +15,7 @@ TABLE_GROUP = 8  # channels
 TABLE_COLUMNS = {"alu": 4, "zero_point": 2, "mul": 2}  # bytes a channel, in the order of DATA_USE
 TABLE_FIELDS = {"BS": "DPU_RDMA.BRDMA_DATA_USE", "BN": "DPU_RDMA.NRDMA_DATA_USE"}
 BOTH_DMAS = 5  # as COMB_USE: a convolution's tensor operand is fetched by MRDMA and ERDMA in turn
+MIN_OPERAND_PIXELS = 4  # the fewest with which a board has fetched such an operand correctly
 EW_REGISTERS = 8
 
 _TO_MEMORY = 2

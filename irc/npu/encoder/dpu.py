@@ -5,6 +5,7 @@ from irc.npu.encoder.convolution import BURST_LENGTH, DEPTHWISE_MODE
 from irc.npu.encoder.template import Settings, float_bits, twos_complement
 from irc.npu.layout import ATOM, lanes
 from irc.npu.pipeline import (
+    LOOKUP_SPAN,
     PER_CHANNEL,
     RELU,
     Combine,
@@ -25,7 +26,7 @@ _WIDTH_CODE = {1: 1, 2: 2, 4: 3}  # of an EW operand, by its bytes
 _TO_MEMORY = 2
 _BOTH_READERS = 5  # COMB_USE: MRDMA and ERDMA share the fetch of one operand
 _FETCH_ADDEND, _FETCH_ZERO_POINT, _FETCH_MULTIPLIER = 1, 2, 4
-_LOOKUP_RANGE, _LOOKUP_STEP_BITS = 16384, 5
+_LOOKUP_STEP_BITS = 5
 
 
 def set_dpu(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:
@@ -152,14 +153,15 @@ def _set_combine(settings: Settings, pipeline: Pipeline, dtype: DType) -> None:
 
 
 def _set_lookup(settings: Settings, lookup: Lookup) -> None:
-    for table, entries in enumerate(lookup):
+    for table, entries in enumerate((lookup.lower, lookup.upper)):
         settings.load_lookup(table, entries)
     settings.set("DPU.LUT_CFG", LUT_LO_LE_MUX=2, LUT_OFLOW_PRIORITY=1, LUT_HYBRID_PRIORITY=1)
     settings.set(
         "DPU.LUT_INFO", LUT_LE_INDEX_SELECT=_LOOKUP_STEP_BITS, LUT_LO_INDEX_SELECT=_LOOKUP_STEP_BITS
     )
-    settings.set_value("DPU.LUT_LE_START", twos_complement(-_LOOKUP_RANGE, 32))
-    settings.set_value("DPU.LUT_LO_END", _LOOKUP_RANGE)
+    for edge, side in (("LE_START", -1), ("LE_END", 0), ("LO_START", 0), ("LO_END", 1)):
+        index = lookup.middle + side * LOOKUP_SPAN
+        settings.set_value(f"DPU.LUT_{edge}", twos_complement(index, 32))
 
 
 def _set_operand_reader(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:

@@ -8,6 +8,7 @@ CHECKS = Checks[Conv]()
 
 _ENOUGH_GRAIN_BYTES = 65536
 _MAX_PAD_AT_SPREAD_2 = 11
+_HANGING_KERNELS = 8192
 
 
 @CHECKS.add("The CNA and the CORE must agree on the convolution's type and sizes.")
@@ -33,6 +34,12 @@ def weight_size(r: Registers, conv: Conv) -> Findings:
         "CNA.WEIGHT_BYTES": conv.filter.size,
     }
     return expect(r, sizes)
+
+
+@CHECKS.add("A convolution has fewer than 8192 kernels. With that many, a later job can hang.")
+def kernel_count(r: Registers, conv: Conv) -> Findings:
+    if conv.filter.kernels >= _HANGING_KERNELS:
+        yield r.show("CNA.WEIGHT_KERNELS")
 
 
 @CHECKS.add("Rows fetched four at a time must be dense; any other pitch needs GROUP_LINE_OFF.")

@@ -151,6 +151,31 @@ def conv_int32_operand(r: Registers, path: Path) -> Findings:
 
 
 @CHECKS.add(
+    "A float32 operand behind a tf32 convolution hangs the core. A second task must add it."
+)
+def conv_float32_operand(r: Registers, path: Path) -> Findings:
+    operand = path.dpu.ew.operand
+    if path.conv and operand and operand.element is Element.FLOAT32:
+        yield r.show("DPU.EDATA_SIZE")
+
+
+@CHECKS.add(
+    "A convolution with one output pixel cannot take a tensor operand: nearly every value comes "
+    "out wrong, with no error. A second task must apply it."
+)
+def one_pixel_operand(r: Registers, path: Path) -> Findings:
+    if path.conv and path.dpu.ew.operand and path.dpu.output.area == 1:
+        yield f"{r.show('DPU.WIDTH')}, {r.show('DPU.HEIGHT')} and {r.show('DPU.EW_OP_SRC')}"
+
+
+@CHECKS.add("A task that reads int32 from memory and writes int8 hangs the core.")
+def memory_int32_to_int8(r: Registers, path: Path) -> Findings:
+    source, output = path.dpu.source, path.dpu.output
+    if source and (source.element, output.element) == (Element.INT32, Element.INT8):
+        yield r.show("DPU.OUT_PRECISION")
+
+
+@CHECKS.add(
     "A float16 operand from memory needs the EW converter, at gain 1, for the ALU. It must bypass "
     "it to divide or to multiply, which otherwise hangs."
 )

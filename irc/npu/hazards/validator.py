@@ -34,7 +34,7 @@ RULES = {
 
 # Earlier releases wrote programs that break these. Such a program computes the right values in the
 # simulator, so it still loads and runs there, but it never goes to a board.
-LATE_RULES = frozenset({"wide-row", "pool-unread-row"})
+LATE_RULES = frozenset({"wide-row", "pool-unread-row", "one-pixel-operand"})
 
 
 class Validator:

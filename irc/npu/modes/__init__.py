@@ -22,7 +22,8 @@ WRITTEN_WEIGHTS = Mode(
     "written-weights",
     Evidence.INFERRED,
     "A convolution reads weights that an earlier task wrote.",
-    "iree-rocket reads a BN table so; in linked tasks the weights' fetch might start too early",
+    "iree-rocket reads a BN table so; in linked tasks the weights' fetch might start too early, "
+    "though Ecazy found no overlap between two such tasks",
 )
 
 MODES: dict[str, Mode] = {

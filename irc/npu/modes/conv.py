@@ -47,7 +47,9 @@ def _datapath(conv: Conv, output: Cube) -> tuple[bool, Element, Element]:
 
 def _declare_datapath(name: str) -> None:
     depthwise, fed, made, source = _DATAPATHS[name]
-    summary = f"{'A depthwise' if depthwise else 'A direct'} convolution from {fed} to {made}."
+    summary = (
+        f"A {'depthwise' if depthwise else 'direct'} convolution takes {fed} and gives {made}."
+    )
     PATHS.add(REPORTED, summary, source, name)(
         lambda conv, output: _datapath(conv, output) == (depthwise, fed, made)
     )
@@ -78,26 +80,35 @@ def _reported_pixels(pixels: Pixels) -> bool:
     return pixels.channels == 1 or not pixels.converters
 
 
-@PATHS.add(INFERRED, "A convolution between any other two types.", "TRM")
+@PATHS.add(
+    INFERRED,
+    "A convolution has a pair of input and output types that no other mode names.",
+    "TRM; matmul-open ran int8 to float16, where a result of 0 can wrap",
+)
 def conv_other_output(conv: Conv, output: Cube) -> bool:
     return all(_datapath(conv, output) != row[:3] for row in _DATAPATHS.values())
 
 
 @PATHS.add(
     REPORTED,
-    "A kernel, a stride or padding in bfloat16, tf32, int16 or int4.",
+    "A convolution in bfloat16, tf32, int16 or int4 has a kernel past 1 x 1, a stride or padding.",
     "iree-rocket; kernels to 7 x 7 and a stride of 2, and its bfloat16 writes bfloat16",
 )
 def conv_window_other_type(conv: Conv, output: Cube) -> bool:
     return _slides(conv) and conv.element not in (_FLOAT16, _INT8)
 
 
-@PATHS.add(REPORTED, "That in tf32, whose weights lie in smaller groups.", "iree-rocket")
+@PATHS.add(
+    REPORTED,
+    "A tf32 convolution, whose weights lie in smaller groups, has a kernel past 1 x 1, a stride "
+    "or padding.",
+    "iree-rocket",
+)
 def conv_window_tf32(conv: Conv, output: Cube) -> bool:
     return _slides(conv) and conv.element is Element.TF32
 
 
-@PATHS.add(REPORTED, "The input is a row-major matrix.", "allbilly, ork-driver")
+@PATHS.add(REPORTED, "A convolution reads its input as a row-major matrix.", "allbilly, ork-driver")
 def row_major_input(conv: Conv, output: Cube) -> bool:
     features = conv.features
     return isinstance(features, Cube) and features.has_row_gaps and _is_matrix(features)
@@ -105,7 +116,7 @@ def row_major_input(conv: Conv, output: Cube) -> bool:
 
 @PATHS.add(
     REPORTED,
-    "The input's rows have a pitch of their own, as a column tile's do.",
+    "A convolution reads rows that have a pitch of their own, as a column tile's do.",
     "iree-rocket; float16 and int8 on 8 to 32 rows, other types on one row",
 )
 def strided_rows(conv: Conv, output: Cube) -> bool:
@@ -113,7 +124,7 @@ def strided_rows(conv: Conv, output: Cube) -> bool:
     return isinstance(features, Cube) and features.has_row_gaps and not _is_matrix(features)
 
 
-@PATHS.add(REPORTED, "The output is a row-major matrix of float32 or int32.", "allbilly")
+@PATHS.add(REPORTED, "A convolution writes a row-major matrix of float32 or int32.", "allbilly")
 def row_major_output(conv: Conv, output: Cube) -> bool:
     return output.has_row_gaps and _is_matrix(output) and output.element.bits == 32
 
@@ -121,7 +132,8 @@ def row_major_output(conv: Conv, output: Cube) -> bool:
 @PATHS.add(
     REPORTED,
     "A convolution skips atoms after each output row, as a column tile does.",
-    "iree-rocket; float16 and int8 on 8 to 32 rows",
+    "iree-rocket; float16 and int8 on 8 to 32 rows; row-major matrices in int8 (ork-driver) and "
+    "in float16 and bfloat16 (matmul-open)",
 )
 def output_notch(conv: Conv, output: Cube) -> bool:
     return output.has_row_gaps and not (_is_matrix(output) and output.element.bits == 32)
@@ -129,8 +141,8 @@ def output_notch(conv: Conv, output: Cube) -> bool:
 
 @PATHS.add(
     COMPOSED,
-    "That with float32 or int32 output.",
-    "the notch ran for 32-bit matrices; iree-rocket's int32 tiles are dense",
+    "A convolution skips atoms after each row of its float32 or int32 output.",
+    "the notch ran for 32-bit matrices; only matmul-open ran it for tiles, on rows of 8 pixels",
 )
 def output_notch_32_bit(conv: Conv, output: Cube) -> bool:
     return output.has_row_gaps and not _is_matrix(output) and output.element.bits == 32
@@ -149,7 +161,7 @@ def depthwise_tile(conv: Conv, output: Cube) -> bool:
 
 @PATHS.add(
     COMPOSED,
-    "int32 output goes into the surfaces of a larger cube.",
+    "A convolution writes int32 into the surfaces of a larger cube.",
     "the pitch ran for int8 and float16",
 )
 def int32_surface_pitch(conv: Conv, output: Cube) -> bool:
@@ -157,30 +169,34 @@ def int32_surface_pitch(conv: Conv, output: Cube) -> bool:
 
 
 @PATHS.add(
-    REPORTED, "The input is enlarged 2, 4 or 8 times on one axis or both.", "npu-notes, Ecazy"
+    REPORTED,
+    "A deconvolution enlarges its input 2, 4 or 8 times on one axis or both.",
+    "npu-notes, Ecazy",
 )
 def deconv(conv: Conv, output: Cube) -> bool:
     return _deconvolves(conv)
 
 
-@PATHS.add(REPORTED, "A deconvolution in int8.", "Ecazy")
+@PATHS.add(REPORTED, "A deconvolution computes in int8.", "Ecazy")
 def deconv_int8(conv: Conv, output: Cube) -> bool:
     return _deconvolves(conv) and conv.element is _INT8
 
 
-@PATHS.add(COMPOSED, "A deconvolution in neither float16 nor int8.", "each ran alone")
+@PATHS.add(
+    COMPOSED, "A deconvolution computes in a type other than float16 and int8.", "each ran alone"
+)
 def deconv_other_type(conv: Conv, output: Cube) -> bool:
     return _deconvolves(conv) and conv.element not in (_FLOAT16, _INT8)
 
 
-@PATHS.add(COMPOSED, "A deconvolution of a tile of a larger cube.", "each ran alone")
+@PATHS.add(COMPOSED, "A deconvolution reads or writes a tile of a larger cube.", "each ran alone")
 def deconv_tile(conv: Conv, output: Cube) -> bool:
     return _deconvolves(conv) and (_has_gaps(conv.features) or _has_gaps(output))
 
 
 @PATHS.add(
     INFERRED,
-    "A deconvolution that is depthwise or dilated, or has a pad value other than 0.",
+    "A deconvolution is depthwise or dilated, or has a pad value other than 0.",
     "taken to be a convolution over inserted padding",
 )
 def deconv_general(conv: Conv, output: Cube) -> bool:
@@ -188,19 +204,25 @@ def deconv_general(conv: Conv, output: Cube) -> bool:
     return _deconvolves(conv) and (conv.filter.depthwise or dilated or conv.pad_value != 0)
 
 
-@PATHS.add(REPORTED, "int8 is padded with a zero point.", "Mesa, npu-notes")
+@PATHS.add(
+    REPORTED,
+    "An int8 convolution pads its input with a zero point.",
+    "Mesa, npu-notes, iree-rocket",
+)
 def pad_zero_point(conv: Conv, output: Cube) -> bool:
     return conv.reads_padding and conv.pad_value != 0 and conv.element is _INT8
 
 
-@PATHS.add(INFERRED, "Another type is padded with a value other than 0.", "TRM")
+@PATHS.add(
+    INFERRED, "A convolution in a type other than int8 pads with a value other than 0.", "TRM"
+)
 def pad_other_value(conv: Conv, output: Cube) -> bool:
     return conv.reads_padding and conv.pad_value != 0 and conv.element is not _INT8
 
 
 @PATHS.add(
     INFERRED,
-    "A pixel's atoms leave three over in its last CBUF entry.",
+    "A pixel of a convolution's input fills three of the four atoms of its last CBUF entry.",
     "NVDLA's rule, which iree-rocket applies",
 )
 def three_atom_entry(conv: Conv, output: Cube) -> bool:
@@ -209,7 +231,7 @@ def three_atom_entry(conv: Conv, output: Cube) -> bool:
 
 @PATHS.add(
     COMPOSED,
-    "The channels of a direct convolution are no multiple of 16.",
+    "A direct convolution's input channels are not a multiple of 16.",
     "the vendor's tasks have such sizes; the weights' order ran with packed pixels",
 )
 def short_channel_group(conv: Conv, output: Cube) -> bool:
@@ -218,7 +240,7 @@ def short_channel_group(conv: Conv, output: Cube) -> bool:
 
 
 @PATHS.add(
-    INFERRED, "A depthwise convolution's last group of channels is short.", "it can hang in int8"
+    INFERRED, "A depthwise convolution's last group of channels is not full.", "it can hang in int8"
 )
 def depthwise_short_group(conv: Conv, output: Cube) -> bool:
     return conv.filter.depthwise and conv.filter.channels % conv.filter.channel_group != 0
@@ -226,42 +248,59 @@ def depthwise_short_group(conv: Conv, output: Cube) -> bool:
 
 @PATHS.add(
     REPORTED,
-    "Packed pixels: float16, int8, or one 8-bit channel through the converter.",
+    "A convolution reads packed pixels: float16, int8, or one 8-bit channel through the input "
+    "converter.",
     "allbilly, Mesa, iree-rocket; 1 to 4 channels, and up to 7 x 7 with a stride of 2",
 )
 def packed_pixels(conv: Conv, output: Cube) -> bool:
     return isinstance(conv.features, Pixels) and _reported_pixels(conv.features)
 
 
-@PATHS.add(INFERRED, "Packed pixels of several channels through the converter.", "TRM")
+@PATHS.add(
+    REPORTED,
+    "A convolution reads packed pixels of several channels through the input converter.",
+    "librocketnpu; uint8 in 3 channels, in the vendor's compiled networks",
+)
 def packed_pixels_other(conv: Conv, output: Cube) -> bool:
     return isinstance(conv.features, Pixels) and not _reported_pixels(conv.features)
 
 
-@PATHS.add(REPORTED, "The weights stream through fewer banks than they fill.", "Ecazy, mtx512")
+@PATHS.add(
+    REPORTED,
+    "A convolution's weights stream through fewer CBUF banks than they would fill.",
+    "Ecazy, mtx512",
+)
 def weight_streaming(conv: Conv, output: Cube) -> bool:
     return not conv.weights_resident
 
 
-@PATHS.add(REPORTED, "The weights stay in the CBUF from the task before.", "Mesa, npu-notes")
+@PATHS.add(
+    REPORTED,
+    "A convolution reuses the weights that the previous task left in the CBUF.",
+    "Mesa, npu-notes",
+)
 def weight_reuse(conv: Conv, output: Cube) -> bool:
     return conv.reuses_weights
 
 
-@PATHS.add(REPORTED, "The features stay in the CBUF from the task before.", "npu-notes")
+@PATHS.add(
+    REPORTED,
+    "A convolution reuses the features that the previous task left in the CBUF.",
+    "npu-notes",
+)
 def data_reuse(conv: Conv, output: Cube) -> bool:
     return conv.reuses_data
 
 
 @PATHS.add(
     COMPOSED,
-    "That for a depthwise convolution.",
+    "A depthwise convolution reuses the features that the previous task left in the CBUF.",
     "the features stayed for direct ones, and are fetched alike",
 )
 def depthwise_data_reuse(conv: Conv, output: Cube) -> bool:
     return conv.reuses_data and conv.filter.depthwise
 
 
-@PATHS.add(INFERRED, "The CORE shifts integer sums right.", "Mesa, after NVDLA")
+@PATHS.add(INFERRED, "The CORE shifts a convolution's integer sums right.", "Mesa, after NVDLA")
 def accumulator_shift(conv: Conv, output: Cube) -> bool:
     return conv.truncate != 0

@@ -1,6 +1,7 @@
 """The modes of the DPU's stages behind a convolution."""
 
 from irc.npu.decode import Alu, Conv, Dpu, Element, Operand
+from irc.npu.decode.dpu import MIN_OPERAND_PIXELS
 from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
 from irc.npu.modes.stages import ew_is, ew_op, has_ew_gain, has_stages, keeps
 
@@ -46,7 +47,7 @@ def conv_relu_int8(conv: Conv, dpu: Dpu) -> bool:
 @CONV_FED.add(
     COMPOSED,
     "A convolution with int32 or float32 output has a bias or an activation.",
-    "the stages ran with int8 and float16 output",
+    "the stages ran with int8 and float16 output; only matmul-open ran a bias with float32 output",
 )
 def conv_wide_epilogue(conv: Conv, dpu: Dpu) -> bool:
     active = has_stages(dpu) or dpu.ew.relu or dpu.ew.step or dpu.ew.lut
@@ -58,25 +59,30 @@ def depthwise_stages(conv: Conv, dpu: Dpu) -> bool:
     return conv.filter.depthwise and has_stages(dpu)
 
 
-@CONV_FED.add(REPORTED, "That in int8, to requantize.", "Mesa, npu-notes")
+@CONV_FED.add(
+    REPORTED, "An int8 depthwise convolution uses BS or BN to requantize.", "Mesa, npu-notes"
+)
 def depthwise_stages_int8(conv: Conv, dpu: Dpu) -> bool:
     return conv.filter.depthwise and has_stages(dpu) and conv.element is _INT8
 
 
-@CONV_FED.add(REPORTED, "int8 sums are scaled by channel from a table in BS.", "npu-notes")
+@CONV_FED.add(
+    REPORTED, "An int8 convolution scales its sums by channel, from a table in BS.", "npu-notes"
+)
 def conv_channel_scales(conv: Conv, dpu: Dpu) -> bool:
     return _scales_by_channel(dpu)
 
 
-@CONV_FED.add(REPORTED, "int8 weights have a zero point.", "Mesa, npu-notes")
+@CONV_FED.add(REPORTED, "An int8 convolution's weights have a zero point.", "Mesa, npu-notes")
 def weight_zero_point(conv: Conv, dpu: Dpu) -> bool:
     return dpu.window_gain != 0
 
 
 @CONV_FED.add(
     COMPOSED,
-    "A convolution has other arithmetic in its stages, such as a leaky ReLU.",
-    "the stages ran fed from memory",
+    "A convolution's stages do arithmetic beyond a bias, requantization and a ReLU, such as a "
+    "leaky ReLU.",
+    "the stages ran fed from memory; only matmul-open ran them behind a convolution",
 )
 def conv_arithmetic(conv: Conv, dpu: Dpu) -> bool:
     in_bs = (dpu.bs.alu and not _has_bias(dpu)) or (dpu.bs.mul and not _scales_by_channel(dpu))
@@ -92,7 +98,7 @@ def conv_bn_table(conv: Conv, dpu: Dpu) -> bool:
 
 @CONV_FED.add(
     REPORTED,
-    "A plain float16 convolution takes a whole tensor in EW.",
+    "A direct float16 convolution with no bias or activation takes a whole tensor in EW.",
     "npu-notes; only a 1 x 1 kernel, one pixel wide, up to 512 rows and 384 channels",
 )
 def conv_operand(conv: Conv, dpu: Dpu) -> bool:
@@ -101,8 +107,9 @@ def conv_operand(conv: Conv, dpu: Dpu) -> bool:
 
 @CONV_FED.add(
     COMPOSED,
-    "That operand with a bias or an activation, as a tile, or behind a depthwise convolution.",
-    "each ran alone",
+    "A convolution takes a float16 tensor in EW together with a bias or an activation, as a tile, "
+    "or in depthwise mode.",
+    "each ran alone; only matmul-open ran a tensor with BS and BN, on 4 to 128 pixels",
 )
 def conv_operand_combined(conv: Conv, dpu: Dpu) -> bool:
     operand = dpu.ew.operand
@@ -127,14 +134,19 @@ def depthwise_operand(conv: Conv, dpu: Dpu) -> bool:
     return conv.filter.depthwise and dpu.ew.operand is not None
 
 
-@CONV_FED.add(COMPOSED, "That in int8, where a group is 64 channels.", "no source reports it")
+@CONV_FED.add(
+    COMPOSED,
+    "An int8 depthwise convolution, whose groups have 64 channels, takes a tensor in EW.",
+    "no source reports it",
+)
 def depthwise_operand_int8(conv: Conv, dpu: Dpu) -> bool:
     return conv.filter.depthwise and dpu.ew.operand is not None and conv.element is _INT8
 
 
 @CONV_FED.add(
     REPORTED,
-    "A convolution's tensor is not added: EW takes a maximum, say, as in a pool without the PPU.",
+    "EW combines a convolution's sums with a tensor by an operation other than addition, such as "
+    "a pool's maximum.",
     "npu-notes; in float16",
 )
 def conv_operand_not_added(conv: Conv, dpu: Dpu) -> bool:
@@ -150,6 +162,17 @@ def conv_ew_gain(conv: Conv, dpu: Dpu) -> bool:
     return has_ew_gain(dpu)
 
 
-@CONV_FED.add(INFERRED, "A convolution takes a tensor of another type in EW.", "TRM")
+@CONV_FED.add(
+    INFERRED, "A convolution takes a tensor that is neither float16 nor int8 in EW.", "TRM"
+)
 def conv_operand_other(conv: Conv, dpu: Dpu) -> bool:
     return dpu.ew.operand is not None and dpu.ew.operand.element not in (_FLOAT16, _INT8)
+
+
+@CONV_FED.add(
+    INFERRED,
+    "A convolution with two or three output pixels takes a tensor in EW.",
+    "matmul-open: one pixel gives wrong values, and four pass",
+)
+def conv_operand_few_pixels(conv: Conv, dpu: Dpu) -> bool:
+    return dpu.ew.operand is not None and 1 < dpu.output.area < MIN_OPERAND_PIXELS

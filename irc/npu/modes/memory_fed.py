@@ -14,22 +14,28 @@ def _stays(dpu: Dpu, element: Element) -> bool:
     return keeps(dpu, element) and dpu.source is not None and dpu.source.element is element
 
 
-@MEMORY_FED.add(REPORTED, "The DPU alone, in float16.", "npu-notes, allbilly")
+@MEMORY_FED.add(
+    REPORTED, "The DPU reads float16 from memory, and writes float16.", "npu-notes, allbilly"
+)
 def memory_float16(dpu: Dpu) -> bool:
     return _stays(dpu, _FLOAT16)
 
 
-@MEMORY_FED.add(REPORTED, "The DPU alone, in int8.", "npu-notes, allbilly")
+@MEMORY_FED.add(REPORTED, "The DPU reads int8 from memory, and writes int8.", "npu-notes, allbilly")
 def memory_int8(dpu: Dpu) -> bool:
     return _stays(dpu, _INT8)
 
 
-@MEMORY_FED.add(REPORTED, "The DPU alone, in int32.", "npu-notes")
+@MEMORY_FED.add(REPORTED, "The DPU reads int32 from memory, and writes int32.", "npu-notes")
 def memory_int32(dpu: Dpu) -> bool:
     return _stays(dpu, Element.INT32)
 
 
-@MEMORY_FED.add(INFERRED, "The DPU alone, in float32.", "the int32 stream with other type codes")
+@MEMORY_FED.add(
+    COMPOSED,
+    "The DPU reads float32 from memory, and writes float32.",
+    "the int32 stream with other type codes; only matmul-open ran it",
+)
 def memory_float32(dpu: Dpu) -> bool:
     return _stays(dpu, Element.FLOAT32)
 
@@ -42,14 +48,19 @@ def _converts_as_reported(dpu: Dpu) -> bool:
 
 @MEMORY_FED.add(
     REPORTED,
-    "The DPU alone, from float16 to float32, int16 to float16, or int8 through the LUT to int16.",
+    "The DPU converts data in memory from float16 to float32, from int16 to float16, or from int8 "
+    "through the LUT to int16.",
     "iree-rocket",
 )
 def memory_other_types(dpu: Dpu) -> bool:
     return _converts_as_reported(dpu)
 
 
-@MEMORY_FED.add(INFERRED, "The DPU alone, in any other type or pair of types.", "TRM")
+@MEMORY_FED.add(
+    INFERRED,
+    "The DPU reads from memory, in a combination of types that no other mode names.",
+    "TRM; matmul-open ran int32 to float32",
+)
 def memory_untried_types(dpu: Dpu) -> bool:
     operand = dpu.ew.operand
     known = any(_stays(dpu, kept) for kept in (_FLOAT16, _INT8, Element.INT32, Element.FLOAT32))
@@ -57,14 +68,14 @@ def memory_untried_types(dpu: Dpu) -> bool:
     return mixed or not (known or _converts_as_reported(dpu))
 
 
-@MEMORY_FED.add(REPORTED, "BS and BN on floats.", "allbilly")
+@MEMORY_FED.add(REPORTED, "BS or BN works on floats that are read from memory.", "allbilly")
 def memory_stages(dpu: Dpu) -> bool:
     return dpu.element.is_float and has_stages(dpu)
 
 
 @MEMORY_FED.add(
     REPORTED,
-    "The DPU alone reads a table for BS or BN.",
+    "A task that is fed from memory reads a table for BS or BN.",
     "allbilly, iree-rocket; to 1792 channels, and one that an earlier task of the job wrote",
 )
 def memory_table(dpu: Dpu) -> bool:
@@ -79,23 +90,28 @@ def _has_integer_stages(dpu: Dpu) -> bool:
 
 @MEMORY_FED.add(
     REPORTED,
-    "BS, a ReLU or the output's gain on integers fed from memory.",
-    "iree-rocket; an int8 add with zero points, to 56 x 56 x 256 and 7 x 7 x 2048, with scales "
-    "in ratios from 0.08 to 12",
+    "BS, a ReLU or the output converter works on integers that are read from memory.",
+    "iree-rocket; an int8 add with zero points, to 56 x 56 x 256 and 7 x 7 x 2048, with scales in "
+    "ratios from 0.08 to 12",
 )
 def memory_integer_stages(dpu: Dpu) -> bool:
     return _has_integer_stages(dpu)
 
 
-@MEMORY_FED.add(COMPOSED, "Those on int32.", "they ran on int8, and int32 ran without them")
+@MEMORY_FED.add(
+    COMPOSED,
+    "BS, a ReLU or the output converter works on int32 that is read from memory.",
+    "they ran on int8, and int32 ran without them",
+)
 def memory_int32_stages(dpu: Dpu) -> bool:
     return _has_integer_stages(dpu) and dpu.element is Element.INT32
 
 
 @MEMORY_FED.add(
     REPORTED,
-    "EW alone on a tensor; on floats a ReLU after an add, a vector's add, or a scalar's add or "
-    "multiply; in int8 a tensor's add between BS and a ReLU.",
+    "A task that is fed from memory uses EW plainly: with a tensor alone; on floats, to add a "
+    "tensor before a ReLU, to add a vector, or to add or multiply by a number; in int8, to add a "
+    "tensor between BS and a ReLU.",
     "npu-notes, allbilly, iree-rocket",
 )
 def memory_elementwise(dpu: Dpu) -> bool:
@@ -103,13 +119,21 @@ def memory_elementwise(dpu: Dpu) -> bool:
 
 
 @MEMORY_FED.add(
-    COMPOSED, "EW with any other operand and operation, or with BS or BN.", "each ran alone"
+    COMPOSED,
+    "A task that is fed from memory uses EW together with BS or BN, or with an operand and an "
+    "operation that no source reports together.",
+    "each ran alone; matmul-open multiplied float32 by a vector",
 )
 def memory_elementwise_combined(dpu: Dpu) -> bool:
     return _combined_elementwise(dpu)
 
 
-@MEMORY_FED.add(COMPOSED, "That in int8, as for a product or a leaky ReLU.", "each ran alone")
+@MEMORY_FED.add(
+    COMPOSED,
+    "An int8 task that is fed from memory combines EW with other stages in an unreported way, as "
+    "for a product or a leaky ReLU.",
+    "each ran alone",
+)
 def memory_int8_combined(dpu: Dpu) -> bool:
     return _combined_elementwise(dpu) and dpu.element is _INT8
 
@@ -144,20 +168,26 @@ def _reported_elementwise(dpu: Dpu) -> bool:
 
 @MEMORY_FED.add(
     REPORTED,
-    "The DPU alone reads surfaces out of a larger cube.",
-    "iree-rocket; only one pixel of 32 channels",
+    "A task that is fed from memory reads its input's surfaces out of a larger cube.",
+    "iree-rocket, on one pixel of 32 channels; matmul-open, on one row",
 )
 def memory_surface_notch(dpu: Dpu) -> bool:
     return dpu.source is not None and dpu.source.has_surface_gaps
 
 
-@MEMORY_FED.add(COMPOSED, "It reads its EW operand so.", "that notch ran behind a convolution")
+@MEMORY_FED.add(
+    COMPOSED,
+    "A task that is fed from memory reads its EW operand's surfaces out of a larger cube.",
+    "that notch ran behind a convolution",
+)
 def memory_operand_notch(dpu: Dpu) -> bool:
     return dpu.ew.operand is not None and dpu.ew.operand.has_surface_gaps
 
 
 @MEMORY_FED.add(
-    COMPOSED, "The DPU alone writes into a larger cube.", "the pitches ran behind a convolution"
+    COMPOSED,
+    "A task that is fed from memory writes into a larger cube.",
+    "the pitches ran behind a convolution; only matmul-open ran them fed from memory",
 )
 def memory_strided_output(dpu: Dpu) -> bool:
     return dpu.output.has_row_gaps or dpu.output.has_surface_gaps

@@ -12,7 +12,7 @@ class Evidence(IntEnum):
     """From the strongest to the weakest."""
 
     REPORTED = 0  # a source reports it from a board
-    COMPOSED = 1  # each of its parts is reported, but not the whole
+    COMPOSED = 1  # its parts are reported, but the whole at most by one source that has no logs
     INFERRED = 2  # only documented, or deduced
 
     def __str__(self) -> str:

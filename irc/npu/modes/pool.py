@@ -6,12 +6,12 @@ from irc.npu.modes.mode import INFERRED, REPORTED, Modes
 POOLS = Modes[[Ppu]]()
 
 
-@POOLS.add(REPORTED, "The PPU in float16.", "npu-notes, allbilly")
+@POOLS.add(REPORTED, "The PPU pools float16.", "npu-notes, allbilly")
 def pool_float16(pool: Ppu) -> bool:
     return pool.element.is_float
 
 
-@POOLS.add(REPORTED, "The PPU in int8 or int16.", "npu-notes, allbilly")
+@POOLS.add(REPORTED, "The PPU pools int8 or int16.", "npu-notes, allbilly")
 def pool_integer(pool: Ppu) -> bool:
     return not pool.element.is_float
 
@@ -57,13 +57,13 @@ def pool_output_notch(pool: Ppu) -> bool:
 
 @POOLS.add(
     INFERRED,
-    "An average with a reciprocal of 1 or more, as over one axis.",
+    "The PPU multiplies an average by a reciprocal of 1 or more, as when it pools over one axis.",
     "TRM, and NVDLA's 17-bit float",
 )
 def pool_unit_reciprocal(pool: Ppu) -> bool:
     return any(reciprocal >= 1 for reciprocal in pool.reciprocals)
 
 
-@POOLS.add(REPORTED, "An average is padded with a value other than 0.", "iree-rocket")
+@POOLS.add(REPORTED, "The PPU pads an average with a value other than 0.", "iree-rocket")
 def pool_other_pad(pool: Ppu) -> bool:
     return pool.method is Pooling.AVERAGE and pool.pad_value != 0

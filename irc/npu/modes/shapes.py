@@ -8,8 +8,9 @@ from functools import lru_cache
 
 from numpy.typing import ArrayLike
 
-from irc.npu.decode import Conv, Cube, Element, KernelAxis, Ppu, TaskBody, decode
+from irc.npu.decode import Conv, Cube, Dpu, Element, KernelAxis, Operand, Ppu, TaskBody, decode
 from irc.npu.decode.conv import BANK_BYTES, ENTRY_BYTES, MAX_ROW_OFFSET
+from irc.npu.decode.dpu import MIN_OPERAND_PIXELS
 
 _LARGEST_POOL = 8
 
@@ -64,18 +65,25 @@ _OF_POOLS: dict[str, Callable[[Ppu], bool]] = {
         lambda w: max(w.pad, w.span - w.pad - w.size) == w.kernel - 1 > 0
     ),
 }
-SHAPES = (*_OF_CONVOLUTIONS, *_OF_POOLS)
+_OF_TENSOR_OPERANDS: dict[str, Callable[[Dpu], bool]] = {
+    "one-pixel-second-task": lambda dpu: dpu.source is not None and dpu.output.area == 1,
+    "four-pixel-operand": lambda dpu: dpu.source is None and dpu.output.area == MIN_OPERAND_PIXELS,
+}
+SHAPES = (*_OF_CONVOLUTIONS, *_OF_POOLS, *_OF_TENSOR_OPERANDS)
 
 
 def shapes_of(words: ArrayLike) -> frozenset[str]:
-    """Those that one task has."""
+    """The names of the probed shapes that one task has."""
     return _shapes(decode(words).body)
 
 
 @lru_cache(maxsize=4096)
 def _shapes(body: TaskBody) -> frozenset[str]:
+    found = []
     if body.pool:
-        return frozenset(name for name, holds in _OF_POOLS.items() if holds(body.pool))
+        found += [name for name, holds in _OF_POOLS.items() if holds(body.pool)]
     if body.conv:
-        return frozenset(name for name, holds in _OF_CONVOLUTIONS.items() if holds(body.conv))
-    return frozenset()
+        found += [name for name, holds in _OF_CONVOLUTIONS.items() if holds(body.conv)]
+    if (dpu := body.dpu) and dpu.ew.step and dpu.ew.step.source is Operand.TENSOR:
+        found += [name for name, holds in _OF_TENSOR_OPERANDS.items() if holds(dpu)]
+    return frozenset(found)

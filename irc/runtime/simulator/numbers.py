@@ -18,6 +18,7 @@ OVERFLOW = Rule(
 )
 
 _FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
+_TF32_KEPT_BITS = 0xFFFFE000  # the chip drops the low 13 bits of a float32, without rounding
 _FEW_VALUES = 3072  # up to this many, one slow cast beats several fast passes
 _LONGEST_SHIFT = 64  # nothing is left of any product after it
 
@@ -32,7 +33,7 @@ def widen(data: Array, element: Element) -> Array:
     if element is Element.FLOAT16:
         return _from_float16(data.view(np.int16))
     if element is Element.TF32:
-        return _round_to_tf32(data.view(np.uint32))
+        return (data.view(np.uint32) & _TF32_KEPT_BITS).view(np.float32)
     if element is Element.INT4:
         packed = data.view(np.int8)
         nibbles = np.stack([packed << 4 >> 4, packed >> 4], axis=-1)
@@ -123,9 +124,3 @@ def _refuse_overflow(values: Array) -> None:
     if lost.size:
         worst = lost[np.abs(lost).argmax()]
         raise OVERFLOW.error(f"{lost.size} of the results overflow, the largest being {worst:g}")
-
-
-def _round_to_tf32(bits: Array) -> Array:
-    rounded = (bits + 0xFFF + (bits >> 13 & 1)) & 0xFFFFE000
-    values = bits.view(np.float32)
-    return np.where(np.isnan(values), values, rounded.view(np.float32))

@@ -58,7 +58,7 @@ def test_squeeze_and_excitation_stays_in_int8(target):
     on_npu = {str(layer.type.dtype) for layer in result.program.layers if layer.place == "npu"}
     assert on_npu == {"int8"} and result.host_ops == []
     modes = result.program.summary()["unproven_modes"]
-    assert {"conv-lut-int8", "memory-int8-vector"} <= modes.keys()
+    assert {"lut-combined", "memory-int8-vector"} <= modes.keys()
     assert {mode["evidence"] for mode in modes.values()} == {"composed"}
     result.assert_bit_exact(inputs)
     assert result.error(inputs) < 0.04

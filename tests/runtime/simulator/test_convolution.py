@@ -116,8 +116,8 @@ def test_int4_has_two_channels_in_a_byte():
     np.testing.assert_array_equal(board.cube((64, 4, 1), "int16"), correlate(x, w))
 
 
-def test_tf32_keeps_ten_bits():
-    x = np.full((16, 1, 1), 1 + 2.0**-10 + 2.0**-12)
+def test_tf32_keeps_ten_bits_and_drops_the_rest():
+    x = np.full((16, 1, 1), 1 + 2.0**-10 + 2.0**-11 + 2.0**-12)
     board = loaded(x, np.eye(16).reshape(16, 16, 1, 1), "tf32")
     board.run(conv("tf32", "float32", x.shape, 16))
     assert (board.cube(x.shape, "float32") == 1 + 2.0**-10).all()
