@@ -1,8 +1,8 @@
-"""Cutting one axis of a convolution into pieces that the registers can express.
+"""Splits one axis of a convolution into pieces that the NPU's registers can express.
 
-The outputs fall into segments, and each segment is a sum over runs of taps. This one mechanism
-gives row and column tiles, depth windows, and the routes for strides, dilations, pads and
-kernels that are past a register's range.
+The outputs are divided into *segments*, and each segment is computed as a sum over *runs* of kernel
+taps. This one mechanism gives row tiles, column tiles and depth windows. It also handles strides,
+dilations, pads and kernels that exceed a register's range.
 
 Take ten outputs, kernel 3 and pad 1, on a unit that cannot pad. Output 0 uses taps 1-2, outputs
 1-8 taps 0-2, and output 9 taps 0-1. Those are three segments. If a task takes only two taps, the
@@ -29,7 +29,7 @@ _DECONVOLUTION_PAD = 11
 
 
 class Limits(NamedTuple):
-    """The most that one task takes along an axis. The defaults are those of the registers."""
+    """The largest sizes that one task accepts along an axis. The defaults are the registers'."""
 
     taps: int = 31
     inputs: int = 2047
@@ -37,12 +37,12 @@ class Limits(NamedTuple):
     stride: int = 7
     dilation: int = 32
     pad: int = 15
-    deconvolution: bool = False  # the chip's own upsampling may be used
-    unread_inputs: bool = True  # a run may end with inputs that the stride steps over
+    deconvolution: bool = False  # whether the chip's own upsampling may be used
+    unread_inputs: bool = True  # whether a run may include trailing inputs that no output reads
 
 
 class Run(NamedTuple):
-    """Some of the kernel's taps, applied to `size` inputs from `start`."""
+    """A range of the kernel's taps, applied by one task to the `size` inputs from `start`."""
 
     taps: Taps
     start: int
@@ -51,7 +51,10 @@ class Run(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """`size` outputs from `start`, `step` apart. With no runs they see only padding."""
+    """A tile of `size` outputs along one axis, which begin at `start` and are `step` apart.
+
+    The outputs are the sum of the `runs`. A segment with no runs reads only padding.
+    """
 
     start: int
     size: int
@@ -61,9 +64,12 @@ class Segment(NamedTuple):
 
 @dataclass(frozen=True)
 class Axis:
-    """Tap `t` of output `o` lies at `o * stride + t * dilation - before`.
+    """The geometry of a convolution along one axis, from `size` inputs to `outputs` outputs.
 
-    The inputs stand `upsampling` apart, as in a transposed convolution, whose stride is 1.
+    Tap `t` of output `o` reads position `o * stride + t * dilation - before`.
+
+    In a transposed convolution, the inputs are spaced `upsampling` positions apart and the stride
+    is 1.
     """
 
     size: int
@@ -80,7 +86,7 @@ class Axis:
 
     @property
     def only_skips(self) -> bool:
-        """Whether it is pointwise on every `stride`-th input."""
+        """Whether the axis only subsamples: one tap, no padding, and a stride above 1."""
         strided = Axis(self.size, ceil_div(self.size, self.stride), stride=self.stride)
         return self.stride > 1 and self == strided
 
@@ -90,18 +96,23 @@ class Axis:
 
     @property
     def meetings(self) -> int:
-        """How often a tap meets an input, and not padding."""
+        """The number of (output, tap) pairs that read a real input rather than padding."""
         reach, step = (self.outputs - 1) * self.stride, max(self.stride, self.upsampling)
         total = 0
         for tap in range(self.kernel):
             offset = tap * self.dilation - self.before
             low, high = max(0, offset), min((self.size - 1) * self.upsampling, offset + reach)
-            origin = offset if self.upsampling == 1 else 0  # of the places that are `step` apart
+            # The positions that count are `origin` plus a multiple of `step`.
+            origin = offset if self.upsampling == 1 else 0
             total += max(0, (high - origin) // step - ceil_div(low - origin, step) + 1)
         return total
 
     def phase(self, phase: int) -> tuple[Axis, range]:
-        """Every `upsampling`-th output, from `phase`, as an ordinary convolution by some taps."""
+        """Express one phase of a transposed convolution as an ordinary convolution.
+
+        The phase is every `upsampling`-th output, starting at output `phase`. Return the ordinary
+        convolution's axis, and the taps of the original kernel that it uses.
+        """
         factor, offset = self.upsampling, phase - self.before
         common = math.gcd(self.dilation, factor)
         step = factor // common
@@ -117,11 +128,15 @@ class Axis:
         return ordinary, taps
 
     def folded(self, inputs: int, outputs: int) -> tuple[Axis, Array] | None:
-        """The axis over blocks of that many inputs and outputs, if the blocks slide evenly.
+        """Rewrite the axis for blocks of `inputs` input pixels and `outputs` output pixels.
 
-        Beside it, for each output of a block, input of a block and new tap: the old tap, or
-        `kernel` where there is none. 3 taps with a pad of 1 on blocks of 2 are 3 taps again, and
-        output 0 takes old tap 0 from input 1 of the block before.
+        This is needed when neighbouring pixels are folded into the channels. Return None if the
+        output blocks do not advance by a whole number of input blocks.
+
+        Otherwise return the new axis and a table `taps[output in block, input in block, new
+        tap]`, which holds the original tap, or `kernel` where the weight is zero. For example, 3
+        taps with a pad of 1 on blocks of 2 give 3 taps again, and output 0 applies original tap 0
+        to input 1 of the previous block.
         """
         stride, uneven = divmod(outputs * self.stride, inputs * self.upsampling)
         output, tap = np.indices((outputs, self.kernel)).reshape(2, -1)
@@ -132,13 +147,16 @@ class Axis:
         block, input = np.divmod(place[live] // self.upsampling, inputs)
         first, kernel = int(block.min()), int(np.ptp(block)) + 1
         if kernel > 2 * (self.kernel + outputs * self.stride):
-            return None  # a long dilation, whose gaps would all become taps
+            return None  # A long dilation would turn all its gaps into taps with zero weights.
         taps = np.full((outputs, inputs, kernel), self.kernel)
         taps[output[live], input, block - first] = tap[live]
         return Axis(self.size // inputs, self.outputs // outputs, kernel, stride, 1, -first), taps
 
     def segments(self, limits: Limits) -> tuple[Segment, ...]:
-        """Few segments, of about one size. `limits.inputs` must cover the span of `limits.taps`."""
+        """Split the axis into as few segments as `limits` allow, all of about the same size.
+
+        `limits.inputs` must be at least the span of `limits.taps` taps.
+        """
         return _segments(self, limits)
 
 
@@ -185,7 +203,8 @@ def _longest_segment(axis: Axis, start: int, limits: Limits) -> Segment:
     sizes = range(1, min(limits.outputs, axis.outputs - start) + 1)
     size = sizes[-1]
     if (runs := _runs(axis, start, size, limits)) is None:
-        # A longer segment only needs more, so the sizes that fit come first.
+        # If a size breaks the limits then so does every larger one, so a binary search finds the
+        # longest segment.
         size = bisect_left(sizes, True, key=lambda n: _runs(axis, start, n, limits) is None)
         runs = _runs(axis, start, size, limits)
     assert size and runs is not None, f"{limits} cannot hold one output of {axis}"
@@ -193,7 +212,10 @@ def _longest_segment(axis: Axis, start: int, limits: Limits) -> Segment:
 
 
 def _runs(axis: Axis, start: int, size: int, limits: Limits) -> tuple[Run, ...] | None:
-    """The runs for these outputs, or None if the limits forbid. Dead taps cost nothing."""
+    """Return the runs that compute `size` outputs from `start`, or None if `limits` forbid it.
+
+    Taps that would read only padding get no run.
+    """
     low = start * axis.stride - axis.before
     high = low + (size - 1) * axis.stride
     first_live = max(0, ceil_div(-high, axis.dilation))
@@ -201,7 +223,8 @@ def _runs(axis: Axis, start: int, size: int, limits: Limits) -> tuple[Run, ...] 
     if first_live > last_live:
         return ()
     runs = []
-    # Runs lie on one grid and are trimmed only if they must be, so that segments share weights.
+    # Runs start at multiples of `limits.taps` and are trimmed only when necessary, so that
+    # different segments can share the same packed weights.
     for first in range(first_live - first_live % limits.taps, last_live + 1, limits.taps):
         last = min(first + limits.taps, axis.kernel) - 1
         run = _run(axis, low, size, first, last, limits) or _run(
@@ -226,7 +249,7 @@ def _run(axis: Axis, low: int, size: int, first: int, last: int, limits: Limits)
         return None
     nearly_all = first_input == 0 and axis.size - inputs < stride
     if nearly_all and limits.unread_inputs and axis.size <= limits.inputs:
-        inputs = axis.size  # taking what the stride leaves over keeps the rows dense
+        inputs = axis.size  # Including the unread last inputs keeps the rows contiguous.
     dilation = axis.dilation if last > first else 1
     window = WindowSpec(last - first + 1, stride, dilation, before, axis.upsampling)
     return Run(Taps(first, window.taps), first_input, inputs, window)

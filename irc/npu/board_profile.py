@@ -1,4 +1,4 @@
-"""What a self-test found on one board, as the JSON file that the compiler can be given."""
+"""Reads and writes the board profile, the JSON file in which a self-test records its results."""
 
 import os
 from typing import Literal
@@ -19,8 +19,8 @@ class ProbeResult(msgspec.Struct, frozen=True):
     name: str
     outcome: Outcome
     detail: str
-    modes: tuple[str, ...] = ()  # all that its tasks use
-    measured_us: float | None = None  # its tasks, from submission to the end of the wait
+    modes: tuple[str, ...] = ()  # every hardware mode that the probe's tasks use
+    measured_us: float | None = None  # the time from submitting the probe's tasks to their end
     estimated_us: float | None = None
 
 
@@ -32,9 +32,9 @@ class BoardProfile(_Versioned, frozen=True):
     irc_version: str
     device: str
     kernel: str
-    modes: dict[str, bool]  # whether each passed; one that was not run is absent
+    modes: dict[str, bool]  # whether each mode passed; a mode that was not tested is absent
     probes: tuple[ProbeResult, ...]
-    driver_version: str | None = None  # None on the simulator
+    driver_version: str | None = None  # the kernel driver's version, or None on the simulator
 
     @property
     def passed(self) -> bool:
@@ -46,10 +46,10 @@ class BoardProfile(_Versioned, frozen=True):
 
 
 def read_board_modes(path: PathLike) -> dict[str, bool]:
-    """Whether each mode and shape passed, for `Options.board_modes`."""
+    """Read a profile and return whether each mode and shape passed, for `Options.board_modes`."""
     profile = _read(path)
-    # The simulator agrees with itself, which is no evidence for a mode. Another release of irc may
-    # know modes that this one cannot emit anyway.
+    # A pass on the simulator is no evidence about the chip, so it is dropped. Unknown names come
+    # from another release of irc, and are dropped because this release cannot emit those modes.
     return {
         name: passed
         for name, passed in profile.modes.items()

@@ -1,4 +1,4 @@
-"""Buffers that have no address yet, and boxes of atoms inside them."""
+"""Describes memory for the code generator: buffers without addresses, and strided views of them."""
 
 from __future__ import annotations
 
@@ -12,13 +12,18 @@ from irc.tensor import Array, DType
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory is given only to the buffers that the chosen tasks use, so making one is free."""
+    """A block of NPU memory that has no address yet.
+
+    Only the buffers that the chosen tasks use are allocated, so creating one costs nothing.
+    """
 
     name: str
     size: int
-    fill: Callable[[Array], None] | None = None  # writes a constant over `size` zero bytes
-    per_core: bool = False  # each core gets a copy, for values that stay inside a chain of tasks
-    is_state: bool = False  # it outlives the run, in a region of its own
+    # For a constant, the function that writes its bytes into zeroed memory.
+    fill: Callable[[Array], None] | None = None
+    # Whether each core gets its own copy, for temporaries within one chain of tasks.
+    per_core: bool = False
+    is_state: bool = False  # whether the contents persist between runs, in a region of their own
 
 
 class Ref(NamedTuple):
@@ -26,12 +31,16 @@ class Ref(NamedTuple):
     offset: int = 0
 
     def plus(self, count: int) -> Ref:
-        """The place `count` bytes further on."""
+        """Return the reference that lies `count` bytes further into the same buffer."""
         return Ref(self.buffer, self.offset + count)
 
 
 class Grid(NamedTuple):
-    """The shape of a box of atoms, with its pitches in atoms."""
+    """The shape and strides of a feature map in memory: surfaces x height x width atoms.
+
+    An atom is 16 bytes of one pixel's channels, and a surface is a plane of atoms. The pitches are
+    counted in atoms.
+    """
 
     dtype: DType
     surfaces: int
@@ -62,25 +71,28 @@ class Grid(NamedTuple):
 
     @property
     def extent(self) -> int:
-        """The bytes from the first atom to the end of the last, gaps included."""
+        """The bytes from the start of the first atom to the end of the last, including any gaps."""
         last_row = (self.surfaces - 1) * self.surface_pitch + (self.height - 1) * self.row_pitch
         return (last_row + self.width) * ATOM
 
 
 class Cube(NamedTuple):
-    """What one task reads or writes."""
+    """A grid at a place in a buffer. A task reads or writes one cube for each feature operand."""
 
     grid: Grid
     ref: Ref
 
     def channels(self, first: int, count: int) -> Cube:
-        """Whole atoms of channels. They may run on past this frame, into the next ones."""
+        """Return the view of `count` channels from `first`, both of which must be whole atoms.
+
+        The range may extend past this frame's channels into the following frames.
+        """
         grid, per_atom = self.grid, lanes(self.grid.dtype)
         start = first // per_atom * grid.surface_pitch
         return Cube(grid._replace(surfaces=count // per_atom), self.ref.plus(start * ATOM))
 
     def tile(self, top: int, height: int, left: int, width: int, row_step: int = 1) -> Cube:
-        """A rectangle of pixels, of every `row_step`-th row."""
+        """Return the view of a rectangle of pixels, taking every `row_step`-th row."""
         grid = self.grid
         row_pitch = grid.row_pitch * row_step if height > 1 else width
         tile = Grid(grid.dtype, grid.surfaces, height, width, grid.surface_pitch, row_pitch)
@@ -88,7 +100,7 @@ class Cube(NamedTuple):
 
 
 class Volume(NamedTuple):
-    """A tensor in memory: equal frames, `frame_pitch` atoms apart."""
+    """A tensor in NPU memory: `frames` cubes of the same shape, `frame_pitch` atoms apart."""
 
     first: Cube
     frames: int
@@ -105,12 +117,16 @@ class Volume(NamedTuple):
 
     @property
     def has_adjacent_frames(self) -> bool:
-        """Whether consecutive frames read as one cube. A slice of the channels has gaps."""
+        """Whether each frame's surfaces directly follow those of the previous frame.
+
+        A task can then read several frames as one cube with more channels. That is not so for a
+        slice of the channels, which leaves gaps.
+        """
         return self.frames == 1 or self.frame_pitch == self.grid.surfaces * self.grid.surface_pitch
 
     @property
     def is_interleaved(self) -> bool:
-        """Whether the frames lie inside the surfaces, with no gaps: `[C1][frames][H][W]`."""
+        """Whether the volume is stored as `[C1][frames][H][W]`, with no gaps."""
         return self.frames > 1 and self == self.interleaved()
 
     @property
@@ -124,32 +140,34 @@ class Volume(NamedTuple):
         return self._replace(first=self.first.channels(first, count))
 
     def with_plane(self, height: int, width: int) -> Volume:
-        """The same pixels, in rows of another length."""
+        """Return a view of the same pixels with each frame reshaped to `height` x `width`."""
         grid = self.grid._replace(height=height, width=width, row_pitch=width)
         return self._replace(first=Cube(grid, self.first.ref))
 
     def interleaved(self) -> Volume:
-        """A dense volume's buffer, with the frames inside the surfaces."""
+        """Reinterpret a dense volume's buffer in the interleaved layout, `[C1][frames][H][W]`."""
         grid = self.grid._replace(surface_pitch=self.frames * self.grid.area)
         return Volume(Cube(grid, self.first.ref), self.frames, self.grid.area)
 
     def as_one_frame(self) -> Volume:
-        """All the planes of an interleaved volume, as surfaces."""
+        """View an interleaved volume as one frame, with a surface for each (surface, frame)
+        pair.
+        """
         grid = self.grid._replace(surfaces=self.frames * self.grid.surfaces)
         return Volume(Cube(grid._replace(surface_pitch=grid.area), self.first.ref), 1, 0)
 
     @property
     def can_stack(self) -> bool:
-        """Whether the rows of each frame run on evenly into those of the next."""
+        """Whether each frame's rows continue those of the previous frame at the same row pitch."""
         return self.frames > 1 and self.frame_pitch == self.grid.height * self.grid.row_pitch
 
     def stacked(self, count: int) -> Volume:
-        """Each `count` frames as one taller frame."""
+        """Return a view in which every `count` consecutive frames form one taller frame."""
         grid = self.grid._replace(height=count * self.grid.height)
         return Volume(Cube(grid, self.first.ref), self.frames // count, count * self.frame_pitch)
 
     def frames_as_rows(self, frames: int) -> Volume:
-        """Just that many frames, in which each of the present ones is a row."""
+        """Return a view with only `frames` frames, in which each original frame is one row."""
         rows = self.frames // frames
         grid = self.grid._replace(height=rows, width=self.grid.area, row_pitch=self.frame_pitch)
         return Volume(Cube(grid, self.first.ref), frames, rows * self.frame_pitch)

@@ -1,4 +1,4 @@
-"""The bytes that a task reads and writes."""
+"""Computes which bytes of memory a task reads and writes, from its command words."""
 
 from __future__ import annotations
 
@@ -13,43 +13,47 @@ from irc.npu.registers import Register
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """Runs of `run` bytes from `start`, repeated by each (count, stride) of `repeats`."""
+    """A strided read or write of memory by one of a task's DMAs.
 
-    register: Register  # the one that holds the address
-    word: int | None  # the index of the word that wrote it; None if the task did not
+    It covers `run` contiguous bytes from `start`, repeated by each (count, stride) loop of
+    `repeats`.
+    """
+
+    register: Register  # the register that holds the base address
+    word: int | None  # the index of the word that sets that register, or None if no word does
     writes: bool
     start: int
     run: int
-    repeats: tuple[tuple[int, int], ...]  # innermost first
+    repeats: tuple[tuple[int, int], ...]  # the loops, innermost first
 
     @property
     def low(self) -> int:
-        """The first byte touched."""
+        """The lowest address that is accessed."""
         return self.start + sum((count - 1) * step for count, step in self.repeats if step < 0)
 
     @property
     def high(self) -> int:
-        """One past the last byte touched."""
+        """One past the highest address that is accessed."""
         reach = sum((count - 1) * step for count, step in self.repeats if step > 0)
         return self.start + reach + self.run
 
     @property
     def size(self) -> int:
-        """The bytes moved."""
+        """The number of bytes that are transferred."""
         size = self.run
         for count, _ in self.repeats:
             size *= count
         return size
 
     def starts(self) -> NDArray[np.int64]:
-        """Where each run begins, in ascending order."""
+        """Return the start address of each contiguous run, in ascending order."""
         starts = np.array([self.start], np.int64)
         for count, step in self.repeats:
             starts = np.add.outer(np.arange(count) * step, starts).ravel()
         return np.sort(starts, kind="stable")
 
     def overlaps(self, other: Access) -> bool:
-        """Whether the two share a byte. Slices that only interleave do not."""
+        """Whether the two accesses share a byte. Runs that interleave without touching do not."""
         if self.high <= other.low or other.high <= self.low:
             return False
         mine, theirs = self.starts(), other.starts()
@@ -67,7 +71,10 @@ class Access:
 
 
 def accesses(words: ArrayLike) -> tuple[Access, ...]:
-    """What one task reads, and then what it writes. An operand reused from the CBUF is not read."""
+    """Return a task's reads, followed by its writes.
+
+    An operand that is reused from the CBUF does not count as a read.
+    """
     return accesses_of(decode(words))
 
 
@@ -77,7 +84,7 @@ def accesses_of(task: DecodedTask) -> tuple[Access, ...]:
 
 
 def locate(task: DecodedTask, walk: Walk, writes: bool = False) -> Access:
-    """One of a task's walks at its address, with runs that touch joined."""
+    """Turn one of a task's DMA patterns into an `Access` at its address, merging adjacent runs."""
     run = walk.run
     repeats: list[tuple[int, int]] = []
     loops = ((walk.rows, walk.row_stride), (walk.planes, walk.plane_stride))

@@ -1,4 +1,4 @@
-"""How tensors lie in the NPU's memory: `[N][D][C1][H][W][C2]`, a stack of NC1HWC2 frames."""
+"""The layout of tensors in the NPU's memory: `[N][D][C1][H][W][C2]`, a stack of NC1HWC2 frames."""
 
 import math
 from dataclasses import dataclass
@@ -7,37 +7,47 @@ import numpy as np
 
 from irc.tensor import Array, DType, Shape, round_up
 
-ATOM = 16  # bytes: the C2 channels of one pixel
+ATOM = 16  # An atom holds the C2 channels of one pixel, in this many bytes.
 MAX_RANK = 5
 BATCH, CHANNELS, DEPTH, HEIGHT, WIDTH = range(MAX_RANK)  # the axes of `Layout.volume`
 
 
 def lanes(dtype: DType) -> int:
-    """C2: the channels in one atom."""
+    """Return C2, the number of channels in one 16-byte atom."""
     return ATOM // dtype.itemsize
 
 
 def channel_alignment(dtype: DType) -> int:
-    """A convolution writes whole kernel groups, so every frame has room for them."""
+    """Return the multiple to which channels are padded.
+
+    A convolution always writes whole groups of kernels, so every frame needs room for them.
+    """
     return 16 if dtype.is_float else 32
 
 
 def channel_count(shape: Shape) -> int:
-    """The second axis, or the only one of a vector. A scalar is one channel."""
+    """Return the size of the channel axis: axis 1, or the length of a vector, or 1 for a scalar."""
     return shape[1] if len(shape) > 1 else math.prod(shape)
 
 
 def map_shape(shape: Shape) -> Shape:
-    """Two or three axes as N, C, H, W, which lie alike in memory. More stay as they are."""
+    """Extend a shape of rank 2 or 3 to the N, C, H, W shape that has the same memory layout.
+
+    A shape of higher rank is returned unchanged.
+    """
     return shape[:2] + (1,) * (4 - len(shape)) + shape[2:]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A tensor read as N, C, then D, H, W from the right. Any further axes count as depth.
+    """The way in which a tensor of this dtype and shape is stored in the NPU's memory.
 
-    A vector is one pixel's channels. A matrix is a frame of one pixel for each row, which makes
-    it row-major. Channels that pad a frame hold zero, or what activations make of it.
+    The first two axes are N and C, the last two are H and W, and any axes between them are merged
+    into D.
+
+    A vector is stored as the channels of one pixel. Each row of a matrix is a frame of one pixel,
+    so a matrix is row-major. The padding channels of a frame hold zeros, or the result of applying
+    activations to zeros.
     """
 
     dtype: DType
@@ -45,7 +55,7 @@ class Layout:
 
     @property
     def volume(self) -> tuple[int, int, int, int, int]:
-        """The shape as N, C, D, H, W."""
+        """The shape, normalized to the five axes N, C, D, H, W."""
         batch = self.shape[0] if len(self.shape) > 1 else 1
         *outer, height, width = (1, 1, *self.shape[2:])
         depth = math.prod(outer)
@@ -65,7 +75,7 @@ class Layout:
 
     @property
     def surfaces(self) -> int:
-        """C1: the planes of atoms in one frame."""
+        """C1, the number of planes of atoms in one frame."""
         return self.padded_channels // lanes(self.dtype)
 
     @property
@@ -81,7 +91,10 @@ class Layout:
         return self.frames * self.frame_bytes
 
     def pack(self, array: Array, memory: Array) -> None:
-        """Write `array`, which has as many elements as the shape, over the `nbytes` of `memory`."""
+        """Write `array` into `memory` in the NPU's layout.
+
+        `array` has as many elements as the shape, and `memory` is `nbytes` long.
+        """
         batch, channels, depth, _, _ = self.volume
         per_atom = lanes(self.dtype)
         source = array.reshape(batch, channels, depth, self.area)
@@ -94,7 +107,7 @@ class Layout:
             target[:, whole, :rest] = source[:, whole * per_atom :]
 
     def unpack(self, memory: Array) -> Array:
-        """A new array of the tensor in the `nbytes` of `memory`."""
+        """Read the tensor from `memory`, which is `nbytes` long, into a new C-order array."""
         batch, channels, depth, _, _ = self.volume
         used = round_up(channels, lanes(self.dtype))
         planes = self.by_channel(memory)[:, : used // lanes(self.dtype)].copy()
@@ -102,7 +115,7 @@ class Layout:
         return np.ascontiguousarray(values).reshape(self.shape)
 
     def by_channel(self, memory: Array) -> Array:
-        """`memory` seen as [N][C1][C2][D][H * W]."""
+        """Return a view of `memory` with the axes [N][C1][C2][D][H * W]."""
         batch, _, depth, _, _ = self.volume
         elements = memory.view(self.dtype.numpy)
         stored = elements.reshape(batch, depth, self.surfaces, self.area, lanes(self.dtype))

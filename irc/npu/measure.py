@@ -1,4 +1,4 @@
-"""The work of a task, read from its words."""
+"""Counts a task's cycles and memory traffic from its command words."""
 
 from collections import Counter
 
@@ -25,9 +25,10 @@ def work_of(words: NDArray[np.uint64]) -> Work:
 
 
 def vendor_cycles(words: NDArray[np.uint64]) -> int:
-    """What rknn-toolkit2 would charge for the task, by the formula inferred from its logs.
+    """Return the cycles that rknn-toolkit2 would report, by a formula inferred from its logs.
 
-    It counts convolutions only, so it serves to compare with that compiler, not to predict time.
+    The formula counts only convolutions. It is for comparing with that compiler, not for predicting
+    time.
     """
     conv = decode(words).body.conv
     if conv is None:

@@ -9,12 +9,12 @@ from importlib import resources
 NOP_TARGET, SYNC_TARGET, ENABLE_TARGET = 0x0000, 0x0041, 0x0081
 ENABLE_OFFSET = 0x0008
 TRAILER_WORDS = 4
-ADDRESS_SPACE = 1 << 32  # all that an address register can reach
+ADDRESS_SPACE = 1 << 32  # the number of bytes that an address register can reach
 VALUE_SHIFT, TARGET_SHIFT = 16, 48
 
 
 class Block(Enum):
-    """A unit of the core: the target that its words carry, and its bit in the enable mask."""
+    """A hardware unit, given by the target id in its commands and its bit in the enable mask."""
 
     PC = (0x0101, 0)
     CNA = (0x0201, 1 << 0)
@@ -38,7 +38,7 @@ class Field:
 
     @property
     def limit(self) -> int:
-        """The largest value that fits."""
+        """The largest value that fits the field."""
         return (1 << self.width) - 1
 
     def read(self, value: int) -> int:
@@ -56,7 +56,7 @@ class Register:
         return f"{self.block.name}.{self.name}"
 
     def pack(self, **values: int) -> int:
-        """The register's value with these fields set. A value that does not fit raises."""
+        """Return the register's value with these fields set, or raise if a value does not fit."""
         packed = 0
         for name, value in values.items():
             field = self.fields[name]
@@ -66,7 +66,7 @@ class Register:
         return packed
 
     def word(self, value: int) -> int:
-        """The command that writes `value` here."""
+        """Return the 64-bit command that writes `value` to this register."""
         return command(self.block.target, self.offset, value)
 
 
@@ -75,7 +75,7 @@ def command(target: int, offset: int, value: int) -> int:
 
 
 def split_command(word: int) -> tuple[int, int, int]:
-    """A command's target, offset and value."""
+    """Split a command word into its target, register offset and value."""
     return word >> TARGET_SHIFT, word & 0xFFFF, (word >> VALUE_SHIFT) & 0xFFFFFFFF
 
 
@@ -93,4 +93,5 @@ def _read_table() -> list[Register]:
 
 
 BY_OFFSET = {register.offset: register for register in _read_table()}
-BY_NAME = {str(register): register for register in BY_OFFSET.values()}  # as "CNA.CONV_CON1"
+# The keys look like "CNA.CONV_CON1".
+BY_NAME = {str(register): register for register in BY_OFFSET.values()}

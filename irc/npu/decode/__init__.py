@@ -1,6 +1,6 @@
-"""Reading a task's words back: as registers, and as what each unit is asked to do.
+"""Decodes a task's command words into register values and a description of each unit's work.
 
-Nothing here knows how the compiler wrote the words, so it reads other people's streams as well.
+The decoder is independent of irc's encoder, so it also reads command streams from other tools.
 """
 
 from irc.npu.decode.commands import Commands, Registers

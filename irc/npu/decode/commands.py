@@ -1,4 +1,4 @@
-"""A task's words as register writes."""
+"""Parses a task's command words into register writes."""
 
 from __future__ import annotations
 
@@ -23,16 +23,16 @@ from irc.npu.registers import (
 )
 
 MAX_WORDS = 131072
-LUT_ENTRIES = 513  # in each of the two tables
+LUT_ENTRIES = 513  # the number of entries in each of the lookup table's two halves
 
-# A block's name and a field's, as in "CNA.DECONV", are enough to find the register.
+# Fields are looked up by block and field name, as in "CNA.DECONV", which identifies the register.
 FIELDS = {
     f"{register.block.name}.{name}": (register, field)
     for register in BY_OFFSET.values()
     for name, field in register.fields.items()
 }
 
-# What streams that leave registers out count on finding. All others start as 0.
+# Foreign streams that omit these registers expect these values. All other registers start at 0.
 INITIAL_VALUES = {
     BY_NAME["DPU.BS_CFG"]: 0x53,
     BY_NAME["DPU.BN_CFG"]: 0x53,
@@ -43,13 +43,13 @@ _LUT_CURSOR, _LUT_DATA = BY_NAME["DPU.LUT_ACCESS_CFG"], BY_NAME["DPU.LUT_ACCESS_
 
 
 def as_words(words: ArrayLike) -> NDArray[np.uint64]:
-    """Whatever a caller passed as a task, as a row of 64-bit words."""
+    """Validate a caller's task and convert it to a 1-D array of 64-bit words."""
     if isinstance(words, list | tuple) and all(isinstance(w, int | np.integer) for w in words):
         if not all(0 <= word < 1 << 64 for word in map(int, words)):
             raise MALFORMED.error("a word does not fit 64 bits")
         words = np.array(words, np.uint64)
     if not isinstance(words, np.ndarray):
-        raise MALFORMED.error(f"got a {type(words).__name__} that is no row of integers")
+        raise MALFORMED.error(f"got a {type(words).__name__} that is not a sequence of integers")
     if words.ndim != 1 or words.dtype.kind not in "iu" or words.itemsize != 8:
         raise MALFORMED.error(f"got an array of {words.dtype}{list(words.shape)}")
     if len(words) > MAX_WORDS:
@@ -58,22 +58,23 @@ def as_words(words: ArrayLike) -> NDArray[np.uint64]:
 
 
 def signed(value: int, bits: int) -> int:
-    """The low bits of `value`, read as two's complement."""
+    """Interpret the low `bits` bits of `value` as a two's complement number."""
     half = 1 << (bits - 1)
     return (value + half) % (2 * half) - half
 
 
 @dataclass(frozen=True, eq=False)
 class Commands:
-    """What a task's words write. Where a register is written twice, the last write counts."""
+    """The register writes of one task. If a register is written twice, the last write counts."""
 
     values: dict[Register, int]
-    positions: dict[Register, int]  # the index of the word that wrote each
-    enable: int  # the mask of the blocks that start
+    positions: dict[Register, int]  # the index of the word that last wrote each register
+    enable: int  # the bit mask of the hardware blocks that the task starts
     count: int
-    synced: bool  # whether the words end with the marker and the enable
-    strays: tuple[tuple[int, int], ...]  # the index and the word of each write to no register
-    lut_slots: NDArray[np.intp]  # the entries loaded, counted through LE and then LO
+    synced: bool  # whether the last two words are the sync marker and the enable word
+    strays: tuple[tuple[int, int], ...]  # the (index, word) of each write to an unknown register
+    # The indices of the LUT entries that are written, numbered through table LE and then LO.
+    lut_slots: NDArray[np.intp]
     lut_values: NDArray[np.int16]
 
     @staticmethod
@@ -109,16 +110,17 @@ class Commands:
 
 
 def _lut_slots(cursor: int) -> range:
-    """The entries that the data words after this `LUT_ACCESS_CFG` go to."""
+    """Return the LUT entries that the data words fill after `LUT_ACCESS_CFG` is set to `cursor`."""
     fields = {name: field.read(cursor) for name, field in _LUT_CURSOR.fields.items()}
     first = fields["LUT_TABLE_ID"] * LUT_ENTRIES
     return range(first + fields["LUT_ADDR"], first + LUT_ENTRIES * fields["LUT_ACCESS_TYPE"])
 
 
 class Registers:
-    """The fields that a task sees, by names like "CNA.DECONV".
+    """Gives the values of a task's register fields, by names such as "CNA.DECONV".
 
-    Reading a register is what it means to use it, so those that the task did not write are noted.
+    The decoder reads exactly the registers that the task uses. So if it reads one that the task did
+    not write, the register is added to `unwritten`.
     """
 
     def __init__(
@@ -142,7 +144,7 @@ class Registers:
         return signed(self[name], FIELDS[name][1].width)
 
     def show(self, name: str) -> str:
-        """A field's full name and its value, for messages."""
+        """Format a field's full name and value for an error message."""
         register, field = FIELDS[name]
         return f"{register}.{field.name} is {self[name]}"
 
@@ -150,7 +152,7 @@ class Registers:
         return UNMODELLED.error(f"{self.show(name)} {context}".rstrip())
 
     def one_of(self, name: str, *modelled: int) -> int:
-        """A field, of whose values only some have a known meaning."""
+        """Return a field's value, or raise unless it is one of the `modelled` values."""
         if self[name] not in modelled:
             raise self.unmodelled(name)
         return self[name]
@@ -161,12 +163,12 @@ class Registers:
         return self[name]
 
     def require_zero(self, block: str, names: str) -> None:
-        """Refuse the features that these fields, with spaces between them, would turn on."""
+        """Raise unless each of the space-separated fields in `names` is 0, which turns it off."""
         for name in names.split():
             self.one_of(f"{block}.{name}", 0)
 
 
 def not_written(registers: Iterable[Register]) -> list[Diagnostic]:
-    """The error, if any, of using these registers without writing them."""
+    """Return the diagnostic for registers that a task uses but never writes, if there are any."""
     names = ", ".join(map(str, sorted(registers, key=lambda register: register.offset)))
     return [NOT_WRITTEN.broken(f"no word writes {names}")] if names else []

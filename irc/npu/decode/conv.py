@@ -1,4 +1,4 @@
-"""What the CNA and the CORE are asked to do."""
+"""Decodes the convolution that a task's CNA and CORE registers describe."""
 
 from __future__ import annotations
 
@@ -19,15 +19,16 @@ from irc.npu.registers import BY_NAME
 from irc.tensor import ceil_div
 
 BANKS, BANK_BYTES, ENTRY_BYTES = 12, 32768, 64
-MAX_ROW_OFFSET = 2047  # in entries, from a row's start to that of its last channels
+MAX_ROW_OFFSET = 2047  # the most CBUF entries from a row's start to the start of its last channels
 DEPTHWISE_MODE = 3
 DEPTHWISE_GROUP_BYTES = 64
 DECONV_SPREADS = (1, 2, 4, 8)
 MAX_CYCLES = 500_000_000
 
 _FEATURES = "CNA.FEATURE_DATA_ADDR"
-_PACKED_BASE = 7  # ARGB_IN counts channels from here
-# The kernels and the channels that the MACs take at once, which is how weights are grouped.
+_PACKED_BASE = 7  # The field ARGB_IN holds the channel count plus this base.
+# For each element type, the MAC array takes this many (kernels, channels) at once. Packed weights
+# are grouped in the same way.
 _GROUPS = {
     Element.INT4: (64, 32),
     Element.INT8: (32, 32),
@@ -40,7 +41,7 @@ _GROUPS = {
 
 @dataclass(frozen=True)
 class Filter:
-    """The shape of packed weights. A depthwise filter is one kernel."""
+    """The shape of a task's packed weights. A depthwise filter counts as a single kernel."""
 
     element: Element
     depthwise: bool
@@ -57,7 +58,7 @@ class Filter:
 
     @property
     def output_group(self) -> int:
-        """The output channels that the MACs make at once."""
+        """The number of output channels that the MAC array computes at once."""
         return self.channel_group if self.depthwise else _GROUPS[self.element][0]
 
     @property
@@ -74,7 +75,10 @@ class Filter:
 
     @property
     def least_banks(self) -> int:
-        """Those that hold it all, or in a direct convolution those that it can stream through."""
+        """The fewest CBUF banks that the weights need.
+
+        Depthwise weights must fit whole, but a direct convolution can stream its weights.
+        """
         whole = ceil_div(self.size, BANK_BYTES)
         streaming = ceil_div(self.output_group * self.kernel_bytes, BANK_BYTES) + 1
         return whole if self.depthwise else min(whole, streaming)
@@ -82,13 +86,14 @@ class Filter:
 
 @dataclass(frozen=True)
 class Pixels:
-    """An image whose few channels are packed, with no atoms."""
+    """An input image whose few channels are packed pixel by pixel, instead of in 16-byte atoms."""
 
     channels: int
     walk: Walk
-    fetched: int  # bytes from the address: the DMA reads on to the end of the last padded row
-    converters: tuple[Converter, ...] = ()  # one for each channel of 8-bit pixels, or none
-    signed: bool = True  # how the converters read a byte
+    fetched: int  # the bytes that the DMA fetches, which run to the end of the last padded row
+    # One converter for each channel of 8-bit pixels, or none.
+    converters: tuple[Converter, ...] = ()
+    signed: bool = True  # whether the converters read each byte as signed
 
 
 @dataclass(frozen=True)
@@ -98,12 +103,12 @@ class Conv:
     weights: Walk
     y: KernelAxis
     x: KernelAxis
-    pad_value: int  # the register's 32 bits
+    pad_value: int  # the raw 32 bits of the pad register
     data_banks: int
     weight_banks: int
     reuses_data: bool
     reuses_weights: bool
-    truncate: int  # integer sums are shifted right by this
+    truncate: int  # the right shift that is applied to integer sums
     ties_away: bool
 
     @property
@@ -120,17 +125,23 @@ class Conv:
 
     @property
     def pixel_entries(self) -> int:
-        """The CBUF entries, of four atoms each, over which one pixel's channels lie."""
+        """The number of CBUF entries, of four atoms each, that one pixel's channels occupy."""
         return ceil_div(self.filter.channels, 4 * self.element.lanes)
 
     @property
     def row_offset(self) -> int:
-        """Where a row's last channels start: it holds each pixel's first entry, and so on."""
+        """The offset in a CBUF row, in entries, at which the last channels start.
+
+        A row holds the first entry of every pixel, then the second entry of every pixel, and so on.
+        """
         return (self.pixel_entries - 1) * self.x.size
 
     @property
     def row_entries(self) -> int:
-        """Of a cube. One or two atoms left over from a pixel share an entry with other pixels'."""
+        """The number of CBUF entries that one row of an input cube takes.
+
+        If a pixel has one or two atoms left over, several pixels share an entry for them.
+        """
         whole, rest = divmod(self.filter.channels // self.element.lanes, 4)
         width = self.x.size
         return whole * width + (0, ceil_div(width, 4), ceil_div(width, 2), width)[rest]
@@ -150,7 +161,10 @@ class Conv:
 
     @property
     def mac_cycles(self) -> int:
-        """A short group of channels or kernels takes as long as a full one."""
+        """The MAC array's cycles.
+
+        A partly filled group of channels or kernels costs a full cycle.
+        """
         shape = self.filter
         groups = ceil_div(shape.channels, shape.channel_group)
         groups *= ceil_div(shape.kernels, shape.output_group)
@@ -164,7 +178,8 @@ def decode_conv(r: Registers) -> Conv:
     height, width = r.positive("CNA.DATAIN_HEIGHT"), r.positive("CNA.DATAIN_WIDTH")
     features: Cube | Pixels
     if r["CNA.NONALIGN_DMA"]:
-        width = min(width, r.positive("CNA.DMA_WIDTH"))  # the other counts the row's filling too
+        # DATAIN_WIDTH also counts the padding at the end of a row.
+        width = min(width, r.positive("CNA.DMA_WIDTH"))
         features = _pixels(r, shape, height, width)
     else:
         features = _cube(r, shape, height, width)

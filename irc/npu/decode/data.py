@@ -1,4 +1,4 @@
-"""What the units have in common: element types, cubes in memory, windows and converters."""
+"""Types that the decoders of all units share: elements, cubes in memory, windows and converters."""
 
 from __future__ import annotations
 
@@ -10,19 +10,19 @@ from irc.npu.decode.refusals import TOO_LARGE
 from irc.npu.registers import BY_NAME, Register
 from irc.tensor import ceil_div
 
-ATOM = 16  # bytes: some channels of one pixel
+ATOM = 16  # An atom holds some channels of one pixel, in this many bytes.
 MAX_OPERAND_BYTES = 1 << 28
 MAX_PADDED_VALUES = 1 << 26
 
 
 class Element(Enum):
-    """A type of number, by its code in the precision fields."""
+    """An element type. Its value is the code that the precision fields use."""
 
     INT8, INT16, FLOAT16, BFLOAT16, INT32, FLOAT32, INT4, TF32 = range(8)
 
     def __init__(self, code: int) -> None:
         self.bits = (8, 16, 16, 16, 32, 32, 4, 32)[code]
-        self.lanes = 8 * ATOM // self.bits  # the channels in an atom
+        self.lanes = 8 * ATOM // self.bits  # the number of channels in an atom
         self.is_float = code in (2, 3, 5, 7)
 
     def __str__(self) -> str:
@@ -31,7 +31,10 @@ class Element(Enum):
 
 @dataclass(frozen=True)
 class Walk:
-    """The bytes that one DMA visits: planes of rows of `run` bytes, from a register's address."""
+    """The access pattern of one DMA, relative to the address in `register`.
+
+    It covers `planes` planes of `rows` rows, each of `run` contiguous bytes.
+    """
 
     register: Register
     run: int
@@ -55,7 +58,7 @@ class Walk:
 
 
 class Source(NamedTuple):
-    """Where some of a cube's surfaces lie. All three distances are in atoms."""
+    """The address register and strides of one DMA. The pitches and the offset are in atoms."""
 
     register: str
     row_pitch: int
@@ -65,7 +68,10 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Cube:
-    """Surfaces of atoms. Of its `n` walks, the i-th visits surfaces i, i + n, i + 2n and so on."""
+    """A feature map in memory, and the DMA patterns that access it.
+
+    If there are n walks, walk i covers the surfaces i, i + n, i + 2n and so on.
+    """
 
     element: Element
     height: int
@@ -75,7 +81,9 @@ class Cube:
 
     @staticmethod
     def at(element: Element, shape: tuple[int, int, int], *sources: Source) -> Cube:
-        """A cube of (height, width, channels), whose surfaces come from the sources in turn."""
+        """Build a cube of shape (height, width, channels) whose surfaces alternate between
+        `sources`.
+        """
         height, width, channels = shape
         surfaces = ceil_div(channels, element.lanes)
         walks = tuple(
@@ -114,13 +122,13 @@ class Cube:
 class KernelAxis:
     """How a kernel slides along one axis."""
 
-    size: int  # of the input
+    size: int  # the length of the input
     outputs: int
     kernel: int
     stride: int
-    pad: int  # before the input; what comes after it follows from `outputs`
+    pad: int  # the leading pad; the trailing pad is implied by `outputs`
     dilation: int = 1
-    spread: int = 1  # a deconvolution sets the inputs this far apart, with padding between
+    spread: int = 1  # A deconvolution spaces the inputs this far apart, with padding between.
 
     @property
     def span(self) -> int:
@@ -134,7 +142,7 @@ class KernelAxis:
 
 @dataclass(frozen=True)
 class Converter:
-    """An integer gain and offset."""
+    """An integer conversion, which multiplies by `scale`, shifts right and adds `offset`."""
 
     scale: int
     shift: int

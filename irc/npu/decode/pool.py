@@ -1,4 +1,4 @@
-"""What the PPU and its read DMA are asked to do."""
+"""Decodes the registers of the PPU, the pooling unit, and of its read DMA."""
 
 from dataclasses import dataclass
 from enum import Enum
@@ -21,8 +21,8 @@ class Ppu:
     output: Cube
     y: KernelAxis
     x: KernelAxis
-    pad_value: int  # the register's bits
-    reciprocals: tuple[float, ...]  # the two factors of an average's sum
+    pad_value: int  # the raw bits of the pad register
+    reciprocals: tuple[float, ...]  # the two factors by which an average multiplies its sum
 
     @property
     def element(self) -> Element:
@@ -39,7 +39,10 @@ class Ppu:
 
     @property
     def widest_output(self) -> int:
-        """The PPU holds a row of partial results for each window that shares a row of input."""
+        """The most outputs that a row can have, which falls as more windows overlap vertically.
+
+        The PPU keeps a row of partial results for each window that covers the current input row.
+        """
         sharing = ceil_div(self.y.kernel, self.y.stride)
         return 64 if sharing <= 2 else 32 if sharing <= 4 else 16
 
@@ -80,7 +83,11 @@ def _window(r: Registers, axis: str, side: str) -> KernelAxis:
 
 
 def _reciprocal(bits: int, element: Element) -> float:
-    """Integers have 16 fraction bits; floats a sign, 6 exponent bits and 10 of mantissa."""
+    """Decode one of an average's reciprocal registers.
+
+    For integer pools it is fixed point with 16 fraction bits. For float pools it has a sign, 6
+    exponent bits and 10 mantissa bits.
+    """
     if not element.is_float:
         return bits / (1 << 16)
     sign, exponent, mantissa = bits >> 16, bits >> 10 & 0x3F, bits & 0x3FF

@@ -1,4 +1,7 @@
-"""Named rules, and those that hold even for foreign streams: such words have no meaning to us."""
+"""Defines `Rule`, and the rules that apply even without strict mode.
+
+A task that breaks one of these cannot be decoded or simulated at all.
+"""
 
 from dataclasses import dataclass, replace
 
@@ -18,7 +21,7 @@ class Rule:
 
 
 def in_task(error: IrcError, number: int, label: str | None) -> IrcError:
-    """The same errors, each saying which task of the job it is about."""
+    """Return the error with each message prefixed by the task's number and label."""
     task = f"task {number}" if label is None else f"task {number} of {label!r}"
     return IrcError(*(replace(d, message=f"{task}: {d.message}") for d in error.diagnostics))
 

@@ -1,4 +1,8 @@
-"""A whole task. Most tasks of a program differ only in addresses, so the rest is decoded once."""
+"""Decodes a whole task.
+
+Most tasks of a program differ only in their addresses, so everything else is decoded once and
+cached.
+"""
 
 from __future__ import annotations
 
@@ -40,9 +44,10 @@ _MASKS = (
     Block.DPU.enable | Block.DPU_RDMA.enable,
     Block.PPU.enable | Block.PPU_RDMA.enable,
 )
-_LONGEST_CACHED = 2048  # words: enough for a task that loads the LUT
+# Tasks of up to this many words are cached, which includes those that load the LUT.
+_LONGEST_CACHED = 2048
 
-# By a word's offset, the bits of it that are no address.
+# This mask, indexed by a word's register offset, clears the value of every address register.
 _KEPT_BITS = np.full(1 << 16, (1 << 64) - 1, np.uint64)
 for _register in (*ADDRESS_REGISTERS, BY_NAME["PC.BASE_ADDRESS"]):
     _KEPT_BITS[_register.offset] ^= np.uint64(0xFFFFFFFF << VALUE_SHIFT)
@@ -50,7 +55,7 @@ for _register in (*ADDRESS_REGISTERS, BY_NAME["PC.BASE_ADDRESS"]):
 
 @dataclass(frozen=True, eq=False)
 class TaskBody:
-    """All of a task but its addresses, which read as 0 in `commands`."""
+    """A decoded task without its addresses. The address registers read as 0 in `commands`."""
 
     commands: Commands
     conv: Conv | None
@@ -58,7 +63,7 @@ class TaskBody:
     pool: Ppu | None
     reads: tuple[Walk, ...]
     writes: tuple[Walk, ...]
-    unwritten: frozenset[Register]  # used all the same
+    unwritten: frozenset[Register]  # the registers that the task uses but does not write
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +79,7 @@ class DecodedTask:
 
 
 def decode(words: ArrayLike, inherited: Mapping[Register, int] | None = None) -> DecodedTask:
-    """What a task does, or an `IrcError` if that is unknown.
+    """Decode a task's words, or raise an `IrcError` if their effect is unknown.
 
     `inherited` holds what earlier tasks left in the registers. Without it, tasks that differ only
     in addresses share one `TaskBody`.

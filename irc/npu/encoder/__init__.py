@@ -1,4 +1,4 @@
-"""From a task's description to its register commands."""
+"""Encodes a task's description as register commands."""
 
 from functools import lru_cache
 
@@ -12,7 +12,11 @@ from irc.npu.tasks import ConvSpec, PoolSpec, Spec
 
 @lru_cache(maxsize=4096)
 def encode(spec: Spec) -> EncodedTask:
-    """Every register of the blocks in use is written: the chip keeps stale values otherwise."""
+    """Encode a task, leaving its addresses to be filled in later.
+
+    Every register of the units in use is written, because the chip would otherwise keep stale
+    values.
+    """
     if isinstance(spec, PoolSpec):
         settings = Settings(Block.PPU, Block.PPU_RDMA)
         set_ppu(settings, spec)

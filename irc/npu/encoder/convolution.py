@@ -1,4 +1,6 @@
-"""The registers of the CNA, which fetches features and weights, and of the CORE's MAC array."""
+"""Sets the registers of the CNA, which fetches features and weights, and of the CORE's MAC
+array.
+"""
 
 from irc.npu import cbuf
 from irc.npu.encoder.template import Settings, twos_complement
@@ -28,7 +30,8 @@ def _set_features(settings: Settings, spec: ConvSpec) -> None:
     settings.set("CNA.FC_DATA_SIZE0", DMA_WIDTH=cube.width, DMA_HEIGHT=cube.height)
     settings.set("CNA.FC_DATA_SIZE1", DMA_CHANNEL=cube.channels)
     settings.set("CNA.DMA_CON0", DATA_BURST_LEN=BURST_LENGTH, WEIGHT_BURST_LEN=BURST_LENGTH)
-    # Dense rows are fetched four at a time, others singly; both strides count from such a fetch.
+    # Dense rows are fetched four at a time, and other rows one at a time. Both stride registers are
+    # relative to one such fetch.
     rows_fetched = 4 if cube.has_dense_rows else 1
     settings.set("CNA.CONV_CON1", GROUP_LINE_OFF=not cube.has_dense_rows)
     settings.set("CNA.DMA_CON1", LINE_STRIDE=rows_fetched * cube.row_pitch)
@@ -64,7 +67,7 @@ def _set_window(settings: Settings, spec: ConvSpec) -> None:
         ATROUS_Y_DILATION=rows.dilation - 1,
     )
     settings.set("CNA.PAD_CON0", PAD_TOP=rows.before, PAD_LEFT=columns.before)
-    # Channels pad with different bytes of this word.
+    # Different channels take different bytes of this register, so the byte is repeated four times.
     settings.set("CNA.PAD_CON1", PAD_VALUE=twos_complement(spec.pad_value, 8) * 0x01010101)
     settings.set("CNA.DATA_SIZE2", DATAOUT_WIDTH=output.width)
     settings.set("CNA.DATA_SIZE3", DATAOUT_ATOMICS=output.area)

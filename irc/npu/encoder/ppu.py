@@ -1,4 +1,4 @@
-"""The registers of the pooling unit and of its DMA block."""
+"""Sets the registers of the PPU, the pooling unit, and of its DMA block."""
 
 import math
 
@@ -6,7 +6,7 @@ from irc.npu.encoder.template import Settings, float_bits, twos_complement
 from irc.npu.tasks import Pooling, PoolSpec, Port, WindowSpec
 from irc.tensor import DType
 
-_ONE = 1 << 16  # the reciprocals' unit
+_ONE = 1 << 16  # The reciprocal registers represent 1.0 by this value.
 _BURST_LENGTH = 3
 
 
@@ -62,15 +62,22 @@ def _set_cubes(settings: Settings, spec: PoolSpec) -> None:
 
 
 def _stride(window: WindowSpec, outputs: int) -> int:
-    """A lone window has run only with a stride of its own size, which opens no other beside it."""
+    """Return the stride to program, which is the window's size if there is only one output.
+
+    Sources have run a single window only with that stride, so that no second window starts inside
+    it.
+    """
     return window.stride if outputs > 1 else window.taps
 
 
 def _trailing_pad(window: WindowSpec, inputs: int, outputs: int) -> int:
-    """Only the padding that the last window reaches."""
+    """Return the trailing pad, counting only the positions that the last window covers."""
     return max(0, (outputs - 1) * window.stride + window.taps - window.before - inputs)
 
 
 def _reciprocal(divisor: float, floats: bool) -> int:
-    """The float form is a float16 with one more exponent bit, so that it can hold 65536."""
+    """Encode `1 / divisor` for an average's reciprocal register.
+
+    The float form is like float16 with one more exponent bit, so that it can hold 65536.
+    """
     return float_bits(_ONE / divisor / 2, 16) + (1 << 10) if floats else int(_ONE / divisor)

@@ -1,4 +1,4 @@
-"""A task's words with holes for its addresses, and the register settings that they come from."""
+"""Collects a task's register values, and emits them as words with holes for the addresses."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,9 +22,10 @@ from irc.npu.tasks import Port
 
 _ADDRESS_BITS = 32
 _PING_PONG = {"POINTER_PP_EN": 1, "EXECUTER_PP_EN": 1, "POINTER_PP_MODE": 1}
-# The kernel driver owns these, and writing some of them hangs the core.
-_NOT_OURS = ("S_STATUS", "S_POINTER", "OPERATION_ENABLE", "CLK_GATE", "MAC_GATING")
-_BODY = [register for register in BY_NAME.values() if not register.name.endswith(_NOT_OURS)]
+# irc never writes these registers. The kernel driver owns them, and writing some of them hangs the
+# core.
+_DRIVER_OWNED = ("S_STATUS", "S_POINTER", "OPERATION_ENABLE", "CLK_GATE", "MAC_GATING")
+_BODY = [register for register in BY_NAME.values() if not register.name.endswith(_DRIVER_OWNED)]
 _POINTERS = [
     register
     for register in BY_NAME.values()
@@ -41,7 +42,7 @@ class Hole(NamedTuple):
 
 @dataclass(frozen=True)
 class EncodedTask:
-    words: NDArray[np.uint64]  # as if every port's address were 0
+    words: NDArray[np.uint64]  # the commands, encoded as if every operand's address were 0
     holes: tuple[Hole, ...]
 
     def filled(self, offsets: Mapping[Port, int]) -> NDArray[np.uint64]:
@@ -64,7 +65,7 @@ def float_bits(value: float, bits: int) -> int:
 
 
 class Settings:
-    """The values of one task's registers. Whatever is not set is written as 0."""
+    """The register values of one task. A register that is never set is written as 0."""
 
     def __init__(self, *blocks: Block) -> None:
         self._blocks = blocks
@@ -73,12 +74,14 @@ class Settings:
         self._lookup_words: list[int] = []
 
     def set(self, register: str, **fields: int) -> None:
-        """Set fields of the register called `BLOCK.NAME`, beside those already set."""
+        """Set fields of the register named `BLOCK.NAME`, keeping the fields that are
+        already set.
+        """
         key = BY_NAME[register]
         self._values[key] = self._values.get(key, 0) | key.pack(**fields)
 
     def set_value(self, register: str, value: int) -> None:
-        """Set the one field of a register."""
+        """Set the value of a register that has a single field."""
         (field,) = BY_NAME[register].fields
         self.set(register, **{field: value})
 
@@ -95,7 +98,8 @@ class Settings:
     def template(self) -> EncodedTask:
         words = [r.word(r.pack(**_PING_PONG)) for r in _POINTERS if r.block in self._blocks]
         holes = []
-        # The tables go where streams that ran have them: first, unless a convolution feeds the DPU.
+        # The LUT is loaded where known working streams load it: before all other registers, or in
+        # register order if the task is a convolution.
         loads_first = Block.CNA not in self._blocks
         words += self._lookup_words if loads_first else []
         for register in _BODY:
@@ -107,7 +111,8 @@ class Settings:
                     holes.append(Hole(len(words), self._ports[register], value))
                 words.append(register.word(value))
         nothing = command(NOP_TARGET, 0, 0)
-        words += [nothing] * (len(words) % 2)  # the chip fetches words in pairs
+        # The chip fetches words in pairs, so the count must be even.
+        words += [nothing] * (len(words) % 2)
         words += [
             nothing,
             BY_NAME["PC.REGISTER_AMOUNTS"].word(0),

@@ -1,4 +1,4 @@
-"""What would hang the chip or corrupt a result, found from a task's words alone."""
+"""Detects, from a task's words alone, settings that would hang the chip or corrupt a result."""
 
 from irc.npu.hazards.validator import LATE_RULES, RULES, Validator
 

@@ -1,4 +1,7 @@
-"""How a hazard is declared: a sentence, and a function that is named for the rule."""
+"""Declares hazard checks.
+
+Each has a sentence that states its rule, and a function named after it.
+"""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Generic, TypeAlias, TypeVar
@@ -13,7 +16,10 @@ Check: TypeAlias = Callable[[Registers, Subject], Findings]
 
 
 class Checks(Generic[Subject]):
-    """The hazards of one unit. Each check yields the offending fields and their values."""
+    """The hazard checks of one hardware unit.
+
+    Each check yields descriptions of offending fields.
+    """
 
     def __init__(self) -> None:
         self.rules: dict[Rule, Check[Subject]] = {}
@@ -34,7 +40,7 @@ class Checks(Generic[Subject]):
 
 
 def expect(r: Registers, values: Mapping[str, int]) -> Findings:
-    """The fields that do not hold these values."""
+    """Yield a description of each field whose value differs from the one in `values`."""
     for name, value in values.items():
         if r[name] != value:
             yield f"{r.show(name)}, not {int(value)}"

@@ -1,4 +1,4 @@
-"""Hazards in the words themselves, whatever the task computes."""
+"""Checks the hazards in the encoding of a task's words, whatever the task computes."""
 
 from itertools import islice
 
@@ -15,7 +15,7 @@ _POINTERS = (
     "PPU.S_POINTER",
     "PPU_RDMA.RDMA_S_POINTER",
 )
-_DRIVERS = frozenset(
+_DRIVER_OWNED = frozenset(
     register
     for register in BY_OFFSET.values()
     if register.name.endswith(("OPERATION_ENABLE", "S_STATUS"))
@@ -26,7 +26,7 @@ _KNOWN_BITS = {
     register: sum(field.limit << field.lsb for field in register.fields.values())
     for register in BY_OFFSET.values()
 }
-# Reserved bits that streams which work on boards set.
+# These reserved bits are allowed, because streams that work on boards set them.
 _KNOWN_BITS[BY_NAME["CNA.CONV_CON2"]] |= 1 << 30
 _KNOWN_BITS[BY_NAME["DPU_RDMA.RDMA_BRDMA_CFG"]] |= 1
 _KNOWN_BITS[BY_NAME["DPU_RDMA.RDMA_NRDMA_CFG"]] |= 1
@@ -62,7 +62,9 @@ def reserved_bits(r: Registers, commands: Commands) -> Findings:
     "Writing those pointers, or 0 to the MACs' clock gates, hangs the core."
 )
 def driver_register(r: Registers, commands: Commands) -> Findings:
-    yield from (f"{register} is written" for register in commands.values if register in _DRIVERS)
+    yield from (
+        f"{register} is written" for register in commands.values if register in _DRIVER_OWNED
+    )
     if commands.values.get(BY_NAME["CORE.MAC_GATING"]) == 0:
         yield r.show("CORE.SLCG_OP_EN")
 

@@ -1,4 +1,4 @@
-"""Hazards of what one task of a job leaves to the next: the CBUF and the LUT."""
+"""Checks that a task relies only on CBUF and LUT contents that earlier tasks of its job left."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ NOT_LOADED = Rule("lut-not-loaded", "A job must load both tables of the LUT whol
 
 
 class Job:
-    """What the tasks so far have left in one core."""
+    """Tracks what a job's earlier tasks have left in one core's CBUF and LUT."""
 
     def __init__(self) -> None:
         self._conv: Conv | None = None

@@ -1,4 +1,4 @@
-"""Hazards of where a task's operands lie."""
+"""Checks the addresses of a task's operands for bounds, alignment and overlap."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
@@ -24,14 +24,16 @@ OVERLAP = Rule(
 
 
 class Extents:
-    """The buffers of an address space, as their sizes by their addresses."""
+    """The buffers of an address space, built from a mapping of each buffer's address to its
+    size.
+    """
 
     def __init__(self, sizes: Mapping[int, int]) -> None:
         self._sizes = dict(sizes)
         self._addresses = sorted(sizes)
 
     def holding(self, access: Access) -> int | None:
-        """The address of the buffer that holds all of an access."""
+        """Return the address of the buffer that contains the whole access, or None if none does."""
         below = bisect_right(self._addresses, access.low)
         address = self._addresses[below - 1] if below else None
         if address is None or access.high > address + self._sizes[address]:

@@ -1,4 +1,7 @@
-"""Hazards of the PPU. Past its limits it writes a whole, wrong output, and often hangs."""
+"""Checks the hazards of the PPU.
+
+Beyond its limits the PPU writes wrong results, and often hangs.
+"""
 
 import numpy as np
 
@@ -9,22 +12,23 @@ from irc.tensor import FLOAT16_MAX
 CHECKS = Checks[Ppu]()
 
 _MAX_WINDOW, _MAX_INPUT_WIDTH, _MAX_INT8_HALVED_WIDTH = 8, 8191, 65
-# Output widths known to work past the general limit, by the window and then the strides.
+# These output widths are known to work although they exceed the general limit. The key is the
+# window's height and width, followed by its strides.
 _WIDER = {(2, 2, 2, 2): 128, (1, 2, 1, 1): 256, (1, 3, 1, 1): 256}
 
 
 @CHECKS.add("The PPU and its DMA must agree on the cube, and the output must fit the windows.")
 def pool_mismatch(r: Registers, pool: Ppu) -> Findings:
-    twins = {
+    expected = {
         f"PPU_RDMA.CUBE_IN_{axis}": r[f"PPU.CUBE_IN_{axis}"]
         for axis in ("HEIGHT", "WIDTH", "CHANNEL")
     }
-    twins["PPU.CUBE_OUT_CHANNEL"] = r["PPU.CUBE_IN_CHANNEL"]
-    twins["PPU_RDMA.IN_PRECISION"] = pool.element.bits // 8
+    expected["PPU.CUBE_OUT_CHANNEL"] = r["PPU.CUBE_IN_CHANNEL"]
+    expected["PPU_RDMA.IN_PRECISION"] = pool.element.bits // 8
     for axis, side, window in (("HEIGHT", "BOTTOM", pool.y), ("WIDTH", "RIGHT", pool.x)):
         padded = window.pad + window.size + r[f"PPU.PAD_{side}"]
-        twins[f"PPU.CUBE_OUT_{axis}"] = (padded - window.kernel) // window.stride
-    return expect(r, twins)
+        expected[f"PPU.CUBE_OUT_{axis}"] = (padded - window.kernel) // window.stride
+    return expect(r, expected)
 
 
 @CHECKS.add("A pooling window is at most 8 by 8.")
