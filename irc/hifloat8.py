@@ -1,4 +1,7 @@
-"""HiFloat8 (arXiv 2409.16626): a sign, a prefix that sizes the exponent, exponent and mantissa."""
+"""Encodes and decodes HiFloat8 (arXiv 2409.16626), an 8-bit float with a variable-width exponent.
+
+A code holds a sign, a prefix that gives the exponent's width, the exponent and the mantissa.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +21,8 @@ def _magnitude(code: int) -> float:
     return 2.0**exponent * (1 + int(mantissa, 2) / (1 << len(mantissa)))
 
 
-# Infinity's code would be the largest magnitude, so it takes part in rounding like any other.
+# Read as a number, infinity's code has the largest magnitude, so rounding to nearest gives overflow
+# with no special case.
 _MAGNITUDES = np.array([_magnitude(code) for code in range(_SIGN)])
 _CODES_BY_MAGNITUDE = np.argsort(_MAGNITUDES).astype(np.uint8)
 _MIDPOINTS = (np.sort(_MAGNITUDES)[1:] + np.sort(_MAGNITUDES)[:-1]) / 2
@@ -27,12 +31,15 @@ _VALUES[[_INFINITY, _INFINITY | _SIGN, _NAN]] = np.inf, -np.inf, np.nan
 
 
 def decode(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
-    """The exact value of each code."""
+    """Convert HiFloat8 codes to float32, exactly."""
     return np.asarray(_VALUES[codes])
 
 
 def encode(values: NDArray[np.floating]) -> NDArray[np.uint8]:
-    """The nearest code, with ties away from zero and overflow to infinity."""
+    """Round floats to the nearest HiFloat8 codes.
+
+    Ties go away from zero; overflow gives infinity.
+    """
     codes = _CODES_BY_MAGNITUDE[np.searchsorted(_MIDPOINTS, np.abs(values), side="right")]
     signed = np.where((values < 0) & (codes != 0), codes | _SIGN, codes)
     return np.where(np.isnan(values), _NAN, signed).astype(np.uint8)

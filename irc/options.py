@@ -1,4 +1,4 @@
-"""What a user asks of a compilation, as the passes and the code generator see it."""
+"""The options of a compilation, validated into the form that passes and code generation use."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -13,9 +13,9 @@ from irc.diagnostics import error, listing, suggestion
 from irc.tensor import Array, DType, NamedEnum, Shape
 
 CORES = 3
-# Of the 32-bit address space, some is left for the commands themselves.
+# The NPU's addresses have 32 bits. 256 MiB of that space is reserved for the commands.
 ADDRESS_WINDOW = (1 << 32) - (256 << 20)
-# Each region is one buffer, and the drivers cannot make one of 2 GiB.
+# Each region is one driver buffer, and the drivers cannot allocate one of 2 GiB.
 MAX_REGION_BYTES = 3 << 29
 _LEAST_WINDOW = 1 << 16
 _LONGEST_STEP = 1 << 20
@@ -26,11 +26,11 @@ Calibration: TypeAlias = Iterable[Mapping[str, Any]] | PathLike
 class Place(NamedEnum):
     NPU = "npu"
     HOST = "host"
-    EDGE = "edge"  # on the host, but only converting the layout of an input or an output
+    EDGE = "edge"  # The node runs on the host as part of packing an input or unpacking an output.
 
 
 class Precision(NamedEnum):
-    """How the float32 parts of a graph compute."""
+    """The number format in which the NPU computes a graph's float32 operators."""
 
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
@@ -39,7 +39,7 @@ class Precision(NamedEnum):
 
 
 class RangeMethod(NamedEnum):
-    """How calibration turns the values that it has seen into a range."""
+    """How calibration derives a tensor's quantization range from the values that it observed."""
 
     MINMAX = "minmax"
     PERCENTILE = "percentile"
@@ -47,7 +47,7 @@ class RangeMethod(NamedEnum):
 
 
 class Driver(NamedEnum):
-    """The kernel driver that a program is made for."""
+    """The kernel driver that a program is compiled for."""
 
     RKNPU = "rknpu"
     ROCKET = "rocket"
@@ -62,11 +62,12 @@ def _is_whole(value: object) -> bool:
 
 @dataclass(frozen=True)
 class ImageInput:
-    """An input fed as uint8 pixels, channels last; the graph sees `(pixel - mean) / std`.
+    """Declares that an input is fed as channels-last uint8 pixels, normalized by the program.
 
-    `channel_axis` is where the graph's own input has the channels. By default it is the axis that
-    the first layer takes for them. With `order="BGR"` the pixels come with their colours reversed,
-    as OpenCV gives them; `mean` and `std` keep the model's order.
+    The graph receives `(pixel - mean) / std`. `channel_axis` is the channel axis of the graph's own
+    input; by default it is the axis that the first layer treats as channels. With `order="BGR"` the
+    pixels come with their colours reversed, as OpenCV gives them; `mean` and `std` keep the model's
+    order.
     """
 
     mean: tuple[float, ...] = (0.0,)
@@ -101,19 +102,24 @@ class Options:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     images: Mapping[str, ImageInput] = field(default_factory=dict)
     calibration: Calibration | None = None
-    max_error: float | None = None  # None leaves it to the precision; see `error_budget`
+    max_error: float | None = None  # None selects the precision's default; see `error_budget`.
     ranges: RangeMethod = RangeMethod.MINMAX
-    keep_float: frozenset[str] = frozenset()  # patterns; for the passes, the origins that match
-    keep_float32: frozenset[str] = frozenset()  # likewise
-    progress: Callable[[int, int | None], None] = lambda done, total: None  # of calibration
+    # The user gives name patterns. Before the passes run, they are replaced by the matching nodes'
+    # names.
+    keep_float: frozenset[str] = frozenset()
+    keep_float32: frozenset[str] = frozenset()  # These are patterns too, as in `keep_float`.
+    # Calibration reports its progress by calling this.
+    progress: Callable[[int, int | None], None] = lambda done, total: None
     proven_only: bool = False
-    board_modes: Mapping[str, bool] = field(default_factory=dict)  # mode -> passed its self-test
+    # For each hardware mode in the board's profile, whether it passed the self-test.
+    board_modes: Mapping[str, bool] = field(default_factory=dict)
     address_window: int = ADDRESS_WINDOW
     dump_changed: bool = False
     step: int | None = None
     time_axis: Mapping[str, int] | int = field(default_factory=dict)
     sliding: bool = False
-    states: Mapping[str, str] = field(default_factory=dict)  # input -> the output that it takes
+    # For each input that carries state, the output that gives its next value.
+    states: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def error_budget(self) -> float:
@@ -123,22 +129,27 @@ class Options:
 
     @property
     def cores_per_layer(self) -> int:
-        """Under rocket cores share no buffers, so each takes whole inputs of a stream instead."""
+        """The number of cores that share one layer.
+
+        It is 1 with rocket, whose cores share no buffers.
+        """
         return self.cores if self.target is Driver.RKNPU else 1
 
     @cached_property
     def widened(self) -> "Options":
-        """The options for a node that must stay in float32."""
+        """These options with the precision set to tf32, for a node that must stay in float32."""
         return replace(self, precision=Precision.TF32)
 
     def computes_in_float16(self, dtype: DType) -> bool:
-        """Whether values declared as `dtype` are float16 on the NPU, where all its units work."""
+        """Whether the NPU computes values of `dtype` in float16, the only float that all its units
+        take.
+        """
         narrows = self.precision in (Precision.FLOAT16, Precision.INT8)
         return dtype is DType.FLOAT16 or (dtype is DType.FLOAT32 and narrows)
 
 
 def checked_options(**given: Any) -> Options:
-    """The options that a user gave, where None asks for the default."""
+    """Validate a user's option values and return them as `Options`. None selects the default."""
     given = {name: value for name, value in given.items() if value is not None}
     for name, kind in (("precision", Precision), ("target", Driver), ("ranges", RangeMethod)):
         choices: list[NamedEnum] = list(kind)
@@ -185,7 +196,9 @@ def _checked_stepping(given: Mapping[str, Any]) -> dict[str, Any]:
     if step is None and (axes != {} or given.get("sliding")):
         raise error("option-value", "time_axis and sliding need a step (--step N, or step=)")
     if states and given.get("sliding"):
-        raise error("option-value", "a graph with states is its own step, so nothing in it slides")
+        raise error(
+            "option-value", "sliding cannot be used with states, as such a graph is one step"
+        )
     axes = int(axes) if _is_whole(axes) else {name: int(axis) for name, axis in axes.items()}
     return {"step": step and int(step), "time_axis": axes, "states": dict(states)}
 

@@ -1,4 +1,4 @@
-"""Element types, formats and tensor types."""
+"""Element types (`DType`), axis formats (`Format`), tensor types and typed arrays."""
 
 from __future__ import annotations
 
@@ -26,14 +26,14 @@ NamedEnumT = TypeVar("NamedEnumT", bound="NamedEnum")
 
 
 class NamedEnum(str, Enum):
-    """An enumeration whose members print as, and compare equal to, their spelling."""
+    """An enumeration whose members print as their string values, and compare equal to them."""
 
     def __str__(self) -> str:
         return str(self.value)
 
     @classmethod
     def named(cls: type[NamedEnumT], word: object) -> NamedEnumT | None:
-        """The member that a user means by `word`, in whatever case."""
+        """Return the member whose value is `word`, ignoring case, or None if there is none."""
         if isinstance(word, cls) or not isinstance(word, str):
             return word if isinstance(word, cls) else None
         return next((member for member in cls if member.value.lower() == word.lower()), None)
@@ -54,7 +54,7 @@ class DType(NamedEnum):
 
     @classmethod
     def named(cls, word: object) -> DType | None:
-        """Also by numpy's dtypes, GE's names (`DT_FLOAT16`) and the common short ones (`fp16`)."""
+        """Look up a dtype by name, numpy dtype, CANN name (`DT_FLOAT16`) or short name (`fp16`)."""
         if isinstance(word, type) and issubclass(word, np.generic):
             word = word.__name__
         if isinstance(word, np.dtype):
@@ -66,15 +66,15 @@ class DType(NamedEnum):
 
     @staticmethod
     def of(array: Array) -> DType:
-        """The dtype that `array` is stored in; hifloat8 codes read as uint8."""
+        """Return the dtype of a numpy array. An array of hifloat8 codes is reported as uint8."""
         return DType(array.dtype.name)
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
-        """How arrays of this dtype are stored."""
+        """The numpy dtype in which arrays of this dtype are stored."""
         kind: Any = np.uint8 if self is DType.HIFLOAT8 else self.value
         if self is DType.BFLOAT16:
-            import ml_dtypes  # slow to load, and most models never need it
+            import ml_dtypes  # The import is slow, and most models never need it.
 
             kind = ml_dtypes.bfloat16
         stored: np.dtype[Any] = np.dtype(kind)
@@ -94,7 +94,7 @@ class DType(NamedEnum):
 
     @property
     def bounds(self) -> tuple[float, float]:
-        """The values that no element is below, and above."""
+        """The lowest and the highest value of the dtype. For floats these are the infinities."""
         if self.is_integer:
             limits = np.iinfo(self.numpy)
             return limits.min, limits.max
@@ -102,11 +102,11 @@ class DType(NamedEnum):
 
     @property
     def of_products(self) -> DType:
-        """What a convolution or a matrix product of this dtype gives."""
+        """The result dtype of a convolution or matrix product whose operands have this dtype."""
         return DType.INT32 if self is DType.INT8 else self
 
     def widen(self, array: Array) -> Array:
-        """Stored elements as numbers to compute with, exactly: float32 or wider, or int64."""
+        """Convert stored elements, exactly, to a dtype for computing: float32, float64 or int64."""
         if self is DType.HIFLOAT8:
             return hifloat8.decode(array)
         if self in (DType.FLOAT16, DType.BFLOAT16):
@@ -114,7 +114,10 @@ class DType(NamedEnum):
         return array.astype(np.int64, copy=False) if self.is_integer else array
 
     def narrow(self, values: Array) -> Array:
-        """Numbers as stored elements. Floats round once and overflow to infinity; integers wrap."""
+        """Convert values to this dtype's storage form.
+
+        Floats round once and overflow to infinity; integers wrap around.
+        """
         values = np.asarray(values)
         if self is DType.HIFLOAT8:
             return hifloat8.encode(values.astype(np.float64))
@@ -125,7 +128,10 @@ class DType(NamedEnum):
 
 
 def _truncated(floats: Array, dtype: DType) -> Array:
-    """Processors differ on floats that do not fit: here they saturate, and NaN is 0."""
+    """Truncate floats to integers, saturating and mapping NaN to 0.
+
+    A plain cast would give different results on different processors.
+    """
     least, most = map(dtype.numpy.type, dtype.bounds)
     if least < floats.min(initial=0) and floats.max(initial=0) < most:
         return floats.astype(dtype.numpy)
@@ -152,7 +158,7 @@ _DTYPE_ALIASES = {
 
 
 class Format(NamedEnum):
-    """What each axis means. In a filter, N counts the kernels."""
+    """The meaning of each axis of a tensor. In a filter, N is the output channels."""
 
     ND = "ND"
     NCHW = "NCHW"
@@ -165,24 +171,27 @@ class Format(NamedEnum):
 
     @classmethod
     def named(cls, word: object) -> Format | None:
-        """Also by GE's names (`FORMAT_NCDHW`)."""
+        """Look up a format by name in any case, with or without CANN's prefix (`FORMAT_NCDHW`)."""
         return super().named(
             word.upper().removeprefix("FORMAT_") if isinstance(word, str) else word
         )
 
     @staticmethod
     def channels_first(rank: int) -> Format:
-        """The canonical format of a feature map or filter of this rank."""
+        """Return NCHW for rank 4, NCDHW for rank 5, and ND for any other rank."""
         return {4: Format.NCHW, 5: Format.NCDHW}.get(rank, Format.ND)
 
     def permutation_to(self, other: Format) -> Shape:
-        """The transpose that turns a tensor of this format into one of `other`."""
+        """Return the permutation that transposes a tensor from this format to `other`."""
         return tuple(self.value.index(axis) for axis in other.value)
 
 
 @dataclass(frozen=True, slots=True)
 class TensorType:
-    """`dtype[dims] FORMAT`. The shape is logical: it says nothing of the NPU's memory."""
+    """A tensor's dtype, shape and format, written `dtype[dims] FORMAT`.
+
+    The shape is logical, and says nothing about the layout in the NPU's memory.
+    """
 
     dtype: DType
     shape: Shape
@@ -202,7 +211,7 @@ class TensorType:
 
     @property
     def size(self) -> int:
-        """The element count of a static type."""
+        """The number of elements. It is meaningful only if the shape is static."""
         return math.prod(self.shape)
 
     @property
@@ -210,11 +219,11 @@ class TensorType:
         return self.size * self.dtype.itemsize
 
     def dim(self, axis: str) -> int:
-        """The size of the axis that the format calls `axis`."""
+        """Return the size of the axis with the letter `axis` in the format, such as "C"."""
         return self.shape[self.format.value.index(axis)] if self.has_rank else UNKNOWN_DIM
 
     def admits(self, shape: Shape) -> bool:
-        """Whether `shape` agrees with every dim that is known."""
+        """Whether `shape` matches this type's rank and all of its known dims."""
         if not self.has_rank:
             return True
         return len(shape) == self.rank and all(
@@ -234,14 +243,14 @@ class TensorType:
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """An array as it is stored, with the static type that says how to read it."""
+    """A numpy array in its storage form, with the static type that says how to interpret it."""
 
     type: TensorType
     array: Array
 
     @property
     def values(self) -> Array:
-        """The elements as numbers to compute with."""
+        """The elements, widened to a dtype that numpy can compute in."""
         return self.type.dtype.widen(self.array)
 
 

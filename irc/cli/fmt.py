@@ -1,4 +1,4 @@
-"""`irc fmt`"""
+"""The `irc fmt` command, which reformats .ir files in place."""
 
 from json import detect_encoding
 from pathlib import Path
@@ -45,7 +45,10 @@ def command(
 
 
 def _format(file: Path, write: bool) -> bool:
-    """Whether the file needs formatting. Its encoding stays, and Windows' line ends do."""
+    """Reformat `file` if `write` is set, and return whether its formatting differs.
+
+    The file keeps its encoding and any Windows line endings.
+    """
     data = source_bytes(file)
     old = source_text(data, file)
     new = formatted(Source(old, file))

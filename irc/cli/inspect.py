@@ -1,4 +1,4 @@
-"""`irc inspect`"""
+"""The `irc inspect` command, which disassembles and compares programs and raw dumps."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -35,7 +35,9 @@ _MORE = "choose others with --task N, N-M or all, or with --layer NAME"
 
 def command(
     file: Annotated[Path, Argument(metavar="FILE", help="A .npu file, or a dump of commands.")],
-    other: Annotated[Path | None, Argument(metavar="[OTHER]", help="One to compare with.")] = None,
+    other: Annotated[
+        Path | None, Argument(metavar="[OTHER]", help="A second one, to compare with.")
+    ] = None,
     layer: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only this layer: a name, node or number.")
     ] = None,

@@ -1,4 +1,4 @@
-"""`irc selftest`"""
+"""The `irc selftest` command, which probes a board and writes its profile."""
 
 from collections import Counter
 from pathlib import Path

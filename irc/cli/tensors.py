@@ -1,4 +1,4 @@
-"""The arrays that `irc run` reads and writes."""
+"""Reads the input arrays of `irc run` from files, and writes its outputs."""
 
 import os
 import zipfile
@@ -22,7 +22,10 @@ class Given(NamedTuple):
 
 
 def read_inputs(items: Iterable[str], names: Collection[str]) -> dict[str, Given]:
-    """Each item is `NAME=FILE`, a file of arrays by name, or the array of the only input."""
+    """Load the --input arguments.
+
+    Each is `NAME=FILE`, a file of named arrays, or a single array for a model with one input.
+    """
     given: dict[str, Given] = {}
     for item in items:
         name, file = _split(item, names)
@@ -48,7 +51,10 @@ def read_inputs(items: Iterable[str], names: Collection[str]) -> dict[str, Given
 
 
 def _split(item: str, names: Collection[str]) -> tuple[str | None, Path]:
-    """Names and paths may both hold a `=`. A shell leaves the `~` in `NAME=~/FILE` alone."""
+    """Split `NAME=FILE` into its parts, although a name or a path may itself contain `=`.
+
+    A `~` is expanded here, since shells do not expand it after `NAME=`.
+    """
     name = max((name for name in names if item.startswith(f"{name}=")), key=len, default=None)
     if name is None and "=" in item and not os.path.lexists(item):
         name = item.partition("=")[0]
@@ -66,10 +72,12 @@ def check_output_form(path: Path, names: Collection[str]) -> None:
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:
     with atomic_write(path) as stream:
         if path.suffix.lower() == ".npy":
-            # Given a real file, numpy writes through C's stdio, and can miss that the disk is full.
+            # np.save gets only a `write` method: given a real file it uses C's stdio, and can miss
+            # that the disk is full.
             np.save(SimpleNamespace(write=stream.write), next(iter(arrays.values())))
             return
-        with zipfile.ZipFile(stream, "w") as archive:  # np.savez cannot take the name "file"
+        # np.savez is avoided because it cannot save an array that is named "file".
+        with zipfile.ZipFile(stream, "w") as archive:
             for name, array in arrays.items():
                 with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                     np.save(member, array)

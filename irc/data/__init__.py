@@ -1,1 +1,1 @@
-"""Reading and writing the files and arrays of users, and the limits on their sizes."""
+"""Reads and writes users' files and arrays, and defines the limits on their sizes."""

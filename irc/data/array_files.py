@@ -1,4 +1,4 @@
-"""Reading .npy, .npz and .safetensors files: nothing is unpickled, and sizes are checked first."""
+"""Reads .npy, .npz and .safetensors files safely: it never unpickles, and checks sizes first."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from irc.tensor import Array, DType, Shape, TensorType
 
 _NPY_MAGIC, _ZIP_MAGIC = b"\x93NUMPY", b"PK"
 _CHUNK_BYTES = 1 << 22
-_MAX_DEFLATE_RATIO = 1100  # no deflate stream expands further
+_MAX_DEFLATE_RATIO = 1100  # Deflate cannot expand data by more than this factor.
 _DAMAGE = (
     *(ValueError, TypeError, EOFError, OverflowError, RuntimeError, SyntaxError),
     *(tokenize.TokenError, zipfile.BadZipFile, zlib.error, safetensors.SafetensorError),
@@ -31,7 +31,7 @@ _DAMAGE = (
 
 
 def read_array(path: PathLike, key: str | None = None) -> Array:
-    """One array of a file. `key` chooses it, and may be left out if the file holds only one."""
+    """Read the array `key` from a file. `key` may be omitted if the file holds only one array."""
     with _opened(path) as file:
         names = file.names()
         if key is None and len(names) == 1:
@@ -46,19 +46,19 @@ def read_array(path: PathLike, key: str | None = None) -> Array:
 
 
 def read_arrays(path: PathLike) -> dict[str, Array]:
-    """Every array of a file, by name. The one array of a .npy file has the name ""."""
+    """Read every array in a file, by name. The single array of a .npy file gets the empty name."""
     with _opened(path) as file:
         return {name: file.read(name) for name in file.names()}
 
 
 def array_shapes(path: PathLike) -> dict[str, Shape]:
-    """The shape of every array of a .npy or .npz file, by name, from the headers alone."""
+    """Return the shape of each array in a .npy or .npz file, reading only the headers."""
     with _opened_numpy(path) as file:
         return {name: _read_header(file, name) for name in file.names()}
 
 
 def array_nbytes(path: PathLike, key: str) -> int:
-    """The bytes that an array of a .npy or .npz file would take, or 0 if it holds no such one."""
+    """Return the size in bytes of the array `key` in a .npy or .npz file, or 0 if it is absent."""
     with _opened_numpy(path) as file:
         if key not in file.names():
             return 0
@@ -73,10 +73,11 @@ def _read_header(file: _Npy | _Npz, name: str) -> Shape:
 
 
 def read_pieces(path: PathLike, key: str, shape: Shape) -> Iterator[Array]:
-    """An array of a .npy or .npz file as consecutive ones of `shape`, each read when it is due."""
+    """Yield an array from a .npy or .npz file in consecutive pieces of `shape`, read lazily."""
     with _opened_numpy(path) as file, file.member(key) as member:
         whole, order, dtype = member.header()
-        if order == "F":  # then a piece is spread over all of the file
+        # In Fortran order each piece is scattered over the file, so all of it is read at once.
+        if order == "F":
             yield from member.elements(whole, order, dtype).reshape(-1, *shape)
             return
         for _ in range(math.prod(whole) // max(math.prod(shape), 1)):
@@ -98,7 +99,7 @@ class _Npy:
         return self.elements(*self.header())
 
     def header(self) -> tuple[Shape, Literal["C", "F"], np.dtype[Any]]:
-        npy: Any = np.lib.format  # untyped in older releases
+        npy: Any = np.lib.format  # Older numpy releases have no type annotations for this module.
         old = npy.read_magic(self.stream) == (1, 0)
         read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
         with warnings.catch_warnings():
@@ -106,7 +107,7 @@ class _Npy:
             shape, fortran_order, dtype = read(self.stream)
         if dtype.hasobject:
             raise ValueError("it holds pickled objects, which irc never loads")
-        if dtype == np.dtype("V2"):  # all that numpy keeps of bfloat16
+        if dtype == np.dtype("V2"):  # numpy saves bfloat16 as two opaque bytes.
             dtype = DType.BFLOAT16.numpy
         elif dtype.kind not in "biuf":
             raise ValueError(f"it holds {dtype} values, not real numbers")
@@ -115,7 +116,7 @@ class _Npy:
         return shape, "F" if fortran_order else "C", dtype
 
     def elements(self, shape: Shape, order: Literal["C", "F"], dtype: np.dtype[Any]) -> Array:
-        """The next ones in the file."""
+        """Read the next `shape` elements from the stream."""
         _check_size(shape, dtype.itemsize)
         data = np.empty(math.prod(shape) * dtype.itemsize, np.uint8)
         for start in range(0, data.size, _CHUNK_BYTES):
@@ -178,7 +179,7 @@ def _opened_numpy(path: PathLike) -> Iterator[_Npy | _Npz]:
 
 @contextmanager
 def _opened(path: PathLike) -> Iterator[_Npy | _Npz | _Safetensors]:
-    """The file, read as what its first bytes say that it is."""
+    """Open an array file, detecting its format from its first bytes instead of its suffix."""
     try:
         with open_regular(path) as stream:
             size = os.fstat(stream.fileno()).st_size

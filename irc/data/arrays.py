@@ -1,4 +1,4 @@
-"""Users' arrays: making them fit a type, and making up random ones."""
+"""Checks and converts users' arrays to tensor types, generates random ones, and compares them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from irc.tensor import Array, DType, Shape, TensorType
 
 
 def conform(inputs: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[str, Array]:
-    """A graph's inputs as C-ordered arrays of their declared dtypes, copied only if need be."""
+    """Check `inputs` against `types`, and return C-ordered arrays of the declared dtypes.
+
+    An array is copied only if it must be converted.
+    """
     expected = ", ".join(f"{name}: {type}" for name, type in types.items()) or "none"
     if not isinstance(inputs, Mapping):
         message = f"inputs go in a dict by name, not a {type(inputs).__name__}; expected {expected}"
@@ -26,7 +29,8 @@ def conform(inputs: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[
             hint = suggestion(str(name), missing)
             message = f"there is no input named {name}; the inputs are {expected}{hint}"
             diagnostics.append(Diagnostic("input-name", message))
-    if not diagnostics:  # a misspelt name is one mistake, not two
+    # Missing inputs go unreported after an unknown name, which is probably a misspelling of one.
+    if not diagnostics:
         for name in missing:
             message = f"the input {name} is missing; expected {types[name]}"
             diagnostics.append(Diagnostic("input-missing", message))
@@ -42,7 +46,10 @@ def conform(inputs: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[
 
 
 def fit(value: Any, type: TensorType, what: str, kind: str = "input") -> Array:
-    """`value` as a stored array of `type`. Its errors are `KIND-shape`, `-dtype` and `-range`."""
+    """Convert `value` to an array of `type`, in its storage form.
+
+    Errors describe the value as `what`. Their rules are `kind` plus "-shape", "-dtype" or "-range".
+    """
     array = as_numbers(value, what, kind)
     if not type.admits(array.shape):
         message = f"{what} has the shape {list(array.shape)}; expected {type}"
@@ -54,7 +61,7 @@ def fit(value: Any, type: TensorType, what: str, kind: str = "input") -> Array:
 
 
 def as_numbers(value: Any, what: str, kind: str) -> Array:
-    """`value` as an array of real numbers or booleans, in this machine's byte order."""
+    """Convert `value` to an array of real numbers or booleans in native byte order, or raise."""
     if isinstance(value, np.ma.MaskedArray) and np.any(value.mask):
         raise error(f"{kind}-dtype", f"{what} has masked elements; fill them first")
     try:
@@ -100,7 +107,7 @@ def _transpose_hint(shape: Shape, type: TensorType) -> str:
 
 
 def random_inputs(types: Mapping[str, TensorType], seed: int = 0) -> dict[str, Array]:
-    """An array for each static type: floats in [-1, 1), integers over the range of a byte."""
+    """Generate an array for each static type: floats in [-1, 1), integers in a byte's range."""
     if not (isinstance(seed, int | np.integer) and int(seed) in SEEDS):
         raise error("option-value", f"a seed is from 0 to {SEEDS[-1]}, not {seed!r}")
     generator = np.random.RandomState(seed)
@@ -122,7 +129,7 @@ _RANDOM_INTEGERS = {DType.BOOL: (0, 2), DType.UINT8: (0, 256)}
 def random_array(
     type: TensorType, generator: np.random.RandomState, low: float, high: float
 ) -> Array:
-    """Uniform values, made a chunk at a time so that the array itself is all the memory taken."""
+    """Generate uniform random values, in chunks so that no large temporary array is needed."""
     flat = np.empty(type.size, type.dtype.numpy)
     for start in range(0, flat.size, _RANDOM_CHUNK):
         chunk = flat[start : start + _RANDOM_CHUNK]
@@ -136,9 +143,10 @@ def random_array(
 
 
 def relative_error(got: Array, expected: Array) -> float:
-    """The relative L2 error, over the values that are not the same NaN or infinity in both.
+    """Return the relative L2 error of `got`, ignoring NaNs and infinities that match.
 
-    It is infinite where no ratio describes it: at other such values, or against all zeros.
+    The result is infinite if a NaN or an infinity does not match, or if `expected` is all zeros and
+    `got` is not.
     """
     finite = np.isfinite(got) & np.isfinite(expected)
     if not np.array_equal(got[~finite], expected[~finite], equal_nan=True):
@@ -151,4 +159,5 @@ def relative_error(got: Array, expected: Array) -> float:
     reference /= scale
     with np.errstate(over="ignore"):
         ratio = float(np.linalg.norm(got / scale - reference) / np.linalg.norm(reference))
-    return max(ratio, math.ulp(0))  # large integers can differ by less than float64 shows
+    # The arrays differ, so the result must not be 0, even if float64 rounds the difference away.
+    return max(ratio, math.ulp(0))

@@ -1,4 +1,4 @@
-"""Model files that irc does not read: what each is, and how to get ONNX for it."""
+"""Recognizes model formats that irc cannot read, and says how to convert each to ONNX."""
 
 from pathlib import Path
 
@@ -26,7 +26,7 @@ _DESCRIPTIONS = {
 
 
 def foreign_format(path: Path) -> IrcError | None:
-    """The refusal of a file whose suffix is another tool's."""
+    """Return an error with advice if the suffix of `path` is a known foreign format, else None."""
     description = _DESCRIPTIONS.get(path.suffix.lower())
     return (
         error("model-format", f"this is {description}", Location(str(path)))

@@ -1,4 +1,4 @@
-"""A tensor type from the three parts that users write, in text or in Python."""
+"""Builds a `TensorType` from the dtype, dims and format that a user writes in text or Python."""
 
 from collections.abc import Callable
 
@@ -17,7 +17,11 @@ def tensor_type(
     format: object,
     locate: Callable[[int], Location] = lambda _: NOWHERE,
 ) -> TensorType:
-    """`locate` gives the place of part 0, 1 or 2. Operators judge whether the parts agree."""
+    """Validate a dtype, dims and a format, each by itself, and return their `TensorType`.
+
+    `locate(i)` gives the location of the i-th of those three, for errors. Whether the rank suits
+    the format is checked later.
+    """
     known_dtype, known_format = DType.named(dtype), Format.named(format)
     found = []
     if known_dtype is None:
@@ -40,7 +44,7 @@ def tensor_type(
 
 
 def literal_dtype(array: Array) -> DType:
-    """The dtype of numbers that were written out with none."""
+    """Return the default dtype of a literal that has none: bool, int32 or float32."""
     return {"b": DType.BOOL, "i": DType.INT32}.get(array.dtype.kind, DType.FLOAT32)
 
 

@@ -1,1 +1,1 @@
-"""The language server: `document` answers questions about a text, and `server` carries them."""
+"""The language server: `document` analyzes a .ir file, and `server` speaks the protocol."""

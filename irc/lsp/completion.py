@@ -1,4 +1,4 @@
-"""What could be written at the cursor, judged from the tokens of the statement so far."""
+"""Suggests completions at the cursor, from the tokens of the statement typed so far."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -23,10 +23,11 @@ class Offer(NamedTuple):
 
 @dataclass
 class _Cursor:
-    """The statement up to the word that is being typed."""
+    """The tokens of the current statement, up to the word that is being typed."""
 
     tokens: list[str]
-    brackets: list[int] = field(default_factory=list)  # which of them are open brackets
+    # The indices in `tokens` of the brackets that are still open.
+    brackets: list[int] = field(default_factory=list)
 
 
 def offers(document: Document, offset: int) -> list[Offer]:
@@ -56,7 +57,7 @@ def offers(document: Document, offset: int) -> list[Offer]:
 
 
 def _cursor(text: str, offset: int) -> _Cursor | None:
-    """None inside a comment, a string or a number."""
+    """Tokenize the statement before `offset`. Returns None inside a comment, string or number."""
     start = max((part.offset for part in part_starts(text[:offset])), default=0)
     cursor = _Cursor([])
     for token in scan(text, start):
@@ -82,7 +83,7 @@ def _operators(document: Document) -> Iterator[Offer]:
 
 
 def _keys(callee: Definition | type[Op] | None) -> Iterator[Offer]:
-    """What may be given by name."""
+    """Offer the names that `callee` accepts as `name=`: its attributes and optional inputs."""
     if isinstance(callee, Definition):
         for word, default in callee.attributes:
             detail = f"by default {format_value(as_literal(default))}"

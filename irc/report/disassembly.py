@@ -1,4 +1,4 @@
-"""Tasks field by field, whichever stack made their words."""
+"""Disassembles NPU tasks into register fields, whether irc or another stack generated them."""
 
 from __future__ import annotations
 
@@ -26,14 +26,16 @@ _FILLERS = {NOP_TARGET: "NOP", SYNC_TARGET: "SYNC"}
 
 @dataclass(frozen=True, eq=False)
 class Listed:
-    """A task to show. One from a raw dump has only its place and its words."""
+    """A task to disassemble. One that comes from a raw dump has only `index` and `words`."""
 
     index: int
     words: NDArray[np.uint64]
     layer: str | None = None
     core: int | None = None
-    regions: dict[int, str] = field(default_factory=dict)  # what each relocated word points into
-    modes: frozenset[Mode] = frozenset()  # as its program shows them, which its words may not
+    # For each relocated word's index, the kind of memory region that it points into.
+    regions: dict[int, str] = field(default_factory=dict)
+    # The task's hardware modes, some of which show only in the context of its program.
+    modes: frozenset[Mode] = frozenset()
 
 
 class Write(TypedDict):
@@ -102,7 +104,7 @@ def _write(word: int, region: str | None) -> Write:
 
 def task_row(task: Listed) -> TaskRow:
     try:
-        does, modes = _does(decode(task.words).body), task.modes or modes_of(task.words)
+        does, modes = _describe(decode(task.words).body), task.modes or modes_of(task.words)
     except IrcError:
         does, modes = "not understood as a whole", frozenset()
     return {
@@ -115,7 +117,7 @@ def task_row(task: Listed) -> TaskRow:
     }
 
 
-def _does(body: TaskBody) -> str:
+def _describe(body: TaskBody) -> str:
     if pool := body.pool:
         kind, channels = f"{pool.element} {pool.method.name.lower()} pool", pool.source.channels
         return _windowed(kind, pool.y, pool.x, channels, channels)
@@ -139,7 +141,10 @@ def task_heading(row: TaskRow) -> Text:
 
 
 def task_lines(row: TaskRow, zeros: bool) -> Iterator[Text]:
-    """Without `zeros`, the fields and registers that are 0, and a LUT's entries, are left out."""
+    """Yield a task's disassembly.
+
+    Unless `zeros` is set, zero fields and LUT entries are omitted.
+    """
     yield task_heading(row)
     if row["modes"]:
         modes = (f"{name} ({evidence})" for name, evidence in row["modes"].items())

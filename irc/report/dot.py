@@ -1,4 +1,4 @@
-"""A graph in Graphviz's DOT language."""
+"""Writes a graph in Graphviz's DOT language."""
 
 from typing import Any
 
@@ -8,12 +8,12 @@ from irc.ir.printer import format_value
 from irc.ops.sources import Const, Data
 from irc.report.units import head
 
-_LONGEST_LINE = 120  # Graphviz refuses a string of 16 KB, and a box wider than 65,535 points
+_LONGEST_LINE = 120  # Graphviz refuses strings of 16 KB, and boxes wider than 65,535 points.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def to_dot(graph: Graph) -> str:
-    """A box for each node, with its name, operator, attributes and type."""
+    """Return DOT text with a box for each node, giving its name, operator, attributes and type."""
     ids = {node.name: f"n{index}" for index, node in enumerate(graph)}
     lines = [
         f"label={_label(graph.name)}",
@@ -35,8 +35,8 @@ def to_dot(graph: Graph) -> str:
 
 def _appearance(graph: Graph, node: Node[Any]) -> str:
     attributes = {} if isinstance(node.op, Const | Data) else node.op.attributes()
-    spelled = (f"{name}={format_value(value)}" for name, value in attributes.items())
-    label = _label(node.name, node.op.name, *spelled, str(node.type))
+    formatted = (f"{name}={format_value(value)}" for name, value in attributes.items())
+    label = _label(node.name, node.op.name, *formatted, str(node.type))
     if isinstance(node.op, Data) or graph.is_output(node.name):
         fill = "#fde9c8"
     else:
@@ -45,6 +45,8 @@ def _appearance(graph: Graph, node: Node[Any]) -> str:
 
 
 def _label(*lines: str) -> str:
-    """Graphviz reads both backslash escapes and HTML's entities in a quoted string."""
+    """Quote lines as a DOT label, escaping the backslashes and HTML entities that Graphviz
+    reads.
+    """
     cut = (head(printable(line), _LONGEST_LINE) for line in lines)
     return '"' + "\\n".join(line.translate(_ESCAPES) for line in cut) + '"'

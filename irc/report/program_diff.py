@@ -1,4 +1,4 @@
-"""How two programs, or two dumps of register commands, differ."""
+"""Compares two programs, or two dumps of register commands, for `irc inspect A B`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from irc.report.text import plain
 
 
 class Change(TypedDict):
-    """A side that lacks the thing has None."""
+    """One property that differs. `first` or `second` is None if that side lacks the property."""
 
     what: str
     first: Any
@@ -26,13 +26,13 @@ class Change(TypedDict):
 
 class TaskChange(TypedDict):
     layer: str | None
-    first: int | None  # the task's index on each side
+    first: int | None  # The task's index in each program, or None if it is absent there.
     second: int | None
     changes: list[Change]
 
 
 def program_changes(first: Program, second: Program) -> list[Change]:
-    """All but the tasks' words: figures, routes, weights and the steps around the tasks."""
+    """List the differences in summary figures, routes, weights and host steps, but not in tasks."""
     return _changes(_facts(first), _facts(second))
 
 
@@ -67,7 +67,10 @@ def _changes(first: Mapping[str, Any], second: Mapping[str, Any]) -> list[Change
 def differing_tasks(
     first: Sequence[Listed], second: Sequence[Listed]
 ) -> list[tuple[Listed | None, Listed | None]]:
-    """Tasks pair up within layers of the same name, or in order if the sides share no layer."""
+    """Pair up the tasks of two programs, and return the pairs that differ.
+
+    Tasks are paired within layers of the same name, or by position if no layer name is shared.
+    """
     by_layer = not {task.layer for task in first}.isdisjoint(task.layer for task in second)
     left, right = _keyed(first, by_layer), _keyed(second, by_layer)
     pairs = ((left.get(key), right.get(key)) for key in left | right)
@@ -98,7 +101,7 @@ def task_change(a: Listed | None, b: Listed | None) -> TaskChange:
 
 
 def _settings(task: Listed, placed: bool) -> dict[str, Any]:
-    """Each field by its full name. Later writes to a register are numbered."""
+    """Return a task's register fields by full name. Repeated writes get the suffixes #2, #3..."""
     settings: dict[str, Any] = {"core": task.core if placed else None}
     seen: Counter[str] = Counter()
     for write in writes(task):
@@ -115,14 +118,14 @@ def _settings(task: Listed, placed: bool) -> dict[str, Any]:
 def change_line(change: Change, in_task: bool = False) -> Text:
     what = change["what"]
 
-    def spelled(value: Any) -> str:
+    def formatted(value: Any) -> str:
         if in_task and isinstance(value, int):
             return format_field(what, value)
         return "absent" if value is None else str(value)
 
     first, second = (
-        plain(spelled(change["first"]), "red"),
-        plain(spelled(change["second"]), "green"),
+        plain(formatted(change["first"]), "red"),
+        plain(formatted(change["second"]), "green"),
     )
     return Text.assemble(plain(f"  {what}: "), first, " -> ", second)
 

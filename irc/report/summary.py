@@ -1,4 +1,4 @@
-"""`Program.summary()` for a person."""
+"""Formats `Program.summary()` for the terminal."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -29,7 +29,7 @@ def summary_view(summary: Mapping[str, Any]) -> Group:
         *interface(summary["inputs"], summary["outputs"]),
         *(_stepping(summary) if "step" in summary else ()),
         ("precision", [computes] if precision else []),
-        ("float32", list(_wide_layers(summary))),
+        ("float32", list(_float32_layers(summary))),
         ("work", [_work(summary)]),
         ("memory", [f"{memory}, {size(summary['traffic_bytes'])} of traffic"]),
         ("cores", list(_cores(summary)) if summary["cores"] > 1 else []),
@@ -93,7 +93,7 @@ def _host_steps(summary: Mapping[str, Any]) -> Iterator[Text]:
         )
 
 
-def _wide_layers(summary: Mapping[str, Any]) -> Iterator[Text]:
+def _float32_layers(summary: Mapping[str, Any]) -> Iterator[Text]:
     names: dict[str, list[str]] = defaultdict(list)
     for layer in summary["wide_layers"]:
         names[layer["reason"]].append(layer["name"])

@@ -1,4 +1,4 @@
-"""Layer rows as tables for a terminal."""
+"""Formats per-layer costs, routes, profiles and accuracy as tables for the terminal."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -46,7 +46,7 @@ def route_table(rows: Sequence[LayerRow]) -> Table:
 
 
 def _source(row: LayerRow) -> str:
-    """The user's node, with its line if it has one."""
+    """Return the name of the source node that a layer came from, with its line number if known."""
     parts = row["location"].rsplit(":", 2)
     has_line = len(parts) == 3 and parts[1].isdigit()
     return row["origin"] + (f", line {parts[1]}" if has_line else "")

@@ -1,4 +1,4 @@
-"""The pieces of every view for a terminal. Whatever a model names stays plain text in them."""
+"""Building blocks for terminal output. Names from a model are escaped, never read as markup."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -18,7 +18,7 @@ def plain(text: object, style: str = "") -> Text:
 
 
 def facts(rows: Iterable[tuple[str, Iterable[Cell]]]) -> rich.table.Table:
-    """Labels down the left, each with its lines. One with no lines is left out."""
+    """Build a two-column grid of labels and their lines. A label with no lines is omitted."""
     grid = rich.table.Table.grid()
     grid.add_column(style="cyan", no_wrap=True)
     grid.add_column(overflow="fold")
@@ -29,7 +29,7 @@ def facts(rows: Iterable[tuple[str, Iterable[Cell]]]) -> rich.table.Table:
 
 
 class Table:
-    """A heading that starts with `>` is over numbers, which align to the right."""
+    """A table for the terminal. Start a heading with `>` to right-align a column of numbers."""
 
     def __init__(self, headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         self._headings = [heading.removeprefix(">") for heading in headings]
@@ -37,7 +37,9 @@ class Table:
         self._rows = [list(map(_text, row)) for row in rows]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """Fitting cells to a width is slow, and only a terminal has one."""
+        """Use rich's slow column fitting only on a terminal, and plain padding for pipes
+        and files.
+        """
         return [self._fitted()] if console.is_terminal else map(Segment, self._padded())
 
     def _fitted(self) -> rich.table.Table:

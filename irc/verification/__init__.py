@@ -1,1 +1,1 @@
-"""Checking the results of a program or a pass against the numpy reference."""
+"""Checks the results of a program or a pass against the numpy reference."""

@@ -1,4 +1,4 @@
-"""Random inputs of the kind that a graph expects: indices within their table, and masks."""
+"""Generates random inputs that suit a graph: indices that are in range, and plausible masks."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,13 +12,14 @@ from irc.ops.points import AtPoints
 from irc.ops.traits import Move
 from irc.tensor import Array, DType, Shape, TensorType
 
-_MASKED = -10_000  # which any float dtype holds
+# The value of a masked position in an additive mask. Every float dtype can hold it.
+_MASKED = -10_000
 
 
 def expected_inputs(
     graph: Graph, types: Mapping[str, TensorType], seed: int = 0
 ) -> dict[str, Array]:
-    """As `random_inputs`, but for the inputs whose readers in `graph` show what they hold."""
+    """Generate random inputs, with valid indices or masks where `graph` uses an input as one."""
     arrays, generator = random_inputs(types, seed), np.random.RandomState(seed)
     own = {
         name: t for name, t in types.items() if name in graph and graph[name].type.admits(t.shape)
@@ -26,33 +27,34 @@ def expected_inputs(
     graph = bind_shapes(graph, {name: type.shape for name, type in own.items()})
     for name, type in own.items():
         if type.size and type.dtype is graph[name].type.dtype:
-            values = _of_its_kind(graph, name, generator)
+            values = _indices_or_mask(graph, name, generator)
             arrays[name] = arrays[name] if values is None else type.dtype.narrow(values)
     return arrays
 
 
-def _of_its_kind(graph: Graph, name: str, generator: np.random.RandomState) -> Array | None:
+def _indices_or_mask(graph: Graph, name: str, generator: np.random.RandomState) -> Array | None:
     type, reads = graph[name].type, list(_reads(graph, name))
     if sizes := [size for read in reads if (size := _table_size(graph, *read)) > 0]:
         return generator.randint(0, int(min(*sizes, type.dtype.bounds[1])), type.shape)
     is_named = "mask" in name.lower()
     if type.dtype.is_float and any(_is_added_to_scores(graph, *read) for read in reads):
-        return np.where(_kept(type.shape, generator), 0, _MASKED)
-    as_truth = any(_takes_as_truth(graph, *read) for read in reads)
-    # Pixels and quantized values are inverted and tested for 0 too.
+        return np.where(_padding_mask(type.shape, generator), 0, _MASKED)
+    as_truth = any(_treats_as_boolean(graph, *read) for read in reads)
+    # Only int32 and int64 inputs are assumed to be masks, because pixels and quantized values are
+    # also inverted or compared with 0.
     is_sure = type.dtype in (DType.INT32, DType.INT64) and as_truth
-    return _kept(type.shape, generator) if is_sure or is_named else None
+    return _padding_mask(type.shape, generator) if is_sure or is_named else None
 
 
-def _kept(shape: Shape, generator: np.random.RandomState) -> Array:
-    """As for padded sequences: each row keeps at least its first half."""
+def _padding_mask(shape: Shape, generator: np.random.RandomState) -> Array:
+    """Return a random padding mask, in which each row is true for at least its first half."""
     length = shape[-1] if shape else 1
     ends = generator.randint((length + 1) // 2, length + 1, (*shape[:-1], 1))
     return np.reshape(np.arange(length) < ends, shape)
 
 
 def _reads(graph: Graph, name: str) -> Iterator[tuple[AnyNode, int]]:
-    """The nodes that use a value's elements, after any moves and casts, and at which input."""
+    """Yield the consumers of `name`, looking through moves and casts, with the input position."""
     waiting, met = [name], {name}
     while waiting:
         name = waiting.pop()
@@ -68,7 +70,7 @@ def _reads(graph: Graph, name: str) -> Iterator[tuple[AnyNode, int]]:
 
 
 def _table_size(graph: Graph, reader: AnyNode, position: int) -> int:
-    """The length of the axis that this input of the reader indexes; 0 if it is no index."""
+    """Return the length of the axis that input `position` of `reader` indexes, or 0 if none."""
     table = graph[reader.operands[0]].type
     if not (position and table.has_rank and graph[reader.operands[position]].type.dtype.is_integer):
         return 0
@@ -78,8 +80,8 @@ def _table_size(graph: Graph, reader: AnyNode, position: int) -> int:
     return table.shape[axis] if isinstance(reader.op, AtPoints) and axis >= 0 else 0
 
 
-def _takes_as_truth(graph: Graph, reader: AnyNode, position: int) -> bool:
-    """As in `1 - x`, `x == 0` and a cast to bool."""
+def _treats_as_boolean(graph: Graph, reader: AnyNode, position: int) -> bool:
+    """Whether `reader` treats the input as Boolean, as in `1 - x`, `x == 0` or a cast to bool."""
     if not isinstance(reader.op, ops.Sub | ops.Equal | ops.NotEqual):
         return isinstance(reader.op, ops.Cast)
     if not graph.is_constant(other := reader.operands[1 - position]):
@@ -89,7 +91,7 @@ def _takes_as_truth(graph: Graph, reader: AnyNode, position: int) -> bool:
 
 
 def _is_added_to_scores(graph: Graph, reader: AnyNode, position: int) -> bool:
-    """Whether it is added to a computed value for a softmax, as an attention mask is."""
+    """Whether `reader` adds the input to scores that feed a Softmax, as with an attention mask."""
     if not isinstance(reader.op, ops.Add):
         return False
     scores = graph[reader.operands[1 - position]]

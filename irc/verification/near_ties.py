@@ -1,7 +1,7 @@
-"""Which differences in an output come from a decision that rounding could tip either way.
+"""Decides whether a differing discrete output is only a near tie that rounding could flip.
 
-For `ArgMax` over the scores 0.2, 0.7001 and 0.7 the reference gives 1. A 2 is a near tie, and a 0
-is wrong.
+For `ArgMax` over the scores 0.2, 0.7001 and 0.7, the reference gives 1. A result of 2 is a near tie
+and is accepted; a result of 0 is wrong.
 """
 
 from dataclasses import dataclass
@@ -15,12 +15,15 @@ from irc.ops.reductions import ArgReduction
 from irc.ops.traits import is_move
 from irc.tensor import Array, DType, Tensor
 
-_BOTH_SIDES = 2  # each of two rivals may be off by the tolerance
+_BOTH_SIDES = 2  # Both of the compared values may be off by the tolerance.
 
 
 @dataclass(frozen=True)
 class Decision:
-    """A node that makes integers or bools of floats, and the moves from it to an output."""
+    """A node that turns floats into integers or bools, such as an ArgMax or a comparison.
+
+    `moves` are the data-movement nodes between it and a graph output.
+    """
 
     node: AnyNode
     moves: tuple[AnyNode, ...]
@@ -49,11 +52,12 @@ class Decision:
     def near_ties(
         self, graph: Graph, operands: list[Array], got: Array, expected: Array, tolerance: float
     ) -> Array:
-        """For each element of the output, whether `got` is within rounding of the decision."""
+        """Return a mask of the output elements at which rounding could explain the result `got`."""
         places, op = self._places(graph), self.node.op
         if isinstance(op, Comparison):
             a, b = (np.broadcast_to(x, self.node.type.shape).ravel()[places] for x in operands)
-        elif isinstance(op, ops.Cast):  # against the nearest number that truncates to `got`
+        # The float is compared with the nearest number that would truncate to `got`.
+        elif isinstance(op, ops.Cast):
             a = operands[0].ravel()[places]
             b = np.clip(a, got - 1.0 * (got <= 0), got + 1.0 * (got >= 0))
         else:
@@ -65,7 +69,7 @@ class Decision:
             return np.asarray(abs(a - b) <= margin)
 
     def _places(self, graph: Graph) -> Array:
-        """For each element of the output, its flat index in the decision's own result."""
+        """Return, for each output element, its flat index in the decision node's own result."""
         type = self.node.type.with_dtype(DType.INT64)
         places = Tensor(type, np.arange(type.size).reshape(type.shape))
         for move in self.moves:
@@ -73,7 +77,7 @@ class Decision:
         return places.array
 
     def _scores(self, scores: Array, places: Array, indices: Array) -> Array:
-        """The scores that these indices name; NaN for one that is out of range."""
+        """Return the scores that `indices` select. An index that is out of range gives NaN."""
         axis = self.node.op.axis % scores.ndim
         chosen = getattr(self.node.op, "k", 1)
         shape = (*scores.shape[:axis], chosen, *scores.shape[axis + 1 :])

@@ -1,4 +1,4 @@
-"""The ways in which a `Const` statement gives its elements."""
+"""Reads the elements of a `Const` statement, from `value=`, `file=`, `seed=` or `base64=`."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _KINDS = {"file": str, "key": str, "seed": int, "base64": str}
 
 
 class ConstantReader:
-    """Makes the constants of one file. An array that is named twice is read once."""
+    """Builds the constants of one .ir file. An array that is used twice is read only once."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -36,7 +36,7 @@ class ConstantReader:
         form = _form(given)
         if type:
             check_constant_type(type)
-        with _about(form):
+        with _errors_about(form):
             return self._read_form(form, given, type)
 
     def _read_form(self, form: str, given: Mapping[str, Any], type: TensorType | None) -> Const:
@@ -54,7 +54,8 @@ class ConstantReader:
 
     def _from_file(self, file: str, key: str | None, type: TensorType | None) -> Const:
         path = self._folder / file
-        if not os.path.lexists(path):  # perhaps as Windows spells it
+        # The path may have been written on Windows, with backslashes.
+        if not os.path.lexists(path):
             path = self._folder / file.replace("\\", "/")
         what = file if key is None else f"{key} in {file}"
         array = as_numbers(read_array(path, key), what, "const")
@@ -66,8 +67,8 @@ class ConstantReader:
 
 
 @contextmanager
-def _about(attribute: str) -> Iterator[None]:
-    """A block whose errors point at that attribute, or at `key` if it names no array."""
+def _errors_about(attribute: str) -> Iterator[None]:
+    """Attribute the block's errors to `attribute`, or to `key` if an array name was wrong."""
     try:
         yield
     except IrcError as refusal:
@@ -78,7 +79,7 @@ def _about(attribute: str) -> Iterator[None]:
 
 def _form(given: Mapping[str, Any]) -> str:
     for name, value in given.items():
-        with _about(name):
+        with _errors_about(name):
             if name not in ATTRIBUTES:
                 hint = suggestion(name, ATTRIBUTES) or f"; it takes {listing(_FORMS)}"
                 raise error("unknown-attribute", f"Const has no attribute named {name}{hint}")

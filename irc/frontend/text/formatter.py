@@ -1,4 +1,4 @@
-"""Text laid out as the printer would lay it out, with every token and comment kept."""
+"""Reformats .ir text in the printer's style, keeping every name, value and comment."""
 
 import re
 from dataclasses import dataclass, field
@@ -13,18 +13,20 @@ from irc.frontend.text.syntax import read_definitions
 
 _INDENT = "  "
 _OPENERS, _CLOSERS = ("LPAR", "LSQB"), ("RPAR", "RSQB", "RBRACE")
-_PART_STARTS = ("GRAPH", "OP", "RETURN", "RBRACE")  # and each statement's first name
+# These tokens start a new line, as does the first name of each statement.
+_PART_STARTS = ("GRAPH", "OP", "RETURN", "RBRACE")
 _IN_A_LIST = {"[": "LSQB", ",": "COMMA", "]": "RSQB"}
 _COMMENT = re.compile(COMMENT)
-_Blank: TypeAlias = Literal["anywhere", "after comments", "nowhere"]  # where blank lines stay
+# Where blank lines are preserved.
+_Blank: TypeAlias = Literal["anywhere", "after comments", "nowhere"]
 
 
 @dataclass
 class _Part:
-    """A header, a statement, a `return` or a `}`: one line, unless there are comments inside it."""
+    """A header, statement, `return` or `}`. It is printed on one line unless it has comments."""
 
     tokens: list[Token] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)  # the spaces and comments before each token
+    gaps: list[str] = field(default_factory=list)  # The whitespace and comments before each token.
 
     @property
     def is_in_body(self) -> bool:
@@ -32,7 +34,10 @@ class _Part:
 
 
 def formatted(source: Source) -> str:
-    """Only the syntax need be right: no name is looked up, and no other file is read."""
+    """Return the reformatted text.
+
+    It only has to parse: no name is resolved and no file is read.
+    """
     lines: list[str] = []
     parts, last_gap = _parts(source)
     opens_body = False
@@ -51,7 +56,7 @@ def formatted(source: Source) -> str:
 
 
 def _parts(source: Source) -> tuple[list[_Part], str]:
-    """The parts, and what follows the last."""
+    """Split the text into parts. Also returns the whitespace and comments after the last one."""
     statements = (s for definition in read_definitions(source) for s in definition.statements)
     starts = {(s.targets[0].line, s.targets[0].column) for s in statements}
     parts: list[_Part] = []
@@ -66,18 +71,21 @@ def _parts(source: Source) -> tuple[list[_Part], str]:
 
 
 def _with_blank_line(gap: str, lines: list[str]) -> str:
-    """The gap between two definitions, with a blank line before the second and its comments."""
+    """Insert a blank line into the gap between two definitions, above the second one's comments."""
     same_line, _, rest = gap.partition("\n")
     return f"{same_line}\n\n{rest}" if lines else gap
 
 
 def _without_last_lines(gap: str) -> str:
-    """The gap up to the end of its last comment."""
+    """Return `gap` without the whitespace after its last comment."""
     return gap[: max((comment.end() for comment in _COMMENT.finditer(gap)), default=0)]
 
 
 def _add_comments(lines: list[str], gap: str, indent: str, blank: _Blank) -> None:
-    """Add a gap's comments, each on the line that it had, and one blank line for each run."""
+    """Append the comments in `gap` to `lines`, collapsing each run of blank lines into one.
+
+    A comment that trailed a line stays on that line.
+    """
     rows = gap.split("\n")
     wants_blank = blank == "anywhere"
     for index, row in enumerate(rows):
@@ -93,26 +101,27 @@ def _add_comments(lines: list[str], gap: str, indent: str, blank: _Blank) -> Non
 
 def _add_part(lines: list[str], part: _Part, indent: str) -> None:
     keeps_breaks = any(gap.strip() for gap in part.gaps[1:])
-    part = _with_lists_apart(part) if keeps_breaks else part
+    part = _split_number_lists(part) if keeps_breaks else part
     lines.append(indent + part.tokens[0])
-    line_indent, opened = indent, [indent]  # the indents of the lines with open brackets
+    # `opened` holds the indent of each line whose bracket is still open.
+    line_indent, opened = indent, [indent]
     for index, token in enumerate(part.tokens[1:], 1):
         before, gap = part.tokens[index - 1], part.gaps[index]
         if keeps_breaks and "\n" in gap:
             inner = opened[-1] + _INDENT
             _add_comments(lines, gap, inner, "nowhere")
             line_indent = opened[-1] if token.type in (*_CLOSERS, "LBRACE") else inner
-            lines.append(line_indent + _spelled(token))
+            lines.append(line_indent + _token_text(token))
         elif not _is_needless_comma(part, index, keeps_breaks):
-            lines[-1] += _space(before, token, is_bracketed=len(opened) > 1) + _spelled(token)
+            lines[-1] += _space(before, token, is_bracketed=len(opened) > 1) + _token_text(token)
         if token.type in _OPENERS:
             opened.append(line_indent)
         elif token.type in _CLOSERS:
             opened.pop()
 
 
-def _with_lists_apart(part: _Part) -> _Part:
-    """The parser takes a flat list of numbers as one token, which would hide its line breaks."""
+def _split_number_lists(part: _Part) -> _Part:
+    """Split each list of numbers, which the lexer makes one token, so that its line breaks show."""
     apart = _Part()
     for token, gap in zip(part.tokens, part.gaps, strict=True):
         if token.type != "NUMBERS":
@@ -126,7 +135,7 @@ def _with_lists_apart(part: _Part) -> _Part:
 
 
 def _is_needless_comma(part: _Part, index: int, keeps_breaks: bool) -> bool:
-    """A trailing comma stays only at the end of a line inside brackets."""
+    """Whether token `index` is a trailing comma to drop. One that ends a line in brackets stays."""
     if part.tokens[index].type != "COMMA":
         return False
     if index + 1 == len(part.tokens):
@@ -143,7 +152,7 @@ def _space(before: Token, token: Token, is_bracketed: bool) -> str:
     return "" if token.type in ("LSQB", "NUMBERS") and before.type != "COMMA" else " "
 
 
-def _spelled(token: Token) -> str:
+def _token_text(token: Token) -> str:
     if token.type == "NUMBERS":
         return f"[{', '.join(token[1:-1].replace(',', ' ').split())}]"
     if token.type == "STRING" and '"' not in token[1:-1]:

@@ -1,4 +1,4 @@
-"""An operator described in Markdown, for the manual and for an editor."""
+"""Describes an operator in Markdown, for the manual and for the editor's hover text."""
 
 import dataclasses
 import inspect
@@ -16,7 +16,10 @@ _CONST = "A constant, from one of `value=`, `file=` (with `key=`), `seed=` and `
 def operator_help(
     operator: type[Op], spellings: Iterable[str] = (), notes: str = "", only: str = ""
 ) -> str:
-    """Its inputs, meaning, attributes and rules, or just what concerns the attribute `only`."""
+    """Describe an operator's inputs, meaning, attributes and rules in Markdown.
+
+    If `only` names an attribute, the tables are limited to that attribute.
+    """
     if operator is Const:
         return _CONST
     signature = operator.signature
@@ -44,7 +47,9 @@ def operator_help(
 
 
 def _describing(operator: type[Op]) -> list[type]:
-    """The operator, and its families that have attributes to explain."""
+    """Return the classes whose docstrings describe `operator`: itself, and bases with
+    attributes.
+    """
     families = operator.__mro__[1 : operator.__mro__.index(Op)]
     declared = (cls for cls in families if "__dataclass_fields__" in vars(cls))
     return [operator, *filter(inspect.get_annotations, declared)]

@@ -1,4 +1,4 @@
-"""Text to a tree, by `grammars/ir.lark`, up to the first error."""
+"""Parses .ir text into a syntax tree with the grammar `grammars/ir.lark`, up to the first error."""
 
 from __future__ import annotations
 
@@ -20,13 +20,14 @@ from irc.frontend.text.tree import Argument, Definition, Items, Literal, Stateme
 from irc.ir.names import is_unicode
 
 _ESCAPE = re.compile(r"""\\([\\"'`])|\\u\{([0-9a-fA-F]{1,6})\}""")
-_MAX_DIGITS = 300  # any more, and an integer is beyond the floats
+_MAX_DIGITS = 300  # Longer integers are parsed as floats, which detects those that are too large.
 
 
 def parse(source: Source, rule: str = "start", start: int = 0, end: int | None = None) -> Any:
-    """What the grammar's `rule` makes of the text between two offsets. Raises `SyntaxFault`."""
+    """Parse the text from `start` to `end` as the grammar's `rule`. Raises `SyntaxFault`."""
     parser = _parser().parse_interactive(TextSlice(source.text, 0, end), rule)  # type: ignore[arg-type]
-    if start:  # Lark would count the lines up to a slice's start, again for each error
+    # The lexer's position is set directly, as Lark would recount the lines for each error.
+    if start:
         place, counter = source.at_offset(start), parser.lexer_thread.state.line_ctr  # type: ignore[union-attr]
         counter.char_pos, counter.line, counter.column = start, place.line or 1, place.column or 1
         counter.line_start_pos = start - counter.column + 1
@@ -40,12 +41,12 @@ def parse(source: Source, rule: str = "start", start: int = 0, end: int | None =
 
 
 def tokens(source: Source) -> list[Token]:
-    """The tokens of a text that has no syntax error."""
+    """Return the tokens of a text, which must have no syntax error."""
     return _parser().parse_interactive(source.text, "start").exhaust_lexer()
 
 
 def pattern(terminal: str) -> str:
-    """The regular expression of one of the grammar's terminals."""
+    """Return the regular expression of the grammar's terminal of that name."""
     return _parser().get_terminal(terminal).pattern.to_regexp()
 
 
@@ -80,7 +81,10 @@ class _TokenChecks(PostLex):
 
 
 def _unquoted(token: Token) -> str:
-    """Any backslash that is not an escape stands for itself, as in a Windows path."""
+    """Strip a token's quotes and decode its escapes.
+
+    Other backslashes stay, as in Windows paths.
+    """
 
     def unescape(match: re.Match[str]) -> str:
         if match[1]:
@@ -113,7 +117,10 @@ def _present(children: list[Any]) -> list[Any]:
 
 
 class _TreeBuilder(Transformer[Token, Any]):
-    """A method for each rule of the grammar, called as the rule is reduced."""
+    """Builds the syntax tree.
+
+    Lark calls the method named after each rule as it reduces the rule.
+    """
 
     def start(self, children: list[Any]) -> list[Any]:
         return children

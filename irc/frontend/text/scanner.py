@@ -1,4 +1,4 @@
-"""Finding the way through text that may not parse: its tokens, and where its statements start."""
+"""A tolerant scanner that finds tokens and statement starts, even in text that does not parse."""
 
 import functools
 import re
@@ -9,12 +9,12 @@ from irc.frontend.text.parser import pattern
 
 COMMENT = r"(?://|#)[^\n]*"
 _GAP = rf"(?:\s|{COMMENT}\n)*"
-_OPENERS = {*",([=:."}  # after which a statement cannot be over
-_CONTINUERS = {*",()[]:.{}"}  # with which none can begin
+_OPENERS = {*",([=:."}  # A statement cannot end with one of these tokens.
+_CONTINUERS = {*",()[]:.{}"}  # A statement cannot begin with one of these tokens.
 
 
 class PartStart(NamedTuple):
-    """Where a header, a statement or a `return` begins."""
+    """The position at which a definition's header, a statement or a `return` begins."""
 
     offset: int
     is_in_body: bool
@@ -29,7 +29,8 @@ class _Patterns(NamedTuple):
 
 @functools.cache
 def _patterns() -> _Patterns:
-    # Not the grammar's NAME, whose nested repeats take exponential time when what follows fails.
+    # The grammar's NAME is not used, as its nested repeats backtrack exponentially on a failed
+    # match.
     name = rf"(?:[^\W\d]\w*|{pattern('QUOTED_NAME')})"
     values = "|".join(map(pattern, ("STRING", "NUMBERS", "NUMBER")))
     targets = rf"{name}(?:{_GAP},{_GAP}{name}){{0,64}}"
@@ -42,12 +43,16 @@ def _patterns() -> _Patterns:
 
 
 def scan(text: str, start: int = 0) -> Iterator[re.Match[str]]:
-    """The tokens of any text. `lastgroup` is "name", "comment" or None."""
+    """Tokenize any text, valid or not. Each match's `lastgroup` is "name", "comment" or None."""
     return _patterns().token.finditer(text, start)
 
 
 def part_starts(text: str) -> Iterator[PartStart]:
-    """A part starts at what looks like one, or on a new line that does not continue the last."""
+    """Guess where each header, statement and `return` begins, for error recovery.
+
+    One begins wherever the text looks like one, and at any line that does not continue the previous
+    line.
+    """
     looks = _patterns()
     last, last_end, part_indent, indent, was_in_body = "}", 0, 0, 0, False
     for token in scan(text):

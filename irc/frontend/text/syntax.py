@@ -1,4 +1,4 @@
-"""Reading a whole file, and going on at the next statement after each syntax error."""
+"""Parses a whole .ir file, resuming at the next statement after each syntax error."""
 
 import itertools
 import re
@@ -17,7 +17,7 @@ _CALL_OR_NOT_CODE = re.compile(r"""\(|//.*|#.*|"[^"\n]*"|'[^'\n]*'|`[^`\n]*`""")
 
 
 def read_definitions(source: Source) -> list[Definition]:
-    """The file's definitions, or an `IrcError` of all its syntax errors."""
+    """Parse the file's definitions, or raise one `IrcError` with all of its syntax errors."""
     _count_statements(source)
     try:
         return list(parse(source))
@@ -30,7 +30,7 @@ def read_definitions(source: Source) -> list[Definition]:
 
 
 def salvage_definitions(source: Source) -> list[Definition]:
-    """What can be read of a file that has syntax errors: every part that parses by itself."""
+    """Recover what is possible from a file with syntax errors, by parsing each statement alone."""
     definitions: list[Definition] = []
     offsets = [*(start.offset for start in part_starts(source.text)), len(source.text)]
     for start, end in itertools.pairwise(offsets[:MAX_NODES]):
@@ -46,11 +46,11 @@ def salvage_definitions(source: Source) -> list[Definition]:
 
 
 def _faults(source: Source, last: SyntaxFault) -> Iterator[SyntaxFault]:
-    """The first fault and all that follow it.
+    """Yield the syntax error `last`, and then all the later ones in the file.
 
-    Reading starts again with the part in which a fault was found, since the mistake may lie in the
-    part before: in `a = Relu(x  b = Relu(a)` the parser stops at `b`, whose statement is sound. If
-    that gets no further, it starts with the next part.
+    Parsing restarts at the statement in which an error was found, because the mistake may be in the
+    one before: in `a = Relu(x  b = Relu(a)` the parser stops at `b`, whose own statement is valid.
+    If that makes no progress, parsing restarts at the next statement.
     """
     yield last
     is_misencoded = last.rule == "encoding"
@@ -64,13 +64,14 @@ def _faults(source: Source, last: SyntaxFault) -> Iterator[SyntaxFault]:
         except SyntaxFault as fault:
             if fault.offset > last.offset:
                 last = fault
-                if not (is_misencoded and fault.rule == "encoding"):  # one mistake, however often
+                # A wrong encoding is reported only once, however many bytes it affects.
+                if not (is_misencoded and fault.rule == "encoding"):
                     yield fault
                 is_misencoded |= fault.rule == "encoding"
 
 
 def _count_statements(source: Source) -> None:
-    """Refuse too many by their opening parentheses, which is far quicker than parsing them."""
+    """Refuse a file with too many statements, by counting parentheses instead of parsing."""
     if source.text.count("(") > MAX_NODES:
         calls = (found for found in _CALL_OR_NOT_CODE.finditer(source.text) if found[0] == "(")
         if excess := next(itertools.islice(calls, MAX_NODES + 1, None), None):

@@ -1,4 +1,4 @@
-"""Syntax errors in plain words."""
+"""Turns the parser's failures into readable messages with hints."""
 
 import re
 import unicodedata
@@ -34,14 +34,14 @@ _HINTS = {
 
 
 class SyntaxFault(Exception):
-    """An error at an offset in the text. The parser, which finds it, does not know the file."""
+    """A syntax error at an offset in the text. The caller adds the file, line and column."""
 
     def __init__(self, rule: str, message: str, offset: int | None) -> None:
         self.rule, self.message, self.offset = rule, message, offset or 0
 
 
 def stray_in(token: Token) -> SyntaxFault | None:
-    """The error for the first character of a token that has no place in it."""
+    """Return an error for the first invalid character in `token`, or None if all are valid."""
     if token.type in ("NAME", "FORMAT"):
         strays = (i for i, c in enumerate(token) if not (f"_{c}" if i else c).isidentifier())
         index = next(strays, None)
@@ -51,10 +51,10 @@ def stray_in(token: Token) -> SyntaxFault | None:
 
 
 def stray(character: str, offset: int) -> SyntaxFault:
-    return SyntaxFault(*_about(character), offset)
+    return SyntaxFault(*_describe_stray(character), offset)
 
 
-def _about(character: str) -> tuple[str, str]:
+def _describe_stray(character: str) -> tuple[str, str]:
     if _UNDECODED.match(character):
         byte = ord(character) & 0xFF
         return "encoding", f"the byte 0x{byte:02X} is not UTF-8; save the file as UTF-8"
@@ -70,7 +70,11 @@ def _about(character: str) -> tuple[str, str]:
 
 
 def unexpected(failure: UnexpectedToken, end: int, spelling: Callable[[str], str]) -> SyntaxFault:
-    """`end` is where the text ends, and `spelling` gives the text of a terminal such as COMMA."""
+    """Describe an unexpected token, and what was expected in its place.
+
+    `end` is the offset at which the text ends. `spelling` maps a terminal such as COMMA to its
+    text.
+    """
     token = failure.token
     if fault := stray_in(token):
         return fault

@@ -1,4 +1,4 @@
-"""What the parser makes of the text, before any name is looked up."""
+"""The syntax tree of a .ir file, before any name is resolved."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 @dataclass(slots=True)
 class Word:
-    """A name, or a bare word such as `true` or `SAME`: its place in a call decides which."""
+    """An identifier. Its position decides whether it names a value or is a literal like `SAME`."""
 
     text: str
     line: int
@@ -27,7 +27,7 @@ class Literal:
 
 @dataclass(slots=True)
 class Items:
-    """Any other list."""
+    """A list that is not a flat list of numbers, such as a nested list or one of names."""
 
     items: list[Value]
     line: int
@@ -46,7 +46,10 @@ _WORD_VALUES = {
 
 
 def as_literal(value: Value, named: Mapping[str, object] = {}) -> object:
-    """`named` gives the values of words that are attributes."""
+    """Convert a syntax value to a Python value.
+
+    A word in `named` is replaced by its value there.
+    """
     if isinstance(value, Literal):
         return value.value
     if isinstance(value, Items):
@@ -90,7 +93,7 @@ class Statement:
 
     @property
     def values(self) -> list[Value]:
-        """Those of its arguments, and the parts of its type."""
+        """The values of the statement's arguments, followed by the parts of its declared type."""
         return [argument.value for argument in self.arguments] + (
             self.type.parts if self.type else []
         )
@@ -98,11 +101,12 @@ class Statement:
 
 @dataclass(slots=True)
 class Definition:
-    """The graph, whose inputs have types, or a user's operator, whose inputs have none."""
+    """A `graph` definition, whose inputs have types, or an `op` definition, whose inputs do not."""
 
     is_graph: bool
     name: Word
     inputs: list[tuple[Word, TypeSyntax | None]]
-    attributes: list[tuple[Word, Value]]  # a user's operator's, each with its default
+    # The attributes of an `op` definition, each with its default.
+    attributes: list[tuple[Word, Value]]
     statements: list[Statement] = field(default_factory=list)
     results: list[Word] = field(default_factory=list)
