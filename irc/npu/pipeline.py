@@ -1,4 +1,6 @@
-"""What the DPU does to each value on its way out: BS, BN, EW, then the output converter."""
+"""Describes what the DPU does to each value: the stages BS, BN and EW, then the output
+converter.
+"""
 
 from __future__ import annotations
 
@@ -12,11 +14,11 @@ from irc.npu.cubes import Grid
 from irc.tensor import Array
 
 LOOKUP_SPAN = 16384  # the indexes that each of the LUT's two tables covers
-RELU = math.inf  # as a `ceiling`: clamp at zero, and not above
+RELU = math.inf  # A `ceiling` of this value clamps at zero and has no upper bound.
 
 
 class Table(Enum):
-    """An operand that is read from memory, one value for each channel."""
+    """Marks an operand that is read from a table in memory, with one value for each channel."""
 
     PER_CHANNEL = "per channel"
 
@@ -25,28 +27,34 @@ PER_CHANNEL = Table.PER_CHANNEL
 
 
 class Stage(NamedTuple):
-    """BS computes `(x + add) * multiply` and BN `x * multiply + add`; both may then clamp.
+    """The settings of the DPU's BS or BN stage.
 
-    A table to add holds 32-bit values, one to multiply by 16-bit ones. With both, which only BS
-    allows, each 8 channels take 64 bytes: 8 addends, 8 weight zero points and 8 multipliers.
+    BS computes `(x + add) * multiply`, and BN computes `x * multiply + add`. Both may then clamp.
+
+    A table of addends holds 32-bit values, and a table of multipliers holds 16-bit values. Only BS
+    can have both. Every 8 channels then take 64 bytes: 8 addends, 8 weight zero points and 8
+    multipliers.
     """
 
     add: float | Table | None = None
     multiply: float | Table | None = None
-    negatives_only: bool = False  # PReLU: multiply only what is below zero
-    shift: int = 0  # integers: the product's rounding right shift
-    ceiling: float | None = None  # clamp to 0..ceiling
-    centres_weights: bool = False  # the table's weight zero points are used
+    negatives_only: bool = False  # whether only negative values are multiplied, as in PReLU
+    shift: int = 0  # for integers, the rounding right shift that follows the multiplication
+    ceiling: float | None = None  # if set, the result is clamped to 0..ceiling
+    centres_weights: bool = False  # whether the weights' zero points in the table are applied
 
     @property
     def table_bytes(self) -> int:
-        """For each channel."""
+        """The bytes that the stage's table needs for each channel."""
         adds, multiplies = self.add is PER_CHANNEL, self.multiply is PER_CHANNEL
         return 8 if adds and multiplies else 4 * adds + 2 * multiplies
 
 
 def requantization_table(addends: Array, weight_zero_points: Array, multipliers: Array) -> Array:
-    """The bytes of a table with all three columns, for a multiple of 8 channels."""
+    """Pack per-channel addends, weight zero points and multipliers into a BS table.
+
+    The number of channels must be a multiple of 8.
+    """
     columns = (addends.astype("<i4"), -weight_zero_points.astype("<i2"), multipliers.astype("<i2"))
     return np.hstack([column.reshape(-1, 8).view(np.uint8) for column in columns]).reshape(-1)
 
@@ -60,7 +68,7 @@ class Operation(Enum):
 
 
 class Rescale(NamedTuple):
-    """Multiplying an integer by `scale / 2**shift`, with rounding, and adding an offset."""
+    """An integer conversion that multiplies by `scale / 2**shift`, rounds, and adds `offset`."""
 
     scale: int = 1
     shift: int = 0
@@ -82,18 +90,24 @@ class Lookup(NamedTuple):
 
 
 class Combine(NamedTuple):
-    """The EW stage: a lookup or one operation with a tensor, a table or a number; then a clamp."""
+    """The settings of the DPU's EW stage.
+
+    The stage does a lookup, or one binary operation with a tensor, a per-channel table or a scalar.
+    It may then clamp to 0..ceiling.
+    """
 
     operation: Operation | None = None
     operand: Grid | Table | float | None = None
     ceiling: float | None = None
     lookup: Lookup | None = None
-    rescale: Rescale | None = None  # of an int8 operand; the offset is added first
+    rescale: Rescale | None = None  # the conversion of an int8 operand; its offset is added first
 
 
 class Pipeline(NamedTuple):
     bs: Stage = Stage()
     bn: Stage = Stage()
     ew: Combine = Combine()
-    output: Rescale = Rescale()  # floats take only the offset, and only behind a lookup
-    minus_exponent: int = 0  # float16: lowers the result's exponent field, so it must be above zero
+    output: Rescale = Rescale()  # Floats use only the offset, and only after a lookup.
+    # For float16, this is subtracted from the result's exponent field, so the result must be above
+    # zero.
+    minus_exponent: int = 0

@@ -1,4 +1,4 @@
-"""Cutting a task along one axis of its output. Each output is still the same sum."""
+"""Splits a task into pieces along one axis of its output, without changing any output's sum."""
 
 from enum import Enum
 from typing import Any
@@ -19,13 +19,14 @@ from irc.npu.tasks import (
 from irc.npu.weights import depthwise_group
 from irc.tensor import ceil_div
 
-_FAR_PITCH = 1 << 25  # atoms; a pitch register has 28 bits, and may hold 8 surfaces
+# A pitch of this many atoms may overflow a 28-bit register that holds 8 times the pitch.
+_FAR_PITCH = 1 << 25
 
 
 class Along(Enum):
     CHANNELS = "channels"
     ROWS = "rows"
-    COLUMNS = "columns"  # leaves gaps between rows, which not every unit can skip
+    COLUMNS = "columns"  # Splitting columns leaves gaps between rows, which some units cannot skip.
 
     def length(self, grid: Grid) -> int:
         if self is Along.CHANNELS:
@@ -34,7 +35,7 @@ class Along(Enum):
 
 
 def grids(spec: Spec) -> dict[Port, Grid]:
-    """The ports that hold cubes. The others hold something for each output channel."""
+    """Return the grid of each feature-map operand. The other ports hold per-channel data."""
     operand = None if isinstance(spec, PoolSpec) else spec.pipeline.ew.operand
     found = {Port.INPUT: spec.input, Port.OUTPUT: spec.output}
     return {**found, Port.OPERAND: operand} if isinstance(operand, Grid) else found
@@ -49,24 +50,24 @@ def with_grids(spec: Spec, new: dict[Port, Grid]) -> Spec:
 
 
 def without_gaps(grid: Grid) -> Grid:
-    """The same box, with its surfaces and rows in the same order and nothing between them."""
+    """Return a dense grid of the same shape that keeps the nesting order of surfaces and rows."""
     if grid.height > 1 and grid.surfaces > 1 and grid.row_pitch > grid.surface_pitch:
         return grid._replace(surface_pitch=grid.width, row_pitch=grid.surfaces * grid.width)
     return Grid.dense(grid.dtype, grid.surfaces, grid.height, grid.width)
 
 
 def gathered(spec: Spec) -> Spec:
-    """The same task, on copies of its cubes that have no gaps."""
+    """Return the task as it would be if its operands were first copied into dense cubes."""
     return with_grids(spec, {port: without_gaps(grid) for port, grid in grids(spec).items()})
 
 
 def strides_far(spec: Spec) -> bool:
-    """Whether a pitch might overflow its register, as only tensors past 4 GiB can make it."""
+    """Whether a pitch might overflow its register. Only a tensor of over 4 GiB can cause that."""
     return any(max(g.surface_pitch, g.row_pitch) >= _FAR_PITCH for g in grids(spec).values())
 
 
 def cuts(spec: Spec, along: Along) -> range:
-    """The outputs before which a task can be cut."""
+    """Return the output indices along an axis at which the task can be split in two."""
     length = along.length(spec.output)
     if along is Along.CHANNELS:
         step = max(channel_alignment(grid.dtype) for grid in grids(spec).values())
@@ -76,7 +77,8 @@ def cuts(spec: Spec, along: Along) -> range:
     window = _window(spec, along)
     if window.upsampling > 1:
         return range(0)
-    # Each piece needs an input, so outputs that see only padding stay with one that does not.
+    # Every piece must read at least one input, so outputs that read only padding cannot be split
+    # off on their own.
     first_live = max(0, ceil_div(window.before - window.span + 1, window.stride))
     past_live = ceil_div(along.length(spec.input) + window.before, window.stride)
     step = 1
@@ -86,7 +88,7 @@ def cuts(spec: Spec, along: Along) -> range:
 
 
 def piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDescription:
-    """The task that computes just `size` of the outputs, from `start`."""
+    """Return the task that computes only the `size` outputs from `start` along one axis."""
     spec, refs = task.spec, dict(task.refs)
     ranges = dict.fromkeys(grids(spec), (start, size))
     if along is Along.CHANNELS:

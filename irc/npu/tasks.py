@@ -1,4 +1,4 @@
-"""Typed descriptions of tasks: what is computed, and apart from that, where."""
+"""Typed descriptions of tasks. A spec says what a task computes, and its refs say where."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from typing import NamedTuple, TypeAlias
 from irc.npu.cubes import Cube, Grid, Ref
 from irc.npu.pipeline import PER_CHANNEL, Pipeline
 
-MAX_CHANNELS = 8128  # of one task: whole groups of any kind, and under 8191
-MAX_DEPTHWISE_CHANNELS = 1792  # the most that a source reports; frames join only up to that
+MAX_CHANNELS = 8128  # A task's channel count must be below 8191 and a multiple of every group size.
+# No source reports more, so frames are merged into channels only up to this count.
+MAX_DEPTHWISE_CHANNELS = 1792
 MIN_OPERAND_PIXELS = 4  # of a convolution that takes a tensor in EW: one fails, and four pass
-MAX_NOTCH = 8191  # atoms that the writer can skip after a row
-MAX_CUBE_BYTES = 32 << 20  # aimed at for each operand, to keep a task far from any time-out
+MAX_NOTCH = 8191  # the most atoms that the output DMA can skip after a row
+# The tiler aims to keep operands this small, so that no task nears a time-out.
+MAX_CUBE_BYTES = 32 << 20
 
 
 class Port(Enum):
-    """The places in memory that a task may touch."""
+    """The memory operands that a task can have."""
 
     INPUT = "input"
     WEIGHTS = "weights"
@@ -27,7 +29,7 @@ class Port(Enum):
 
 
 class WindowSpec(NamedTuple):
-    """How a task's kernel moves along one axis. Trailing padding follows from the output's size."""
+    """How a task's kernel slides along one axis. The trailing pad is implied by the output size."""
 
     taps: int = 1
     stride: int = 1
@@ -37,12 +39,12 @@ class WindowSpec(NamedTuple):
 
     @property
     def span(self) -> int:
-        """The inputs from the first tap to the last."""
+        """The number of input positions from the first tap to the last."""
         return (self.taps - 1) * self.dilation + 1
 
 
 class ConvSpec(NamedTuple):
-    """CNA, CORE and DPU: a 2-D convolution whose sums pass through the pipeline."""
+    """A 2-D convolution task. The CNA and the CORE compute sums, which pass through the DPU."""
 
     input: Grid
     output: Grid
@@ -52,7 +54,8 @@ class ConvSpec(NamedTuple):
     pipeline: Pipeline = Pipeline()
     depthwise: bool = False
     pad_value: int = 0
-    reuse: Port | None = None  # what the previous task left in the CBUF
+    # The operand that is taken from the CBUF, where the previous task left it.
+    reuse: Port | None = None
 
     @property
     def kernel_bytes(self) -> int:
@@ -68,7 +71,7 @@ class ConvSpec(NamedTuple):
 
 
 class ElementwiseSpec(NamedTuple):
-    """The DPU alone: a cube with dense rows, from memory through the pipeline."""
+    """An element-wise task, in which the DPU alone processes a cube with dense rows from memory."""
 
     input: Grid
     output: Grid
@@ -81,7 +84,10 @@ class Pooling(Enum):
 
 
 class PoolSpec(NamedTuple):
-    """The PPU. The output has dense rows; an average is the sum over both `divisors`."""
+    """A pooling task on the PPU.
+
+    The output must have dense rows. An average is the window's sum, divided by both `divisors`.
+    """
 
     input: Grid
     output: Grid
@@ -89,20 +95,23 @@ class PoolSpec(NamedTuple):
     columns: WindowSpec
     method: Pooling
     divisors: tuple[float, float] = (1, 1)
-    pad_value: int = 0  # of an int8 average
+    pad_value: int = 0  # the value with which an int8 average is padded
 
 
 Spec: TypeAlias = ConvSpec | ElementwiseSpec | PoolSpec
 
 
 class TaskDescription(NamedTuple):
-    """Tasks that differ only in `refs` share one encoding."""
+    """A task before encoding: its spec and the location of each operand.
+
+    Tasks that differ only in `refs` share one encoding.
+    """
 
     spec: Spec
     refs: dict[Port, Ref]
 
 
-Chain: TypeAlias = list[TaskDescription]  # tasks that must run in order, on one core
+Chain: TypeAlias = list[TaskDescription]  # A chain's tasks must run in order, on one core.
 
 
 def elementwise_task(
@@ -113,7 +122,7 @@ def elementwise_task(
 
 
 def extents(spec: Spec) -> dict[Port, int]:
-    """How many bytes from each port's address the task may touch."""
+    """Return, for each operand, how many bytes from its address the task may access."""
     sizes = {Port.INPUT: spec.input.extent, Port.OUTPUT: spec.output.extent}
     if isinstance(spec, PoolSpec):
         return sizes

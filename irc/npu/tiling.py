@@ -1,4 +1,4 @@
-"""One way to cut a convolution into tasks, and its estimated time."""
+"""Describes one way to split a convolution into tasks, and estimates its time."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from irc.tensor import DType, ceil_div, round_up
 
 @dataclass(frozen=True)
 class ConvLayer:
-    """A convolution over volumes, as far as its tiling depends on it."""
+    """The properties of a 3-D convolution that its tiling depends on."""
 
     dtype: DType
     result: DType
@@ -31,10 +31,13 @@ class ConvLayer:
     depth: Axis
     height: Axis
     width: Axis
-    adjacent_frames: bool = True  # of the input, so that a depth window is one cube
-    row_pitch: int = 0  # of the output, in atoms, if its rows are not dense
-    item_frames: int = 0  # from one item of the input to the next, if it is a window with gaps
-    maximum: bool = False  # taps combine by maximum: one a task, and never on padding
+    # Whether the input frames are contiguous, so that a depth window is one cube.
+    adjacent_frames: bool = True
+    row_pitch: int = 0  # the output's row pitch in atoms, or 0 if its rows are dense
+    # The frames between the starts of the input's batch items, or 0 if the items are contiguous.
+    item_frames: int = 0
+    # Whether this is a max pool, in which each task takes one tap and never reads padding.
+    maximum: bool = False
     timing: Timing = TIMINGS[Driver.RKNPU]
     address_window: int = ADDRESS_WINDOW
 
@@ -48,22 +51,27 @@ class ConvLayer:
 
     @property
     def sums_in_task(self) -> bool:
-        """Whether a task can take in a partial result. 32-bit ones need a task of their own."""
+        """Whether a task can add the previous partial sum. 32-bit sums need a separate task."""
         return self.result.itemsize < 4
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether the chip's depthwise mode applies."""
+        """Whether the layer can use the chip's depthwise mode."""
         one_to_one = self.groups == self.channels == self.kernels
         return one_to_one and self.sums_in_task and not self.width.can_deconvolve
 
     @property
     def is_temporal(self) -> bool:
-        """Whether each output pixel sees just that pixel of the frames under it."""
+        """Whether the convolution is pointwise in height and width, so that it mixes only
+        frames.
+        """
         return self.height.is_pointwise and self.width.is_pointwise
 
     def with_frames_as_rows(self, frame_pitch: int) -> ConvLayer | None:
-        """If the kernel is one pixel, many frames can be the rows of one, with depth as height."""
+        """Return the equivalent layer in which each frame is one row, so that depth becomes height.
+
+        One task then covers many frames. Return None unless the kernel is 1x1 in space.
+        """
         frames, area = self.batch * self.depth.size, self.height.size * self.width.size
         if not self.is_temporal or frames == 1 or self.item_frames:
             return None
@@ -74,7 +82,7 @@ class ConvLayer:
 
 
 class Block(NamedTuple):
-    """Kernels that are computed together, and the channels of a frame that they read."""
+    """A range of kernels that are computed together, and the input channels that they read."""
 
     first_kernel: int
     kernels: int
@@ -85,10 +93,13 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Tiling:
-    """Each block, frame, row segment and column segment is one tile of the output.
+    """A division of a convolution into tasks.
 
-    A tile is a sum of parts, each a task: one for each depth run, piece of the block's channels,
-    row run and column run.
+    Each combination of a block, an output frame, a row segment and a column segment is one tile of
+    the output.
+
+    A tile is a sum of parts, and each part is a task. There is a part for each combination of a
+    depth run, a piece of the block's channels, a row run and a column run.
     """
 
     layer: ConvLayer
@@ -100,7 +111,7 @@ class Tiling:
     weight_banks: int
 
     def pieces(self, channels: int) -> list[tuple[int, int]]:
-        """The start and size of each piece of a block's channels."""
+        """Split a block's channels into pieces for partial sums, and return each (start, size)."""
         step = self.part_channels
         return [(start, min(step, channels - start)) for start in range(0, channels, step)]
 
@@ -114,7 +125,7 @@ class Tiling:
         return self.has_dense_tiles(self.layer.row_pitch in (0, self.layer.width.outputs))
 
     def has_dense_tiles(self, in_dense_rows: bool = True) -> bool:
-        """Whether no tile has gaps between its rows, as a residual's must not."""
+        """Whether every output tile has contiguous rows, which a residual operand requires."""
         whole_rows = len(self.columns) == 1 and in_dense_rows
         return all(rows.size == 1 or (whole_rows and rows.step == 1) for rows in self.rows)
 
@@ -134,12 +145,12 @@ class Tiling:
 
     @property
     def microseconds(self) -> float:
-        """On one core."""
+        """The estimated time of all the tasks on one core."""
         return self._totals[1]
 
     @property
     def input_bytes(self) -> int:
-        """What all of its tasks fetch."""
+        """The bytes of features that all the tasks fetch together."""
         axes = (self.depth, self.rows, self.columns)
         pixels = math.prod(sum(run.size for s in axis for run in s.runs) for axis in axes)
         channels = sum(block.channels for block in self.blocks)
@@ -147,7 +158,7 @@ class Tiling:
 
     @cached_property
     def _totals(self) -> tuple[int, float]:
-        """Tasks and microseconds. Like tiles are costed once."""
+        """The number of tasks and their microseconds. Tiles of the same shape are costed once."""
         blocks = Counter(Block(0, b.kernels, 0, b.channels, b.depthwise) for b in self.blocks)
         axes = [_shapes(axis) for axis in (self.depth, self.rows, self.columns)]
         tasks, busy = 0, 0.0
@@ -162,7 +173,9 @@ class Tiling:
     def _tile_work(
         self, block: Block, shapes: tuple[_Shape, ...], repeats: int
     ) -> Iterator[tuple[Work, int]]:
-        """Each kind of task in one tile, with how many there are of it."""
+        """Yield the work of each distinct task in one tile, and how many such tasks the
+        tile has.
+        """
         layer, (depth, rows, columns) = self.layer, shapes
         itemsize, pixels = layer.dtype.itemsize, rows.outputs * columns.outputs
         written = pixels * block.kernels * layer.result.itemsize
@@ -180,7 +193,8 @@ class Tiling:
             channels, taps = frames.inputs * piece.inputs, down.taps * across.taps
             weights = taps * channels * (1 if block.depthwise else block.kernels) * itemsize
             if parts == 1 and cbuf.resident_banks(weights) <= self.weight_banks:
-                weights //= repeats  # they stay in the CBUF
+                # The weights stay in the CBUF, so all the tiles share one fetch.
+                weights //= repeats
             cycles = mac_cycles(layer.dtype, pixels, taps, channels, block.kernels, block.depthwise)
             features = down.inputs * across.inputs * channels * itemsize
             yield Work(cycles, features, weights, operand, written, dpu), count
@@ -193,7 +207,7 @@ class _RunShape(NamedTuple):
 
 
 class _Shape(NamedTuple):
-    """What the cost of a segment depends on."""
+    """The properties of a segment that determine its cost, and how many segments have them."""
 
     outputs: int
     runs: list[_RunShape]

@@ -1,4 +1,4 @@
-"""The packed weights that one convolution task reads."""
+"""Selects and packs the weights that one convolution task reads."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from irc.npu.layout import channel_alignment
 from irc.tensor import Array, DType, round_up
 
-GROUP_BYTES = 64  # of one depthwise channel group
+GROUP_BYTES = 64  # the bytes in one group of depthwise channels
 _TF32_GAIN = np.float32(1.00035)  # the inverse of what truncation leaves of a value, on average
 _TF32_DROPPED_BITS = (1 << 13) - 1
 _PAST_FIVE_BITS = (1 << 19) - 1  # the part of a float32 below its five leading significant bits
@@ -31,12 +31,12 @@ def compensated_for_tf32(weights: Array) -> Array:
 
 
 def kernel_group(dtype: DType) -> int:
-    """The kernels that the MAC array works on at once."""
+    """Return the number of kernels that the MAC array processes at once."""
     return channel_alignment(dtype)
 
 
 def channel_group(dtype: DType) -> int:
-    """The input channels that the MAC array works on at once."""
+    """Return the number of input channels that the MAC array processes at once."""
     return 16 if dtype is DType.FLOAT32 else 32
 
 
@@ -60,9 +60,10 @@ class Taps(NamedTuple):
 class WeightBlock:
     """The part of a filter [O, C / groups, D, H, W] that one task multiplies by.
 
-    The task's input channels are `channels` consecutive ones of memory, from `first_channel` of
-    the frame under the first depth tap, running on into the frames under the other taps. Channels
-    and kernels that only pad, and pairs from different groups, get zeros.
+    The task reads `channels` channels that are consecutive in memory. They start at `first_channel`
+    of the frame under the first depth tap, and continue into the frames under the other taps. The
+    weights are zero for padding channels and kernels, and for a channel and a kernel from different
+    groups.
     """
 
     dtype: DType
@@ -81,7 +82,10 @@ class WeightBlock:
         return per_tap * self.taps[1].length * self.taps[2].length * self.dtype.itemsize
 
     def select(self, filter: Array) -> Array:
-        """The block as [kernels, channels, H, W]; for a depthwise task, [kernels, 1, H, W]."""
+        """Extract this block from the whole filter, as [kernels, channels, H, W].
+
+        For a depthwise task the shape is [kernels, 1, H, W].
+        """
         total, group_channels = self.filter_shape[:2]
         first, stop = self.first_kernel, min(total, self.first_kernel + self.kernels)
         depth, height, width = (taps.slice for taps in self.taps)
@@ -109,7 +113,7 @@ class WeightBlock:
         self.arrange(self.select(filter), memory)
 
     def arrange(self, block: Array, memory: Array) -> None:
-        """Write the block over the `nbytes` of `memory`, in the order that the chip reads it."""
+        """Write `block` into `memory`, which is `nbytes` long, in the order that the chip reads."""
         packed = memory.view(self.dtype.numpy)
         block = compensated_for_tf32(block) if self.dtype is DType.FLOAT32 else block
         taps = block.shape[2] * block.shape[3]
@@ -117,7 +121,8 @@ class WeightBlock:
             groups = block.reshape(-1, depthwise_group(self.dtype), taps)
             packed.reshape(len(groups), taps, -1)[:] = groups.transpose(0, 2, 1)
             return
-        # Kernel group > channel group > tap > kernel > channel; a last channel group is short.
+        # From the outermost, the order is kernel group, channel group, tap, kernel, channel. The
+        # last channel group may be short.
         kernels, width = kernel_group(self.dtype), channel_group(self.dtype)
         grouped = block.reshape(-1, kernels, self.channels, taps)
         rows = packed.reshape(len(grouped), -1)

@@ -1,4 +1,4 @@
-"""The compiled task list and its file format."""
+"""This package holds a compiled program: its steps, its checks, and the `.npu` file format."""
 
 from irc.program.program import Program
 

@@ -1,4 +1,4 @@
-"""The outside of a `.npu` file: named arrays in safetensors, with a version and a checksum."""
+"""Reads and writes the container of a `.npu` file: safetensors, a version and a checksum."""
 
 import hashlib
 import os
@@ -16,7 +16,8 @@ from irc.tensor import Array
 from irc.version import __version__
 
 FORMAT_VERSION = 2
-# The only metadata: safetensors writes several keys in an order that changes from run to run.
+# This is the only metadata key. With several keys, safetensors would write them in a varying order,
+# and files would not be reproducible.
 VERSION_KEY = "irc_format_version"
 CHECKSUM = "sha256"
 _HEADER_LIMIT = 1 << 26
@@ -48,7 +49,7 @@ def write(path: PathLike, arrays: Mapping[str, Array]) -> None:
 
 
 def read(path: PathLike) -> tuple[int, dict[str, Array]]:
-    """The file's version and its arrays."""
+    """Read a file, verify its checksum, and return its format version and its arrays."""
     try:
         with reading(path):
             version = _checked_version(path)
@@ -62,13 +63,17 @@ def read(path: PathLike) -> tuple[int, dict[str, Array]]:
 
 
 def _checked_version(path: PathLike) -> int:
-    """Tell apart what safetensors would refuse in the same words: alien, too new, cut short."""
+    """Return the file's format version, after checking its header.
+
+    safetensors gives the same vague error for any bad file. This function tells apart a file of
+    another kind, a newer version, and a truncated file.
+    """
     with open_regular(path) as stream:
         size = os.fstat(stream.fileno()).st_size
         length = int.from_bytes(stream.read(8), "little")
         text = stream.read(length) if length <= _HEADER_LIMIT else b""
     if not text.startswith(b"{"):
-        raise _alien(f"its {size} bytes do not begin as one")
+        raise _not_a_program(f"its {size} bytes do not begin as one")
     _check_size(size, 8 + length)
     try:
         header: dict[str, Any] = msgspec.json.decode(text)
@@ -76,7 +81,7 @@ def _checked_version(path: PathLike) -> int:
         raise damaged("its table of contents is nested too deeply") from None
     metadata = msgspec.convert(header.pop("__metadata__", {}), dict[str, str])
     if VERSION_KEY not in metadata:
-        raise _alien("it is a safetensors file with no irc format version")
+        raise _not_a_program("it is a safetensors file with no irc format version")
     if (version := metadata[VERSION_KEY]) not in map(str, range(1, FORMAT_VERSION + 1)):
         message = (
             f"this file has format version {ascii(version[:20])[1:-1]}, and irc {__version__} "
@@ -95,5 +100,5 @@ def _check_size(found: int, needed: int) -> None:
         raise damaged(f"it is cut short: it has {found} bytes and needs at least {needed}")
 
 
-def _alien(detail: str) -> IrcError:
+def _not_a_program(detail: str) -> IrcError:
     return error("not-a-program", f"this is not a .npu file: {detail}; `irc compile` makes one")

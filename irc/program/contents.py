@@ -1,4 +1,4 @@
-"""What a compiled graph consists of."""
+"""Defines the data that a compiled program consists of."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,21 +15,21 @@ class Layer:
     """One node of the lowered graph, and what the compiler decided for it."""
 
     name: str
-    origin: str  # the name of the user's node
+    origin: str  # the name of the node in the user's graph that this layer came from
     operator: str
     type: TensorType
-    location: str  # as file:line:column, or as much of that as is known
+    location: str  # the source location as file:line:column, or as much of that as is known
     place: Place
-    route: str  # how it is computed
-    reason: str  # why so: what the other routes would cost, or why it is not on the NPU
+    route: str  # a description of how the layer is computed
+    reason: str  # why this route was chosen: the cost of other routes, or why the NPU is not used
     useful_macs: int = 0
     layout: str = ""  # which axes of the user's value are the channels, and why
-    precision: str = ""  # why it is wider than was asked for
+    precision: str = ""  # why the layer is computed in a higher precision than was asked for
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """Where a buffer lies, and the first and last layers that need it."""
+    """The place of one buffer in a region, and the first and last layers that use the buffer."""
 
     name: str
     region: int
@@ -41,21 +41,22 @@ class Allocation:
 
 @dataclass(frozen=True, eq=False)
 class Contents:
-    """The data of a `Program`, which is all that saving, checking and estimating it need."""
+    """The data of a `Program` without its methods, for the modules that save, check and time it."""
 
     name: str
     target: Driver
     cores: int
-    precision: Precision | None  # of the graph's float32 parts; None if it has none
+    # The precision in which float32 values are computed, or None if there are none.
+    precision: Precision | None
     inputs: dict[str, TensorType]
     outputs: dict[str, TensorType]
     regions: tuple[Region, ...]
     steps: tuple[Step, ...]
-    constants: Array  # uint8
+    constants: Array  # the bytes of the constants region, as uint8
     host_constants: dict[str, Array]
     layers: tuple[Layer, ...]
     allocations: tuple[Allocation, ...]
-    stepping: Stepping | None = None  # if a run is one step of a sequence
+    stepping: Stepping | None = None  # the frame timing, if a run is one step of a sequence
     rings: tuple[RingBuffer, ...] = ()
 
     @cached_property

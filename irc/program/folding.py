@@ -1,8 +1,8 @@
-"""Host steps in their stored form: packs and unpacks absorb the moves and casts beside them.
+"""Fuses the moves and casts next to a pack or an unpack into that step.
 
-`Cast, Transpose, Unfold, Pack` becomes one Pack. Only steps that `place` has put at an edge are
-absorbed, and only if nothing else reads their results. A regular move that stays a step becomes
-`npu.Strided`, so that a runtime needs one kernel for all of them.
+For example, `Cast, Transpose, Unfold, Pack` becomes one Pack. A step is absorbed only if it is
+placed at an edge (`Place.EDGE`) and nothing else reads its result. Any regular move that remains
+becomes `npu.Strided`, so that a runtime needs only one kernel for moves.
 """
 
 from collections import Counter
@@ -19,7 +19,7 @@ from irc.program.strided_copy import StridedCopy
 
 ContentsT = TypeVar("ContentsT", bound=Contents)
 
-_LONGEST_CHAIN = 16  # passes merge moves, so real chains have a handful of steps
+_LONGEST_CHAIN = 16  # The passes merge moves, so real chains are much shorter than this.
 
 
 def folded(program: ContentsT) -> ContentsT:
@@ -58,14 +58,18 @@ def _source(step: Compute) -> str:
 
 
 def _absorbing(transfer: Pack | Unpack, chain: Sequence[Compute]) -> Pack | Unpack | None:
-    """The transfer with all of `chain`, which leads away from it."""
+    """Return `transfer` with the whole `chain` fused into it, or None if that is impossible.
+
+    `chain` starts with the step that is next to the transfer.
+    """
     in_order = chain[::-1] if isinstance(transfer, Pack) else chain
     copy: StridedCopy | None = None
     for step in in_order:
         (x,) = filter(None, step.input_types)
         if not (copy := (copy or StridedCopy.plain(x)).then(step.op, x)):
             return None
-    # Its time and its errors go to the conversion's layer, which has the name of the user's value.
+    # Attribute the step's time and errors to the conversion's layer, which is named after the
+    # user's value.
     layer = next((step for step in chain if not isinstance(step.op, Move)), chain[0]).layer
     if isinstance(transfer, Pack):
         return replace(transfer, value=_source(chain[-1]), layer=layer, copy=copy)

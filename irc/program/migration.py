@@ -1,8 +1,8 @@
-"""Manifests of earlier versions of the format, as today's.
+"""Upgrades the manifest of an older `.npu` file to the current format.
 
-Version 1 named no chip, and no kernel or result type for a `compute` step. Its packs and unpacks
-were plain, with their moves and casts as steps beside them: the reader folds those once it has
-checked them.
+Version 1 did not record the chip, or the kernel and result type of a `compute` step. Its packs and
+unpacks had no `copy`, so moves and casts were separate steps. The reader fuses those steps after it
+has checked them.
 """
 
 from typing import Any

@@ -1,4 +1,4 @@
-"""Tasks that an earlier release wrote, and that a board has since been seen to get wrong."""
+"""Finds tasks from earlier releases that are now known to fail on a board."""
 
 from irc.diagnostics import Diagnostic
 from irc.npu.decode import decode
@@ -8,7 +8,11 @@ from irc.program.templates import families
 
 
 def outdated_tasks(program: Contents) -> list[Diagnostic]:
-    """For each such rule that a checked program breaks, the first task that does."""
+    """Return a diagnostic for each of the `LATE_RULES` that the program breaks.
+
+    Each diagnostic names the first task that breaks the rule. The program must already be
+    validated.
+    """
     found: dict[str, Diagnostic] = {}
     validator = Validator()
     for family in families(program.tasks):

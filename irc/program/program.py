@@ -1,4 +1,4 @@
-"""A compiled graph."""
+"""Defines `Program`, the public type of a compiled graph."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ __all__ = ["Allocation", "Layer", "Place", "Program"]
 @dataclass(frozen=True, eq=False)
 class Program(Contents):
     def summary(self) -> dict[str, Any]:
-        """The program in figures, ready for JSON. Its times are estimates."""
+        """Return the program's statistics as a dict that can be written as JSON.
+
+        All its times are estimates.
+        """
         return summarize(self)
 
     def save(self, path: PathLike) -> None:

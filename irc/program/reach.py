@@ -1,4 +1,4 @@
-"""The memory that tasks can touch, worked out once for each template."""
+"""Computes the memory that tasks can touch, decoding each template of words only once."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -32,7 +32,11 @@ class Extent(NamedTuple):
 
 
 def reaches(tasks: Sequence[Task]) -> Iterator[Extent]:
-    """For each operand of each template, the range of its lowest task and that of its highest."""
+    """Yield the lowest and the highest range of bytes that each operand of each template touches.
+
+    Tasks of one template differ only in their addresses, so a bounds check of these two covers them
+    all.
+    """
     for family in families(tasks):
         try:
             _check_words(family.template)
@@ -43,7 +47,7 @@ def reaches(tasks: Sequence[Task]) -> Iterator[Extent]:
 
 
 def last_writers(tasks: Sequence[Task]) -> dict[int, int]:
-    """For each region that tasks write, the number of the last one that does."""
+    """Map each region that tasks write to the index of the last task that writes it."""
     last: dict[int, int] = {}
     for family in families(tasks):
         for column in (column for column, access in family.template.operands() if access.writes):
@@ -55,7 +59,7 @@ def last_writers(tasks: Sequence[Task]) -> dict[int, int]:
 def _check_words(template: Template) -> None:
     body, trailer = np.split(template.words, [-TRAILER_WORDS])
     if trailer[:-1].tolist() != _UNLINKED or (body >> TARGET_SHIFT == Block.PC.target).any():
-        raise invalid("it must end in an unlinked trailer, and leave the PC alone before that")
+        raise invalid("it must end in an unlinked trailer, and write no PC register before that")
     relocated = [word for word, _ in template.relocations]
     offsets = (split_command(template.words.item(word))[1] for word in relocated)
     if len(set(relocated)) < len(relocated) or any(

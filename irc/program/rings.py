@@ -1,7 +1,8 @@
-"""How a ring lies in the NPU's memory, and how the addresses of a step move through it.
+"""Describes a ring buffer's layout in NPU memory, and how its addresses advance with each step.
 
-A ring is a buffer several steps long. Each step sees a window of it, one step's frames further on
-than the last, so no frame is moved. With two frames kept, one new one and a period of 4:
+A ring is several steps long. Each step sees a window of it, which starts one step's frames after
+the previous window, so no frame has to be moved. This example keeps two frames, adds one new frame
+(the capital) in each step, and has a period of 4:
 
     step 0   [a b C] . . .
     step 1    a[b c D] . .
@@ -18,12 +19,18 @@ from irc.ops import npu
 from irc.ops.shapes import with_dims
 from irc.tensor import TensorType
 
-LONGEST_PERIOD = 32  # each step of a period has commands of its own
-_STEPS_A_COPY = 4  # a rewind copies at most one frame for so many new ones, if the period allows
+# The period is limited because each of its steps needs its own copy of the commands.
+LONGEST_PERIOD = 32
+# The period is chosen so that a rewind copies at most one frame for this many new frames.
+_STEPS_A_COPY = 4
 
 
 def period_of(keep: int, rate: int) -> int:
-    """A power of two, so that the longest period of a program is a multiple of all the others."""
+    """Return the steps between rewinds, for a ring that keeps `keep` frames and adds `rate` a step.
+
+    The period is a power of two, so that a program's longest period is a multiple of all the
+    others.
+    """
     if not keep:
         return 1
     steps = max(math.ceil(_STEPS_A_COPY * keep / rate), 2)
@@ -32,10 +39,10 @@ def period_of(keep: int, rate: int) -> int:
 
 @dataclass(frozen=True)
 class RingBuffer:
-    """A region that holds `rows` runs of `length` frames, each of `frame_bytes`."""
+    """The memory of one ring: `rows` runs, each of `length` frames of `frame_bytes` bytes."""
 
     op: npu.Ring
-    frames: TensorType  # one step's new ones, as N, C, D, H, W
+    frames: TensorType  # the type of one step's new frames, as N, C, D, H, W
     period: int
     region: int = -1
 
@@ -49,7 +56,7 @@ class RingBuffer:
 
     @property
     def repeats_frames(self) -> bool:
-        """Whether its border is made of copies."""
+        """Whether the ring is padded with copies of its own frames, and not with a constant."""
         return self.op.border in ("edge", "reflect") and self.length > 1
 
     def layout(self, frames: int) -> Layout:
@@ -57,7 +64,11 @@ class RingBuffer:
 
     @cached_property
     def rows(self) -> int:
-        """More than 1 where other axes lie outside the frames, as surfaces do outside a row."""
+        """The number of separate runs of frames in memory.
+
+        It is the product of the axes that are stored outside the time axis. For example, if time is
+        the height, each surface has a run of its own.
+        """
         batch, _, depth, height, _ = self.frames.shape
         planes = batch * depth * self.layout(1).surfaces
         return {0: 1, 2: batch, 3: planes, 4: planes * height}[self.op.axis]
@@ -71,9 +82,9 @@ class RingBuffer:
         return self.rows * self.length * self.frame_bytes
 
     def first(self, step: int) -> int:
-        """The frame of the buffer at which a step's window starts."""
+        """Return the index in the buffer of the first frame of this step's window."""
         return step % self.period * self.rate
 
     def shift(self, step: int) -> int:
-        """The bytes that a step adds to every address in the region."""
+        """Return the byte offset that this step adds to every address in the ring's region."""
         return self.first(step) * self.frame_bytes

@@ -1,7 +1,8 @@
-"""A chain of moves and conversions as one strided copy, which a pack or an unpack carries.
+"""Represents a chain of moves and conversions as one strided copy, for a pack or an unpack.
 
-For pixels `uint8[1, 4, 4, 3]`, Normalize, Cast and Transpose to NCHW are a table of 256 by 3
-float16 values and the map (3, 1), (16, 3). An Unfold after them adds a border and its windows.
+Take pixels of type `uint8[1, 4, 4, 3]`. Normalize and Cast become a lookup table of 256 by 3
+float16 values, and a Transpose to NCHW becomes the loops (size 3, stride 1), (size 16, stride 3). A
+following Unfold adds a border, and a second set of loops that reads the windows.
 """
 
 from __future__ import annotations
@@ -20,14 +21,18 @@ from irc.tensor import Array, DType, Shape, Tensor, TensorType
 
 BYTES = (DType.INT8, DType.UINT8)
 FLOATS = (DType.FLOAT16, DType.BFLOAT16, DType.FLOAT32, DType.FLOAT64)
-_MOST_BORDER = 8  # times the larger of what it surrounds and what is read through it
+# A padded array may be at most this many times the larger of its source and its result.
+_MOST_BORDER = 8
 
 
 class Border(NamedTuple):
-    """The copied elements as `shape`, with `value` around them, read again through `map`."""
+    """The padding stage of a copy.
+
+    The elements copied so far are viewed as `shape`, padded with `value`, and read through `map`.
+    """
 
     shape: Shape
-    pads: tuple[tuple[int, int], ...]  # before and after each axis
+    pads: tuple[tuple[int, int], ...]  # the padding before and after each axis
     value: float
     map: IndexMap
 
@@ -42,7 +47,9 @@ class Border(NamedTuple):
 
 
 class Affine(NamedTuple):
-    """`real = (integer - zero_point) * scale`, in whichever direction the dtypes go."""
+    """The quantization `real = (integer - zero_point) * scale`, or its inverse, as the
+    dtypes need.
+    """
 
     scale: float
     zero_point: int
@@ -50,13 +57,18 @@ class Affine(NamedTuple):
 
 @dataclass(frozen=True)
 class StridedCopy:
-    """Each element that `map` reads becomes a `dtype`: by `table`, by `affine`, or by a cast."""
+    """A copy that reads `source` through the index map `map` and converts it to `dtype`.
+
+    The conversion uses `table` or `affine` if one is set, and is otherwise a cast.
+    """
 
     source: TensorType
     dtype: DType
     map: IndexMap
     border: Border | None = None
-    table: bytes = b""  # a row for each byte; element i of the source is in column i % columns
+    # The lookup table has a row for each byte value. Element i of the source uses column i %
+    # columns.
+    table: bytes = b""
     affine: Affine | None = None
 
     @staticmethod
@@ -65,7 +77,7 @@ class StridedCopy:
 
     @property
     def result(self) -> TensorType:
-        """As a vector: its readers give it their own shapes."""
+        """The result's type, as a flat vector. Each step that reads the result gives it a shape."""
         return TensorType(self.dtype, ((self.border or self).map.size,))
 
     @property
@@ -74,7 +86,7 @@ class StridedCopy:
 
     @property
     def conversion(self) -> Op:
-        """What becomes of each element, if there is no table."""
+        """The operator that converts each element when there is no table."""
         if self.affine is None:
             return Cast(dtype=self.dtype)
         kind = Dequantize if self.dtype.is_float else Quantize
@@ -82,7 +94,10 @@ class StridedCopy:
         return kind(scale=(scale,), zero_point=(zero_point,), dtype=self.dtype)
 
     def then(self, op: Op, x: TensorType) -> StridedCopy | None:
-        """This copy and then `op`, which takes its result as `x`, if that is still one copy."""
+        """Return this copy with `op` fused after it, or None if one copy cannot do both.
+
+        `x` is the type in which `op` takes the copy's result.
+        """
         if not (x.size and op.infer(x).size):
             return None
         if isinstance(op, npu.Unfold):
@@ -137,14 +152,15 @@ class StridedCopy:
         given = self.entries if self.table else every_byte.repeat(columns).reshape(256, -1)
         dtype = op.infer(TensorType(self.dtype, given.shape)).dtype
         entries = _applied(op, self.dtype, given)
-        # An overflow is an error only if a run meets it, and a table could not report that.
+        # An overflow must be reported only if a run meets that value. A table cannot do so, so it
+        # must be finite.
         usable = (dtype in FLOATS or dtype.is_integer) and np.isfinite(dtype.widen(entries)).all()
         return replace(self, dtype=dtype, table=entries.tobytes()) if usable else None
 
     def _converted(self, op: Op) -> StridedCopy | None:
         widened = self.dtype is DType.FLOAT32 and self.source.dtype in FLOATS[:2]
         if self.affine or not (widened or self.dtype is self.source.dtype):
-            return None  # two roundings are not one
+            return None  # Merging two roundings into one would change the result.
         if isinstance(op, Cast) and {self.dtype, op.dtype} <= {*FLOATS}:
             return replace(self, dtype=op.dtype)
         if isinstance(op, Quantize | Dequantize) and DType.HIFLOAT8 not in (self.dtype, op.dtype):

@@ -1,4 +1,4 @@
-"""A program in figures."""
+"""Computes the statistics that `Program.summary()` returns."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def summarize(program: Contents) -> dict[str, Any]:
             for layer in on_host
         ],
         "wide_layers": [
-            {"name": name, "reason": reason} for name, reason in _wide_layers(program).items()
+            {"name": name, "reason": reason} for name, reason in _float32_layers(program).items()
         ],
         "weight_bytes": sizes[RegionKind.CONSTANTS] + host_weights,
         "scratch_bytes": sizes[RegionKind.SCRATCH] + sizes[RegionKind.EXCHANGE],
@@ -62,8 +62,8 @@ def summarize(program: Contents) -> dict[str, Any]:
     }
 
 
-def _wide_layers(program: Contents) -> dict[str, str]:
-    """Why each of the user's layers stays in float32. Its first step has the reason."""
+def _float32_layers(program: Contents) -> dict[str, str]:
+    """Map each of the user's layers that stays in float32 to the first reason recorded for it."""
     reasons: dict[str, str] = {}
     for layer in program.layers:
         if layer.precision and layer.place is not Place.EDGE:
@@ -72,7 +72,7 @@ def _wide_layers(program: Contents) -> dict[str, str]:
 
 
 def _stepping_summary(program: Contents, stepping: Stepping, microseconds: float) -> dict[str, Any]:
-    """Delays are counted in frames of the input."""
+    """Return the summary's entries for a program that runs in steps. Delays are in input frames."""
     tracks = stepping.tracks
     step = next((tracks[name].cadence.rate for name in program.inputs if name in tracks), None)
     cadences = [tracks[name].cadence for name in program.outputs if name in tracks]

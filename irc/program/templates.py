@@ -1,4 +1,6 @@
-"""Most tasks differ from others only in their addresses, so files and checks handle them once."""
+"""Groups tasks that differ only in their addresses, so that each group is stored and
+checked once.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -26,7 +28,9 @@ def writes_to(words: NDArray[np.uint64], register: Register) -> NDArray[np.bool_
 
 
 def without_reuse(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """The same task, counting on nothing to be in the CBUF."""
+    """Return a task's words with the reuse bits cleared, so that it fetches both operands
+    itself.
+    """
     return np.where(writes_to(words, CBUF_CONTROL), words & ~_REUSE_BITS, words)
 
 
@@ -42,16 +46,17 @@ class Template:
         return np.frombuffer(self.code, np.uint64)
 
     def operands(self) -> Iterator[tuple[int, Access]]:
-        """Each access to memory, with the index of the relocation that gives its address."""
+        """Yield each memory access, with the index of the relocation that supplies its address."""
         columns: dict[int | None, int] = {word: n for n, (word, _) in enumerate(self.relocations)}
-        # Any task may come to be the first of a job, and then fetches what it would have reused.
+        # The runtime may start a new job at any task, which must then fetch the operand that it
+        # would have reused.
         for access in accesses(without_reuse(self.words)):
             if access.word not in columns:
                 raise invalid(f"the address in {access.register} is not relocated")
             yield columns[access.word], access
 
     def fill(self, offsets: NDArray[np.integer]) -> NDArray[np.uint64]:
-        """A row of words for each row of `offsets`, which has a column for each relocation."""
+        """Return the words of several tasks, given a row of relocation offsets for each task."""
         words = np.tile(self.words, (len(offsets), 1))
         columns = [word for word, _ in self.relocations]
         words[:, columns] |= offsets.astype(np.uint64) << np.uint64(VALUE_SHIFT)
@@ -60,7 +65,9 @@ class Template:
 
 @dataclass(frozen=True)
 class Family:
-    """The tasks of one template: where each is in the list of tasks, and a row of offsets each."""
+    """The tasks that share a template: their indices in the task list, and their address
+    offsets.
+    """
 
     template: Template
     positions: list[int]

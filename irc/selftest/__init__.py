@@ -1,4 +1,4 @@
-"""Settling each hardware mode on a board, by comparing it with the simulator."""
+"""The self-test, which checks each hardware mode on a board against the simulator."""
 
 from irc.selftest.runner import selftest
 

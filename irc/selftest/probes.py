@@ -1,11 +1,11 @@
-"""A small graph for each hardware mode that the compiler emits, named for that mode.
+"""Defines the probes: a small graph for each hardware mode that the compiler emits.
 
-Others are named for a shape: a window larger than any that a source reports, or a limit's edge.
-They count as composed.
+Most probes are named after their mode. The rest are named after a shape, which is either a window
+larger than any source reports or the edge of a hardware limit. Their evidence counts as composed.
 
-A probe vouches for every use of its mode, so its graph tries each kind that the compiler emits.
-Probes run in this order: by the weakest evidence among the modes that each uses, and then so that
-each adds as little as it can to those above it.
+A probe that passes marks its whole mode as proven, so its graph must exercise every use of the mode
+that the compiler emits. The probes are ordered by the weakest evidence among their modes, and then
+so that each adds as few untested modes as possible.
 """
 
 import re
@@ -14,7 +14,7 @@ from functools import partial
 
 from irc.options import Precision
 
-# What the vendor's driver does with tasks needs proof too, though it is no mode of a task.
+# These two features of the vendor's driver are tested too, although they are not modes of a task.
 LINKED_TASKS, THREE_CORES = "linked-tasks", "three-cores"
 LUT_AFTER_PRODUCT = "lut-after-product"
 # These probes test how the chip rounds, and sequences of jobs that hung one board.
@@ -30,7 +30,7 @@ BEHAVIOURS = {
 class Probe:
     name: str
     x: str  # the input's type
-    statements: str  # from x to y
+    statements: str  # the graph's statements, which compute y from x
     precision: Precision = Precision.FLOAT16
     tolerance: float = 0.005  # of the largest value: the order of the chip's sums is not known
 
@@ -40,7 +40,7 @@ class Probe:
 
 
 def _chain(*layers: str) -> str:
-    """Each of `layers` is statements from x to y, and takes the result of the one before."""
+    """Join several snippets, each of which computes y from x, so that each feeds the next."""
     steps = []
     for number, layer in enumerate(layers):
         names = {"x": f"y{number - 1}" if number else "x"}
@@ -52,7 +52,7 @@ def _renamed(names: dict[str, str], number: int, value: re.Match[str]) -> str:
     return names.get(value[0], f"{value[0]}{number}")
 
 
-_VALUE = re.compile(r"\b[a-z]\b")  # a probe's values have names of one letter
+_VALUE = re.compile(r"\b[a-z]\b")  # Every value in a probe has a one-letter name.
 _SLIDING = 'strides=[1, 1, 1, 1], padding="SAME", data_format="NCHW"'
 
 
@@ -95,7 +95,8 @@ _WIDE8, _DEPTHWISE = "int8[1, 64, 8, 8]", "float16[32, 1, 3, 3]"
 _DEEP, _DEEP_FILTER = "int8[1, 4096, 3, 3]", "int8[32, 4096, 3, 3]"
 _BY_CHANNEL = "k = Const(seed=1) : float16[32, 1, 1]\n"
 _TENSOR = f"k = Const(seed=1) : {_X}\n"
-_SPACED_MAXIMUM = "y = npu.Pool(x, taps=[2, 1], dilations=[2, 1])"  # which the PPU cannot take
+# The PPU cannot dilate, so this pool runs as a convolution.
+_SPACED_MAXIMUM = "y = npu.Pool(x, taps=[2, 1], dilations=[2, 1])"
 _PLUS_A_PIXEL = "v = Slice(x, starts=[0, 0], ends=[1, 1], axes=[2, 3])\ny = Add(x, v)"
 _PLUS_A_TENSOR = _TENSOR + "s = Add(x, k)\ny = Relu(s)"
 _PRODUCT_PLUS_INPUT = _conv("float16[256, 256, 1, 1]", then="Add(c, x)")
@@ -138,7 +139,7 @@ _TABLE_AFTER_PRODUCT8 = f"""{_quantized(_PADDED).replace("y = ", "p = ")}
 
 
 def _joined(operation: str, operand: str = _X8) -> str:
-    """With gains that leave both operands a say in the result."""
+    """Return an int8 binary operation whose scales let both operands affect the result."""
     gains = "multipliers=[3], residual_multiplier=2, output_shift=2"
     if operation == "Mul":
         gains = "multipliers=[3], output_shift=8"
@@ -260,7 +261,8 @@ _COMPOSED = (
         _X,
         _chain(_BY_CHANNEL + "y = Maximum(x, k)", "y = Tanh(x)", "y = Clip(x, min=-0.5, max=0.8)"),
     ),
-    # Two additions in one task take the first from a float32 table, which a convolution writes.
+    # When one task does two additions, the first operand is a float32 table that a convolution
+    # writes.
     Probe("conv-float16-to-float32", _X, _chain("y = Neg(x)", _PLUS_A_PIXEL, _PLUS_A_TENSOR)),
     Probe("memory-int8-combined", _X8, _chain(*map(_joined, ("Minimum", "Mul", "Maximum", "Sub")))),
     Probe("memory-int32-stages", _DEEP, _conv(_DEEP_FILTER, then=_RELU)),
@@ -316,7 +318,8 @@ _LARGE_WINDOWS = (
     Probe("large-kernel", "float16[1, 32, 16, 18]", _window(13)),
     Probe("strided-large-kernel", "float16[1, 32, 15, 17]", _window(7, stride=2)),
 )
-# Each is the most that the compiler emits on the safe side of a rule that a board's failure gave.
+# Each of these is the largest shape that the compiler emits under a limit that was found on a
+# board.
 _EDGES = (
     Probe("widest-row", "float16[1, 256, 1, 292]", _conv("float16[16, 256, 1, 1]")),
     Probe("widest-depthwise-row", "float16[1, 256, 1, 292]", _conv("float16[256, 1, 1, 3]")),
@@ -338,7 +341,8 @@ _INFERRED = (
     Probe("deconv-general", _X8, _quantized(f"{_PADDED}, upsampling=[2, 2]")),
     Probe("pool-unit-reciprocal", _X, _pool("Avg", 1, 3, 1)),
     Probe("conv-operand-few-pixels", "int8[1, 32, 2, 1]", _with_residual("")),
-    # Each product follows the small tasks that pack its weights at once, where a race would show.
+    # Each product directly follows the small tasks that pack its weights, so that a race would
+    # show.
     Probe(
         "written-weights",
         "float16[2, 48, 40, 1]",

@@ -1,4 +1,4 @@
-"""What the DPU and its read DMAs are asked to do."""
+"""Decodes the registers of the DPU, the element-wise unit, and of its read DMAs."""
 
 from __future__ import annotations
 
@@ -11,10 +11,13 @@ from irc.npu.decode.data import Converter, Cube, Element, Source, Walk
 from irc.npu.decode.refusals import NOT_FETCHED
 from irc.tensor import ceil_div
 
-TABLE_GROUP = 8  # channels
-TABLE_COLUMNS = {"alu": 4, "zero_point": 2, "mul": 2}  # bytes a channel, in the order of DATA_USE
+TABLE_GROUP = 8  # A per-channel table stores its columns in groups of this many channels.
+# These are the bytes for each channel in a table's columns, in the order of the DATA_USE bits.
+TABLE_COLUMNS = {"alu": 4, "zero_point": 2, "mul": 2}
 TABLE_FIELDS = {"BS": "DPU_RDMA.BRDMA_DATA_USE", "BN": "DPU_RDMA.NRDMA_DATA_USE"}
-BOTH_DMAS = 5  # as COMB_USE: a convolution's tensor operand is fetched by MRDMA and ERDMA in turn
+# This COMB_USE value makes MRDMA and ERDMA fetch alternate surfaces of a convolution's tensor
+# operand.
+BOTH_DMAS = 5
 MIN_OPERAND_PIXELS = 4  # the fewest with which a board has fetched such an operand correctly
 EW_REGISTERS = 8
 
@@ -30,7 +33,7 @@ class Alu(Enum):
 
 
 class Operand(Enum):
-    """Where a stage finds its second input."""
+    """The source of a DPU stage's second operand."""
 
     REGISTER = "register"
     CHANNEL = "per-channel"
@@ -39,7 +42,7 @@ class Operand(Enum):
 
 @dataclass(frozen=True)
 class Table:
-    """Per-channel operands: for each 8 channels, 8 values of each column in turn."""
+    """A table of per-channel operands. Each group of 8 channels stores its columns in turn."""
 
     walk: Walk
     columns: tuple[str, ...]
@@ -49,7 +52,7 @@ class Table:
 class AluStep:
     op: Alu
     source: Operand
-    bits: tuple[int, ...]  # the register operands, which channels take in turn
+    bits: tuple[int, ...]  # the raw register operands; successive channels cycle through them
 
 
 @dataclass(frozen=True)
@@ -57,18 +60,18 @@ class MulStep:
     source: Operand
     bits: tuple[int, ...]
     prelu: bool
-    shift: int  # of integer products that are not negative
+    shift: int  # the right shift of integer products that are not negative
     negative_shift: int
 
 
 @dataclass(frozen=True)
 class Relu:
-    limit: int | None  # the register's bits
+    limit: int | None  # the raw bits of the upper bound, or None if there is no upper bound
 
 
 @dataclass(frozen=True)
 class Stage:
-    """BS or BN."""
+    """The decoded settings of the DPU's BS or BN stage."""
 
     alu: AluStep | None
     mul: MulStep | None
@@ -82,7 +85,10 @@ class Stage:
 
 @dataclass(frozen=True)
 class Lut:
-    """LE covers the inputs from `start` to `middle`, and LO those from there to `end`."""
+    """The input ranges of the lookup table's two halves, and the slopes outside them.
+
+    Table LE covers `start` to `middle`, and table LO covers `middle` to `end`.
+    """
 
     start: int
     middle: int
@@ -93,20 +99,22 @@ class Lut:
 
 @dataclass(frozen=True)
 class Elementwise:
-    """The EW stage. A per-channel operand is a cube of one pixel."""
+    """The decoded settings of the DPU's EW stage. A per-channel operand is a cube of one pixel."""
 
     lut: Lut | None = None
     step: AluStep | MulStep | None = None
     operand: Cube | None = None
-    converter: Converter | None = None  # of the operand
+    converter: Converter | None = None  # the conversion that is applied to the operand
     relu: Relu | None = None
 
 
 @dataclass(frozen=True)
 class Dpu:
-    element: Element  # what it computes in
-    source: Cube | None  # None behind a convolution
-    window_gain: int | None  # multiplies the sum of a window's inputs; None if BS's table does
+    element: Element  # the type in which the DPU computes
+    source: Cube | None  # the input in memory, or None if a convolution feeds the DPU
+    # The sum of a window's inputs is multiplied by this to apply the weights' zero point. None
+    # means that the BS table has a factor for each channel.
+    window_gain: int | None
     bs: Stage
     bn: Stage
     ew: Elementwise
@@ -115,7 +123,7 @@ class Dpu:
     output: Cube
     channels: int
     real_channels: int
-    filler: int  # the bits of the lanes past `real_channels`
+    filler: int  # the raw value that is written to the lanes past `real_channels`
 
     @property
     def reads(self) -> tuple[Walk, ...]:

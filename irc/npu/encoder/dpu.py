@@ -1,4 +1,4 @@
-"""The registers of the DPU, and of the DMA block that feeds its stages."""
+"""Sets the registers of the DPU, and of the DMA block that reads its operands."""
 
 from irc.npu.cubes import Grid
 from irc.npu.encoder.convolution import BURST_LENGTH, DEPTHWISE_MODE
@@ -22,9 +22,10 @@ from irc.tensor import DType
 
 _PRECISION = {DType.INT8: 0, DType.FLOAT16: 2, DType.BFLOAT16: 3, DType.INT32: 4, DType.FLOAT32: 5}
 _ALU = {Operation.MAXIMUM: 0, Operation.MINIMUM: 1, Operation.ADD: 2, Operation.SUBTRACT: 4}
-_WIDTH_CODE = {1: 1, 2: 2, 4: 3}  # of an EW operand, by its bytes
+# This maps an EW operand's element size in bytes to its register code.
+_WIDTH_CODE = {1: 1, 2: 2, 4: 3}
 _TO_MEMORY = 2
-_BOTH_READERS = 5  # COMB_USE: MRDMA and ERDMA share the fetch of one operand
+_BOTH_READERS = 5  # This COMB_USE value makes MRDMA and ERDMA share the fetch of one operand.
 _FETCH_ADDEND, _FETCH_ZERO_POINT, _FETCH_MULTIPLIER = 1, 2, 4
 _LOOKUP_STEP_BITS = 5
 
@@ -56,7 +57,8 @@ def _set_feed(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:
     settings.set("DPU_RDMA.RDMA_WEIGHT", M_WEIGHT=1, B_WEIGHT=1, N_WEIGHT=1, E_WEIGHT=1)
     precision = {"IN_PRECISION": _PRECISION[dtype], "PROC_PRECISION": _PRECISION[dtype]}
     settings.set("DPU.DATA_FORMAT", OUT_PRECISION=_PRECISION[spec.output.dtype], **precision)
-    if from_memory or dtype is DType.FLOAT16:  # known bfloat16 and tf32 streams leave these 0
+    # The known working bfloat16 and tf32 convolutions leave the DMA's precision fields at 0.
+    if from_memory or dtype is DType.FLOAT16:
         settings.set("DPU_RDMA.RDMA_FEATURE_MODE_CFG", **precision)
     if from_memory:
         assert spec.input.has_dense_rows
@@ -107,7 +109,9 @@ def _set_stage(
     if stage.table_bytes:
         addends, multipliers = add is PER_CHANNEL, multiply is PER_CHANNEL
         fetch = _FETCH_ADDEND * addends + _FETCH_MULTIPLIER * multipliers
-        fetch += _FETCH_ZERO_POINT * (addends and multipliers)  # they lie between the two
+        # The zero points are stored between the addends and the multipliers, so they are fetched
+        # with both.
+        fetch += _FETCH_ZERO_POINT * (addends and multipliers)
         settings.set_value(f"DPU_RDMA.RDMA_{reader}_CFG", fetch)
         settings.point(f"DPU_RDMA.RDMA_{name}_BASE_ADDR", port)
 
@@ -115,10 +119,12 @@ def _set_stage(
 def _set_combine(settings: Settings, pipeline: Pipeline, dtype: DType) -> None:
     combine = pipeline.ew
     operation, operand = combine.operation, combine.operand
-    # A lowered exponent has run only behind a maximum with 0, which the zeroed registers ask for.
+    # On boards, MINUS_EXP has only been run after a maximum with 0. Enabling the EW operation while
+    # its other registers stay 0 selects that maximum.
     is_gate = combine.lookup is not None and pipeline.minus_exponent > 0
     multiplies = operation is Operation.MULTIPLY
-    # The converter widens a narrow operand for the ALU; a float multiply hangs with it on.
+    # The operand converter promotes int8 and float16 for the ALU, but a float multiplication hangs
+    # if the converter is on.
     converts = dtype is DType.INT8 or (dtype is DType.FLOAT16 and not multiplies)
     settings.set(
         "DPU.EW_CFG",
@@ -165,7 +171,10 @@ def _set_lookup(settings: Settings, lookup: Lookup) -> None:
 
 
 def _set_operand_reader(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:
-    """A reader that is left on with nothing to read hangs the core."""
+    """Set up the DMAs that fetch the EW operand.
+
+    Unused DMAs are disabled, because an enabled DMA with nothing to read hangs the core.
+    """
     operand, conv_fed = spec.pipeline.ew.operand, isinstance(spec, ConvSpec)
     if not isinstance(operand, Grid | Table):
         settings.set("DPU_RDMA.RDMA_ERDMA_CFG", ERDMA_DISABLE=1)
@@ -183,7 +192,7 @@ def _set_operand_reader(settings: Settings, spec: ConvSpec | ElementwiseSpec) ->
         return
     assert operand.has_dense_rows
     settings.set_value("DPU_RDMA.RDMA_EW_SURF_STRIDE", operand.surface_pitch)
-    if conv_fed:  # MRDMA fetches the even surfaces and ERDMA the odd ones
+    if conv_fed:  # MRDMA fetches the even surfaces, and ERDMA fetches the odd ones.
         settings.set("DPU_RDMA.RDMA_FEATURE_MODE_CFG", COMB_USE=_BOTH_READERS)
         settings.point("DPU_RDMA.RDMA_SRC_BASE_ADDR", Port.OPERAND)
         settings.point("DPU_RDMA.RDMA_EW_BASE_ADDR", Port.OPERAND, operand.surface_pitch * ATOM)
@@ -218,7 +227,8 @@ def _set_writer(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:
     settings.set("DPU.WDMA_SIZE_1", WIDTH_WDMA=width, HEIGHT_WDMA=height)
     notch = cube.row_pitch - cube.width
     settings.set("DPU.DATA_CUBE_NOTCH_ADDR", NOTCH_ADDR_0=notch, NOTCH_ADDR_1=notch)
-    # Surfaces arrive in groups: those that one group of kernels fills.
+    # The output DMA writes surfaces in groups. A group is the surfaces that one group of kernels
+    # fills.
     group, requantizes = 1, False
     if isinstance(spec, ConvSpec):
         kernels = (depthwise_group if spec.depthwise else kernel_group)(spec.input.dtype)

@@ -1,4 +1,4 @@
-"""Hazards of the CNA, its buffer and the CORE."""
+"""Checks the hazards of a convolution's units: the CNA, the CBUF and the CORE."""
 
 from irc.npu.decode import Conv, Cube, Element, Registers
 from irc.npu.decode.conv import BANKS, DECONV_SPREADS, ENTRY_BYTES, MAX_ROW_OFFSET
@@ -13,7 +13,7 @@ _HANGING_KERNELS = 8192
 
 @CHECKS.add("The CNA and the CORE must agree on the convolution's type and sizes.")
 def conv_mismatch(r: Registers, conv: Conv) -> Findings:
-    twins = {
+    expected = {
         "CORE.PROC_PRECISION": conv.element.value,
         "CORE.DW_EN": conv.filter.depthwise,
         "CNA.WEIGHT_KERNELS": conv.filter.kernels,
@@ -24,7 +24,7 @@ def conv_mismatch(r: Registers, conv: Conv) -> Findings:
         "CNA.DMA_WIDTH": conv.x.size,
         "CNA.DMA_CHANNEL": conv.filter.channels,
     }
-    return expect(r, twins)
+    return expect(r, expected)
 
 
 @CHECKS.add("The byte counts of the weights must be exact, or later kernels are corrupted.")

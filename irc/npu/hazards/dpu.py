@@ -1,4 +1,4 @@
-"""Hazards of the DPU and its read DMAs."""
+"""Checks the hazards of the DPU and its read DMAs."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from irc.tensor import ceil_div
 
 
 class Path(NamedTuple):
-    """The DPU and what feeds it."""
+    """A task's DPU settings, its convolution if it has one, and whether the read DMA is enabled."""
 
     dpu: Dpu
     conv: Conv | None
@@ -24,7 +24,7 @@ _MAX_GROUP_SURFACES = 8
 
 
 def _divides(dpu: Dpu) -> bool:
-    """Division alone stays in float16 from end to end."""
+    """Whether the task divides. Division is the only operation that is not promoted to float32."""
     return isinstance(dpu.ew.step, AluStep) and dpu.ew.step.op is Alu.DIV
 
 
@@ -33,7 +33,7 @@ def cube_mismatch(r: Registers, path: Path) -> Findings:
     dpu, conv, has_dma = path
     height, width, channels = dpu.output.height - 1, dpu.output.width - 1, dpu.channels - 1
     mode = DEPTHWISE_MODE if conv and conv.filter.depthwise else 0
-    twins = {
+    expected = {
         "DPU.HEIGHT_WDMA": height,
         "DPU.WIDTH_WDMA": width,
         "DPU.CHANNEL_WDMA": channels,
@@ -41,16 +41,16 @@ def cube_mismatch(r: Registers, path: Path) -> Findings:
         "DPU.CONV_MODE": mode,
     }
     if conv:
-        twins |= {"CORE.DATAOUT_WIDTH": width, "CORE.DATAOUT_CHANNEL": channels}
+        expected |= {"CORE.DATAOUT_WIDTH": width, "CORE.DATAOUT_CHANNEL": channels}
     if has_dma:
-        twins |= {
+        expected |= {
             "DPU_RDMA.HEIGHT": height,
             "DPU_RDMA.WIDTH": width,
             "DPU_RDMA.CHANNEL": channels,
             "DPU_RDMA.CONV_MODE": mode,
             "DPU_RDMA.FLYING_MODE": conv is None,
         }
-    return expect(r, twins)
+    return expect(r, expected)
 
 
 @CHECKS.add("The DPU and its DMAs must be set to the type of the data that reaches them.")

@@ -1,4 +1,4 @@
-"""All the checks, over the tasks of one core."""
+"""Runs all the hazard checks on the sequence of tasks that one core executes."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -38,10 +38,10 @@ LATE_RULES = frozenset({"wide-row", "pool-unread-row", "one-pixel-operand"})
 
 
 class Validator:
-    """Checks one core's tasks in the order in which it runs them, with no need of any data.
+    """Checks one core's tasks for hazards, in execution order. It needs no tensor data.
 
-    `buffers` gives each buffer's size by its address. Without it addresses are not checked, which
-    suits words that are not yet relocated.
+    `buffers` maps each buffer's address to its size. Without it, addresses are not checked, which
+    suits words that have not been relocated yet.
     """
 
     def __init__(self, buffers: Mapping[int, int] | None = None) -> None:
@@ -49,12 +49,14 @@ class Validator:
         self.begin_job()
 
     def begin_job(self) -> None:
-        """Forget what the CBUF and the LUT hold."""
+        """Start a new job, in which the CBUF and the LUT count as empty."""
         self._job = job.Job()
         self._count = 0
 
     def check(self, words: ArrayLike, label: str | None = None) -> None:
-        """Take the job's next task, or raise an `IrcError` with every rule that it breaks."""
+        """Check the job's next task, and raise an `IrcError` that lists every rule that it
+        breaks.
+        """
         number, self._count = self._count, self._count + 1
         try:
             task = decode(words)
@@ -63,12 +65,14 @@ class Validator:
             raise refusals.in_task(error, number, label) from None
 
     def own_hazards(self, task: DecodedTask) -> tuple[Diagnostic, ...]:
-        """The hazards that a task has wherever it stands in a job."""
+        """Return the hazards of a task that do not depend on the tasks before it."""
         misplaced = placement.misplacements(task, self._extents) if self._extents else ()
         return (*_setting_hazards(task.body), *misplaced)
 
     def admit(self, body: TaskBody, own_hazards: tuple[Diagnostic, ...]) -> None:
-        """The rest of `check`, for a caller that keeps decoded tasks."""
+        """Finish `check` for a task whose `own_hazards` the caller has cached, and record
+        the task.
+        """
         if found := (*own_hazards, *self._job.hazards(body)):
             raise IrcError(*found)
         self._job.record(body)
