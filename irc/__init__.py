@@ -28,11 +28,13 @@ if TYPE_CHECKING:
     from irc.options import ImageInput as ImageInput
     from irc.program import Program as Program
     from irc.runtime.feed import Feed as Feed
+    from irc.runtime.mismatch import DeviceMismatch as DeviceMismatch
     from irc.runtime.session import Session as Session
     from irc.tensor import TensorType as TensorType
 
 _HOMES = {
     "Builder": "irc.frontend.builder",
+    "DeviceMismatch": "irc.runtime.mismatch",
     "Diagnostic": "irc.diagnostics",
     "Feed": "irc.runtime.feed",
     "Graph": "irc.ir.graph",

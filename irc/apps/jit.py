@@ -6,8 +6,9 @@ import contextlib
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -19,14 +20,23 @@ from irc.ir.shapes import bind_shapes
 from irc.ops.shapes import agree, channel_axis
 from irc.options import Options
 from irc.passes.resolve.accept_images import accept_images
+from irc.program import Program
 from irc.runtime.session import Session, check_device
 from irc.tensor import Array, Shape, TensorType
 
 
-def jit(graph: Graph, *, device: str = "simulator", cache_size: int = 8, **options: Any) -> Jitted:
+def jit(
+    graph: Graph,
+    *,
+    device: str = "simulator",
+    cache_size: int = 8,
+    check: bool = True,
+    **options: Any,
+) -> Jitted:
     """A function of input dicts that compiles `graph` for each new shape. Options are `compile`'s.
 
     It keeps the `cache_size` programs that were used last, each loaded on `device`.
+    `check` is `Session`'s.
     """
     check_is_graph(graph)
     check_device(device)
@@ -34,7 +44,7 @@ def jit(graph: Graph, *, device: str = "simulator", cache_size: int = 8, **optio
         raise error("option-value", f"cache_size must be 1 or more, not {cache_size!r}")
     if isinstance(options.get("calibration"), Iterator):  # each compilation reads it again
         options["calibration"] = list(options["calibration"])
-    return Jitted(graph, device, cache_size, options)
+    return Jitted(graph, partial(Session, device=device, check=check), cache_size, options)
 
 
 def shapes_of(graph: Graph, inputs: Mapping[str, Any], options: Options) -> dict[str, Shape]:
@@ -98,8 +108,14 @@ class _Entry:
 class Jitted:
     """Any number of threads may call it. `close`, or `with`, releases the device."""
 
-    def __init__(self, graph: Graph, device: str, size: int, options: dict[str, Any]) -> None:
-        self._graph, self._device, self._size = graph, device, size
+    def __init__(
+        self,
+        graph: Graph,
+        open_session: Callable[[Program], Session],
+        size: int,
+        options: dict[str, Any],
+    ) -> None:
+        self._graph, self._open_session, self._size = graph, open_session, size
         self._options, self._dump_dir = options_of(options), options.get("dump_dir")
         self._entries: OrderedDict[object, _Entry] = OrderedDict()
         self._lock = threading.Lock()  # of the entries, and only ever held briefly
@@ -150,7 +166,7 @@ class Jitted:
         program = compile_with(self._graph, options, self._dump_dir)
         conform(inputs, program.inputs)  # a refused call evicts nothing
         self._shrink_to(self._size - 1)
-        entry = _Entry(Session(program, self._device))
+        entry = _Entry(self._open_session(program))
         with self._lock:
             self._entries[key] = entry
         return entry

@@ -63,6 +63,9 @@ def command(
     no_chain: Annotated[
         bool, Option("--no-chain", help="On rknpu, start each task by itself.")
     ] = False,
+    no_check: Annotated[
+        bool, Option("--no-check", help="Do not compare a board's first run with the simulator.")
+    ] = False,
     verify: Annotated[bool, Option("--verify", help="Compare with the numpy reference.")] = False,
     tolerance: Annotated[
         float | None, Option(metavar="RATIO", help="The relative L2 error that --verify allows.")
@@ -106,7 +109,7 @@ def command(
 
     result: dict[str, Any] = {"summary": program.summary(), "seed": seed}
     result["inputs"] = {name: str(given[name].file) if name in given else None for name in inputs}
-    with Session(program, device, chain=not no_chain) as session:
+    with Session(program, device, chain=not no_chain, check=not no_check) as session:
         outputs, states = _run(session, inputs, repeat, profile, result)
     verdict = judge.verdict(inputs, outputs, states, result["device"], records) if judge else None
     with written_together():

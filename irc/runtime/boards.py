@@ -55,9 +55,7 @@ def find(wanted: str) -> tuple[Driver, str]:
 
 def driver_version(wanted: str) -> str:
     with ExitStack() as owner:
-        node = _open(find(wanted)[1], owner)
-        with node.failing_to("give its version"):
-            return node.version()
+        return _open(find(wanted)[1], owner).version()
 
 
 def _not_found(wanted: str, found: dict[str, str], denied: list[str]) -> IrcError:

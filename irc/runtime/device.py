@@ -65,6 +65,7 @@ class Device(ABC):
     """One address space of the NPU. What it hands out lives until its `owner` is closed."""
 
     name: ClassVar[str]
+    version = ""  # of the kernel driver
     limits = JobLimits()
     depth = 1  # the runs in flight that it takes to keep it busy
 

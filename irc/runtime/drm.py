@@ -66,7 +66,8 @@ class Node:
 
     def version(self) -> str:
         answer = Version()
-        self.call(answer)
+        with self.failing_to("give its version"):
+            self.call(answer)
         return ".".join(map(str, answer.version))
 
     def call(self, request: Request) -> None:

@@ -127,7 +127,7 @@ class Rknpu(Device):
     )
 
     def __init__(self, node: Node, cores: int, chain: bool) -> None:
-        self._node = node
+        self._node, self.version = node, node.version()
         self.depth = CORES // cores + 1  # a run on each free core, and one being packed
         self._cores = Cores.of_this_process()
         self._hang: IrcError | None = None

@@ -101,7 +101,7 @@ class Rocket(Device):
     depth = 2
 
     def __init__(self, node: Node) -> None:
-        self._node = node
+        self._node, self.version = node, node.version()
 
     def allocate(self, size: int, owner: ExitStack) -> _Object:
         with self._node.allocating(size) as pages:

@@ -14,20 +14,23 @@ import numpy as np
 from irc.data.arrays import conform
 from irc.diagnostics import IrcError, error, suggestion, warn
 from irc.program.program import Program
-from irc.program.steps import Pack, Unpack
+from irc.program.steps import Pack
 from irc.runtime import host
 from irc.runtime.boards import find, open_board
 from irc.runtime.device import HANG, OUT_OF_MEMORY, Device
 from irc.runtime.feed import Feed
+from irc.runtime.first_run import FirstRuns
+from irc.runtime.guard import Guard
 from irc.runtime.script import Edges, Script
 from irc.runtime.simulated import SimulatedDevice
 from irc.runtime.slot import Slot
 from irc.runtime.slot_pool import SlotPool
 from irc.runtime.streaming import overlapped
 from irc.runtime.timing import LayerTime, Profile
+from irc.runtime.trace import Trace
 from irc.runtime.underflow import UnderflowWatch
 from irc.stepping.timing import Clock
-from irc.tensor import Array, DType, TensorType
+from irc.tensor import Array, TensorType
 
 DEVICES = ("simulator", "auto", "rocket", "rknpu")
 
@@ -40,9 +43,12 @@ class Session:
 
     `device` is `simulator`, `rocket`, `rknpu`, or `auto` for whichever driver the board has.
     `chain=False` makes `rknpu` start every task by itself, which is slower and better proven.
+    A program's first run on a board is compared with the simulator, unless `check=False`.
     """
 
-    def __init__(self, program: Program, device: str = "simulator", *, chain: bool = True) -> None:
+    def __init__(
+        self, program: Program, device: str = "simulator", *, chain: bool = True, check: bool = True
+    ) -> None:
         if not isinstance(program, Program):
             message = (
                 f"a Session runs a Program, not a {type(program).__name__}; "
@@ -62,10 +68,10 @@ class Session:
         self.device = devices[0].name
         self._warns_of_inputs = bool(program.tasks)
         self._underflow = UnderflowWatch(program)
-        self._watch_for_overflow = self.device != SimulatedDevice.name and any(
-            isinstance(step, Unpack) and step.layout.dtype is DType.FLOAT16
-            for step in program.steps
-        )
+        self._guard = None  # the simulator is its own reference, and traps overflows itself
+        if self.device != SimulatedDevice.name and program.tasks:
+            driver = f"{self.device} {devices[0].version} {chain=}"
+            self._guard = Guard(program, FirstRuns(program, driver) if check else None)
 
     def __enter__(self) -> Session:
         return self
@@ -181,22 +187,31 @@ class Session:
     ) -> dict[str, Array]:
         done, total = 0, len(self.program.tasks)
 
-        def tick(finished: int) -> None:
-            nonlocal done
+        def stop_if_unusable(finished: int) -> None:
             self._pool.check_open()
             if self._hang:
                 raise IrcError(*self._hang.diagnostics)
+
+        def tick(finished: int) -> None:
+            nonlocal done
+            stop_if_unusable(finished)
             done += finished
             if progress:
                 progress(done, total)
 
-        finite = _finite(inputs)
-        if not finite and self._warns_of_inputs:
+        def run(trace: Trace | None) -> dict[str, Array]:
+            if trace and trace.is_replay:  # neither the progress nor the profile counts it
+                return slot.run(script, inputs, stop_if_unusable, trace=trace)
+            return slot.run(script, inputs, tick, times, trace)
+
+        not_finite = {name for name, array in inputs.items() if not host.all_finite(array)}
+        if not_finite and self._warns_of_inputs:
             self._warns_of_inputs = False
             warn("an input holds an infinity or a NaN; the NPU's results for those can be anything")
         try:
             with nullcontext(leased) if leased else self._pool.borrow() as slot:
-                outputs = slot.run(script, inputs, tick, times)
+                guard = self._guard
+                outputs = guard.run(slot, inputs, not_finite, run) if guard else run(None)
         except IrcError as failure:
             if failure.diagnostics[0].rule == HANG:
                 self._hang = IrcError(*failure.diagnostics)
@@ -204,29 +219,7 @@ class Session:
         except MemoryError:
             raise error(OUT_OF_MEMORY, "the host ran out of memory during the run") from None
         self._underflow.check({**inputs, **outputs})
-        if self._watch_for_overflow and finite and not _finite(outputs):
-            if leased:  # the simulator cannot repeat a step without its state
-                self._watch_for_overflow = False
-                warn("a feed gave infinities or NaNs; the simulator names a layer that overflows")
-            else:
-                self._explain_infinities(script, inputs)
         return outputs
-
-    def _explain_infinities(self, script: Script, inputs: Arrays) -> None:
-        """A board overflows in silence. The simulator names the operator, or clears the program."""
-        with Session(self.program) as twin:
-            expected = twin._run(script, inputs, None)
-        if _finite(expected):
-            message = (
-                f"{self.device} gave infinities or NaNs where the simulator gives none; unless "
-                "values are at the very end of float16's range, run `irc selftest`"
-            )
-            raise error("device-mismatch", message)
-        self._watch_for_overflow = False
-
-
-def _finite(arrays: Arrays) -> bool:
-    return all(map(host.all_finite, arrays.values()))
 
 
 def check_device(name: str) -> None:
@@ -244,5 +237,5 @@ def resolve_device(name: str) -> str:
 def _open(name: str, program: Program, chain: bool, owner: ExitStack) -> Sequence[Device]:
     check_device(name)
     if name == SimulatedDevice.name:
-        return [SimulatedDevice()]
+        return [SimulatedDevice(owner)]
     return open_board(name, program, chain, owner)

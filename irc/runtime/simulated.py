@@ -10,6 +10,7 @@ from irc.npu.hazards import LATE_RULES
 from irc.npu.registers import ADDRESS_SPACE
 from irc.runtime.device import Buffer, Device, Launch, Submission, Tick, out_of_memory
 from irc.runtime.simulator import Simulator
+from irc.runtime.simulator.weights import WeightCache
 from irc.tensor import round_up
 
 _PAGE = 4096
@@ -19,7 +20,10 @@ _GARBAGE = 0x7FFF  # NaN in every float type, so that a read of unwritten memory
 class SimulatedDevice(Device):
     name = "simulator"
 
-    def __init__(self) -> None:
+    def __init__(self, owner: ExitStack) -> None:
+        # Each step of a feed's period is prepared by itself, and all read the same weights.
+        self._weights = WeightCache()
+        owner.callback(self._weights.clear)
         self._next_address = _PAGE
 
     def allocate(self, size: int, owner: ExitStack) -> Buffer:
@@ -39,7 +43,7 @@ class SimulatedDevice(Device):
         memory = {buffer.address: buffer.for_cpu() for buffer in (*read, *written)}
         for buffer in read:
             memory[buffer.address].flags.writeable = False
-        cores = [Simulator.over(memory, strict=True, waived=LATE_RULES)]
+        cores = [Simulator.over(memory, strict=True, waived=LATE_RULES, weights=self._weights)]
         cores += [cores[0].another_core() for _ in range(1, max(map(len, submissions)))]
         return [partial(_launch, cores, submission) for submission in submissions]
 

@@ -3,18 +3,42 @@
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from irc.program.program import Place, Program
-from irc.program.steps import Address, Batch, Compute, Copy, Pack, PackWeights, RegionKind, Unpack
+from irc.program.steps import (
+    Address,
+    Batch,
+    Compute,
+    Copy,
+    HostStep,
+    Pack,
+    PackWeights,
+    RegionKind,
+    Unpack,
+)
 from irc.runtime import host, jobs
 from irc.runtime.device import Buffer, Device, Launch, Submission, Tick
+from irc.runtime.lockstep import run_in_lockstep
 from irc.runtime.script import Line, Script
 from irc.runtime.timing import LayerTime, microseconds_since
-from irc.tensor import Array
+from irc.runtime.trace import Trace
+from irc.stepping.timing import Clock
+from irc.tensor import Array, DType
 
-_Plan = dict[int, list[tuple[int, Launch]]]  # a batch's position -> (first layer, launch), in order
+
+class Part(NamedTuple):
+    """One submission of a batch, or the host's work between two, which has no `submission`."""
+
+    layer: int  # the first of its tasks' layers
+    launch: Launch
+    submission: Submission | None = None
+
+
+_Plan = dict[int, list[Part]]  # by the position of a batch
 
 
 class Slot:
@@ -24,6 +48,11 @@ class Slot:
         self, program: Program, device: Device, constants: Mapping[int, Buffer], owner: ExitStack
     ) -> None:
         self._program, self._device, self._owner = program, device, owner
+        self.clock = Clock()  # it advances only in a feed
+        # The infinities and NaNs that the simulator has shown to be no overflow.
+        self.explained: set[Hashable] = set()
+        self.was_given_not_finite = False
+        self._trace: Trace | None = None  # of the run in progress
         self._buffers = dict(constants)
         for index, region in enumerate(program.regions):
             if index in constants:
@@ -43,18 +72,42 @@ class Slot:
         inputs: Mapping[str, Array],
         tick: Tick,
         times: Sequence[LayerTime] | None = None,
+        trace: Trace | None = None,
     ) -> dict[str, Array]:
         """The outputs, which share memory with nothing. With `times`, layers run one by one."""
-        plan = self._plan(by_layer=times is not None)
+        self._trace = trace
+        try:
+            return self._run(script, inputs, tick, times)
+        finally:
+            self._trace = None
+
+    def not_finite_state(self) -> str | None:
+        """The name of a ring in which an earlier step left an infinity or a NaN."""
+        return None
+
+    def _run(
+        self,
+        script: Script,
+        inputs: Mapping[str, Array],
+        tick: Tick,
+        times: Sequence[LayerTime] | None,
+    ) -> dict[str, Array]:
+        is_replay = bool(self._trace and self._trace.is_replay)
+        plan = self._plan(by_layer=times is not None or is_replay)
         values = {**self._program.host_constants, **inputs}
         unpacked = set()
         for line in script.lines:
             tick(0)
             if isinstance(line.step, Batch):
-                self._launch(plan[line.position], tick, times)
+                is_rewind = line.step.every != 1
+                if not (is_rewind and is_replay):
+                    for part in plan[line.position]:
+                        self._launch(part, tick, times, may_compare=is_rewind or is_replay)
                 continue
             start = time.perf_counter()
             self._run_on_host(line, values, self._program.layers[line.step.layer].origin)
+            if self._trace:
+                self._note(self._trace, line.step, values, inputs)
             if times is not None:
                 entry = times[line.step.layer]
                 if isinstance(line.step, Compute) and entry.layer.place is not Place.EDGE:
@@ -110,7 +163,10 @@ class Slot:
         due = [item for batch in batches.values() for _, item in batch if not callable(item)]
         launches = iter(self._launches(due, self._owner))
         return {
-            position: [(layer, item if callable(item) else next(launches)) for layer, item in batch]
+            position: [
+                Part(layer, item) if callable(item) else Part(layer, next(launches), item)
+                for layer, item in batch
+            ]
             for position, batch in batches.items()
         }
 
@@ -125,17 +181,38 @@ class Slot:
         return self._device.prepare(due, read, written, owner) if due else []
 
     def _launch(
-        self, launches: list[tuple[int, Launch]], tick: Tick, times: Sequence[LayerTime] | None
+        self, part: Part, tick: Tick, times: Sequence[LayerTime] | None, may_compare: bool
     ) -> None:
-        for layer, launch in launches:
-            start = time.perf_counter()
-            for buffer in self._buffers.values():
-                buffer.for_device()
-            synced = time.perf_counter()
-            launch(tick)
-            if times is not None:
-                times[layer].npu_us += microseconds_since(synced)
-                times[layer].packing_us += (synced - start) * 1e6
+        submit = partial(self._submit, part, tick, times)
+        if may_compare and part.submission and self._trace and self._trace.compares:
+            run_in_lockstep(self._program, self._buffers, part.submission, submit)
+        else:
+            submit()
+
+    def _submit(self, part: Part, tick: Tick, times: Sequence[LayerTime] | None) -> None:
+        start = time.perf_counter()
+        for buffer in self._buffers.values():
+            buffer.for_device()
+        synced = time.perf_counter()
+        part.launch(tick)
+        if times is not None:
+            times[part.layer].npu_us += microseconds_since(synced)
+            times[part.layer].packing_us += (synced - start) * 1e6
+
+    def _note(
+        self, trace: Trace, step: HostStep, values: Mapping[str, Array], inputs: Mapping[str, Array]
+    ) -> None:
+        """Record a value that has just crossed between the host and the NPU."""
+        if isinstance(step, Pack | PackWeights) and step.value not in inputs:
+            trace.note_given(step.value, values[step.value])
+        elif isinstance(step, Unpack):
+            array, layout = values[step.value], step.layout
+            if trace.compares:
+                trace.unpacked[step.value] = array
+            # Quantizing on the way out hides an infinity, so the memory itself is read.
+            if layout.dtype.is_float and not DType.of(array).is_float:
+                array = self._memory(step.address, layout.nbytes).view(layout.dtype.numpy)
+            trace.note_result(step.value, array)
 
     def _run_on_host(self, line: Line, values: dict[str, Array], origin: str) -> None:
         match line.step:

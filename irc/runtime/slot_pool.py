@@ -1,5 +1,6 @@
 """A session's slots, lent to one thread at a time."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,10 @@ from irc.runtime.state import StateSlot
 
 SlotT = TypeVar("SlotT", bound=Slot)
 
+# The pools that a forked child has closed. Dropping one would unmap addresses which the child may
+# have reused, since `rknpu` leaves its buffers out of a child.
+_INHERITED: list[object] = []
+
 
 class SlotPool:
     """Starts with one slot, and grows to what the devices can use once runs overlap.
@@ -25,6 +30,7 @@ class SlotPool:
 
     def __init__(self, program: Program, devices: Sequence[Device], owner: ExitStack) -> None:
         self._program, self._owner = program, owner
+        self._process = os.getpid()
         self._homes = deque(list(devices) * devices[0].depth)  # of the slots still to be made
         self._constants: dict[Device, dict[int, Buffer]] = {}
         self._free: deque[Slot] = deque()
@@ -40,7 +46,7 @@ class SlotPool:
             self._grow()
 
     def lease(self) -> int:
-        with self._changed:
+        with self._locked():
             self.check_open()
             if self._released:
                 return self._released.popleft()
@@ -54,7 +60,7 @@ class SlotPool:
 
     @contextmanager
     def using(self, lease: int) -> Iterator[StateSlot]:
-        with self._changed:
+        with self._locked():
             self.check_open()
             slot = self._leases[lease]
             self._borrowers[slot] = threading.get_ident()
@@ -67,7 +73,7 @@ class SlotPool:
 
     def fill(self) -> int:
         """Make every slot that there is memory for, and return their number."""
-        with self._changed:
+        with self._locked():
             self.check_open()
             while self._homes:
                 self._grow()
@@ -75,7 +81,7 @@ class SlotPool:
 
     @contextmanager
     def borrow(self) -> Iterator[Slot]:
-        with self._changed:
+        with self._locked():
             while not self._free or self.closed:
                 self.check_open()
                 if self._homes:
@@ -95,12 +101,26 @@ class SlotPool:
                 self._free.append(slot)
                 self._settle()
 
+    def _locked(self) -> threading.Condition:
+        """The pool's lock. A forked child is refused first, as it may have inherited it held."""
+        self.check_open()
+        return self._changed
+
     def check_open(self) -> None:
+        if os.getpid() != self._process:
+            message = (
+                "this session belongs to the process that opened it, and cannot run in a forked "
+                "child; open a new session there"
+            )
+            raise error("forked-session", message)
         if self.closed:
             raise error("session-closed", "this session is closed; open a new one")
 
     def close(self) -> None:
         """Release everything, as soon as the runs in flight have ended."""
+        if os.getpid() != self._process:  # the handles are shared, so this would free the parent's
+            _INHERITED.append(self)
+            return
         with self._changed:
             self.closed = True
             self._settle()

@@ -6,7 +6,7 @@ ring has its new frames. The host writes a constant over them, or has the NPU co
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -24,7 +24,9 @@ from irc.program.steps import ON_DEMAND, Batch, Compute, Relocation, Task
 from irc.program.templates import writes_to
 from irc.runtime import host, jobs
 from irc.runtime.device import Buffer, Device, Launch, Tick
-from irc.runtime.slot import Slot
+from irc.runtime.script import Script
+from irc.runtime.slot import Part, Slot
+from irc.runtime.timing import LayerTime
 from irc.stepping.timing import Clock, Stepping
 from irc.tensor import Array
 
@@ -35,7 +37,7 @@ class StateSlot(Slot):
     def __init__(
         self, program: Program, device: Device, constants: Mapping[int, Buffer], owner: ExitStack
     ) -> None:
-        self.clock, self._on_host = Clock(), Memory()
+        self._on_host = Memory()
         self._rings = {ring.region: ring for ring in program.rings}
         self._period = max((ring.period for ring in program.rings), default=1)
         self._padded = [ring for ring in program.rings if ring.op.border]
@@ -51,6 +53,7 @@ class StateSlot(Slot):
 
     def reset(self) -> None:
         self.clock, self._on_host = Clock(), Memory()
+        self.explained, self.was_given_not_finite = set(), False
         for ring in self._rings.values():
             self._frames(ring)[:] = ring.op.filling(ring.frames.dtype)
 
@@ -70,6 +73,31 @@ class StateSlot(Slot):
                 state = state.transpose(op.order)
             state += held.reshape(state.shape).astype(state.dtype)
         return states
+
+    def not_finite_state(self) -> str | None:
+        for ring in self._rings.values():
+            kept = self._window(ring)[: ring.op.keep]
+            if not host.all_finite(kept[kept != ring.op.filling(ring.frames.dtype)]):
+                return ring.op.holds or ring.op.state
+        return None
+
+    def _run(
+        self,
+        script: Script,
+        inputs: Mapping[str, Array],
+        tick: Tick,
+        times: Sequence[LayerTime] | None,
+    ) -> dict[str, Array]:
+        outputs = super()._run(script, inputs, tick, times)
+        # An infinity in a recurrent state would stay for ever, and may never reach an output.
+        for ring in self._rings.values():
+            if self._trace and ring.op.holds and ring.frames.dtype.is_float:
+                self._trace.note_result(ring.op.holds, self._window(ring)[ring.op.keep :])
+        return outputs
+
+    def _window(self, ring: RingBuffer) -> Array:
+        """The frames that this step sees: those that were kept, and then its own."""
+        return self._frames(ring)[ring.first(self.clock.step) :][: ring.op.keep + ring.rate]
 
     def _held(self) -> Iterator[tuple[npu.Stateful, Array]]:
         for ring in self._rings.values():
@@ -95,8 +123,7 @@ class StateSlot(Slot):
         if ring.repeats_frames:
             self._repeat_frames(ring, tick)
         elif self._needs_padding(ring):
-            window = self._frames(ring)[ring.first(self.clock.step) :][: ring.op.keep + ring.rate]
-            ring.op.pad(window, ring.op.filling(ring.frames.dtype), self.clock)
+            ring.op.pad(self._window(ring), ring.op.filling(ring.frames.dtype), self.clock)
 
     def _repeat_frames(self, ring: RingBuffer, tick: Tick) -> None:
         """The copy of frame 0 to frame 1, moved to each pair of places, in order on one core."""
@@ -112,11 +139,10 @@ class StateSlot(Slot):
                     relocations.append(Relocation(word, region))
                 tasks.append(replace(task, core=0, relocations=tuple(relocations)))
         due = jobs.submissions(Batch(tuple(tasks)), self._device.limits, addresses)
-        with (
-            ExitStack() as owner
-        ):  # these commands depend on the sequence's length, so none is kept
-            for launch in self._launches(due, owner):
-                launch(lambda _: tick(0))
+        # These commands depend on the sequence's length, so none is kept.
+        with ExitStack() as owner:
+            for submission, launch in zip(due, self._launches(due, owner), strict=True):
+                self._launch(Part(0, launch, submission), lambda _: tick(0), None, may_compare=True)
 
     def _variant(self) -> Hashable:
         return self.clock.step % self._period, any(map(self._needs_padding, self._padded))

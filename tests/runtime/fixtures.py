@@ -2,10 +2,19 @@
 
 import gc
 
+import platformdirs
 import pytest
 
 from irc.runtime import kernel
 from tests.runtime import stand_ins
+
+
+@pytest.fixture
+def cache_folder(monkeypatch, tmp_path_factory):
+    """An empty folder in place of the user's cache, so that no test remembers another's passes."""
+    folder = tmp_path_factory.mktemp("cache")
+    monkeypatch.setattr(platformdirs, "user_cache_path", lambda name, **_: folder / name)
+    return folder
 
 
 def _installed(stand_in, monkeypatch):
@@ -17,12 +26,12 @@ def _installed(stand_in, monkeypatch):
 
 
 @pytest.fixture
-def rocket(monkeypatch):
+def rocket(monkeypatch, cache_folder):
     yield from _installed(stand_ins.Rocket(), monkeypatch)
 
 
 @pytest.fixture
-def rknpu(monkeypatch):
+def rknpu(monkeypatch, cache_folder):
     yield from _installed(stand_ins.Rknpu(), monkeypatch)
 
 

@@ -3,10 +3,12 @@ import errno
 import gc
 import os
 import re
+import shutil
 import termios
 from dataclasses import replace
 
 import numpy as np
+import platformdirs
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -88,7 +90,7 @@ def test_the_seam_makes_real_system_calls(tmp_path):
 
 
 def test_auto_finds_the_node_by_its_driver(board):
-    with irc.Session(affine(), "auto") as session:
+    with irc.Session(affine(), "auto", check=False) as session:
         assert session.device == board.name
         runs_right(session)
     assert board.calls["submit"] == 1
@@ -132,23 +134,24 @@ def test_rknpu_waits_for_the_ppu_when_it_comes_last(rknpu):
 
 @pytest.mark.parametrize(("cores", "mask"), [(1, 0), (2, 3), (3, 7)])
 def test_rknpu_starts_the_cores_together(rknpu, cores, mask):
-    with irc.Session(affine(frames=7, cores=cores), "rknpu") as session:
+    with irc.Session(affine(frames=7, cores=cores), "rknpu", check=False) as session:
         runs_right(session)
     assert rknpu.submits[-1] == (5, mask) and len(rknpu.submits) == 1 + (cores == 3)
 
 
 def test_rknpu_is_never_given_a_mask_with_a_gap(rknpu):
     program = with_tasks(affine(cores=3), lambda ts: [replace(t, core=t.core // 2 * 2) for t in ts])
-    with irc.Session(program, "rknpu") as session:
+    with irc.Session(program, "rknpu", check=False) as session:
         runs_right(session)
     assert rknpu.submits == [(5, 3)]
 
 
-@pytest.mark.filterwarnings("ignore::irc.IrcWarning")
 def test_rknpu_chains_at_most_4095_tasks(rknpu):
-    rknpu.run_task = lambda core, words: None
-    with irc.Session(with_tasks(affine(), lambda tasks: tasks * 700), "rknpu") as session:
-        session.run({"x": np.full((1, 16, 3, 2, 3), np.nan)})
+    rknpu.run_task = lambda core, words: len(rknpu.jobs) == 1 or core.execute(words)
+    with irc.Session(
+        with_tasks(affine(), lambda tasks: tasks * 700), "rknpu", check=False
+    ) as session:
+        runs_right(session)
     assert [len(job) for job in rknpu.jobs] == [4095, 105]
 
 
@@ -170,7 +173,7 @@ def heavy(count, kernels):
 
 def test_rocket_jobs_take_about_a_fifth_of_the_time_out(rocket):
     rocket.run_task = lambda core, words: words[-1] >> 16 & 1 or core.execute(words)  # no MACs
-    with irc.Session(heavy(count=100, kernels=256), "rocket") as session:
+    with irc.Session(heavy(count=100, kernels=256), "rocket", check=False) as session:
         session.run({})
     seconds = [sum(map(mac_cycles, job)) / 198e6 for job in rocket.jobs]
     assert sum(seconds) == pytest.approx(100 * 1024 * 121 * 16 / 198e6)
@@ -182,7 +185,7 @@ def test_rknpu_turns_ping_pong_off_for_a_chain_that_loads_a_lookup_table(rknpu):
     spec = ElementwiseSpec(grid, grid, Pipeline(ew=Combine(lookup=Lookup(flat, flat))))
     places = {Port.INPUT: Address(programs.INPUTS, 0), Port.OUTPUT: Address(programs.SCRATCH, 0)}
     program = with_tasks(affine(), lambda tasks: [*tasks, programs.task(spec, places)])
-    with irc.Session(program, "rknpu") as session:
+    with irc.Session(program, "rknpu", check=False) as session:
         runs_right(session)
     assert rknpu.submits == [(1, 0)]
 
@@ -190,7 +193,7 @@ def test_rknpu_turns_ping_pong_off_for_a_chain_that_loads_a_lookup_table(rknpu):
 def test_unchained_tasks_do_not_reuse_the_cbuf(rknpu):
     inputs = whole_numbers(every_step())
     for chain in (True, False):
-        with irc.Session(every_step(), "rknpu", chain=chain) as session:
+        with irc.Session(every_step(), "rknpu", chain=chain, check=False) as session:
             assert_array_equal(session.run(inputs)["y"], every_step_reference(inputs))
     assert [len(job) for job in rknpu.jobs] == [2, 1, 1]
 
@@ -206,7 +209,7 @@ def test_a_hazard_never_reaches_the_kernel(board):
 
 
 def test_after_a_hang_nothing_more_is_submitted(board):
-    with irc.Session(affine(), "auto") as session:
+    with irc.Session(affine(), "auto", check=False) as session:
         runs_right(session)  # so that the output looks right, and only the driver can tell
         board.hang_at = 1
         for _ in range(2):
@@ -229,6 +232,7 @@ def test_rocket_gives_up_at_its_deadline_and_waits_again_before_closing(rocket):
 
 
 def calls_of_a_session(board):
+    shutil.rmtree(platformdirs.user_cache_path("irc"), ignore_errors=True)  # so each is compared
     with irc.Session(affine(), "auto") as session:
         runs_right(session)
         calls = dict(board.calls)
@@ -290,7 +294,6 @@ def test_an_overflow_on_a_board_is_traced_to_its_operator(board):
     board.strict = False  # the chip overflows in silence
     with irc.Session(affine(), "auto") as session, refused("float16-overflow", r"\by\b"):
         session.run({"x": np.full((1, 16, 3, 2, 3), 4e4, np.float32)})
-    assert len(board.jobs) == 1
 
 
 def test_garbage_from_a_board_is_not_passed_on(rknpu):

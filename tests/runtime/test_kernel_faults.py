@@ -51,7 +51,7 @@ def handled():
 @pytest.mark.parametrize("version", [(0, 7, 2), (0, 9, 8)])
 def test_a_signal_waits_for_the_job_which_runs_once(rknpu, handled, version):
     rknpu.version, rknpu.signal_in_job = version, signal.SIGUSR1
-    with irc.Session(overwriting_its_input(), "rknpu") as session:
+    with irc.Session(overwriting_its_input(), "rknpu", check=False) as session:
         runs_right(session)
     assert len(rknpu.jobs) == 1 and handled == [signal.SIGUSR1]
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
@@ -60,7 +60,7 @@ def test_a_signal_waits_for_the_job_which_runs_once(rknpu, handled, version):
 def test_ctrl_c_comes_after_the_job_and_the_session_runs_on(rknpu):
     rknpu.version, rknpu.signal_in_job = (0, 7, 2), signal.SIGINT
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    with irc.Session(overwriting_its_input(), "rknpu") as session:
+    with irc.Session(overwriting_its_input(), "rknpu", check=False) as session:
         with pytest.raises(KeyboardInterrupt):
             runs_right(session)
         runs_right(session)
@@ -144,7 +144,7 @@ def test_a_reset_is_not_taken_for_a_missing_core(rknpu):
 
 
 def test_a_full_address_space_is_out_of_memory(rknpu):
-    with irc.Session(affine(), "rknpu") as session:
+    with irc.Session(affine(), "rknpu", check=False) as session:
         rknpu.address_space = rknpu.held
         with refused("out-of-memory", "close other"):
             irc.Session(affine(), "rknpu")

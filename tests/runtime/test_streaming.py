@@ -81,7 +81,7 @@ def test_three_clips_are_on_the_npu_at_once(board):
     if board.name == "rknpu":
         irc.Session(affine(cores=3), "auto").close()  # which finds the third core
     board.before_job = lambda descriptor: (descriptors.add(descriptor), meeting.wait())
-    with irc.Session(affine(cores=3, target=Driver.ROCKET), "auto") as session:
+    with irc.Session(affine(cores=3, target=Driver.ROCKET), "auto", check=False) as session:
         assert [*map(number_of, session.stream(numbered(session.program, 3)))] == [0, 1, 2]
     assert len(descriptors) == (3 if board.name == "rocket" else 1)
 
@@ -93,13 +93,13 @@ def test_the_next_clip_is_packed_while_a_split_one_runs(rknpu):
             assert time.monotonic() < deadline
             time.sleep(0.001)
 
-    with irc.Session(affine(cores=3), "auto") as session:
+    with irc.Session(affine(cores=3), "auto", check=False) as session:
         syncs, rknpu.before_job = rknpu.calls["sync"], wait_until_both_are_packed
         assert [*map(number_of, session.stream(numbered(session.program, 2)))] == [0, 1]
 
 
 def test_the_ring_is_as_large_as_memory_allows(board):
-    with irc.Session(affine(), "auto") as session:
+    with irc.Session(affine(), "auto", check=False) as session:
         (file,) = board.files.values()
         held = dict(file.buffers)
         board.memory_limit = sum(memory.size for memory in held.values()) * 3 // 2

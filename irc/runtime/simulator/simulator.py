@@ -48,14 +48,20 @@ class Simulator:
 
     @classmethod
     def over(
-        cls, buffers: Mapping[int, Array], strict: bool = True, *, waived: Collection[str] = ()
+        cls,
+        buffers: Mapping[int, Array],
+        strict: bool = True,
+        *,
+        waived: Collection[str] = (),
+        weights: WeightCache | None = None,
     ) -> Simulator:
         """A core over several buffers, by their addresses. An access must lie inside one.
 
         An array that is not writeable is taken never to change, which saves comparing its weights
         with those already decoded. `waived` names rules on a task's own settings to let pass.
+        `weights` shares the decoded weights with other simulators of the same addresses.
         """
-        return cls.__new__(cls)._start(Memory(buffers), WeightCache(), strict, waived)
+        return cls.__new__(cls)._start(Memory(buffers), weights or WeightCache(), strict, waived)
 
     def another_core(self) -> Simulator:
         """A new core over the same buffers, which shares this one's decoded weights."""

@@ -1,5 +1,6 @@
 """Packed weights as arrays, kept for as long as their bytes stay the same."""
 
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -49,12 +50,22 @@ def _groups(count: int, group: int) -> list[tuple[slice, int]]:
 
 class WeightCache:
     def __init__(self) -> None:
-        self._entries: dict[tuple[int, Filter], Weights] = {}
+        self._entries: dict[tuple[int | None, Filter], Weights] = {}
         self._size = 0
+        self._lock = threading.Lock()  # feeds in several threads share one cache
+
+    def clear(self) -> None:
+        self._entries, self._size = {}, 0
 
     def fetch(self, address: int, shape: Filter, packed: Array) -> Weights:
         """The weights in `packed`, which is compared with its last contents if it can change."""
-        key, constant = (address, shape), not packed.flags.writeable
+        with self._lock:
+            return self._fetch(address, shape, packed)
+
+    def _fetch(self, address: int, shape: Filter, packed: Array) -> Weights:
+        constant = not packed.flags.writeable
+        # Weights that change may move through a ring, so only the last of each shape is kept.
+        key = (address if constant else None, shape)
         known = self._entries.get(key)
         if known and (constant or _same_bytes(known.packed, packed)):
             return known

@@ -108,6 +108,7 @@ def test_words_may_be_a_list():
 
 def test_the_cache_of_weights_is_bounded(monkeypatch):
     shape, stream = Filter(Element.FLOAT16, False, 32, 1, 1, 32), ones(1024)
+    stream.flags.writeable = False
     cache = weights.WeightCache()
     first = cache.fetch(0, shape, stream)
     monkeypatch.setattr(weights, "CACHE_BYTES", 2 * first.size)

@@ -1,0 +1,100 @@
+"""Which runs on a board are still to be compared with the simulator, and the record of passes."""
+
+import hashlib
+import platform
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+import platformdirs
+
+from irc.program.program import Program
+from irc.program.steps import Batch
+from irc.runtime.host import all_finite
+from irc.tensor import Array
+
+_ENOUGH_PLAIN_INPUTS = 8  # so many different plain inputs show that a program gets no others
+
+
+class FirstRuns:
+    """The comparisons that a program has passed with one driver and kernel.
+
+    An ordinary program needs one pass. A feed needs one for each step of its rings' longest
+    period and one more, so that every set of commands, and a rewind of real frames, has been seen.
+    The count is the size of a file in the user's cache folder.
+    """
+
+    def __init__(self, program: Program, driver: str) -> None:
+        self._program = program
+        self._path = platformdirs.user_cache_path("irc") / "checked" / _key(program, driver)
+        self._needed = 1 + max((ring.period for ring in program.rings), default=0)
+        self._needed += bool(program.stepping and not program.rings)
+        self._plain: set[tuple[bytes, int]] = set()  # the plain inputs that agreed, and their steps
+        self._passes = 0
+        with suppress(OSError):
+            self._passes = self._path.stat().st_size
+
+    def is_due(self, inputs: Mapping[str, Array], step: int) -> bool:
+        """Whether this run must be compared. `step` is its number in a feed, and otherwise 0."""
+        if self._passes >= self._needed or step < self._passes:
+            return False
+        return not self._plain or self._fingerprint(inputs, step) not in self._plain
+
+    def record_pass(self, inputs: Mapping[str, Array], step: int) -> None:
+        """Note that a run agreed. A plain input only spares the same input another comparison."""
+        if self._are_plain(inputs):
+            self._plain.add(self._fingerprint(inputs, step))
+            if len({digest for digest, _ in self._plain}) < _ENOUGH_PLAIN_INPUTS:
+                return
+        self._store(self._passes + 1)
+
+    def revoke(self) -> None:
+        """Forget the passes, after a later run has shown that the board departs."""
+        self._plain.clear()
+        self._store(0)
+
+    def _store(self, passes: int) -> None:
+        self._passes = passes
+        with suppress(OSError):  # without the record, the next session only compares again
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.write_bytes(b"." * passes)
+
+    def _fingerprint(self, inputs: Mapping[str, Array], step: int) -> tuple[bytes, int]:
+        digest = hashlib.sha256()
+        for array in self._given(inputs):
+            digest.update(array.tobytes())
+        return digest.digest(), min(step, self._needed)
+
+    def _are_plain(self, inputs: Mapping[str, Array]) -> bool:
+        """Whether wrong hardware could well give the right answer for these inputs."""
+        arrays = self._given(inputs)
+        largest = max((array.size for array in arrays), default=0)
+        main = [array for array in arrays if array.size == largest > 0]
+        return bool(main) and not (all(map(all_finite, arrays)) and any(map(_varies, main)))
+
+    def _given(self, inputs: Mapping[str, Array]) -> list[Array]:
+        """The user's arrays, without a feed's clock."""
+        return [inputs[name] for name in self._program.inputs if name in inputs]
+
+
+def _varies(array: Array) -> bool:
+    """False for a constant, a single impulse or an image of one colour.
+
+    Elements are compared 12 apart, which is a whole number of pixels of up to four channels.
+    """
+    flat = array.ravel()
+    if flat.size == 1:
+        return bool(flat[0] != 0)
+    changes = np.count_nonzero(flat != np.roll(flat, 12 if flat.size > 48 else 1))
+    return bool(changes > min(flat.size // 4, 100))
+
+
+def _key(program: Program, driver: str) -> str:
+    """A digest of all that the chip is given, and of the software that gives it."""
+    batches = [(len(s.tasks), s.every) for s in program.steps if isinstance(s, Batch)]
+    tasks = [(task.core, task.relocations) for task in program.tasks]
+    facts = driver, platform.release(), platform.version(), program.regions, batches, tasks
+    digest = hashlib.sha256(repr(facts).encode())
+    for array in (program.constants, *(task.words for task in program.tasks)):
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
