@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc import specialize
+from irc.apps import jit as specialize
 from irc.testing import refused
 from tests.compiling import relative_error, run
 from tests.frontend.onnx.models import model_of, node, onnxruntime_results, random
@@ -72,8 +72,8 @@ def sessions(monkeypatch):
     opened = []
 
     class Watched(irc.Session):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
+        def __init__(self, *arguments, **named):
+            super().__init__(*arguments, **named)
             self.rows, self.closed = self.program.inputs["x"].shape[2], False
             opened.append(self)
 

@@ -38,7 +38,7 @@ class Part(NamedTuple):
     submission: Submission | None = None
 
 
-_Plan = dict[int, list[Part]]  # by the position of a batch
+Plan = dict[int, list[Part]]  # by the position of a batch
 
 
 class Slot:
@@ -63,7 +63,7 @@ class Slot:
                 self._buffers[index] = Buffer(0, program.constants)
             else:
                 self._buffers[index] = Buffer(0, np.zeros(region.size, np.uint8))
-        self._plans: dict[Hashable, _Plan] = {}
+        self._plans: dict[Hashable, Plan] = {}
         self._plan(by_layer=False)
 
     def run(
@@ -77,7 +77,10 @@ class Slot:
         """The outputs, which share memory with nothing. With `times`, layers run one by one."""
         self._trace = trace
         try:
-            return self._run(script, inputs, tick, times)
+            with ExitStack() as owner:  # a replay is rare, so its commands are not kept
+                if trace and trace.is_replay:
+                    return self._run(script, inputs, tick, None, self._prepare(True, owner))
+                return self._run(script, inputs, tick, times, self._plan(times is not None))
         finally:
             self._trace = None
 
@@ -91,9 +94,9 @@ class Slot:
         inputs: Mapping[str, Array],
         tick: Tick,
         times: Sequence[LayerTime] | None,
+        plan: Plan,
     ) -> dict[str, Array]:
         is_replay = bool(self._trace and self._trace.is_replay)
-        plan = self._plan(by_layer=times is not None or is_replay)
         values = {**self._program.host_constants, **inputs}
         unpacked = set()
         for line in script.lines:
@@ -139,12 +142,12 @@ class Slot:
     def _compute(self, step: Compute, values: Mapping[str, Array], origin: str) -> Array:
         return host.compute(step, values, origin)
 
-    def _plan(self, by_layer: bool) -> _Plan:
+    def _plan(self, by_layer: bool) -> Plan:
         if (key := (self._variant(), by_layer)) not in self._plans:
-            self._plans[key] = self._prepare(by_layer)
+            self._plans[key] = self._prepare(by_layer, self._owner)
         return self._plans[key]
 
-    def _prepare(self, by_layer: bool) -> _Plan:
+    def _prepare(self, by_layer: bool, owner: ExitStack) -> Plan:
         addresses = self._addresses()
 
         def work(position: int, batch: Batch) -> Iterator[tuple[int, Submission | Launch]]:
@@ -161,7 +164,7 @@ class Slot:
         steps = enumerate(self._program.steps)
         batches = {at: list(work(at, step)) for at, step in steps if isinstance(step, Batch)}
         due = [item for batch in batches.values() for _, item in batch if not callable(item)]
-        launches = iter(self._launches(due, self._owner))
+        launches = iter(self._launches(due, owner))
         return {
             position: [
                 Part(layer, item) if callable(item) else Part(layer, next(launches), item)

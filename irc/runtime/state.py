@@ -25,7 +25,7 @@ from irc.program.templates import writes_to
 from irc.runtime import host, jobs
 from irc.runtime.device import Buffer, Device, Launch, Tick
 from irc.runtime.script import Script
-from irc.runtime.slot import Part, Slot
+from irc.runtime.slot import Part, Plan, Slot
 from irc.runtime.timing import LayerTime
 from irc.stepping.timing import Clock, Stepping
 from irc.tensor import Array
@@ -87,8 +87,9 @@ class StateSlot(Slot):
         inputs: Mapping[str, Array],
         tick: Tick,
         times: Sequence[LayerTime] | None,
+        plan: Plan,
     ) -> dict[str, Array]:
-        outputs = super()._run(script, inputs, tick, times)
+        outputs = super()._run(script, inputs, tick, times, plan)
         # An infinity in a recurrent state would stay for ever, and may never reach an output.
         for ring in self._rings.values():
             if self._trace and ring.op.holds and ring.frames.dtype.is_float:

@@ -103,7 +103,7 @@ class _Test:
         with Session(program) as simulator:
             expected = simulator.run(inputs)["y"]
         try:
-            with Session(program, self.device, chain=linked) as session:
+            with Session(program, self.device, chain=linked, check=False) as session:
                 fault = _difference(session.run(inputs)["y"], expected, probe.tolerance)
                 timed = session.profile(inputs)  # second, because a cold NPU is slower
         except IrcError as failure:

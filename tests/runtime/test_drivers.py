@@ -3,12 +3,10 @@ import errno
 import gc
 import os
 import re
-import shutil
 import termios
 from dataclasses import replace
 
 import numpy as np
-import platformdirs
 import pytest
 from numpy.testing import assert_array_equal
 
@@ -232,8 +230,7 @@ def test_rocket_gives_up_at_its_deadline_and_waits_again_before_closing(rocket):
 
 
 def calls_of_a_session(board):
-    shutil.rmtree(platformdirs.user_cache_path("irc"), ignore_errors=True)  # so each is compared
-    with irc.Session(affine(), "auto") as session:
+    with irc.Session(affine(), "auto", check=False) as session:
         runs_right(session)
         calls = dict(board.calls)
     return [(call, number) for call, count in calls.items() for number in range(count)]

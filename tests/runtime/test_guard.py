@@ -140,6 +140,16 @@ def test_a_plain_input_earns_no_pass(board, value, simulated):
             session.run(random_inputs(program.inputs))
 
 
+def test_an_interrupted_comparison_earns_no_pass(board):
+    program = compiled(board)
+    board.fail("submit", KeyboardInterrupt(), after=2)
+    with pytest.raises(KeyboardInterrupt):
+        run_once(program)
+    spoil(board)
+    with refused("device-mismatch"):
+        run_once(program)
+
+
 def test_an_unwritable_cache_only_means_comparing_again(board, cache_folder, simulated):
     (cache_folder / "irc").write_text("a file, where the folder should be")
     for sessions in (1, 2):

@@ -59,7 +59,7 @@ def test_three_feeds_at_once_give_their_own_results_in_flat_memory(board, frames
         return board.held, len(board.mappings), tracemalloc.get_traced_memory()[0]
 
     program = irc.compile(GRAPH, step=1, target=board.name, cores=3)
-    with irc.Session(program, board.name) as session, ThreadPoolExecutor(3) as threads:
+    with irc.Session(program, board.name, check=False) as session, ThreadPoolExecutor(3) as threads:
         feeds = [session.feed() for _ in videos]
         memory_after(range(frames - 30))
         device = board.held, len(board.mappings)
