@@ -1,6 +1,7 @@
 """An open graph compiler for the RK3588's NPU.
 
-Names resolve on first use, so that running a `.npu` file loads none of the compiler.
+The public names are imported on first use, so that running a `.npu` file loads none of the
+compiler.
 """
 
 from importlib import import_module
@@ -55,7 +56,7 @@ _HOMES = {
 _SUBMODULES = ("ops", "runtime", "selftest", "testing")
 
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept any name.
 
     def __getattr__(name: str) -> Any:
         if name in _SUBMODULES:

@@ -1,4 +1,4 @@
-"""`irc run`. The compiler is imported only when there is a model to compile or to verify by."""
+"""The `irc run` command. The compiler is imported lazily, as running a .npu file needs none."""
 
 import statistics
 import time
@@ -71,7 +71,7 @@ def command(
         float | None, Option(metavar="RATIO", help="The relative L2 error that --verify allows.")
     ] = None,
     model: Annotated[
-        Path | None, Option("--source", metavar="FILE", help="The model to verify a .npu by.")
+        Path | None, Option("--source", metavar="FILE", help="A .npu's model, for --verify.")
     ] = None,
     repeat: Annotated[int | None, Option(min=1, metavar="N", help="Time N more runs.")] = None,
     profile: Annotated[bool, Option("--profile", help="Time each layer.")] = False,
@@ -136,7 +136,7 @@ def command(
 def _read(
     file: Path, model: Path | None, flags: CompileFlags, verify: bool
 ) -> "tuple[Program | ModelFile, ModelFile | None]":
-    """What is to run, and the model to verify it by."""
+    """Return the program or model to run, and the source model, if there is one, for --verify."""
     if not is_program(file):
         if model:
             raise usage(f"--source is for a .npu file; {file} is its own source")

@@ -1,4 +1,6 @@
-"""Attention, as a product, a softmax and a product. All its masks become one bias."""
+"""Translates ONNX's Attention to MatMul, Softmax and MatMul, with all masks in one additive
+bias.
+"""
 
 import functools
 import math
@@ -30,7 +32,8 @@ def attention(call: Call) -> Iterator[Value]:
         capped = call.broadcasting(ops.Mul(), squashed, cap)
     bias = _bias(call, q, k)
     biased = call.broadcasting(ops.Add(), capped, bias) if bias else capped
-    if bias and (blind := _blind_rows(call, bias)):  # their softmax would be NaN, and must be 0
+    # A row that is entirely masked has a softmax of NaN, but the operator must give 0.
+    if bias and (blind := _fully_masked_rows(call, bias)):
         seeing = call.cast(call.add(ops.LogicalNot(), blind), bias.type.dtype)
         bias = call.add(ops.Select(), blind, call.const(0, bias.type.dtype), bias)
         weights = call.add(ops.Softmax(), call.broadcasting(ops.Add(), capped, bias))
@@ -48,19 +51,20 @@ def attention(call: Call) -> Iterator[Value]:
 
 
 def _heads(call: Call, x: Value, attribute: str) -> Value:
-    """x as [batch, heads, tokens, channels]."""
+    """Return x as [batch, heads, tokens, channels]. A 3-D x is split into `attribute` heads."""
     if call.rank(x) == 4:
         return x
     if x.type.rank != 3 or (heads := call.attribute(attribute, 0)) < 1:
         raise error("onnx-invalid", f"{x.name} is {x.type}: it needs 4 dims, or 3 and {attribute}")
     split = call.add(ops.DynamicReshape(), x, call.const([0, 0, heads, call.dim(x, 2) // heads]))
-    if not split.type.is_static:  # say what is known of its dims
+    # This broadcast changes no value, but records the dims that are known in the type.
+    if not split.type.is_static:
         split = call.add(ops.BroadcastTo(shape=(heads, call.dim(x, 2) // heads)), split)
     return call.transpose(split, (0, 2, 1, 3))
 
 
 def _for_each_query_head(call: Call, x: Value, q: Value) -> Value:
-    """Keys or values, with each head repeated for the group of queries that shares it."""
+    """Repeat each head of the keys or values `x` for the query heads that share it (GQA)."""
     heads, wanted = call.dim(x, 1), call.dim(q, 1)
     if heads in (1, wanted):
         return x
@@ -70,7 +74,7 @@ def _for_each_query_head(call: Call, x: Value, q: Value) -> Value:
 
 
 def _bias(call: Call, q: Value, k: Value) -> Value | None:
-    """What is added to the scores: the mask, and minus infinity wherever a key is not seen."""
+    """Return the bias to add to the scores: the float mask, and -inf where a key is hidden."""
     dtype, keys = q.type.dtype, Sizes.of(call, k, [2])
     tests, bias = _visibility(call, q, keys), None
     if mask := call.optional(3):
@@ -87,7 +91,7 @@ def _bias(call: Call, q: Value, k: Value) -> Value | None:
 
 
 def _visibility(call: Call, q: Value, keys: Sizes) -> list[Value]:
-    """The tests on their positions that a query and a key must pass."""
+    """Return Boolean masks over (query, key), for causality, sliding windows and key lengths."""
     queries, tests = Sizes.of(call, q, [2]), []
     key = keys.positions()
     query = call.add(ops.Unsqueeze(axes=(1,)), queries.positions())
@@ -107,8 +111,8 @@ def _visibility(call: Call, q: Value, keys: Sizes) -> list[Value]:
     return tests
 
 
-def _blind_rows(call: Call, bias: Value) -> Value | None:
-    """Which queries see no key, unless it is known that there are none."""
+def _fully_masked_rows(call: Call, bias: Value) -> Value | None:
+    """Return a mask of the queries for which every key is hidden, or None if provably none is."""
     best = call.add(ops.ReduceMax(axes=(-1,), keep_dims=True), bias)
     blind = call.broadcasting(ops.Equal(), best, -math.inf)
     return None if call.is_constant(blind) and not call.scope.elements(blind).any() else blind

@@ -1,4 +1,4 @@
-"""Graphs within nodes: the bodies of branches and loops, and those that define an operator."""
+"""Handles ONNX subgraphs: the bodies of branches and loops, and operators' function bodies."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 from onnx import FunctionProto, GraphProto, NodeProto, TypeProto, helper
 from onnx.defs import OpSchema
 
-# onnx's stubs leave out what a schema knows of functions, so here it is of any type.
+# Schemas are typed as Any here, because onnx's stubs omit their function-related members.
 
 
 def has_definition(schema: Any) -> bool:
@@ -17,9 +17,9 @@ def has_definition(schema: Any) -> bool:
 def definition(
     node: NodeProto, schema: Any, opset: int, types: Sequence[TypeProto]
 ) -> tuple[GraphProto, int]:
-    """The node in other operators, as ONNX defines it, and the opset that those are of.
+    """Return the standard function body that defines `node`, and the opset that the body uses.
 
-    The graph has an input for each that the node gives, and likewise an output.
+    The body has one input for each input that the node supplies, and likewise for outputs.
     """
     node = _with_defaults(node, schema)
     fixed = schema.function_opset_versions
@@ -56,7 +56,7 @@ def _with_defaults(node: NodeProto, schema: OpSchema) -> NodeProto:
 
 
 def renamed(graph: GraphProto, names: Mapping[str, str]) -> GraphProto:
-    """A copy with other names for these values, in the bodies within it too."""
+    """Return a copy of `graph` with values renamed by `names`, in nested subgraphs too."""
     graph = copy.deepcopy(graph)
     _rename(graph, names)
     return graph

@@ -1,4 +1,4 @@
-"""Pad, and the borders that windows need. As in ONNX, a negative pad crops."""
+"""Translates Pad, and applies the padding of convolutions and pools. A negative pad crops."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ from irc.tensor import INT64_MAX
 
 @dataclass(frozen=True)
 class Border:
-    """A pad before and a pad after, on each of `axes`."""
+    """The amounts of padding before and after each of `axes`, which may be symbolic or negative."""
 
     axes: Ints
     before: Sizes
     after: Sizes
 
     def crop(self, x: Value) -> Value:
-        """x less the negative pads."""
+        """Crop x by the pads that are negative."""
         starts, ends = (-self.before).at_least(0), self.after.at_most(0)
         if starts.is_zero and ends.is_zero:
             return x
@@ -30,7 +30,7 @@ class Border:
         return bounds.call.add(ops.DynamicSlice(axes=self.axes), x, bounds.value)
 
     def extend(self, x: Value, mode: str = "constant", value: float = 0.0) -> Value:
-        """x with the positive pads."""
+        """Pad x by the pads that are positive."""
         in_pairs = np.arange(2 * len(self.axes)).reshape(2, -1).T.ravel()
         pads = self.before.followed_by(self.after).picked(in_pairs).at_least(0)
         return pads.call.add(ops.DynamicPad(axes=self.axes, mode=mode, value=value), x, pads.value)
@@ -45,7 +45,8 @@ def pad(call: Call) -> Value:
     pads, places = Sizes.held_by(call, given), np.arange(len(axes))
     border = Border(axes, pads.picked(places), pads.picked(places + len(axes)))
     mode, value = call.attribute("mode"), call.number(2) or 0.0
-    # A crop can reach into a constant border, while the other borders copy what it leaves.
+    # A constant border is added first, since a crop may cut into it. Other modes crop first, since
+    # they copy from what remains.
     if mode == "constant":
         return border.crop(border.extend(x, mode, value))
     return border.extend(border.crop(x), mode, value)

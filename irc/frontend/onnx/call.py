@@ -1,4 +1,4 @@
-"""What a mapping is, and what it sees of the ONNX node that it translates."""
+"""Defines mappings, the functions that translate ONNX nodes, and the `Call` that each receives."""
 
 from __future__ import annotations
 
@@ -29,11 +29,14 @@ TranslateT = TypeVar("TranslateT", bound=Translate)
 
 @dataclass(frozen=True)
 class OperatorMapping:
-    """`translate` returns the node's result, or yields one result after another."""
+    """The translation of one ONNX operator.
+
+    `translate` returns the node's one result, or yields its results in order.
+    """
 
     translate: Translate
-    ignored: Sequence[str]  # the attributes that make no difference to inference
-    schema: OpSchema | None  # for an operator that ONNX does not define
+    ignored: Sequence[str]  # The attributes that do not affect inference, and may be left unread.
+    schema: OpSchema | None  # The schema of an operator that is not in the ONNX standard.
 
 
 MAPPINGS: dict[str, OperatorMapping] = {}
@@ -54,7 +57,9 @@ def unsupported(what: str) -> IrcError:
 
 
 def needs_shapes(graph: Graph, what: str) -> IrcError:
-    """The refusal of something that cannot wait in the graph for symbolic dims to be bound."""
+    """Return the error for `what`, which needs concrete shapes at import, with the flags to
+    pass.
+    """
     inputs = graph.inputs.items()
     flags = " ".join(shape_flag(name, type) for name, type in inputs if not type.is_static)
     message = f"{what} must be known when the model is read: pass {flags} with the sizes"
@@ -63,16 +68,17 @@ def needs_shapes(graph: Graph, what: str) -> IrcError:
 
 @dataclass(frozen=True)
 class Site:
-    """Where a node is translated: in the model's graph, or in a body that one of its nodes has."""
+    """The context in which a node is translated: the model's main graph, or a subgraph in it."""
 
     scope: Scope
-    origin: str  # the label of that node of the model
+    origin: str  # The name of the enclosing top-level node of the model.
     exported_opset: int
-    inline: Callable[[GraphProto, Sequence[Result]], list[Result]]  # translates a body in place
+    # Translates a subgraph into the current graph, given its inputs, and returns its outputs.
+    inline: Callable[[GraphProto, Sequence[Result]], list[Result]]
 
 
 class Call:
-    """One ONNX node. `call[i]` is its input `i`, and `call.add` appends to the graph."""
+    """One ONNX node being translated. `call[i]` is its input `i`; `call.add` emits an irc node."""
 
     def __init__(self, site: Site, node: NodeProto, schema: OpSchema) -> None:
         self.site = site
@@ -109,7 +115,7 @@ class Call:
         return value is None or self.scope.graph.is_constant(value.name)
 
     def constant(self, position: int) -> Array | None:
-        """The values of an input that irc takes as an attribute, or None if it is left out."""
+        """Return the values of an input that must be constant, or None if the input is omitted."""
         value = self.optional(position)
         if not self.is_constant(value):
             raise self._not_constant(position)
@@ -140,22 +146,24 @@ class Call:
         return (int if values.dtype.kind == "i" else float)(values.item())
 
     def shape_input(self, position: int) -> Value:
-        """An input that must be known once the model's shapes are."""
+        """Return an input that may depend on the model's shapes, but not on its run-time data."""
         if self[position].name in self.scope.run_time:
             raise self._not_constant(position)
         return self[position]
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """As given, or else ONNX's default, or else `default`."""
+        """Return an attribute's given value, or else ONNX's default for it, or else `default`."""
         self._read.add(name)
         return self._given.get(name, self._default(name, default))
 
     def attributes(self, *names: str) -> dict[str, Any]:
-        """Those of these that are given, to hand on to `onnx`."""
+        """Return those of the named attributes that the node sets, to pass on to `Call.onnx`."""
         return {name: self.attribute(name) for name in names if self._given.get(name, ()) != ()}
 
     def check_attributes(self, ignored: Sequence[str]) -> None:
-        """Refuse an attribute that the mapping did not heed, so that none is lost silently."""
+        """Raise if the node sets an attribute that the mapping never read, so that none is
+        dropped.
+        """
         for name, value in self._given.items():
             if name not in self._read and name not in ignored and value != self._default(name):
                 raise unsupported(f"{name}={value}" if isinstance(value, int | str) else name)
@@ -171,7 +179,7 @@ class Call:
         return x.type.shape
 
     def axis(self, x: Value, axis: int) -> int:
-        """An axis of x, counted from the front."""
+        """Validate an axis of x, and return it as a non-negative number."""
         self.rank(x)
         if violation := bad_axes([axis], x.type):
             raise error("axis-range", violation)
@@ -186,7 +194,9 @@ class Call:
         return needs_shapes(self.scope.graph, what)
 
     def format(self, rank: int) -> Format:
-        """The format that the result's users want, if it has this rank."""
+        """Return the format for this node's result of `rank`: channels-first if it feeds a
+        convolution or pool, and otherwise ND.
+        """
         return self.scope.format(self.node.output[0], rank)
 
     def add(self, op: Op, *inputs: Value | None) -> Value:
@@ -196,7 +206,7 @@ class Call:
         return self.add(ops.Const.of(dtype.narrow(values), dtype=dtype))
 
     def filled(self, like: Value, number: float, dtype: DType) -> Value:
-        """One number in the shape of `like`, which need not be known yet."""
+        """Emit a tensor full of `number` with the shape of `like`, which may still be symbolic."""
         return self.add(
             ops.DynamicBroadcastTo(), self.const(number, dtype), self.add(ops.Shape(), like)
         )
@@ -222,7 +232,7 @@ class Call:
         return [self.slice(x, axis, start, end) for start, end in bounds]
 
     def entry(self, x: Value, axis: int, index: int) -> Value:
-        """x at one index of an axis, without that axis."""
+        """Emit the slice of x at `index` along `axis`, with that axis removed."""
         return self.add(ops.Squeeze(axes=(axis,)), self.slice(x, axis, index, index + 1))
 
     def stack(self, parts: Sequence[Value], axis: int) -> Value:
@@ -232,7 +242,9 @@ class Call:
         return parts[0] if len(parts) == 1 else self.add(ops.Concat(axis=axis), *parts)
 
     def onnx(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
-        """What a standard ONNX operator gives, for the mappings that are written in its terms."""
+        """Emit the translation of a standard ONNX operator, so that one mapping can reuse
+        another.
+        """
         names = [value.name if value else "" for value in inputs]
         node = helper.make_node(op_type, names, [self._stem], **attributes)
         inner = Call(self.site, node, checked_schema(node, defs.onnx_opset_version()))
@@ -241,7 +253,7 @@ class Call:
         return result
 
     def results(self, mapping: OperatorMapping) -> Iterator[Result | None]:
-        """Each is added to the graph only when it is asked for."""
+        """Run `mapping` and iterate over its results. Later results are emitted only on demand."""
         results = mapping.translate(self)
         return iter([results]) if isinstance(results, Node | list) else results
 
@@ -254,7 +266,10 @@ class Call:
         return self.add(ops.Transpose(perm=tuple(range(rank)), format=format), x)
 
     def broadcasting(self, op: Op, *operands: Value | float) -> Value:
-        """Add an element-wise operator. Numbers take the dtype of the first other operand."""
+        """Emit an element-wise operator.
+
+        Python numbers take the dtype of the first tensor operand.
+        """
         given = [x for x in operands if isinstance(x, Node)]
         values = [
             x if isinstance(x, Node) else self.const(x, given[0].type.dtype) for x in operands
@@ -277,18 +292,23 @@ class Call:
             return self.needs_shapes(what)
         message = f"{what} must be known when compiling, but depends on the model's inputs"
         sources = sorted(self.scope.run_time[value.name])
-        if all(self.scope.graph[name].type.rank <= 1 for name in sources):  # settings, not images
+        # --const is suggested only for scalars and vectors, which are likely to be settings.
+        if all(self.scope.graph[name].type.rank <= 1 for name in sources):
             flags = " ".join(f"--const {shlex.quote(f'{name}=VALUE')}" for name in sources)
             message += f"; fix them with {flags} (in Python, constants=)"
         return error("onnx-not-constant", message)
 
 
 def _check_attribute(attribute: AttributeProto, schema: OpSchema) -> None:
-    """onnx's checker lets references pass, and some nodes cannot be shown to it."""
+    """Check an attribute's type, and that it does not refer to a function's attribute.
+
+    onnx's checker accepts such references, and is not run on every node.
+    """
     name = attribute.name
     if attribute.ref_attr_name:
         raise error("onnx-invalid", f"its attribute {name} refers to a function that it is not in")
-    declared: Any = schema.attributes.get(name)  # onnx's stubs leave out its type's members
+    # This is Any because onnx's stubs omit the members of its `type`.
+    declared: Any = schema.attributes.get(name)
     if declared and attribute.type != declared.type.value:
         raise error("onnx-invalid", f"its attribute {name} must be of type {declared.type.name}")
 

@@ -1,4 +1,4 @@
-"""Einsum, as transposes, reshapes and matrix products.
+"""Translates Einsum to transposes, reshapes and matrix products.
 
 In `bhid,bhjd->bhij`, b and h are in both operands and the result, so they are the batch; i gives
 the rows and j the columns; d is summed over. That is [b, h, i, d] @ [b, h, d, j].
@@ -20,7 +20,7 @@ _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 
 @dataclass(frozen=True)
 class Labelled:
-    """A tensor with a label for each axis. Those that `...` stands for are "-1", "-2" and so on."""
+    """A tensor with an einsum label for each axis. Axes under `...` get "-1", "-2" and so on."""
 
     call: Call
     value: Value
@@ -66,7 +66,7 @@ def einsum(call: Call) -> Value:
 
 
 def _parsed(call: Call) -> tuple[list[list[str]], list[str]]:
-    """The labels of each operand, and of the result."""
+    """Parse the equation into the axis labels of each operand, and those of the result."""
     equation = call.attribute("equation").replace(" ", "")
     invalid = error("onnx-invalid", f"the equation {equation!r} does not fit its inputs")
     left, arrow, right = equation.partition("->")
@@ -91,7 +91,10 @@ def _parsed(call: Call) -> tuple[list[list[str]], list[str]]:
 
 
 def _diagonals(x: Labelled) -> Labelled:
-    """x with each label once. The diagonal of [n, n] is every (n + 1)th element of [n * n]."""
+    """Take the diagonal over each label that x repeats, so that every label occurs once.
+
+    The diagonal of [n, n] is every (n + 1)th element of the flattened [n * n].
+    """
     call = x.call
     for label in [label for label, count in Counter(x.labels).items() if count > 1]:
         axes = [axis for axis, other in enumerate(x.labels) if other == label]
@@ -106,9 +109,9 @@ def _diagonals(x: Labelled) -> Labelled:
 
 
 def _product(a: Labelled, b: Labelled, wanted: Sequence[str]) -> Labelled:
-    """The product of two operands, summed over every label that is not wanted later."""
+    """Multiply two operands, and sum over every label that is not in `wanted`."""
     call = a.call
-    # An axis of size 1 broadcasts, which is as if the operand did not have it.
+    # An axis of size 1 broadcasts against the other operand, so it can simply be removed.
     a = a.summed(x for x in a.labels if x in b.labels and a.dim(x) == 1 != b.dim(x) >= 0)
     b = b.summed(x for x in b.labels if x in a.labels and b.dim(x) == 1 != a.dim(x) >= 0)
     a, b = a.keeping([*wanted, *b.labels]), b.keeping([*wanted, *a.labels])
@@ -128,7 +131,7 @@ def _product(a: Labelled, b: Labelled, wanted: Sequence[str]) -> Labelled:
 
 
 def _spread(x: Labelled, labels: Sequence[str]) -> Value:
-    """x with these axes, of size 1 where it lacks them."""
+    """Arrange x's axes in the order of `labels`, inserting size 1 for the labels that it lacks."""
     y = x.ordered(label for label in labels if label in x.labels)
     missing = tuple(axis for axis, label in enumerate(labels) if label not in x.labels)
     return x.call.add(ops.Unsqueeze(axes=missing), y) if missing else y

@@ -1,4 +1,4 @@
-"""Activations, arithmetic and logic."""
+"""Translates ONNX's element-wise operators: activations, arithmetic, logic and casts."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ _RENAMED = {
 
 @maps(*_SAME_NAME, *_RENAMED)
 def direct(call: Call) -> Value:
-    """The operators whose inputs and attributes are the same in irc."""
+    """Translate an operator that has the same inputs and attributes in irc as in ONNX."""
     attributes = {name: call.attribute(name) for name in call.schema.attributes}
     op = OPERATORS[_RENAMED.get(call.op_type, call.op_type)](**attributes)
     return call.broadcasting(op, *call.inputs)
@@ -44,7 +44,7 @@ def is_nan(call: Call) -> Value:
 @maps("IsInf")
 def is_infinite(call: Call) -> Value:
     signs = {"detect_positive": math.inf, "detect_negative": -math.inf}
-    # NaN equals nothing, so it stands for a sign that is not looked for.
+    # To ignore one sign, x is compared with NaN instead, which equals nothing.
     sought = (value if call.attribute(name) else math.nan for name, value in signs.items())
     return call.add(ops.LogicalOr(), *(call.broadcasting(ops.Equal(), call[0], x) for x in sought))
 
@@ -88,7 +88,8 @@ def leaky_relu(call: Call) -> Value:
 def prelu(call: Call) -> Value:
     x, slope = call.inputs
     if slope.type.rank == 1 and slope.type.shape != (1,) and call.rank(x) > 2:
-        slope = call.add(ops.Unsqueeze(axes=(0,)), slope)  # ONNX's goes along the last axis
+        # ONNX broadcasts a 1-D slope along the last axis, while irc would use the channel axis.
+        slope = call.add(ops.Unsqueeze(axes=(0,)), slope)
     return call.add(ops.PRelu(), x, slope)
 
 
@@ -128,7 +129,8 @@ def dropout(call: Call) -> Iterator[Value]:
     yield call.filled(call[0], True, DType.BOOL)
 
 
-@maps("Cast", "CastLike", ignoring=["saturate", "round_mode"])  # both are about 8-bit floats
+# The two ignored attributes apply only to 8-bit floats.
+@maps("Cast", "CastLike", ignoring=["saturate", "round_mode"])
 def cast(call: Call) -> Value:
     like = call.optional(1)
     return call.cast(

@@ -1,7 +1,8 @@
-"""Which values end up as the feature map or filter of a convolution or pool.
+"""Finds the ONNX values that become the feature map or filter of a convolution or pool.
 
-ONNX has no formats. Tagging those values where they are made spares the graph nodes that only
-retag, and leaves untagged what a TensorFlow export holds channels last.
+ONNX tensors have no format. Giving these values a channels-first format where they are created
+avoids extra nodes that only change the format. The channels-last values of a TensorFlow export stay
+without one.
 """
 
 from collections.abc import Sequence
@@ -19,10 +20,11 @@ _REARRANGING = {
 
 
 def channels_first_ranks(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, int]:
-    """For each such value, the rank that it must have to be channels first."""
+    """Return the values that feed a convolution or pool, each with the rank that it needs."""
     declared = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.input}
     declared.update((tensor.name, len(tensor.dims)) for tensor in graph.initializer)
-    for node in nodes:  # a guess will do: a wrong one only costs a retagging node
+    # The ranks are only guessed. A wrong guess just costs one node to change the format.
+    for node in nodes:
         if node.op_type not in _REARRANGING and (
             known := [declared[n] for n in node.input if n in declared]
         ):

@@ -1,4 +1,4 @@
-"""The window attributes of a convolution or a pool. One spatial axis becomes two, of height 1."""
+"""Reads the window attributes of an ONNX convolution or pool. 1-D becomes 2-D with height 1."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ from irc.tensor import UNKNOWN_DIM, Format
 
 @dataclass(frozen=True)
 class Geometry:
-    """A node's window attributes, read for 2 or 3 spatial axes."""
+    """A node's strides, dilations and pads, converted to irc's 2 or 3 spatial axes."""
 
     call: Call
     given_axes: int
@@ -38,7 +38,7 @@ class Geometry:
 
     @property
     def padding(self) -> str | None:
-        """`auto_pad` as irc spells it, if it is a kind of SAME."""
+        """irc's `padding` for the node's `auto_pad`, or None unless that is a kind of SAME."""
         return {"SAME_UPPER": SAME, "SAME_LOWER": SAME_LOWER}.get(self.auto_pad)
 
     @property
@@ -46,7 +46,9 @@ class Geometry:
         return tuple(range(2, len(self.format)))
 
     def lifted(self, x: Value) -> Value:
-        """A feature map or a filter, as irc's operator takes it."""
+        """Give a feature map or filter irc's channels-first format, adding a height of 1 if it is
+        1-D.
+        """
         if x.type.has_rank and x.type.rank != self.given_axes + 2:
             raise error("x-rank", f"{x.name} is {x.type}, but the kernel is {self.given_axes}-D")
         if self.given_axes == 1:
@@ -57,7 +59,10 @@ class Geometry:
         return self.call.add(ops.Squeeze(axes=(2,)), y) if self.given_axes == 1 else y
 
     def entries(self, name: str, least: int, sides: int = 1) -> Ints:
-        """A list attribute, whose least value is also its default."""
+        """Read and validate the list attribute `name`, which has `sides` entries for each axis.
+
+        `least` is both the smallest valid entry and the default.
+        """
         count = self.given_axes * sides
         given = self.call.attribute(name) or (least,) * count
         if len(given) != count or min(given) < least:
@@ -65,11 +70,15 @@ class Geometry:
         return given if self.given_axes > 1 else tuple(n for side in given for n in (least, side))
 
     def windows(self, x: Value, taps: Ints) -> list[Window]:
-        """The windows with the pads that are written out, which `auto_pad` overrides."""
+        """Return the window on each spatial axis of x.
+
+        With `auto_pad` set, its pads are left at 0.
+        """
         return self.windows_on(window.spatial_dims(x.type), taps)
 
     def windows_on(self, sizes: Sequence[int], taps: Ints) -> list[Window]:
-        listed = self.entries("pads", 0, sides=2)  # every pad before, then every pad after
+        # ONNX lists all the leading pads, and then all the trailing ones.
+        listed = self.entries("pads", 0, sides=2)
         pads = [pad for axis in range(len(taps)) for pad in listed[axis :: len(taps)]]
         steps = self.entries("strides", 1), self.entries("dilations", 1)
         return window.windows(sizes, taps, *steps, pads if self.auto_pad == "NOTSET" else None)
@@ -86,12 +95,13 @@ class Geometry:
         return Sizes.of(self.call, x, self.axes)
 
     def same_border(self, x: Value, spans: Sequence[int], slack: int = 0) -> Border:
-        """The pads of SAME, which are negative where the windows stop short of the far edge.
+        """Return the pads for SAME as onnxruntime computes them.
 
-        onnxruntime then skips half of that gap, less `slack`, at the near edge.
+        They are negative if the last window ends before the input does. onnxruntime then crops half
+        of that gap, after subtracting `slack`, from the start of the axis.
         """
         strides = self.entries("strides", 1)
-        # At stride 1 every size has the same pads.
+        # At stride 1 the pads do not depend on the input's size, so any constant stands in for it.
         sizes = self.sizes(x) if max(strides) > 1 else Sizes(self.call, self.call.const(strides))
         excess = -((sizes - 1) % strides) + spans - 1
         first = excess + int(self.padding == SAME_LOWER)
@@ -104,7 +114,7 @@ class Geometry:
         return Border(self.axes, before, after)
 
     def skips_a_gap(self, windows: list[Window], slack: int = 0) -> bool:
-        """Whether `same_border` crops the near edge of some input."""
+        """Whether `same_border` would crop the start of an axis, for some input size."""
         gaps = (w.stride - max(w.span, 1) for w in windows)
         return bool(self.padding) and max(gaps) >= 2 + slack
 
@@ -116,9 +126,10 @@ class Geometry:
     def bordered(
         self, x: Value, windows: list[Window], border: Border, value: float = 0.0
     ) -> tuple[Value, list[Window]]:
-        """x and the windows that read it with this border, which is in their pads if it is known.
+        """Apply `border`, and return the new x with the windows that read it.
 
-        Otherwise it waits for the shapes as a Pad of `value`, for fold-pads to move there.
+        Known pads go into the windows. Symbolic ones become a Pad of `value`, which fold-pads
+        merges into the operator once the shapes are bound.
         """
         before, after = border.before.at_least(0).known, border.after.at_least(0).known
         x = border.crop(x)

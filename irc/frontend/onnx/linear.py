@@ -1,4 +1,4 @@
-"""Matrix products."""
+"""Translates MatMul and Gemm."""
 
 from irc import ops
 from irc.diagnostics import error

@@ -1,8 +1,8 @@
-"""`x[mask] = value`, which PyTorch exports by way of NonZero, whose output has no fixed shape.
+"""Recognizes PyTorch's export of `x[mask] = value`, which uses the dynamically sized NonZero.
 
     ScatterND(x, Transpose(NonZero(mask)), Reshape(Expand(value)))
 
-is respelled as one node before the walk, and becomes a Select.
+This pattern is replaced by one MaskedFill node before translation, and becomes a Select.
 """
 
 import math
@@ -17,7 +17,7 @@ from irc.tensor import DType
 
 
 def with_masked_fills(graph: GraphProto) -> Iterator[NodeProto]:
-    """The graph's nodes, with a MaskedFill in place of each such ScatterND."""
+    """Yield the graph's nodes, replacing each ScatterND of that pattern by a MaskedFill."""
     producers = {name: node for node in graph.node for name in node.output}
     numbers = {tensor.name for tensor in graph.initializer if math.prod(tensor.dims) == 1}
 
@@ -43,7 +43,7 @@ def _is_swap(transpose: NodeProto) -> bool:
 
 @maps("irc.MaskedFill", schema=OpSchema("MaskedFill", "irc", 1))
 def masked_fill(call: Call) -> Value:
-    """The mask is over the first axes of x."""
+    """Translate `x[mask] = value`, where the mask covers the leading axes of x."""
     x, mask, value = call.inputs
     if later := tuple(range(call.rank(mask), call.rank(x))):
         mask = call.add(ops.Unsqueeze(axes=later), mask)

@@ -1,4 +1,4 @@
-"""Operators that choose each element by its position, written as a comparison and a Select."""
+"""Translates Trilu, EyeLike, OneHot and Hardmax as comparisons of element positions."""
 
 from irc import ops
 from irc.diagnostics import error
@@ -24,7 +24,7 @@ def eye(call: Call) -> Value:
 
 
 def _diagonal_numbers(call: Call, x: Value) -> Value:
-    """Column less row, for each element of x's matrices."""
+    """Emit the column index minus the row index, for each element of x's last two axes."""
     rows, columns = (Sizes.of(call, x, [axis]).positions() for axis in (-2, -1))
     return call.add(ops.Sub(), columns, call.add(ops.Unsqueeze(axes=(1,)), rows))
 

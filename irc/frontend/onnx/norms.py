@@ -1,4 +1,4 @@
-"""Normalizations. `stash_type` is ignored, since the statistics are always float32 or wider."""
+"""Translates normalizations. `stash_type` is ignored, as statistics always use float32 or wider."""
 
 import math
 from collections.abc import Iterator
@@ -24,7 +24,8 @@ def instance_norm(call: Call) -> Value:
 def group_norm(call: Call) -> Value:
     op = ops.GroupNorm(groups=call.attribute("num_groups"), epsilon=call.attribute("epsilon"))
     x, *parameters = call.inputs
-    if call.schema.since_version < 21:  # there was then a parameter for each group
+    # Before opset 21 the scale and bias have one entry for each group, not each channel.
+    if call.schema.since_version < 21:
         channels = call.add(ops.Slice(starts=(1,), ends=(2,)), call.add(ops.Shape(), x))
         indices = call.add(ops.Range(), call.const([0]), channels, call.const([1]))
         groups = call.add(ops.Div(), call.broadcasting(ops.Mul(), indices, op.groups), channels)
@@ -68,10 +69,11 @@ def lp_norm(call: Call) -> Value:
         raise unsupported(f"p={p}")
     summing = ops.ReduceSum(axes=(call.attribute("axis"),), keep_dims=True)
     norm = call.add(summing, call.add(ops.Abs() if p == 1 else ops.Square(), x))
-    if p == 2:  # zeros stay zeros, and no other root of a float32 is so small
+    if p == 2:  # The clip avoids 0 / 0 for a zero vector. Any other float32 norm is above 1e-30.
         norm = call.add(ops.Clip(min=1e-30), call.add(ops.Sqrt(), norm))
         return call.cast(call.add(ops.Div(), x, norm), call[0].type.dtype)
-    is_zero = call.cast(call.broadcasting(ops.Equal(), norm, 0), DType.FLOAT32)  # zeros stay zeros
+    # A zero norm is replaced by 1, so that a zero vector stays zero.
+    is_zero = call.cast(call.broadcasting(ops.Equal(), norm, 0), DType.FLOAT32)
     return call.cast(call.add(ops.Div(), x, call.add(ops.Add(), norm, is_zero)), call[0].type.dtype)
 
 
@@ -81,9 +83,9 @@ def local_response_norm(call: Call) -> Value:
     size, alpha = call.attribute("size"), call.attribute("alpha")
     if alpha < 0:
         raise unsupported(f"alpha={alpha}")
-    # Scaled first, the squares stay within float16's range.
+    # Scaling before squaring keeps the squares within float16's range.
     squares = call.add(ops.Square(), call.broadcasting(ops.Mul(), x, math.sqrt(alpha)))
-    # The channels become the depth of a volume, so that a pool can average their neighbours.
+    # The channels are treated as a depth axis, so that a 3-D pool can average neighbouring ones.
     volume = call.add(ops.Unsqueeze(axes=(1,), format=Format.NCDHW), squares)
     pads = ((size - 1) // 2, size // 2, 0, 0, 0, 0)
     means = call.add(ops.AvgPool3D(ksize=(size, 1, 1), pads=pads, count_include_pad=True), volume)

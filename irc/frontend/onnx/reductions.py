@@ -1,4 +1,4 @@
-"""Reductions and the softmaxes."""
+"""Translates reductions, ArgMax, the softmaxes and CumSum."""
 
 from dataclasses import replace
 
@@ -10,7 +10,7 @@ from irc.ops.base import Op
 from irc.ops.reductions import Reduction
 from irc.tensor import INT64_MAX, DType
 
-# What is applied to each element, the reduction, and what is applied to its result.
+# For each reduction: the operator applied before it, irc's reduction, and the one applied after.
 _REDUCTIONS: dict[str, tuple[Op | None, type[Reduction], Op | None]] = {
     "ReduceL1": (ops.Abs(), ops.ReduceSum, None),
     "ReduceL2": (ops.Square(), ops.ReduceSum, ops.Sqrt()),
@@ -29,7 +29,7 @@ def reduction(call: Call) -> Value:
     before, kind, after = _REDUCTIONS[call.op_type]
     op = _reducing(call, kind)
     y, dtype = call[0], call[0].type.dtype
-    if before and dtype is DType.FLOAT16:  # a sum of squares soon leaves its range
+    if before and dtype is DType.FLOAT16:  # A sum of squares easily overflows float16.
         y = call.cast(y, DType.FLOAT32)
     for step in filter(None, (before, op, after)):
         y = call.add(step, y)
@@ -43,7 +43,7 @@ def log_sum_exp(call: Call) -> Value:
     if 0 in x.type.shape:
         return call.add(ops.Log(), call.add(_reducing(call, ops.ReduceSum), call[0]))
     greatest = _reducing(call, ops.ReduceMax)
-    # Taking off the peak keeps the powers in range; an infinite one would leave NaN.
+    # Subtracting the maximum keeps Exp in range. It is clipped first, as inf - inf would be NaN.
     limit = float(np.finfo(np.float64 if dtype is DType.FLOAT64 else np.float32).max)
     peak = call.add(ops.Clip(min=-limit, max=limit), call.add(replace(greatest, keep_dims=True), x))
     powers = call.add(ops.Exp(), call.add(ops.Sub(), x, peak))

@@ -1,4 +1,4 @@
-"""Sequences of tensors, which are lists while the model is read and leave no node."""
+"""Translates ONNX's sequence operators. A sequence is a Python list at import, and has no node."""
 
 from irc.data.limits import check_node_count
 from irc.diagnostics import error

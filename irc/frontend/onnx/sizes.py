@@ -1,4 +1,4 @@
-"""Arithmetic on dims that may be symbolic, for the pads and bounds that follow from them."""
+"""Arithmetic on dims that may be symbolic, used to compute pads and slice bounds."""
 
 from __future__ import annotations
 
@@ -19,14 +19,19 @@ Operand: TypeAlias = "Sizes | Array | Sequence[int] | int"
 
 @dataclass(frozen=True)
 class Sizes:
-    """A vector of int64. Each operation adds a node, which is constant once the dims are known."""
+    """An int64 vector in the graph, with arithmetic operators that emit nodes.
+
+    The nodes are constants as soon as the dims that they depend on are known.
+    """
 
     call: Call
     value: Value
 
     @staticmethod
     def of(call: Call, x: Value, axes: Sequence[int]) -> Sizes:
-        """The dims of x on these axes."""
+        """Return the dims of x on `axes`: constants if they are known, or else picked from its
+        Shape.
+        """
         if violation := bad_axes(axes, x.type):
             raise error("axis-range", violation)
         dims = [dim_at(x.type, axis) for axis in axes]
@@ -66,7 +71,7 @@ class Sizes:
         return self._with(ops.Neg())
 
     def over(self, divisor: Operand) -> Sizes:
-        """The quotient, truncated toward zero."""
+        """Divide by `divisor`, truncating toward zero."""
         return self._with(ops.Div(), divisor)
 
     def at_least(self, least: Operand) -> Sizes:
@@ -85,11 +90,11 @@ class Sizes:
         return self._with(ops.ReduceProd(keep_dims=True))
 
     def positions(self) -> Value:
-        """0, 1, 2 and so on, up to the one entry."""
+        """Emit the vector 0, 1, ..., n - 1, where n is this vector's single entry."""
         return self.call.add(ops.Range(), self.call.const([0]), self.value, self.call.const([1]))
 
     def shaping(self, x: Value) -> Value:
-        """x, reshaped to these dims."""
+        """Reshape x to the dims in this vector."""
         if (known := self.known) is not None:
             return self.call.reshape(x, known)
         return self.call.add(ops.DynamicReshape(allow_zero=True), x, self.value)

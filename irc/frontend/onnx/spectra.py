@@ -1,4 +1,4 @@
-"""Fourier transforms. They are linear, so each is a product with what it makes of unit impulses."""
+"""Translates DFT and STFT as products with a constant matrix of the transform's coefficients."""
 
 from collections.abc import Callable
 
@@ -9,8 +9,8 @@ from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
 from irc.tensor import Array
 
-_LONGEST = 4096  # the matrix grows with its square
-# By `inverse` and `onesided`.
+_LONGEST = 4096  # The longest transform. Its matrix grows with the square of the length.
+# The key is the pair of attributes (`inverse`, `onesided`).
 _TRANSFORMS: dict[tuple[bool, bool], Callable[[Array, int], Array]] = {
     (False, False): np.fft.fft,
     (False, True): lambda x, length: np.fft.fft(x, length)[..., : length // 2 + 1],
@@ -28,7 +28,7 @@ def fourier(call: Call) -> Value:
     size = call.dim(x, axis)
     kind = bool(call.attribute("inverse")), bool(call.attribute("onesided"))
     length = call.integer(1, 2 * (size - 1) if all(kind) else size)
-    responses = _responses(call, x, kind, size, length)
+    responses = _coefficients(call, x, kind, size, length)
     order = [*(i for i in range(x.type.rank - 1) if i != axis), axis, x.type.rank - 1]
     kept = [0] * (x.type.rank - 2)
     rows = call.add(ops.DynamicReshape(), call.transpose(x, order), call.const([*kept, -1]))
@@ -42,9 +42,10 @@ def fourier(call: Call) -> Value:
 def short_time_fourier(call: Call) -> Value:
     x, window = call[0], call.optional(2)
     length = call.integer(3, 0) or (call.dim(window, 0) if window else call.dim(x, 1))
-    if call.rank(x) == 2:  # as PyTorch exports a real signal
+    # PyTorch exports a real signal without the last axis of real and imaginary parts.
+    if call.rank(x) == 2:
         x = call.add(ops.Unsqueeze(axes=(2,)), x)
-    responses = _responses(call, x, (False, bool(call.attribute("onesided"))), length, length)
+    responses = _coefficients(call, x, (False, bool(call.attribute("onesided"))), length, length)
     filter = call.const(responses.reshape(*responses.shape[:2], -1).T, x.type.dtype)
     filter = call.add(ops.Mul(), filter, window) if window else filter
     y = call.onnx("Conv", call.transpose(x, (0, 2, 1)), filter, strides=[call.integer(1, 0)])
@@ -52,8 +53,11 @@ def short_time_fourier(call: Call) -> Value:
     return call.add(ops.DynamicReshape(), frames, call.const([0, 0, *responses.shape[2:]]))
 
 
-def _responses(call: Call, x: Value, kind: tuple[bool, bool], size: int, length: int) -> Array:
-    """As [samples in, their parts, samples out, their parts]. The real part comes first."""
+def _coefficients(call: Call, x: Value, kind: tuple[bool, bool], size: int, length: int) -> Array:
+    """Return the transform's coefficients, as [input samples, parts, output samples, parts].
+
+    The parts are the real one and, for a complex signal, the imaginary one.
+    """
     if (parts := call.dim(x, -1)) not in (1, 2) or min(size, length) < 1:
         raise error("onnx-invalid", f"it takes a transform of length {length} of {x.type}")
     if max(size, length) > _LONGEST:

@@ -1,4 +1,4 @@
-"""Convolutions and pools."""
+"""Translates convolutions, transposed convolutions and pools."""
 
 import math
 from dataclasses import replace
@@ -17,7 +17,8 @@ from irc.ops.pools import WindowPool
 from irc.ops.window import SAME_LOWER, Window
 from irc.tensor import INT64_MAX
 
-_CONV_SLACK = 1  # onnxruntime skips less of a gap for a convolution than for a pool
+# The `slack` of `Geometry.same_border`: onnxruntime crops less for a convolution than for a pool.
+_CONV_SLACK = 1
 
 
 def _convolved(call: Call) -> tuple[Geometry, Value, Value]:
@@ -30,20 +31,21 @@ def conv(call: Call) -> Value:
     geometry, x, filter = _convolved(call)
     windows, padding = geometry.windows(x, filter.type.shape[2:]), geometry.padding
     kind = ops.Conv3D if geometry.given_axes == 3 else ops.Conv2D
-    too_wide = padding and _overdilated(kind, windows) is not None
+    too_wide = padding and _axis_over_dilation_limit(kind, windows) is not None
     if too_wide or padding == SAME_LOWER or geometry.skips_a_gap(windows, _CONV_SLACK):
         border = geometry.same_border(x, geometry.spans(windows), _CONV_SLACK)
         x, windows = geometry.bordered(x, windows, replace(border, after=border.after.at_least(0)))
         padding = None
     op = kind(groups=call.attribute("group"), padding=padding, **geometry.attributes(windows))
-    if op.effective_groups(x.type, filter.type) != op.groups:  # irc would infer what ONNX refuses
+    # irc would infer the group count from the channels, but in ONNX a mismatch is invalid.
+    if op.effective_groups(x.type, filter.type) != op.groups:
         message = f"group is {op.groups}, but x is {x.type} and the filter is {filter.type}"
         raise error("groups-match", message)
     return geometry.lowered(_within_limits(geometry, op, windows, x, filter, call.optional(2)))
 
 
-def _overdilated(kind: type[Convolution], windows: list[Window]) -> int | None:
-    """The first spatial axis whose dilation is more than the operator takes."""
+def _axis_over_dilation_limit(kind: type[Convolution], windows: list[Window]) -> int | None:
+    """Return the first spatial axis whose dilation exceeds the limit of `kind`, or None."""
     limits = zip(windows, kind.max_dilations.values(), strict=True)
     return next((i for i, (w, most) in enumerate(limits) if w.dilation > most), None)
 
@@ -56,9 +58,13 @@ def _within_limits(
     filter: Value,
     bias: Value | None,
 ) -> Value:
-    """Conv3D has CANN's limits, and ONNX none: past them, each tap convolves its own slice of x."""
+    """Emit the convolution, splitting it by taps if a dilation exceeds irc's limit.
+
+    ONNX has no such limit. Along that axis each tap convolves its own slice of x, and the results
+    are summed.
+    """
     call = geometry.call
-    if (index := _overdilated(type(op), windows)) is None:
+    if (index := _axis_over_dilation_limit(type(op), windows)) is None:
         return call.add(replace(op, **geometry.attributes(windows)), x, filter, bias)
     axis, w = index + 2, windows[index]
     pads = [pad for i in range(op.rank) for pad in ((w.before, w.after) if i == axis else (0, 0))]
@@ -96,7 +102,7 @@ def conv_transpose(call: Call) -> Value:
 
 @maps("Col2Im")
 def col2im(call: Call) -> Value:
-    """A transposed convolution, whose kernels put each row of a block at its own tap."""
+    """Translate Col2Im as a transposed convolution with one-hot kernels, one for each tap."""
     x, sizes, block = call[0], call.ints(1) or (), call.ints(2) or ()
     geometry, taps = Geometry(call, len(block)), math.prod(block)
     if len(sizes) != len(block) or min(block) < 1 or call.dim(x, 1) % taps:
@@ -115,7 +121,10 @@ def col2im(call: Call) -> Value:
 
 
 def _cut_by_same(w: Window, reach: int, lower: bool) -> Window:
-    """Unlike irc's SAME, onnxruntime's adds no outputs to a kernel shorter than its stride."""
+    """Return a transposed convolution's window with the SAME pads that onnxruntime uses.
+
+    Unlike irc's SAME, they never add outputs when the kernel's `reach` is shorter than its stride.
+    """
     cut = max(reach - w.stride, 0)
     before = (cut + lower) // 2
     return replace(w, before=before, after=cut - before)
@@ -137,12 +146,15 @@ def _pool(
 
 
 def _with_whole_windows(geometry: Geometry, x: Value, op: WindowPool, value: float) -> Value:
-    """The pool as onnxruntime places it, on a border of `value` that no window overhangs."""
+    """Emit the pool with onnxruntime's window positions, on explicit padding of `value`.
+
+    The padding is extended so that every window lies entirely inside it.
+    """
     op.result_type([x.type])
     taps, strides = geometry.entries("kernel_shape", 1), geometry.entries("strides", 1)
     windows, sizes = geometry.windows(x, taps), geometry.sizes(x)
     spans = geometry.spans(windows)
-    # Its SAME pads leave the dilation out.
+    # onnxruntime computes a pool's SAME pads without its dilation.
     border = geometry.same_border(x, taps) if op.padding else geometry.given_border(windows)
     end = border.before + sizes
     room = end + border.after - spans
@@ -156,8 +168,8 @@ def _with_whole_windows(geometry: Geometry, x: Value, op: WindowPool, value: flo
     return geometry.call.add(op, x)
 
 
-def _past_the_gap(geometry: Geometry, x: Value, op: WindowPool) -> Value:
-    """The pool, on x less what onnxruntime skips where SAME windows stop short of the edge."""
+def _pool_after_cropping(geometry: Geometry, x: Value, op: WindowPool) -> Value:
+    """Emit the pool, first cropping x as onnxruntime does when SAME windows end before x does."""
     if geometry.skips_a_gap(windows := op.windows(x.type)):
         border = geometry.same_border(x, geometry.spans(windows))
         x = replace(border, after=border.after.at_least(0)).crop(x)
@@ -167,7 +179,8 @@ def _past_the_gap(geometry: Geometry, x: Value, op: WindowPool) -> Value:
 @maps("MaxPool", ignoring=["storage_order"])
 def max_pool(call: Call) -> Value:
     if isinstance(quantize := call[0].op, ops.Quantize) and quantize.axis is None:
-        # A QOperator model pools integers. The QDQ form gives the same, and stays on the NPU.
+        # A QOperator model pools integers. Dequantize, pool and Quantize is equivalent, and runs on
+        # the NPU.
         real = call.add(
             ops.Dequantize(scale=quantize.scale, zero_point=quantize.zero_point), call[0]
         )
@@ -176,14 +189,14 @@ def max_pool(call: Call) -> Value:
     geometry, x, op = _pool(call, ops.MaxPool, ops.MaxPool3D)
     if op.padding and max(op.dilations) > 1:
         return geometry.lowered(_with_whole_windows(geometry, x, op, x.type.dtype.bounds[0]))
-    return geometry.lowered(_past_the_gap(geometry, x, op))
+    return geometry.lowered(_pool_after_cropping(geometry, x, op))
 
 
 @maps("AveragePool")
 def average_pool(call: Call) -> Value:
     counted = bool(call.attribute("count_include_pad"))
     geometry, x, op = _pool(call, ops.AvgPool, ops.AvgPool3D, count_include_pad=counted)
-    return geometry.lowered(_past_the_gap(geometry, x, op))
+    return geometry.lowered(_pool_after_cropping(geometry, x, op))
 
 
 @maps("LpPool")
