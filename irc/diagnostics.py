@@ -40,9 +40,7 @@ NOWHERE = Location()
 
 @dataclass(frozen=True, slots=True)
 class Diagnostic:
-    """One error or warning: the rule's name, a message with the offending values, and a
-    location.
-    """
+    """One error or warning: its rule's name, a message with the offending values, a location."""
 
     rule: str
     message: str

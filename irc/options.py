@@ -141,9 +141,7 @@ class Options:
         return replace(self, precision=Precision.TF32)
 
     def computes_in_float16(self, dtype: DType) -> bool:
-        """Whether the NPU computes values of `dtype` in float16, the only float that all its units
-        take.
-        """
+        """Whether the NPU computes values that are declared as `dtype` in float16."""
         narrows = self.precision in (Precision.FLOAT16, Precision.INT8)
         return dtype is DType.FLOAT16 or (dtype is DType.FLOAT32 and narrows)
 

@@ -54,9 +54,7 @@ def assert_matches_reference(
 
 @contextmanager
 def refused(rule: str) -> Iterator[list[Diagnostic]]:
-    """Assert that the block raises the error `rule`. The yielded list then holds its
-    diagnostics.
-    """
+    """Assert that the block raises the error `rule`, and yield a list for its diagnostics."""
     found: list[Diagnostic] = []
     try:
         yield found

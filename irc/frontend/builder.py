@@ -72,8 +72,9 @@ class Builder:
         self._origin: str | None = None
 
     def input(self, name: str, dtype: DTypeLike, shape: Sequence[int], format: str = "ND") -> Value:
-        """Add an input to the graph. A dim of -1 is unknown, and the shape `[-2]` is an unknown
-        rank.
+        """Add an input to the graph.
+
+        A dim of -1 is unknown, and the shape `[-2]` is an unknown rank.
         """
         with _at_the_caller() as location:
             return self._node(name, Data(type=tensor_type(dtype, shape, format)), [], location)
@@ -129,9 +130,7 @@ class Builder:
             return self._expand(name, op, ordered, location)
 
     def build(self, *outputs: Value) -> Graph:
-        """Return the verified graph that computes `outputs`. The builder can still be used
-        after.
-        """
+        """Return the verified graph that computes `outputs`. The builder remains usable."""
         with _at_the_caller():
             if len(outputs) == 1 and isinstance(outputs[0], list | tuple):
                 outputs = tuple(outputs[0])

@@ -1,6 +1,4 @@
-"""Converts the attribute values that a user gives an operator, with a diagnostic for each
-bad one.
-"""
+"""Converts the attribute values given to an operator, with a diagnostic for each bad one."""
 
 from __future__ import annotations
 

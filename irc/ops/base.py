@@ -39,9 +39,7 @@ OPERATORS: dict[str, type[Op]] = {}
 
 
 class Unreadable(Exception):
-    """Raised when a constraint reads a value that an earlier error invalidated, to skip the
-    check.
-    """
+    """Raised to skip a constraint that reads a value which an earlier error invalidated."""
 
 
 @dataclass(frozen=True)
@@ -133,9 +131,7 @@ class Op:
         raise NotImplementedError
 
     def reference(self, *inputs: Any, **named: Any) -> Array:
-        """Compute the result in numpy from input `Tensor`s. `evaluate` rounds it to the result
-        dtype.
-        """
+        """Compute the result in numpy from input `Tensor`s. `evaluate` rounds it afterwards."""
         raise NotImplementedError
 
     def attributes(self) -> dict[str, Any]:
@@ -144,9 +140,7 @@ class Op:
         return {field.name: value for field, value in values if value != field.default}
 
     def violations(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
-        """Return a diagnostic, with no location yet, for each constraint that the input types
-        break.
-        """
+        """Return a diagnostic, with no location, for each constraint that `types` violate."""
         if mismatch := self.signature.mismatch(types):
             return [Diagnostic("input-count", f"{self.name} {mismatch}")]
         bound = self.signature.bind(types)
@@ -178,9 +172,7 @@ class Op:
         return (_cached_type if types else _checked_type)(self, *types)
 
     def evaluate(self, operands: Sequence[Tensor | None]) -> Tensor:
-        """Run `reference`, and round its result to the result's dtype unless it already has
-        that.
-        """
+        """Run `reference`, and round its result to the result's dtype if necessary."""
         result = self.result_type([tensor.type if tensor else None for tensor in operands])
         if result.size == 0:
             return Tensor(result, np.zeros(result.shape, result.dtype.numpy))

@@ -39,7 +39,7 @@ def not_an_element(value: float, x: TensorType) -> str | None:
     """Report a `value` that x's integer dtype cannot hold exactly. Any value suits a float x."""
     least, most = x.dtype.bounds
     fits = x.dtype.is_float or (least <= value <= most and value == int(value))
-    return None if fits else f"{value} is no {x.dtype}"
+    return None if fits else f"{value} is not a valid {x.dtype}"
 
 
 def not_positive(scales: Sequence[float]) -> str | None:

@@ -154,9 +154,7 @@ class Convolution(Product, ChannelsFirst):
         return [replace(self, pads=pads, padding=None)]
 
     def _dim(self, type: TensorType, axis: str) -> int:
-        """Return the size of `axis`, or -1 (unknown) if the type's rank, format or dim is
-        invalid.
-        """
+        """Return the size of `axis`, or -1 if the type's rank, format or dim is invalid."""
         readable = type.rank == self.rank and type.format in self.formats()
         return max(type.dim(axis), UNKNOWN_DIM) if readable else UNKNOWN_DIM
 

@@ -28,9 +28,7 @@ class Unary(OnNumbers, Elementwise):
     """The base of element-wise operators with one input."""
 
     def apply(self, x: Array) -> Array:
-        """Compute the function on an array that is already widened to a dtype numpy can
-        compute in.
-        """
+        """Compute the function on an array that is already widened for computing."""
         raise NotImplementedError
 
     def infer(self, x: TensorType) -> TensorType:
@@ -112,9 +110,7 @@ class Binary(Elementwise):
         return listed([x1, x2]) if broadcast([x1.shape, x2.shape]) is None else None
 
     def apply(self, x1: Array, x2: Array) -> Array:
-        """Compute the function on arrays that are already widened to a dtype numpy can
-        compute in.
-        """
+        """Compute the function on arrays that are already widened for computing."""
         raise NotImplementedError
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:

@@ -119,9 +119,7 @@ class Interval:
         return -(-self).maximum(-other)
 
     def summed(self, count: int) -> Interval:
-        """Return the range of a sum of `count` of these elements. A negative `count` means
-        unknown.
-        """
+        """Return the range of a sum of `count` such elements. A negative count is unknown."""
         counts = Interval(count, count, whole=True) if count >= 0 else Interval(0, whole=True)
         return replace(self * counts, nan=(self + self).nan)
 

@@ -45,7 +45,7 @@ class WindowPool(OnNumbers, Windowed):
     def taps_are_not_too_many(self, x: TensorType) -> str | None:
         """On each axis at most 2^20 taps may lie between the first and the last that meet x."""
         counts = (w.trimmed().taps for w in self.windows(x) if w.is_known)
-        return next((f"{count} do" for count in counts if count > MAX_POOL_TAPS), None)
+        return next((f"there are {count}" for count in counts if count > MAX_POOL_TAPS), None)
 
     def given_windows(self, x: TensorType) -> list[Window]:
         taps, strides, dilations = (self.spatial(getattr(self, name), x) for name in self.lists)
@@ -125,9 +125,7 @@ class MaxPooling(WindowPool, Selecting):
         return self._combined(x.type, x.values, np.maximum, x.type.dtype.bounds[0])
 
     def reach(self, axis: int, types: Types) -> Reach | None:
-        """Describe the border as "edge", since repeating an edge element cannot change a
-        maximum.
-        """
+        """Describe the border as "edge": repeating an edge element cannot change a maximum."""
         index, found = window.spatial_index(axis, types[0].format), super().reach(axis, types)
         spacing = self.spatial(self.dilations, types[0])[index or 0]
         return found and found._replace(border="edge", spacing=spacing)

@@ -45,7 +45,9 @@ class Quantization(Conversion, AlongOneAxis):
         """Each zero point must be a value of the quantized dtype."""
         dtype = self.sides(x)[1]
         low, high = dtype.bounds
-        return next((f"{z} is no {dtype}" for z in self.zero_point if not low <= z <= high), None)
+        return next(
+            (f"{z} is not a valid {dtype}" for z in self.zero_point if not low <= z <= high), None
+        )
 
     @constraint("quantization-axis")
     def lists_fit_the_axis(self, x: TensorType) -> str | None:
@@ -62,9 +64,7 @@ class Quantization(Conversion, AlongOneAxis):
         return None
 
     def parameters(self, rank: int) -> tuple[Array, Array]:
-        """Return the scales and the zero points, shaped to broadcast against an x of `rank`
-        axes.
-        """
+        """Return the scales and zero points, shaped to broadcast against `rank` axes."""
         shape = () if self.axis is None else along(self.axis, -1, rank)
         return np.array(self.scale, np.float32).reshape(shape), np.reshape(self.zero_point, shape)
 

@@ -39,9 +39,7 @@ class Seeded:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Held:
-    """The source of a constant whose elements are in memory, with the file they came from,
-    if any.
-    """
+    """The source of a constant held in memory, with the file that it came from, if any."""
 
     array: Array
     file: Path | None = None

@@ -39,8 +39,7 @@ class Reach(NamedTuple):
 
 
 class Steppable(Op):
-    """An operator that describes how it acts along an axis, so that it can run a few frames at a
-    time.
+    """An operator that can run a few frames at a time, by describing how it acts along an axis.
 
     If both `result_axis` and `reach` return None for an axis, the operator needs all of that axis
     at once.
@@ -122,9 +121,7 @@ class Permutable(Steppable):
     along_channels: ClassVar[bool] = False
 
     def named_axes(self, x: TensorType) -> Shape:
-        """Return the axes that the operator acts along. All others may be split or merged
-        freely.
-        """
+        """Return the axes that the operator acts along. Others may be split or merged."""
         raise NotImplementedError
 
     def renumbered(self, x: TensorType, axes: Mapping[int, int], rank: int) -> Op:
@@ -140,9 +137,7 @@ class Permutable(Steppable):
 
 
 class AlongOneAxis(Permutable):
-    """A permutable operator that acts along the one axis in its `axis` attribute, if that
-    is set.
-    """
+    """A permutable operator that acts along the one axis in its `axis` attribute, if set."""
 
     axis: int | None
 

@@ -102,9 +102,7 @@ class TransposedConvolution(Windowed, Product):
         return [w.cut_to(outputs, lower) for w, outputs in zip(found, wanted, strict=True)]
 
     def slidings(self, x: TensorType, filter: TensorType) -> list[Sliding]:
-        """Return, for each axis, how the equivalent ordinary convolution slides over
-        upsampled x.
-        """
+        """Return how the equivalent ordinary convolution slides over upsampled x, by axis."""
         return [
             Sliding(w.transposed_outputs(), 1, w.dilation, w.span - 1 - w.before, w.stride)
             for w in self.windows(x, filter)

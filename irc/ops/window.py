@@ -54,9 +54,7 @@ class Sliding:
 
 @dataclass(frozen=True)
 class Window:
-    """A kernel of `taps` taps that slides over one axis of `size` elements. Either may be -1
-    (unknown).
-    """
+    """A kernel of `taps` taps that slides over `size` elements. Either may be -1 (unknown)."""
 
     size: int
     taps: int

@@ -106,7 +106,7 @@ def task_row(task: Listed) -> TaskRow:
     try:
         does, modes = _describe(decode(task.words).body), task.modes or modes_of(task.words)
     except IrcError:
-        does, modes = "not understood as a whole", frozenset()
+        does, modes = "could not be decoded as a task", frozenset()
     return {
         "index": task.index,
         "layer": task.layer,

@@ -45,8 +45,6 @@ def _appearance(graph: Graph, node: Node[Any]) -> str:
 
 
 def _label(*lines: str) -> str:
-    """Quote lines as a DOT label, escaping the backslashes and HTML entities that Graphviz
-    reads.
-    """
+    """Quote lines as a DOT label, escaping backslashes and HTML entities."""
     cut = (head(printable(line), _LONGEST_LINE) for line in lines)
     return '"' + "\\n".join(line.translate(_ESCAPES) for line in cut) + '"'

@@ -50,8 +50,9 @@ class LayerRow(TypedDict):
 
 
 def layer_rows(program: Program, events: Sequence[Event] | None = None) -> list[LayerRow]:
-    """Return a row for each layer. Pass the program's timeline as `events` to save
-    recomputing it.
+    """Return a row for each layer.
+
+    Pass the program's timeline as `events` to avoid recomputing it.
     """
     by_layer: list[list[Event]] = [[] for _ in program.layers]
     for event in timeline(program) if events is None else events:

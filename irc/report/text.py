@@ -37,9 +37,7 @@ class Table:
         self._rows = [list(map(_text, row)) for row in rows]
 
     def __rich_console__(self, console: Console, options: ConsoleOptions) -> RenderResult:
-        """Use rich's slow column fitting only on a terminal, and plain padding for pipes
-        and files.
-        """
+        """Use rich's slow column fitting on a terminal, and plain padding elsewhere."""
         return [self._fitted()] if console.is_terminal else map(Segment, self._padded())
 
     def _fitted(self) -> rich.table.Table:

@@ -45,9 +45,7 @@ class Sequencer:
         self._last: Arrays = {}
 
     def checked(self, inputs: Mapping[str, Any]) -> Arrays:
-        """Validate and convert the inputs of a push, so that no error can occur halfway
-        through it.
-        """
+        """Validate and convert a push's inputs, so that it cannot fail halfway through."""
         arrays = conform(inputs, self.types)
         counts = {name: arrays[name].shape[axis] for name, axis in self._axes.items()}
         if len(set(counts.values())) > 1:

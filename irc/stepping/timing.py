@@ -56,8 +56,9 @@ class Cadence:
         return tuple(results(self.length(total)) for total in range(period + 1))
 
     def joined(self, other: Cadence) -> Cadence:
-        """Return the cadence of a value computed from both: the longer delay, the shorter
-        length.
+        """Return the cadence of a value computed from both values.
+
+        It has the longer of their delays, and the shorter of their lengths.
         """
         totals = range(math.lcm(self._period, other._period) + 1)
         lengths = tuple(min(self.length(total), other.length(total)) for total in totals)

@@ -328,9 +328,7 @@ class SequenceReference(Reference):
 
 
 class PassChecker:
-    """Evaluates the graph after each pass, and raises if a pass is less accurate than it
-    declares.
-    """
+    """Evaluates the graph after each pass, and raises if one is less accurate than declared."""
 
     _outputs: dict[str, Array]
 

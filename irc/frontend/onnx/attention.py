@@ -1,6 +1,4 @@
-"""Translates ONNX's Attention to MatMul, Softmax and MatMul, with all masks in one additive
-bias.
-"""
+"""Translates Attention to MatMul, Softmax and MatMul, with all masks in one additive bias."""
 
 import functools
 import math

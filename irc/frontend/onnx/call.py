@@ -57,9 +57,7 @@ def unsupported(what: str) -> IrcError:
 
 
 def needs_shapes(graph: Graph, what: str) -> IrcError:
-    """Return the error for `what`, which needs concrete shapes at import, with the flags to
-    pass.
-    """
+    """Return the error that `what` needs concrete shapes at import, with the flags to pass."""
     inputs = graph.inputs.items()
     flags = " ".join(shape_flag(name, type) for name, type in inputs if not type.is_static)
     message = f"{what} must be known when the model is read: pass {flags} with the sizes"
@@ -161,9 +159,7 @@ class Call:
         return {name: self.attribute(name) for name in names if self._given.get(name, ()) != ()}
 
     def check_attributes(self, ignored: Sequence[str]) -> None:
-        """Raise if the node sets an attribute that the mapping never read, so that none is
-        dropped.
-        """
+        """Raise if the node sets an attribute that its mapping never read."""
         for name, value in self._given.items():
             if name not in self._read and name not in ignored and value != self._default(name):
                 raise unsupported(f"{name}={value}" if isinstance(value, int | str) else name)
@@ -242,9 +238,7 @@ class Call:
         return parts[0] if len(parts) == 1 else self.add(ops.Concat(axis=axis), *parts)
 
     def onnx(self, op_type: str, *inputs: Value | None, **attributes: Any) -> Value:
-        """Emit the translation of a standard ONNX operator, so that one mapping can reuse
-        another.
-        """
+        """Emit a standard ONNX operator's translation, so that mappings can reuse others."""
         names = [value.name if value else "" for value in inputs]
         node = helper.make_node(op_type, names, [self._stem], **attributes)
         inner = Call(self.site, node, checked_schema(node, defs.onnx_opset_version()))

@@ -46,9 +46,7 @@ class Geometry:
         return tuple(range(2, len(self.format)))
 
     def lifted(self, x: Value) -> Value:
-        """Give a feature map or filter irc's channels-first format, adding a height of 1 if it is
-        1-D.
-        """
+        """Put a feature map or filter in irc's format, adding a height of 1 if it is 1-D."""
         if x.type.has_rank and x.type.rank != self.given_axes + 2:
             raise error("x-rank", f"{x.name} is {x.type}, but the kernel is {self.given_axes}-D")
         if self.given_axes == 1:

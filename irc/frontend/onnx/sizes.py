@@ -29,9 +29,7 @@ class Sizes:
 
     @staticmethod
     def of(call: Call, x: Value, axes: Sequence[int]) -> Sizes:
-        """Return the dims of x on `axes`: constants if they are known, or else picked from its
-        Shape.
-        """
+        """Return the dims of x on `axes`: constants if known, or else read from its Shape."""
         if violation := bad_axes(axes, x.type):
             raise error("axis-range", violation)
         dims = [dim_at(x.type, axis) for axis in axes]

@@ -47,9 +47,7 @@ def operator_help(
 
 
 def _describing(operator: type[Op]) -> list[type]:
-    """Return the classes whose docstrings describe `operator`: itself, and bases with
-    attributes.
-    """
+    """Return the classes that document `operator`: itself, and its bases with attributes."""
     families = operator.__mro__[1 : operator.__mro__.index(Op)]
     declared = (cls for cls in families if "__dataclass_fields__" in vars(cls))
     return [operator, *filter(inspect.get_annotations, declared)]

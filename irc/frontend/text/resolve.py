@@ -215,9 +215,7 @@ class _Resolver:
         named: dict[str, tuple[Word, Value]],
         attributes: Container[str] = (),
     ) -> list[str | None]:
-        """Return the call's inputs in signature order, removing those given by name from
-        `named`.
-        """
+        """Return the call's inputs in order, removing those given by name from `named`."""
         inputs: list[str | None] = [*positional, *[None] * (len(signature.names) - len(positional))]
         for position, role in enumerate(signature.names):
             if role in named and (role not in attributes or self._is_tensor(named[role][1])):

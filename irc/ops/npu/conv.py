@@ -1,4 +1,4 @@
-"""The one convolution that the back end knows, with the epilogue that the DPU adds to it."""
+"""The lowered convolution that code generation handles, with its fused epilogue."""
 
 from typing import ClassVar
 
@@ -16,9 +16,10 @@ from irc.tensor import Array, DType, Format, Tensor, TensorType
 
 @attributes
 class Conv(Epilogue, Slides, Product):
-    """`x * filter + bias`, then the epilogue, rounded once, to `dtype`.
+    """Convolves x with the filter, adds the bias, applies the epilogue and rounds once to `dtype`.
 
-    Integers count from their zero points, so x is in effect padded with its own.
+    Zero points are subtracted from integer operands first, so x is in effect padded with its zero
+    point.
     """
 
     groups: int = 1
@@ -52,7 +53,7 @@ class Conv(Epilogue, Slides, Product):
 
     @constraint("conv-window", needs=["conv-operands"])
     def window_fits(self, x: TensorType, filter: TensorType) -> str | None:
-        """The kernel must slide over x."""
+        """The strides, dilations and pads must be valid for x and the kernel."""
         return self.misfit(x.shape[2:], filter.shape[2:])
 
     @constraint("conv-epilogue", needs=["conv-window"])
@@ -63,7 +64,9 @@ class Conv(Epilogue, Slides, Product):
         bias: TensorType | None,
         residual: TensorType | None,
     ) -> str | None:
-        """The bias must suit the kernels, the residual the result, and the activation the DPU."""
+        """The bias must match the output channels, and the epilogue must be valid for the
+        result.
+        """
         y = self.infer(x, filter)
         if bias and (bias.shape, bias.dtype.is_float) != (y.shape[1:2], y.dtype.is_float):
             return f"the bias is {bias} and the result is {y}"

@@ -1,4 +1,4 @@
-"""Element-wise operators that are made for the DPU."""
+"""Lowered element-wise operators, which run on the DPU (the NPU's post-processing unit)."""
 
 import numpy as np
 
@@ -19,10 +19,10 @@ OPERATIONS: dict[str, Binary] = {op.name: op() for op in (Add, Sub, Mul, Maximum
 
 @operator
 class Fused(Elementwise, Bounded):
-    """A chain of element-wise operators on x, rounded once.
+    """Applies a chain of element-wise operators to x, and rounds only once at the end.
 
-    In `then="Sub(y, x1); Mul(y, 0.5); Relu(y)"`, y is the value so far, at first x, and x1 is the
-    first of the further operands.
+    In `then="Sub(y, x1); Mul(y, 0.5); Relu(y)"`, y is the running value, which starts as x, and x1
+    is the first of the other operands.
     """
 
     then: str
@@ -54,7 +54,7 @@ class Fused(Elementwise, Bounded):
 
 @operator
 class Rectified(Binary):
-    """An arithmetic `operation`, then Relu. Stored files hold it; the passes now make `Fused`."""
+    """An arithmetic `operation` followed by Relu. Only stored files contain this operator."""
 
     operation: str
 
@@ -73,7 +73,7 @@ class Rectified(Binary):
 
 @operator
 class Step(FloatUnary, Monotonic):
-    """1 where x is above 0, and 0 elsewhere: the chip's only kind of comparison."""
+    """1 where x is above 0, and 0 elsewhere. This is the only comparison that the chip has."""
 
     def apply(self, x: Array) -> Array:
         return np.asarray(x > 0, x.dtype)

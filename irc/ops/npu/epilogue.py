@@ -1,4 +1,4 @@
-"""What the DPU does to values on their way out, in floats or in fixed point."""
+"""Epilogues: the activation, residual and requantization that the DPU applies to a result."""
 
 import dataclasses
 import math
@@ -21,12 +21,15 @@ from irc.tensor import Array, DType, Tensor, TensorType
 
 Self = TypeVar("Self", bound="Epilogue")
 
-TABLE_INDEXES = np.arange(-16384, 16385, 32)  # of its entries; it interpolates, and is flat beyond
-LONGEST_SHIFT = 47  # nothing is left of a product of 32 and 16 bits after it
+# The inputs at which the lookup table has entries. It interpolates between them, and is constant
+# beyond them.
+TABLE_INDEXES = np.arange(-16384, 16385, 32)
+# A longer shift would discard all of a product of a 32-bit and a 16-bit integer.
+LONGEST_SHIFT = 47
 
 
 def clamp_of(op: Op) -> Relu | Clip | None:
-    """`op` in its plainest form, if it clamps to a range from 0, as each stage of the DPU can."""
+    """Return `op` as a Relu or a Clip from 0, which any DPU stage can apply, or else None."""
     if isinstance(op, Relu6):
         return Clip(min=0, max=6)
     if isinstance(op, Clip) and op.min == 0 and (op.max is None or op.max > 0):
@@ -35,13 +38,13 @@ def clamp_of(op: Op) -> Relu | Clip | None:
 
 
 def ceiling_of(op: Op | None) -> float | None:
-    """The top of such a clamp."""
+    """Return the upper limit of a clamp from 0: infinity for Relu, and None for a non-clamp."""
     clamp = op and clamp_of(op)
     return clamp.max if isinstance(clamp, Clip) else math.inf if clamp else None
 
 
 def _shifted(values: Array, shift: int) -> Array:
-    """`values / 2**shift` to the nearest integer, a half to even. float64 holds them exactly."""
+    """Return `values / 2**shift`, rounded to nearest with ties to even. float64 is exact here."""
     return np.rint(values * 2.0**-shift)
 
 
@@ -51,25 +54,27 @@ def _saturated(values: Array, dtype: DType) -> Array:
 
 @attributes
 class Epilogue(Op):
-    """`activation(values) + residual`; with `residual_first` the activation comes last.
+    """The result is `activation(values) + residual`. With `residual_first`, the activation is
+    applied after the add.
 
-    `activation_args` are the activation's attributes in order. Any other chain of element-wise
-    operators on floats is `then`, as in `Fused`, with the residual as x1.
+    `activation_args` lists the activation's attributes in order. Any other chain of element-wise
+    operators on floats is given by `then`, as in `Fused`, with the residual as x1.
 
-    An int8 result is requantized, where `>>` rounds a half to even and every step saturates:
+    An int8 result is requantized as follows, where `>>` rounds ties to even and every step
+    saturates:
 
         values = values * multipliers >> shift
         residual = (residual - residual_zero_point) * residual_multiplier >> residual_shift
         result = (activation(values) + residual >> output_shift) + zero_point
 
-    There `residual_operation` may name another operation than the add. `x_zero_point` is taken
-    from the input before all else.
+    `residual_operation` may replace that add by another operation. `x_zero_point` is subtracted
+    from the input first.
 
-    An int8 result with `then` has no residual, and takes the chain from a table:
+    An int8 result with `then` has no residual, and evaluates the chain through a lookup table:
 
         result = (table(values * multipliers >> shift) >> output_shift) + zero_point
 
-    `table_units` are the real values of one count going into the table, and of one coming out.
+    `table_units` gives the real value of one integer step at the table's input, and at its output.
     """
 
     activation: str = ""
@@ -100,7 +105,7 @@ class Epilogue(Op):
         return replace(self, activation=op.name, activation_args=dataclasses.astuple(op))
 
     def links(self, has_residual: bool) -> tuple[Link, ...]:
-        """The chain, however it is spelled."""
+        """Return the epilogue as a chain of links, whichever attributes describe it."""
         if self.then:
             return links.parsed(self.then)
         activation = [Link(op)] if (op := self.activation_op) else []
@@ -108,7 +113,11 @@ class Epilogue(Op):
         return tuple(joining + activation if self.residual_first else activation + joining)
 
     def with_links(self: Self, chain: Sequence[Link]) -> Self:
-        """A clamp and an added residual, which integers can have too, keep their own attributes."""
+        """Return this operator with `chain` as its epilogue.
+
+        A chain of at most one clamp and one residual add is stored in `activation` and
+        `residual_first`, which integer epilogues support too. Any other chain is stored in `then`.
+        """
         plain = replace(self, activation="", activation_args=(), residual_first=False, then="")
         clamps = [clamp for link in chain if (clamp := clamp_of(link.op))]
         adds = [link for link in chain if link.operand and isinstance(link.op, Add)]
@@ -120,7 +129,10 @@ class Epilogue(Op):
 
     @property
     def table(self) -> Array:
-        """The int16 entries. Rounded to odd, they let the output's shift round correctly."""
+        """The lookup table's int16 entries.
+
+        They are rounded to odd, so that the output shift that follows does not round twice.
+        """
         into, out = self.table_units
         with np.errstate(all="ignore"):
             counts = links.applied(self.links(False), TABLE_INDEXES * into, []) / out
@@ -141,7 +153,7 @@ class Epilogue(Op):
         return None
 
     def epilogue_misfit(self, y: TensorType, residual: TensorType | None) -> str | None:
-        """What keeps this epilogue from giving `y`, if anything."""
+        """Return why this epilogue is invalid for a result of type `y`, or None if it is valid."""
         if residual and (residual.shape, residual.dtype) != (y.shape, y.dtype):
             return f"the residual is {residual} and the result is {y}"
         if self.activation and not _is_function(self.activation):
@@ -199,7 +211,7 @@ class Epilogue(Op):
 
 
 def _is_function(name: str) -> bool:
-    """Whether an operator of this name takes one operand, and only numbers as attributes."""
+    """Whether `name` is a unary operator whose attributes are all numbers."""
     op = OPERATORS.get(name, Op)
     return issubclass(op, Unary) and all(
         isinstance(field.default, float | None) for field in dataclasses.fields(op)

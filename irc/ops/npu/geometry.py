@@ -1,4 +1,4 @@
-"""The geometry that the lowered window operators share."""
+"""The stride, dilation, padding and upsampling attributes of lowered window operators."""
 
 from collections.abc import Sequence
 from typing import TypedDict
@@ -18,9 +18,10 @@ class Geometry(TypedDict):
 
 @attributes
 class Slides(ChannelsFirst):
-    """Each list has an entry for each spatial axis, and `pads` two; an empty list changes nothing.
+    """Each list has one entry for each spatial axis, except `pads`, which has two. An empty list
+    means the default.
 
-    A negative pad crops. `upsampling` sets the inputs apart, with padding between them.
+    A negative pad crops. `upsampling` spreads the inputs that far apart, with padding between them.
     """
 
     strides: Ints = ()
@@ -40,7 +41,7 @@ class Slides(ChannelsFirst):
         return found
 
     def misfit(self, sizes: Shape, taps: Shape) -> str | None:
-        """What keeps these taps from sliding over these sizes, if anything."""
+        """Return why a kernel of `taps` cannot slide over `sizes`, or None if it can."""
         steps = (taps, self.strides, self.dilations, self.upsampling)
         lengths = {len(entries) for entries in steps if entries} | {len(taps)}
         if lengths != {len(sizes)} or len(self.pads) not in (0, 2 * len(sizes)):
@@ -54,7 +55,7 @@ class Slides(ChannelsFirst):
 
 
 def geometry(sizes: Shape, taps: Shape, axes: Sequence[Sliding]) -> Geometry:
-    """The attributes that give `axes`, with whatever has no effect left out."""
+    """Return the attributes that slide as `axes` do, omitting values that have no effect."""
     strides = tuple(axis.stride if axis.outputs > 1 else 1 for axis in axes)
     dilations = tuple(axis.dilation if n > 1 else 1 for axis, n in zip(axes, taps, strict=True))
     upsampling = tuple(axis.upsampling for axis in axes)

@@ -1,4 +1,4 @@
-"""The parts of lowered operators that stay on the host."""
+"""Lowered operators that always run on the host: pixel normalization and norm statistics."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from irc.tensor import Array, DType, Tensor, TensorType
 
 @operator
 class Normalize(Conversion, Bounded):
-    """`(pixel - mean) / std` for uint8 pixels with their channels last, looked up in a table."""
+    """Computes `(pixel - mean) / std` for channels-last uint8 pixels, through a lookup table."""
 
     mean: Floats
     std: Floats
@@ -50,7 +50,9 @@ class Normalize(Conversion, Bounded):
 
 @attributes
 class NormStatistic(Op):
-    """A statistic of each of `groups` groups of channels, for each channel, as [N, C, 1...]."""
+    """Computes a statistic over each of `groups` groups of channels. The result is [N, C, 1...],
+    with a group's value repeated for each of its channels.
+    """
 
     groups: int
 
@@ -82,7 +84,7 @@ class NormMean(NormStatistic):
 
 @operator
 class NormScale(NormStatistic):
-    """One over the deviation, by which an instance or group norm multiplies."""
+    """`1 / sqrt(variance + epsilon)`, the factor that an instance or group norm multiplies by."""
 
     epsilon: float
 

@@ -1,4 +1,4 @@
-"""Element-wise operators on quantized values."""
+"""Lowered element-wise operators on quantized values."""
 
 import numpy as np
 
@@ -16,14 +16,15 @@ def for_each_channel(x: TensorType) -> Shape:
 
 @operator
 class Requantize(Epilogue):
-    """The epilogue of an int8 convolution by itself, on int8 values or on int32 sums.
+    """Applies an int8 epilogue by itself, with no convolution, to int8 values or int32 sums.
 
-    Its residual may also be one value for each channel of each item, as in squeeze-and-excitation.
+    The residual may also be one value for each channel of each sample, as in
+    squeeze-and-excitation.
     """
 
     @constraint("requantize-operands")
     def operands_fit(self, x: TensorType, residual: TensorType | None) -> str | None:
-        """x must be static int8 or int32, and the epilogue must suit it."""
+        """x must be static int8 or int32, and the epilogue must be valid for it."""
         if x.dtype not in (DType.INT8, DType.INT32) or not x.is_static:
             return f"x is {x}"
         if residual and residual.shape == for_each_channel(x):
@@ -39,7 +40,7 @@ class Requantize(Epilogue):
 
 @operator
 class Recentre(Conversion):
-    """uint8 less 128, as int8; or the reverse. The NPU's bytes are all signed."""
+    """Converts uint8 to int8 by subtracting 128, or back by adding it. The NPU has only int8."""
 
     @constraint("x-dtype")
     def x_holds_bytes(self, x: TensorType) -> str | None:

@@ -1,9 +1,9 @@
-"""Chains of element-wise operators, as the attribute `then` spells them.
+"""Parses, prints and evaluates the chains of element-wise operators in a `then` attribute.
 
     then="Sub(y, x1); Mul(y, 0.125); LeakyRelu(y, negative_slope=0.1)"
 
-Each link takes the value so far, `y`, and may take a number or one of the node's further operands,
-which count from `x1`.
+Each link of a chain takes the running value `y`. A binary link also takes a number, or one of the
+node's other operands, which are named `x1`, `x2` and so on.
 """
 
 from __future__ import annotations
@@ -33,9 +33,9 @@ _OPERAND = re.compile(r"x[1-9]\d{0,3}")
 
 class Link(NamedTuple):
     op: Unary | Binary | PRelu
-    operand: int | None = None  # 1 for x1
+    operand: int | None = None  # The number of the tensor operand, if there is one: 1 for x1.
     number: float | None = None
-    swapped: bool = False  # y is the second argument
+    swapped: bool = False  # Whether y is the operator's second argument instead of its first.
 
     def __str__(self) -> str:
         other = f"x{self.operand}" if self.operand else json.dumps(self.number)
@@ -52,7 +52,7 @@ def spelled(links: Iterable[Link]) -> str:
 
 @lru_cache(maxsize=1024)
 def parsed(text: str) -> tuple[Link, ...]:
-    """The inverse of `spelled`. It raises ValueError."""
+    """Parse the text of a chain into its links. Raises ValueError if it is malformed."""
     return tuple(_link(call) for call in text.split("; ")) if text else ()
 
 
@@ -75,7 +75,7 @@ def _link(text: str) -> Link:
 
 
 def misfit(text: str, y: TensorType, operands: int) -> str | None:
-    """What keeps `text` from being a chain that gives y and takes all of so many operands."""
+    """Return why `text` is not a valid chain on `y` that uses all `operands` others, or None."""
     try:
         links = parsed(text)
         for link in links:

@@ -1,4 +1,4 @@
-"""The product of two tensors that the NPU has computed, in the layout in which it holds both."""
+"""The lowered matrix product of two run-time tensors, both in the NPU's feature-map layout."""
 
 import numpy as np
 
@@ -10,15 +10,17 @@ from irc.tensor import Array, Format, Tensor, TensorType
 
 @operator
 class MatMul(Epilogue, ChannelsFirst, Product):
-    """A 1x1 convolution of each frame of x by the pixels of that frame of `kernels`.
+    """A batched matrix product, as a 1x1 convolution whose kernels are the pixels of `kernels`.
 
-    x is [B, K, M, 1], `kernels` [B, K, N, 1] and the result [B, N, M, 1], before its epilogue.
-    An x of one frame serves all.
+    x is [B, K, M, 1], `kernels` is [B, K, N, 1], and the result is [B, N, M, 1]. An x with B = 1 is
+    shared by the whole batch.
     """
 
     @constraint("product-operands")
     def operands_fit(self, x: TensorType, kernels: TensorType) -> str | None:
-        """Both must be static columns of pixels, and agree in float dtype, channels and frames."""
+        """Both operands must be static with width 1, and agree in float dtype, channels and
+        batch.
+        """
         fits = (
             x.rank == kernels.rank == 4
             and min(*x.shape, *kernels.shape) > 0
@@ -34,7 +36,7 @@ class MatMul(Epilogue, ChannelsFirst, Product):
     def epilogue_fits(
         self, x: TensorType, kernels: TensorType, residual: TensorType | None
     ) -> str | None:
-        """The residual must suit the result, and the activation the DPU."""
+        """The epilogue and its residual must be valid for the result."""
         return self.epilogue_misfit(self.infer(x, kernels), residual)
 
     def infer(

@@ -1,4 +1,4 @@
-"""A layer norm in the form that layouts can move."""
+"""A layer norm over a single axis, which layout assignment can move to any position."""
 
 from irc.ops.base import constraint, operator
 from irc.ops.common_constraints import AlongAxis
@@ -10,7 +10,9 @@ from irc.tensor import Array, Tensor, TensorType
 
 @operator
 class AxisNorm(Standardization, AlongAxis, AlongOneAxis):
-    """One axis at mean 0 and variance 1, times gamma, plus beta, which are vectors along it."""
+    """Normalizes x along `axis` to mean 0 and variance 1, then multiplies by the vector gamma and
+    adds the vector beta.
+    """
 
     along_channels = True
 

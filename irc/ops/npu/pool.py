@@ -1,4 +1,4 @@
-"""Pooling as the chip does it."""
+"""The lowered pooling operator that code generation handles."""
 
 import numpy as np
 
@@ -9,14 +9,18 @@ from irc.tensor import Array, Format, Tensor, TensorType
 
 @operator
 class Pool(Slides):
-    """The greatest element of each window; or, given a divisor for each axis, its sum over them."""
+    """The maximum of each window. If `divisors` has an entry for each axis, it is instead the
+    window's sum divided by their product.
+    """
 
     taps: Ints
     divisors: Floats = ()
 
     @constraint("pool-window")
     def window_fits(self, x: TensorType) -> str | None:
-        """The window must slide over x, which is static, and any divisors must suit it."""
+        """x must be static, the window must be valid for it, and any divisors positive, one an
+        axis.
+        """
         if x.rank not in (4, 5) or not x.is_static or self.upsampling:
             return f"x is {x}"
         if len(self.divisors) not in (0, x.rank - 2) or not all(d > 0 for d in self.divisors):

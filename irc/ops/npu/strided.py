@@ -1,4 +1,4 @@
-"""Any chain of regular moves as one operator."""
+"""One operator that represents any chain of reshapes, transposes, slices and broadcasts."""
 
 import math
 
@@ -10,7 +10,7 @@ from irc.tensor import Array, Format, Shape, Tensor, TensorType
 
 @operator
 class Strided(Move):
-    """Loops of `sizes` through the elements of x, `steps` apart and from `offset`, as `shape`."""
+    """Reads x by nested loops of `sizes`, with strides `steps` from `offset`, into `shape`."""
 
     shape: Ints
     sizes: Ints

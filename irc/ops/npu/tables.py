@@ -1,4 +1,4 @@
-"""Functions that are one look-up in the DPU's table."""
+"""Lowered functions that the DPU computes with one lookup in its table."""
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from irc.tensor import Array
 
 @attributes
 class Table(FloatUnary, Bounded):
-    """A positive, monotonic curve from `low` to `high`, flat beyond them, and fitted into 0..1.
+    """A positive, monotonic curve of x clamped to `low`..`high`, rescaled to lie within 0..1.
 
-    The result is the curve less its least value, over its greatest, so one end is exactly 0.
+    The result is `(curve(x) - minimum) / maximum`, so it is exactly 0 at one end.
     """
 
     low: float
@@ -42,7 +42,7 @@ class Table(FloatUnary, Bounded):
 
 @operator
 class PowerTable(Table):
-    """`x ** exponent` from `low` to `high` and flat beyond, less its least, over its greatest."""
+    """`x ** exponent`, with x clamped to `low`..`high`, minus its minimum, over its maximum."""
 
     exponent: float
 
@@ -52,7 +52,7 @@ class PowerTable(Table):
 
 @operator
 class ExpTable(Table):
-    """`exp(rate * x)` from `low` to `high` and flat beyond, less its least, over its greatest."""
+    """`exp(rate * x)`, with x clamped to `low`..`high`, minus its minimum, over its maximum."""
 
     rate: float = 1
 

@@ -1,4 +1,4 @@
-"""Turning a kernel's taps into channels: in place along depth, or by copying along any axis."""
+"""Operators that move a kernel's taps into the channels (im2col), along depth or any axis."""
 
 import itertools
 import math
@@ -15,19 +15,21 @@ from irc.tensor import Array, DType, Format, Tensor, TensorType
 
 @attributes
 class Windows(Slides, Move):
-    """Channel `c * taps + t` of the result holds what tap `t` sees of channel `c`."""
+    """Channel `c * taps + t` of the result holds the input that tap `t` reads from channel `c`."""
 
     taps: Ints
     pad_value: int = 0
 
     @constraint("pad-value")
     def pad_value_fits(self, x: TensorType) -> str | None:
-        """Only int8 can be padded with other than 0, and only with an int8."""
+        """pad_value must be 0, unless x is int8 and the value fits in int8."""
         fits = not self.pad_value or (x.dtype is DType.INT8 and -128 <= self.pad_value <= 127)
         return None if fits else f"x is {x} and pad_value is {self.pad_value}"
 
     def _unfolded(self, x: Array, axes: list[Sliding]) -> Array:
-        """The leading spatial axes of `x`, unfolded along `axes`."""
+        """Move the taps of x's leading spatial axes, which slide as `axes` say, into the
+        channels.
+        """
         outputs = (*(axis.outputs for axis in axes), *x.shape[2 + len(axes) :])
         y = np.full((*x.shape[:2], *self.taps, *outputs), self.pad_value, x.dtype)
         reaches = [
@@ -43,11 +45,11 @@ class Windows(Slides, Move):
 
 @operator
 class Unfold(Windows):
-    """The windows of `taps`, copied into the channels while an input is packed."""
+    """Copies each window of `taps` into the channels (im2col), while the host packs an input."""
 
     @constraint("unfold-window")
     def window_fits(self, x: TensorType) -> str | None:
-        """The window must slide over x."""
+        """The strides, dilations and pads must be valid for x and the taps."""
         return self.misfit(x.shape[2:], self.taps) if x.rank > 2 else f"x is {x}"
 
     def infer(self, x: TensorType) -> TensorType:
@@ -61,9 +63,10 @@ class Unfold(Windows):
 
 @operator
 class DepthWindow(Windows):
-    """For each output frame, the frames under it as one 2-D map. The frames become the batch.
+    """Stacks the input frames under each output frame along the channels, giving one 2-D map for
+    each output frame. The output frames become the batch.
 
-    Nothing is copied: in the NPU's memory those frames already lie as one cube.
+    Nothing is copied, because those frames are already contiguous in the NPU's memory.
     """
 
     taps: Ints = (1,)
@@ -74,12 +77,14 @@ class DepthWindow(Windows):
 
     @property
     def is_each_frame(self) -> bool:
-        """Whether each window is just one frame, in order, so that this only swaps C and D."""
+        """Whether each window is a single frame, in order, so that this only moves D into the
+        batch.
+        """
         return self == DepthWindow()
 
     @constraint("depth-window")
     def window_fits(self, x: TensorType) -> str | None:
-        """x must be a static volume, over whose depth the window slides."""
+        """x must be static with five axes, and the window must be valid for its depth."""
         is_volume = x.rank == 5 and x.is_static
         return self.misfit(x.shape[2:3], self.taps) if is_volume else f"x is {x}"
 
@@ -101,13 +106,13 @@ class DepthWindow(Windows):
 
 @operator
 class StackFrames(Move):
-    """A batch of 2-D maps as volumes of `depth` frames each. Nothing is copied."""
+    """Regroups a batch of 2-D maps into volumes of `depth` frames each. Nothing is copied."""
 
     depth: int
 
     @constraint("stack-depth")
     def depth_divides_batch(self, x: TensorType) -> str | None:
-        """x must be a static batch of maps that `depth` divides."""
+        """x must be static with four axes, and `depth` must divide its batch."""
         fits = x.rank == 4 and x.is_static and self.depth > 0 and x.shape[0] % self.depth == 0
         return None if fits else f"x is {x} and depth is {self.depth}"
 

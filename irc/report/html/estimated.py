@@ -16,8 +16,9 @@ MAX_LISTED_LAYERS = 1000
 
 
 class Cause(Enum):
-    """The bottleneck of a layer. Values match `LayerRow.bound`; lower-case names are CSS
-    classes.
+    """The bottleneck of a layer.
+
+    The values match `LayerRow.bound`, and the names in lower case are CSS classes.
     """
 
     MACS = "MACs"

@@ -58,9 +58,7 @@ def graph_section(run: EstimatedRun, graph: Graph) -> Markup:
 
 
 def _cards(run: EstimatedRun, graph: Graph) -> list[_Card]:
-    """Make a card (a box in the picture) for each input, each layer with a cost, and each
-    output.
-    """
+    """Make a card (a box in the picture) for each input, layer with a cost, and output."""
     rows = {row["name"]: row for row in run.rows}
     cards = [_Card(name, is_end=True) for name in graph.inputs]
     makers = {name: index for index, name in enumerate(graph.inputs)}

@@ -49,9 +49,7 @@ def lay_out(operands: Sequence[Sequence[int]]) -> list[Column]:
 
 
 def _ranks(operands: Sequence[Sequence[int]]) -> list[int]:
-    """Return each node's column: the earliest possible, but just before its first use for
-    an input.
-    """
+    """Return each node's column: as early as possible, but an input just before its first use."""
     ranks: list[int] = []
     first_use: dict[int, int] = {}
     for reads in operands:

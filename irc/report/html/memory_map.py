@@ -42,8 +42,9 @@ def memory_map(run: EstimatedRun) -> tuple[list[Markup], list[Markup]]:
 
 
 def _state_track(run: EstimatedRun, states: list[Allocation]) -> Markup:
-    """Draw a named bar for each state, largest first. States outlive a run, so time is not
-    shown.
+    """Draw a named bar for each state, largest first.
+
+    States outlive a run, so the bars show size and not time.
     """
     shown, owners = nlargest(MAX_BUFFERS, states, key=lambda state: state.size), _owners(run)
     bars = (

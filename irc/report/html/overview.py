@@ -93,9 +93,7 @@ def _cause(run: EstimatedRun, cause: Cause, time: float) -> Markup:
 
 
 def _slowest_nodes(run: EstimatedRun) -> Iterator[Markup]:
-    """Rank the source graph's nodes by time. Each links to the slowest layer that it
-    compiled to.
-    """
+    """Rank the source graph's nodes by time, linking each to its slowest layer."""
     groups = _grouped(run, lambda row, cause: row["origin"])
     layers = defaultdict(list)
     for index in dict.fromkeys(index for index, _ in run.spent):
