@@ -6,7 +6,7 @@ noting whose data each holds, and requires every read to find the data that it i
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
@@ -17,6 +17,7 @@ from irc.diagnostics import IrcError, error
 from irc.npu.modes import WRITTEN_WEIGHTS, Mode, modes_of
 from irc.npu.registers import BY_NAME
 from irc.program.contents import Contents
+from irc.program.labels import Labels
 from irc.program.rings import RingBuffer
 from irc.program.steps import (
     ON_DEMAND,
@@ -54,40 +55,21 @@ class _Use(NamedTuple):
     is_weights: bool = False
 
 
-class _Labels:
-    """A label for each byte of a region, None at first, kept as the places where it changes."""
-
-    def __init__(self) -> None:
-        self._edges: list[int] = [-1]
-        self._labels: list[Hashable] = [None]
-
-    def paint(self, low: int, high: int, label: Hashable) -> None:
-        first, stop = bisect_left(self._edges, low), bisect_right(self._edges, high)
-        before, after = self._labels[first - 1], self._labels[stop - 1]
-        edges, labels = ([], []) if before == label else ([low], [label])
-        if after != label:
-            edges, labels = [*edges, high], [*labels, after]
-        self._edges[first:stop], self._labels[first:stop] = edges, labels
-
+class _Labels(Labels):
     def mark(self, use: _Use, label: Hashable) -> None:
         for start in use.starts:
             self.paint(use.base + start, use.base + start + use.run, label)
 
-    def stretches(self, low: int, high: int) -> list[tuple[int, int, Hashable]]:
-        first, stop = bisect_right(self._edges, low), bisect_left(self._edges, high)
-        edges = [low, *self._edges[first:stop], high]
-        return list(zip(edges, edges[1:], self._labels[first - 1 : stop], strict=False))
-
     def stranger(self, use: _Use, *expected: Hashable) -> tuple[int, Hashable] | None:
         """The first byte of `use` whose label is none of those expected, and that label."""
-        low, high = use.base + use.starts[0], use.base + use.starts[-1] + use.run
-        index = bisect_right(self._edges, low)
-        if index == bisect_left(self._edges, high) and self._labels[index - 1] in expected:
-            return None
-        for start in use.starts:
-            for byte, _, label in self.stretches(use.base + start, use.base + start + use.run):
-                if label not in expected:
-                    return byte, label
+        index, known = 0, use.base + use.starts[0]  # the bytes below `known` are as expected
+        end = use.base + use.starts[-1] + use.run
+        while index < len(use.starts) and use.run:
+            low = max(known, use.base + use.starts[index])
+            _, known, label = next(self.stretches(low, end))
+            if label not in expected:
+                return low, label
+            index = bisect_right(use.starts, known - use.base - use.run, index)
         return None
 
 
@@ -214,7 +196,7 @@ def _in_order(
             yield from ((task, use) for task in step.tasks for use in uses[task])
         elif isinstance(step, Copy):
             (source, start), (target, offset) = step.source, step.target
-            for low, high, label in contents[source].stretches(start, start + step.size):
+            for low, high, label in list(contents[source].stretches(start, start + step.size)):
                 contents[target].paint(low - start + offset, high - start + offset, label)
         elif isinstance(step, Pack | PackWeights | Unpack):
             size = step.block.nbytes if isinstance(step, PackWeights) else step.layout.nbytes
