@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto
 
-from irc.data.limits import MAX_TRIPS
+from irc.data.limits import MAX_TRIPS, check_node_count
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
 from irc.frontend.onnx.scope import Result
+from irc.frontend.onnx.unrolling import least_loop_nodes
 from irc.tensor import DType
 
 
@@ -26,6 +27,7 @@ def loop(call: Call) -> Iterator[Result]:
     body, most = call.attribute("body"), call.number(0)
     carried = [call.scope.result(name) for name in call.node.input[2:]]
     _check_body(body, 1 + len(call.node.output))
+    check_node_count(least_loop_nodes(call.node, call.scope))
     going = call.optional(1) is None or bool(call.number(1))
     trips: list[Sequence[Result]] = []
     while going and (most is None or len(trips) < most):

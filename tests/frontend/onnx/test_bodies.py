@@ -126,3 +126,27 @@ def test_branches_of_different_nodes_may_use_the_same_names():
 
     model = model_of([branching("x", "a"), branching("a", "y")], X, {"c": True})
     assert_matches_onnxruntime(model, X)
+
+
+NESTED = """<int64 trips = {%d}, bool yes = {1}> {
+    y = Loop(trips, yes, x) <body = outer (int64 i, bool on, float[3, 4] a) => (bool go, float[] b) {
+        go = Identity(on)
+        count = Constant<value_int = %d>()
+        b = Loop(count, %s, a) <body = inner (int64 j, bool still, float[] c) => (bool more, float[] d) {
+            more = %s
+            d = Tanh(c)
+        }>
+    }>
+}"""
+
+
+@pytest.mark.parametrize("condition", ["yes", "on", '""'])
+def test_nested_loops_past_the_limit_are_refused_before_any_trip(condition, monkeypatch):
+    monkeypatch.setattr("irc.frontend.onnx.importer.renamed", lambda *_: pytest.fail("unrolled"))
+    model = parsed(NESTED % (4000, 4000, condition, "Identity(still)"))
+    assert rules(from_model, model) == ["too-many-nodes"]
+
+
+def test_an_inner_loop_that_stops_early_is_not_counted_by_its_limit():
+    model = parsed(NESTED % (30, 4000, "yes", "Less(j, j)"))
+    assert operators(from_model(model)).count("Tanh") == 30
