@@ -12,13 +12,14 @@ from irc.codegen.paging import paged
 from irc.codegen.plan import Plan, Transfer
 from irc.codegen.reuse import reusing
 from irc.codegen.schedule import Scheduled, schedule
-from irc.diagnostics import error
+from irc.diagnostics import IrcError, error
 from irc.ir.graph import Graph
 from irc.ir.steps import interface, stepping_of
 from irc.npu.cubes import Ref
 from irc.npu.encoder import encode
 from irc.npu.tasks import Spec
 from irc.options import MAX_REGION_BYTES, Options, Precision
+from irc.program.checks import check
 from irc.program.dataflow import CONSTANT, STATE, prove_dataflow
 from irc.program.folding import folded
 from irc.program.program import Program
@@ -33,6 +34,8 @@ from irc.program.steps import (
     Step,
     Task,
 )
+from irc.program.strict import check_strict_rules
+from irc.program.templates import ADVICE
 
 
 def generate(graph: Graph, options: Options, precision: Precision | None) -> Program:
@@ -57,7 +60,21 @@ def generate(graph: Graph, options: Options, precision: Precision | None) -> Pro
         rings=tuple(replace(r, region=starts[buffer].region) for r, buffer in plan.rings.values()),
     )
     prove_dataflow(program, assembly.intents)
-    return folded(program)
+    return _checked(folded(program))
+
+
+def _checked(program: Program) -> Program:
+    """Hold the compiler's own result to what the loader and a board will demand of it."""
+    try:
+        check(program)
+        check_strict_rules(program)
+    except IrcError as refusal:
+        fault = refusal.diagnostics[0]
+        if fault.rule == "tensor-too-large":  # the one check that a valid model can fail
+            raise
+        message = fault.message.removesuffix(ADVICE).rstrip(".")
+        raise error(fault.rule, f"{message}; this is a fault of the compiler") from None
+    return program
 
 
 class _Assembly:

@@ -5,12 +5,14 @@ from collections.abc import Callable
 from irc.data.limits import MAX_TASKS
 from irc.diagnostics import error
 from irc.npu.cubes import Buffer, Ref, Volume
-from irc.npu.layout import Layout
+from irc.npu.layout import MAX_RANK, Layout
 from irc.tensor import Array, TensorType
 
 
 def layout_of(type: TensorType) -> Layout:
-    return Layout(type.dtype, type.shape)
+    """Axes past the fifth are merged into the depth, which leaves every element where it is."""
+    layout = Layout(type.dtype, type.shape)
+    return layout if type.rank <= MAX_RANK else Layout(type.dtype, layout.volume)
 
 
 def scratch(name: str, layout: Layout) -> Volume:

@@ -14,13 +14,14 @@ from irc.npu.footprint import Access, accesses
 from irc.npu.registers import BY_NAME, VALUE_SHIFT, Register
 from irc.program.steps import Relocation, Task
 
+ADVICE = "; compile the model again"
 VALUE_BITS = 0xFFFFFFFF << VALUE_SHIFT
 CBUF_CONTROL = BY_NAME["CNA.CBUF_CON0"]
 _REUSE_BITS = np.uint64(CBUF_CONTROL.pack(DATA_REUSE=1, WEIGHT_REUSE=1) << VALUE_SHIFT)
 
 
 def invalid(fault: str) -> IrcError:
-    return error("invalid-program", f"{fault}; compile the model again")
+    return error("invalid-program", fault + ADVICE)
 
 
 def writes_to(words: NDArray[np.uint64], register: Register) -> NDArray[np.bool_]:

@@ -53,6 +53,7 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
     if (view := moves.view(map, source, layout)) and (
         view.has_adjacent_frames
         or node.name in ctx.interleaved
+        or ctx.result_slab(node).is_at(Slab.of(view, layout))  # its input was written there
         or view.frames <= _FEW_FRAMES
         or layout.frame_bytes >= _LARGE_FRAME_BYTES
     ):
