@@ -8,6 +8,7 @@ import numpy as np
 
 from irc.codegen.plan import Plan, Transfer
 from irc.npu.cubes import Buffer, Ref
+from irc.npu.tasks import extents
 from irc.program.program import Allocation
 from irc.program.steps import Address, Region, RegionKind, Unpack
 from irc.tensor import Array, round_up
@@ -39,7 +40,7 @@ class Memory:
     def address(self, ref: Ref, core: int = 0) -> Address:
         region, offset = self.starts[ref.buffer]
         own_copy = core * round_up(ref.buffer.size, ALIGNMENT) if ref.buffer.per_core else 0
-        return Address(region, offset + own_copy + ref.offset)
+        return Address(region, offset + own_copy + ref.stored_offset)
 
 
 def allocate(plan: Plan, cores: int) -> Memory:
@@ -90,15 +91,29 @@ def _uses(plan: Plan) -> Iterator[tuple[int, RegionKind | None, list[Buffer]]]:
             yield layer, None, list(dict.fromkeys(buffers))
 
 
+def _periodic_sizes(plan: Plan) -> dict[Buffer, int]:
+    """How many bytes of each periodic constant must be stored for its tasks."""
+    sizes: dict[Buffer, int] = {}
+    chains = (c for section in plan.sections for phase in section.phases for c in phase.chains)
+    for task in (task for chain in chains for task in chain):
+        for port, ref in task.refs.items():
+            if ref.buffer.period:
+                end = ref.stored_offset + extents(task.spec)[port]
+                sizes[ref.buffer] = max(end, sizes.get(ref.buffer, 0))
+    return sizes
+
+
 def _lives(plan: Plan, cores: int) -> list[_Life]:
     """In the order of their first use."""
     lives: dict[Buffer, _Life] = {}
+    read = _periodic_sizes(plan)
     for step, (layer, asked, buffers) in enumerate(_uses(plan)):
         for buffer in buffers:
             if buffer not in lives:
                 kind = RegionKind.CONSTANTS if buffer.fill else RegionKind.SCRATCH
                 kind = RegionKind.STATE if buffer.is_state else kind
-                size = round_up(buffer.size, ALIGNMENT) * (cores if buffer.per_core else 1)
+                size = round_up(read.get(buffer, buffer.size), ALIGNMENT)
+                size *= cores if buffer.per_core else 1
                 lives[buffer] = _Life(buffer, kind, size, step, step, layer, layer)
             life = lives[buffer]
             life.last, life.last_layer = step, max(life.last_layer, layer)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from irc.codegen.broadcasts import LARGE_CONSTANT, periodic
 from irc.codegen.buffers import layout_of, require_room_for, scratch
 from irc.codegen.copies.atoms import AtomCopier
 from irc.codegen.copies.moves import move
@@ -45,9 +46,12 @@ class _Resident(NamedTuple):
 
 
 class Context:
-    def __init__(self, graph: Graph, options: Options, masked: set[str]) -> None:
+    def __init__(
+        self, graph: Graph, options: Options, masked: set[str], is_final: bool = False
+    ) -> None:
         self.graph = graph
         self.options = options
+        self.is_final = is_final  # else it serves an estimate, whose constants are made up
         self.timing = TIMINGS[options.target]
         self.plan = Plan()
         self._masked = masked  # the values that may hold infinities
@@ -108,7 +112,9 @@ class Context:
         """A constant packed now, or any other value packed by the host on each run."""
         if (name, form) in self._packed:
             return self._packed[name, form]
-        if self.graph.is_constant(name):
+        if isinstance(form, Layout) and self.is_large_constant(name, form):
+            buffer = periodic(name, form, lambda: self.values(name)).buffer
+        elif self.graph.is_constant(name):
             buffer = Buffer(name, form.nbytes, lambda memory: form.pack(self.values(name), memory))
         else:
             self.fetch(name)
@@ -120,6 +126,10 @@ class Context:
             )
             self._uploads[buffer] = Transfer(step, Ref(buffer))
         return self._packed.setdefault((name, form), Ref(buffer))
+
+    def is_large_constant(self, name: str, layout: Layout) -> bool:
+        """Whether a value is worth searching for repeats. An estimate's stand-ins never are."""
+        return self.is_final and layout.nbytes >= LARGE_CONSTANT and self.graph.is_constant(name)
 
     def derived(self, name: str, size: int, making: Callable[[Ref], Route]) -> tuple[Ref, float]:
         """Where tasks make another form of a value, and their time if it is yet to pay.

@@ -20,6 +20,7 @@ def lower(graph: Graph, options: Options) -> Plan:
     ctx = Context(graph, options, masked)
     assign_homes(ctx)
     choose_interleaving(ctx)
+    ctx.is_final = True
     for node in graph:
         if not (isinstance(node.op, Data) or graph.is_constant(node.name)):
             try:

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from irc.codegen.routes import Declined
-from irc.codegen.sweeps import ChannelTable, Sweep
+from irc.codegen.sweeps import LARGE_FRAME, ChannelTable, Sweep
 from irc.npu.cubes import Volume
 from irc.npu.pipeline import LOOKUP_SPAN, PER_CHANNEL, RELU, Combine, Operation, Pipeline, Stage
 from irc.npu.tasks import Port
@@ -90,11 +90,24 @@ def _is_table(operand: Operand) -> bool:
     return isinstance(operand, np.ndarray | ChannelTable)
 
 
+def _repeats_in_frame(operand: Operand) -> bool:
+    """Whether it is a constant that a convolution's tasks could read only if it were stored whole.
+
+    They take all channels at once. A sweep can take one period at a time.
+    """
+    if not isinstance(operand, Volume) or operand.grid.nbytes < LARGE_FRAME:
+        return False
+    return 0 < operand.first.ref.buffer.period < operand.grid.nbytes
+
+
 def _holds(slot: _Slot, instruction: Instruction, placed: _Placed) -> bool:
     """What is refused here is impossible, or would need a mode that is only inferred."""
     kind, operand = instruction
     beside = [other for taken, other in placed.items() if taken.stage == slot.stage]
     if kind not in slot.kinds:
+        return False
+    tables = [each.operand for each in (instruction, *placed.values()) if _is_table(each.operand)]
+    if len({isinstance(table, ChannelTable) and table.by_row for table in tables}) > 1:
         return False
     if slot.stage != "ew":
         if isinstance(operand, ChannelTable) and operand.itemsize != (4 if kind is ADD else 2):
@@ -245,7 +258,9 @@ class Scheduler:
         fed = self._source is None
         orders = (False, True) if any(kind is LOOKUP for kind, _ in instructions) else (False,)
         for variant in (instructions, *(tuple(_folded(instructions, each)) for each in orders)):
-            if fed and any(_is_table(operand) for _, operand in variant):
+            if fed and any(
+                _is_table(operand) or _repeats_in_frame(operand) for _, operand in variant
+            ):
                 continue
             for slots in (_AFTER_BS,) if fed else (_AFTER_BS, _SLOTS):
                 placed = _in_slots(variant, slots)

@@ -7,11 +7,13 @@ from typing import NamedTuple
 
 from irc.codegen.nests import MAX_HEIGHT, MAX_WIDTH, Loop, Nest, dpu_walk, rectangles
 from irc.codegen.routes import Phase
-from irc.npu.cubes import Cube, Ref, Volume
+from irc.npu.cubes import Cube, Grid, Ref, Volume
 from irc.npu.layout import ATOM, channel_alignment, lanes
 from irc.npu.pipeline import Pipeline
 from irc.npu.tasks import MAX_CHANNELS, MAX_CUBE_BYTES, Port, TaskDescription, elementwise_task
 from irc.tensor import DType
+
+LARGE_FRAME = 4 << 20  # bytes of a constant's frame, from which a sweep is spent to shrink it
 
 
 class ChannelTable(NamedTuple):
@@ -21,6 +23,7 @@ class ChannelTable(NamedTuple):
     itemsize: int
     repeats: int = 1  # a constant table is stored this often, so that a task can take more frames
     frames_per_row: int | None = None  # for a table with a row for each item of the batch
+    by_row: bool = False  # it holds an atom for each row of each surface, not for each surface
 
 
 class Sweep(NamedTuple):
@@ -43,7 +46,8 @@ def channels_in_one_task(dtype: DType, pixels: int) -> int:
 
 def sweep_phase(source: Volume, target: Volume, sweep: Sweep) -> Phase:
     volumes = [source, *([sweep.tensor] if sweep.tensor else []), target]
-    tasks = _by_channel if sweep.tables else _flat
+    by_row = any(table.by_row for table in sweep.tables.values())
+    tasks = _by_row if by_row else _by_channel if sweep.tables else _flat
     return [[task] for task in tasks(volumes, sweep)]
 
 
@@ -64,8 +68,38 @@ def _flat(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
         Loop(grid.surfaces, tuple(volume.grid.surface_pitch for volume in volumes)),
         Loop(grid.area, (1,) * len(volumes)),
     ]
+    if period := _period(sweep):
+        loops = [part for loop in loops for part in _cut_at_period(loop, period)]
     nest = Nest.of([volume.first.ref for volume in volumes], loops)
     return (_task(cubes, sweep, {}) for cubes in dpu_walk(nest, grid.dtype).cubes())
+
+
+def _period(sweep: Sweep) -> int:
+    """The atoms after which the sweep's tensor repeats, or 0."""
+    return sweep.tensor.first.ref.buffer.period // ATOM if sweep.tensor else 0
+
+
+def _cut_at_period(loop: Loop, period: int) -> tuple[Loop, ...]:
+    """Make the turns past the tensor's period an outer loop, in which the tensor stands still."""
+    turns = period // math.gcd(period, loop.steps[1])
+    if loop.size % turns or loop.size == turns:
+        return (loop,)
+    (size, (source, _, target)), inner = loop.cut(turns)
+    return Loop(size, (source, 0, target)), inner
+
+
+def _by_row(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
+    """Take each surface as a frame, and each of its rows as a surface with an atom of the table."""
+    grid = volumes[0].grid
+    rows = Grid.dense(grid.dtype, grid.height, 1, grid.width)
+    for frame in range(volumes[0].frames):
+        planes = [
+            Volume(Cube(rows, v.frame(frame).ref), grid.surfaces, v.grid.surface_pitch)
+            for v in volumes
+        ]
+        start = frame * grid.surfaces * grid.height * ATOM
+        tables = {port: t._replace(ref=t.ref.plus(start)) for port, t in sweep.tables.items()}
+        yield from _by_channel(planes, sweep._replace(tables=tables))
 
 
 def _by_channel(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
@@ -77,13 +111,18 @@ def _by_channel(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription
     frames, grid = volumes[0].frames, volumes[0].grid
     adjacent = all(volume.has_adjacent_frames for volume in volumes)
     repeats = min(table.repeats for table in sweep.tables.values()) if adjacent else 1
-    frame_step = min(repeats, frames)
+    # A task reads no more of a periodic tensor than one period, or else one surface.
+    most_channels = (
+        max(_period(sweep) // grid.area, 1) * lanes(grid.dtype) if _period(sweep) else MAX_CHANNELS
+    )
+    frame_step = min(repeats, frames, max(most_channels // grid.channels, 1))
     plane_fits = grid.width <= MAX_WIDTH and grid.height <= MAX_HEIGHT
     plane_fits &= grid.area * ATOM <= MAX_CUBE_BYTES
     per_atom = lanes(grid.dtype)
     for frame in range(0, frames, frame_step):
         channels = min(frame_step, frames - frame) * grid.channels
-        step = channels_in_one_task(grid.dtype, grid.area) if plane_fits else per_atom
+        step = min(channels_in_one_task(grid.dtype, grid.area), most_channels)
+        step = step if plane_fits else per_atom
         for first in range(0, channels, step):
             cubes = [v.frame(frame).channels(first, min(step, channels - first)) for v in volumes]
             tables = {

@@ -24,6 +24,7 @@ class Buffer:
     # Whether each core gets its own copy, for temporaries within one chain of tasks.
     per_core: bool = False
     is_state: bool = False  # whether the contents persist between runs, in a region of their own
+    period: int = 0  # a constant that repeats after this many bytes is not stored whole
 
 
 class Ref(NamedTuple):
@@ -33,6 +34,11 @@ class Ref(NamedTuple):
     def plus(self, count: int) -> Ref:
         """Return the reference that lies `count` bytes further into the same buffer."""
         return Ref(self.buffer, self.offset + count)
+
+    @property
+    def stored_offset(self) -> int:
+        """The offset itself or, in a periodic constant, the first one that holds the same bytes."""
+        return self.offset % self.buffer.period if self.buffer.period else self.offset
 
 
 class Grid(NamedTuple):

@@ -1,6 +1,6 @@
 """Element-wise operators on float16, alone or in a chain: their recipes, in sweeps of the DPU."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import count, takewhile
@@ -8,6 +8,7 @@ from itertools import count, takewhile
 import numpy as np
 
 from irc import ops
+from irc.codegen.broadcasts import as_table, periodic
 from irc.codegen.buffers import constant, layout_of, scratch
 from irc.codegen.context import Context
 from irc.codegen.evidence import forbids
@@ -26,7 +27,7 @@ from irc.ops import npu
 from irc.ops.elementwise import Unary
 from irc.ops.npu.links import Link
 from irc.ops.shapes import padded
-from irc.tensor import DType
+from irc.tensor import Array, DType
 
 OPERATIONS = {
     ops.Add.name: Operation.ADD,
@@ -82,7 +83,7 @@ def _table_forms(
         index: table
         for index, (link, table) in enumerate(zip(links, operands, strict=True))
         if isinstance(link.op, ops.Add | ops.Sub) and not link.swapped
-        if isinstance(table, ChannelTable)
+        if isinstance(table, ChannelTable) and not table.ref.buffer.fill
     }
     first = min(tables, default=len(links))
     if first >= len(links) - 1 or not ctx.is_finite(node):
@@ -159,15 +160,22 @@ def _operand(ctx: Context, node: AnyNode, target: Volume, link: Link, other: Any
             return float(values.item())
         if values.size == channel_count(shape):
             return values.astype(np.float64).ravel()
-        layout = layout_of(node.type)
-        return Volume.of(
-            layout, constant(other.name, layout, lambda: np.broadcast_to(values, whole))
-        )
+        return constant_operand(ctx, node, other.name, lambda: np.broadcast_to(values, whole))
     if other.type.shape == whole:
         return ctx.volume(other)
     if other.type.rank != len(whole) or shape[1:] != (*whole[1:2], *[1] * (len(whole) - 2)):
         raise Declined("the DPU broadcasts only a number, or a value for each channel")
     return run_time_table(ctx.volume(other), target.frames // shape[0])
+
+
+def constant_operand(
+    ctx: Context, node: AnyNode, name: str, read: Callable[[], Array]
+) -> Volume | ChannelTable:
+    """A constant of the node's own shape, stored without its repeats if it is large."""
+    layout = layout_of(node.type)
+    if not ctx.is_large_constant(name, layout):
+        return Volume.of(layout, constant(name, layout, read))
+    return as_table(name, layout, read) or Volume.of(layout, periodic(name, layout, read))
 
 
 @lowers(ops.Softmax, ops.Exp)

@@ -10,10 +10,10 @@ import numpy as np
 
 from irc.codegen.buffers import layout_of
 from irc.codegen.context import Context
-from irc.codegen.lowerings.elementwise import from_memory, recipe, scheduler
+from irc.codegen.lowerings.elementwise import constant_operand, from_memory, recipe, scheduler
 from irc.codegen.lowerings.sweeping import constant_table
 from irc.codegen.routes import Declined, Phase, Route, followed_by
-from irc.codegen.stages import Leg
+from irc.codegen.stages import Leg, Operand
 from irc.codegen.tiles import Epilogue
 from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
@@ -33,7 +33,11 @@ def with_epilogue(
     ctx: Context, node: AnyNode, target: Volume, multiply: Multiplying
 ) -> list[Route]:
     """Where the chain needs the sums twice, as SiLU does, they are stored or computed again."""
-    residual, layout = residual_of(ctx, node), layout_of(node.type)
+    name, layout = node.op.signature.bind(node.inputs)["residual"], layout_of(node.type)
+    if name and ctx.graph.is_constant(name):
+        residual: Operand | None = constant_operand(ctx, node, name, partial(ctx.values, name))
+    else:
+        residual = residual_of(ctx, node)
     links = node.op.links(residual is not None)
     steps = recipe(ctx, links, [residual if link.operand else link.number for link in links])
     if layout.channels != layout.padded_channels and node.op.then:
