@@ -129,10 +129,11 @@ def test_branches_of_different_nodes_may_use_the_same_names():
 
 
 NESTED = """<int64 trips = {%d}, bool yes = {1}> {
-    y = Loop(trips, yes, x) <body = outer (int64 i, bool on, float[3, 4] a) => (bool go, float[] b) {
+    y = Loop(trips, yes, x) <body = outer (int64 i, bool on, float[] a) => (bool go, float[] b) {
         go = Identity(on)
         count = Constant<value_int = %d>()
-        b = Loop(count, %s, a) <body = inner (int64 j, bool still, float[] c) => (bool more, float[] d) {
+        b = Loop(count, %s, a) <body = inner (int64 j, bool still, float[] c)
+                => (bool more, float[] d) {
             more = %s
             d = Tanh(c)
         }>
