@@ -10,7 +10,7 @@ from irc.ops import npu
 from irc.ops.npu.state import Memory
 from irc.stepping.sequencer import Arrays, Sequencer, Turn
 from irc.stepping.timing import Stepping
-from irc.tensor import Tensor, TensorType
+from irc.tensor import DType, Tensor, TensorType
 
 
 def clock_of(graph: Graph) -> str | None:
@@ -20,7 +20,22 @@ def clock_of(graph: Graph) -> str | None:
 def stepping_of(graph: Graph) -> Stepping | None:
     """A step that is read back from a dump has lost its tracks, so each push is one run of it."""
     clock = clock_of(graph)
-    return graph.stepping or (Stepping(clock=clock) if clock else None)
+    return graph.stepping or (Stepping(clock=clock, states=_states(graph)) if clock else None)
+
+
+def _states(graph: Graph) -> dict[str, TensorType]:
+    """The type of each of the user's states, as far as the operators that hold them tell it."""
+    states = {}
+    for node in graph:
+        if isinstance(op := node.op, npu.Stateful) and op.holds:
+            shape, dtype = node.type.shape, node.type.dtype
+            if isinstance(op, npu.Ring):
+                shape = (*shape[: op.axis], op.keep, *shape[op.axis + 1 :])
+                if sorted(op.order) == list(range(len(shape))):
+                    shape = tuple(shape[op.order.index(axis)] for axis in range(len(shape)))
+            is_real = dtype.is_float or op.scale != 1
+            states[op.holds] = TensorType(DType.FLOAT32 if is_real else dtype, shape)
+    return states
 
 
 def interface(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
