@@ -6,8 +6,8 @@ from itertools import groupby
 
 from irc.codegen.allocate import Memory, allocate
 from irc.codegen.evidence import unproven
+from irc.codegen.fallback import lower_or_fall_back
 from irc.codegen.intervals import Span
-from irc.codegen.lower import lower
 from irc.codegen.paging import paged
 from irc.codegen.plan import Plan, Transfer
 from irc.codegen.reuse import reusing
@@ -39,7 +39,7 @@ from irc.program.templates import ADVICE
 
 
 def generate(graph: Graph, options: Options, precision: Precision | None) -> Program:
-    plan = lower(graph, options)
+    plan = lower_or_fall_back(graph, options)
     assembly = _Assembly(plan, allocate(plan, options.cores_per_layer), options)
     steps, (inputs, outputs) = tuple(assembly.steps()), interface(graph)
     starts = assembly.memory.starts

@@ -16,7 +16,7 @@ from irc.codegen.copies.atoms import AtomCopier
 from irc.codegen.copies.moves import move
 from irc.codegen.copies.slab import Slab
 from irc.codegen.plan import UNPLACED, LayerPhase, Plan, Transfer
-from irc.codegen.routes import Phase, Route
+from irc.codegen.routes import Phase, Route, blaming
 from irc.diagnostics import error
 from irc.index_map import IndexMap
 from irc.ir.graph import Graph, Node
@@ -25,7 +25,7 @@ from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import Layout
 from irc.npu.tiling import ConvLayer
 from irc.npu.weights import WeightBlock
-from irc.ops import Cast
+from irc.ops import Cast, npu
 from irc.options import Options
 from irc.program.steps import Compute, Pack, PackWeights, Unpack
 from irc.tensor import Array, DType
@@ -188,7 +188,13 @@ class Context:
         self.homes.pop(node.name, None)
         self.gatherings.pop(node.name, None)
         self.interleaved.discard(node.name)
-        for name in filter(self.is_on_npu, node.operands):
+        # A convolution reads the volume behind its depth window.
+        windows = (
+            x
+            for x in map(self.graph.__getitem__, node.operands)
+            if isinstance(x.op, npu.DepthWindow)
+        )
+        for name in filter(self.is_on_npu, [*node.operands, *(x.operands[0] for x in windows)]):
             self._on_npu[name] = self._dense(name)
 
     def _dense(self, name: str) -> _Resident:
@@ -196,7 +202,8 @@ class Context:
         if (volume := resident.slab.volume()) and volume.is_dense:
             return resident
         dense = Slab.of(scratch(name, layout_of(node.type)), layout_of(node.type))
-        copy = move(self.copier(node), IndexMap.identity(node.type.size), resident.slab, dense)
+        with blaming(name):
+            copy = move(self.copier(node), IndexMap.identity(node.type.size), resident.slab, dense)
         for phase in copy.build():
             self._add_phase(phase, resident.layer, node.origin)
         return _Resident(dense, self._section, resident.layer)

@@ -6,7 +6,7 @@ from irc.codegen.lowerings.concat import assign_homes
 from irc.codegen.lowerings.interleaving import choose_interleaving
 from irc.codegen.lowerings.rings import add_upkeep
 from irc.codegen.plan import Plan
-from irc.codegen.routes import Choice, Declined, Lowered, choose
+from irc.codegen.routes import Choice, Declined, Lowered, blaming, choose
 from irc.diagnostics import IrcError
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import interface
@@ -24,7 +24,8 @@ def lower(graph: Graph, options: Options) -> Plan:
     for node in graph:
         if not (isinstance(node.op, Data) or graph.is_constant(node.name)):
             try:
-                ctx.plan.layers.append(_layer(ctx, node))
+                with blaming(node.name):
+                    ctx.plan.layers.append(_layer(ctx, node))
             except IrcError as refusal:
                 raise refusal.at(node.location) from None
     for name in interface(graph)[1]:

@@ -1,6 +1,7 @@
 """The ways to compute a node on the NPU, and the choice among them by time and by evidence."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple, TypeAlias, TypeVar
@@ -23,6 +24,18 @@ NOT_FINITE = "an infinity may reach it, and the NPU's route would make NaNs of t
 
 class Declined(Exception):
     """The node is valid, but the NPU cannot compute it. The message says why."""
+
+    node: str | None = None  # the node to move to the host, if this ends the lowering of a graph
+
+
+@contextmanager
+def blaming(name: str) -> Iterator[None]:
+    """Attribute a refusal to this node, unless an inner block has attributed it already."""
+    try:
+        yield
+    except Declined as declined:
+        declined.node = declined.node or name
+        raise
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,55 @@
+"""Nodes that were placed on the NPU, but turn out to have no route there, run on the host.
+
+The target judges a node alone, on dense tensors. In the whole program its operands may be views
+with gaps, whose copies need a mode that is forbidden. The graph is then lowered again.
+"""
+
+from collections.abc import Mapping
+
+from irc.codegen.lower import lower
+from irc.codegen.plan import Plan
+from irc.codegen.routes import Declined
+from irc.ir.facts import Facts
+from irc.ir.graph import Graph
+from irc.ops import npu
+from irc.options import Options, Place
+
+
+def lower_or_fall_back(graph: Graph, options: Options) -> Plan:
+    """Each failed attempt moves one more node to the host, so the attempts come to an end."""
+    reasons: dict[str, str] = {}
+    while True:
+        try:
+            return lower(_with_partners(_on_host(graph, reasons)), options)
+        except Declined as declined:
+            if declined.node is None or declined.node in reasons:
+                raise
+            reasons[declined.node] = str(declined)
+
+
+def _with_partners(graph: Graph) -> Graph:
+    """Move to the host what the host's nodes cannot do without.
+
+    A state lies on one side, so its Recall follows its Carry and the reverse. A depth window on
+    the NPU is only a way for a convolution to read, so the host must make its own.
+    """
+    on_host = [
+        n for n in graph if graph.facts.get(n.name, Facts()).place in (Place.HOST, Place.EDGE)
+    ]
+    states = {node.op.state for node in on_host if isinstance(node.op, npu.Stateful)}
+    read = {name for node in on_host for name in node.operands}
+    reasons = {}
+    for node in graph:
+        if graph.facts.get(node.name, Facts()).place is not Place.NPU:
+            continue
+        if isinstance(node.op, npu.Stateful) and node.op.state in states:
+            reasons[node.name] = "the host keeps this state"
+        elif isinstance(node.op, npu.DepthWindow) and node.name in read:
+            reasons[node.name] = "a convolution on the host reads it"
+    return _on_host(graph, reasons)
+
+
+def _on_host(graph: Graph, reasons: Mapping[str, str]) -> Graph:
+    return graph.with_facts(
+        {name: Facts(place=Place.HOST, place_reason=why) for name, why in reasons.items()}
+    )
