@@ -5,7 +5,7 @@ import warnings
 from rich.text import Text
 
 from irc.cli.compiling import load_model
-from irc.cli.flags import CompileFlags, Consts, Cuts, Json, Model, Shapes
+from irc.cli.flags import CompileFlags, Consts, Cuts, Json, Model, Shapes, Starts
 from irc.cli.terminal import diagnostic_row, diagnostics_in, show, show_json, show_warning
 from irc.report.summary import interface
 from irc.report.text import facts, plain
@@ -13,11 +13,16 @@ from irc.report.units import plural
 
 
 def command(
-    file: Model, shape: Shapes = None, cut: Cuts = None, const: Consts = None, json: Json = False
+    file: Model,
+    shape: Shapes = None,
+    start: Starts = None,
+    cut: Cuts = None,
+    const: Consts = None,
+    json: Json = False,
 ) -> None:
     """Verify a model, and print every error and warning with its place."""
     with warnings.catch_warnings(record=True) as caught:
-        graph = load_model(file, CompileFlags(shape=shape, cut=cut, const=const))
+        graph = load_model(file, CompileFlags(shape=shape, start=start, cut=cut, const=const))
     for warning in caught:
         show_warning(warning.message)
     operators = sum(bool(node.inputs) for node in graph)

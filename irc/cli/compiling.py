@@ -40,7 +40,8 @@ def load_model(file: Path, flags: CompileFlags) -> Graph:
     files = {name: value for name, value in given.items() if isinstance(value, Path)}
     constants = given | {name: read_array(path) for name, path in files.items()}
     with progress(f"reading {file.name}"):
-        graph = load(file, shapes=shapes or None, outputs=flags.cut or None, constants=constants)
+        ends = {"inputs": flags.start or None, "outputs": flags.cut or None}
+        graph = load(file, shapes=shapes or None, constants=constants, **ends)
     graph.side_files.update(files.values())
     return graph
 

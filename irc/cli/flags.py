@@ -19,7 +19,7 @@ Model = Annotated[Path, Argument(metavar="FILE", help="A .ir, .onnx or .pt2 file
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Of random inputs.")]
 Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page about the program.")]
-READING_FLAGS = ("--shape", "--cut", "--const")  # these act as the model is read
+READING_FLAGS = ("--shape", "--start", "--cut", "--const")  # these act as the model is read
 IMAGE_FLAGS = ("--image", "--channel-axis", "--bgr")
 STEP_FLAGS = ("--step", "--time-axis", "--sliding", "--state")
 DEVICE = "simulator, rocket, rknpu, or auto for the driver that the board has."
@@ -34,6 +34,7 @@ def _option(metavar: str, help: str) -> Any:
 
 
 Shapes = Annotated[list[str] | None, _option("NAME=1,3,8", "The dims of an input.")]
+Starts = Annotated[list[str] | None, _option("NAME", "Begin at this value, and make it an input.")]
 Cuts = Annotated[list[str] | None, _option("NAME", "Stop at this value, and make it an output.")]
 Consts = Annotated[
     list[str] | None, _option("NAME=VALUE", "Fix an input: a number, a JSON list or a .npy file.")
@@ -56,6 +57,7 @@ class CompileFlags:
     target: Annotated[str | None, _option("DRIVER", "rknpu (default) or rocket.")] = None
     cores: Annotated[int | None, _option("N", "1 (default), 2 or 3.")] = None
     shape: Shapes = None
+    start: Starts = None
     cut: Cuts = None
     const: Consts = None
     image: Annotated[

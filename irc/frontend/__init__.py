@@ -25,13 +25,14 @@ def load(
     path: PathLike,
     *,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    inputs: Sequence[str] | None = None,
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
 ) -> Graph:
     """The verified graph of a `.onnx` or `.pt2` file, or else of a `.ir` file.
 
-    `shapes` binds unknown dims, `outputs` cuts the graph at these values, and `constants` fixes
-    these inputs.
+    `shapes` binds unknown dims, `inputs` starts the graph at these values, `outputs` ends it at
+    these, and `constants` fixes these inputs.
     """
     check_path(path, "file-read")
     if is_imported(path):
@@ -40,35 +41,41 @@ def load(
         from irc.frontend.pytorch import export_file
 
         read = export_file if Path(path).suffix.lower() == ".pt2" else read_model
-        return load_onnx(Path(path), shapes, outputs, constants, read)
-    from irc.frontend.boundary import cut, output_names, with_constants
+        return load_onnx(Path(path), shapes, outputs, constants, read, inputs)
+    from irc.frontend.boundary import with_boundary
     from irc.frontend.foreign import foreign_format
     from irc.frontend.text.source import read_text
-    from irc.ir.shapes import bind_shapes
 
     try:
         graph = parse(read_text(path), path)
     except IrcError as refusal:
         is_file = os.path.isfile(path)  # noqa: PTH113 (pathlib raises on a name that is too long)
         raise (is_file and foreign_format(Path(path))) or refusal from None
-    graph = with_constants(graph if shapes is None else bind_shapes(graph, shapes), constants)
-    return graph if outputs is None else cut(graph, output_names(outputs, [n.name for n in graph]))
+    return with_boundary(graph, shapes, inputs, outputs, constants)
 
 
 def from_torch(
     module: Any,
-    args: Any,
+    args: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
     *,
+    dynamic_shapes: Any = None,
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """The graph of a `torch.nn.Module` in evaluation mode, for inputs like the tensors `args`."""
+    """The graph of a `torch.nn.Module` in evaluation mode, called as `module(*args, **kwargs)`.
+
+    `dynamic_shapes` leaves dims unknown, as `torch.export` takes it: `{"x": {0: "batch"}}`.
+    Outputs are named after the keys or fields that the module returns, if it returns any.
+    """
     from irc.frontend.onnx.conversion import convert
-    from irc.frontend.pytorch import export_module
+    from irc.frontend.onnx.translation import Model
+    from irc.frontend.pytorch import export_module, with_named_outputs
 
     location = caller_location()
     try:
-        graph = convert(export_module(module, args), None, location, None, outputs, constants)
+        proto = with_named_outputs(export_module(module, args, kwargs, dynamic_shapes))
+        graph = convert(Model(proto, None, location), None, outputs, constants)
     except IrcError as refusal:
         raise refusal.at(location) from refusal.__cause__
     graph.name = type(module).__name__

@@ -1,7 +1,7 @@
-"""Moving a graph's boundary: inputs that become constants, and inner values that become outputs."""
+"""Moving a graph's boundary: inputs that become constants, and inner values as its ends."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,23 +10,71 @@ from irc.data.limits import check_tensor_size
 from irc.diagnostics import error, suggestion
 from irc.ir.deferred import with_sources
 from irc.ir.graph import Graph
-from irc.ir.shapes import check_is_input
-from irc.ops.sources import Const, Held
+from irc.ir.shapes import bind_shapes, check_is_input
+from irc.ops.sources import Const, Data, Held
 from irc.ops.values import shown
 from irc.tensor import TensorType
 
+T = TypeVar("T")
 
-def output_names(outputs: Sequence[str], known: Collection[str]) -> list[str]:
-    """What `outputs=` or `--cut` names, each of which must be among `known`."""
-    names = [outputs] if isinstance(outputs, str) else outputs
+
+def value_names(given: Sequence[str], known: Collection[str], keyword: str) -> list[str]:
+    """The values that the keyword `inputs` or `outputs` names. Each must be among `known`."""
+    names = [given] if isinstance(given, str) else given
     names = list(names) if isinstance(names, Iterable) else []
+    verb = "start" if keyword == "inputs" else "cut"
     if not names or not all(isinstance(name, str) for name in names):
-        raise error("cut-name", f"outputs is a list of the names of values, not {shown(outputs)}")
+        message = f"{keyword} is a list of the names of values, not {shown(given)}"
+        raise error(f"{verb}-name", message)
     for name in names:
         if name not in known:
-            message = f"the model has no value named {name} to cut at{suggestion(name, known)}"
-            raise error("cut-name", message)
+            message = f"the model has no value named {name} to {verb} at{suggestion(name, known)}"
+            raise error(f"{verb}-name", message)
     return list(dict.fromkeys(names))
+
+
+def check_starts_are_used(starts: Iterable[str], used: Collection[str]) -> None:
+    for name in starts:
+        if name not in used:
+            raise error("start-name", f"the graph is to start at {name}, but no output needs it")
+
+
+def split_by_name(
+    given: Mapping[str, T] | None, names: Collection[str]
+) -> tuple[dict[str, T], Mapping[str, T]]:
+    """The entries for these names, and the others. What is no dict is left for a later check."""
+    if not isinstance(given, Mapping):
+        return {}, {} if given is None else given
+    named = {name: value for name, value in given.items() if name in names}
+    return named, {name: value for name, value in given.items() if name not in names}
+
+
+def with_boundary(
+    graph: Graph,
+    shapes: Mapping[str, Sequence[int]] | None,
+    inputs: Sequence[str] | None,
+    outputs: Sequence[str] | None,
+    constants: Mapping[str, Any] | None,
+) -> Graph:
+    """The graph as these arguments of `irc.load` ask for it."""
+    starts = [] if inputs is None else value_names(inputs, [n.name for n in graph], "inputs")
+    late_shapes, early_shapes = split_by_name(shapes, starts)
+    late_constants, early_constants = split_by_name(constants, starts)
+    graph = graph if shapes is None else bind_shapes(graph, early_shapes)
+    graph = with_constants(graph, early_constants)
+    if outputs is not None:
+        graph = cut(graph, value_names(outputs, [n.name for n in graph], "outputs"))
+    if starts:
+        sources = {name: Data(type=graph[name].type) for name in starts if name in graph}
+        rest = Graph(graph.name)
+        for name, source in sources.items():
+            rest.add(name, source, (), graph[name].location)
+        for node in (node for node in graph if node.name not in sources):
+            rest.append(node)
+        graph = cut(rest, graph.output_names)
+        check_starts_are_used(starts, graph.inputs)
+        graph = with_constants(bind_shapes(graph, late_shapes), late_constants)
+    return graph
 
 
 def with_constants(graph: Graph, constants: Mapping[str, Any] | None) -> Graph:

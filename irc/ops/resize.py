@@ -1,5 +1,6 @@
 """Resampling, with ONNX's ways of placing the samples."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from fractions import Fraction
@@ -36,6 +37,8 @@ class Sampling(AlongAxes):
     """The modes are those of ONNX; "linear" on three axes is trilinear.
 
     With `exclude_outside`, cubic taps past an edge get no weight, instead of reading the edge.
+    With `antialias`, a blend that shrinks an axis stretches its filter by the same factor, so that
+    every input counts: to halve, the linear taps are 1/8, 3/8, 3/8 and 1/8.
     """
 
     mode: str = "nearest"
@@ -43,6 +46,7 @@ class Sampling(AlongAxes):
     nearest_mode: str = "round_prefer_floor"
     cubic_coefficient: float = -0.75
     exclude_outside: bool = False
+    antialias: bool = False
 
     @constraint("resize-mode")
     def mode_is_known(self) -> str | None:
@@ -144,14 +148,17 @@ class Resize(Sampling, Move, Permutable):
         scaled = zip(self._axes(x), np.array(self.scales, np.float32), strict=True)
         return with_dims(x, ((a, _scaled(x.shape[a], s)) for a, s in scaled if x.shape[a] >= 0))
 
+    def _scale(self, x: TensorType, axis: int) -> float:
+        scales = dict(zip(self._axes(x), self.scales or (), strict=False))
+        return scales.get(axis, self.infer(x).shape[axis] / x.shape[axis])
+
     def positions(self, x: TensorType, axis: int) -> Array:
         """Where each output along `axis` lies on the input.
 
         The arithmetic is float32, as in onnxruntime and PyTorch, so that ties fall the same way.
         """
         size, count = x.shape[axis], self.infer(x).shape[axis]
-        scales = dict(zip(self._axes(x), self.scales or (), strict=False))
-        scale = np.float32(scales.get(axis, count / size))
+        scale = np.float32(self._scale(x, axis))
         index = np.arange(count, dtype=np.float32)
         if scale == 1 or self.infer(x) == x:
             return index
@@ -175,20 +182,25 @@ class Resize(Sampling, Move, Permutable):
         """The (indices, weights) whose products sum to the outputs along `axis`, when blending."""
         position = self.positions(x, axis)
         below = np.floor(position)
-        steps = np.array([0, 1] if self.mode == "linear" else [-1, 0, 1, 2], np.float32)[:, None]
+        squeeze = min(self._scale(x, axis), 1) if self.antialias else 1
+        radius = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
+        steps = np.arange(1 - radius, 1 + radius, dtype=np.float32)[:, None]
         indices = np.clip(below + steps, 0, x.shape[axis] - 1)
-        weights = self._weight(np.abs(position - below - steps))
-        if self.exclude_outside and self.mode == "cubic":
+        weights = self._weight(np.abs(position - below - steps) * squeeze)
+        excludes = self.exclude_outside and (self.mode == "cubic" or squeeze < 1)
+        if excludes:
             weights = np.where(indices == below + steps, weights, 0)
+        if excludes or squeeze < 1:
             weights /= weights.sum(0)
         return list(zip(indices.astype(np.int64), weights, strict=True))
 
     def _weight(self, distance: Array) -> Array:
         if self.mode == "linear":
-            return 1 - distance
+            return np.maximum(1 - distance, 0)
         a = self.cubic_coefficient  # of Keys's kernel
         near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        return np.where(distance <= 1, near, a * (distance - 1) * (distance - 2) ** 2)
+        far = a * (distance - 1) * np.minimum(distance - 2, 0) ** 2
+        return np.where(distance <= 1, near, far)
 
     def reference(self, x: Tensor) -> Array:
         y = x.array if self.mode == "nearest" else x.values
@@ -215,8 +227,7 @@ class Resize(Sampling, Move, Permutable):
     def reach(self, axis: int, types: Types) -> Reach | None:
         """Only a whole factor, up or down, places the samples alike at any length."""
         x = types[0]
-        scales = dict(zip(self._axes(x), self.scales or (), strict=False))
-        scale = scales.get(axis, self.infer(x).shape[axis] / x.shape[axis])
+        scale = self._scale(x, axis)
         up, down = max(round(scale), 1), max(round(1 / scale), 1)
         depends_on_length = self.coordinate_mode == "align_corners" or self.exclude_outside
         if depends_on_length or abs(scale * down / up - 1) > _TIE:

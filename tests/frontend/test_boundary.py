@@ -25,7 +25,7 @@ BRANCH = """
 g (float[4] x, int64 rate) => (float[] y) <int64 usual = {16000}> {
     is_usual = Equal(rate, usual)
     y = If<then_branch = a () => (float[] r) { r = Relu(x) },
-           else_branch = b () => (float[] n) { n = Neg(x) }>(is_usual)
+           else_branch = b () => (float[] n) { n = Concat<axis = 0>(x, x) }>(is_usual)
 }"""
 
 
@@ -120,3 +120,33 @@ def test_a_foreign_file_is_named(tmp_path, suffix, named):
     assert found.rule == "model-format"
     assert named in found.message
     assert "ONNX" in found.message
+
+
+def test_a_start_after_a_node_that_irc_refuses():
+    text = """g (float[1, 4] x, float[4] gain) => (float[] y) {
+        noise = RandomNormalLike(x)
+        z = Add(x, noise)
+        t = Tanh(z)
+        y = Mul(t, gain)
+    }"""
+    onnx.save(onnx.parser.parse_model(HEADER + text), "voice.onnx")
+    assert "irc.InferenceSession" in refusal(irc.load, "voice.onnx")[0].message
+    graph = irc.load("voice.onnx", inputs=["z"])
+    assert [(n, type.shape) for n, type in graph.inputs.items()] == [("z", (1, 4)), ("gain", (4,))]
+    z, gain = np.float32([[1, 2, -1, 0]]), np.float32([1, 2, 3, 4])
+    np.testing.assert_allclose(irc.evaluate(graph, {"z": z, "gain": gain})["y"], np.tanh(z) * gain)
+    command("run", "voice.onnx", "--start", "z", "--cut", "t", "--verify")
+    assert rules(irc.load, "voice.onnx", inputs=["zz"]) == ["start-name"]
+    assert rules(irc.load, "voice.onnx", inputs=["z", "t"]) == ["start-name"]
+
+
+def test_a_start_takes_the_shape_that_it_is_given_or_that_follows_from_an_input(tmp_path):
+    text = "g (float[N, 4] x) => (float[] y) { a = Neg(x) y = Relu(a) }"
+    onnx.save(onnx.parser.parse_model(HEADER + text), "g.onnx")
+    (tmp_path / "open.ir").write_text(str(irc.load("g.onnx")))
+    for file in ("g.onnx", "open.ir"):
+        for name in ("x", "a"):
+            graph = irc.load(file, inputs=["a"], shapes={name: (3, 4)})
+            assert {n: type.shape for n, type in graph.inputs.items()} == {"a": (3, 4)}
+            a = np.arange(-6, 6, dtype=np.float32).reshape(3, 4)
+            np.testing.assert_array_equal(irc.evaluate(graph, {"a": a})["y"], a.clip(0))

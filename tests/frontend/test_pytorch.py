@@ -1,7 +1,9 @@
 """Straight from PyTorch. Importing it and exporting take seconds, so those tests are slow."""
 
 import sys
+from collections import namedtuple
 
+import numpy as np
 import pytest
 
 import irc
@@ -57,3 +59,33 @@ def test_without_pytorch(monkeypatch):
     [found] = refusal(irc.from_torch, object(), ())
     assert found.rule == "torch-missing"
     assert "pip install torch onnxscript" in found.message
+
+
+@pytest.mark.slow
+def test_keywords_dynamic_dims_and_named_results(torch):
+    pair = namedtuple("Pair", "total parts")
+
+    class Module(torch.nn.Module):
+        def forward(self, x, *, mask):
+            both = pair(x + mask, [x.relu(), x * 3])
+            return {"relu": -x, "unused": None, "both": both, "x": x - 1}
+
+    dims = {"x": {0: "batch"}, "mask": {0: "batch"}}
+    example = torch.ones(2, 3)
+    graph = irc.from_torch(Module(), (example,), {"mask": example + 1}, dynamic_shapes=dims)
+    x, mask = torch.randn(2, 5, 3).numpy()
+    got = irc.evaluate(graph, {"x": x, "mask": mask})
+    expected = {"relu": -x, "both.total": x + mask, "both.parts.0": x.clip(0)}
+    np.testing.assert_equal(got, expected | {"both.parts.1": x * 3, "x_out": x - 1})
+
+
+@pytest.mark.slow
+def test_a_branch_on_values_is_located_and_explained(torch, capfd):
+    class Module(torch.nn.Module):
+        def forward(self, x):
+            return x if x.sum() > 0 else -x
+
+    [found] = refusal(irc.from_torch, Module(), (torch.ones(2),))
+    assert found.location.source_line == "return x if x.sum() > 0 else -x"
+    assert 'torch.compile(module, backend="irc")' in found.message
+    assert capfd.readouterr() == ("", "")

@@ -29,6 +29,7 @@ from irc.frontend.onnx import (  # noqa: F401 (importing a family registers its 
 )
 from irc.frontend.onnx.conversion import convert
 from irc.frontend.onnx.model import read_model
+from irc.frontend.onnx.translation import Model
 from irc.ir.graph import Graph
 
 
@@ -38,12 +39,13 @@ def load_onnx(
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
     read: Callable[[Path], ModelProto] = read_model,
+    inputs: Sequence[str] | None = None,
 ) -> Graph:
     """The graph of a model file. The symbolic dims that `shapes` leaves unbound are -1."""
     path = Path(path)
     location = Location(str(path))
     try:
-        graph = convert(read(path), path, location, shapes, outputs, constants)
+        graph = convert(Model(read(path), path, location), shapes, outputs, constants, inputs)
     except IrcError as refusal:
         raise refusal.at(location) from None
     graph.name = printable(path.stem)  # exporters give every graph the same name
@@ -52,4 +54,4 @@ def load_onnx(
 
 def from_model(model: ModelProto, constants: Mapping[str, Any] | None = None) -> Graph:
     """The graph of a model in memory, with the inputs named in `constants` fixed."""
-    return convert(model, None, NOWHERE, constants=constants)
+    return convert(Model(model, None, NOWHERE), constants=constants)

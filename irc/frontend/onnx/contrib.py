@@ -6,6 +6,7 @@ Their inputs and attributes are those of onnxruntime's docs/ContribOperators.md.
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 from onnx import defs, helper
 from onnx.defs import OpSchema
 
@@ -22,7 +23,7 @@ from irc.frontend.onnx.quantization import (
 )
 from irc.frontend.onnx.sizes import Sizes
 from irc.ops.shapes import agree
-from irc.tensor import DType
+from irc.tensor import Array, DType, ceil_div
 
 _ACTIVATIONS = {
     *("Clip", "Elu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Selu", "Sigmoid"),
@@ -220,3 +221,35 @@ def dynamic_matmul(call: Call) -> Value:
 def _rescaled(call: Call, sums: Value, a_scale: Value, b_scale: Value, bias: Value | None) -> Value:
     scale = call.add(ops.Mul(), a_scale, b_scale)
     return _plus(call, call.add(ops.Mul(), call.cast(sums, scale.type.dtype), scale), bias)
+
+
+@_microsoft("MatMulNBits", K=0, N=0, bits=4, block_size=0, accuracy_level=0)
+def low_bit_matmul(call: Call) -> Value:
+    """The NPU has no blockwise scales, so the weights are dequantized as the model is read."""
+    k, n, bits, block_size = map(call.attribute, ("K", "N", "bits", "block_size"))
+    call.attribute("accuracy_level")  # only allows onnxruntime to round the input
+    if bits not in (2, 4, 8) or min(k, n, block_size) < 1:
+        raise unsupported(f"bits={bits} with K={k}, N={n} and block_size={block_size}")
+    packed, scales, zero_points, groups = map(call.constant, range(1, 5))
+    if packed is None or scales is None:
+        raise error("onnx-invalid", "its weights or its scales are missing")
+    try:
+        blocks = ceil_div(k, block_size)
+        levels = _unpacked(packed.reshape(n, -1), bits)[:, :k].astype(np.float32).reshape(n, k)
+        if zero_points is None:
+            zero_points = np.full((n, blocks), 1 << (bits - 1))
+        elif not call[3].type.dtype.is_float:
+            zero_points = _unpacked(zero_points.reshape(n, -1), bits)[:, :blocks]
+        block = np.arange(k) // block_size if groups is None else groups[:k]
+        levels -= zero_points.reshape(n, blocks)[:, block]
+        levels *= scales.reshape(n, blocks)[:, block]
+    except (ValueError, IndexError):
+        raise error("onnx-invalid", f"its weights and scales do not fit K={k} and N={n}") from None
+    weights = call.const(levels.T, call[0].type.dtype)
+    return call.add(ops.MatMul(), call[0], weights, call.optional(5))
+
+
+def _unpacked(rows: Array, bits: int) -> Array:
+    """The numbers in each row of bytes, low bits first: at 4 bits, 0x21 holds 1 and then 2."""
+    fields = rows.astype(np.uint8)[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
+    return (fields & ((1 << bits) - 1)).reshape(len(rows), -1)

@@ -1,12 +1,13 @@
-"""Branches and loops. A branch is chosen, and a loop unrolled, while the model is read."""
+"""Branches and loops. A branch is chosen or selected, and a loop unrolled, as a model is read."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 from onnx import GraphProto
 
+from irc import ops
 from irc.data.limits import MAX_TRIPS, check_node_count
-from irc.diagnostics import error
+from irc.diagnostics import IrcError, error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
 from irc.frontend.onnx.scope import Result
 from irc.frontend.onnx.unrolling import least_loop_nodes
@@ -16,10 +17,33 @@ from irc.tensor import DType
 @maps("If", ignoring=["then_branch", "else_branch"])
 def if_(call: Call) -> Iterator[Result]:
     """Exporters branch on shapes, as for a squeeze of a dim that may not be 1."""
-    branch = call.attribute("then_branch" if call.number(0) else "else_branch")
+    if call[0].name in call.scope.run_time and (selected := _both_branches(call)):
+        yield from selected
+    else:
+        yield from _branch(call, "then_branch" if call.number(0) else "else_branch")
+
+
+def _branch(call: Call, name: str) -> list[Result]:
+    branch = call.attribute(name)
     if not isinstance(branch, GraphProto) or len(branch.output) != len(call.node.output):
         raise error("onnx-invalid", "its branch is missing, or has other outputs than the node")
-    yield from call.site.inline(branch, [])
+    return call.site.inline(branch, [])
+
+
+def _both_branches(call: Call) -> list[Value] | None:
+    """For a condition that is known only at run time, compute both branches and select.
+
+    Returns None unless both translate, and give tensors of the same types.
+    """
+    try:
+        branches = (map(_tensor, _branch(call, name)) for name in ("then_branch", "else_branch"))
+        pairs = list(zip(*branches, strict=True))
+    except IrcError:
+        return None
+    if any((a.type.dtype, call.shape(a)) != (b.type.dtype, call.shape(b)) for a, b in pairs):
+        return None
+    condition = call.reshape(call[0], ())
+    return [call.broadcasting(ops.Select(), condition, *pair) for pair in pairs]
 
 
 @maps("Loop")

@@ -31,7 +31,7 @@ from irc.ops import Const
 # The rules that name something which irc lacks, and not a fault of the model.
 LIMITS = ("unknown-operator", "onnx-unsupported", "onnx-dtype", "resize-coordinate-mode")
 _FOLDABLE = (*LIMITS, "x-dtype", "operand-dtypes")  # such as a product of int64 matrices
-_UNSIZED = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
+UNSIZED = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 class Importer:
@@ -152,7 +152,7 @@ def is_known(node: NodeProto, opset: int) -> bool:
 
 def unknown_operator(node: NodeProto) -> IrcError:
     message = f"irc does not know the operator {_full_name(node)}"
-    if node.op_type in _UNSIZED:
+    if node.op_type in UNSIZED:
         message += ", whose output has no fixed shape"
     elif node.domain == "com.microsoft.nchwc":
         message += ", which onnxruntime made for one CPU; save at ORT_ENABLE_EXTENDED or below"

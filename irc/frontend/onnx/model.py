@@ -1,7 +1,7 @@
 """Reading a model file, and bringing it to the form that the mappings expect."""
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from pathlib import Path
 
 import networkx as nx
@@ -23,15 +23,20 @@ _LARGEST_FILE = 1 << 31  # protobuf's limit; larger models keep their weights ou
 
 def read_model(path: Path) -> ModelProto:
     """The model, with its external data left on disk."""
+    with reading(path), open_regular(path) as stream:
+        if (size := path.stat().st_size) >= _LARGEST_FILE:
+            message = (
+                f"this file has {size / 2**30:.1f} GiB, and ONNX's format, protobuf, cannot "
+                "read 2 GiB or more; export the model with its weights as external data"
+            )
+            raise error("onnx-file", message)
+        data = stream.read()
+    return parse_model(data)
+
+
+def parse_model(data: bytes) -> ModelProto:
     try:
-        with reading(path), open_regular(path) as stream:
-            if (size := path.stat().st_size) >= _LARGEST_FILE:
-                message = (
-                    f"this file has {size / 2**30:.1f} GiB, and ONNX's format, protobuf, cannot "
-                    "read 2 GiB or more; export the model with its weights as external data"
-                )
-                raise error("onnx-file", message)
-            model = onnx.load_model_from_string(stream.read())
+        model = onnx.load_model_from_string(data)
     except (DecodeError, UnicodeDecodeError):
         model = ModelProto()
     if not (model.graph.output and model.opset_import and _names_are_text(model.graph)):
@@ -116,10 +121,15 @@ def names_read(node: NodeProto) -> list[str]:
     return [name for name in names if name]
 
 
-def needed_nodes(nodes: Iterable[NodeProto], outputs: Sequence[str]) -> Sequence[NodeProto]:
-    """The nodes that the outputs depend on, each after its inputs and otherwise in file order."""
+def needed_nodes(
+    nodes: Iterable[NodeProto], outputs: Sequence[str], given: Container[str] = ()
+) -> Sequence[NodeProto]:
+    """The nodes that compute the outputs from the model's inputs and the `given` values.
+
+    Each comes after its inputs, and otherwise in file order.
+    """
     nodes = list(nodes)
-    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    producers = {n: i for i, node in enumerate(nodes) for n in node.output if n and n not in given}
     flow: nx.DiGraph[int] = nx.DiGraph()
     end = len(nodes)
     flow.add_node(end)
@@ -151,3 +161,7 @@ def checked_schema(node: NodeProto, opset: int) -> onnx.defs.OpSchema:
 
 def first_line(failure: BaseException) -> str:
     return str(failure).strip().partition("\n")[0]
+
+
+def node_label(node: NodeProto) -> str:
+    return node.name or next(filter(None, node.output))

@@ -11,6 +11,7 @@ from irc import ops
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
 from irc.frontend.onnx.sizes import Sizes
+from irc.frontend.onnx.tensors import dtype_of
 from irc.ops.deferred import Regrouping
 from irc.ops.shapes import agree, dim_at
 from irc.tensor import INT64_MAX, DType
@@ -27,6 +28,7 @@ _LISTED_CONSTANTS = {
 @maps("Constant")
 def constant(call: Call) -> Value:
     if isinstance(tensor := call.attribute("value"), TensorProto):
+        dtype_of(tensor.data_type, "its value")
         array = call.scope.array(tensor)
         return call.add(ops.Const.of(array, call.format(array.ndim)))
     for name, dtype in _LISTED_CONSTANTS.items():
@@ -38,6 +40,7 @@ def constant(call: Call) -> Value:
 @maps("ConstantOfShape")
 def constant_of_shape(call: Call) -> Value:
     tensor = call.attribute("value")
+    dtype_of(tensor.data_type if tensor else TensorProto.FLOAT, "its value")
     fill = call.scope.array(tensor) if tensor else np.zeros(1, np.float32)
     number = call.add(ops.Reshape(shape=()), call.add(ops.Const.of(fill)))
     return call.add(ops.DynamicBroadcastTo(), number, call.shape_input(0))

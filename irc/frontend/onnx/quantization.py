@@ -7,12 +7,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+from onnx import TensorProto
 
 from irc import ops
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps
+from irc.frontend.onnx.scope import UINT16_SHIFT
 from irc.frontend.onnx.sizes import Sizes
 from irc.frontend.onnx.tensors import dtype_of
+from irc.ir.graph import Node
 from irc.tensor import DType
 
 CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
@@ -22,6 +25,10 @@ CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "st
 # `saturate` is about 8-bit floats.
 @maps("QuantizeLinear", "com.microsoft.QuantizeLinear", ignoring=["saturate"])
 def quantize(call: Call) -> Value:
+    if _uint16(call, 2) or call.attribute("output_dtype") == TensorProto.UINT16:
+        y = _in_int16(call, "QuantizeLinear", call[0], TensorProto.INT16)
+        call.scope.shifted.add(y.name)
+        return y
     x, scale, zero_point = call[0], call[1], call.optional(2)
     dtype = _output_dtype(call, zero_point.type.dtype if zero_point else DType.UINT8)
     if parameters := _as_attributes(call):
@@ -37,6 +44,8 @@ def quantize(call: Call) -> Value:
 
 @maps("DequantizeLinear", "com.microsoft.DequantizeLinear")
 def dequantize(call: Call) -> Value:
+    if x := _uint16(call, 0):
+        return _in_int16(call, "DequantizeLinear", x, call.attribute("output_dtype"))
     x, scale, zero_point = call[0], call[1], call.optional(2)
     dtype = _output_dtype(call, scale.type.dtype)
     if parameters := _as_attributes(call):
@@ -46,6 +55,22 @@ def dequantize(call: Call) -> Value:
         y = call.broadcasting(ops.Sub(), y, call.cast(_spread(call, zero_point), DType.FLOAT32))
     scale = call.cast(_spread(call, scale), DType.FLOAT32)
     return call.cast(call.broadcasting(ops.Mul(), y, scale), dtype)
+
+
+def _uint16(call: Call, position: int) -> Value | None:
+    """If this input is uint16, an ordinary int16 value that is 32768 less."""
+    name = "".join(call.node.input[position : position + 1])
+    x = call.scope.held(name) if name else None
+    if isinstance(x, Node) and x.name in call.scope.shifted:
+        return call.add(ops.Identity(), x)
+    return None
+
+
+def _in_int16(call: Call, op_type: str, x: Value, output_dtype: int | None) -> Value:
+    """The node with its integers and its zero point both 32768 less, which means the same reals."""
+    zero_point = _uint16(call, 2) or call.const(-UINT16_SHIFT, DType.INT16)
+    attributes = call.attributes("axis", "block_size")
+    return call.onnx(op_type, x, call[1], zero_point, output_dtype=output_dtype, **attributes)
 
 
 def _output_dtype(call: Call, otherwise: DType) -> DType:

@@ -18,6 +18,7 @@ def resize(call: Call) -> Value:
         nearest_mode=call.attribute("nearest_mode"),
         cubic_coefficient=call.attribute("cubic_coeff_a"),
         exclude_outside=bool(call.attribute("exclude_outside")),
+        antialias=bool(call.attribute("antialias")),
         aspect=call.attribute("keep_aspect_ratio_policy", "stretch"),
     )
     if call.site.exported_opset <= 10 and op.mode == "nearest" and _may_shrink(call, target):

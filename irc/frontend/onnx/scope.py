@@ -20,6 +20,8 @@ from irc.tensor import Array, Format
 Value: TypeAlias = Node[Any]
 Result: TypeAlias = Value | list[Value]  # a list is an ONNX sequence, which leaves no node
 
+UINT16_SHIFT = 1 << 15
+
 
 class Scope:
     """Values keep their ONNX names, and each node's origin is the ONNX node that it came from."""
@@ -37,6 +39,8 @@ class Scope:
         # For each value that depends on the elements of inputs, not just their shapes: which ones.
         self.run_time: dict[str, frozenset[str]] = {}
         self.stored: dict[str, TensorProto | Array] = {}  # constants that are read when needed
+        # irc has no uint16. These values hold it as int16, less 32768, for (De)QuantizeLinear only.
+        self.shifted: set[str] = set()
         self._location = location
         self._channels_first = channels_first
         self._aliases: dict[str, Result] = {}
@@ -51,6 +55,13 @@ class Scope:
         return name in self.graph or name in self._aliases or name in self.stored
 
     def result(self, name: str) -> Result:
+        result = self.held(name)
+        if not isinstance(result, list) and result.name in self.shifted:
+            raise error("onnx-dtype", f"{name} is uint16, which irc only quantizes and dequantizes")
+        return result
+
+    def held(self, name: str) -> Result:
+        """What the graph has for this name, which may be one of the `shifted` values."""
         if name in self._aliases:
             return self._aliases[name]
         if name in self.graph:
@@ -59,6 +70,9 @@ class Scope:
             raise error("onnx-invalid", f"the value {name} is used, but nothing defines it")
         if isinstance(array := self.stored[name], TensorProto):
             array = self.array(array)
+        if array.dtype == np.uint16:
+            array = (array.astype(np.int32) - UINT16_SHIFT).astype(np.int16)
+            self.shifted.add(name)
         dtype_of(helper.np_dtype_to_tensor_dtype(array.dtype), f"the constant {name}")
         self._newest = None
         constant = Const.of(array, self.format(name, array.ndim))
@@ -69,14 +83,15 @@ class Scope:
             raise error("onnx-dtype", f"{name} is a sequence, which irc has no dtype for")
         return result
 
-    def is_sequence(self, name: str) -> bool:
-        return isinstance(self._aliases.get(name), list)
+    def is_tensor(self, name: str) -> bool:
+        """Whether a graph could give the value as an output, as it cannot a sequence or uint16."""
+        return not (isinstance(self._aliases.get(name), list) or name in self.shifted)
 
     def depends_on(self, name: str) -> str | None:
         """What the value follows from: the inputs' "elements", only their "shapes", or nothing."""
         if name in self.stored:
             return None
-        result = self.result(name)
+        result = self.held(name)
         names = [value.name for value in (result if isinstance(result, list) else [result])]
         if any(name in self.run_time for name in names):
             return "elements"
@@ -106,6 +121,8 @@ class Scope:
                 self.alias(name, result)
                 return
             self.add(Identity(), [result], name, origin)
+        if result.name in self.shifted:
+            self.shifted.add(name)
         self._note_dependence(self.graph.rename_last(name))
         self._newest = None
 

@@ -44,24 +44,36 @@ def type_of(value: ValueInfoProto) -> TensorType:
     return TensorType(dtype, tuple(max(dim, UNKNOWN_DIM) for dim in dims))
 
 
+def type_of_array(value: object) -> TensorType | None:
+    """None for what is no array, or has a dtype that irc lacks."""
+    known = (dtype for dtype in _DTYPES.values() if dtype is not DType.BFLOAT16)
+    if isinstance(value, np.ndarray) and value.dtype in [dtype.numpy for dtype in known]:
+        return TensorType(DType.of(value), value.shape)
+    return None
+
+
 def array_of(tensor: TensorProto, model_file: Path | None, files: set[Path]) -> Array:
     """The tensor's elements. External data must lie in the model's folder, and joins `files`."""
     what = f"the tensor {tensor.name}".rstrip()
-    type = TensorType(dtype_of(tensor.data_type, what), tuple(tensor.dims))
+    is_uint16 = tensor.data_type == TensorProto.UINT16
+    dtype = DType.INT16 if is_uint16 else dtype_of(tensor.data_type, what)
+    type = TensorType(dtype, tuple(tensor.dims))
     if not type.is_static or type.rank > MAX_NESTING:
         raise error("onnx-invalid", f"{what} has the dims {list(type.shape)}")
     check_tensor_size(type, what)
-    if tensor.data_location == TensorProto.EXTERNAL:
-        return _external(tensor, type, model_file, files)
     try:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = external_data(tensor, model_file, files, type.nbytes)
+            return data.view(np.uint16 if is_uint16 else dtype.numpy).reshape(type.shape)
         return numpy_helper.to_array(tensor)
     except ValueError:
         raise error("onnx-invalid", f"{what} does not hold the data of a {type}") from None
 
 
-def _external(
-    tensor: TensorProto, type: TensorType, model_file: Path | None, files: set[Path]
+def external_data(
+    tensor: TensorProto, model_file: Path | None, files: set[Path], size: int | None = None
 ) -> Array:
+    """The bytes of a tensor that lies outside the model's file, which must be `size` if given."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     name = entries.get("location", "")
 
@@ -76,14 +88,15 @@ def _external(
         folders = model_file.parent.resolve(), model_file.resolve().parent
         places = [(folder / name).resolve() for folder in folders]
         path = next(filter(Path.exists, places), places[0])
-        offset, length = int(entries.get("offset", 0)), int(entries.get("length", type.nbytes))
         if not any(map(path.is_relative_to, folders)):
             raise refusal("is outside the model's folder; copy it there")
         if not path.is_file():
             raise refusal("is missing; it belongs beside the model")
-        if length != type.nbytes or not 0 <= offset <= path.stat().st_size - length:
+        offset, end = int(entries.get("offset", 0)), path.stat().st_size
+        length = int(entries.get("length", end - offset if size is None else size))
+        if size not in (None, length) or not 0 <= offset <= offset + length <= end:
             raise refusal("is cut short, or belongs to another model")
         files.add(path)
-        return np.fromfile(path, type.dtype.numpy, type.size, offset=offset).reshape(type.shape)
+        return np.fromfile(path, np.uint8, length, offset=offset)
     except (OSError, RuntimeError, TypeError, ValueError) as failure:
         raise refusal(f"cannot be read: {failure}") from None

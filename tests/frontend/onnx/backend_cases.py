@@ -55,7 +55,6 @@ EXCLUSIONS = [
     (r"training_dropout(?!_zero_ratio)|training_mode", "onnx-unsupported", "irc does not train"),
     (r"scan_sum", "onnx-unsupported", "opset 8 had a batch axis, which onnx's converter drops"),
     (r"maxpool_with_argmax", "onnx-unsupported", "a max pool gives no indices"),
-    (r"resize.*antialias", "onnx-unsupported", "resampling is unfiltered"),
     (r"resize_tf_crop", "resize-coordinate-mode", "resampling does not crop"),
 ]
 

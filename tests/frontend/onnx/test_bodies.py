@@ -5,6 +5,7 @@ import onnx
 import pytest
 from onnx import TensorProto, helper
 
+import irc
 from irc.frontend.onnx import from_model
 from tests.frontend.onnx.models import (
     assert_matches_onnxruntime,
@@ -38,8 +39,11 @@ def times(*nodes, constants, opset=21):
             {"m": [1, 0, 2, 3, 0, 4]},
         ),
         (
-            [node("Resize", ["m", "", "", "s"], ["c"], mode="linear", antialias=1)],
-            {"m": random(1, 1, 7, 9), "s": [1, 1, 3, 4]},
+            [
+                node("MaxPool", ["m"], ["p", "i"], kernel_shape=[2]),
+                node("Cast", ["i"], ["c"], to=1),
+            ],
+            {"m": random(1, 1, 5)},
         ),
         (
             [
@@ -128,6 +132,8 @@ def test_branches_of_different_nodes_may_use_the_same_names():
     assert_matches_onnxruntime(model, X)
 
 
+
+
 NESTED = """<int64 trips = {%d}, bool yes = {1}> {
     y = Loop(trips, yes, x) <body = outer (int64 i, bool on, float[] a) => (bool go, float[] b) {
         go = Identity(on)
@@ -151,3 +157,26 @@ def test_nested_loops_past_the_limit_are_refused_before_any_trip(condition, monk
 def test_an_inner_loop_that_stops_early_is_not_counted_by_its_limit():
     model = parsed(NESTED % (30, 4000, "yes", "Less(j, j)"))
     assert operators(from_model(model)).count("Tanh") == 30
+
+
+BRANCHES = """<float zero = {0}> {
+    sum = ReduceSum<keepdims = 0>(x)
+    positive = Greater(sum, zero)
+    y = If(positive) <then_branch = a () => (float[] p) { p = Sqrt(x) },
+                      else_branch = b () => (float[] q) { q = %s(x) }>
+}"""
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_branch_on_data_is_selected(sign):
+    """With a negative x, the branch that is not taken gives NaNs, which must not show."""
+    inputs = {"x": sign * np.abs(X["x"])}
+    graph = assert_matches_onnxruntime(parsed(BRANCHES % "Neg"), inputs)
+    got = irc.Session(irc.compile(graph)).run(inputs)["y"]
+    np.testing.assert_allclose(got, irc.evaluate(graph, inputs)["y"], rtol=5e-3)
+
+
+def test_branches_of_two_shapes_need_a_known_condition():
+    assert rules(from_model, parsed(BRANCHES % "Transpose")) == ["onnx-not-constant"]
+
+

@@ -295,7 +295,8 @@ def test_every_unknown_operator_is_listed():
     refusal = refusal_of(from_model, model_of(nodes, {"x": X}))
     assert [d.message for d in refusal.diagnostics] == [
         "Det node 'first': irc does not know the operator Det",
-        "Relu node 'second': irc does not know the operator com.example.Relu",
+        "Relu node 'second': irc does not know the operator com.example.Relu; "
+        "irc.InferenceSession runs such a model, with these nodes on onnxruntime",
     ]
 
 

@@ -1,0 +1,112 @@
+"""Translating the nodes between some values of a model, and noting those that irc refuses."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from onnx import ModelProto, NodeProto
+
+from irc.data.limits import MAX_NODES
+from irc.diagnostics import Diagnostic, IrcError, Location, error
+from irc.frontend.boundary import cut, with_constants
+from irc.frontend.onnx.formats import channels_first_ranks
+from irc.frontend.onnx.importer import Importer, is_known, unknown_operator
+from irc.frontend.onnx.masked_fill import with_masked_fills
+from irc.frontend.onnx.model import (
+    modernized,
+    names_defined,
+    names_read,
+    needed_nodes,
+    node_label,
+    opset_of,
+)
+from irc.frontend.onnx.scope import Scope
+from irc.frontend.onnx.tensors import array_of
+from irc.ir.graph import Graph
+from irc.ir.shapes import bind_shapes
+from irc.ops.sources import Data
+from irc.tensor import TensorType
+
+
+class Model:
+    """A model in the form that the mappings expect. Its external data lies beside `file`."""
+
+    def __init__(self, proto: ModelProto, file: Path | None, location: Location) -> None:
+        self.exported_opset, self.proto = opset_of(proto), modernized(proto)
+        self.file, self.location = file, location
+        if len(self.proto.graph.node) > MAX_NODES:
+            raise error("too-many-nodes", f"the model has more than {MAX_NODES} nodes")
+        self.nodes = list(with_masked_fills(self.proto.graph))
+        self.names = names_defined(self.proto.graph)
+        self.outputs = [value.name for value in self.proto.graph.output]
+
+
+class Translation:
+    """The nodes that compute `outputs` from `inputs`, which may be any values of the model.
+
+    Translating goes on past a node that irc refuses, so that `faults` lists every such node.
+    `failed` holds the values that depend on one, and starts with those that are `missing`.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        inputs: Mapping[str, TensorType],
+        outputs: Sequence[str],
+        shapes: Mapping[str, Sequence[int]] | None = None,
+        constants: Mapping[str, Any] | None = None,
+        missing: Iterable[str] = (),
+    ) -> None:
+        self.outputs, self.failed = outputs, set(missing)
+        self.nodes = needed_nodes(model.nodes, outputs, {*inputs, *self.failed})
+        self.used = {*outputs, *(name for node in self.nodes for name in names_read(node))}
+        self.faults: list[tuple[NodeProto, Diagnostic]] = []
+        self.files: set[Path] = set()
+        source = model.proto.graph
+        read = partial(array_of, model_file=model.file, files=self.files)
+        ranks = channels_first_ranks(source, self.nodes)
+        self.scope = scope = Scope(model.location, [*self.used, *model.names], ranks, read)
+        scope.stored.update((t.name, t) for t in source.initializer if t.name not in inputs)
+        interface = Graph(source.name or "model")
+        for name, type in inputs.items():
+            tagged = TensorType(type.dtype, type.shape, scope.format(name, type.rank))
+            interface.add(name, Data(type=tagged), (), model.location)
+        interface = bind_shapes(interface, {} if shapes is None else shapes)
+        scope.start(with_constants(interface, constants))
+        importer = Importer(scope, set(outputs), model.exported_opset)
+        self._translate(importer, opset_of(model.proto), self.used - inputs.keys())
+
+    def _translate(self, importer: Importer, opset: int, wanted: set[str]) -> None:
+        for node in self.nodes:
+            try:
+                if self.failed.isdisjoint(names_read(node)):
+                    importer.translate(node, opset, wanted, node_label(node))
+                    continue
+                if not is_known(node, opset):
+                    raise unknown_operator(node)
+            except IrcError as refusal:
+                if refusal.diagnostics[0].rule == "onnx-external-data":
+                    raise  # every other node would say the same
+                self.faults += ((node, diagnostic) for diagnostic in refusal.diagnostics)
+            self.failed.update(filter(None, node.output))
+
+    def graph(self, keep_inputs: bool) -> Graph:
+        """The result, if there were no faults. `keep_inputs` keeps those that no output needs."""
+        for name in self.outputs:
+            self.scope.value(name)
+        self.scope.graph.set_outputs(self.outputs)
+        graph = self.scope.graph.pruned() if keep_inputs else cut(self.scope.graph, self.outputs)
+        graph.side_files = self.files
+        return graph
+
+    def edge(self) -> list[str]:
+        """The last tensors that could be translated, on the way to the outputs."""
+        wanted, beyond = set(self.outputs), set(self.failed)
+        for node in reversed(self.nodes):
+            written = wanted.intersection(node.output)
+            if any(name in self.failed or not self.scope.is_tensor(name) for name in written):
+                beyond.update(node.output)
+                wanted.update(names_read(node))
+        reached = (name for node in self.nodes for name in node.output if name in wanted)
+        return [name for name in reached if name not in beyond]
