@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from irc import runtime as runtime
     from irc import selftest as selftest
     from irc import testing as testing
+    from irc.apps.inference_session import InferenceSession as InferenceSession
     from irc.apps.jit import jit as jit
     from irc.compiler import compile as compile
     from irc.diagnostics import Diagnostic as Diagnostic
@@ -40,6 +41,7 @@ _HOMES = {
     "Feed": "irc.runtime.feed",
     "Graph": "irc.ir.graph",
     "ImageInput": "irc.options",
+    "InferenceSession": "irc.apps.inference_session",
     "IrcError": "irc.diagnostics",
     "IrcWarning": "irc.diagnostics",
     "Program": "irc.program",

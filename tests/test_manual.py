@@ -196,6 +196,18 @@ def test_the_page_on_the_hardware():
     exec(blocks("hardware", "python")[0], {"words": words})
 
 
+def test_the_guide_to_applications(rknpu, monkeypatch):
+    monkeypatch.setattr(
+        "onnxruntime.InferenceSession", None
+    )  # so that the guide's change is undone
+    conv = make_node("Conv", ["x", "w"], ["y"], strides=[4, 4])
+    model = model_of(
+        [conv], {"x": random(1)}, {"w": random(4, 3, 1, 1)}, dims={"x": [1, 3, "H", "W"]}
+    )
+    onnx.save(model, "model.onnx")
+    follow_guide("applications")
+
+
 def test_the_guide_to_video():
     save_model("x", "y", (1, 3, 4, 8, 8))
     follow_guide("video")

@@ -4,24 +4,25 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import threading
-from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from numbers import Integral
+from pathlib import Path
 from typing import Any
 
+from irc.apps.disk_cache import DiskCache
+from irc.apps.programs import Loader, Programs
 from irc.compiler import compile_with, options_of, pass_context
 from irc.data.arrays import as_numbers, conform
-from irc.diagnostics import IrcError, error
+from irc.data.files import PathLike
+from irc.diagnostics import IrcError
 from irc.ir.graph import Graph, check_is_graph
 from irc.ir.shapes import bind_shapes
 from irc.ops.shapes import agree, channel_axis
 from irc.options import Options
 from irc.passes.resolve.accept_images import accept_images
 from irc.program import Program
-from irc.runtime.session import Session, check_device
 from irc.tensor import Array, Shape, TensorType
 
 
@@ -30,21 +31,21 @@ def jit(
     *,
     device: str = "simulator",
     cache_size: int = 8,
+    cache_dir: PathLike | None = None,
     check: bool = True,
     **options: Any,
 ) -> Jitted:
     """A function of input dicts that compiles `graph` for each new shape. Options are `compile`'s.
 
-    It keeps the `cache_size` programs that were used last, each loaded on `device`.
-    `check` is `Session`'s.
+    It keeps at most `cache_size` programs loaded on `device`, and fewer if they are large. With a
+    `cache_dir` it keeps programs on disk as well. `check` is `Session`'s.
     """
     check_is_graph(graph)
-    check_device(device)
-    if not (isinstance(cache_size, Integral) and cache_size > 0):
-        raise error("option-value", f"cache_size must be 1 or more, not {cache_size!r}")
     if isinstance(options.get("calibration"), Iterator):  # each compilation reads it again
         options["calibration"] = list(options["calibration"])
-    return Jitted(graph, partial(Session, device=device, check=check), cache_size, options)
+    programs = Programs(Loader(device, options_of(options), cache_size, check))
+    disk = None if cache_dir is None else DiskCache(cache_dir)
+    return Jitted(graph, programs, disk, options.get("dump_dir"))
 
 
 def shapes_of(graph: Graph, inputs: Mapping[str, Any], options: Options) -> dict[str, Shape]:
@@ -94,42 +95,24 @@ def _first_to_take(
     return bindings[0]
 
 
-@dataclass
-class _Entry:
-    session: Session
-    holders: int = 2  # the cache, and each call under way
-
-    def release(self) -> None:
-        self.holders -= 1
-        if not self.holders:
-            self.session.close()
-
-
 class Jitted:
     """Any number of threads may call it. `close`, or `with`, releases the device."""
 
     def __init__(
-        self,
-        graph: Graph,
-        open_session: Callable[[Program], Session],
-        size: int,
-        options: dict[str, Any],
+        self, graph: Graph, programs: Programs, disk: DiskCache | None, dump_dir: PathLike | None
     ) -> None:
-        self._graph, self._open_session, self._size = graph, open_session, size
-        self._options, self._dump_dir = options_of(options), options.get("dump_dir")
-        self._entries: OrderedDict[object, _Entry] = OrderedDict()
-        self._lock = threading.Lock()  # of the entries, and only ever held briefly
-        self._compiling = threading.Lock()
+        self._graph, self._programs, self._disk, self._dump_dir = graph, programs, disk, dump_dir
+        self._inputs = graph.inputs
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        if not isinstance(inputs, Mapping) or inputs.keys() != self._graph.inputs.keys():
-            conform(inputs, self._graph.inputs)  # which says what is wrong
-        entry = self._hold(inputs)
-        try:
-            return entry.session.run(inputs)
-        finally:
-            with self._lock:
-                entry.release()
+        if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
+            conform(inputs, self._inputs)  # which says what is wrong
+        shapes = tuple(
+            as_numbers(inputs[name], f"the input {name}", "input").shape
+            for name, type in self._inputs.items()
+            if not type.is_static
+        )
+        return self._programs.run(shapes, partial(self._program, inputs), inputs)
 
     def __enter__(self) -> Jitted:
         return self
@@ -139,39 +122,18 @@ class Jitted:
 
     def close(self) -> None:
         """Drop every program. A later call compiles again."""
-        with self._compiling:
-            self._shrink_to(0)
+        self._programs.close()
 
-    def _hold(self, inputs: Mapping[str, Any]) -> _Entry:
-        """The entry for these shapes, which the caller must release."""
-        key = tuple(
-            as_numbers(inputs[name], f"the input {name}", "input").shape
-            for name, type in self._graph.inputs.items()
-            if not type.is_static
-        )
-        if entry := self._hold_cached(key):
-            return entry
-        with self._compiling:
-            return self._hold_cached(key) or self._hold_new(key, inputs)
-
-    def _hold_cached(self, key: object) -> _Entry | None:
-        with self._lock:
-            if entry := self._entries.get(key):
-                self._entries.move_to_end(key)
-                entry.holders += 1
-            return entry
-
-    def _hold_new(self, key: object, inputs: Mapping[str, Any]) -> _Entry:
-        options = replace(self._options, shapes=shapes_of(self._graph, inputs, self._options))
-        program = compile_with(self._graph, options, self._dump_dir)
-        conform(inputs, program.inputs)  # a refused call evicts nothing
-        self._shrink_to(self._size - 1)
-        entry = _Entry(self._open_session(program))
-        with self._lock:
-            self._entries[key] = entry
-        return entry
-
-    def _shrink_to(self, size: int) -> None:
-        with self._lock:
-            while len(self._entries) > size:
-                self._entries.popitem(last=False)[1].release()
+    def _program(self, inputs: Mapping[str, Any], options: Options) -> Program:
+        graph, samples = self._graph, options.calibration
+        options = replace(options, shapes=shapes_of(graph, inputs, options))
+        compiled = partial(compile_with, graph, options, self._dump_dir)
+        if self._disk and not self._dump_dir:
+            text = graph.to_text(lambda constant: constant.digest), [node.origin for node in graph]
+            samples = (
+                Path(samples) if isinstance(samples, str | os.PathLike) else list(samples or ())
+            )
+            compiled = partial(self._disk.program, (text, options, samples), compiled)
+        program = compiled()
+        conform(inputs, program.inputs)  # so that a refused call evicts nothing
+        return program

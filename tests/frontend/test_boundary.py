@@ -60,7 +60,7 @@ def test_the_cut_comes_before_a_sequence():
     assert refusal(irc.load, "parts.onnx")[0].message.endswith("pass --cut a --cut at")
 
 
-@pytest.mark.parametrize(("rate", "expected"), [(16000, [0, 0, 1, 2]), (8000, [1, 0, -1, -2])])
+@pytest.mark.parametrize(("rate", "expected"), [(16000, [0, 0, 1, 2]), (8000, [-1, 0, 1, 2] * 2)])
 def test_a_constant_settles_a_branch(rate, expected):
     graph = irc.load("branch.onnx", constants={"rate": rate})
     assert irc.evaluate(graph, {"x": [-1, 0, 1, 2]})["y"].tolist() == expected

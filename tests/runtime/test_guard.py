@@ -99,10 +99,10 @@ def test_check_false_and_jit(board, simulated):
     with irc.jit(network(), device="auto", target=board.name, check=False) as function:
         function(inputs)
     assert not simulated
-    with irc.jit(network(), device="auto", target=board.name) as function:
-        for _ in range(2):
-            with refused("device-mismatch"):
-                function(inputs)
+    avoids = pytest.warns(irc.IrcWarning, match="compiling it again without .*lut")
+    with irc.jit(network(), device="auto", target=board.name) as function, avoids:
+        y = function(inputs)["y"]
+    np.testing.assert_allclose(y, irc.evaluate(network(), inputs)["y"], atol=0.01)
 
 
 def test_a_fault_that_shows_only_in_a_whole_run_is_an_error(board):

@@ -21,7 +21,7 @@ def least_loop_nodes(loop: NodeProto, scope: Scope) -> int:
     """
 
     def outer(name: str) -> int | None:
-        is_constant = name in scope and not scope.is_sequence(name) and not scope.depends_on(name)
+        is_constant = name in scope and scope.is_tensor(name) and not scope.depends_on(name)
         if not is_constant or scope.value(name).type.size != 1:
             return None
         return int(scope.elements(scope.value(name)).astype("int64").item())

@@ -132,8 +132,6 @@ def test_branches_of_different_nodes_may_use_the_same_names():
     assert_matches_onnxruntime(model, X)
 
 
-
-
 NESTED = """<int64 trips = {%d}, bool yes = {1}> {
     y = Loop(trips, yes, x) <body = outer (int64 i, bool on, float[] a) => (bool go, float[] b) {
         go = Identity(on)
@@ -178,5 +176,3 @@ def test_a_branch_on_data_is_selected(sign):
 
 def test_branches_of_two_shapes_need_a_known_condition():
     assert rules(from_model, parsed(BRANCHES % "Transpose")) == ["onnx-not-constant"]
-
-

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import irc
-from irc.apps import jit as specialize
+from irc.apps import jit, programs
 from irc.testing import refused
 from tests.compiling import relative_error, run
 from tests.frontend.onnx.models import model_of, node, onnxruntime_results, random
@@ -81,7 +81,7 @@ def sessions(monkeypatch):
             self.closed = True
             super().close()
 
-    monkeypatch.setattr(specialize, "Session", Watched)
+    monkeypatch.setattr(programs, "Session", Watched)
     return opened
 
 
@@ -130,12 +130,24 @@ def test_a_compilation_does_not_hold_up_the_shapes_that_are_ready(monkeypatch):
     ready = {"x": np.ones((1, 8, 1, 2))}
     with ThreadPoolExecutor(1) as pool, irc.jit(irc.parse(RELU)) as function:
         function(ready)
-        compile_with, meanwhile = specialize.compile_with, []
+        compile_with, meanwhile = jit.compile_with, []
 
         def interrupted(*arguments):
             meanwhile.append(pool.submit(function, ready).result(timeout=60))
             return compile_with(*arguments)
 
-        monkeypatch.setattr(specialize, "compile_with", interrupted)
+        monkeypatch.setattr(jit, "compile_with", interrupted)
         function({"x": np.ones((1, 8, 2, 2))})
     np.testing.assert_array_equal(meanwhile[0]["y"], ready["x"])
+
+
+def test_a_cache_dir_outlives_the_function(tmp_path, monkeypatch):
+    x, w = random(1, 3, 2, 4, 4), random(8, 3, 1, 1, 1)
+
+    def result(w):
+        return irc.jit(same_conv([1, 3, -1, 4, 4], w), cache_dir=tmp_path)({"x": x})["y"]
+
+    y = result(w)
+    np.testing.assert_array_equal(result(-w), -y)
+    monkeypatch.setattr(jit, "compile_with", lambda *arguments: pytest.fail("it compiled"))
+    np.testing.assert_array_equal(result(w), y)

@@ -1,0 +1,146 @@
+"""Compiled programs on disk, so that a restart compiles nothing.
+
+An entry is named by a digest of everything that went into it, and is never changed. It is written
+under another name and then renamed, and it holds a checksum. So processes need no lock: the worst
+that a race or a damaged file can cause is one more compilation.
+"""
+
+import contextlib
+import dataclasses
+import hashlib
+import os
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+import numpy as np
+import platformdirs
+
+from irc.data.files import PathLike, atomic_write, check_path, open_regular, reading
+from irc.diagnostics import IrcError, error, warn
+from irc.program import Program
+
+T = TypeVar("T")
+
+DISK_BYTES = 4 << 30
+_ENTRY = re.compile(r"[0-9a-f]{64}\.(npu|note)")
+_DRAFT = re.compile(r"\.irc-[0-9a-f]+\.tmp")  # as `atomic_write` names a file that it is writing
+_DRAFT_SECONDS = 3600  # an older draft was left by a process that died
+_BLOCK_BYTES = 4096  # the least that a file takes
+
+
+def digest(*things: object) -> str:
+    """A name for these values that is the same in every process. A `Path` counts by its content."""
+    hashed = hashlib.sha256()
+    for piece in _pieces(things):
+        hashed.update(b"%d:" % len(piece))
+        hashed.update(piece)
+    return hashed.hexdigest()
+
+
+def _pieces(thing: object) -> Iterator[bytes]:
+    yield type(thing).__name__.encode()
+    match thing:
+        case bytes():
+            yield thing
+        case Path() if thing.is_dir():
+            yield from _pieces({file.name: file for file in thing.iterdir() if file.is_file()})
+        case Path():
+            with reading(thing), open_regular(thing) as stream:
+                yield from iter(lambda: stream.read(1 << 22), b"")
+        case Mapping():
+            yield from _pieces([(key, thing[key]) for key in sorted(thing, key=str)])
+        case list() | tuple() | frozenset():
+            yield b"%d" % len(thing)
+            for item in sorted(thing) if isinstance(thing, frozenset) else thing:
+                yield from _pieces(item)
+        case _ if hasattr(thing, "__array__"):  # the repr of an array leaves out elements
+            array = np.asarray(thing)
+            yield from _pieces((str(array.dtype), array.shape, array.tobytes()))
+        case _ if dataclasses.is_dataclass(thing):
+            yield from _pieces([getattr(thing, field.name) for field in dataclasses.fields(thing)])
+        case _ if not callable(thing):
+            yield repr(thing).encode()
+
+
+@cache
+def _compiler_digest() -> str:
+    """irc's own files count, and not its version, which stays the same while a clone changes."""
+    package = Path(__file__).parent.parent
+    sources = sorted(file for file in package.rglob("*") if file.suffix in (".py", ".txt"))
+    return digest(sources, version("numpy"), version("onnx"))
+
+
+class DiskCache:
+    """When the entries pass `limit` bytes, those that were used longest ago are deleted."""
+
+    def __init__(self, folder: PathLike | None, limit: int = DISK_BYTES) -> None:
+        folder = platformdirs.user_cache_path("irc") if folder is None else folder
+        check_path(folder, "option-value")
+        if not (isinstance(limit, int | float) and limit >= 0):
+            raise error("option-value", f"cache_bytes must be a number of bytes, not {limit!r}")
+        self._folder, self._limit = Path(folder).absolute() / "programs", limit
+        self._has_warned = False
+
+    def program(self, key: object, make: Callable[[], Program]) -> Program:
+        return self._entry(key, "npu", make, Program.load, Program.save)
+
+    def note(self, key: object, kind: type[T], make: Callable[[], T]) -> T:
+        """A small record of a decision, of a type that msgspec can store."""
+
+        def load(path: Path) -> T:
+            checksum, _, text = path.read_bytes().partition(b"\n")
+            return msgspec.json.decode(
+                text if checksum == digest(text).encode() else b"", type=kind
+            )
+
+        def save(note: T, path: Path) -> None:
+            text = msgspec.json.encode(note)
+            with atomic_write(path) as stream:
+                stream.write(digest(text).encode() + b"\n" + text)
+
+        return self._entry(key, "note", make, load, save)
+
+    def _entry(
+        self,
+        key: object,
+        suffix: str,
+        make: Callable[[], T],
+        load: Callable[[Path], T],
+        save: Callable[[T, Path], None],
+    ) -> T:
+        path = self._folder / f"{digest(_compiler_digest(), key)}.{suffix}"
+        with contextlib.suppress(OSError):  # a read-only cache is still read
+            os.utime(path)
+        with contextlib.suppress(IrcError, OSError, msgspec.DecodeError):  # missing, or damaged
+            return load(path)
+        made = make()
+        try:
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # programs hold the weights
+            save(made, path)
+            self._trim(path)
+        except (IrcError, OSError) as failure:
+            if not self._has_warned:
+                self._has_warned = True
+                warn(f"the next start will compile again, as the cache failed: {failure}")
+        return made
+
+    def _trim(self, newest: Path) -> None:
+        entries = []
+        for path in self._folder.iterdir():
+            with contextlib.suppress(FileNotFoundError):  # another process has deleted it
+                status = path.stat()
+                if _ENTRY.fullmatch(path.name):
+                    entries.append((path == newest, status.st_mtime_ns, status.st_size, path))
+                elif _DRAFT.fullmatch(path.name) and time.time() - status.st_mtime > _DRAFT_SECONDS:
+                    path.unlink()
+        total = 0
+        for is_newest, _, size, path in sorted(entries, reverse=True):
+            total += max(size, _BLOCK_BYTES)
+            if total > self._limit and not is_newest:
+                path.unlink(missing_ok=True)

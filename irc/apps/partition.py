@@ -1,0 +1,174 @@
+"""Splitting an ONNX model into parts that irc compiles, and parts that onnxruntime runs.
+
+A shape may depend on data, so the parts are found one at a time during the first run, each from
+the values that the earlier ones gave. "Heavy" nodes are convolutions, products and the like.
+
+1. Translate all the nodes that are left, and note those that irc refuses.
+2. If a refused node waits for no heavy node, the next part is onnxruntime's. It takes every node
+   that waits for no heavy node, as a light node is not worth a trip to the NPU.
+3. Otherwise the next part is the NPU's, and takes every node that does not follow a refused one.
+
+So `Conv Relu NonZero Gather Sub MatMul Relu` has the parts `Conv Relu`, `NonZero Gather Sub` and
+`MatMul Relu`, of which the second is onnxruntime's.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from irc.diagnostics import listing
+from irc.frontend.onnx.importer import UNSIZED
+from irc.frontend.onnx.model import names_read, needed_nodes, node_label
+from irc.frontend.onnx.tensors import type_of_array
+from irc.frontend.onnx.translation import Model, Translation
+
+_HEAVY = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")  # parts of names
+_READS_ONLY_DIMS = ("Shape", "Size")
+# The operands that set the size of a result, by operator.
+_SIZE_OPERANDS = {
+    **dict.fromkeys(["ConstantOfShape", "Range"], slice(None)),
+    **dict.fromkeys(
+        ["Expand", "OneHot", "Pad", "Reshape", "Split", "SplitToSequence"], slice(1, 2)
+    ),
+    **dict.fromkeys(["Resize", "Slice", "Squeeze", "Tile", "TopK", "Unsqueeze"], slice(1, None)),
+    "Loop": slice(0, 1),
+}
+_LONGEST_SETTING = 16  # elements: the pads of a tensor of rank 8
+_MOST_EXACT_WEIGHTS = 2 / 3
+
+
+class Part(NamedTuple):
+    inputs: list[str]
+    outputs: list[str]
+    nodes: int
+    reasons: list[str]  # why it is onnxruntime's; empty if it is the NPU's
+    settings: list[str]  # the inputs that are compiled in as constants
+    varies: bool  # whether the shapes of its inputs depend on data
+
+
+class Partitioner:
+    def __init__(self, model: Model, inputs: Collection[str]) -> None:
+        self._model = model
+        nodes = needed_nodes(model.nodes, model.outputs)
+        data = _descendants((n for n in nodes if n.op_type not in _READS_ONLY_DIMS), inputs)
+        unsized = [n for n in nodes if n.op_type in UNSIZED or data.intersection(_sizes(n))]
+        self._varying = _descendants(nodes, _outputs(unsized))
+        self._exact = self._layers_that_set_sizes(nodes)
+
+    def _layers_that_set_sizes(self, nodes: Sequence[NodeProto]) -> set[str]:
+        """The results of heavy nodes that must be exact, because a size is rounded from them.
+
+        A speech model rounds up each phoneme's duration, and an error of float16's size would
+        change the length of the sentence. But a detector counts its boxes from all of its layers,
+        which would leave nothing for the NPU, so this gives up when they hold most of the weights.
+        """
+        sizes = (name for node in nodes for name in _sizes(node))
+        sources = _ancestors(nodes, sizes, lambda node: node.op_type not in _READS_ONLY_DIMS)
+        heavy = [node for node in nodes if _is_heavy(node)]
+        before = _ancestors(nodes, sources & _outputs(heavy))
+        stored = [(tensor.name, tensor) for tensor in self._model.proto.graph.initializer]
+        stored += [
+            (n.output[0], a.t) for n in nodes if n.op_type == "Constant" for a in n.attribute
+        ]
+        weights = {name: math.prod(tensor.dims) for name, tensor in stored}
+        exact = sum(weights.get(name, 0) for name in before)
+        is_minor = exact <= _MOST_EXACT_WEIGHTS * sum(weights.values())
+        return before & _outputs(heavy) if is_minor else set()
+
+    def next_part(self, values: Mapping[str, Any]) -> Part:
+        """The part to run next, given the model's inputs and the results of the earlier parts."""
+        model = self._model
+        wanted = [name for name in model.outputs if name not in values]
+        types = {name: type for name in values if (type := type_of_array(values[name]))}
+        nodes = needed_nodes(model.nodes, wanted, values)
+        constants = {name: values[name] for name in _settings(nodes, values)}
+        trial = Translation(model, types, wanted, None, constants, values.keys() - types.keys())
+        refused = self._refused(trial, values.keys() - types.keys())
+        variable = _descendants(nodes, [*values, *refused])
+        heavy = [n for n in nodes if _is_heavy(n) and _outputs([n]) <= variable]
+        waiting = _descendants(nodes, _outputs(n for n in heavy if _first(n) not in refused))
+        due = [n for n in nodes if _first(n) in refused and _first(n) not in waiting]
+        labels: dict[str, list[str]] = {}
+        for node in due:
+            labels.setdefault(refused[_first(node)], []).append(
+                f"{node.op_type} {node_label(node)!r}"
+            )
+        reasons = [f"{listing(names, 'and', most=2)}: {why}" for why, names in labels.items()]
+        if due:
+            read = {name for node in nodes if _first(node) in waiting for name in names_read(node)}
+            results = {*wanted, *(read & variable)} - waiting - values.keys()
+        else:
+            results = {*wanted, *variable}.intersection(trial.edge()) if refused else {*wanted}
+        outputs = sorted(results)
+        nodes = needed_nodes(model.nodes, outputs, values)
+        inputs = sorted({name for node in nodes for name in names_read(node) if name in values})
+        varies = not self._varying.isdisjoint(inputs)
+        return Part(inputs, outputs, len(nodes), reasons, _settings(nodes, values), varies)
+
+    def _refused(self, trial: Translation, foreign: Collection[str]) -> dict[str, str]:
+        """Why each node cannot be on the NPU, by the names of its results."""
+        refused = {n: fault.message for node, fault in trial.faults for n in _outputs([node])}
+        for node in trial.nodes:
+            results = _outputs([node])
+            ends = [n for n in results if n in trial.outputs and not trial.scope.is_tensor(n)]
+            if odd := [*(name for name in names_read(node) if name in foreign), *ends]:
+                refused |= dict.fromkeys(results, f"irc has no type for {listing(odd)}")
+            elif results & self._exact:
+                refused |= dict.fromkeys(results, "a size is rounded from it, so it must be exact")
+        return refused
+
+
+def _settings(nodes: Sequence[NodeProto], values: Mapping[str, Any]) -> list[str]:
+    """The few integers among `values` that choose a branch or a size in these nodes."""
+    operands = [n for node in nodes for n in (node.input if node.op_type == "If" else _sizes(node))]
+    sources = _ancestors(
+        nodes, operands, lambda n: not (n.op_type in _READS_ONLY_DIMS or _is_heavy(n))
+    )
+    arrays = {
+        name: x for name, x in values.items() if name in sources and isinstance(x, np.ndarray)
+    }
+    small = {name: x for name, x in arrays.items() if x.ndim < 2 and x.size <= _LONGEST_SETTING}
+    return sorted(name for name, x in small.items() if x.dtype.kind in "bi")
+
+
+def _is_heavy(node: NodeProto) -> bool:
+    bodies = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
+    within = any(_is_heavy(inner) for body in bodies for inner in body.node)
+    return within or any(word in node.op_type for word in _HEAVY)
+
+
+def _sizes(node: NodeProto) -> Sequence[str]:
+    return [name for name in node.input[_SIZE_OPERANDS.get(node.op_type, slice(0))] if name]
+
+
+def _first(node: NodeProto) -> str:
+    return str(next(filter(None, node.output)))
+
+
+def _outputs(nodes: Iterable[NodeProto]) -> set[str]:
+    return {name for node in nodes for name in node.output if name}
+
+
+def _descendants(nodes: Iterable[NodeProto], names: Iterable[str]) -> set[str]:
+    """These values and all that are computed from them. The nodes are in running order."""
+    found = set(names)
+    for node in nodes:
+        if not found.isdisjoint(names_read(node)):
+            found.update(filter(None, node.output))
+    return found
+
+
+def _ancestors(
+    nodes: Sequence[NodeProto],
+    names: Iterable[str],
+    passes: Callable[[NodeProto], bool] = lambda node: True,
+) -> set[str]:
+    """These values and all that they are computed from, through the nodes that `passes` accepts."""
+    found = set(names)
+    for node in reversed(nodes):
+        if not found.isdisjoint(node.output) and passes(node):
+            found.update(names_read(node))
+    return found

@@ -1,0 +1,158 @@
+"""`torch.compile(module, backend="irc")`, which PyTorch finds through an entry point.
+
+PyTorch hands over each stretch of the module that it could trace, with the weights among its
+inputs. For each set of shapes, the stretch is exported with its weights as constants, and runs in
+an `InferenceSession`. A stretch that cannot be exported stays with PyTorch.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from irc.apps.inference_session import InferenceSession, chosen_device
+from irc.diagnostics import IrcError, error, warn
+from irc.frontend.pytorch import export_module
+
+torch: Any = import_module("torch")
+
+_KEPT_SESSIONS = 4  # each holds a copy of the weights
+_WATCHED_ELEMENTS = 8  # of each weight
+_device = cache(chosen_device)  # so that a module of many stretches warns once
+
+
+def backend(
+    graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str = ""
+) -> Callable[..., Any]:
+    """`options` are the keywords of `irc.InferenceSession`. `mode` is for PyTorch's own backend."""
+    keywords = dict(options or {})
+    keywords["device"] = _device(keywords.get("device"))
+    return _Stretch(graph, [_is_weight(example) for example in examples], keywords).run
+
+
+def _is_weight(value: Any) -> bool:
+    """PyTorch marks the parameters and buffers of a module as inputs that stay where they are."""
+    return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
+
+
+class _Stretch:
+    def __init__(self, graph: Any, is_weight: Sequence[bool], keywords: Mapping[str, Any]) -> None:
+        self._graph, self._is_weight, self._keywords = graph, is_weight, keywords
+        self._exports: OrderedDict[Hashable, _Export] = OrderedDict()
+        self._lock = threading.Lock()
+        self._stays_with_pytorch = False
+
+    def run(self, *arguments: Any) -> Any:
+        key = tuple(map(_identity, arguments, self._is_weight))
+        with self._lock:
+            export = self._exports.pop(key, None)
+            if not (self._stays_with_pytorch or (export and export.is_current())):
+                export = self._exported(arguments)
+            if export:
+                self._exports[key] = export
+                if len(self._exports) > _KEPT_SESSIONS:
+                    self._exports.popitem(last=False)
+        return export.run(arguments) if export else self._graph(*arguments)
+
+    def _exported(self, arguments: Sequence[Any]) -> "_Export | None":
+        try:
+            return _Export(self._graph, arguments, self._is_weight, self._keywords)
+        except IrcError as refusal:
+            if refusal.diagnostics[0].rule != "torch-export":
+                raise
+            warn(f"PyTorch runs a part of this module itself: {refusal.diagnostics[0].message}")
+            self._stays_with_pytorch = True
+            return None
+
+
+def _identity(value: Any, is_weight: bool) -> Hashable:
+    """What an export depends on. Two modules of one class share a stretch, but not weights."""
+    if not isinstance(value, torch.Tensor):
+        return repr(value)
+    return value.shape, value.dtype, value.data_ptr() if is_weight else None
+
+
+class _Export:
+    """A stretch for one set of shapes and weights."""
+
+    def __init__(
+        self,
+        graph: Any,
+        arguments: Sequence[Any],
+        is_weight: Sequence[bool],
+        keywords: Mapping[str, Any],
+    ) -> None:
+        tensors = {i: x.detach() for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
+        weights = {i: x for i, x in tensors.items() if is_weight[i]}
+        self._fed = fed = [i for i in tensors if i not in weights]
+        self._results: list[Any] = []  # with `...` in place of each tensor
+        results, others = (
+            self._results,
+            [x if i not in tensors else None for i, x in enumerate(arguments)],
+        )
+
+        class Stretch(torch.nn.Module):  # type: ignore[misc]
+            def forward(self, *inputs: Any) -> list[Any]:
+                given = dict(zip(fed, inputs, strict=True)) | {
+                    i: self.get_buffer(f"w{i}") for i in weights
+                }
+                found = graph(*(given.get(i, x) for i, x in enumerate(others)))
+                results[:] = [... if isinstance(x, torch.Tensor) else x for x in found]
+                return [x for x in found if isinstance(x, torch.Tensor)]
+
+        if any(
+            x.dtype is torch.bfloat16 or x.is_complex() or not x.is_cpu for x in tensors.values()
+        ):
+            raise error("torch-export", "numpy cannot hold one of its tensors")
+        module = Stretch()
+        for i, weight in weights.items():
+            module.register_buffer(f"w{i}", weight)
+        # The exporter would merge two inputs that are the same tensor in this call.
+        export = export_module(module, [tensors[i].clone() for i in fed])
+        signature = export.exported_program.graph_signature
+        is_plain = all(isinstance(x, int | float | None) or x is ... for x in results)
+        if not (is_plain and 0 < results.count(...) == len(signature.output_specs)):
+            raise error("torch-export", "it changes a tensor in place, or gives no tensor")
+        self._session = InferenceSession(export.model_proto.SerializeToString(), **keywords)
+        self._names = [input.name for input in self._session.get_inputs()]
+        self._weights = [
+            x for i, x in enumerate(arguments) if i in weights and not x.is_inference()
+        ]
+        arrays = [x.numpy() for x in weights.values()]
+        self._watched = [
+            (x, np.linspace(0, x.size - 1, _WATCHED_ELEMENTS, dtype=int)) for x in arrays if x.size
+        ]
+        self._state = self._state_of_weights()
+
+    def is_current(self) -> bool:
+        return self._state == self._state_of_weights()
+
+    def _state_of_weights(self) -> object:
+        """PyTorch counts the changes to a tensor, but not those made through `.data`."""
+        samples = [array.flat[places].tobytes() for array, places in self._watched]
+        return [weight._version for weight in self._weights], samples
+
+    def run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        arrays = (arguments[i].detach().numpy() for i in self._fed)
+        outputs = self._session.run(None, dict(zip(self._names, arrays, strict=True)))
+        tensors = (torch.from_numpy(output) for output in outputs)
+        learners = [x for x in arguments if getattr(x, "requires_grad", False)]
+        if learners and torch.is_grad_enabled():
+            tensors = (_NoGradient.apply(x, *learners) for x in tensors)
+        return tuple(next(tensors) if result is ... else result for result in self._results)
+
+
+class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
+    """Makes a backward pass fail, where it would otherwise leave some gradients out in silence."""
+
+    @staticmethod
+    def forward(context: Any, result: Any, *learners: Any) -> Any:
+        return result.clone()
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> Any:
+        raise error("torch-training", "the irc backend is for inference, and gives no gradients")
