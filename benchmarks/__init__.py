@@ -1,1 +1,1 @@
-"""Measurements of irc: `python -m benchmarks --help`. They are no part of the installed package."""
+"""irc's benchmarks, which are not installed with it. See `python -m benchmarks --help`."""

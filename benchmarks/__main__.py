@@ -17,7 +17,10 @@ PAGE = ROOT / "docs/reference/performance.md"
 
 
 def publish(found: Tables, zoo: Zoo) -> None:
-    """Each table replaces the one under the comment that names it, with the line on its machine."""
+    """Rewrite the performance page with new tables.
+
+    Each replaces the table under the HTML comment of its name, along with any "Measured on" line.
+    """
     page = PAGE.read_text()
     for name, table in found.items():
         marked = re.search(rf"<!-- {name} -->\n((\|.*\n)*(\nMeasured on .*\n)?)", page)

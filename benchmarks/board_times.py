@@ -1,4 +1,4 @@
-"""Times that others measured on RK3588 boards, each with the work that it stands for.
+"""Lists times that others measured on RK3588 boards, each with the work that was timed.
 
 R: gregordinary/rockchip-npu-notes and rocket-userspace. E: Ecazy/rockchip-npu-notes.
 I: boydjohnson/iree-rocket. O: oRKLLM/ork-driver. V: `eval_perf` logs of the vendor's runtime, for
@@ -13,18 +13,19 @@ from irc.npu.cost import Work, dpu_cycles, mac_cycles
 from irc.npu.layout import channel_alignment
 from irc.tensor import DType, round_up
 
-_IOMMU_ATTACH_US = 17.5  # of each rocket job; a kernel patch removes it
+# rocket spends this long attaching the IOMMU for each job, unless the kernel is patched.
+_IOMMU_ATTACH_US = 17.5
 
 
 class Row(NamedTuple):
     name: str
-    work: Work  # of one task
+    work: Work  # the work of one task
     measured_us: float
     clock_mhz: float = 1000
-    tasks: int = 1  # on each core
+    tasks: int = 1  # the number of tasks on each core
     cores: int = 1
-    restarted: bool = False  # the kernel starts each task, as stock rocket does
-    submits: int = 0  # that lie inside the measured time
+    restarted: bool = False  # whether the kernel starts each task itself, as stock rocket does
+    submits: int = 0  # the number of submits that the measured time includes
 
 
 def _convolution(
@@ -60,7 +61,7 @@ _JOB = Row("", _TILE, 0, 816, tasks=64, restarted=True, submits=1)
 _LONE = _JOB._replace(tasks=1)
 _TO_INT32 = _convolution(DType.INT8, 36, 3584, 1216)._replace(output_bytes=36 * 1216 * 4)
 
-# Open generators, whose tasks are known: the model is fitted to these.
+# The model is fitted to these rows. They come from open generators, so their exact tasks are known.
 CALIBRATION = [
     _JOB._replace(name="R1 64 matmuls 256x384x256", measured_us=7680),
     _JOB._replace(name="R2 three such jobs", measured_us=23560, tasks=192, submits=3),
@@ -99,7 +100,10 @@ def _layers(
     clock_mhz: float = 1000,
     **traits: bool,
 ) -> list[Row]:
-    """`kernel` is a size and a stride; a case is a side, channels, kernels and microseconds."""
+    """Make a row for each int8 layer in `cases`.
+
+    `kernel` is (size, stride), and each case is (side, channels, kernels, measured microseconds).
+    """
     return [
         Row(
             f"{name}, {side}x{side}, {channels} to {kernels}",
@@ -121,8 +125,9 @@ def _on_tokens(name: str, channels: int, kernels: int, microseconds: int, **trai
     return Row(f"V14 1,000 tokens, {channels} to {kernels}{name}", work, microseconds)
 
 
-# Held out, since their tasks are unknown. A layer counts as one task, and R's large product as
-# R1's tiles. V1 to V13 are in int8, and the rest in float16.
+# These rows are held out of the fit, because their exact tasks are unknown. Each layer is costed as
+# one task, and R8's large product as tiles like R1's. V1 to V13 are in int8, and the rest are in
+# float16.
 # fmt: off
 VALIDATION = [
     *_layers("V1 3x3 stride 2", (3, 2), [
@@ -160,6 +165,7 @@ VALIDATION = [
 ]
 # fmt: on
 
-# Whole networks in int8 on one core, by the vendor's runtime, without pre- or post-processing:
-# the frame rates in the README of airockchip/rknn_model_zoo, inverted. Nothing is fitted to them.
+# These are the vendor runtime's times for whole int8 networks on one core, without pre- or
+# post-processing. They come from the frame rates in the README of airockchip/rknn_model_zoo.
+# Nothing is fitted to them.
 VENDOR_NETWORKS_US = {"mobilenet_v2": 2220, "resnet50_v2": 9080, "yolov8n": 13600}

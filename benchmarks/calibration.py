@@ -1,4 +1,4 @@
-"""Fitting the cost model to times from boards. Run as a module, it lists each row's error."""
+"""Fits the cost model to times from boards. Run it as a module to list each row's error."""
 
 from collections.abc import Sequence
 from itertools import product
@@ -32,14 +32,15 @@ def estimate(row: Row, constants: Constants) -> float:
 
 
 def errors(rows: Sequence[Row], constants: Constants) -> np.ndarray:
-    """Each row's estimate over its measured time, less one."""
+    """Return each row's relative error, which is `estimate / measured - 1`."""
     return np.array([estimate(row, constants) / row.measured_us - 1 for row in rows])
 
 
 def fit() -> Constants:
-    """Least squares on the logarithms of the times, to two digits.
+    """Fit the constants by least squares on the logarithms of the times, to two digits.
 
-    The model has corners, so the search tries every neighbour rather than follow a slope.
+    The model is not smooth, so the search tries every neighbouring point instead of following a
+    gradient.
     """
 
     def misfit(logs: np.ndarray) -> float:

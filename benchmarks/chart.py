@@ -1,4 +1,4 @@
-"""A bar chart as SVG, which reads on light and dark pages."""
+"""Draws a bar chart as SVG that is legible on both light and dark pages."""
 
 from xml.sax.saxutils import escape
 
@@ -6,7 +6,7 @@ _LABELS, _BARS, _ROW, _TOP = 140, 460, 22, 40
 
 
 def bar_chart(title: str, ratios: dict[str, float]) -> str:
-    """A bar for each ratio, longest first, with a line at 1."""
+    """Return an SVG with a bar for each ratio, the longest first, and a reference line at 1."""
     scale, height = _BARS / max(ratios.values()), _TOP + _ROW * len(ratios) + 10
     marks = [f'<text x="10" y="22" font-weight="bold">{escape(title)}</text>']
     for row, (name, ratio) in enumerate(sorted(ratios.items(), key=lambda item: -item[1])):

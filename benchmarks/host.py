@@ -1,14 +1,14 @@
-"""The host's kernels and transfers, measured: `python -m benchmarks.host`.
+"""Times the host's kernels and transfers. Run it with `python -m benchmarks.host`.
 
-Each case has about a million float32 values, and is set beside onnxruntime on one thread and
-beside the cost model's estimate.
+Each case has about a million float32 values. Its time is compared with onnxruntime's on one thread,
+and with the cost model's estimate.
 """
 
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # before numpy loads
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # This must be set before numpy is imported.
 
 import numpy as np
 import onnx
@@ -57,7 +57,7 @@ _LAYER = "graph layer(x: float32[{}] {}) {{ y = MaxPool(x, ksize=[2], strides=[1
 
 
 def _milliseconds(*works: Callable[[], object]) -> list[float]:
-    """The best of each. They take turns, so that a busy spell slows them alike."""
+    """Return the best time of each function. They run in turns, so that load affects all alike."""
     rounds = [[best_cpu_seconds(work, 2) for work in works] for _ in range(30)]
     return [min(seconds) * 1e3 for seconds in zip(*rounds, strict=True)]
 

@@ -1,4 +1,4 @@
-"""A trained ResNet-18 in int8, by irc and by onnxruntime's static quantizer, against float32.
+"""Compares irc's and onnxruntime's int8 quantization of a trained ResNet-18 with float32.
 
     python -m benchmarks.int8_accuracy
 
@@ -32,7 +32,7 @@ def normalized(pixels):
 
 
 def as_onnx(weights):
-    """The same network as PyTorch exports it, with its batch norms folded."""
+    """Build the same network in ONNX as PyTorch would export it, with its batch norms folded."""
     nodes, constants = [], {name: weights[name] for name in ("fc.weight", "fc.bias")}
 
     def add(op, *inputs, **attributes):
@@ -76,7 +76,8 @@ class Reader(quantization.CalibrationDataReader):
 def by_onnxruntime(path, frames):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
-    options.add_session_config_entry("session.x64quantprecision", "1")  # no saturating products
+    # This keeps onnxruntime's int8 products from saturating on x86-64.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     session = onnxruntime.InferenceSession(path, options)
     return np.concatenate([session.run(None, normalized(pixels))[0] for pixels in frames])
 
@@ -88,14 +89,16 @@ def by_irc(graph, frames, **options):
 
 
 def scores(logits, truth):
-    """The mean cosine, and the share of frames with the same best class."""
+    """Return the mean cosine similarity to `truth`, and the share of frames whose top class
+    agrees.
+    """
     lengths = np.linalg.norm(logits, axis=1) * np.linalg.norm(truth, axis=1)
     cosine = ((logits * truth).sum(1) / lengths).mean()
     return cosine, (logits.argmax(1) == truth.argmax(1)).mean()
 
 
 def measure(methods=tuple(RangeMethod), each=40):
-    """Each quantizer's name and its scores."""
+    """Yield each quantizer's name and scores."""
     weights = example.load_weights()
     calibration = list(example.crops(example.CALIBRATION_PHOTOGRAPHS, each=16, seed=0))
     frames = list(example.crops(TEST_PHOTOGRAPHS, each, seed=1))

@@ -1,4 +1,4 @@
-"""Measuring one model: its compilation, its code, and runs on the simulator and on onnxruntime."""
+"""Measures one model: its compilation, its code, and its runs on the simulator and onnxruntime."""
 
 import multiprocessing
 import runpy
@@ -24,11 +24,11 @@ Result = TypeVar("Result")
 
 class Compilation(NamedTuple):
     seconds: float
-    peak_bytes: int  # of the whole process
+    peak_bytes: int  # the peak resident memory of the whole process
 
 
 class Code(NamedTuple):
-    """The figures that are the same on any machine."""
+    """The figures of a compiled program that do not depend on the measuring machine."""
 
     summary: dict
     file_bytes: int
@@ -40,7 +40,7 @@ class Code(NamedTuple):
 class Times(NamedTuple):
     compilation: Compilation
     simulated_seconds: float
-    host_seconds: float  # of the simulated run: packing and host operators
+    host_seconds: float  # the part of the simulated run that is spent in packing and host operators
     onnxruntime_seconds: float | None
 
 
@@ -50,13 +50,17 @@ class Figures(NamedTuple):
 
 
 def found_in(folder: Path) -> dict[str, Path]:
-    """The .ir and .onnx files, by their models' names."""
+    """Return the folder's .ir and .onnx files, keyed by model name."""
     paths = sorted([*folder.glob("*.ir"), *folder.glob("*.onnx")])
     return {path.stem.removesuffix(".skeleton"): path for path in paths}
 
 
 def with_weights(path: Path, folder: Path, scratch: Path) -> Path:
-    """A skeleton gets its weights from the folder's fill.py, once."""
+    """Return the path of the model with its weights.
+
+    A `.skeleton` model has no weights, so the folder's `fill` script adds them, and the result is
+    kept in `scratch`.
+    """
     if not path.stem.endswith(".skeleton"):
         return path
     if not (filled := scratch / path.name).exists():
@@ -69,12 +73,12 @@ def best_seconds(work: Callable[[], object], repeats: int = 3) -> float:
 
 
 def best_cpu_seconds(work: Callable[[], object], repeats: int) -> float:
-    """For work on one thread, whose CPU time other programs disturb less than its wall time."""
+    """Return the best CPU time of single-threaded work. Load disturbs it less than wall time."""
     return min(timeit.repeat(work, "gc.enable()", time.process_time, repeats, number=1))
 
 
 def in_new_process(work: Callable[..., Result], *arguments: object) -> Result:
-    """With cold caches, and a peak of memory that is its own."""
+    """Call `work` in a new process, so that caches are cold and the peak memory is its own."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(work, *arguments).result()
 
@@ -85,7 +89,7 @@ def figures(path: Path) -> Figures:
 
 
 def timed_figures(path: Path) -> Figures:
-    """The compilation that is timed also gives the program, through its file."""
+    """Measure a model's code and times. The program comes from the compilation that is timed."""
     graph = irc.load(path)
     inputs = random_inputs(graph.inputs)
     with tempfile.TemporaryDirectory() as scratch:
@@ -100,14 +104,15 @@ def timed_figures(path: Path) -> Figures:
 
 
 def _compilation(path: Path, file: Path) -> Compilation:
-    """Load, compile and save, once, with the imports done."""
+    """Time one load, compile and save of a model, excluding the imports."""
     import irc.compiler
     import irc.frontend.onnx
     import irc.program.writer
 
     irc.parse("graph g(x: float16[1]) { return x }")
     seconds = best_cpu_seconds(lambda: irc.compile(irc.load(path)).save(file), 1)
-    # getrusage would report the parent's peak, which survives exec.
+    # Read the peak from /proc, because getrusage would report the parent's peak, which survives
+    # exec.
     status = Path("/proc/self/status").read_text()
     return Compilation(seconds, int(status.split("VmHWM:")[1].split()[0]) * 1024)
 
@@ -122,6 +127,6 @@ def _code(graph: irc.Graph, program: irc.Program) -> Code:
 
 def _onnxruntime_seconds(path: Path, inputs: dict[str, np.ndarray]) -> float:
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = 2  # as for the vendor's baseline
+    options.intra_op_num_threads = 2  # The vendor's baseline was also measured against two threads.
     session = onnxruntime.InferenceSession(path, options)
     return best_seconds(lambda: session.run(None, inputs))

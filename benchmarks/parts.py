@@ -1,4 +1,4 @@
-"""The parts of the benchmark. Each can run alone, and gives its tables by name."""
+"""Defines the parts of the benchmark. Each can run alone, and returns its tables by name."""
 
 import os
 import re
@@ -19,11 +19,12 @@ Result = TypeVar("Result")
 Tables = dict[str, str]
 
 ROOT = Path(__file__).resolve().parent.parent
-_FOR_LEVERS = "r3d_18"  # where the folder has it; else its slowest model
+# The speed-ups are shown for this model, or for the slowest one if the folder lacks it.
+_FOR_LEVERS = "r3d_18"
 
 
 class Zoo:
-    """A folder of models, with more in `recent/`. What several parts need is measured once."""
+    """A folder of models and its subfolder `recent/`. It caches figures that several parts need."""
 
     def __init__(self, folder: Path, vendor: dict[str, dict], scratch: Path, timed: bool) -> None:
         self.models, self.recent = models.found_in(folder), models.found_in(folder / "recent")
@@ -71,7 +72,10 @@ def _recent(zoo: Zoo) -> Tables:
 
 
 def _int8(zoo: Zoo) -> Tables:
-    """Only beside a network that the folder has: ResNet-50 alone is not the user's concern."""
+    """Compare int8 estimates with the vendor's measured times.
+
+    The built-in ResNet-50 is added only if the folder has one of the other networks.
+    """
     graphs = {
         name: irc.load(zoo.file(name))
         for name in VENDOR_NETWORKS_US
@@ -98,7 +102,9 @@ def _tools(zoo: Zoo) -> Tables:
 
 
 def _host(zoo: Zoo) -> Tables:
-    """In a process of its own, which can limit numpy's threads before it loads."""
+    """Time the host's kernels in a new process, which can limit numpy's threads before importing
+    it.
+    """
     command = [sys.executable, "-m", "benchmarks.host"]
     return {"host": _measured_here(subprocess.check_output(command, cwd=ROOT, text=True).strip())}
 

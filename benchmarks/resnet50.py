@@ -1,7 +1,7 @@
-"""ResNet-50 v2 with seeded weights, laid out as the ONNX model zoo's `resnet50-v2-7`.
+"""Builds ResNet-50 v2 with seeded weights, structured like the ONNX model zoo's `resnet50-v2-7`.
 
-After He et al., "Identity Mappings in Deep Residual Networks": a norm and a Relu stand before each
-convolution, and nothing follows a block's sum.
+It follows He et al., "Identity Mappings in Deep Residual Networks". A norm and a Relu come before
+each convolution, and no activation follows a block's sum.
 """
 
 import numpy as np
@@ -9,7 +9,8 @@ import numpy as np
 import irc
 from irc import ops
 
-_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))  # a bottleneck's width, and the blocks
+# Each stage's bottleneck width and number of blocks.
+_STAGES = ((64, 3), (128, 4), (256, 6), (512, 3))
 
 
 def resnet50_v2() -> irc.Graph:

@@ -1,4 +1,4 @@
-"""How the compiler's time and memory grow with a graph's length, a volume's depth and the cores."""
+"""Measures how compile time and memory grow with a graph's length, its depth and the core count."""
 
 import time
 import tracemalloc
@@ -41,7 +41,9 @@ def layer_3x3x3(depth: int) -> str:
 
 
 def unet(side: int) -> str:
-    """The two outer levels of nnU-Net, which have most of its tasks, without their norms."""
+    """Return the text of nnU-Net's two outer levels, which have most of its tasks, without
+    norms.
+    """
 
     def layer(n: int, x: str, channels: int, kernels: int, stride: int = 1) -> str:
         geometry = f'strides=[1, 1, {stride}, {stride}, {stride}], pads=[1], data_format="NCDHW"'
@@ -64,21 +66,27 @@ def unet(side: int) -> str:
 
 
 def cold_compile(source: str, cores: int) -> tuple[int, float]:
-    """The tasks and the CPU seconds. Run it in a new process, where no cache knows the layers."""
+    """Compile `source`, and return its number of tasks and the CPU seconds that compiling took.
+
+    Call this in a new process, so that no layer is cached.
+    """
     graph = irc.parse(source)
-    irc.compile(irc.parse(chain(4)), cores=cores)  # does the imports
+    irc.compile(irc.parse(chain(4)), cores=cores)  # This warm-up does the imports.
     start, program = time.process_time(), irc.compile(graph, cores=cores)
     return len(program.tasks), time.process_time() - start
 
 
 def cost(source: str, traced: bool = False) -> Cost:
-    """Warm, so that what a process pays only once does not flatter the ratio of two sizes."""
+    """Measure checking and compiling `source` in a new process, after a warm-up.
+
+    Otherwise one-time costs would make the ratio between two sizes look better than it is.
+    """
     return in_new_process(_cost, source, traced)
 
 
 def _cost(source: str, traced: bool) -> Cost:
     graph = irc.parse(source)
-    irc.compile(irc.parse(chain(8)))  # every layer that a longer chain has
+    irc.compile(irc.parse(chain(8)))  # The warm-up has every kind of layer that a longer chain has.
     checking = best_cpu_seconds(lambda: irc.parse(source), 1)
     compiling = best_cpu_seconds(lambda: irc.compile(graph), 5 if traced else 1)
     if not traced:

@@ -1,4 +1,4 @@
-"""The figures as Markdown tables."""
+"""Formats the benchmark's figures as Markdown tables."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -29,7 +29,9 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def read_baseline(path: Path) -> dict[str, dict]:
-    """The vendor's float16 figures for each model that it compiles, if need be after an edit."""
+    """Read the vendor's float16 figures for each model that it compiled, with or without an
+    edit.
+    """
     found = {}
     for name, entry in json.loads(path.read_text()).items():
         if (run := entry.get("fp16_edited", entry["fp16"]))["ok"]:
@@ -39,7 +41,7 @@ def read_baseline(path: Path) -> dict[str, dict]:
 
 
 def savings(cycles: dict[str, int], vendor: dict[str, dict]) -> dict[str, float]:
-    """The vendor's cycles over ours."""
+    """Return the ratio of the vendor's cycles to irc's, for each model that both compile."""
     shared = (name for name in cycles if name in vendor and cycles[name])
     return {name: vendor[name]["npu_cycles"] / cycles[name] for name in shared}
 
@@ -75,7 +77,7 @@ def code(results: dict[str, Code], vendor: dict[str, dict]) -> str:
 
 
 def roofline(results: dict[str, Code]) -> str:
-    """For the zoo's networks; in another folder, for every model with a convolution."""
+    """Tabulate the roofline of the `NETWORKS`, or else of every model that has a convolution."""
     shown = {name: results[name] for name in NETWORKS if name in results}
     shown = shown or {name: code for name, code in results.items() if code.roofline_us}
     ratios = {name: code.modelled_us / code.roofline_us for name, code in shown.items()}

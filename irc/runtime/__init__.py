@@ -1,4 +1,4 @@
-"""Running programs, on the simulator or on a board."""
+"""This package runs compiled programs, on the simulator or on a board."""
 
 from irc.runtime.simulator import Simulator
 

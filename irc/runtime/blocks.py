@@ -1,4 +1,4 @@
-"""Working through large arrays a block at a time, so that temporaries stay in the cache."""
+"""Processes large arrays one block at a time, so that temporaries stay in the CPU's cache."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -10,7 +10,9 @@ import numpy as np
 from irc.npu.layout import ATOM
 from irc.tensor import Array, Shape, ceil_div
 
-BLOCK = 1 << 16  # elements: two float32 temporaries fit the 512 KiB L2 cache of a Cortex-A76
+# A block has this many elements, so that two float32 temporaries fit a Cortex-A76's 512 KiB L2
+# cache.
+BLOCK = 1 << 16
 _LONG_LOOP = 256
 _ATOM = np.dtype((np.void, ATOM))
 
@@ -18,21 +20,25 @@ Index = tuple[slice | EllipsisType, ...]
 
 
 def blocks(shape: Shape, weight: int = 1) -> Iterator[Index]:
-    """Indices that cover `shape` in order, each place of which stands for `weight` elements.
+    """Yield indices that split `shape` into blocks of about `BLOCK` elements, in C order.
 
-    With room for 8 elements, [2, 4, 3] gives [0:1, 0:2], [0:1, 2:4], [1:2, 0:2] and [1:2, 2:4].
+    Each position of `shape` counts as `weight` elements.
+
+    If a block held 8 elements, the shape [2, 4, 3] would give [0:1, 0:2], [0:1, 2:4], [1:2, 0:2]
+    and [1:2, 2:4].
     """
     inner = [weight * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     counts = [max(BLOCK // max(size, 1), 1) for size in inner]
     cuts = []
     for dim, most in zip(shape, counts, strict=True):
-        step = max(ceil_div(dim, max(ceil_div(dim, most), 1)), 1)  # even parts
+        # Make the parts nearly equal in size.
+        step = max(ceil_div(dim, max(ceil_div(dim, most), 1)), 1)
         cuts.append([slice(start, start + step) for start in range(0, dim, step)])
     return ((*index, ...) for index in product(*cuts))
 
 
 def copy(target: Array, source: Array, convert: Callable[[Array], Array] | None = None) -> None:
-    """`target[...] = convert(source)` for views of one shape, in the order of their axes."""
+    """Do `target[...] = convert(source)` block by block. Both arrays have the same shape."""
     for index in blocks(target.shape):
         block = source[index]
         if convert:
@@ -44,7 +50,8 @@ def copy(target: Array, source: Array, convert: Callable[[Array], Array] | None 
 
 def _assign(target: Array, source: Array) -> Array:
     if target.dtype == source.dtype and _ends_in_atoms(target) and _ends_in_atoms(source):
-        target.view(_ATOM)[...] = source.view(_ATOM)  # numpy starts a loop for each row
+        # Copy each 16-byte atom as one item, to avoid numpy's overhead on very short rows.
+        target.view(_ATOM)[...] = source.view(_ATOM)
     elif (axis := _short_axis(target)) is not None:
         for part, given in zip(target.swapaxes(0, axis), source.swapaxes(0, axis), strict=True):
             part[...] = given
@@ -54,7 +61,10 @@ def _assign(target: Array, source: Array) -> Array:
 
 
 def _short_axis(target: Array) -> int | None:
-    """The axis that numpy would loop along innermost, if a few long loops are faster."""
+    """Return the axis of numpy's inner loop over `target`, if that axis is too short to be fast.
+
+    The caller then iterates over that axis in Python, so that numpy's loops are long.
+    """
     if target.size < _LONG_LOOP * ATOM:
         return None
     axes = (axis for axis, dim in enumerate(target.shape) if dim > 1)

@@ -1,4 +1,4 @@
-"""Finding a board's NPU, and refusing what it cannot run."""
+"""Finds a board's NPU, and refuses programs that the board cannot run."""
 
 from contextlib import ExitStack, suppress
 
@@ -36,7 +36,7 @@ def open_board(wanted: str, program: Program, chain: bool, owner: ExitStack) -> 
 
 
 def find(wanted: str) -> tuple[Driver, str]:
-    """The driver that `wanted` names, or either for `auto`, and its node."""
+    """Return the driver named `wanted`, or either driver for "auto", and its device node's path."""
     found, denied = {}, []
     for path in kernel.SYSTEM.nodes():
         try:
@@ -79,9 +79,9 @@ def _not_found(wanted: str, found: dict[str, str], denied: list[str]) -> IrcErro
 
 
 def _check_chip(path: str) -> None:
-    """The same drivers serve other Rockchip NPUs, whose registers differ."""
+    """Raise unless the chip is an RK3588. The same drivers serve NPUs with other registers."""
     names = []
-    with suppress(OSError):  # a container may hide the device tree
+    with suppress(OSError):  # A container may hide the device tree.
         names = kernel.SYSTEM.chip()
     if names and not any("rk358" in name for name in names):
         message = f"{path} is the NPU of {names[-1]}, and irc needs an RK3588; use one, {_INSTEAD}"

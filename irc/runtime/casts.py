@@ -1,6 +1,6 @@
-"""Casts to and from float16, for which numpy has no vector loops.
+"""Casts quickly to and from float16, for which numpy has no vectorized loops.
 
-Its own cast takes over twenty times as long for a result below 2^-14, as most of a softmax's are.
+numpy's own cast is over twenty times slower for results below 2^-14, which are common in a softmax.
 """
 
 from functools import cache
@@ -11,31 +11,33 @@ from irc.runtime import blocks
 from irc.tensor import Array, DType
 
 _ROUNDS_TO_INFINITY = 65520
-_LEAST_EXPONENT = 127 - 14  # float16's, as float32 writes it
-_EXPONENT_TWICE = np.uint32((1 << 23) + (1 << 10))  # where float32 has it, and where float16 does
+_LEAST_EXPONENT = 127 - 14  # This is float16's smallest normal exponent, with float32's bias.
+# Multiplying an exponent by this puts it in both float32's and float16's exponent fields.
+_EXPONENT_TWICE = np.uint32((1 << 23) + (1 << 10))
 _BIASES = np.uint32((13 << 23) - (_LEAST_EXPONENT << 10))
 
 
 class Float16Overflow(Exception):
-    """A finite value, the one argument, is too large for float16."""
+    """Raised when a finite value is too large for float16. The argument is that value."""
 
 
 def widened(array: Array, dtype: DType) -> Array:
-    """`dtype.widen(array)`."""
+    """Return `dtype.widen(array)`, using the fast cast for float16."""
     if dtype is not DType.FLOAT16:
         return dtype.widen(array)
     return _by_blocks(array, DType.FLOAT32)
 
 
 def narrowed(values: Array, dtype: DType) -> Array:
-    """`dtype.narrow(values)`, but no finite value becomes an infinite float16."""
+    """Return `dtype.narrow(values)`, but raise `Float16Overflow` if a value overflows float16."""
     if values.dtype == dtype.numpy:
         return values
     return _by_blocks(values, dtype) if dtype is DType.FLOAT16 else dtype.narrow(values)
 
 
 def looked_up(table: Array, indices: Array) -> Array:
-    return np.asarray(table.take(indices, mode="clip"))  # the default mode checks every index first
+    # "clip" is faster than the default mode, which first checks every index.
+    return np.asarray(table.take(indices, mode="clip"))
 
 
 def _by_blocks(array: Array, dtype: DType) -> Array:
@@ -57,10 +59,14 @@ def _from_float16(block: Array) -> Array:
 
 
 def _to_float16(block: Array) -> Array:
-    """The adder does the rounding: float32 has 13 more bits, so add 2^13 times the leading one.
+    """Round to float16 with vectorized float32 arithmetic.
 
-    For 1.5 the sum is 8193.5, whose low bits count 1,536 steps of 2^-10. The addend also carries
-    float16's exponent, less one, in its own low bits: 0x3800 + 1,536 is 0x3E00, which is 1.5.
+    float32 has 13 more mantissa bits than float16. Adding 2^13 times a value's leading power of two
+    therefore makes the FPU round the value to float16's precision, in the low bits of the sum.
+
+    For 1.5 the sum is 8193.5, whose low bits hold 1,536 steps of 2^-10. The addend's own low bits
+    hold float16's exponent minus one, so the low 16 bits come to 0x3800 + 1,536 = 0x3E00, which is
+    1.5.
     """
     sizes = np.abs(block)
     if block.dtype != np.float32 or not sizes.max(initial=0) < _ROUNDS_TO_INFINITY:

@@ -1,7 +1,7 @@
-"""Sharing the cores among a process's submits, so that `rknpu` never has to queue one.
+"""Shares the NPU's cores among a process's submits, so that `rknpu` never has to queue a job.
 
 After a reset, that driver frees a job that was queued on core 1 or 2 but leaves it on the core's
-list, which can crash the kernel. So submits wait here instead, until enough cores are free.
+list, which can crash the kernel. So a submit waits here until enough cores are free.
 """
 
 from __future__ import annotations
@@ -17,18 +17,24 @@ from irc.options import CORES
 from irc.runtime import kernel
 from irc.runtime.device import OUT_OF_MEMORY
 
-FEWEST_CORES = 2  # of an RK3583, as which a chip runs if its third core is marked as invalid
+FEWEST_CORES = 2  # A chip whose third core is marked as invalid runs as a two-core RK3583.
 
 _BY_KERNEL: WeakKeyDictionary[kernel.Kernel, dict[int, Cores]] = WeakKeyDictionary()
 
 
 class Cores:
-    """Finding the third core takes a job, so `has_third` is called only once it is needed."""
+    """Tracks which of the NPU's cores this process is using.
+
+    Detecting the third core takes a test job, so `has_third` is called only when that core is
+    needed.
+    """
 
     def __init__(self) -> None:
         self._count: int | None = None
-        self._held: dict[int, int] = {}  # by thread, so that Ctrl-C cannot leak any for good
-        self._turn = threading.RLock()  # so that small submits cannot starve a large one
+        # The cores in use are counted by thread, so that Ctrl-C cannot leak one permanently.
+        self._held: dict[int, int] = {}
+        # Waiters take turns, so that small submits cannot starve a large one.
+        self._turn = threading.RLock()
         self._changed = threading.Condition()
 
     @staticmethod
@@ -62,7 +68,10 @@ class Cores:
                 self._changed.notify_all()
 
     def _count_if_there_is_memory(self, has_third: Callable[[], bool]) -> None:
-        """Two cores are slower, and still right."""
+        """Count the cores, unless the test job cannot be allocated.
+
+        Using two is slower but correct.
+        """
         try:
             self.count(has_third)
         except IrcError as refusal:

@@ -1,4 +1,4 @@
-"""What a session needs of a device: memory, and a way to run tasks over it."""
+"""Defines the interface between a session and a device: allocating memory and running tasks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -15,10 +15,14 @@ from irc.npu.cost import Timing
 from irc.program.steps import Task
 from irc.tensor import Array
 
-Job: TypeAlias = Sequence[Task]  # relocated; one core runs them in order, with nothing in between
-Submission: TypeAlias = Sequence[Job]  # a job for each core, started and awaited together
-Tick: TypeAlias = Callable[[int], None]  # is told of finished tasks, and may raise to stop the run
-Launch: TypeAlias = Callable[[Tick], None]  # runs one submission to its end
+# A job is relocated tasks that one core runs in order, without interruption.
+Job: TypeAlias = Sequence[Task]
+# A submission has one job for each core. The jobs are started and awaited together.
+Submission: TypeAlias = Sequence[Job]
+# A tick is called with a count of newly finished tasks, and may raise to stop the run.
+Tick: TypeAlias = Callable[[int], None]
+# A launch runs one submission and waits until it has finished.
+Launch: TypeAlias = Callable[[Tick], None]
 
 HANG = "npu-hang"
 OUT_OF_MEMORY = "out-of-memory"
@@ -26,7 +30,10 @@ TOO_FEW_CORES = "too-few-cores"
 
 
 class Buffer:
-    """Memory that the CPU and the NPU take turns to own. This one needs no syncing."""
+    """Device memory that the CPU and the NPU own in turn.
+
+    This base class needs no cache syncs. The drivers' subclasses add them.
+    """
 
     def __init__(self, address: int, data: Array | mmap) -> None:
         self.address = address
@@ -35,7 +42,7 @@ class Buffer:
         self._with_cpu = False
 
     def for_cpu(self) -> Array:
-        """The bytes, to read and write until `for_device`."""
+        """Give the buffer to the CPU and return its bytes, which are valid until `for_device`."""
         if not self._with_cpu:
             self._sync_for_cpu()
             self._with_cpu = True
@@ -47,27 +54,30 @@ class Buffer:
             self._with_cpu = False
 
     def _sync_for_cpu(self) -> None:
-        """Make the NPU's writes visible."""
+        """Make the NPU's writes visible to the CPU."""
 
     def _sync_for_device(self) -> None:
-        """Make the CPU's writes visible."""
+        """Make the CPU's writes visible to the NPU."""
 
 
 @dataclass(frozen=True)
 class JobLimits:
     tasks: int | None = None
     timing: Timing | None = None
-    usual_us: float = math.inf  # jobs are cut to this
-    longest_us: float = math.inf  # a task that takes more is refused
+    usual_us: float = math.inf  # Batches are split into jobs of at most this estimated time.
+    longest_us: float = math.inf  # A single task with a longer estimated time is refused.
 
 
 class Device(ABC):
-    """One address space of the NPU. What it hands out lives until its `owner` is closed."""
+    """One address space of the NPU.
+
+    Each resource that a device hands out is freed when the `owner` passed with it is closed.
+    """
 
     name: ClassVar[str]
     version = ""  # of the kernel driver
     limits = JobLimits()
-    depth = 1  # the runs in flight that it takes to keep it busy
+    depth = 1  # the number of concurrent runs that keep the device busy
 
     @abstractmethod
     def allocate(self, size: int, owner: ExitStack) -> Buffer: ...
@@ -80,7 +90,10 @@ class Device(ABC):
         written: Sequence[Buffer],
         owner: ExitStack,
     ) -> list[Launch]:
-        """A launch for each submission, whose tasks only read `read` and may write `written`."""
+        """Return a function for each submission that runs it.
+
+        The tasks may read the buffers in `read`, and may read and write those in `written`.
+        """
 
 
 def out_of_memory(size: int, where: str) -> IrcError:

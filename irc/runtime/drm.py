@@ -1,4 +1,4 @@
-"""What the two kernel drivers share: both are DRM devices, with buffers that are mapped."""
+"""Holds the code that both kernel drivers share, since both are DRM devices with mapped buffers."""
 
 import ctypes
 import errno
@@ -17,16 +17,19 @@ from irc.runtime import kernel
 from irc.runtime.device import HANG, Buffer, Job, Submission, out_of_memory
 from irc.tensor import Array, round_up
 
-IN, IN_OUT = 1, 3  # the directions of an ioctl's argument, as the kernel sees them
+# These are the direction bits of an ioctl number, from the kernel's point of view.
+IN, IN_OUT = 1, 3
 WORD = 8
-_TASK_ALIGNMENT = 64  # the PC needs 16
-_READ_AHEAD = 32 << 10  # mapped after each buffer, in case the NPU reads past its end
-_BUFFER_LIMIT = 1 << 31  # the kernels keep a buffer's size in an int
-_NO_MEMORY = (errno.ENOMEM, errno.ENOSPC, errno.EFAULT)  # the last is rknpu's full address space
+_TASK_ALIGNMENT = 64  # The program controller needs an alignment of only 16.
+# This many extra bytes are mapped after each buffer, in case the NPU reads past its end.
+_READ_AHEAD = 32 << 10
+_BUFFER_LIMIT = 1 << 31  # Both kernels store a buffer's size in an int.
+# rknpu reports a full address space as EFAULT.
+_NO_MEMORY = (errno.ENOMEM, errno.ENOSPC, errno.EFAULT)
 
 
 class Request(ctypes.Structure):
-    """The argument of an ioctl, which also knows its number."""
+    """The argument struct of an ioctl. Each subclass can compute its own ioctl number."""
 
     direction: ClassVar[int] = IN_OUT
     index: ClassVar[int]
@@ -51,7 +54,7 @@ class Version(Request):
 
 
 class Node:
-    """An open descriptor, closed with its `owner`."""
+    """An open device node, which is closed when its `owner` is closed."""
 
     def __init__(self, path: str, owner: ExitStack) -> None:
         self.path = path
@@ -76,12 +79,15 @@ class Node:
                 return self._kernel.ioctl(self._descriptor, request.number(), request)
 
     def call_once(self, request: Request) -> None:
-        """For a call that must not be repeated. This thread's signals wait until it is over."""
+        """Make an ioctl that must not be retried, with this thread's signals blocked meanwhile."""
         with kernel.signals_blocked():
             self._kernel.ioctl(self._descriptor, request.number(), request)
 
     def release(self, request: Request) -> None:
-        """A call made on the way out, where a failure must not hide an error or stop the rest."""
+        """Make a clean-up ioctl and ignore its failure.
+
+        A failure here must not hide an earlier error or stop the remaining clean-up.
+        """
         with suppress(OSError):
             self.call(request)
 
@@ -101,7 +107,11 @@ class Node:
 
     @contextmanager
     def allocating(self, size: int) -> Iterator[int]:
-        """Around the making of a buffer; gives the size to ask for, in whole pages."""
+        """Wrap the allocation of a buffer, turning its failures into `IrcError`s.
+
+        Yield the size to request, which adds the read-ahead margin and is rounded up to whole
+        pages.
+        """
         pages = round_up(max(size, 1) + _READ_AHEAD, mmap.PAGESIZE)
         if pages >= _BUFFER_LIMIT:
             message = (
@@ -119,7 +129,8 @@ class Node:
 
 
 def _unmap(mapping: mmap.mmap) -> None:
-    with suppress(BufferError):  # a traceback may still hold a view; it is unmapped with the last
+    # A traceback may still hold a view of the mapping. It is then unmapped when the last view dies.
+    with suppress(BufferError):
         mapping.close()
 
 
@@ -127,7 +138,7 @@ class MappedBuffer(Buffer):
     def __init__(self, node: Node, address: int, mapping: mmap.mmap) -> None:
         super().__init__(address, mapping)
         self.node = node
-        self.size -= _READ_AHEAD  # which no task may use
+        self.size -= _READ_AHEAD  # No task may use the read-ahead margin.
         if address + len(mapping) > ADDRESS_SPACE:
             message = (
                 f"{node.path} put a buffer at {address:#x}, which the NPU's 32-bit addresses do "
@@ -137,7 +148,11 @@ class MappedBuffer(Buffer):
 
 
 class Commands:
-    """The words of jobs over `buffers`, laid end to end. No hazard gets past this."""
+    """The command words of several jobs, concatenated for a driver.
+
+    The constructor checks every task against `buffers` for hazards, so that no unchecked task
+    reaches a board.
+    """
 
     def __init__(self, jobs: Sequence[Job], buffers: Sequence[Buffer]) -> None:
         validator = Validator({buffer.address: buffer.size for buffer in buffers})

@@ -1,4 +1,4 @@
-"""One sequence on its way through a session's program."""
+"""Defines `Feed`, which passes one sequence through a session's program in steps."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from irc.stepping.timing import Stepping
 
 
 class Feed:
-    """From `Session.feed`. It owns one sequence's state, and is for one thread at a time."""
+    """The state of one sequence, as returned by `Session.feed`.
+
+    Only one thread at a time may use a feed.
+    """
 
     def __init__(self, program: Program, pool: SlotPool, run: Callable[..., Arrays]) -> None:
         self._program, self._pool, self._run = program, pool, run
@@ -34,29 +37,35 @@ class Feed:
         self.close()
 
     def close(self) -> None:
-        """Leave this feed's memory to the session's next one, as dropping it does too."""
+        """Release this feed's memory for the session's next feed.
+
+        Dropping the feed does the same.
+        """
         with self._in_use:
             self._release()
 
     def push(self, inputs: Mapping[str, Any]) -> Arrays:
-        """Take any number of frames, and return those of each output that are finished."""
+        """Take any number of input frames, and return each output's newly completed frames."""
         with self._holding() as slot:
             return self._results(slot, self._sequencer.push(self._sequencer.checked(inputs)))
 
     def finish(self) -> Arrays:
-        """The frames that are left, as at the end of a clip. The feed is then fresh."""
+        """End the sequence and return the remaining output frames.
+
+        The feed is then ready for a new sequence.
+        """
         with self._holding() as slot:
             results = self._results(slot, self._sequencer.finish())
             self._start(slot)
         return results
 
     def state(self) -> Arrays:
-        """What the next run will find in each input of `states`."""
+        """Return the current value of each state input, which the next run will read."""
         with self._holding() as slot:
             return slot.state()
 
     def reset(self) -> None:
-        """Drop the sequence so far, and start another."""
+        """Discard the current sequence and start a new one."""
         with self._holding(even_if_failed=True) as slot:
             self._start(slot)
 
@@ -73,7 +82,7 @@ class Feed:
             slot.end_step()
             return outputs
 
-        self._failed = True  # whatever stops a step, an interrupt too, leaves it half done
+        self._failed = True  # Any exception, including an interrupt, leaves the state half updated.
         results = self._sequencer.results(turns, run)
         self._failed = False
         return results

@@ -1,4 +1,6 @@
-"""Functions of a float32 block, in the fewest of numpy's passes."""
+"""Computes activations, softmax and moments on float32 blocks, in as few numpy passes as
+possible.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,14 +11,19 @@ from irc import ops
 from irc.ops.elementwise import Binary, Unary
 from irc.tensor import Array
 
-# atanh(erf(x)) / x as a polynomial in x * x, highest power first. It is a minimax fit up to x = 4
-# for the relative error of erf, which is 1e-7 before rounding; beyond that it only grows.
+# These coefficients give atanh(erf(x)) / x as a polynomial in x * x, highest power first. They are
+# a minimax fit of erf's relative error up to x = 4, where it is 1e-7 before rounding. For larger x
+# the polynomial keeps growing, so erf saturates.
 _ERF = (
     *(1.41851949e-07, -5.66847061e-06, 8.76372952e-05, -6.19784569e-04),
     *(-1.91830914e-04, 1.02769056e-01, 1.12837927),
 )
-_USABLE_SUMS = 1e-4, 1e38  # of powers: none has overflowed, and none that counts has underflowed
-_LONGEST_PRODUCT = 1024  # longer rows need the pairwise sums of `np.sum`
+# If a sum of exponentials lies in this range, no term has overflowed and no significant term has
+# underflowed.
+_USABLE_SUMS = 1e-4, 1e38
+# Rows up to this length are summed by a dot product. Longer rows need the accuracy of `np.sum`'s
+# pairwise summation.
+_LONGEST_PRODUCT = 1024
 _ONES = np.ones(_LONGEST_PRODUCT, np.float32)
 
 
@@ -24,7 +31,7 @@ def elementwise(op: Unary | Binary) -> Callable[..., Array]:
     match op:
         case ops.Erf():
             return lambda x: np.tanh(_atanh_of_erf(x))
-        case ops.Gelu(approximate="none"):  # (1 + tanh(u)) / 2 is sigmoid(2 * u)
+        case ops.Gelu(approximate="none"):  # This uses (1 + tanh(u)) / 2 = sigmoid(2 * u).
             return lambda x: _over_one_plus_exp(x, -2 * _atanh_of_erf(x * math.sqrt(0.5)))
         case ops.Sigmoid():
             return lambda x: _over_one_plus_exp(1, -x)
@@ -52,7 +59,10 @@ def _over_one_plus_exp(numerator: Array | int, exponent: Array) -> Array:
 
 
 def softmax(x: Array, out: Array) -> None:
-    """Along the last axis, like the rest below. Each row's peak is taken off only if need be."""
+    """Write the softmax along the last axis to `out`.
+
+    Each row's maximum is subtracted only if the exponentials would otherwise overflow or underflow.
+    """
     sums = _sums(np.exp(x, out=out))
     if not (sums.min() > _USABLE_SUMS[0] and sums.max() < _USABLE_SUMS[1]):
         sums = _sums(np.exp(x - x.max(-1, keepdims=True), out=out))
@@ -65,11 +75,12 @@ def log_softmax(x: Array, out: Array) -> None:
 
 
 def centre(rows: Array, out: Array) -> Array:
-    """Write each row less its mean, and return the variances."""
+    """Write each row minus its mean to `out`, and return the rows' variances."""
     length = rows.shape[-1]
     means = _sums(rows) / length
     variances = _mean_squares(np.subtract(rows, means, out=out))
-    if (np.square(means) > 16 * variances).any():  # the rounding of such a mean would show
+    # The rounding error of such a large mean is significant, so centre the rows a second time.
+    if (np.square(means) > 16 * variances).any():
         out -= _sums(out) / length
         variances = _mean_squares(out)
     return variances
@@ -83,6 +94,7 @@ def _mean_squares(x: Array) -> Array:
 
 def _sums(x: Array) -> Array:
     length = x.shape[-1]
-    if x.flags.c_contiguous and length <= _LONGEST_PRODUCT:  # `sum` starts a loop for each row
+    # A matrix product avoids the overhead that `sum` has for each row.
+    if x.flags.c_contiguous and length <= _LONGEST_PRODUCT:
         return (x.reshape(-1, length) @ _ONES[:length]).reshape(*x.shape[:-1], 1)
     return np.asarray(x.sum(-1, keepdims=True))

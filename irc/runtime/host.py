@@ -1,4 +1,4 @@
-"""The steps that run on the CPU. A finite value that float16 cannot hold is an error in each."""
+"""Runs a program's host steps, and reports any finite value that overflows float16 as an error."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,7 +13,8 @@ from irc.tensor import FLOAT16_MAX, Array, Tensor
 
 
 def all_finite(array: Array) -> bool:
-    if array.dtype == np.float16:  # numpy's float16 loops are many times slower
+    # Test the exponent bits, because numpy's float16 loops are many times slower.
+    if array.dtype == np.float16:
         return int((array.view(np.uint16) & 0x7FFF).max(initial=0)) < 0x7C00
     return array.dtype.kind in "biu" or bool(np.isfinite(array).all())
 

@@ -1,4 +1,4 @@
-"""From a batch to what a device is given: relocated tasks, cut into jobs."""
+"""Turns a batch into what a device runs: relocated tasks, split into jobs."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,13 +14,13 @@ from irc.runtime.device import Job, JobLimits, Submission
 
 
 def by_core(batch: Batch) -> list[list[Task]]:
-    """The tasks of each core that has any."""
+    """Group a batch's tasks by core, leaving out idle cores."""
     cores = sorted({task.core for task in batch.tasks})
     return [[task for task in batch.tasks if task.core == core] for core in cores]
 
 
 def by_layer(batch: Batch) -> Iterator[Batch]:
-    """The same work, with a barrier wherever the layer changes."""
+    """Split a batch into one batch for each layer, so that each layer can be timed."""
     queues = [
         deque((layer, tuple(tasks)) for layer, tasks in groupby(core, lambda task: task.layer))
         for core in by_core(batch)
@@ -32,7 +32,10 @@ def by_layer(batch: Batch) -> Iterator[Batch]:
 
 
 def submissions(batch: Batch, limits: JobLimits, addresses: Mapping[int, int]) -> list[Submission]:
-    """The batch within the device's limits, with each region at its address."""
+    """Split a batch into submissions that keep the device's limits, and relocate their tasks.
+
+    `addresses` maps each region to its address on the device.
+    """
     cores = [[_relocated(job, addresses) for job in _cut(core, limits)] for core in by_core(batch)]
     return [[job for job in jobs if job] for jobs in zip_longest(*cores)]
 
@@ -58,7 +61,9 @@ def _cut(tasks: Sequence[Task], limits: JobLimits) -> Iterator[Job]:
 
 def _relocated(job: Job, addresses: Mapping[int, int]) -> Job:
     tasks = []
-    cbuf_is_ours = False  # what an earlier job left there may be gone
+    # What an earlier job left in the CBUF may be gone, so the job's first convolution must not
+    # reuse it.
+    cbuf_is_ours = False
     for task in job:
         words = task.words.copy()
         if not cbuf_is_ours and writes_to(words, CBUF_CONTROL).any():

@@ -1,4 +1,4 @@
-"""The one seam between the drivers and the operating system."""
+"""Wraps the system calls that the drivers make, so that tests can replace the kernel."""
 
 import ctypes
 import mmap
@@ -9,25 +9,27 @@ from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-# The vendor's driver has a card node too, which comes last: opening one can take over a display.
+# The vendor's driver also has a card node. Those are tried last, because opening one can take over
+# a display.
 _NODES = ("accel/accel*", "dri/renderD*", "dri/card*", "rknpu")
 
 
 class Kernel:
-    """System calls, and nothing else. Failures are `OSError`s."""
+    """A thin wrapper of system calls. Failures are raised as `OSError`."""
 
     def nodes(self) -> list[str]:
         return [str(path) for pattern in _NODES for path in sorted(Path("/dev").glob(pattern))]
 
     def chip(self) -> list[str]:
-        """The names that the device tree gives this machine."""
+        """Return this machine's `compatible` strings from the device tree."""
         return Path("/proc/device-tree/compatible").read_text(errors="replace").split("\0")[:-1]
 
     def open(self, path: str) -> int:
         return os.open(path, os.O_RDWR | os.O_CLOEXEC)
 
     def ioctl(self, descriptor: int, request: int, argument: ctypes.Structure) -> None:
-        import fcntl  # which Windows lacks, and the simulator does not need
+        # The import is local because Windows lacks fcntl, and the simulator must work there.
+        import fcntl
 
         fcntl.ioctl(descriptor, request, memoryview(argument).cast("B"))
 
@@ -46,7 +48,10 @@ _libc = cache(lambda: ctypes.CDLL(None))
 
 @contextmanager
 def signals_blocked() -> Iterator[None]:
-    """For this thread. `signal.pthread_sigmask` would take longer than a small job does."""
+    """Block all signals in this thread for the duration of the `with` block.
+
+    It calls libc directly, because `signal.pthread_sigmask` takes longer than a small NPU job.
+    """
     libc, every, before = _libc(), _SignalSet(), _SignalSet()
     libc.sigfillset(every)
     libc.pthread_sigmask(signal.SIG_BLOCK, None, before)

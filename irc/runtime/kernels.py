@@ -1,6 +1,6 @@
-"""The host's kernels. They compute in float32, a block at a time, and round once.
+"""Implements the host's kernels, which compute in float32 block by block and round once.
 
-An operator with no kernel of its own here runs its reference, between the same fast casts.
+An operator that has no kernel here runs its numpy reference, with the same fast casts around it.
 """
 
 import math
@@ -21,7 +21,9 @@ from irc.tensor import Array, DType, Tensor, TensorType, ceil_div
 _FAST = (DType.FLOAT16, DType.FLOAT32)
 _EXACT_IN_FLOAT32 = (DType.INT8, DType.UINT8, DType.INT16)
 _LEAST_ROWS = 2048
-_BUFFER = 512  # numpy copies rows shorter than its buffer before it broadcasts along them
+# When broadcasting, numpy copies rows that are shorter than its ufunc buffer. A small buffer avoids
+# that.
+_BUFFER = 512
 
 
 class _Operand(Tensor):
@@ -41,7 +43,7 @@ def run(op: Op, given: Sequence[Tensor | None], result: TensorType) -> Array:
 
 
 def converted(op: Op, source: DType, dtype: DType, block: Array) -> Array:
-    """A block through a Cast, or a Quantize or a Dequantize with one scale."""
+    """Apply a Cast, or a Quantize or Dequantize with a single scale, to one block."""
     if isinstance(op, ops.Cast):
         return narrowed(widened(block, source), dtype)
     with np.errstate(all="ignore"):
@@ -101,15 +103,20 @@ def _map(function: Callable[..., Array], operands: Sequence[Array], y: Array) ->
 def _by_rows(
     function: Callable[..., None], x: Array, y: Array, axes: int, *more: Array | None
 ) -> None:
-    """`function(block, out, *parts of more)`, on blocks that have the last `axes` axes whole."""
+    """Call `function(block, out, *more)` on blocks of x, writing the results to y.
+
+    The last `axes` axes are never split. Each array of `more` is broadcast to x and sliced like the
+    block.
+    """
     dtype, outer = DType.of(x), x.ndim - axes
     stretched = [array if array is None else np.broadcast_to(array, x.shape) for array in more]
     in_place = dtype is DType.FLOAT32 and (axes == 1 or y.flags.c_contiguous)
-    np.setbufsize(_BUFFER)  # until the end of `run`'s errstate
+    np.setbufsize(_BUFFER)  # The setting lasts until `run` leaves its `np.errstate`.
     length = math.prod(x.shape[outer:])
-    if axes == 1 and y.strides[-1] > y.itemsize:  # numpy then loops across rows, so it needs many
+    # The rows are strided, so numpy's inner loop runs across them. A block then needs many rows.
+    if axes == 1 and y.strides[-1] > y.itemsize:
         length = min(length, blocks.BLOCK // _LEAST_ROWS)
-    elif in_place:  # with no temporaries, there is room for more
+    elif in_place:  # Without temporaries, a block four times as large fits the cache.
         length = ceil_div(length, 4)
     for index in blocks.blocks(x.shape[:outer], length):
         block = widened(x[index], dtype)

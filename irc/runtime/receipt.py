@@ -1,8 +1,9 @@
-"""Proof that a `rocket` job ran to its end.
+"""Detects whether a job under the `rocket` driver ran to its end.
 
-That driver reports neither a dropped job nor a hang: the wait succeeds, with the output untouched.
-A marker in the job's own output would not do, since earlier tasks may use those bytes too. So each
-job ends in one more task, which adds two vectors over a marker in a page of its own.
+That driver reports neither a dropped job nor a hang: the wait succeeds, and the output is
+untouched. So irc ends each job with a tiny task, the *receipt*, which overwrites a marker with the
+sum of two vectors. The marker has a page of its own, because earlier tasks may also write to the
+job's real output.
 """
 
 import numpy as np

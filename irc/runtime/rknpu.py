@@ -1,4 +1,4 @@
-"""The vendor's kernel driver. Layouts follow its `rknpu_ioctl.h`."""
+"""Runs jobs through the vendor's kernel driver. The structs follow its `rknpu_ioctl.h`."""
 
 import errno
 import mmap
@@ -25,7 +25,8 @@ from irc.runtime.drm import WORD, Commands, MappedBuffer, Node, Request, fields,
 from irc.tensor import Array
 
 _NON_CONTIGUOUS, _CACHEABLE, _KERNEL_MAPPING = 1, 2, 8
-# Without this, freed buffers strand address space for other processes. Before 0.9.7 it is ignored.
+# Without this flag, the addresses of freed buffers are not available to other processes. Drivers
+# before 0.9.7 ignore it.
 _LIMIT_IOVA_ALIGNMENT = 0x400
 _MEMORY_FLAGS = _NON_CONTIGUOUS | _CACHEABLE | _LIMIT_IOVA_ALIGNMENT
 _TO_DEVICE, _FROM_DEVICE = 1, 2
@@ -60,7 +61,7 @@ class Submit(Request):
 
 
 class MemCreate(Request):
-    """The short form, which old and new drivers both take."""
+    """The short version of this request, which both old and new drivers accept."""
 
     index = 0x42
     _fields_ = fields(
@@ -121,14 +122,16 @@ class _Object(MappedBuffer):
 
 class Rknpu(Device):
     name = "rknpu"
-    # The PC counts to 4095. Signals are blocked in the wait, so Ctrl-C takes up to a job's time.
+    # The program controller counts at most 4095 tasks. Jobs are kept short because signals are
+    # blocked during the wait, so Ctrl-C takes effect only after the job.
     limits = JobLimits(
         tasks=4095, timing=Timing(clock_mhz=300), usual_us=1e6, longest_us=_TIMEOUT_MS * 1e3 / 2
     )
 
     def __init__(self, node: Node, cores: int, chain: bool) -> None:
         self._node, self.version = node, node.version()
-        self.depth = CORES // cores + 1  # a run on each free core, and one being packed
+        # The device is busy with a run on each free set of cores, and one more being packed.
+        self.depth = CORES // cores + 1
         self._cores = Cores.of_this_process()
         self._hang: IrcError | None = None
         if not chain:
@@ -183,16 +186,17 @@ class Rknpu(Device):
         tick(sum(map(len, submission)))
 
     def _submit(self, request: Submit) -> int | None:
-        """Run the job, and return the errno if it did not finish.
+        """Run the job. Return None if it finished, or else the errno.
 
-        An old driver's wait ends at a signal while the job runs on. To submit again would run the
-        job twice, and it may have overwritten its own input.
+        The submit is never retried. In an old driver a signal ends the wait while the job keeps
+        running, and running the job twice is unsafe because it may have overwritten its own input.
         """
-        if self._hang:  # which came while this job waited for its cores
+        if self._hang:  # Another job hung while this one was waiting for its cores.
             raise IrcError(*self._hang.diagnostics)
         with self._node.failing_to("run a job"):
             try:
-                self._node.call_once(Submit.from_buffer_copy(request))  # the driver writes into it
+                # Pass a copy, because the driver writes into the struct.
+                self._node.call_once(Submit.from_buffer_copy(request))
             except OSError as failure:
                 if failure.errno not in _HANGS:
                     raise
@@ -204,7 +208,11 @@ class Rknpu(Device):
         raise IrcError(*self._hang.diagnostics)
 
     def _has_third_core(self) -> bool:
-        """No call counts the cores, but the driver refuses a job for one that the chip lacks."""
+        """Detect the third core by submitting a tiny job to it.
+
+        No ioctl reports the number of cores, but the driver refuses a job for a core that the chip
+        lacks.
+        """
         with ExitStack() as owner:
             page = self.allocate(receipt.SIZE, owner)
             receipt.blank(page.for_cpu())
@@ -213,7 +221,9 @@ class Rknpu(Device):
             (request,) = self._requests([submission], [page], owner)
             request.core_mask = _THIRD_CORE
             code = self._submit(request)
-            if code == errno.EINVAL:  # so is a job that a reset hits; this one is safe to repeat
+            # A reset caused by another job also gives EINVAL. This job is safe to repeat, so try
+            # once more.
+            if code == errno.EINVAL:
                 code = self._submit(request)
             if code and code != errno.EINVAL:
                 self._stop(submission, code)
@@ -221,7 +231,10 @@ class Rknpu(Device):
 
 
 def _link(memory: Array, address: int, commands: Commands, jobs: Sequence[range]) -> None:
-    """The driver starts only a job's first task; each trailer leads to the next."""
+    """Point each task's trailer at the next task of its job.
+
+    The driver starts only a job's first task, and the hardware follows these links.
+    """
     words = memory[: commands.size].view(np.uint64)
     offsets, counts = commands.offsets.tolist(), commands.counts.tolist()
     for job in jobs:
@@ -244,13 +257,15 @@ def _describe(memory: Array, tasks: Sequence[Task], address: int, commands: Comm
 
 
 def _request(submission: Submission, spans: Sequence[range], table: _Object) -> Submit:
-    # In a chain, the loading of a lookup table races with the task before unless ping-pong is off.
+    # Among linked tasks, loading a lookup table races with the previous task unless ping-pong mode
+    # is off.
     lut = BY_NAME["DPU.LUT_ACCESS_DATA"]
     races = any(
         len(job) > 1 and writes_to(t.words, lut).sum() > 1 for job in submission for t in job
     )
-    # The driver knows no mask of several cores but 3 and 7, so jobs take the lowest cores. It
-    # reads pair `core`, or `core + 2` with three cores; with mask 0 it picks the least busy core.
+    # The only multi-core masks that the driver accepts are 3 and 7, so jobs take the lowest cores.
+    # With mask 0 it picks the least busy core. It reads a core's task range from
+    # `subcore_task[core]`, or from `subcore_task[core + 2]` if three cores are used.
     cores = len(spans)
     request = Submit(
         flags=_PC_MODE if races else _PC_MODE | _PING_PONG,

@@ -1,4 +1,4 @@
-"""The mainline kernel's driver. Layouts follow its `rocket_accel.h`."""
+"""Runs jobs through the mainline kernel's driver. The structs follow its `rocket_accel.h`."""
 
 import ctypes
 import errno
@@ -20,7 +20,8 @@ from irc.runtime.device import HANG, Buffer, Device, JobLimits, Launch, Submissi
 from irc.runtime.drm import IN, Commands, MappedBuffer, Node, Request, fields, hang
 from irc.tensor import Array
 
-# The kernel ends a job after half a second, but other programs' jobs may be queued before ours.
+# The kernel aborts a job after half a second, but the wait is longer because other programs' jobs
+# may be queued first.
 _PATIENCE_SECONDS = 10
 
 
@@ -60,7 +61,7 @@ class JobRecord(ctypes.Structure):
         task_struct_size=c_uint32,
         in_bo_handle_count=c_uint32,
         out_bo_handle_count=c_uint32,
-        zero_tail=c_uint64,  # patched kernels read flags here, and stock ones skip it
+        zero_tail=c_uint64,  # Patched kernels read flags here, and stock kernels ignore the field.
     )
 
 
@@ -70,7 +71,10 @@ class _Object(MappedBuffer):
         self.handle: int = created.handle
 
     def wait_request(self) -> PrepBo:
-        """The deadline is absolute, so a call that a signal interrupts can be made again as is."""
+        """Build the request that waits for this buffer.
+
+        Its deadline is absolute, so the request can be repeated unchanged after a signal.
+        """
         deadline = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + _PATIENCE_SECONDS * 10**9
         return PrepBo(handle=self.handle, timeout_ns=deadline)
 
@@ -94,7 +98,7 @@ class _Object(MappedBuffer):
 
 
 class Rocket(Device):
-    """One descriptor, which keeps one core busy."""
+    """One open descriptor of the `rocket` driver, which keeps one core busy."""
 
     name = "rocket"
     limits = JobLimits(timing=TIMINGS[Driver.ROCKET], usual_us=100e3, longest_us=400e3)
@@ -124,11 +128,13 @@ class Rocket(Device):
         words = self.allocate(commands.size, owner)
         commands.write(words.for_cpu())
         words.for_device()
-        # Closing a descriptor with a job in flight can crash the kernel.
+        # Wait for the last job at clean-up, because closing a descriptor during a job can crash the
+        # kernel.
         owner.callback(lambda: self._node.release(page.wait_request()))
         tasks = np.column_stack([words.address + commands.offsets, commands.counts])
         tasks = tasks.astype(np.uint32)
-        lists = _handles([words, *read]), _handles([page, *written])  # no handle may be in both
+        # No handle may appear in both the input list and the output list.
+        lists = _handles([words, *read]), _handles([page, *written])
         bounds = pairwise(accumulate(map(len, jobs), initial=0))
         return [
             partial(self._launch, tasks[start:stop], *lists, page, submission)
@@ -144,7 +150,7 @@ class Rocket(Device):
         submission: Submission,
         tick: Tick,
     ) -> None:
-        """One job to a submit, and each awaited, so that none is queued behind a hang."""
+        """Submit one job and wait for it, so that no job is ever queued behind one that hangs."""
         receipt.blank(page.for_cpu())
         page.for_device()
         job = JobRecord(

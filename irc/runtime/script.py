@@ -1,6 +1,6 @@
-"""The steps of one run, with the conversions of native inputs and outputs left out.
+"""Lists the steps of one run, leaving out the conversions of native inputs and outputs.
 
-A native buffer is a tensor as the tasks see it: `[N, D, C1, H, W, C2]`.
+A native buffer holds a tensor in the NPU's own layout, `[N, D, C1, H, W, C2]`.
 """
 
 from collections import defaultdict
@@ -17,9 +17,9 @@ from irc.tensor import TensorType
 
 @dataclass(frozen=True)
 class Edge:
-    """How an input gets into the NPU's memory, or an output out of it."""
+    """The host steps that bring an input into the NPU's memory, or bring an output out of it."""
 
-    conversions: tuple[Compute, ...]  # in the order in which they run
+    conversions: tuple[Compute, ...]  # the casts and moves, in execution order
     transfer: Pack | Unpack
 
     @property
@@ -34,7 +34,9 @@ def native_type(layout: Layout) -> TensorType:
 
 
 class Edges:
-    """The inputs and outputs that the host does nothing with but convert."""
+    """Finds the inputs and outputs that can be native, which are those that the host only
+    converts.
+    """
 
     def __init__(self, program: Program) -> None:
         self._program = program
@@ -86,7 +88,9 @@ class Edges:
         return len(self._readers[name]) + (name in self._program.outputs)
 
     def _converted(self, step: Compute) -> str | None:
-        """The array that the step converts, if that is all it does."""
+        """Return the name of the step's source array if the step is only a conversion, or else
+        None.
+        """
         sources = [name for name in operands(step) if name not in self._program.host_constants]
         at_edge = self._program.layers[step.layer].place is Place.EDGE
         return sources[0] if at_edge and len(sources) == 1 else None
@@ -95,9 +99,9 @@ class Edges:
 @dataclass(frozen=True)
 class Line:
     step: Step
-    position: int  # in `Program.steps`
-    native: bool  # a transfer that only copies
-    frees: tuple[str, ...]  # the arrays that nothing needs after it
+    position: int  # the step's index in `Program.steps`
+    native: bool  # whether the step is a native transfer, which only copies bytes
+    frees: tuple[str, ...]  # the arrays that can be freed after this step
 
 
 class Script:

@@ -1,4 +1,4 @@
-"""Running a compiled program."""
+"""Defines `Session`, which runs a compiled program on a device."""
 
 from __future__ import annotations
 
@@ -35,7 +35,8 @@ from irc.tensor import Array, TensorType
 DEVICES = ("simulator", "auto", "rocket", "rknpu")
 
 Arrays = Mapping[str, Array]
-Progress = Callable[[int, int], object]  # is given the tasks done, and the tasks in all
+# A progress callback gets the number of finished tasks and the total.
+Progress = Callable[[int, int], object]
 
 
 class Session:
@@ -86,20 +87,26 @@ class Session:
     def run(
         self, inputs: Arrays, *, native: Collection[str] = (), progress: Progress | None = None
     ) -> dict[str, Array]:
-        """The outputs for these inputs. Those named in `native` are NC1HWC2 buffers."""
+        """Run the program once and return its outputs.
+
+        The inputs and outputs named in `native` are in the NPU's own layout.
+        """
         script = self._script(native)
         return self._run(script, conform(inputs, script.inputs), progress)
 
     def stream(
         self, frames: Iterable[Arrays], *, native: Collection[str] = ()
     ) -> Iterator[dict[str, Array]]:
-        """The outputs for each of `frames` in order, with the next ones already under way."""
+        """Yield the outputs for each of `frames` in order, while later frames are already
+        running.
+        """
         script = self._script(native)
         if isinstance(frames, Mapping) or not isinstance(frames, Iterable):
             message = f"stream takes an iterable of input dicts, not a {type(frames).__name__}"
             raise error("input-type", message)
 
-        def snapshot(frame: Arrays) -> Arrays:  # the source may refill its arrays once it resumes
+        # Copy the arrays, because the source may refill them for its next frame.
+        def snapshot(frame: Arrays) -> Arrays:
             return {name: array.copy() for name, array in conform(frame, script.inputs).items()}
 
         def work(inputs: Arrays, abandoned: threading.Event) -> dict[str, Array]:
@@ -112,14 +119,17 @@ class Session:
         return overlapped(work, map(snapshot, frames), self._pool.fill())
 
     def feed(self) -> Feed:
-        """A new sequence, with state of its own. Any number may be open, and share the weights."""
+        """Start a new sequence with its own state.
+
+        Any number may be open, and they share weights.
+        """
         script = self._scripts(frozenset())
         return Feed(self.program, self._pool, partial(self._run, script))
 
     def profile(
         self, inputs: Arrays, *, native: Collection[str] = (), progress: Progress | None = None
     ) -> Profile:
-        """One run with each layer submitted and timed by itself, so slower than `run`."""
+        """Run once, submitting and timing each layer separately. This is slower than `run`."""
         times = tuple(map(LayerTime, self.program.layers))
         if self.program.stepping and not native:
             return Profile(self.device, self._profile_step(inputs, progress, times), times)
@@ -130,7 +140,7 @@ class Session:
     def _profile_step(
         self, inputs: Arrays, progress: Progress | None, times: Sequence[LayerTime]
     ) -> dict[str, Array]:
-        """A step far from the ends of its sequence and from any rewind, with its state blank."""
+        """Time a typical step of a sequence, with blank state and without padding or a rewind."""
         script, clock = self._scripts(frozenset()), Clock((1 << 30) + 1)
         arrays = conform(inputs, script.inputs)
         if self.program.stepping and self.program.stepping.clock:
@@ -146,11 +156,11 @@ class Session:
 
     @property
     def native_types(self) -> dict[str, TensorType]:
-        """The inputs and outputs that can be native, each as `[N, D, C1, H, W, C2]`."""
+        """The `[N, D, C1, H, W, C2]` type of each input and output that can be native."""
         return {name: edge.type for name, edge in self._edges.found.items()}
 
     def convert(self, name: str, array: Array) -> Array:
-        """What `native` leaves out: an input as a native buffer, or a native output as usual."""
+        """Convert an input to its native buffer, or a native output to the graph's own type."""
         edge = self._edges[name]
         if isinstance(edge.transfer, Pack):
             values = conform({name: array}, {name: self.program.inputs[name]})
@@ -229,7 +239,9 @@ def check_device(name: str) -> None:
 
 
 def resolve_device(name: str) -> str:
-    """The device that a session on `name` would have, which must be there."""
+    """Return the name of the device that a session on `name` would open, or raise if it is
+    absent.
+    """
     check_device(name)
     return name if name == SimulatedDevice.name else str(find(name)[0])
 

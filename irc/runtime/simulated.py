@@ -1,4 +1,4 @@
-"""The simulator as a device."""
+"""Adapts the simulator to the `Device` interface."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -14,7 +14,9 @@ from irc.runtime.simulator.weights import WeightCache
 from irc.tensor import round_up
 
 _PAGE = 4096
-_GARBAGE = 0x7FFF  # NaN in every float type, so that a read of unwritten memory shows
+# New memory is filled with this NaN pattern, so that a read of unwritten memory shows in the
+# result.
+_GARBAGE = 0x7FFF
 
 
 class SimulatedDevice(Device):
@@ -30,7 +32,8 @@ class SimulatedDevice(Device):
         address = self._next_address
         if address + size > ADDRESS_SPACE:
             raise out_of_memory(size, "more in the NPU's 4 GiB of addresses")
-        self._next_address = round_up(address + size, _PAGE) + _PAGE  # an overrun meets a hole
+        # An unmapped page follows each buffer, so that an overrun is caught.
+        self._next_address = round_up(address + size, _PAGE) + _PAGE
         return Buffer(address, np.full(size // 2 + 1, _GARBAGE, np.uint16).view(np.uint8)[:size])
 
     def prepare(

@@ -1,4 +1,6 @@
-"""The buffers and commands for one run at a time, and the run itself."""
+"""Defines `Slot`, which holds the buffers and commands for one run at a time and performs
+the run.
+"""
 
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -42,7 +44,10 @@ Plan = dict[int, list[Part]]  # by the position of a batch
 
 
 class Slot:
-    """`constants` holds the buffers that all slots of the device share, by region."""
+    """One set of buffers and prepared commands, on which one run at a time can execute.
+
+    `constants` maps each region of constants to its buffer, which all slots of the device share.
+    """
 
     def __init__(
         self, program: Program, device: Device, constants: Mapping[int, Buffer], owner: ExitStack
@@ -74,7 +79,10 @@ class Slot:
         times: Sequence[LayerTime] | None = None,
         trace: Trace | None = None,
     ) -> dict[str, Array]:
-        """The outputs, which share memory with nothing. With `times`, layers run one by one."""
+        """Run the script and return its outputs, which share no memory with anything else.
+
+        If `times` is given, the layers run one at a time and their measured times are added to it.
+        """
         self._trace = trace
         try:
             with ExitStack() as owner:  # a replay is rare, so its commands are not kept
@@ -121,22 +129,26 @@ class Slot:
                 unpacked.add(line.step.value)
             for name in line.frees:
                 del values[name]
-        # An operator may return a view of an input, of a constant or of another output.
+        # Copy computed outputs, because an operator may return a view of an input, a constant or
+        # another output.
         return {
             name: (values[name] if name in unpacked else values[name].copy()).reshape(type.shape)
             for name, type in script.outputs.items()
         }
 
     def _variant(self) -> Hashable:
-        """What tells apart the runs whose `_shift` or `_parts` differ."""
+        """Return the cache key of this run's commands.
+
+        A subclass must give different keys to runs whose `_shift` or `_parts` differ.
+        """
         return None
 
     def _shift(self, region: int) -> int:
-        """The bytes that this run adds to every address in a region."""
+        """Return the byte offset that this run adds to every address in a region."""
         return 0
 
     def _parts(self, position: int, batch: Batch) -> Iterator[Batch | Launch]:
-        """What this run makes of a batch: runs of its tasks, and the host's work between them."""
+        """Yield what to run for a batch. A subclass may split it and insert host work."""
         yield batch
 
     def _compute(self, step: Compute, values: Mapping[str, Array], origin: str) -> Array:

@@ -1,4 +1,4 @@
-"""A session's slots, lent to one thread at a time."""
+"""Defines the pool of a session's slots, each of which is lent to one thread at a time."""
 
 import os
 import threading
@@ -23,15 +23,18 @@ _INHERITED: list[object] = []
 
 
 class SlotPool:
-    """Starts with one slot, and grows to what the devices can use once runs overlap.
+    """A pool of slots, which are the sets of buffers that runs execute on.
 
-    A feed leases a slot for as long as it lives, on each device in turn.
+    It starts with one slot. When runs overlap, it grows to as many as the devices can keep busy.
+
+    A feed leases one slot for its whole lifetime. Leases go to the devices in turn.
     """
 
     def __init__(self, program: Program, devices: Sequence[Device], owner: ExitStack) -> None:
         self._program, self._owner = program, owner
         self._process = os.getpid()
-        self._homes = deque(list(devices) * devices[0].depth)  # of the slots still to be made
+        # This holds the device of each slot that has not been created yet.
+        self._devices_to_add = deque(list(devices) * devices[0].depth)
         self._constants: dict[Device, dict[int, Buffer]] = {}
         self._free: deque[Slot] = deque()
         self._borrowers: dict[Slot, int] = {}
@@ -55,7 +58,10 @@ class SlotPool:
             return lease
 
     def release(self, lease: int) -> None:
-        """It takes no lock, as the collector may call it anywhere."""
+        """Return a leased slot to the pool.
+
+        This takes no lock, because the garbage collector may call it at any point.
+        """
         self._released.append(lease)
 
     @contextmanager
@@ -69,13 +75,13 @@ class SlotPool:
         finally:
             with self._changed:
                 del self._borrowers[slot]
-                self._settle()
+                self._notify_and_clean_up()
 
     def fill(self) -> int:
-        """Make every slot that there is memory for, and return their number."""
+        """Create as many of the pool's slots as memory allows, and return how many there are."""
         with self._locked():
             self.check_open()
-            while self._homes:
+            while self._devices_to_add:
                 self._grow()
             return self._size
 
@@ -84,7 +90,7 @@ class SlotPool:
         with self._locked():
             while not self._free or self.closed:
                 self.check_open()
-                if self._homes:
+                if self._devices_to_add:
                     self._grow()
                 elif set(self._borrowers.values()) == {threading.get_ident()}:
                     message = "this run would wait for ever for the one that it was started from"
@@ -99,7 +105,7 @@ class SlotPool:
             with self._changed:
                 del self._borrowers[slot]
                 self._free.append(slot)
-                self._settle()
+                self._notify_and_clean_up()
 
     def _locked(self) -> threading.Condition:
         """The pool's lock. A forked child is refused first, as it may have inherited it held."""
@@ -117,14 +123,15 @@ class SlotPool:
             raise error("session-closed", "this session is closed; open a new one")
 
     def close(self) -> None:
-        """Release everything, as soon as the runs in flight have ended."""
+        """Release all resources as soon as the current runs have ended."""
         if os.getpid() != self._process:  # the handles are shared, so this would free the parent's
             _INHERITED.append(self)
             return
         with self._changed:
             self.closed = True
-            self._settle()
-            # A signal handler or a callback would be waiting for its own thread.
+            self._notify_and_clean_up()
+            # Do not wait if this thread is inside a run, as a signal handler or callback may be.
+            # That would deadlock.
             if threading.get_ident() not in self._borrowers.values():
                 self._changed.wait_for(lambda: not self._borrowers)
 
@@ -132,7 +139,7 @@ class SlotPool:
     def _size(self) -> int:
         return len(self._free) + len(self._borrowers.keys() - self._leases.values())
 
-    def _settle(self) -> None:
+    def _notify_and_clean_up(self) -> None:
         self._changed.notify_all()
         if self.closed and not self._borrowers:
             self._free.clear()
@@ -142,11 +149,11 @@ class SlotPool:
 
     def _grow(self) -> None:
         try:
-            self._free.append(self._make_slot(Slot, self._homes.popleft()))
+            self._free.append(self._make_slot(Slot, self._devices_to_add.popleft()))
         except IrcError as refusal:
             if not self._size or refusal.diagnostics[0].rule != OUT_OF_MEMORY:
                 raise
-            self._homes.clear()  # a smaller pool is slower, and still right
+            self._devices_to_add.clear()  # A smaller pool is slower but still correct.
 
     def _make_slot(self, kind: type[SlotT], device: Device) -> SlotT:
         with ExitStack() as trial:

@@ -1,8 +1,11 @@
-"""A slot that runs the steps of one sequence, and keeps their state.
+"""Defines the slot that runs the steps of one sequence and keeps the state between them.
 
-Commands hold addresses, so each step of a period has its own, which are prepared when first due.
-Near the ends of a sequence some frames of a window are padding. The run then stops after each such
-ring has its new frames. The host writes a constant over them, or has the NPU copy other frames.
+Commands contain addresses, and ring addresses advance with each step. So each step of a period has
+its own commands, which are prepared on first use.
+
+Near the ends of a sequence, some frames of a ring's window are padding. The run then pauses once
+that ring has its new frames. The host fills the padding with a constant, or has the NPU copy other
+frames into it.
 """
 
 from collections import defaultdict
@@ -62,7 +65,7 @@ class StateSlot(Slot):
         self.clock = Clock(self.clock.step + 1)
 
     def state(self) -> dict[str, Array]:
-        """What the next step will find for each input that carries state."""
+        """Return the current value of each state input, which the next step will read."""
         types = (self._program.stepping or Stepping()).states
         states = {name: np.zeros(type.shape, type.dtype.numpy) for name, type in types.items()}
         for op, held in self._held():
@@ -127,13 +130,18 @@ class StateSlot(Slot):
             ring.op.pad(self._window(ring), ring.op.filling(ring.frames.dtype), self.clock)
 
     def _repeat_frames(self, ring: RingBuffer, tick: Tick) -> None:
-        """The copy of frame 0 to frame 1, moved to each pair of places, in order on one core."""
+        """Pad a ring with copies of its own frames, for an "edge" or "reflect" border.
+
+        The program has tasks that copy frame 0 to frame 1. They are relocated to each (source,
+        target) pair of frames, and run in order on one core.
+        """
         addresses, tasks = self._addresses(), []
         for place, source in ring.op.repeats(ring.rate, self.clock):
             for task in self._frame_copies[ring.region]:
                 writes, relocations = writes_to(task.words, _TARGET), []
                 for word, region in task.relocations:
-                    if region == ring.region:  # each frame gets a region of its own
+                    # Give each frame a temporary region index, so that it can have its own address.
+                    if region == ring.region:
                         frame = place - 1 if writes[word] else source
                         region = len(self._program.regions) + 1 + frame
                         addresses[region] = addresses[ring.region] + frame * ring.frame_bytes

@@ -1,4 +1,4 @@
-"""Overlapping work on a stream, with the results in order."""
+"""Processes the items of a stream concurrently, and returns the results in order."""
 
 import threading
 from collections import deque
@@ -13,10 +13,12 @@ Result = TypeVar("Result")
 def overlapped(
     work: Callable[[Item, threading.Event], Result], items: Iterator[Item], width: int
 ) -> Iterator[Result]:
-    """`work` on each item, `width` at a time. Its event is set once nobody waits for the result.
+    """Yield `work(item, event)` for each item in order, running up to `width` calls at once.
 
-    The items are drawn in the caller's thread, and only as there is room. An error, from `items`
-    too, comes after the results before it.
+    The event is set when the caller stops iterating, so that `work` can give up early.
+
+    Items are taken in the caller's thread, and only when there is room for them. An error from
+    `work` or from `items` is raised after all the earlier results have been yielded.
     """
     pending: deque[Future[Result]] = deque()
     abandoned = threading.Event()
@@ -39,5 +41,6 @@ def overlapped(
             raise failure
     finally:
         abandoned.set()
-        # Not awaited: the collector may run this anywhere, in a worker too.
+        # Do not wait for the workers, because the garbage collector may run this code in one of
+        # them.
         workers.shutdown(wait=False, cancel_futures=True)

@@ -1,4 +1,4 @@
-"""Measured time, layer by layer."""
+"""Defines the measured times of each layer that `Session.profile` returns."""
 
 import time
 from dataclasses import dataclass
@@ -9,12 +9,12 @@ from irc.tensor import Array
 
 @dataclass
 class LayerTime:
-    """Wall-clock microseconds. On the simulator they say nothing of the chip."""
+    """One layer's measured wall-clock microseconds. Simulator times say nothing about the chip."""
 
     layer: Layer
-    npu_us: float = 0.0  # its tasks, from submission to the end of the wait
-    host_us: float = 0.0  # its operator on the CPU
-    packing_us: float = 0.0  # converting and copying into and out of the NPU's memory
+    npu_us: float = 0.0  # the time from submitting the layer's tasks to their end
+    host_us: float = 0.0  # the time of the layer's operator on the CPU
+    packing_us: float = 0.0  # the time to convert and copy data to and from the NPU's memory
 
     @property
     def total_us(self) -> float:
@@ -25,9 +25,9 @@ class LayerTime:
 class Profile:
     device: str
     outputs: dict[str, Array]
-    layers: tuple[LayerTime, ...]  # one for each of `Program.layers`
+    layers: tuple[LayerTime, ...]  # one entry for each of `Program.layers`
 
 
 def microseconds_since(start: float) -> float:
-    """`start` is a reading of `time.perf_counter`."""
+    """Return the microseconds since `start`, which is a reading of `time.perf_counter`."""
     return (time.perf_counter() - start) * 1e6

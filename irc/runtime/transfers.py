@@ -1,4 +1,4 @@
-"""Packing and unpacking: a step's strided copy, straight between an array and the NPU's memory."""
+"""Packs and unpacks arrays, applying a step's strided copy directly to or from the NPU's memory."""
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
@@ -16,19 +16,22 @@ from irc.runtime.kernels import converted
 from irc.tensor import Array, DType, TensorType
 
 _Convert = Callable[[Array], Array] | None
-_LEAST_PLANE = 1 << 10  # elements of one channel that repay a piece of their own
+# Copying channel by channel is worthwhile only if each channel has this many elements.
+_LEAST_PLANE = 1 << 10
 
 
 class _Piece(NamedTuple):
-    """Some lanes of some surfaces, and where the host's array has their elements."""
+    """A box of the NPU's layout (some lanes of some surfaces), and its elements in the host's
+    array.
+    """
 
     surfaces: slice
     lanes: slice
-    map: IndexMap  # with a digit for no more than one axis of the layout
+    map: IndexMap  # the elements' places in the host's array; no loop spans two axes of the layout
 
 
 def pack(step: Pack, array: Array, memory: Array) -> None:
-    """Write `array` over the bytes of `memory`."""
+    """Write `array` into `memory` in the NPU's layout, through the step's strided copy."""
     layout = step.layout
     if not array.size:
         return
@@ -44,7 +47,7 @@ def pack(step: Pack, array: Array, memory: Array) -> None:
 
 
 def unpack(step: Unpack, memory: Array) -> Array:
-    """A new array, of no particular shape, from the bytes of `memory`."""
+    """Read `memory` through the step's strided copy into a new array, which the caller reshapes."""
     layout = step.layout
     copy = step.copy or StridedCopy.plain(TensorType(layout.dtype, layout.shape))
     if not copy.source.size:
@@ -72,7 +75,12 @@ def _converter(copy: StridedCopy) -> _Convert:
 
 
 def _prepared(copy: StridedCopy, array: Array) -> tuple[Array, IndexMap, _Convert]:
-    """What is left of a copy once it has its border, and converts no element twice."""
+    """Do the stages of a copy that need a pass of their own, and return the remaining work.
+
+    Those stages are a per-column table, a border, and a conversion of elements that would be read
+    more than once. The result is an array, the map to read it through, and any conversion still to
+    apply.
+    """
     array, convert = array.ravel(), _converter(copy)
     if _has_columns(copy):
         array, convert = _looked_up_by_column(copy.entries, array), None
@@ -100,7 +108,7 @@ def _looked_up_by_column(entries: Array, array: Array) -> Array:
 def _gathered(
     array: Array, map: IndexMap, convert: _Convert, dtype: DType
 ) -> tuple[Array, IndexMap, _Convert]:
-    """The copy done, into a new array."""
+    """Perform a copy into a new array. Return it with an identity map and no conversion."""
     source = map.view(array)
     result = np.empty(source.shape, dtype.numpy)
     blocks.copy(result, source, convert)
@@ -109,10 +117,11 @@ def _gathered(
 
 @lru_cache(maxsize=1024)
 def _pieces(layout: Layout, map: IndexMap) -> list[_Piece]:
-    """Boxes of the layout that `map` reads with strides, or none if there are no such boxes.
+    """Split the layout into boxes that `map` can read as strided views, or return [] if it cannot.
 
-    20 float16 channels are two whole surfaces and four lanes of a third. But the 27 channels of
-    3x3 windows on RGB are three digits of 3, which 8 lanes cut anywhere: each is a piece.
+    For example, 20 float16 channels are two boxes: two whole surfaces, and four lanes of a third.
+    The 27 channels of 3x3 windows on RGB come from three loops of size 3, which do not line up with
+    8 lanes, so each channel is a box of its own.
     """
     batch, channels, depth, _, _ = layout.volume
     width = lanes(layout.dtype)
@@ -134,9 +143,13 @@ def _pieces(layout: Layout, map: IndexMap) -> list[_Piece]:
 
 
 def _views(pieces: list[_Piece], array: Array, stored: Array) -> Iterator[tuple[Array, Array]]:
-    """Each piece in the host's array and in the NPU's memory, with axes in the array's order."""
+    """Yield each piece as a view of the host's array and a view of the NPU's memory.
+
+    The axes of both are sorted by the host array's strides, so that it is traversed in order.
+    """
     for piece in pieces:
         host = piece.map.view(array, writeable=array.flags.writeable)
-        device = stored[:, piece.surfaces, piece.lanes].reshape(host.shape)  # only splits axes
+        # This reshape only splits axes, so it is a view.
+        device = stored[:, piece.surfaces, piece.lanes].reshape(host.shape)
         order = sorted(range(host.ndim), key=lambda axis: -abs(host.strides[axis]))
         yield host.transpose(order), device.transpose(order)

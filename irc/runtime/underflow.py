@@ -1,4 +1,4 @@
-"""A warning for an input or an output that is, or varies, too little for float16."""
+"""Warns about an input or output whose values, or their variation, are too small for float16."""
 
 from collections.abc import Mapping
 
@@ -8,13 +8,20 @@ from irc.diagnostics import warn
 from irc.program.program import Place, Program
 from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType
 
-_LEAST_PEAK = FLOAT16_LEAST_NORMAL / 2  # below this, the rounding of a typical tensor passes 0.2%
-_MOST_ROUNDING = 0.01  # of the deviation, which a mean of some 50 deviations reaches
-_GLANCE = 64  # elements, which nearly always show that a tensor is fine
+# If a tensor's peak is below this, its rounding error typically exceeds 0.2%.
+_LEAST_PEAK = FLOAT16_LEAST_NORMAL / 2
+# The rounding error may be this share of the standard deviation. A mean of about 50 deviations
+# reaches it.
+_MOST_ROUNDING = 0.01
+_SAMPLE_SIZE = (
+    64  # A sample of this many elements nearly always suffices to show that a tensor is fine.
+)
 
 
 class UnderflowWatch:
-    """Warns once of each."""
+    """Checks the float32 inputs and outputs that are stored as float16, and warns once
+    about each.
+    """
 
     def __init__(self, program: Program) -> None:
         halves = {layer.origin for layer in program.layers if layer.type.dtype is DType.FLOAT16}
@@ -36,25 +43,28 @@ class UnderflowWatch:
                 )
 
 
-def _glance(array: Array) -> Array:
-    return np.asarray(array.flat[:: array.size // _GLANCE + 1])
+def _sample(array: Array) -> Array:
+    return np.asarray(array.flat[:: array.size // _SAMPLE_SIZE + 1])
 
 
 def _too_small(array: Array) -> str | None:
-    if np.abs(_glance(array)).max() >= _LEAST_PEAK:
+    if np.abs(_sample(array)).max() >= _LEAST_PEAK:
         return None
     peak = np.abs(array).max()
     return f"reaches only {peak:.3g}" if 0 < peak < _LEAST_PEAK else None
 
 
 def _too_far_from_zero(array: Array) -> str | None:
-    """A norm or a difference would bring out the rounding: 1000.3 is 1000.5 in float16."""
+    """Describe the array if float16's rounding is large compared with its variation.
+
+    For example, 1000.3 becomes 1000.5, and a later norm or difference would expose that error.
+    """
 
     def is_coarse(values: Array) -> bool:
         with np.errstate(all="ignore"):
             deviation, rounding = values.std(dtype=float), values - DType.FLOAT16.narrow(values)
             return bool(0 < deviation * _MOST_ROUNDING < rounding.std(dtype=float))
 
-    if not (is_coarse(_glance(array)) and is_coarse(array)):
+    if not (is_coarse(_sample(array)) and is_coarse(array)):
         return None
     return f"varies by only {array.std(dtype=float):.3g} about {array.mean(dtype=float):.4g}"

@@ -1,4 +1,4 @@
-"""Running the probes in turn, and what their results say of each mode."""
+"""Runs the probes in order, and derives a verdict on each hardware mode from their results."""
 
 import platform
 from collections.abc import Callable, Iterator, Mapping
@@ -42,9 +42,9 @@ def selftest(
 ) -> BoardProfile:
     """Run every probe, safest first, and stop at the first hang.
 
-    The profile is written to `path` before each probe as if that one had hung, so that it tells
-    the truth even if the board locks up. If it cannot be written, an older one comes back.
-    `observe` is given each result as it comes.
+    Before each probe, the profile is written to `path` as if that probe had hung, so that the file
+    is accurate even if the board locks up. If writing fails, any older file is restored. `observe`
+    is called with each probe's result.
     """
     test = _Test(resolve_device(device), path)
     with nullcontext() if path is None else restored_if_writing_fails(path):
@@ -105,7 +105,8 @@ class _Test:
         try:
             with Session(program, self.device, chain=linked, check=False) as session:
                 fault = _difference(session.run(inputs)["y"], expected, probe.tolerance)
-                timed = session.profile(inputs)  # second, because a cold NPU is slower
+                # The timed run comes second, because a cold NPU is slower.
+                timed = session.profile(inputs)
         except IrcError as failure:
             rule, message = failure.diagnostics[0].rule, failure.diagnostics[0].message
             if rule not in _OUTCOMES:
@@ -124,7 +125,11 @@ class _Test:
 
 
 def _verdicts(results: list[ProbeResult]) -> dict[str, bool]:
-    """A failure is laid on the probe's own mode, and on those of its others that nothing proved."""
+    """Return whether each tested mode works.
+
+    A failed probe marks its own mode as failed, and also any other mode that it uses and that has
+    no verdict yet.
+    """
     verdicts: dict[str, bool] = {}
     for result in results:
         passed = result.outcome == "passed"
@@ -134,10 +139,14 @@ def _verdicts(results: list[ProbeResult]) -> dict[str, bool]:
 
 
 def _compilations(probe: Probe, target: Driver, verdicts: Mapping[str, bool]) -> Iterator[Program]:
-    """The probe first with no untried mode but its own, then with any that has not failed."""
+    """Yield compilations of a probe, the most conservative first.
+
+    The first ones use no untested mode other than the probe's own. Later ones may use any mode that
+    has not failed.
+    """
     graph = parse(probe.text)
     cores = CORES if probe.name == THREE_CORES else 1
-    targets = dict.fromkeys([target, Driver.ROCKET])  # either driver runs a program for rocket
+    targets = dict.fromkeys([target, Driver.ROCKET])  # Both drivers can run a program for rocket.
     for untried, choice in product([dict.fromkeys(MODES, False), {}], targets):
         modes = {**untried, **verdicts, probe.name: True}
         yield compile_with(graph, Options(probe.precision, choice, cores, board_modes=modes))

@@ -1,4 +1,4 @@
-"""A model of one NPU core that sees only command words and bytes."""
+"""This package simulates one NPU core, from nothing but command words and bytes of memory."""
 
 from irc.runtime.simulator.simulator import Simulator
 

@@ -1,4 +1,4 @@
-"""The CNA: fetches features and weights into the CBUF, and pads the features."""
+"""Simulates the CNA, which fetches features and weights into the CBUF and pads the features."""
 
 import numpy as np
 
@@ -13,7 +13,10 @@ from irc.tensor import Array
 
 
 class Cna:
-    """One job's CBUF. A reuse bit takes the bytes that are there, whatever the address says."""
+    """The contents of the CBUF during one job.
+
+    A task that sets a reuse bit gets the bytes that are already there, whatever its address says.
+    """
 
     def __init__(self, cache: WeightCache) -> None:
         self._cache = cache
@@ -21,7 +24,7 @@ class Cna:
         self._weights: Weights | None = None
 
     def features(self, conv: Conv, views: Views) -> Array:
-        """The padded input, as (rows, columns, channels)."""
+        """Fetch or reuse a task's input, and return it padded, as (rows, columns, channels)."""
         source = conv.features
         if conv.reuses_data:
             size = sum(walk.size for walk in conv.feature_walks)
@@ -56,7 +59,8 @@ def _pad_value(conv: Conv) -> Array:
     low = from_bits(conv.pad_value, conv.element)
     if not (conv.filter.depthwise and conv.element is Element.INT8):
         return low
-    # Of each 64 channels, the odd ones among the first 32 take the register's second byte.
+    # In each group of 64 channels, the odd ones among the first 32 pad with the register's second
+    # byte.
     lane = np.arange(conv.filter.channels) % conv.filter.channel_group
     return np.where(
         (lane < 32) & (lane % 2 == 1), from_bits(conv.pad_value >> 8, conv.element), low

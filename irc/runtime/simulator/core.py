@@ -1,4 +1,4 @@
-"""The CORE: the multipliers and the accumulator."""
+"""Simulates the CORE, which holds the multipliers and the accumulator."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,20 +12,24 @@ from irc.runtime.simulator.numbers import saturate, shift_right
 from irc.runtime.simulator.windows import patches
 from irc.tensor import Array, ceil_div
 
-# One float32 product sums at most this many terms. For int8, that keeps it below 2**24 and exact.
-# For floats, BLAS then has no need to cut the sum, at places that depend on the matrices' sizes.
+# One float32 matrix product sums at most this many terms. For int8, that keeps the sum below 2**24
+# and so exact. For floats, it keeps BLAS from splitting the sum at places that depend on the
+# matrices' sizes.
 _LONGEST_SUM = 384
-_SHALLOW_TERMS = 1024  # in an output's sum
-_LONG_KERNEL_ROW = 96  # terms: shorter rows make too small a product each
-_MOST_UNFOLDED = 1 << 22  # values
-_MANY_PIXELS = 128  # fewer do not repay tiling a depthwise filter along the row
+# A float convolution with at most this many terms for each output is summed in float64.
+_SHALLOW_TERMS = 1024
+# A kernel row gets its own matrix product only if it has at least this many terms.
+_LONG_KERNEL_ROW = 96
+_MOST_UNFOLDED = 1 << 22  # the most values in one band of the unfolded (im2col) input
+# Tiling a depthwise filter along the row pays off only for at least this many pixels.
+_MANY_PIXELS = 128
 
 
 def product_type(shape: Filter) -> type[np.floating]:
-    """What a filter is multiplied in. It does not depend on how a layer is cut into tasks.
+    """Return the numpy type in which to multiply by this filter.
 
-    In float64 the order of a sum is of no account, so neither is the tiling. That takes twice the
-    time, which the deep sums, where a network's work lies, are spared.
+    In float64 the order of summation is negligible, so the tiling does not affect the result. But
+    float64 takes twice as long, so long sums, which are most of a network's work, use float32.
     """
     shallow = shape.height * shape.width * shape.channels <= _SHALLOW_TERMS
     wide = shape.element is Element.INT16 or (shape.element.is_float and shallow)
@@ -33,7 +37,10 @@ def product_type(shape: Filter) -> type[np.floating]:
 
 
 def accumulate(conv: Conv, canvas: Array, weights: Array) -> Array:
-    """The sums as (rows, columns, outputs). `weights` is (row, column, channel, kernel)."""
+    """Convolve the padded input `canvas`, and return the sums as (rows, columns, outputs).
+
+    `weights` has the axes (row, column, channel, kernel).
+    """
     if conv.filter.depthwise:
         sums = _depthwise(canvas, weights[..., 0], conv.y, conv.x)
     else:
@@ -45,7 +52,7 @@ def accumulate(conv: Conv, canvas: Array, weights: Array) -> Array:
 
 
 def window_sums(conv: Conv, canvas: Array) -> Array:
-    """The sum of the inputs under each window; for each channel, if depthwise."""
+    """Return the sum of the inputs under each window, for each channel if it is depthwise."""
     if not conv.filter.depthwise:
         canvas = canvas.sum(axis=2, keepdims=True, dtype=np.float64)
     ones = np.ones((conv.y.kernel, conv.x.kernel, canvas.shape[2]), canvas.dtype)
@@ -56,16 +63,17 @@ def _depthwise(canvas: Array, weights: Array, y: KernelAxis, x: KernelAxis) -> A
     seen = patches(canvas, y, x).transpose(0, 2, 3, 1, 4)
     if x.stride > 1 or y.outputs * x.outputs < _MANY_PIXELS:
         sums: Array = np.einsum("yijxc,ijc->yxc", seen, weights)
-    else:  # a row of pixels is then one vector, and the inner loop is long
+    else:  # Treat each row of pixels as one vector, so that the inner loop is long.
         rows = seen.reshape(*seen.shape[:3], -1)
         sums = np.einsum("yijv,ijv->yv", rows, np.tile(weights, x.outputs))
     return np.reshape(sums, (y.outputs, x.outputs, -1))
 
 
 def _direct(conv: Conv, canvas: Array, weights: Array) -> Array:
-    """In bands of rows, so that the unfolded input stays small."""
+    """Compute a direct convolution in bands of rows, so that the unfolded input stays small."""
     y, x = conv.y, conv.x
-    weights = weights[:, :, : canvas.shape[2]]  # packed pixels have fewer channels than are stored
+    # Packed pixels have fewer channels than the stored weights do.
+    weights = weights[:, :, : canvas.shape[2]]
     sum_type = weights.dtype if conv.element.is_float else np.float64
     band = max(1, _MOST_UNFOLDED // (x.outputs * weights[..., 0].size))
     if band >= y.outputs:
@@ -92,12 +100,16 @@ def _band(
 def _unfold(
     canvas: Array, weights: Array, y: KernelAxis, x: KernelAxis
 ) -> Iterator[tuple[Array, Array]]:
-    """Pairs of matrices, (pixels, terms) and (terms, kernels), whose products sum to the result."""
+    """Unfold a convolution (im2col) into matrix pairs whose products add up to its result.
+
+    Each pair has the shapes (pixels, terms) and (terms, kernels).
+    """
     pixels, kernels = y.outputs * x.outputs, weights.shape[3]
     if weights[0, ..., 0].size < _LONG_KERNEL_ROW:
         yield patches(canvas, y, x).reshape(pixels, -1), weights.reshape(-1, kernels)
         return
-    # Only the columns are unfolded: the kernel's rows read the same strips, a row further down.
+    # Unfold only along the columns. Each kernel row then reads the same strips, one row further
+    # down.
     strips = patches(canvas, KernelAxis(y.span, y.span, 1, 1, 0), x)
     if y.stride == 1:
         strips = strips.reshape(y.span, x.outputs, -1)
@@ -107,7 +119,10 @@ def _unfold(
 
 
 def _products(left: Array, right: Array) -> Iterator[Array]:
-    """`left @ right` in even parts, each short enough for its type."""
+    """Yield partial products that add up to `left @ right`.
+
+    In float32, each has at most `_LONGEST_SUM` terms.
+    """
     terms = len(right)
     step = terms if right.dtype == np.float64 else ceil_div(terms, ceil_div(terms, _LONGEST_SUM))
     for first in range(0, terms, step):

@@ -1,4 +1,4 @@
-"""Cubes of atoms in memory as arrays of (height, width, channels), and back."""
+"""Converts between cubes of atoms in memory and arrays of (height, width, channels)."""
 
 import numpy as np
 
@@ -7,11 +7,11 @@ from irc.runtime.simulator.memory import Views
 from irc.runtime.simulator.numbers import widen
 from irc.tensor import Array
 
-_AS_ATOM = np.complex128  # any type of 16 bytes that numpy copies whole
+_AS_ATOM = np.complex128  # Any 16-byte dtype would do. It lets numpy copy an atom as one item.
 
 
 def gather(cube: Cube, views: Views) -> Array:
-    """A copy of a cube's bytes, with each pixel's together."""
+    """Copy a cube's bytes into an array of (height, width, bytes of a pixel)."""
     atoms = np.empty((cube.height, cube.width, cube.surfaces), _AS_ATOM)
     for first, walk in enumerate(cube.walks):
         atoms[:, :, first :: len(cube.walks)] = views[walk].view(_AS_ATOM).transpose(1, 2, 0)
@@ -30,7 +30,7 @@ def store(cube: Cube, views: Views, elements: Array) -> None:
 
 
 def resized(values: Array, length: int) -> Array:
-    """Cut the last axis to this length, or fill it up with zeros."""
+    """Truncate the last axis to `length`, or pad it to `length` with zeros."""
     present = values.shape[-1]
     if present >= length:
         return values[..., :length]

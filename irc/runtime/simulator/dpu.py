@@ -1,7 +1,7 @@
-"""The DPU: three arithmetic stages, BS, BN and EW, and the output converter.
+"""Simulates the DPU: the three arithmetic stages BS, BN and EW, and the output converter.
 
-Floats are float32 throughout. Integers are int32, held in float64, and saturate after each step.
-Steps overwrite the values that they are given.
+Floats are computed in float32. Integers are int32 values held in float64, and saturate after each
+step. To save copies, each step overwrites the array that it is given.
 """
 
 from collections.abc import Callable
@@ -40,7 +40,7 @@ _UNARY: dict[Alu, np.ufunc] = {
 
 
 class Pipeline:
-    """One task's way through the DPU."""
+    """Applies one task's DPU settings to its values."""
 
     def __init__(self, dpu: Dpu, views: Views, lut: LookupTable) -> None:
         self._dpu, self._views, self._lut = dpu, views, lut
@@ -49,24 +49,24 @@ class Pipeline:
         self._mul_element = Element.FLOAT16 if self._is_float else Element.INT16
 
     def correct_zero_point(self, sums: Array, window_sums: Callable[[], Array]) -> Array:
-        """Add what a zero point in the weights contributes to an int8 convolution."""
+        """Add the term that the weights' zero point contributes to an int8 convolution's sums."""
         dpu = self._dpu
         if dpu.window_gain == 0:
             return sums
         gain = dpu.window_gain or self._column(dpu.bs.table, "zero_point", self._mul_element)
-        if not np.any(gain):  # the table's zero points are all 0
+        if not np.any(gain):  # All the zero points in the table are 0.
             return sums
         totals = window_sums()
-        if totals.shape[2] > 1:  # depthwise; a direct convolution's kernels share one total
+        if totals.shape[2] > 1:  # Only a depthwise convolution has a total for each channel.
             totals = resized(totals, dpu.real_channels)
         return saturate(resized(sums, dpu.real_channels) + totals * gain, 32)
 
     def run(self, values: Array, trap_overflow: bool) -> Array:
-        """The output's elements, as (rows, columns, channels)."""
+        """Pass `values` through the DPU, and return the output as (rows, columns, channels)."""
         dpu, output = self._dpu, self._dpu.output
         values = resized(values, dpu.real_channels).reshape(output.height, output.width, -1)
         values = np.ascontiguousarray(values, np.float32 if self._is_float else np.float64)
-        # BS adds and then multiplies; BN does the opposite.
+        # BS adds and then multiplies, whereas BN multiplies and then adds.
         for stage, steps in ((dpu.bs, dpu.bs.steps), (dpu.bn, dpu.bn.steps[::-1])):
             for step in steps:
                 values = self._apply(step, values, self._stage_operand(step, stage.table))
@@ -83,7 +83,7 @@ class Pipeline:
         return elements
 
     def _column(self, table: Table | None, column: str, element: Element) -> Array:
-        assert table is not None  # decoding refuses a stage whose table is not fetched
+        assert table is not None  # The decoder refuses a stage whose table is not fetched.
         data = self._views[table.walk][0, 0]
         if len(table.columns) > 1:
             widths = [TABLE_GROUP * TABLE_COLUMNS[name] for name in table.columns]
@@ -147,7 +147,11 @@ class Pipeline:
 
 
 def _lower_exponents(halves: Array, by: int) -> Array:
-    """The exponent field wraps, with no case for zero: the source of the LUT's glitches."""
+    """Subtract `by` from each float16's exponent field, as the chip's MINUS_EXP does.
+
+    The field wraps around, and zero is not treated specially. This causes the glitches reported for
+    the LUT.
+    """
     bits = halves.view(np.uint16)
     lowered = (bits - np.uint16((by % 32) << 10)) & 0x7FFF
     wrapped: Array = (lowered | (bits & 0x8000)).view(np.float16)

@@ -1,4 +1,4 @@
-"""The DPU's look-up table."""
+"""Simulates the DPU's lookup table (LUT)."""
 
 from functools import lru_cache
 
@@ -11,7 +11,7 @@ from irc.tensor import Array
 
 
 class LookupTable:
-    """One job's two tables, LE and then LO."""
+    """The LUT's contents during one job: the table LE, followed by the table LO."""
 
     def __init__(self) -> None:
         self._entries = np.zeros(2 * LUT_ENTRIES, np.int16)
@@ -34,9 +34,12 @@ class LookupTable:
 
 @lru_cache(maxsize=64)
 def _interpolated(lut: Lut, entries: bytes) -> Array:
-    """The result for every index from the first entry to the last. The chip rounds it down."""
+    """Interpolate the tables at every integer input in their range, rounding down as the
+    chip does.
+    """
     below, above = np.frombuffer(entries, np.int16).reshape(2, LUT_ENTRIES)
-    lower = _every_index(below, lut.start, lut.middle)[:-1]  # LO wins where the two meet
+    # Table LO supplies the input that both tables cover.
+    lower = _every_index(below, lut.start, lut.middle)[:-1]
     return np.concatenate([lower, _every_index(above, lut.middle, lut.end)])
 
 

@@ -1,4 +1,4 @@
-"""Device memory: the buffers, and the bytes in them that a task reads and writes."""
+"""Models device memory, and gives numpy views of the bytes that a task reads and writes."""
 
 from collections.abc import Mapping
 from itertools import pairwise
@@ -13,11 +13,13 @@ from irc.npu.footprint import locate
 from irc.npu.hazards.placement import OUTSIDE, Extents, describe
 from irc.tensor import Array
 
-# The bytes of each of a task's walks, as (planes, rows, run), in place in their buffers.
+# This maps each of a task's DMA patterns to a view of its buffer, shaped (planes, rows, run).
 Views: TypeAlias = dict[Walk, Array]
 
 _ADDRESS_SPACE = 1 << 32
-_MOST_REPEATED = 1 << 24  # bytes that a walk may visit in a smaller buffer, by going over it again
+# A walk may revisit bytes, but it may total at most this many bytes if that exceeds its buffer's
+# size.
+_MOST_REPEATED = 1 << 24
 
 
 class Memory:

@@ -1,7 +1,7 @@
-"""Stored elements to values and back, and the chip's integer rounding.
+"""Converts between stored elements and computed values, and implements the chip's integer rounding.
 
-Values are held in floating point, integers too: float64 is exact for every product that the chip
-forms, `rint` is its rounding, and numpy is fastest there.
+Even integers are held in floating point. float64 is exact for every product that the chip forms,
+`rint` rounds as the chip does, and numpy is fastest on floats.
 """
 
 from functools import cache
@@ -17,10 +17,10 @@ OVERFLOW = Rule(
     "A finite value must not round to infinity: float16 ends at 65504, bfloat16 and tf32 do not.",
 )
 
-_FLOAT16_OVERFLOW = 65520.0  # the least value that rounds to infinity
+_FLOAT16_OVERFLOW = 65520.0  # the smallest value that rounds to infinity in float16
 _TF32_KEPT_BITS = 0xFFFFE000  # the chip drops the low 13 bits of a float32, without rounding
-_FEW_VALUES = 3072  # up to this many, one slow cast beats several fast passes
-_LONGEST_SHIFT = 64  # nothing is left of any product after it
+_FEW_VALUES = 3072  # Up to this many values, numpy's one slow cast beats several fast passes.
+_LONGEST_SHIFT = 64  # Shifting any product right by this much leaves 0.
 
 
 @cache
@@ -29,7 +29,10 @@ def storage(element: Element) -> np.dtype[np.generic]:
 
 
 def widen(data: Array, element: Element) -> Array:
-    """The values in bytes whose last axis is contiguous: float32, or float64 for int32."""
+    """Decode bytes of this element type as float32 values, or as float64 for int32.
+
+    The last axis of `data` must be contiguous.
+    """
     if element is Element.FLOAT16:
         return _from_float16(data.view(np.int16))
     if element is Element.TF32:
@@ -43,12 +46,12 @@ def widen(data: Array, element: Element) -> Array:
 
 
 def from_bits(bits: int | tuple[int, ...], element: Element) -> Array:
-    """The value in the low bits of a register, or of each of several."""
+    """Decode the value in the low bits of one register, or of each of several registers."""
     return widen(np.array(bits, "<u4", ndmin=1).view(np.uint8), element)[:: 32 // element.bits]
 
 
 def narrow(values: Array, element: Element, trap_overflow: bool) -> Array:
-    """Values rounded to a stored type. Integers saturate; floats overflow as IEEE's do."""
+    """Round values to a stored type. Integers saturate, and floats overflow as IEEE 754 says."""
     if element is Element.FLOAT16:
         return _to_float16(values.astype(np.float32, copy=False), trap_overflow)
     if not element.is_float:
@@ -57,13 +60,13 @@ def narrow(values: Array, element: Element, trap_overflow: bool) -> Array:
 
 
 def saturate(values: Array, bits: int) -> Array:
-    """Clamp, in place, to a signed integer of this width."""
+    """Clamp `values` in place to the range of a signed integer of `bits` bits."""
     clamped: Array = values.clip(-(1 << bits - 1), (1 << bits - 1) - 1, out=values)
     return clamped
 
 
 def shift_right(values: Array, shift: int | Array, ties_away: bool = False) -> Array:
-    """`values / 2**shift` to the nearest integer, with ties to even or away from zero."""
+    """Round `values / 2**shift` to the nearest integer, with ties to even or away from zero."""
     scaled: Array = values * np.exp2(-np.minimum(shift, _LONGEST_SHIFT), dtype=np.float64)
     if ties_away:
         np.trunc(scaled + np.copysign(0.5, scaled), out=scaled)
@@ -73,7 +76,10 @@ def shift_right(values: Array, shift: int | Array, ties_away: bool = False) -> A
 
 
 def convert(values: Array, converter: Converter) -> Array:
-    """Apply a converter to integers in float64, which it overwrites. Nothing saturates here."""
+    """Apply a converter to integers held in float64, without saturating.
+
+    `values` is overwritten.
+    """
     if converter.offset and converter.offset_first:
         values += converter.offset
     if (converter.scale, converter.shift) != (1, 0):
@@ -85,29 +91,32 @@ def convert(values: Array, converter: Converter) -> Array:
 
 
 def _from_float16(halves: Array) -> Array:
-    """numpy converts float16 an element at a time; these passes are vectorized."""
+    """Convert float16 bits to float32 with vectorized operations, as numpy's own cast is slow."""
     if halves.size > _FEW_VALUES:
         bits = halves.astype(np.int32)
         bits <<= 13
-        bits &= ~0x70000000  # the copies of the sign that were shifted into the exponent
+        bits &= ~0x70000000  # Clear the copies of the sign bit that were shifted into the exponent.
         values = bits.view(np.float32)
-        values *= np.float32(2.0**112)  # the difference of the two exponent biases
-        if max(values.max(), -values.min()) < _FLOAT16_OVERFLOW:  # else some were not finite
+        # Correct for the difference between the two exponent biases.
+        values *= np.float32(2.0**112)
+        # Infinities and NaNs fail this test, and take the slow cast.
+        if max(values.max(), -values.min()) < _FLOAT16_OVERFLOW:
             return values
     return halves.view(np.float16).astype(np.float32)
 
 
 def _to_float16(values: Array, trap_overflow: bool) -> Array:
     magnitudes = np.abs(values)
-    in_range = magnitudes.max() < _FLOAT16_OVERFLOW  # false for a NaN too
+    in_range = magnitudes.max() < _FLOAT16_OVERFLOW  # This is also false if there is a NaN.
     if trap_overflow and not in_range:
         _refuse_overflow(values)
     if not in_range or values.size <= _FEW_VALUES:
         return values.astype(np.float16)
-    # Adding 2**13 times a value's own power of two makes the FPU round it to 11 bits, which land at
-    # the bottom of the sum. The 2048 turns the sum's exponent, once added to them, into float16's.
+    # Adding 2**13 times a value's leading power of two makes the FPU round the value to 11 bits,
+    # which end up in the low bits of the sum. The sum's exponent is then added to those bits, and
+    # the 2048 converts it to float16's bias.
     bits = magnitudes.view(np.int32) & 0x7F800000
-    bits.clip(113 << 23, 255 << 23, out=bits)  # subnormals share the least normal exponent
+    bits.clip(113 << 23, 255 << 23, out=bits)  # Subnormal values use the smallest normal exponent.
     bits += (13 << 23) + 2048
     magnitudes += bits.view(np.float32)
     total = magnitudes.view(np.int32)

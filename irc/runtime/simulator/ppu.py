@@ -1,4 +1,4 @@
-"""The PPU: the average, maximum or minimum of a window."""
+"""Simulates the PPU, which takes the average, maximum or minimum of each window."""
 
 from functools import reduce
 
@@ -17,7 +17,10 @@ _COMBINE: dict[Pooling, np.ufunc] = {
 
 
 def run_pool(pool: Ppu, values: Array, trap_overflow: bool) -> Array:
-    """The output's elements. float32 is exact for the sum of any window of integers."""
+    """Pool `values` and return the output's elements.
+
+    The sums are in float32, which is exact for any window of integers.
+    """
     values = padded(values, pool.y, pool.x, _padding(pool))
     for axis, window in enumerate((pool.y, pool.x)):
         values = reduce(_COMBINE[pool.method], taps(values, window, axis))
@@ -27,7 +30,7 @@ def run_pool(pool: Ppu, values: Array, trap_overflow: bool) -> Array:
 
 
 def _padding(pool: Ppu) -> Array:
-    """Only an average uses the pad value. The others go by the pixels that are there."""
+    """Return the value to pad with. A maximum or a minimum ignores the pad register."""
     if pool.method is Pooling.AVERAGE:
         return from_bits(pool.pad_value, pool.element)
     return np.array(-np.inf if pool.method is Pooling.MAX else np.inf)

@@ -1,4 +1,4 @@
-"""One core: its registers, and the units that a task's enable word starts."""
+"""Simulates one core, by decoding each task and running the units that it enables."""
 
 from __future__ import annotations
 
@@ -23,12 +23,13 @@ from irc.runtime.simulator.ppu import run_pool
 from irc.runtime.simulator.weights import WeightCache
 from irc.tensor import Array
 
-_MOST_PLANNED_BYTES = 1 << 26  # of the words whose plans are kept: some 60000 convolutions
+# Plans are cached for this many bytes of commands, which is about 60,000 convolutions.
+_MOST_PLANNED_BYTES = 1 << 26
 
 
 @dataclass(frozen=True, slots=True)
 class _Plan:
-    """What is the same each time that a task runs."""
+    """The cached result of decoding and checking a task, which is the same on every run."""
 
     task: DecodedTask
     hazards: tuple[Diagnostic, ...]
@@ -36,14 +37,14 @@ class _Plan:
 
 
 class Simulator:
-    """One core over `memory`, a uint8 array at address `base` that tasks change in place.
+    """One simulated core, whose tasks modify `memory`, a uint8 array at the address `base`.
 
     If `strict`, a task that would hang the chip or corrupt a result raises `IrcError` and writes
-    nothing. Streams from other generators may need it off.
+    nothing. Command streams from other generators may need `strict=False`.
     """
 
     def __init__(self, memory: Array, base: int = 0, strict: bool = True) -> None:
-        check_buffer(base, memory)  # before `base` becomes a key, which a list cannot be
+        check_buffer(base, memory)  # Check first, so that an unhashable `base` gets a clear error.
         self._start(Memory({base: memory}), WeightCache(), strict, waived=())
 
     @classmethod
@@ -55,7 +56,9 @@ class Simulator:
         waived: Collection[str] = (),
         weights: WeightCache | None = None,
     ) -> Simulator:
-        """A core over several buffers, by their addresses. An access must lie inside one.
+        """Make a core over several buffers, keyed by address.
+
+        Each access must lie inside one buffer.
 
         An array that is not writeable is taken never to change, which saves comparing its weights
         with those already decoded. `waived` names rules on a task's own settings to let pass.
@@ -64,7 +67,7 @@ class Simulator:
         return cls.__new__(cls)._start(Memory(buffers), weights or WeightCache(), strict, waived)
 
     def another_core(self) -> Simulator:
-        """A new core over the same buffers, which shares this one's decoded weights."""
+        """Return a new core over the same buffers, which shares this core's decoded weights."""
         core = Simulator.__new__(Simulator)
         return core._start(self._memory, self._weights, self._strict, self._waived)
 
@@ -80,13 +83,13 @@ class Simulator:
         return self
 
     def begin_job(self) -> None:
-        """Forget what the CBUF and the LUT hold, as the chip may between jobs."""
+        """Start a new job. The CBUF and the LUT are cleared, since the chip may lose them."""
         self._validator.begin_job()
         self._cna, self._lut = Cna(self._weights), LookupTable()
         self._tasks_in_job = 0
 
     def execute(self, words: ArrayLike, label: str | None = None) -> None:
-        """Run one task. Registers keep their values for the next. `label` names it in errors."""
+        """Run one task, which `label` names in errors. Registers keep their values afterwards."""
         number, self._tasks_in_job = self._tasks_in_job, self._tasks_in_job + 1
         try:
             plan = self._plan(as_words(words))
@@ -94,7 +97,8 @@ class Simulator:
                 self._validator.admit(plan.task.body, plan.hazards)
             else:
                 self._registers |= plan.task.written
-            with np.errstate(all="ignore"):  # memory may hold any bits, and the chip traps none
+            # Memory may hold any bit pattern, and the chip raises no floating-point traps.
+            with np.errstate(all="ignore"):
                 self._run(plan.task, plan.views)
         except IrcError as error:
             raise in_task(error, number, label) from None
@@ -107,7 +111,8 @@ class Simulator:
         found = self._validator.own_hazards(task) if self._strict else ()
         hazards = tuple(hazard for hazard in found if hazard.rule not in self._waived)
         plan = _Plan(task, hazards, {} if hazards else self._memory.views(task))
-        # A task that leaves registers out may do something else the next time.
+        # A task that relies on registers that it does not write may behave differently next time,
+        # so it is not cached.
         if not task.body.unwritten and self._planned_bytes < _MOST_PLANNED_BYTES:
             self._plans[key] = plan
             self._planned_bytes += len(key)
@@ -125,7 +130,7 @@ class Simulator:
 
     def _sums(self, task: DecodedTask, views: Views, pipeline: Pipeline) -> Array:
         conv = task.body.conv
-        assert conv is not None  # a DPU that reads no cube is fed by a convolution
+        assert conv is not None  # If the DPU reads no cube from memory, a convolution feeds it.
         canvas = self._cna.features(conv, views)
         weights = self._cna.weights(conv, views, task.addresses[conv.weights.register])
         sums = accumulate(conv, canvas, weights.values)

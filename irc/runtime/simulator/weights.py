@@ -1,4 +1,4 @@
-"""Packed weights as arrays, kept for as long as their bytes stay the same."""
+"""Unpacks weights into arrays, and caches them for as long as their bytes are unchanged."""
 
 import threading
 from dataclasses import dataclass
@@ -16,12 +16,15 @@ CACHE_BYTES = 1 << 30
 @dataclass(frozen=True, eq=False)
 class Weights:
     shape: Filter
-    packed: Array  # the bytes, which never change
-    values: Array  # (row, column, channel, kernel)
+    packed: Array  # the packed bytes, which are never modified
+    values: Array  # the unpacked weights, as (row, column, channel, kernel)
 
     @staticmethod
     def unpack(shape: Filter, packed: Array) -> "Weights":
-        """Their order is kernel group, channel group, row, column, kernel, channel."""
+        """Unpack weights that are stored in the chip's order.
+
+        From the outermost, that order is kernel group, channel group, row, column, kernel, channel.
+        """
         flat = widen(packed, shape.element)
         taps = shape.height * shape.width
         depth = taps * shape.channels
@@ -37,12 +40,12 @@ class Weights:
 
     @property
     def size(self) -> int:
-        """The bytes that keeping it costs. Constant bytes are a view of device memory."""
+        """The bytes that caching these weights costs. A view of constant device memory is free."""
         return self.values.nbytes + (self.packed.nbytes if self.packed.flags.owndata else 0)
 
 
 def _groups(count: int, group: int) -> list[tuple[slice, int]]:
-    """The whole groups and then the last, short one: what each part covers, and its group size."""
+    """Split `count` into the full groups and a last short group, each as (slice, group size)."""
     whole = count - count % group
     parts = [(slice(0, whole), group), (slice(whole, count), count - whole)]
     return [(part, size) for part, size in parts if part.stop > part.start]
@@ -58,7 +61,7 @@ class WeightCache:
         self._entries, self._size = {}, 0
 
     def fetch(self, address: int, shape: Filter, packed: Array) -> Weights:
-        """The weights in `packed`, which is compared with its last contents if it can change."""
+        """Return the unpacked weights of `packed`, from the cache if its bytes have not changed."""
         with self._lock:
             return self._fetch(address, shape, packed)
 
@@ -72,7 +75,8 @@ class WeightCache:
         if known:
             self._size -= self._entries.pop(key).size
         weights = Weights.unpack(shape, packed if constant else packed.copy())
-        # A program goes round its weights in a cycle, so the newest is the one needed last.
+        # Evict the newest entry. A program cycles through its weights, so the newest is needed
+        # again last.
         while self._entries and self._size + weights.size > CACHE_BYTES:
             self._size -= self._entries.popitem()[1].size
         self._entries[key] = weights

@@ -1,4 +1,4 @@
-"""Padding and sliding windows, for convolutions and pools alike."""
+"""Implements padding and sliding windows for both convolutions and pools."""
 
 import numpy as np
 
@@ -7,7 +7,9 @@ from irc.tensor import Array
 
 
 def padded(values: Array, y: KernelAxis, x: KernelAxis, pad: Array) -> Array:
-    """Just the (rows, columns, channels) that the windows cover, with `pad` where no input is."""
+    """Return the region of the padded input that the windows cover, as (rows, columns,
+    channels).
+    """
     if not (y.reads_padding or x.reads_padding):
         return values[: y.span, : x.span]
     canvas = np.empty((y.span, x.span, values.shape[2]), values.dtype)
@@ -18,7 +20,7 @@ def padded(values: Array, y: KernelAxis, x: KernelAxis, pad: Array) -> Array:
 
 
 def taps(canvas: Array, window: KernelAxis, axis: int) -> list[Array]:
-    """For each place in the kernel, what all the outputs see there."""
+    """Return, for each kernel position along one axis, the inputs that all outputs read there."""
     reach = (window.outputs - 1) * window.stride + 1
     starts = range(0, window.kernel * window.dilation, window.dilation)
     before = (slice(None),) * axis
@@ -27,7 +29,7 @@ def taps(canvas: Array, window: KernelAxis, axis: int) -> list[Array]:
 
 
 def patches(canvas: Array, y: KernelAxis, x: KernelAxis) -> Array:
-    """A view as (output row, output column, kernel row, kernel column, channel)."""
+    """View the input as (output row, output column, kernel row, kernel column, channel)."""
     row, column, channel = canvas.strides
     shape = (y.outputs, x.outputs, y.kernel, x.kernel, canvas.shape[2])
     strides = (row * y.stride, column * x.stride, row * y.dilation, column * x.dilation, channel)
