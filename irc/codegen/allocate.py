@@ -1,4 +1,8 @@
-"""Giving buffers addresses: constants are stored once, and others share memory by liveness."""
+"""Assigns addresses to buffers.
+
+Equal constants are stored once, and other buffers share memory when their live ranges do not
+overlap.
+"""
 
 import zlib
 from collections.abc import Iterator
@@ -17,8 +21,8 @@ ALIGNMENT = 64
 
 
 @dataclass
-class _Life:
-    """When a buffer is first and last used, in steps of the plan and in layers."""
+class _LiveRange:
+    """A buffer's live range: its first and last use, both as plan steps and as layers."""
 
     buffer: Buffer
     kind: RegionKind
@@ -44,7 +48,7 @@ class Memory:
 
 
 def allocate(plan: Plan, cores: int) -> Memory:
-    lives = _lives(plan, cores)
+    lives = _live_ranges(plan, cores)
     regions: list[Region] = []
     allocations, starts = [], {}
     constants: Array = np.zeros(0, np.uint8)
@@ -55,7 +59,7 @@ def allocate(plan: Plan, cores: int) -> Memory:
         if kind is RegionKind.CONSTANTS:
             constants = _store_constants(members)
         else:
-            _share(members)
+            _assign_offsets(members)
             allocations += [
                 Allocation(
                     m.buffer.name, len(regions), m.offset, m.size, m.first_layer, m.last_layer
@@ -72,7 +76,7 @@ def allocate(plan: Plan, cores: int) -> Memory:
 
 
 def _uses(plan: Plan) -> Iterator[tuple[int, RegionKind | None, list[Buffer]]]:
-    """For each step in order: its layer, the region that it asks for, and its buffers."""
+    """Yield each step's layer, the kind of region that it requires if any, and its buffers."""
     last_section = (
         max((i for i, section in enumerate(plan.sections) if section.phases), default=0) + 1
     )
@@ -103,9 +107,9 @@ def _periodic_sizes(plan: Plan) -> dict[Buffer, int]:
     return sizes
 
 
-def _lives(plan: Plan, cores: int) -> list[_Life]:
-    """In the order of their first use."""
-    lives: dict[Buffer, _Life] = {}
+def _live_ranges(plan: Plan, cores: int) -> list[_LiveRange]:
+    """Return the live range of every buffer, ordered by first use."""
+    lives: dict[Buffer, _LiveRange] = {}
     read = _periodic_sizes(plan)
     for step, (layer, asked, buffers) in enumerate(_uses(plan)):
         for buffer in buffers:
@@ -114,7 +118,7 @@ def _lives(plan: Plan, cores: int) -> list[_Life]:
                 kind = RegionKind.STATE if buffer.is_state else kind
                 size = round_up(read.get(buffer, buffer.size), ALIGNMENT)
                 size *= cores if buffer.per_core else 1
-                lives[buffer] = _Life(buffer, kind, size, step, step, layer, layer)
+                lives[buffer] = _LiveRange(buffer, kind, size, step, step, layer, layer)
             life = lives[buffer]
             life.last, life.last_layer = step, max(life.last_layer, layer)
             if asked and not (buffer.fill or buffer.is_state):
@@ -124,7 +128,7 @@ def _lives(plan: Plan, cores: int) -> list[_Life]:
     return list(lives.values())
 
 
-def _store_constants(lives: list[_Life]) -> Array:
+def _store_constants(lives: list[_LiveRange]) -> Array:
     memory = np.zeros(sum(life.size for life in lives), np.uint8)
     stored: dict[tuple[int, int], int] = {}
     end = 0
@@ -140,20 +144,20 @@ def _store_constants(lives: list[_Life]) -> Array:
     return memory[:end]
 
 
-def _share(lives: list[_Life]) -> None:
-    """Largest first, each at the lowest offset that is free for all of its life."""
-    rivals: list[list[int]] = [[] for _ in lives]
+def _assign_offsets(lives: list[_LiveRange]) -> None:
+    """Place the buffers, largest first, each at the lowest offset that is free while it is live."""
+    conflicts: list[list[int]] = [[] for _ in lives]
     alive: list[int] = []
     for index, life in enumerate(lives):
         alive = [other for other in alive if lives[other].last >= life.first]
         for other in alive:
             larger, smaller = (other, index) if lives[other].size >= life.size else (index, other)
-            rivals[smaller].append(larger)
+            conflicts[smaller].append(larger)
         alive.append(index)
     for index in sorted(range(len(lives)), key=lambda index: -lives[index].size):
         life = lives[index]
         for offset, size in sorted(
-            (lives[other].offset, lives[other].size) for other in rivals[index]
+            (lives[other].offset, lives[other].size) for other in conflicts[index]
         ):
             if offset >= life.offset + life.size:
                 break

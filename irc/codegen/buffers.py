@@ -1,4 +1,4 @@
-"""Buffers for the tensors of a graph, before they have addresses."""
+"""Creates the buffers for a graph's tensors. They get their addresses later."""
 
 from collections.abc import Callable
 
@@ -20,7 +20,7 @@ def scratch(name: str, layout: Layout) -> Volume:
 
 
 def constant(name: str, layout: Layout, values: Callable[[], Array]) -> Ref:
-    """A constant in `layout`. `values` is called only if a chosen task reads it."""
+    """Make a constant buffer in `layout`. `values` is called only if a chosen task reads it."""
     return Ref(Buffer(name, layout.nbytes, lambda memory: layout.pack(values(), memory)))
 
 

@@ -1,7 +1,9 @@
-"""Depthwise layers by clips, as suits taps on all three axes: a task's kernel has only two.
+"""Routes for depthwise convolutions that treat the frames of a clip as channels.
 
-A clip is one surface, of 8 channels, through all the frames of one item. Planes are numbered clip
-by clip, so that with 13 frames, plane 15 is frame 2 of clip 1.
+A task's kernel has only two axes, so a kernel with taps in depth needs such a rearrangement.
+
+A *clip* is one surface (8 channels) through all the frames of one batch item, and a *plane* is one
+frame of a clip. Planes are numbered clip by clip, so with 13 frames, plane 15 is frame 2 of clip 1.
 """
 
 from collections.abc import Collection, Iterator
@@ -31,9 +33,10 @@ from irc.npu.weights import depthwise_group
 from irc.tensor import Array, DType, ceil_div, round_up
 
 _LANES = lanes(DType.FLOAT16)
-_GROUP = depthwise_group(DType.FLOAT16) // _LANES  # planes
+_GROUP = depthwise_group(DType.FLOAT16) // _LANES  # the planes in one depthwise channel group
 _MOST_PLANES = MAX_DEPTHWISE_CHANNELS // _LANES
-_BANDS = (2, 4, 6)  # output frames of a task; more would be mostly zeros
+# A banded task computes this many output frames. With more, its weights would be mostly zeros.
+_BANDS = (2, 4, 6)
 
 
 def is_depthwise_3d(layer: ConvLayer) -> bool:
@@ -46,7 +49,10 @@ def is_depthwise_2d(layer: ConvLayer) -> bool:
 
 
 def clips_in_a_task(layer: ConvLayer) -> int:
-    """How many the CBUF holds, in whole depthwise groups; 0 unless each frame gives one frame."""
+    """Return how many whole clips fit the CBUF at once, in whole depthwise channel groups.
+
+    The result is 0 unless the depth has stride 1 and the output has as many frames as the input.
+    """
     depth, height, width = layer.depth, layer.height, layer.width
     if depth.stride > 1 or depth.outputs != depth.size or 0 not in _shifts(depth):
         return 0
@@ -63,7 +69,10 @@ def clips_in_a_task(layer: ConvLayer) -> int:
 
 
 def _shifts(depth: Axis) -> dict[int, int]:
-    """How many frames later each live tap's product counts, and that tap; the centre comes last."""
+    """Map each useful depth tap's shift (output frame minus input frame) to that tap.
+
+    The centre tap, whose shift is 0, comes last.
+    """
     shifts = ((depth.before - tap * depth.dilation, tap) for tap in range(depth.kernel))
     live = (pair for pair in shifts if abs(pair[0]) < depth.size)
     return dict(sorted(live, key=lambda pair: not pair[0]))
@@ -84,7 +93,9 @@ class ClipRoutes(ConstantLayer):
                 yield self._as_channels()
 
     def _as_channels(self) -> Route:
-        """With no taps in depth, any run of planes can be the channels of a task."""
+        """Return the route for a 2-D depthwise layer that takes many planes as one task's
+        channels.
+        """
 
         def route(planes: range) -> Route:
             operands = self.operands.viewed(partial(self._planes, planes=planes))
@@ -98,23 +109,26 @@ class ClipRoutes(ConstantLayer):
         return replace(whole, name=f"{whole.name}, clips as channels")
 
     def _banded(self, frames: int) -> Route:
-        """The frames of a clip as the channels of a direct convolution, which sums all the taps.
+        """Return the route that computes `frames` output frames of a clip in each direct
+        convolution.
 
-        With 3 taps, 4 frames in and 2 out are 32 channels and 16 kernels: one cycle of the MAC
-        array. A task is narrow, so this suits large frames. Kernels come in pairs of frames, and
-        an odd one at the end is left to the usual route.
+        The clip's frames are the task's channels, so the convolution also sums the taps in depth.
+
+        With 3 taps, 4 input frames and 2 output frames make 32 channels and 16 kernels, which is
+        one cycle of the MAC array. Each task has few channels, so the route suits large frames. A
+        group of kernels covers two frames, so an odd last frame takes the ordinary route.
         """
         layer, depth, (source, _, target, epilogue, _) = self.layer, self.layer.depth, self.operands
         paired = depth.outputs // 2 * 2
         if frames > paired:
-            raise Declined("its clips are shorter than the band")
+            raise Declined("the output has fewer frames than one band")
         bands = [range(start, min(start + frames, paired)) for start in range(0, paired, frames)]
         can_copy = depth.outputs <= depth.size and target.grid.area <= source.grid.area
         surfaces = ceil_div(layer.channels, _LANES) if can_copy else target.grid.surfaces
         clips = surfaces * layer.batch
 
         def route(clip: int, band: range) -> Route:
-            inputs = _offset(self._under(band), clip * depth.size)
+            inputs = _offset(self._frames_read_by(band), clip * depth.size)
             outputs = _offset(band, clip * depth.outputs)
             written = partial(self._planes, planes=outputs)
             residual = epilogue.residual and written(epilogue.residual)
@@ -125,7 +139,7 @@ class ClipRoutes(ConstantLayer):
             require_room_for(clips * len(bands), self.name)
             return alongside(route(clip, band) for clip in range(clips) for band in bands).build()
 
-        shapes = [(len(band), len(self._under(band))) for band in bands]
+        shapes = [(len(band), len(self._frames_read_by(band))) for band in bands]
         alike = {shape: route(0, bands[shapes.index(shape)]) for shape in set(shapes)}
         time = clips * sum(alike[shape].microseconds for shape in shapes)
         routes = [Route(f"{alike[shapes[0]].name}, bands of {frames} frames", time, build)]
@@ -133,18 +147,20 @@ class ClipRoutes(ConstantLayer):
             routes.append(self._padding(surfaces, paired))
         return alongside([*routes, self._last_frame()] if depth.outputs % 2 else routes)
 
-    def _under(self, band: range) -> range:
-        """The frames that a band reads, and one more if that makes an even number."""
+    def _frames_read_by(self, band: range) -> range:
+        """Return the input frames that a band of output frames reads, extended to an even count."""
         depth = self.layer.depth
         first, last = (frame * depth.stride - depth.before for frame in (band[0], band[-1]))
         stop = min(depth.size, last + (depth.kernel - 1) * depth.dilation + 1)
         count = round_up(stop - max(0, first), 2)
         if not 0 < count <= depth.size:
-            raise Declined("a band has no even number of frames under it")
+            raise Declined("a band cannot read an even number of input frames")
         return _offset(range(count), min(max(0, first), depth.size - count))
 
     def _padding(self, surface: int, frames: int) -> Route:
-        """A surface that only pads needs finite values, which that of the source has."""
+        """Fill the output's surface of padding channels with finite values, by copying the
+        input's.
+        """
         depth, target, phase = self.layer.depth, self.operands.target, []
 
         def padding(volume: Volume, first: int) -> Volume:
@@ -169,10 +185,12 @@ class ClipRoutes(ConstantLayer):
         return self._best(replace(self.layer, depth=axis), operands)
 
     def _resident(self, name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
-        """Whole clips stay in the CBUF, as the channels of one depthwise task for each tap.
+        """Yield the route that keeps whole clips in the CBUF, with a depthwise task for each depth
+        tap.
 
-        An odd number of frames can leave half a group over. The first chain then runs on into the
-        clips of the second, which puts right what it wrote there.
+        With an odd number of frames, the first chain's clips may fill only half of a channel group.
+        That chain then overruns into the second chain's clips, and the second chain overwrites
+        those results.
         """
         epilogue, frames = operands.epilogue, layer.depth.size
         if epilogue.residual or not epilogue.clamps_last or not (most := clips_in_a_task(layer)):
@@ -193,20 +211,26 @@ class ClipRoutes(ConstantLayer):
         yield built_route(name, [phase], layer.timing)
 
     def _taps_in_turn(self, planes: range, operands: Operands) -> Chain:
-        """Each task multiplies the same planes, and adds the sums so far from a shifted address.
+        """Return the chain of tasks that sums the depth taps of some planes, one tap in each task.
 
-        With 3 taps over planes 0 to 7, the first makes its terms of outputs 1 to 8, the second of
-        -1 to 6, and the centre of 0 to 7. A tap that crosses a clip's end has zero weights. The
-        second task also reads outputs -1 and 0, and the third output 7, which the one before did
-        not write. So a small direct convolution first fills those gaps:
+        Every task multiplies the same input planes, and adds the previous partial sums from a
+        shifted address.
+
+        Take 3 taps over planes 0 to 7. The first task computes its terms of outputs 1 to 8, the
+        second those of outputs -1 to 6, and the centre tap those of 0 to 7. A tap that would cross
+        the end of a clip has zero weights. The second task also needs partial sums for outputs -1
+        and 0, and the third for output 7, which the previous task did not write. So a small direct
+        convolution first fills those gaps:
 
             [ second: -1 .. 6 | gap: 7, zero, zero | first: 1 .. 8 ]
         """
         shifts, count = _shifts(self.layer.depth), len(planes)
         tail, parts = -min(shifts), len(shifts) - 1
         gap = round_up(tail + max([0, *(a - b for a, b in pairwise(shifts))]), 2)
-        if not 0 < gap < count:  # tasks of one width would let the cores cut the chain by channels
-            raise Declined("its gaps are as long as its clips")
+        # If all its tasks had the same number of channels, the scheduler could wrongly split the
+        # chain by channels.
+        if not 0 < gap < count:
+            raise Declined("the gaps between partial sums would be as long as the clips")
         plane, slot = Grid.dense(DType.FLOAT16, 1, *operands.target.grid[2:4]), count + gap
         room = Ref(Buffer(f"{self.name} partial sums", parts * slot * plane.nbytes))
 
@@ -214,7 +238,8 @@ class ClipRoutes(ConstantLayer):
             cube = Cube(plane._replace(surfaces=size), room.plus(start * plane.nbytes))
             return Volume(cube, 1, 0)
 
-        # Each part lies after a gap of zeros, but the last lies first if it needs a tail instead.
+        # Each partial sum is stored after a gap of zeros. If the last one needs its gap behind it
+        # instead, it is stored first.
         starts = [
             (part * slot + gap + count * (tail > 0)) % (parts * slot) for part in range(parts)
         ]
@@ -250,7 +275,10 @@ class ClipRoutes(ConstantLayer):
     def _direct(
         self, inputs: range, outputs: range, taps: Collection[int], into: Volume, epilogue: Epilogue
     ) -> Route:
-        """Some taps of some output planes, and zeros for the rest of `into`."""
+        """Return a direct convolution that computes the depth `taps` of the planes `outputs`.
+
+        It reads the planes `inputs`. Any further surfaces of `into` get zeros.
+        """
         depth, count = self.layer.depth, into.grid.surfaces
 
         def kernels() -> Array:
@@ -286,7 +314,7 @@ class ClipRoutes(ConstantLayer):
 
     @cached_property
     def _filter(self) -> Array:
-        """By surface, lane, tap in depth and tap in the plane."""
+        """The weights, with the axes (surface, lane, depth tap, spatial tap)."""
         layer = self.layer
         return self._by_surface(self.weights().reshape(layer.channels, layer.depth.kernel, -1))
 
@@ -295,7 +323,10 @@ class ClipRoutes(ConstantLayer):
         return np.pad(values, spare).reshape(-1, _LANES, *values.shape[1:])
 
     def _planes(self, volume: Volume, planes: range) -> Volume:
-        """As the surfaces of one frame. Only in an interleaved volume may they span clips."""
+        """View some planes as the surfaces of one frame.
+
+        The planes may span several clips only if the volume is interleaved.
+        """
         surface, frame = divmod(planes.start, volume.frames)
         first = volume.frame(frame).channels(surface * _LANES, len(planes) * _LANES)
         return Volume(Cube(first.grid._replace(surface_pitch=volume.frame_pitch), first.ref), 1, 0)

@@ -1,4 +1,7 @@
-"""Which hardware modes may be used. Nothing else reads `proven_only` or the board's profile."""
+"""Decides which hardware modes the code generator may use.
+
+This is the only module that reads `proven_only` and the board's profile.
+"""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -15,7 +18,7 @@ from irc.options import Options
 
 
 class UnprovenModes(NamedTuple):
-    """The names of the modes that may not be used, and of those that are only a last resort."""
+    """The names of a route's forbidden modes, and of its inferred ones, which are a last resort."""
 
     forbidden: set[str]
     inferred: set[str]
@@ -29,7 +32,11 @@ def is_restricted(options: Options) -> bool:
 
 
 def _evidence(name: str, options: Options) -> Evidence:
-    """A mode that passed on the board is proven. A shape is no mode, and only a board fails it."""
+    """Return the evidence for a mode or shape.
+
+    A mode that passed on the board counts as reported. So does any shape, since only a failed probe
+    forbids one.
+    """
     proven = options.board_modes.get(name) or name not in MODES
     return Evidence.REPORTED if proven else MODES[name].evidence
 

@@ -1,4 +1,4 @@
-"""Ways to give a task many frames, where a task for each would be mostly overhead."""
+"""Routes that process many frames in one task, to avoid the overhead of a task for each frame."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -28,7 +28,7 @@ _FRAMES_AT_ONCE = (2, 4)
 
 @dataclass(frozen=True)
 class ConstantLayer:
-    """A layer whose weights are known, so that a route can rearrange them."""
+    """A convolution with constant weights, which a route may therefore rearrange."""
 
     name: str
     layer: ConvLayer
@@ -40,7 +40,9 @@ class ConstantLayer:
 
 @dataclass(frozen=True)
 class FrameRoutes(ConstantLayer):
-    """The routes that take adjacent frames as one."""
+    """Iterates over the routes that treat several adjacent frames as one frame with more
+    channels.
+    """
 
     op: npu.Conv
 
@@ -53,13 +55,13 @@ class FrameRoutes(ConstantLayer):
             yield from self._as_channels() if layer.is_depthwise else self._as_kernels()
 
     def _as_channels(self) -> Iterator[Route]:
-        """A depthwise layer on adjacent frames is one on a single frame with all their channels.
+        """Yield the route that runs a depthwise layer on many frames as one frame's channels.
 
         With 3 taps along depth, output frames 1 to 4 are the sum of three such layers, which read
         frames 0 to 3, 1 to 4 and 2 to 5. The weights are stored once for each frame.
         """
         layer, depth, frames = self.layer, self.layer.depth, self.operands.target.frames
-        if depth.is_pointwise:  # then the items of a batch are frames too
+        if depth.is_pointwise:  # The batch items can then be treated as further frames.
             layer, depth = replace(layer, batch=1), Axis(frames, frames)
         most = MAX_DEPTHWISE_CHANNELS // layer.frame_channels // 2 * 2
         runs = list(_runs(depth, most)) if most and depth.stride == depth.upsampling == 1 else []
@@ -69,7 +71,7 @@ class FrameRoutes(ConstantLayer):
         def route(item: int, start: int, count: int, taps: range) -> Route:
             window, read = Axis(len(taps), 1, len(taps)), start - depth.before
             read += taps.start * depth.dilation
-            if not taps:  # these frames see only padding
+            if not taps:  # These output frames read only padding.
                 window, read, taps = Axis(1, 1, before=1), 0, range(1)
 
             def kernels() -> Array:
@@ -90,34 +92,43 @@ class FrameRoutes(ConstantLayer):
             yield replace(whole, name=f"{whole.name}, frames as channels")
 
     def _as_kernels(self) -> Iterator[Route]:
-        """A narrow layer makes several frames at once, with kernels for each.
+        """Yield routes in which a layer with few kernels computes several output frames at once.
 
-        Two frames of 16 kernels and 3 taps are one of 32 kernels, 4 taps and stride 2.
+        For example, two frames of 16 kernels with 3 depth taps become one frame of 32 kernels, with
+        4 taps and stride 2.
         """
         layer = self.layer
         is_narrow = layer.groups == 1 and layer.padded_kernels <= _NARROW_KERNELS
         for count in _FRAMES_AT_ONCE if is_narrow and not layer.depth.is_pointwise else ():
             if folded := layer.depth.folded(1, count):
                 frames = self.operands.target.frames // count
-                operands = self._writing(0, count, frames, partial(self._for_each, folded[1][:, 0]))
+                operands = self._writing(
+                    0, count, frames, partial(self._multi_frame_filter, folded[1][:, 0])
+                )
                 wide = replace(layer, kernels=count * layer.padded_kernels, depth=folded[0])
                 for route in window_routes(self.name, wide, operands):
                     yield replace(route, name=f"{route.name}, {count} frames at once")
 
-    def _for_each(self, taps: Array) -> Array:
-        """The kernels for each frame, given the old tap under each of its new ones."""
+    def _multi_frame_filter(self, taps: Array) -> Array:
+        """Return the filter that computes several frames at once.
+
+        `taps[frame, new tap]` is the original depth tap to use, or the kernel's depth for a zero
+        weight.
+        """
         layer = self.layer
         filter = self.weights().reshape(layer.kernels, layer.channels, layer.depth.kernel, -1)
         with_zero = np.pad(filter, [(0, 0), (0, 0), (0, 1), (0, 0)])
         return self._stacked([with_zero[:, :, own] for own in taps])
 
     def _stacked(self, frames: list[Array]) -> Array:
-        """Values for the kernels of each frame in turn, with zeros for those that only pad."""
+        """Concatenate each frame's per-kernel values, padding each frame's kernels with zeros."""
         spare = self.layer.padded_kernels - self.layer.kernels
         return np.concatenate([np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1)) for x in frames])
 
     def _repeated(self, count: int) -> npu.Conv:
-        """The operator, with its integers for each kernel given for that many frames."""
+        """Return the operator with its per-kernel multipliers and zero points repeated `count`
+        times.
+        """
 
         def stacked(values: tuple[int, ...]) -> tuple[int, ...]:
             each = [np.broadcast_to(values, self.layer.kernels)] * count
@@ -129,7 +140,11 @@ class FrameRoutes(ConstantLayer):
     def _writing(
         self, first: int, count: int, frames: int, kernels: Callable[[], Array]
     ) -> Operands:
-        """For `frames` results from `first`, each of which is `count` of the layer's own."""
+        """Return the operands of a task that writes `count` output frames as the channels of one.
+
+        There are `frames` such merged frames, starting at output frame `first`. `kernels` gives
+        their filter.
+        """
         channels, (_, _, target, epilogue, _) = count * self.layer.padded_kernels, self.operands
         joined = partial(_joined, first=first, channels=channels, count=frames, step=count)
         epilogue = epilogue._replace(residual=epilogue.residual and joined(epilogue.residual))
@@ -146,7 +161,10 @@ class FrameRoutes(ConstantLayer):
 
 
 def _runs(depth: Axis, most: int) -> Iterator[tuple[int, int, range]]:
-    """The start and length of each run of output frames whose same taps meet the input."""
+    """Group consecutive output frames that have the same useful taps, at most `most` to a group.
+
+    Yield each group's first frame, its length and its taps.
+    """
 
     def live_taps(output: int) -> range:
         first = output - depth.before
@@ -160,5 +178,8 @@ def _runs(depth: Axis, most: int) -> Iterator[tuple[int, int, range]]:
 
 
 def _joined(volume: Volume, first: int, channels: int, count: int, step: int) -> Volume:
-    """`count` frames of that many channels, each of which runs on into the frames after it."""
+    """View a volume as `count` frames of `channels` channels, which span several real frames.
+
+    They start at frame `first` and are `step` frames apart.
+    """
     return Volume(volume.frame(first).channels(0, channels), count, step * volume.frame_pitch)

@@ -46,14 +46,17 @@ class AddressSet:
 
 
 class RunSet(NamedTuple):
-    """A set of addresses in arrays, for millions of runs. An address's top bits are its region."""
+    """A set of address ranges in sorted numpy arrays, which scales to millions of ranges.
+
+    The top bits of each address hold its region.
+    """
 
     starts: Array
     ends: Array
 
     @staticmethod
     def of(runs: Iterable[tuple[int, Array, int]]) -> RunSet:
-        """From each region, starts and size."""
+        """Build the set from (region, start offsets, size of each run) triples."""
         starts: list[Array] = [np.zeros(0, np.int64)]
         sizes = [0]
         for region, offsets, size in runs:
@@ -71,9 +74,13 @@ class RunSet(NamedTuple):
 
 
 def _merged(starts: Array, ends: Array) -> RunSet:
-    """The union of ranges. Sort starts and ends separately; a gap is a start past the end before.
+    """Return the union of ranges.
 
-    (0, 5), (1, 3) and (7, 9) have the starts 0, 1, 7 and the ends 3, 5, 9: a gap from 5 to 7.
+    With starts and ends sorted separately, there is a gap wherever a start exceeds the previous
+    end.
+
+    For example, (0, 5), (1, 3) and (7, 9) have the starts 0, 1, 7 and the ends 3, 5, 9, so there is
+    a gap from 5 to 7.
     """
     starts, ends = np.sort(starts), np.sort(ends)
     gaps = np.flatnonzero(starts[1:] > ends[:-1])

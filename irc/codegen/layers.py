@@ -1,4 +1,4 @@
-"""Lowered convolutions as the tiler sees them."""
+"""Converts lowered convolutions to the `ConvLayer` descriptions that the tiler takes."""
 
 from collections.abc import Sequence
 
@@ -14,7 +14,7 @@ from irc.tensor import DType, Shape, TensorType
 
 
 def volume_axes(sizes: Shape, taps: Shape, slidings: Sequence[Sliding]) -> list[Axis]:
-    """Depth, height and width. A 2-D window has a depth of one."""
+    """Return a window's depth, height and width axes. A 2-D window gets a depth of one."""
     axes = [
         Axis(size, axis.outputs, count, axis.stride, axis.dilation, axis.before, axis.upsampling)
         for size, count, axis in zip(sizes, taps, slidings, strict=True)
@@ -35,9 +35,12 @@ def conv_layer(
 
 
 def usable_tilings(layer: ConvLayer, has_residual: bool = False) -> list[Tiling]:
-    """The tilings of a convolution. One that gives int8 must finish each sum in a single task."""
+    """Return the tilings that a convolution can use.
+
+    If the result is int8, each sum must be completed in a single task.
+    """
     views = [layer]
-    if not has_residual:  # which is read in dense rows
+    if not has_residual:  # A residual must have dense rows, which rules out frames as rows.
         area = layer.height.outputs * layer.width.outputs
         views += filter(None, [layer.with_frames_as_rows(area)])
     found = [t for view in views if least_tasks(view) <= MAX_TASKS for t in tilings(view)]
@@ -49,7 +52,9 @@ def usable_tilings(layer: ConvLayer, has_residual: bool = False) -> list[Tiling]
 
 
 def byte_layer(result: TensorType, options: Options) -> ConvLayer:
-    """The convolution between int8 channels and the bytes of as many float16 ones."""
+    """Describe the int8 convolution that maps int8 channels to or from the bytes of float16
+    ones.
+    """
     batch, channels, *sizes = Layout(result.dtype, result.shape).volume
     inputs, outputs = (2, 1) if result.dtype is DType.INT8 else (1, 2)
     x = TensorType(DType.INT8, (batch, inputs * channels, *sizes))
@@ -58,5 +63,8 @@ def byte_layer(result: TensorType, options: Options) -> ConvLayer:
 
 
 def converts_on_npu(scale: float) -> bool:
-    """Whether the scale, its inverse and 255 steps of it all lie well within float16."""
+    """Whether the NPU can quantize or dequantize with this scale.
+
+    The scale, its inverse and 255 times the scale must all lie well within float16's range.
+    """
     return 2.0**-15 <= scale <= 2.0**7

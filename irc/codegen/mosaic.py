@@ -1,4 +1,6 @@
-"""Small frames under large weights, copied into one tall frame so that the weights stream once."""
+"""A route that copies small frames into one tall frame, so that large weights are read only
+once.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,19 +16,23 @@ from irc.npu.layout import Layout
 from irc.npu.tiling import ConvLayer
 from irc.tensor import DType, ceil_div
 
-_SMALL_FRAME = 100  # pixels; past it, the MACs take longer than the weights' fetch
-_LARGE_FILTER = 1 << 17  # weights; fewer stay in the CBUF anyway
-_LARGEST_MOSAIC = 1 << 20  # bytes
+# In a frame of more pixels than this, the MACs take longer than fetching the weights.
+_SMALL_FRAME = 100
+_LARGE_FILTER = 1 << 17  # A filter with fewer weights than this stays in the CBUF anyway.
+_LARGEST_MOSAIC = 1 << 20  # the most bytes that a layer's mosaics may take
 
 
 def mosaic_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
-    """Rows of zeros between the frames stand for their padding, and each tap in depth has a mosaic.
+    """Yield the routes that convolve a mosaic of all the frames, if the layer suits that.
 
-    Four frames of 4 rows under a 3x3x3 kernel become three mosaics of 19 rows, which hold frames
-    -1 to 2, 0 to 3 and 1 to 4. Of the 19 rows of the result, a last sweep keeps 16.
+    Rows of zeros between the frames serve as their padding, and each depth tap has a mosaic of its
+    own.
+
+    For example, four frames of 4 rows under a 3x3x3 kernel become three mosaics of 19 rows. They
+    hold the frames -1 to 2, 0 to 3 and 1 to 4. A final copy keeps 16 of the result's 19 rows.
     """
     depth, rows, (source, _, target, epilogue, _) = layer.depth, layer.height, operands
-    if depth.is_pointwise:  # then the items of a batch are frames too
+    if depth.is_pointwise:  # The batch items can then be treated as further frames.
         layer, depth = replace(layer, batch=1), Axis(target.frames, target.frames)
     weights = layer.kernels * layer.channels // layer.groups * depth.kernel
     is_heavy = weights * rows.kernel * layer.width.kernel >= _LARGE_FILTER
@@ -67,6 +73,6 @@ def mosaic_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[R
 
 
 def _pieces(mosaics: Volume, index: int, first: int, count: int, height: int, step: int) -> Volume:
-    """Some frames of one mosaic, which start `step` rows apart."""
+    """View `count` frames inside mosaic number `index`. The frames start `step` rows apart."""
     width = mosaics.grid.width
     return Volume(mosaics.frame(index).tile(first * step, height, 0, width), count, step * width)

@@ -1,7 +1,7 @@
-"""Nests of loops over atoms, and how the DPU walks one.
+"""Represents loop nests over 16-byte atoms, and maps them to DPU tasks.
 
-A task of the DPU has three loops. It reads `surfaces` runs of atoms, any distance apart, and can
-write each run as `rows` with gaps between them. Every other loop takes a task for each turn.
+One DPU task covers three loops. It reads `surfaces` contiguous runs of atoms at any pitch, and can
+write each run as `rows` with gaps between them. Any further loop needs a task for each iteration.
 """
 
 from __future__ import annotations
@@ -19,29 +19,32 @@ from irc.npu.tasks import MAX_CHANNELS, MAX_CUBE_BYTES, MAX_NOTCH
 from irc.tensor import DType, ceil_div
 
 MAX_WIDTH, MAX_HEIGHT = 8176, 8190
-_SHORTEST_ROW = 64  # atoms; shorter rows would waste the DMA's bursts
-_ROWS_TO_SHARE = 24  # enough for the cores to get nearly equal parts
+_SHORTEST_ROW = 64  # A row of fewer atoms than this would waste the DMA's bursts.
+_ROWS_TO_SHARE = 24  # A task with this many rows can be split nearly evenly among the cores.
 
 
 class Loop(NamedTuple):
     size: int
-    steps: tuple[int, ...]  # in each operand; the last one is written
+    steps: tuple[int, ...]  # the stride in each operand; the last operand is the output
 
     def cut(self, inner: int) -> tuple[Loop, Loop]:
-        """As an outer loop of whole turns of `inner`, and that inner loop."""
+        """Split the loop into an outer loop and an inner loop of `inner` iterations.
+
+        Any remaining iterations are dropped.
+        """
         outer = Loop(self.size // inner, tuple(step * inner for step in self.steps))
         return outer, Loop(inner, self.steps)
 
 
 class Nest(NamedTuple):
-    """Loops through several tensors at once, from `refs`. The steps count atoms."""
+    """A loop nest over several tensors at once, starting at `refs`. Strides are in atoms."""
 
     refs: tuple[Ref, ...]
     loops: tuple[Loop, ...]
 
     @staticmethod
     def of(refs: Sequence[Ref], loops: Sequence[Loop]) -> Nest:
-        """In the order in which they write, and as few as can be."""
+        """Build a nest with its loops sorted by output stride, and merged where possible."""
         merged: list[Loop] = []
         for loop in sorted(loops, key=lambda loop: -loop.steps[-1]):
             if merged and merged[-1].steps == tuple(loop.size * step for step in loop.steps):
@@ -56,7 +59,7 @@ class Nest(NamedTuple):
 
     @property
     def run(self) -> Loop:
-        """The loop that is contiguous in every operand. It may have one turn."""
+        """The loop that is contiguous in every operand, or a loop of one iteration if none is."""
         units = (1,) * len(self.refs)
         return next((loop for loop in self.loops if loop.steps == units), Loop(1, units))
 
@@ -64,13 +67,13 @@ class Nest(NamedTuple):
         return Nest(self.refs, tuple(loop for loop in self.loops if loop not in loops))
 
     def part(self, loop: Loop, start: int, size: int) -> Nest:
-        """With just these turns of one loop."""
+        """Return the nest with `loop` restricted to `size` iterations from `start`."""
         steps = zip(self.refs, loop.steps, strict=True)
         refs = tuple(ref.plus(start * step * ATOM) for ref, step in steps)
         return Nest(refs, (*self.without(loop).loops, Loop(size, loop.steps)))
 
     def offsets(self) -> Iterator[list[int]]:
-        """The bytes from `refs` to each turn."""
+        """Yield, for each iteration of the nest, the byte offset of each operand from its ref."""
         for turn in product(*(range(loop.size) for loop in self.loops)):
             pairs = list(zip(turn, self.loops, strict=True))
             yield [
@@ -79,7 +82,7 @@ class Nest(NamedTuple):
 
 
 class DpuWalk(NamedTuple):
-    """The cubes of the tasks that take a nest's inner loops, and the loops that repeat those."""
+    """A nest as DPU tasks: `tiles` cover its inner loops, and the `outer` loops repeat them."""
 
     tiles: list[list[Cube]]
     outer: Nest
@@ -90,7 +93,10 @@ class DpuWalk(NamedTuple):
 
 
 def dpu_walk(nest: Nest, dtype: DType, gaps: bool = True) -> DpuWalk:
-    """The walk with the fewest tasks. Without `gaps`, each task takes just a contiguous run."""
+    """Map a nest to the fewest DPU tasks.
+
+    If `gaps` is false, each task covers only one contiguous run.
+    """
     run, most_surfaces = nest.run, MAX_CHANNELS // lanes(dtype)
     others = nest.without(run).loops if gaps else ()
 
@@ -141,7 +147,10 @@ def _rows(nest: Nest, dtype: DType, rows: Loop) -> Iterator[list[Cube]]:
 
 
 def rectangles(starts: Sequence[Ref], dtype: DType, atoms: int) -> Iterator[list[Cube]]:
-    """A run of atoms from each start, as surfaces that the DPU can take."""
+    """Reshape a contiguous run of `atoms` atoms into rectangles that fit a DPU task.
+
+    Each yielded list has one cube for each operand in `starts`.
+    """
     widest = min(MAX_WIDTH, atoms, max(atoms // _ROWS_TO_SHARE, 4 * _SHORTEST_ROW))
     widths = np.arange(1, widest + 1)
     width = int(widths[atoms % widths == 0][-1])

@@ -1,8 +1,9 @@
-"""Running a program that is too large for the address space through one reused window.
+"""Pages a program that is too large for the NPU's address space through one reused window.
 
-All regions stay in host memory. Each batch is cut into runs of tasks whose memory fits the
-window, and that memory is copied in before a run and, where it was written, out after it.
-A task that spans more than the window goes through alone, without its gaps, and in pieces.
+All regions stay in host memory. Each batch is split into groups of consecutive tasks whose memory
+fits the window. That memory is copied in before the group runs, and the written part is copied out
+afterwards. A task that spans more than the window runs alone, on gap-free copies of its operands,
+and in pieces if necessary.
 """
 
 from bisect import bisect_right
@@ -60,7 +61,7 @@ def _through(window: Span, run: list[Scheduled]) -> Paged:
         index = bisect_right(starts, address) - 1
         return Address(window.start.region, offsets[index] + address.offset - starts[index].offset)
 
-    # Outputs are copied in too: a task's span has gaps, which must come back as they were.
+    # Outputs are copied in too, because the gaps in a task's output must be copied back unchanged.
     yield from (Copy(start, inside(start), size, run[0].layer) for start, size in needed)
     yield [
         task._replace(addresses={port: inside(address) for port, address in task.addresses.items()})
@@ -74,7 +75,10 @@ def _room(spec: Spec) -> dict[Port, int]:
 
 
 def _fitting(task: TaskDescription, room: int, name: str) -> Iterator[TaskDescription]:
-    """Halve a task, each time along the axis that repeats least data, until its pieces fit."""
+    """Halve a task repeatedly until each piece fits in `room` bytes.
+
+    Each split is along the axis that duplicates the least data.
+    """
 
     def size(task: TaskDescription) -> int:
         return sum(_room(task.spec).values())

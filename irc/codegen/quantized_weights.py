@@ -1,4 +1,4 @@
-"""The constants of an int8 convolution, as its tasks take them."""
+"""Prepares the packed weights and the per-channel tables of an int8 convolution."""
 
 from collections.abc import Callable
 from functools import cache
@@ -14,16 +14,19 @@ from irc.tensor import Array, DType
 
 
 def for_kernels(values: Array | tuple[int, ...], total: int, first: int, count: int) -> Array:
-    """A value for each of `count` kernels from `first`. Those past `total` only pad, and get 0."""
+    """Return the per-kernel values of `count` kernels from `first`.
+
+    The layer has `total` real kernels, and the padding kernels after them get 0.
+    """
     real = np.broadcast_to(values, total)[first : first + count]
     return np.pad(real, (0, count - len(real))).astype(np.int64)
 
 
 class QuantizedWeights:
-    """A convolution's weights and bias as its tasks take them, with the zero points folded in.
+    """An int8 convolution's packed weights and bias tables, with the zero points folded in.
 
-    A task multiplies x itself, not x less its zero point, so its addends take off what the zero
-    point adds through the very taps that the task has.
+    A task multiplies x without subtracting its zero point. So each task's bias subtracts the zero
+    point times the sum of the weights that this particular task uses.
     """
 
     def __init__(
@@ -34,7 +37,7 @@ class QuantizedWeights:
         bias: Callable[[], Array] | None,
         plain: Filter,
     ) -> None:
-        """`plain` packs the weights as they are."""
+        """`plain` packs the weights unchanged, which suffices if they have no zero point."""
         self._name, self._op = name, op
         self._weights, self._bias, self._plain = weights, bias, plain
         stage = Stage(add=PER_CHANNEL)
@@ -57,7 +60,8 @@ class QuantizedWeights:
         if not any(self._op.filter_zero_points):
             return self._plain(block)
 
-        def fill(memory: Array) -> None:  # the weights that only pad must be the zero point too
+        # Padding weights must equal the zero point, so that they count as zero.
+        def fill(memory: Array) -> None:
             zero_points = self._of(self._op.filter_zero_points, block).reshape(-1, 1, 1, 1)
             block.arrange(self._centred(block) + zero_points, memory)
 

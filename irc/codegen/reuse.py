@@ -1,4 +1,4 @@
-"""Skipping the fetch of weights or features that a core's previous task left in the CBUF."""
+"""Skips fetching the weights or features that a core's previous task left in the CBUF."""
 
 from collections.abc import Iterable, Iterator
 
@@ -7,7 +7,7 @@ from irc.npu.tasks import ConvSpec, Port, Spec, TaskDescription
 
 
 def reusing(tasks: Iterable[TaskDescription]) -> Iterator[Spec]:
-    """The specs of tasks that one core runs in a row, each reusing what it can."""
+    """Yield the specs of one core's consecutive tasks, each with `reuse` set where possible."""
     before = None
     for task in tasks:
         port = before and _still_there(before, task)
@@ -31,7 +31,8 @@ def _still_there(before: TaskDescription, task: TaskDescription) -> Port | None:
         sizes[Port.WEIGHTS] = new.weight_bytes
     if same(Port.INPUT) and _fetch(old) == _fetch(new):
         sizes[Port.INPUT] = new.input.nbytes
-    return max(sizes, key=sizes.__getitem__, default=None)  # a task can reuse only one
+    # A task can reuse only one operand, so take the larger.
+    return max(sizes, key=sizes.__getitem__, default=None)
 
 
 def _filter_shape(spec: ConvSpec) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""The ways to compute a node on the NPU, and the choice among them by time and by evidence."""
+"""Defines routes, which are ways to compute a node on the NPU, and chooses among them."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,13 +17,13 @@ from irc.npu.tiling import Tiling
 from irc.options import Options
 
 Way = TypeVar("Way")
-Phase: TypeAlias = list[Chain]  # chains that do not depend on each other
+Phase: TypeAlias = list[Chain]  # A phase is a list of chains that do not depend on each other.
 
-NOT_FINITE = "an infinity may reach it, and the NPU's route would make NaNs of that"
+NOT_FINITE = "its input may hold an infinity, which the NPU's route would turn into NaNs"
 
 
 class Declined(Exception):
-    """The node is valid, but the NPU cannot compute it. The message says why."""
+    """Raised when a node is valid but the NPU cannot compute it. The message says why."""
 
     node: str | None = None  # the node to move to the host, if this ends the lowering of a graph
 
@@ -41,10 +41,13 @@ def blaming(name: str) -> Iterator[None]:
 @dataclass(frozen=True)
 class Route:
     name: str
-    microseconds: float  # on one core, so that the choice is the same on any number
+    # The time is for one core, so that the same route is chosen for any number of cores.
+    microseconds: float
     build: Callable[[], list[Phase]]
-    fallback: bool = False  # however fast, taken only if the others have doubtful modes
-    tiling: Tiling | None = None  # if it is one phase, with a chain for each tile of that
+    # A fallback is chosen, however fast it is, only if the other routes need unproven modes.
+    fallback: bool = False
+    # The tiling, if the route is a single phase with one chain for each of its tiles.
+    tiling: Tiling | None = None
 
     @property
     def rank(self) -> tuple[bool, float]:
@@ -65,7 +68,7 @@ def followed_by(first: Route, second: Route) -> Route:
 
 
 def alongside(routes: Iterable[Route]) -> Route:
-    """Routes that do not depend on each other, phase by phase. The first gives the name."""
+    """Merge independent routes so that their phases run together. The first gives the name."""
     parts = list(routes)
 
     def build() -> list[Phase]:
@@ -81,7 +84,10 @@ def chain_time(chain: Chain, timing: Timing) -> float:
 
 
 class Lowered(NamedTuple):
-    """Where a node's result will lie, and how it may get there. A view needs no routes."""
+    """The result of lowering a node: where its value will be, and the routes that can compute it.
+
+    For a view, `routes` is None.
+    """
 
     result: Volume | Slab | None
     routes: Sequence[Route] | None = None
@@ -97,7 +103,7 @@ class Choice(NamedTuple):
 
 
 def attempts(route: Callable[[Way], Route], ways: Iterable[Way]) -> list[Route]:
-    """The route for each way that has one. If none has, the last refusal stands."""
+    """Return `route(way)` for each way that is not declined. If all are, raise the last refusal."""
     routes, refusal = [], Declined("the NPU has no route for it")
     for way in ways:
         try:
@@ -110,7 +116,10 @@ def attempts(route: Callable[[Way], Route], ways: Iterable[Way]) -> list[Route]:
 
 
 def best(routes: Sequence[Route], options: Options) -> Route:
-    """One step of a longer route. Unless some mode is forbidden, no task need be built yet."""
+    """Return the best of `routes`, for use as one part of a longer route.
+
+    If no mode is forbidden, the choice is by time alone, and the tasks are not built yet.
+    """
     if routes and not is_restricted(options):
         return min(routes, key=lambda route: route.rank)
     choice = choose(routes, options)
@@ -118,9 +127,9 @@ def best(routes: Sequence[Route], options: Options) -> Route:
 
 
 def choose(routes: Iterable[Route] | None, options: Options) -> Choice:
-    """The fastest route among those with the fewest doubtful modes."""
+    """Build and return the fastest route among those with the fewest unproven modes."""
     if routes is None:
-        return Choice("view", "its values already lie in memory as they should", 0, [])
+        return Choice("view", "its input already has the right layout in memory", 0, [])
     ranked = sorted(routes, key=lambda route: route.rank)
     if not ranked:
         raise Declined("none of its tilings fits the CBUF and the address window")
@@ -147,6 +156,6 @@ def _reason(route: Route, ranked: list[Route], against_fastest: UnprovenModes) -
     if len(ranked) == 1:
         return "the only route"
     if ranked[1].fallback:
-        return f"the unit that is made for it; the fallback is: {ranked[1].name}"
+        return f"the preferred hardware unit; the fallback is: {ranked[1].name}"
     ratio = ranked[1].microseconds / route.microseconds
     return f"estimated fastest; the next ({ranked[1].name}) takes {ratio:.2f} times as long"

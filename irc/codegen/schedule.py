@@ -1,4 +1,4 @@
-"""Putting tasks in batches, with a barrier only where data crosses between the cores."""
+"""Groups tasks into batches, with a barrier only where data passes between cores."""
 
 from __future__ import annotations
 
@@ -34,12 +34,14 @@ class Scheduled(NamedTuple):
         return Scheduled(core, layer, task, addresses)
 
     def spans(self) -> dict[Port, Span]:
-        """From each port's first byte to its last, gaps included."""
+        """Return each operand's range from its first byte to its last, including any gaps."""
         sizes = extents(self.task.spec)
         return {port: Span(self.addresses[port], size) for port, size in sizes.items()}
 
     def runs(self, port: Port) -> tuple[Array, int]:
-        """Just the bytes that a port touches: where each run starts, ascending, and their size."""
+        """Return the exact bytes that an operand touches, as ascending run starts and a run
+        size.
+        """
         grid, offset = grids(self.task.spec).get(port), self.addresses[port].offset
         if grid is None:
             return np.array([offset]), self.spans()[port].size
@@ -62,10 +64,13 @@ def _runs(grid: Grid) -> tuple[Array, int]:
 def schedule(
     phases: Sequence[LayerPhase], memory: Memory, options: Options
 ) -> list[list[Scheduled]]:
-    """Batches, each in an order in which one core alone could run it."""
+    """Assign the phases' tasks to cores and split them into batches.
+
+    Each batch lists its tasks in an order that would also be valid on a single core.
+    """
     batches: list[list[Scheduled]] = []
     cores = options.cores_per_layer
-    touched: list[_Touched] = []  # by each core, since the last barrier
+    touched: list[_Touched] = []  # the bytes that each core has accessed since the last barrier
     for phase, shares in zip(phases, share_out([p.chains for p in phases], options), strict=True):
         placed = [
             [Scheduled.placed(core, phase.layer, task, memory) for task in share]
@@ -84,7 +89,7 @@ def schedule(
 
 
 class _Touched(NamedTuple):
-    """The changeable bytes that one core reads, and those that it writes."""
+    """The bytes that one core reads, excluding constants, and the bytes that it writes."""
 
     read: RunSet
     written: RunSet

@@ -1,13 +1,14 @@
-"""Instruction scheduling for the DPU: element-wise work on floats, packed into its stages.
+"""Schedules element-wise float instructions into the DPU's fixed stages.
 
-One sweep passes these slots in order, each of which takes at most one instruction:
+A *sweep* is one pass of a tensor through the DPU. It goes through these slots in order, and each
+slot holds at most one instruction:
 
     BS: add, multiply, clamp     BN: multiply, add, clamp     EW: table or one operation, clamp
 
-Each instruction takes the first free slot that can hold it, and a sweep ends when there is none.
-So `Relu((x - mean) * scale + bias)`, with constants for each channel, is one sweep: BS adds, BN
-multiplies, and EW adds and clamps. Constant factors and addends in a row are folded where that
-makes room.
+Each instruction takes the first free slot that can hold it. If there is none, a new sweep begins.
+For example, `Relu((x - mean) * scale + bias)` with per-channel constants is one sweep: BS adds, BN
+multiplies, and EW adds and clamps. Consecutive constant factors and addends are folded together if
+that makes room.
 """
 
 from __future__ import annotations
@@ -27,18 +28,19 @@ from irc.npu.tasks import Port
 from irc.tensor import FLOAT16_MAX, Array, DType
 
 ADD, MULTIPLY = Operation.ADD, Operation.MULTIPLY
-_ROUNDING = 2.0**-11  # of a normal float16
+_ROUNDING = 2.0**-11  # the largest relative rounding error of a normal float16
 _TABLES = {"bs": Port.BS_TABLE, "bn": Port.BN_TABLE, "ew": Port.OPERAND}
 
 
 class Function(Enum):
-    SLOPE = "slope"  # multiplies what is negative
-    CLAMP = "clamp"  # to the range from 0 to the operand
-    LOOKUP = "table"  # the operand is a pipeline with the table and what converts its results
+    SLOPE = "slope"  # multiplies the negative values by the operand
+    CLAMP = "clamp"  # clamps to the range from 0 to the operand
+    LOOKUP = "table"  # a lookup; the operand is a Pipeline with the table and its output conversion
 
 
 SLOPE, CLAMP, LOOKUP = Function
-Operand: TypeAlias = "float | Array | ChannelTable | Volume | Pipeline"  # an array is by channel
+# An array operand has one value for each channel.
+Operand: TypeAlias = "float | Array | ChannelTable | Volume | Pipeline"
 
 
 class Instruction(NamedTuple):
@@ -46,12 +48,16 @@ class Instruction(NamedTuple):
     operand: Operand
 
 
-# Instructions that stay in one sweep, since float16 could not hold the values between them.
+# A bundle's instructions must share one sweep, because float16 could not hold the values between
+# them.
 Bundle: TypeAlias = tuple[Instruction, ...]
 
 
 class Fork(NamedTuple):
-    """`operation(branch(x), trunk(x))`, which needs x twice. The operation must commute."""
+    """The step `operation(branch(x), trunk(x))`, which reads x twice.
+
+    The operation must commute.
+    """
 
     operation: Operation
     branch: Bundle = ()
@@ -59,7 +65,7 @@ class Fork(NamedTuple):
 
 
 class Store:
-    """What follows must see the value so far as a float16."""
+    """A step that forces the current value to be stored, and so rounded to float16."""
 
 
 Recipe: TypeAlias = list[Bundle | Fork | Store]
@@ -100,8 +106,11 @@ def _repeats_in_frame(operand: Operand) -> bool:
     return 0 < operand.first.ref.buffer.period < operand.grid.nbytes
 
 
-def _holds(slot: _Slot, instruction: Instruction, placed: _Placed) -> bool:
-    """What is refused here is impossible, or would need a mode that is only inferred."""
+def _can_hold(slot: _Slot, instruction: Instruction, placed: _Placed) -> bool:
+    """Whether `slot` can take `instruction`, given the instructions already `placed`.
+
+    It cannot if the hardware lacks that combination, or if the combination's mode is only inferred.
+    """
     kind, operand = instruction
     beside = [other for taken, other in placed.items() if taken.stage == slot.stage]
     if kind not in slot.kinds:
@@ -125,7 +134,7 @@ def _in_slots(instructions: Sequence[Instruction], slots: Sequence[_Slot]) -> _P
     placed: _Placed = {}
     free = iter(slots)
     for instruction in instructions:
-        slot = next((slot for slot in free if _holds(slot, instruction, placed)), None)
+        slot = next((slot for slot in free if _can_hold(slot, instruction, placed)), None)
         if slot is None:
             return None
         placed[slot] = instruction
@@ -133,10 +142,14 @@ def _in_slots(instructions: Sequence[Instruction], slots: Sequence[_Slot]) -> _P
 
 
 def _without_addend_before_lookup(placed: _Placed) -> _Placed | None:
-    """Move the table instead of its index, since boards disagree on whether BN's addend counts.
+    """Fold an addition in BN into the following lookup table, or return None if that fails.
 
-    A table around 0 that is read at `x + 100` becomes a table around -100 that is read at `x`.
-    The addend is rounded to an integer, as the index is. An addend for each channel cannot move.
+    Reports from boards disagree on whether BN's addend applies before a lookup, so irc shifts the
+    table instead.
+
+    A table centred on 0 that is read at `x + 100` becomes a table centred on -100 that is read at
+    `x`. The addend is rounded to an integer, as the index is. A per-channel addend cannot be
+    folded.
     """
     table = placed[_EW].operand if _EW in placed else None
     if not isinstance(table, Pipeline) or not table.ew.lookup or _BN_ADD not in placed:
@@ -145,7 +158,8 @@ def _without_addend_before_lookup(placed: _Placed) -> _Placed | None:
     if not isinstance(addend, int | float) or _BN_CLAMP in placed:
         return None
     middle = table.ew.lookup.middle - addend
-    if not abs(middle) + LOOKUP_SPAN <= FLOAT16_MAX:  # where a float16 task's index saturates
+    # A float16 task's table index saturates at this value.
+    if not abs(middle) + LOOKUP_SPAN <= FLOAT16_MAX:
         return None
     moved = table.ew._replace(lookup=table.ew.lookup._replace(middle=round(middle)))
     return placed | {_EW: Instruction(LOOKUP, table._replace(ew=moved))}
@@ -157,16 +171,20 @@ def _is_affine(instruction: Instruction) -> bool:
 
 
 def _folded(instructions: Sequence[Instruction], add_first: bool) -> Iterator[Instruction]:
-    """Each run of constant factors and addends as `x * gain + offset`, if float16 has the gain.
+    """Fold each run of constant multiplications and additions into `x * gain + offset`.
 
-    The last factor takes the gain's rounding, so nothing cancels worse than it did:
-    `(x - 100) * 3 * 0.1 + 7` becomes `x * 0.30005 - 30.005 + 7`. With `add_first` the form is
-    `(x + offset) * gain`, which leaves BN's addend free before a lookup.
+    A run is left alone if float16 cannot represent its gain accurately.
+
+    The gain's rounding is also applied to the addends before the last factor, so that cancellation
+    is no worse than before. For example, `(x - 100) * 3 * 0.1 + 7` becomes
+    `x * 0.30005 - 30.005 + 7`. With `add_first` the form is `(x + offset) * gain`, which leaves
+    BN's addend unused before a lookup.
     """
     for is_affine, group in groupby(instructions, _is_affine):
         run = list(group)
         gain: Any = np.float64(1)
-        scaled: Any = np.float64(0)  # the addends before the last factor, and those after it
+        # `scaled` sums the addends before the last factor, and `added` sums those after it.
+        scaled: Any = np.float64(0)
         added: Any = np.float64(0)
         with np.errstate(all="ignore"):
             for kind, operand in run if is_affine else ():
@@ -189,7 +207,7 @@ def _folded(instructions: Sequence[Instruction], add_first: bool) -> Iterator[In
 
 
 class Leg(NamedTuple):
-    """One sweep. Without a source it takes a convolution's sums, as that one's epilogue."""
+    """One scheduled sweep. If `source` is None, it is the epilogue of a convolution's tasks."""
 
     source: Volume | None
     target: Volume
@@ -203,7 +221,8 @@ class Leg(NamedTuple):
     def sweep(self, constants: Callable[[Array, DType], ChannelTable]) -> Sweep:
         pipeline, tensor, tables = Pipeline(), None, {}
         for slot, (kind, operand) in self.placed.items():
-            if isinstance(operand, Pipeline):  # boards have run the table with BN adding 0
+            # Sources have run the lookup on boards with BN set to add 0, so do the same.
+            if isinstance(operand, Pipeline):
                 pipeline = operand._replace(bs=pipeline.bs, bn=pipeline.bn._replace(add=0.0))
                 continue
             value: object = operand
@@ -226,11 +245,11 @@ class Leg(NamedTuple):
 
 
 class Scheduler:
-    """Cuts a recipe into sweeps.
+    """Splits a recipe of DPU instructions into sweeps.
 
-    With `plainly`, EW shares no sweep with other work and no stage takes a table of slopes: boards
-    have run those only apart. With `recompute`, each side of a fork repeats the sweep so far, even
-    a convolution; otherwise its result is stored and read twice.
+    With `plainly`, an EW operation gets a sweep to itself and per-channel slopes are decomposed,
+    because boards have only run those forms. With `recompute`, both sides of a fork repeat the
+    current sweep, even if it is a convolution. Otherwise its result is stored and read twice.
     """
 
     def __init__(
@@ -254,7 +273,11 @@ class Scheduler:
         return self._legs
 
     def _placed(self, instructions: Bundle) -> _Placed | None:
-        """BS comes last: a convolution has its bias there, and boards have run more in BN."""
+        """Assign the instructions to the slots of one sweep, or return None if they do not fit.
+
+        BS is used only if necessary. A convolution needs it for its bias, and BN is better proven
+        on boards.
+        """
         fed = self._source is None
         orders = (False, True) if any(kind is LOOKUP for kind, _ in instructions) else (False,)
         for variant in (instructions, *(tuple(_folded(instructions, each)) for each in orders)):
@@ -292,7 +315,9 @@ class Scheduler:
         self._add((Instruction(fork.operation, other),))
 
     def _stored(self) -> Volume:
-        """The value so far, in memory."""
+        """Return the volume that holds the current value, emitting the pending sweep if
+        necessary.
+        """
         if self._pending or self._source is None:
             return self._emit(self._scratch())
         return self._source

@@ -1,4 +1,4 @@
-"""Cutting an element-wise operation on whole volumes into tasks of the DPU."""
+"""Splits an element-wise operation on whole tensors into DPU tasks."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,17 +17,18 @@ LARGE_FRAME = 4 << 20  # bytes of a constant's frame, from which a sweep is spen
 
 
 class ChannelTable(NamedTuple):
-    """A value for each padded channel."""
+    """A per-channel operand in memory, with a value for each channel, including the padding."""
 
     ref: Ref
     itemsize: int
-    repeats: int = 1  # a constant table is stored this often, so that a task can take more frames
-    frames_per_row: int | None = None  # for a table with a row for each item of the batch
+    repeats: int = 1  # the number of consecutive rows, which is how many frames one task can cover
+    # The frames that share each row, or None if all rows are the same.
+    frames_per_row: int | None = None
     by_row: bool = False  # it holds an atom for each row of each surface, not for each surface
 
 
 class Sweep(NamedTuple):
-    """One trip from memory through the DPU, and back. A `tensor` is the EW stage's operand."""
+    """One pass of a tensor from memory through the DPU. `tensor` is the EW stage's operand."""
 
     pipeline: Pipeline = Pipeline()
     tensor: Volume | None = None
@@ -61,7 +62,10 @@ def _task(cubes: list[Cube], sweep: Sweep, tables: dict[Port, Ref]) -> TaskDescr
 
 
 def _flat(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
-    """With no tables, channels do not matter: any run of atoms is one surface."""
+    """Yield the tasks of a sweep that has no per-channel tables.
+
+    Channels then do not matter, so any contiguous run of atoms can serve as a surface.
+    """
     frames, grid = volumes[0].frames, volumes[0].grid
     loops = [
         Loop(frames, tuple(volume.frame_pitch for volume in volumes)),
@@ -103,7 +107,8 @@ def _by_row(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
 
 
 def _by_channel(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
-    if all(volume.can_stack for volume in volumes):  # frames that share their tables are one
+    # Stack the frames that share a table row into one tall frame.
+    if all(volume.can_stack for volume in volumes):
         alike = math.gcd(*(t.frames_per_row or volumes[0].frames for t in sweep.tables.values()))
         volumes = [volume.stacked(alike) for volume in volumes]
     else:

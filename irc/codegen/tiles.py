@@ -1,4 +1,4 @@
-"""The tasks of a tiled convolution: for each tile of the output, a chain that sums its parts."""
+"""Emits the tasks of a tiled convolution: for each output tile, a chain that sums its parts."""
 
 from __future__ import annotations
 
@@ -27,17 +27,21 @@ from irc.npu.tasks import (
 from irc.npu.tiling import Block, Tiling
 from irc.npu.weights import Taps, WeightBlock
 
-Filter: TypeAlias = Callable[[WeightBlock], Ref]  # where a block of the filter lies packed
+# A Filter returns the address of one packed block of the weights.
+Filter: TypeAlias = Callable[[WeightBlock], Ref]
 
 _ADD_TABLE = Stage(add=PER_CHANNEL)
-_BLANK_WEIGHT_BANKS = 8  # a tile of padding reads zeros, which this keeps to 128 KB
+# A tile that reads only padding convolves zeros. Giving the weights this many banks limits those to
+# 128 KiB.
+_BLANK_WEIGHT_BANKS = 8
 
 
 class Bias(NamedTuple):
-    """What the BS stage does to a task's sums.
+    """The BS stage of a convolution's tasks, which adds the bias and may requantize.
 
-    `table` is given the task's weights, and whether the task is the first of its tile. It may
-    answer that there is nothing to do. A tile that sees only padding has weights of no channels.
+    `table(block, is_first)` returns the per-channel table for the task with those weights, or None
+    if the task needs none. `is_first` says whether the task is the first of its tile. For a tile
+    that reads only padding, the block has no channels.
     """
 
     stage: Stage
@@ -45,7 +49,9 @@ class Bias(NamedTuple):
 
     @staticmethod
     def of(table: Ref, stage: Stage = _ADD_TABLE) -> Bias:
-        """From a table over all the kernels, which counts once for each tile."""
+        """Make a bias from one table of all the kernels, which only each tile's first task
+        applies.
+        """
 
         def entries(block: WeightBlock, is_first: bool) -> Ref | None:
             return table.plus(block.first_kernel * stage.table_bytes) if is_first else None
@@ -54,9 +60,10 @@ class Bias(NamedTuple):
 
 
 class Epilogue(NamedTuple):
-    """What follows the sum. The activation leaves the BS stage to the bias.
+    """The operations that follow a convolution's sum: a bias, an activation and a residual.
 
-    Its EW stage says how the residual joins, and is yet to be given that operand.
+    The bias uses the BS stage, so `activation` must not. The activation's EW stage says how the
+    residual is combined, and its operand is filled in for each tile.
     """
 
     bias: Bias | None = None
@@ -65,12 +72,17 @@ class Epilogue(NamedTuple):
 
     @property
     def requantizes(self) -> bool:
-        """Whether sums are scaled as they leave the MAC array, so that none can be partial."""
+        """Whether the BS stage scales the sums, in which case a task cannot compute a
+        partial sum.
+        """
         return self.bias is not None and self.bias.stage.multiply is not None
 
     @property
     def clamps_last(self) -> bool:
-        """Whether the EW stage, which adds partial sums and residuals, can do the rest too."""
+        """Whether the activation is at most a final clamp, after adding any residual.
+
+        The EW stage can then apply it in the same task that adds the partial sums.
+        """
         if self.residual:
             return self.activation == Pipeline(ew=Combine(Operation.ADD, None, self.ceiling))
         return self.activation == Pipeline(bn=Stage(ceiling=self.ceiling))
@@ -105,7 +117,7 @@ class Operands(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """One task's share of a tile's sum."""
+    """The operands and geometry of one task, which computes part of a tile's sum."""
 
     source: Cube
     weights: Ref
@@ -125,7 +137,11 @@ class _Tile(NamedTuple):
 
 
 def tile_chains(name: str, tiling: Tiling, operands: Operands) -> Phase:
-    """By place or by weights, whichever leaves more in the CBUF for the next task."""
+    """Return a chain of tasks for each tile.
+
+    The chains are ordered by position or grouped by weights, whichever lets tasks reuse more of the
+    CBUF.
+    """
     by_place = list(_Emitter(name, tiling, operands).chains())
     alike: dict[Ref, Phase] = defaultdict(list)
     for chain in by_place:
@@ -201,7 +217,10 @@ class _Emitter:
         )
 
     def _blank(self, block: Block, tile: _Tile) -> Iterator[Chain]:
-        """Outputs that see only padding still get their epilogue, from a convolution of zeros."""
+        """Yield the tasks for a tile that reads only padding.
+
+        They convolve zeros, so that the bias and the activation are still applied.
+        """
         dtype, grid = self.layer.dtype, tile.target.grid
         surfaces = channel_alignment(dtype) // lanes(dtype)
         step = cbuf.rows_that_fit(grid.width, surfaces, _BLANK_WEIGHT_BANKS)
@@ -217,11 +236,16 @@ class _Emitter:
         return self.zeros.setdefault(size, Ref(Buffer("zeros", size, lambda memory: None)))
 
     def _sum(self, parts: list[_Part], tile: _Tile) -> Chain:
-        """The bias joins the first part and the activation the last. Sums alternate buffers."""
+        """Return the chain that sums a tile's parts.
+
+        The first task adds the bias and the last applies the activation. The partial sums alternate
+        between two buffers.
+        """
         grid = tile.target.grid
         dense = Grid.dense(grid.dtype, grid.surfaces, grid.height, grid.width)
         spare = [Cube(dense, ref) for ref in self.partials]
-        # A requantized sum cannot wait in memory for its residual, so it has no second task.
+        # A sum that is being requantized cannot be stored before its residual is added, so it
+        # cannot use a second task.
         is_tiny = grid.area < MIN_OPERAND_PIXELS and not self.epilogue.requantizes
         needs_second_task = is_tiny or not self.layer.sums_in_task
         chain, so_far = [], tile.residual

@@ -1,4 +1,4 @@
-"""Routes for a kernel that slides over a volume: convolutions, and whatever is computed as one."""
+"""Builds the routes for convolutions, and for any other operator that is computed as one."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -20,7 +20,7 @@ from irc.tensor import Array
 
 
 def constant_filter(name: str, values: Callable[[], Array]) -> Filter:
-    """A filter that the compiler makes up, as for a pool or a copy."""
+    """Return a `Filter` for weights that the compiler generates, as for a pool or a copy."""
 
     @cache
     def packed(block: WeightBlock) -> Ref:
@@ -30,12 +30,13 @@ def constant_filter(name: str, values: Callable[[], Array]) -> Filter:
 
 
 def _views(layer: ConvLayer, operands: Operands) -> Iterator[tuple[ConvLayer, Operands]]:
-    """The same work, with its axes taken in other ways."""
+    """Yield equivalent forms of a convolution, such as with its frames viewed as rows."""
     rows, source, frames = layer.height, operands.source, operands.target.frames
     layer = replace(layer, adjacent_frames=source.has_adjacent_frames)
     if as_rows := layer.with_frames_as_rows(operands.target.frame_pitch):
         yield as_rows, operands.viewed(lambda volume: volume.frames_as_rows(as_rows.batch))
-    if rows.only_skips:  # the rows that a stride steps over need no fetch
+    # Also try a view of just the rows that the stride reads, so that the others are not fetched.
+    if rows.only_skips:
         yield layer, operands
         kept = source.first.tile(0, rows.outputs, 0, source.grid.width, rows.stride)
         layer = replace(layer, height=Axis(rows.outputs, rows.outputs))
@@ -67,7 +68,11 @@ def window_routes(
     operands: Operands,
     fused: Callable[[str, ConvLayer, Operands], Iterator[Route]] = _fused_routes,
 ) -> Iterator[Route]:
-    """The fastest route of each kind, with the epilogue in the task and in a task of its own."""
+    """Yield the fastest route of each kind of tiling for a convolution.
+
+    Each comes both with the epilogue fused into its tasks and, where possible, with a separate
+    epilogue sweep.
+    """
     epilogue = operands.epilogue
     yield from fused(name, layer, operands)
     is_empty = epilogue.activation == Pipeline() and not epilogue.residual
@@ -88,7 +93,7 @@ def window_routes(
 
 
 def _kind(tiling: Tiling) -> tuple[bool, ...]:
-    """Tilings of one kind use the same hardware modes, so only the fastest is of interest."""
+    """Classify a tiling by the hardware modes that it needs. Only the fastest of a kind is kept."""
     split = tiling.most_parts > 1
     whole_rows = len(tiling.columns) == 1
     return (

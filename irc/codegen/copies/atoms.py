@@ -1,4 +1,4 @@
-"""Copies that keep each atom whole: by the DPU, or by a convolution, which has one more loop."""
+"""Copies whole atoms, with the DPU or with a convolution, which covers one more loop in a task."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -33,13 +33,16 @@ from irc.npu.tasks import MAX_NOTCH, Port, TaskDescription, elementwise_task
 from irc.options import Options
 from irc.tensor import DType, TensorType
 
-_MOST_TASKS = 1 << 15  # for one copy
+_MOST_TASKS = 1 << 15  # the most tasks that one copy may take
 _TOO_MANY_PIECES = "it would be copied in too many small pieces"
-_FEW_TURNS = 8  # of the loops that no task takes, past which two copies may be faster than one
-_MOST_ZEROS = 4096  # atoms that are stored for filling
-_LONG_LOOP = 128  # turns, at which a lone loop is cut in two for a convolution
-_MOST_CHANNELS = 1 << 16  # of such a convolution; the tiler's search grows with them
-_WIDTHS = range(64, 7, -1)  # into which a long run is folded, the best first
+# If the loops outside a task have more iterations than this, two copies through a buffer may be
+# faster than one.
+_FEW_TURNS = 8
+_MOST_ZEROS = 4096  # the most atoms of zeros that are stored as the source of a fill
+_LONG_LOOP = 128  # A single long loop is split into rows of this many iterations for a convolution.
+# A copying convolution has at most this many channels, because the tiler's search grows with them.
+_MOST_CHANNELS = 1 << 16
+_WIDTHS = range(64, 7, -1)  # the row widths into which a long run may be reshaped, the best first
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,12 @@ class AtomCopier:
     name: str
     dtype: DType
     options: Options
-    finite: bool = True  # else nothing may be multiplied by zero
+    finite: bool = True  # If the data may hold infinities, no route may multiply it by zero.
 
     def copy(self, nest: Nest, may_stage: bool = True) -> Route:
-        """From the nest's first operand to its second."""
-        if self.dtype not in (DType.FLOAT16, DType.INT8):  # whole atoms are just bytes
+        """Return the fastest route that copies the nest's first operand to its second."""
+        # Whole atoms of any other dtype can be copied as int8.
+        if self.dtype not in (DType.FLOAT16, DType.INT8):
             return replace(self, dtype=DType.INT8, finite=True).copy(nest, may_stage)
         walk = dpu_walk(nest, self.dtype)
         routes = list(self._by_dpu(walk))
@@ -68,7 +72,7 @@ class AtomCopier:
         return best(routes, self.options)
 
     def fill(self, target: Ref, map_loops: Sequence[MapLoop]) -> Route:
-        """Zeros, from a stored run of them that the outer loops read again and again."""
+        """Return a route that writes zeros, by repeatedly copying a stored run of zeros."""
         nest = Nest.of([target], [Loop(size, (step,)) for size, step in map_loops])
         if nest.loops and (inner := nest.loops[-1]).size > _MOST_ZEROS:
             whole = inner.size - inner.size % _MOST_ZEROS
@@ -88,7 +92,9 @@ class AtomCopier:
             yield Route("copied by the DPU", walk.outer.turns * once, lambda: tasks(walk.cubes()))
 
     def _by_doubling(self, nest: Nest) -> Iterator[Route]:
-        """Many copies of one source: the first is written, then doubled where it lies."""
+        """Yield a route for a broadcast that writes one copy, and then repeatedly doubles the
+        output.
+        """
         loop = max(nest.loops, key=lambda loop: loop.size * (loop.steps[0] == 0))
         if loop.steps[0] or loop.size <= 4:
             return
@@ -102,10 +108,12 @@ class AtomCopier:
         yield replace(route, name="copied, then doubled")
 
     def _in_two_steps(self, nest: Nest) -> Iterator[Route]:
-        """Through a buffer with the source's outer loops, and the others in the target's order.
+        """Yield routes that copy through a staging buffer, so that each step's loops can merge.
 
-        Each step then has loops that merge. A partition into windows goes from [c][wy][y][wx][x]
-        through [c][wy][wx][y][x] to [wy][wx][c][y][x].
+        The buffer has the source's outer loops, and the remaining loops in the target's order.
+
+        For example, a partition into windows goes from [c][wy][y][wx][x] through [c][wy][wx][y][x]
+        to [wy][wx][c][y][x].
         """
         by_source = sorted(nest.loops, key=lambda loop: -abs(loop.steps[0]))
         stage = Ref(Buffer(f"{self.name} staged", nest.turns * ATOM))
@@ -120,8 +128,9 @@ class AtomCopier:
                 yield replace(followed_by(first, second), name="copied in two steps")
 
     def _by_convolution(self, nest: Nest) -> Iterator[Route]:
-        """A depthwise 1x1 convolution with weights of 1. Its surfaces, which must be an even
-        number, take one more loop than the DPU could.
+        """Yield a route that copies with a depthwise 1x1 convolution whose weights are 1.
+
+        Its surfaces cover one more loop than a DPU task could, but their number must be even.
         """
         loops = [loop for loop in nest.without(nest.run).loops if loop.steps[0] >= nest.run.size]
         if not self.finite or not loops:
@@ -152,7 +161,10 @@ class AtomCopier:
     def convolved(
         self, pixels: Nest, source: MapLoop, target: MapLoop, *, filter: Filter, groups: int = 1
     ) -> Route:
-        """A 1x1 convolution from one block of surfaces to another, at each turn of `pixels`."""
+        """Return a route that applies a 1x1 convolution at each iteration of `pixels`.
+
+        `source` and `target` give the count and pitch of the input and output surfaces.
+        """
 
         def route(nest: Nest, rows: Loop) -> Route:
             run, outer = nest.run, nest.without(nest.run, rows)
@@ -191,7 +203,9 @@ def _can_be_rows(loop: Loop, run: Loop) -> bool:
 
 
 def _planes(nest: Nest) -> Iterator[list[tuple[Nest, Loop]]]:
-    """Each way to give a convolution rows: another loop, or its own run folded."""
+    """Yield each way to give a convolution its rows: another loop, or the reshaped
+    contiguous run.
+    """
     run = nest.run
     others = (loop for loop in nest.without(run).loops if _can_be_rows(loop, run))
     one_row = Loop(1, (run.size, run.size))

@@ -1,9 +1,9 @@
-"""Copies in which elements change lanes, by convolutions with matrices of zeros and ones.
+"""Copies data between lanes, using convolutions whose weights are zeros and ones.
 
-A convolution takes any evenly spaced atoms for the surfaces of a pixel. So to swap the channels
-with a spatial axis, it reads 8 neighbouring atoms as 64 channels, and writes them, transposed, to 8
-atoms of the result. Atoms that are not evenly spaced, or are an odd number, pass through a dense
-staging buffer.
+A convolution can treat any evenly spaced atoms as the surfaces of one pixel. So to swap the
+channels with a spatial axis, it reads 8 neighbouring atoms as 64 channels, and writes them,
+transposed, to 8 atoms of the result. If the atoms are not evenly spaced, or their number is odd,
+they pass through a dense staging buffer.
 """
 
 import math
@@ -24,13 +24,13 @@ from irc.npu.cubes import Buffer, Ref
 from irc.npu.layout import ATOM, channel_alignment, lanes
 from irc.tensor import Array, DType, round_up
 
-PADDING = -1  # the pick of a lane that is to be zero
-_SELECTED_AT_ONCE = 256  # channels
-_LARGEST_MATRIX = 1 << 24  # elements
+PADDING = -1  # In `picks`, this marks an output lane that must be zero.
+_SELECTED_AT_ONCE = 256  # the output channels of one selecting convolution
+_LARGEST_MATRIX = 1 << 24  # the most weights that a selection may need in all
 
 
 class LaneBlock(NamedTuple):
-    """The atoms whose lanes are the channels of one pixel, in order."""
+    """The atoms that a selecting convolution treats as the channels of one pixel, in order."""
 
     ref: Ref
     map_loops: Sequence[MapLoop]
@@ -41,7 +41,7 @@ class LaneBlock(NamedTuple):
 
     @property
     def surfaces(self) -> MapLoop | None:
-        """Its atoms as a convolution takes them, if it can."""
+        """The block as one loop over an even number of surfaces, or None if it needs staging."""
         map_loops = coalesced(self.map_loops)
         return map_loops[0] if len(map_loops) == 1 and map_loops[0].size % 2 == 0 else None
 
@@ -49,7 +49,10 @@ class LaneBlock(NamedTuple):
 def selected(
     copier: AtomCopier, picks: Array, source: LaneBlock, target: LaneBlock, pixels: Sequence[Loop]
 ) -> Route:
-    """At each turn of `pixels`, channel `k` of the target becomes `picks[k]` of the source."""
+    """Return a route that sets channel `k` of `target` to channel `picks[k]` of `source`.
+
+    It does so at each iteration of the loops `pixels`.
+    """
     if not copier.finite:
         raise Declined(NOT_FINITE)
     stagings = product(
@@ -66,9 +69,11 @@ def _staged(
     pixels: Sequence[Loop],
     staged: Sequence[bool],
 ) -> Route:
-    # Where the source stands still, one result is made, and copied as it leaves its staging.
+    # A loop with source stride 0 is a broadcast. Its result is computed once, and repeated by the
+    # copy out of the staging buffer.
     copies = [loop for loop in pixels if staged[1] and not loop.steps[0]]
-    # A staging buffer has its pixels in the order of the other side, which so stays contiguous.
+    # A staging buffer orders its pixels as the opposite side does, so that the opposite side stays
+    # contiguous.
     lead = 0 if staged[1] and not staged[0] else 1
     loops = sorted((p for p in pixels if p not in copies), key=lambda p: -abs(p.steps[lead]))
     source, target = (
@@ -85,12 +90,13 @@ def _staged(
 
 
 class _Side(NamedTuple):
-    """What the convolution reads (side 0) or writes (side 1)."""
+    """The input (side 0) or the output (side 1) of the selecting convolution."""
 
     ref: Ref
     surfaces: MapLoop
-    steps: Sequence[int]  # for each loop over the pixels
-    staging: Route | None = None  # the copy from or to the block itself
+    steps: Sequence[int]  # the stride of each loop over the pixels
+    # The copy between the staging buffer and the block, if there is one.
+    staging: Route | None = None
 
     @staticmethod
     def of(block: LaneBlock, side: int, loops: Sequence[Loop]) -> "_Side":
@@ -122,7 +128,11 @@ class _Side(NamedTuple):
 def _banded(
     copier: AtomCopier, picks: Array, pixels: Nest, source: MapLoop, target: MapLoop
 ) -> Route:
-    """Each run of results reads only the channels that it picks from, so a shift stays linear."""
+    """Return the selecting convolutions, one for each group of output channels.
+
+    Each reads only the range of channels that it picks from, so a shift costs linear and not
+    quadratic time.
+    """
     dtype, per_atom = copier.dtype, lanes(copier.dtype)
     picks = np.pad(picks, (0, target.size * per_atom - len(picks)), constant_values=PADDING)
     starts = range(0, len(picks), _SELECTED_AT_ONCE)

@@ -1,8 +1,9 @@
-"""From an index map between two tensors to loops through their memory, and from those to a route.
+"""Turns an index map between two tensors into loops through their memory, and those into a route.
 
-Each loop steps either through channels or through atoms, in the source and in the target. For
-`[1, 16, 4, 6]` with its last two axes swapped, they are 16 channels (1, 1), 6 columns (1, 4) and
-4 rows (6, 1). The lanes stay as they are, so that is a copy of atoms, with a loop over 2 surfaces.
+In the source and in the target, each loop steps either through channels or through atoms. Take
+`[1, 16, 4, 6]` with its last two axes swapped. The loops and their (source, target) strides are 16
+channels (1, 1), 6 columns (1, 4) and 4 rows (6, 1). No element changes its lane, so this is a copy
+of whole atoms, with a loop over 2 surfaces.
 """
 
 import math
@@ -23,20 +24,23 @@ from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
 from irc.npu.layout import ATOM, CHANNELS, Layout, lanes
 from irc.tensor import Array, ceil_div, round_up
 
-_CHANNEL = 1 << 64  # an element's address is its channel times this, plus its atom in a surface
-_MOST_PICKS = 1 << 20  # channels of one block
-_SHORT_FLIP = 4  # turns of a backward loop; no task can take one, but a matrix can
+# An element's symbolic address is its channel times this, plus the index of its atom in a surface.
+_CHANNEL = 1 << 64
+_MOST_PICKS = 1 << 20  # the most channels that one block may have
+# A reversed loop of up to this many iterations is unrolled. No task can step backwards, so a longer
+# one uses a selection matrix.
+_SHORT_FLIP = 4
 
 
 class _Box(NamedTuple):
-    """Loops from a pair of addresses. Steps and addresses are in the source, then in the target."""
+    """A loop nest with its start addresses. Starts and strides are (source, target) pairs."""
 
     starts: tuple[int, ...]
     loops: list[Loop]
 
 
-def _parted(address: int) -> tuple[int, int]:
-    """An address or a step as channels and atoms."""
+def _split_address(address: int) -> tuple[int, int]:
+    """Split a symbolic address or stride into (channels, atoms)."""
     channels = (address + _CHANNEL // 2) // _CHANNEL
     return channels, address - channels * _CHANNEL
 
@@ -47,7 +51,7 @@ def _addresses(slab: Slab) -> IndexMap:
 
 
 def _box(map: IndexMap, source: Slab, target: Slab) -> _Box | None:
-    """None if the two shapes cut the elements in ways that no one set of loops can follow."""
+    """Express a move as one loop nest, or return None if the two shapes' axes do not line up."""
     read, written = map.through(_addresses(source)), _addresses(target)
     axes = read.by_axis([map_loop.size for map_loop in written.loops]) if read else None
     if not read or axes is None:
@@ -57,13 +61,13 @@ def _box(map: IndexMap, source: Slab, target: Slab) -> _Box | None:
         for map_loop in map_loops:
             size //= map_loop.size
             loops.append(Loop(map_loop.size, (map_loop.step, step * size)))
-    mixes = any(all(_parted(loop.steps[0])) for loop in loops)
+    mixes = any(all(_split_address(loop.steps[0])) for loop in loops)
     return None if mixes else _Box((read.offset, 0), loops)
 
 
 def _in_atoms(address: int, slab: Slab) -> int | None:
-    """An address or a step in atoms alone, if it is a whole number of them."""
-    channels, atoms = _parted(address)
+    """Convert a symbolic address or stride to atoms, or return None if it ends inside an atom."""
+    channels, atoms = _split_address(address)
     surfaces, lane = divmod(channels, lanes(slab.dtype))
     return None if lane else atoms + surfaces * slab.pitches[CHANNELS]
 
@@ -74,10 +78,12 @@ def _atom_loop(loop: Loop, source: Slab, target: Slab) -> Loop | None:
 
 
 def _whole_atoms(box: _Box, source: Slab, target: Slab) -> tuple[Nest, int] | None:
-    """The box as a copy of atoms, if it is one, and how many of the target's surfaces that fills.
+    """Express a box as a copy of whole atoms, or return None if elements change lanes.
 
-    A slice that ends inside an atom is none: the channels after it would land in the target's
-    padding, where later layers expect values that cannot overflow.
+    Return the nest, and the number of the target's surfaces that it fills.
+
+    A slice that ends inside an atom does not qualify. The channels after it would land in the
+    target's padding, where later layers expect values that cannot overflow.
     """
     per_atom, in_lanes = lanes(source.dtype), (_CHANNEL, _CHANNEL)
     width = next((loop.size for loop in box.loops if loop.steps == in_lanes), 1)
@@ -86,13 +92,14 @@ def _whole_atoms(box: _Box, source: Slab, target: Slab) -> tuple[Nest, int] | No
     start = _atom_loop(Loop(1, box.starts), source, target)
     if len(loops) < len(others) or not start:
         return None
-    first, _ = _parted(box.starts[0])
-    alone = not any(_parted(step)[0] for loop in others for step in loop.steps)
+    first, _ = _split_address(box.starts[0])
+    alone = not any(_split_address(step)[0] for loop in others for step in loop.steps)
     ends_cleanly = alone and first + width == source.shape[CHANNELS]
     if width % per_atom and not ends_cleanly:
         return None
     surfaces, filled = ceil_div(width, per_atom), ceil_div(target.shape[CHANNELS], per_atom)
-    if ends_cleanly and width == target.shape[CHANNELS]:  # the source's padding will do
+    # The source's padding channels can be copied as the target's.
+    if ends_cleanly and width == target.shape[CHANNELS]:
         surfaces = filled = min(target.surfaces, source.surfaces - first // per_atom)
     refs = [slab.ref.plus(n * ATOM) for slab, n in zip((source, target), start.steps, strict=True)]
     pitches = (source.pitches[CHANNELS], target.pitches[CHANNELS])
@@ -100,7 +107,10 @@ def _whole_atoms(box: _Box, source: Slab, target: Slab) -> tuple[Nest, int] | No
 
 
 def view(map: IndexMap, source: Slab, layout: Layout) -> Volume | None:
-    """The result where it lies in the source, if its frames and surfaces are evenly spaced."""
+    """Return the move's result as a view of `source`, or None if a copy is needed.
+
+    A view needs evenly spaced frames and surfaces.
+    """
     target = Slab.of(Volume.of(layout, source.ref), layout)
     box = _box(map, source, target)
     nest, filled = (box and _whole_atoms(box, source, target)) or (None, 0)
@@ -118,7 +128,9 @@ def view(map: IndexMap, source: Slab, layout: Layout) -> Volume | None:
 
 
 def move(copier: AtomCopier, map: IndexMap, source: Slab, target: Slab) -> Route:
-    """The fastest copies that give the target its elements, and zeros for its padding."""
+    """Return the fastest route that copies `source` to `target` through `map`, and fills
+    padding.
+    """
     box = _box(map, source, target)
     if box is None:
         return _through_lone_lanes(copier, map, source, target)
@@ -128,7 +140,8 @@ def move(copier: AtomCopier, map: IndexMap, source: Slab, target: Slab) -> Route
         if whole and not boxes:
             return _with_padding(copier, copier.copy(whole[0]), whole[1], target)
         parts = [(part, *_in_blocks(copier, part, source, target)) for part in boxes or ()]
-        # Boxes may be different pixels, so all that reach the last channel must fill the padding.
+        # Boxes may cover different pixels, so the padding starts at the least surface that any box
+        # with the last channel leaves unfilled.
         filled = min(count for part, _, count in parts if _reaches_last_channel(part, target))
         return _with_padding(copier, alongside(route for _, route, _ in parts), filled, target)
 
@@ -139,12 +152,12 @@ def move(copier: AtomCopier, map: IndexMap, source: Slab, target: Slab) -> Route
 
 
 def _flips(loop: Loop) -> bool:
-    return _parted(loop.steps[0])[1] < 0 and loop.size > _SHORT_FLIP
+    return _split_address(loop.steps[0])[1] < 0 and loop.size > _SHORT_FLIP
 
 
 def _reaches_last_channel(box: _Box, target: Slab) -> bool:
     last = box.starts[1] + sum((loop.size - 1) * loop.steps[1] for loop in box.loops)
-    return _parted(last)[0] + 1 == target.shape[CHANNELS]
+    return _split_address(last)[0] + 1 == target.shape[CHANNELS]
 
 
 def _with_padding(copier: AtomCopier, route: Route, filled: int, target: Slab) -> Route:
@@ -157,15 +170,16 @@ def _with_padding(copier: AtomCopier, route: Route, filled: int, target: Slab) -
 
 
 def _peeled(box: _Box, per_atom: int) -> Iterator[_Box]:
-    """With each loop that changes lanes cut where it has gone through whole atoms.
+    """Split each loop that changes lanes into whole atoms and a remainder, and yield the boxes.
 
-    20 channels that become pixels are 2 x 8 in one box, and 4 in another.
+    For example, 20 channels that become pixels give one box of 2 x 8 and another of 4.
     """
     outermost = max((loop.steps[1] for loop in box.loops), default=0)
     for index, loop in enumerate(box.loops):
-        turn = max(per_atom // math.gcd(per_atom, _parted(step)[0]) for step in loop.steps)
+        turn = max(per_atom // math.gcd(per_atom, _split_address(step)[0]) for step in loop.steps)
         rest = loop.size % turn
-        shares_atoms = rest and _CHANNEL <= loop.steps[1] < outermost  # with the next turn outside
+        # The remainder would share an atom with the next iteration of an outer loop.
+        shares_atoms = rest and _CHANNEL <= loop.steps[1] < outermost
         if 1 < turn < loop.size and not shares_atoms:
             others = box.loops[:index] + box.loops[index + 1 :]
             yield from _peeled(_Box(box.starts, [*others, *loop.cut(turn)]), per_atom)
@@ -178,9 +192,10 @@ def _peeled(box: _Box, per_atom: int) -> Iterator[_Box]:
 
 
 def _in_blocks(copier: AtomCopier, box: _Box, source: Slab, target: Slab) -> tuple[Route, int]:
-    """The loops that change lanes make one block on each side, and the others repeat that.
+    """Return a route for a box in which elements may change lanes, and the surfaces that it fills.
 
-    Beside the route is the count of the target's surfaces that it fills.
+    The loops that change lanes form one block of channels in the source and one in the target. A
+    selection matrix maps one block to the other, and the remaining loops repeat it.
     """
     if not any(map(_flips, box.loops)) and (whole := _whole_atoms(box, source, target)):
         return copier.copy(whole[0]), whole[1]
@@ -189,8 +204,8 @@ def _in_blocks(copier: AtomCopier, box: _Box, source: Slab, target: Slab) -> tup
     if math.prod(loop.size for loop in inner) > _MOST_PICKS:
         raise Declined("too many of its elements change lanes together")
     sides = [[MapLoop(loop.size, loop.steps[side]) for loop in inner] for side in (0, 1)]
-    repeats = [any(_parted(loop.steps[side])[0] for loop in outer) for side in (0, 1)]
-    last, _ = _parted(IndexMap(tuple(sides[1]), box.starts[1]).reach[1])
+    repeats = [any(_split_address(loop.steps[side])[0] for loop in outer) for side in (0, 1)]
+    last, _ = _split_address(IndexMap(tuple(sides[1]), box.starts[1]).reach[1])
     ends_target = not repeats[1] and last + 1 == target.shape[CHANNELS]
     read, picked, _ = _block(source, box.starts[0], sides[0], may_pad=not repeats[0])
     written, places, filled = _block(target, box.starts[1], sides[1], may_pad=ends_target)
@@ -204,14 +219,17 @@ def _in_blocks(copier: AtomCopier, box: _Box, source: Slab, target: Slab) -> tup
 def _block(
     slab: Slab, start: int, map_loops: list[MapLoop], may_pad: bool
 ) -> tuple[LaneBlock, Array, int]:
-    """The atoms that some loops touch, each turn's channel among those, and the last surface + 1.
+    """Gather the atoms that some loops touch into one `LaneBlock`.
 
-    A block of nothing but surfaces grows to an even number of them, if `may_pad`.
+    Return the block, each iteration's channel within it, and the index after the last surface
+    touched.
+
+    If `may_pad`, a block that consists only of surfaces is extended to an even number of them.
     """
-    per_atom, (channel, atom) = lanes(slab.dtype), _parted(start)
+    per_atom, (channel, atom) = lanes(slab.dtype), _split_address(start)
     steps = [_in_atoms(step, slab) for _, step in map_loops]
     by_lane = [
-        _parted(d.step)[0] if n is None else 0 for d, n in zip(map_loops, steps, strict=True)
+        _split_address(d.step)[0] if n is None else 0 for d, n in zip(map_loops, steps, strict=True)
     ]
     sizes = [map_loop.size for map_loop in map_loops]
     low, high = IndexMap(tuple(map(MapLoop, sizes, by_lane)), channel).reach
@@ -239,9 +257,9 @@ def _block(
 
 
 def _through_lone_lanes(copier: AtomCopier, map: IndexMap, source: Slab, target: Slab) -> Route:
-    """The last resort: spread the elements, one to an atom, move those atoms, and gather them.
+    """Return the slowest, most general route: put each element in its own atom, move, and regather.
 
-    The spread tensor has one axis, so loops exist between it and any shape.
+    The intermediate tensor has a single axis, so a loop nest exists between it and any shape.
     """
 
     def spread(size: int) -> Slab:
@@ -259,7 +277,9 @@ def _through_lone_lanes(copier: AtomCopier, map: IndexMap, source: Slab, target:
 
 
 def gather(copier: AtomCopier, axis: int, picks: Array, source: Slab, target: Slab) -> Route:
-    """Place `k` of the target along `axis` is `picks[k]` of the source, in any order."""
+    """Return a route that sets index `k` of `target` along `axis` to index `picks[k]` of
+    `source`.
+    """
     loops = [
         Loop(size, (source.pitches[other], step))
         for other in range(5)

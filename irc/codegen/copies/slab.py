@@ -1,4 +1,4 @@
-"""A tensor in the NPU's memory with a pitch for each axis, as a part of a larger one has."""
+"""Defines `Slab`, a tensor in NPU memory with a pitch for each axis, such as a slice of another."""
 
 from __future__ import annotations
 
@@ -13,9 +13,9 @@ from irc.tensor import DType, Shape
 class Slab(NamedTuple):
     ref: Ref
     dtype: DType
-    shape: Shape  # N, C, D, H, W
-    pitches: Shape  # in atoms; that of C is from one surface to the next
-    surfaces: int  # those that are its own to write, with any that only pad
+    shape: Shape  # the sizes of N, C, D, H, W
+    pitches: Shape  # each axis's pitch in atoms; the pitch of C is between surfaces
+    surfaces: int  # the number of surfaces that belong to this tensor, including its padding
 
     @staticmethod
     def of(volume: Volume, layout: Layout) -> Slab:
@@ -25,7 +25,10 @@ class Slab(NamedTuple):
         return Slab(volume.first.ref, grid.dtype, layout.volume, pitches, grid.surfaces)
 
     def volume(self) -> Volume | None:
-        """As a volume, if it is evenly spaced frames of whole planes, with their padding."""
+        """Return the slab as a `Volume`, or None if it is not one.
+
+        A volume needs evenly spaced frames, contiguous rows, and all its padding surfaces.
+        """
         (batch, _, depth, height, width), pitch = self.shape, self.pitches
         even = min(batch, depth) == 1 or pitch[BATCH] == depth * pitch[DEPTH]
         whole_planes = height == 1 or pitch[HEIGHT] == width
@@ -35,7 +38,10 @@ class Slab(NamedTuple):
         return Volume(Cube(grid, self.ref), batch * depth, pitch[DEPTH if depth > 1 else BATCH])
 
     def with_gaps(self) -> tuple[Volume, int]:
-        """A ring's window as a volume whose rows may lie apart, and its frames for each item."""
+        """View a ring's window as a volume that may have gaps between its rows and its batch items.
+
+        Also return the number of frames from the start of one item to the next.
+        """
         (batch, _, depth, height, width), pitch = self.shape, self.pitches
         rows, frames = pitch[HEIGHT] if height > 1 else width, pitch[BATCH] // pitch[DEPTH]
         first = Cube(
@@ -44,7 +50,10 @@ class Slab(NamedTuple):
         return Volume(first, (batch - 1) * frames + depth, pitch[DEPTH]), frames
 
     def part(self, axis: int, start: int, size: int) -> Slab:
-        """A run along one axis. Channels start at an atom, and the last run takes the padding."""
+        """Return the slice of `size` indices from `start` along one axis.
+
+        A slice of the channels must start at an atom, and the last such slice includes the padding.
+        """
         shape, surfaces = (*self.shape[:axis], size, *self.shape[axis + 1 :]), self.surfaces
         if axis == CHANNELS:
             is_last, start = start + size == self.shape[axis], start // lanes(self.dtype)
@@ -53,10 +62,10 @@ class Slab(NamedTuple):
         return self._replace(ref=ref, shape=shape, surfaces=surfaces)
 
     def atoms(self, axis: int) -> MapLoop:
-        """The atoms along an axis, and the step between them."""
+        """Return the loop over the atoms along one axis, as its count and its pitch."""
         return MapLoop(self.surfaces if axis == CHANNELS else self.shape[axis], self.pitches[axis])
 
     def is_at(self, other: Slab) -> bool:
-        """Whether the two are the same atoms. The pitch of an axis of size 1 says nothing."""
+        """Whether two slabs cover the same atoms in the same order, ignoring axes of size 1."""
         walks = (coalesced(map(slab.atoms, range(5))) for slab in (self, other))
         return self.ref == other.ref and len(set(walks)) == 1

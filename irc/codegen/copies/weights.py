@@ -1,13 +1,14 @@
-"""Weights that the NPU packs itself, from a cube whose pixels are the kernels.
+"""Packs weights on the NPU itself, from a cube in which each pixel is one kernel.
 
-The chip reads weights in tiles of 16 kernels by 4 atoms of channels. With M kernels of S atoms:
+The chip reads weights in tiles of 16 kernels by 4 atoms of channels. For M kernels of S atoms each,
+the layouts are:
 
     cube      [S/4][4][M]
     rows      [S/4][M][4]         the right tiles, in the wrong order
     weights   [M/16][S/4][16][4]
 
-No task can go from the first to the last, so there are two copies. Two atoms that are left over
-make narrower tiles, each after the wide ones of its kernels.
+No single task can turn the cube into weights, so there are two copies. If two atoms are left over,
+they form narrower tiles, each of which follows the full tiles of the same kernels.
 """
 
 from collections.abc import Iterator
@@ -24,13 +25,16 @@ from irc.tensor import round_up
 
 
 def frame_atoms(kernels: Volume) -> int:
-    """The size of one frame's weights."""
+    """Return the size in atoms of the packed weights that one frame of `kernels` gives."""
     grid = kernels.grid
     return round_up(grid.area, kernel_group(grid.dtype)) * grid.surfaces
 
 
 def to_weights(copier: AtomCopier, kernels: Volume, target: Ref) -> Route:
-    """Each frame's weights after the last one's. Kernels that only pad are zero."""
+    """Return a route that packs each frame of `kernels` as weights, one after another, at `target`.
+
+    Padding kernels are filled with zeros.
+    """
     grid, per_atom = kernels.grid, lanes(kernels.grid.dtype)
     width, tile_kernels = channel_group(grid.dtype) // per_atom, kernel_group(grid.dtype)
     wide = grid.surfaces // width * width
@@ -50,7 +54,10 @@ def to_weights(copier: AtomCopier, kernels: Volume, target: Ref) -> Route:
 def _tiled(
     copier: AtomCopier, part: Volume, width: int, target: Ref, surfaces: int
 ) -> Iterator[Route]:
-    """The ways to make tiles `width` atoms wide of some of a kernel's `surfaces` atoms."""
+    """Yield the routes that pack the channels in `part` into tiles that are `width` atoms wide.
+
+    `surfaces` is the number of atoms in a whole kernel.
+    """
     grid, frames, tile_kernels = part.grid, part.frames, kernel_group(part.grid.dtype)
     count, groups = grid.area, grid.surfaces // width
     padded, tile = round_up(count, tile_kernels), tile_kernels * width
@@ -78,7 +85,8 @@ def _tiled(
     ]
     in_order = copier.copy(Nest.of((rows, target), tiles))
     yield followed_by(as_rows(part.first.ref, part.frame_pitch, grid.surface_pitch), in_order)
-    if not part.has_adjacent_frames:  # without the gaps, frames and groups are one loop
+    # Also try closing the gaps first, which lets the frame and group loops merge.
+    if not part.has_adjacent_frames:
         frame = grid.surfaces * count
         dense = Ref(Buffer(f"{copier.name} without gaps", frames * frame * ATOM))
         loops = [

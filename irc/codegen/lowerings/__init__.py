@@ -1,4 +1,4 @@
-"""How each operator that runs on the NPU becomes tasks, a file a family."""
+"""This package lowers each operator that runs on the NPU to tasks, with a file for each family."""
 
 from irc.codegen.lowerings import (  # noqa: F401 (importing a family registers its lowerings)
     concat,

@@ -1,6 +1,6 @@
-"""Each activation as instructions for the DPU: clamps and slopes, or a curve in its table.
+"""Expresses each activation as DPU instructions: clamps, slopes, or a lookup table.
 
-A function that has a recipe here runs by itself, in a chain, and behind a convolution.
+An activation that has a recipe here can run alone, in a fused chain, or after a convolution.
 """
 
 import math
@@ -30,28 +30,34 @@ from irc.ops.npu.epilogue import TABLE_INDEXES, ceiling_of
 from irc.tensor import FLOAT16_MAX, Array
 
 _GATE_BITS = 15
-# Two float16 factors of a sixth. One alone is 0.02% short, which adds up over a network.
+# The product of these two float16 numbers is 1/6. A single float16 would be 0.02% too small, which
+# adds up over a network.
 _SIXTH = 1366 / 2048, 2047 / 8192
 
 
 class _Gated(NamedTuple):
-    """A function as a gate from 0 to 1, times x clamped to `low..high`.
+    """An activation that is computed as `gate(x) * clamp(x, low, high)`, with the gate in 0..1.
 
-    Unlike a table of the function itself, that keeps small results accurate, takes any large one,
-    and never crosses 0.
+    Only the gate is looked up. Unlike a table of the activation itself, this keeps small results
+    accurate and allows large ones, and the table never crosses 0, where the chip gives wrong
+    results.
     """
 
-    index_gain: int  # for one unit of x; past the table's ends the gate is flat to float16's eye
+    # x is multiplied by this to index the table. Beyond the table's ends, the gate is constant to
+    # float16's precision.
+    index_gain: int
     low: float | None = None
     high: float = math.inf
-    slope: float = 1  # of the clamped x, where that keeps the gate within 1
+    slope: float = 1  # a factor on the clamped x, chosen so that the gate stays at most 1
 
     def ramp(self, x: Array) -> Array:
         return np.asarray(self.slope * np.clip(x, self.low, self.high))
 
     @property
     def trunk(self) -> Bundle:
-        """Makes the ramp of x. The DPU clamps from 0 only."""
+        """The instructions that compute `ramp(x)`. x is shifted because the DPU clamps only
+        from 0.
+        """
         if self.low is None:
             return ()
         lifted = Instruction(ADD, -self.low), Instruction(CLAMP, self.high - self.low)
@@ -71,7 +77,7 @@ _GATED: dict[type[Unary], _Gated] = {
 
 @cache
 def _gate(op: Unary) -> Bundle:
-    """The lookup of a sigmoid, or of another function's gate."""
+    """Return the instructions that look up a sigmoid, or the gate of a gated activation."""
     gated = _GATED.get(type(op))
     gain = gated.index_gain if gated else _SIGMOID_GAIN
     x = np.where(TABLE_INDEXES, TABLE_INDEXES / gain, 1e-6)
@@ -81,24 +87,29 @@ def _gate(op: Unary) -> Bundle:
 
 @cache
 def _table(op: npu.Table, may_move: bool) -> Bundle:
-    """The lookup of a curve. A table that may not move stays around 0, and uses half its entries.
+    """Return the instructions that look up a tabulated function.
 
-    A gain that is a power of two is exact, and puts a whole span's far end on an entry.
+    Unless `may_move`, the table stays centred on 0, so a one-sided function uses only half of its
+    entries.
+
+    The index gain is a power of two. That is exact, and puts the end of a power-of-two range on an
+    entry.
     """
     span = op.high - op.low if may_move else 2 * max(-op.low, op.high)
     gain = 2.0 ** math.floor(math.log2(np.ptp(TABLE_INDEXES) / span))
-    # The scheduler moves the table by this addend, which is exact only for a whole number.
+    # The scheduler folds this addend into the table's position, which is exact only for an integer.
     addend = float(TABLE_INDEXES[0] - math.floor(op.low * gain)) if may_move else 0.0
     curve = op.apply((TABLE_INDEXES - addend) / gain)
     return Instruction(MULTIPLY, gain), Instruction(ADD, addend), _looking_up(curve)
 
 
 def _looking_up(curve: Array) -> Instruction:
-    """`curve` has a value from 0 to 1 for each of `TABLE_INDEXES`.
+    """Return the lookup instruction for `curve`, which has a value in 0..1 for each table index.
 
-    Lowering the exponent scales the result for free, but would turn a 0 into 4: the offset keeps
-    every result at 1 or more, and 1 comes out as zero. The chip rounds down between entries, so
-    those are rounded up: half a step in each layer would add up to 1% over a deep network.
+    The table holds integers. Lowering the result's exponent scales them back at no cost, but would
+    turn 0 into 4. So an offset keeps every result at 1 or more, and 1 then comes out as zero. The
+    chip rounds down when it interpolates, so the entries are rounded up. Otherwise half a step in
+    each layer would add up to 1% over a deep network.
     """
     entries = np.maximum(np.ceil(np.round(curve * 2**_GATE_BITS, 3)) - 1, 0)
     table = Pipeline(
@@ -130,7 +141,9 @@ def recipe_of(op: Unary, may_move_tables: bool = True) -> Recipe:
             first, second = (Instruction(MULTIPLY, factor) for factor in _SIXTH)
             gate = Instruction(ADD, 3.0), first, Instruction(CLAMP, 6 * _SIXTH[0]), second
             return [Fork(MULTIPLY, gate)]
-        case npu.Step():  # two gains lift the least positive float16 above 1, and stay finite
+        # Two huge factors lift even the smallest positive float16 above 1, without overflowing
+        # float32.
+        case npu.Step():
             gain = Instruction(MULTIPLY, FLOAT16_MAX)
             return [Store(), (gain, gain, Instruction(CLAMP, 1.0))]
         case ops.Sigmoid():

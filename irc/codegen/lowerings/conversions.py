@@ -1,8 +1,8 @@
-"""Between int8 and float16 on the NPU, with no mode that changes a value's type.
+"""Converts between int8 and float16 on the NPU, without any hardware mode that changes dtype.
 
-From 1024 to 2047 the float16 values are the integers, so 1536 + q has the byte q at the bottom,
-under 0x66, or 0x65 if q is negative. A frame of float16 is also a frame of int8 with twice the
-channels, and an int8 convolution can take those low bytes out or make both bytes.
+The float16 values from 1024 to 2047 are exactly the integers. So the low byte of 1536 + q is q, and
+its high byte is 0x66, or 0x65 if q is negative. A float16 frame can be read as an int8 frame with
+twice the channels, so an int8 convolution can extract the low bytes or build both bytes.
 """
 
 from collections.abc import Iterator
@@ -26,12 +26,13 @@ from irc.npu.tasks import Port
 from irc.tensor import Array, DType, round_up
 
 _CENTRE, _HIGH_BYTE = 1536, 0x66
-_SHIFT = 9  # the high byte is 0x66 + floor(q / 256), which is (2 q - 255) / 512 rounded
+# The high byte is 0x66 + floor(q / 256), and that floor equals (2 q - 255) / 2**9, rounded.
+_SHIFT = 9
 _MANTISSAS = 1 + np.arange(1024) / 1024
 
 
 def _factors(gain: float) -> tuple[float, float]:
-    """The two float16 numbers, the second from 1 to 2, whose product is nearest to `gain`."""
+    """Return the two float16 numbers whose product is nearest to `gain`. The second is in 1..2."""
     firsts = (gain / _MANTISSAS).astype(np.float16)
     best = np.abs(firsts * _MANTISSAS - gain).argmin()
     return float(firsts[best]), float(_MANTISSAS[best])
@@ -53,7 +54,10 @@ def _source(ctx: Context, node: AnyNode) -> Volume:
 def _byte_routes(
     ctx: Context, node: AnyNode, weights: tuple[int, int], *operands: Volume, bias: Bias | None
 ) -> Iterator[Route]:
-    """`weights` join each int8 channel with the low and the high byte of its float16 twin."""
+    """Yield routes for the convolution between int8 channels and the bytes of float16 channels.
+
+    `weights` are the weights for the low byte and the high byte.
+    """
     layer = byte_layer(node.type, ctx.options)
     values = np.tile(np.array(weights, np.int8), layer.groups)
     source, target = map(_as_bytes, operands)

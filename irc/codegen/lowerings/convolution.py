@@ -1,4 +1,4 @@
-"""Convolutions, which read their depth windows in place."""
+"""Lowers convolutions. They read their depth windows directly from the input, with no copy."""
 
 import math
 from collections.abc import Callable
@@ -29,7 +29,7 @@ from irc.ops import Relu, npu
 from irc.ops.npu.links import Link
 from irc.tensor import Array, DType
 
-_MODES = {  # operands -> results
+_MODES = {  # This maps each operand dtype to the result dtypes that the NPU supports.
     DType.FLOAT16: (DType.FLOAT16, DType.FLOAT32),
     DType.BFLOAT16: (DType.FLOAT32,),
     DType.FLOAT32: (DType.FLOAT32,),
@@ -38,7 +38,7 @@ _MODES = {  # operands -> results
 
 
 def reads_in_place(ctx: Context, window: AnyNode, user: AnyNode) -> bool:
-    """Whether `user` is a convolution that can take the frames under `window` where they lie."""
+    """Whether `user` is a convolution that can read the depth window `window` without a copy."""
     if not (isinstance(window.op, npu.DepthWindow) and isinstance(user.op, npu.Conv2D)):
         return False
     groups_fit = ctx.input(window).type.shape[1] % user.op.groups == 0
@@ -53,7 +53,10 @@ def layer_of(ctx: Context, node: AnyNode) -> ConvLayer:
 
 
 def _layer(ctx: Context, node: AnyNode, window: AnyNode | None) -> ConvLayer:
-    """The convolution by itself, or over the volume behind a window that it reads in place."""
+    """Describe a convolution for the tiler.
+
+    With a depth `window`, it is 3-D over that one's input.
+    """
     x = ctx.input(node).type
     taps = ctx.input(node, 1).type.shape[2:]
     slidings = node.op.slidings(x.shape[2:], taps)
@@ -74,7 +77,7 @@ def _objection(ctx: Context, node: AnyNode, window: AnyNode | None) -> str | Non
     if node.op.is_quantized and (objection := _objection_to_weights(ctx, node)):
         return objection
     if result is DType.INT8 and not usable_tilings(_layer(ctx, node, window), has_residual):
-        return "no task can hold a whole sum, as requantizing it needs"
+        return "requantizing needs each sum in one task, and no task can hold a whole sum"
     return None
 
 
@@ -100,7 +103,8 @@ def convolution(ctx: Context, node: AnyNode) -> Lowered:
     (source, layer), target = ctx.slid_over(x, layer), ctx.result(node)
     routes = _into(ctx, node, layer, x, source, target)
     if node.name in ctx.homes and layer.depth.kernel > 1 and not target.has_adjacent_frames:
-        # Frames with no gaps can share tasks, which may pay for the copy that a Concat then makes.
+        # Gap-free output frames can share tasks. That may save more than the copy into the Concat
+        # costs.
         own = scratch(node.name, layout_of(node.type))
         apart, copy = _into(ctx, node, layer, x, source, own), _copy(ctx, own, target)
         if _least_us(apart) + copy.microseconds < _least_us(routes):
@@ -153,7 +157,10 @@ def _routes(
 def _without_gaps(
     ctx: Context, node: AnyNode, layer: ConvLayer, x: AnyNode, operands: Operands
 ) -> list[Route]:
-    """One task can see all the frames under it, in a copy that all of their readers share."""
+    """Return routes that first copy the input so that its frames are adjacent.
+
+    One task can then read a whole depth window. All the readers of x share the copy.
+    """
     layout = layout_of(x.type)
 
     def copying(ref: Ref) -> Route:
@@ -167,7 +174,7 @@ def _without_gaps(
 def _constants(
     ctx: Context, node: AnyNode
 ) -> tuple[Callable[[], Array], Callable[[], Array] | None]:
-    """The filter and the bias, which are read only if a route that needs them is chosen."""
+    """Return lazy getters of the filter and the bias, which only a chosen route will call."""
     bias = node.input_name(2)
     return partial(ctx.values, node.operands[1]), partial(ctx.values, bias) if bias else None
 

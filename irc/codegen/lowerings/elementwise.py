@@ -1,4 +1,4 @@
-"""Element-wise operators on float16, alone or in a chain: their recipes, in sweeps of the DPU."""
+"""Lowers float16 element-wise operators, alone or in fused chains, to sweeps of the DPU."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -42,7 +42,8 @@ OPERATIONS = {
 @lowers(npu.Fused, npu.Rectified)
 def elementwise(ctx: Context, node: AnyNode) -> Lowered:
     if isinstance(node.op, Unary):
-        recipe_of(node.op)  # having none is a plainer reason than the dtype
+        # Decline an unsupported operator first, since that reason is clearer than a wrong dtype.
+        recipe_of(node.op)
     require_dtype(node, DType.FLOAT16)
     if not (chains := chains_of(ctx.graph, node)):
         raise Declined("neither operand has the shape of the result")
@@ -53,7 +54,8 @@ def elementwise(ctx: Context, node: AnyNode) -> Lowered:
     ]
     layout = layout_of(node.type)
     if layout.channels != layout.padded_channels:
-        # A number could overflow in the channels that only pad, where a table holds 0.
+        # A scalar would also apply to the padding channels and could overflow there. A table holds
+        # 0 for them.
         operands = [np.array([each]) if isinstance(each, float) else each for each in operands]
     routes = {}
     for widening, own_links, own_operands in _table_forms(ctx, node, target, links, operands):
@@ -73,10 +75,11 @@ def _table_forms(
     links: Sequence[Link],
     operands: Sequence["Operand | None"],
 ) -> Iterator[tuple[Route | None, Sequence[Link], Sequence["Operand | None"]]]:
-    """The chain as it is, and with its first run of run-time addends as one table in float32.
+    """Yield forms of a chain, each as (route to run first, links, operands).
 
-    The second comes after the route to that table. Only EW adds a float16 table, and it ends a
-    sweep, so `Abs(x - mean)` would take two.
+    The first form is the chain unchanged. The second sums the first run of per-channel run-time
+    addends into one float32 table, which BS or BN can add. Only EW can add a float16 table, and EW
+    is the last stage, so `Abs(x - mean)` would otherwise take two sweeps.
     """
     yield None, links, operands
     tables = {
@@ -121,7 +124,7 @@ def from_memory(ctx: Context, node: AnyNode, legs: Sequence[Leg]) -> Route:
 
 
 def recipe(ctx: Context, links: Iterable[Link], operands: Iterable["Operand | None"]) -> Recipe:
-    """Given what each link takes beside the value so far."""
+    """Return the DPU instructions of a chain, given the second operand of each link."""
     steps: Recipe = []
     for link, operand in zip(links, operands, strict=True):
         if isinstance(link.op, Unary):
@@ -144,17 +147,18 @@ def _arithmetic(link: Link, operand: Operand) -> list[Instruction]:
     if operation is Operation.SUBTRACT and link.swapped:
         return [Instruction(MULTIPLY, -1.0), Instruction(ADD, operand)]
     if operation is Operation.SUBTRACT and isinstance(operand, float | np.ndarray):
-        return [Instruction(ADD, -operand)]  # which BS and BN can do too
+        return [Instruction(ADD, -operand)]  # BS and BN can add too, but only EW can subtract.
     return [Instruction(operation, operand)]
 
 
 def _operand(ctx: Context, node: AnyNode, target: Volume, link: Link, other: AnyNode) -> Operand:
-    """A number, a value for each channel, or a whole tensor."""
+    """Return `other` as a DPU operand: a scalar, a per-channel vector or a whole tensor."""
     whole, shape = node.type.shape, padded(other.type.shape, node.type.rank)
     if isinstance(link.op, ops.PRelu):
         shape = ops.PRelu.slope_shape(node.type, other.type)
     if ctx.graph.is_constant(other.name):
-        bounds = isinstance(link.op, ops.Maximum | ops.Minimum)  # for which infinity will do
+        # A bound may be infinite, so it skips the overflow check.
+        bounds = isinstance(link.op, ops.Maximum | ops.Minimum)
         values = ctx.graph.constant(other.name).array if bounds else ctx.values(other.name)
         if values.size == 1:
             return float(values.item())
@@ -180,5 +184,5 @@ def constant_operand(
 
 @lowers(ops.Softmax, ops.Exp)
 def left_whole(ctx: Context, node: AnyNode) -> Lowered:
-    """lower-softmax has spelled those that are for the NPU in other operators."""
-    raise Declined("the NPU does it only in float16 parts, and only where those are faster")
+    """Decline these operators. `lower-softmax` has decomposed those that should run on the NPU."""
+    raise Declined("the NPU runs it only decomposed, in float16, and only if that is faster")

@@ -1,4 +1,4 @@
-"""Fixed-point arithmetic in the DPU, behind a convolution or by itself."""
+"""Lowers fixed-point arithmetic to the DPU, either after a convolution or by itself."""
 
 from dataclasses import replace
 
@@ -35,7 +35,7 @@ from irc.tensor import DType, TensorType
 
 
 def after_scaling(op: npu.Epilogue, has_residual: bool) -> Pipeline:
-    """The stages that follow BS. The EW stage is yet to be given its operand."""
+    """Return an int8 epilogue's stages after BS. The caller fills in the EW stage's operand."""
     clamp = Stage(ceiling=ceiling_of(op.activation_op))
     pipeline = Pipeline(bn=clamp, output=Rescale(1, op.output_shift, op.zero_point))
     if op.then:
@@ -64,10 +64,12 @@ def requantize(ctx: Context, node: AnyNode) -> Lowered:
         return Lowered(target, [swept(ctx, node, name, source, target, [by_channel])])
     epilogue = Epilogue(_scaling(node, target.grid.channels), pipeline, residual)
     routes = _by_convolution(ctx, node, source, target, epilogue)
-    if len(set(op.multipliers)) == 1:  # a table of them has run only behind a convolution
+    # Boards have run per-channel multipliers only after a convolution.
+    if len(set(op.multipliers)) == 1:
         sweep = Sweep(pipeline._replace(bs=stage), residual)
         from_memory = swept(ctx, node, "one sweep", source, target, [sweep])
-        # Boards have run the add from memory, and none a tensor behind a depthwise convolution.
+        # Boards have run the add as a sweep, but not as a tensor operand after a depthwise
+        # convolution.
         routes = [from_memory, *(replace(route, fallback=bool(residual)) for route in routes)]
     return Lowered(target, routes)
 
@@ -94,7 +96,7 @@ def _scaling(node: AnyNode, padded_channels: int) -> Bias:
 def _by_convolution(
     ctx: Context, node: AnyNode, source: Volume, target: Volume, epilogue: Epilogue
 ) -> list[Route]:
-    """The epilogue of a depthwise convolution by 1, which changes no value."""
+    """Return routes that apply `epilogue` after an identity depthwise convolution."""
     batch, channels, depth, height, width = layout_of(node.type).volume
     ones = constant_filter(node.name, lambda: np.ones(channels, np.int8))
 
@@ -107,5 +109,6 @@ def _by_convolution(
         operands = Operands(source.with_plane(*plane), ones, target.with_plane(*plane), finish)
         return list(window_routes(node.origin, layer, operands))
 
-    # A residual is read in dense rows, as the pieces of a single row are however long it is.
+    # A residual's tiles must have dense rows. If the rows are too wide, view the frame as one row,
+    # whose tiles are always dense.
     return routes(height, width) or routes(1, height * width)

@@ -1,4 +1,4 @@
-"""Products of two run-time tensors: tasks pack one as weights, and each frame is a convolution."""
+"""Lowers products of two run-time tensors. Tasks pack one as weights for a convolution."""
 
 from dataclasses import replace
 from functools import partial
@@ -30,14 +30,17 @@ from irc.tensor import DType
 
 
 def _weights(ctx: Context, kernels: AnyNode, first: int, channels: int) -> tuple[Ref, float]:
-    """Where these channels of all frames will lie as weights, and the time that is left to pay."""
+    """Return the buffer with some channels of `kernels` packed as weights, and its
+    remaining cost.
+    """
     source, layout = ctx.volume(kernels), layout_of(kernels.type)
 
     def packing(target: Ref) -> Route:
         copier = ctx.copier(kernels)
         if first + channels <= layout.channels:
             return to_weights(copier, source.channels(first, channels), target)
-        # The channels that pad are not zero in either operand, and would join the sums.
+        # The padding channels may be non-zero in both operands, so clear them before they enter the
+        # sums.
         clean = scratch(f"{kernels.name} padded with zeros", layout)
         ones = {Port.BN_TABLE: constant_table(kernels, clean, np.ones(1), DType.FLOAT16)}
         sweep = Sweep(Pipeline(bn=Stage(multiply=PER_CHANNEL)), tables=ones)

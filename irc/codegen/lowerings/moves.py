@@ -1,4 +1,6 @@
-"""Operators that only move data: views where the strides allow, and else copies."""
+"""Lowers operators that only move data, to views where the strides allow and otherwise to
+copies.
+"""
 
 from collections.abc import Iterator
 
@@ -24,7 +26,8 @@ from irc.ops.traits import Move
 from irc.tensor import DType, TensorType
 
 MOVED_DTYPES = (DType.FLOAT16, DType.INT8)
-# Frames that lie apart can cost their readers a task each, so a view has few, or large ones.
+# Non-adjacent frames can cost their readers a task each, so such a view is used only for few or
+# large frames.
 _FEW_FRAMES, _LARGE_FRAME_BYTES = 64, 64 << 10
 
 
@@ -34,7 +37,7 @@ def _index_map(graph: Graph, node: AnyNode) -> IndexMap | None:
 
 
 def relabels(graph: Graph, node: AnyNode) -> bool:
-    """Whether the node's result is its whole input, frame for frame and surface for surface."""
+    """Whether the node's result occupies exactly the same memory as its whole input."""
     if not (map := _index_map(graph, node)):
         return False
     before, after = layout_of(graph[node.operands[0]].type), layout_of(node.type)
@@ -47,7 +50,8 @@ def relabels(graph: Graph, node: AnyNode) -> bool:
 def move(ctx: Context, node: AnyNode) -> Lowered:
     if not (map := _index_map(ctx.graph, node)):
         if isinstance(node.op, npu.DepthWindow):
-            return Lowered(None)  # its convolutions read the volume behind it
+            # The convolutions that use a depth window read its input directly.
+            return Lowered(None)
         raise Declined(f"irc has no route on the NPU for {node.op.name} with these attributes")
     source, layout = ctx.slab(ctx.input(node)), layout_of(node.type)
     if (view := moves.view(map, source, layout)) and (
@@ -72,7 +76,7 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
 
 
 def _in_ring(op: Move, x: TensorType, window: Slab) -> Slab | None:
-    """Some of a window's frames stay where they are, even with gaps between rows or items."""
+    """Return a Slice of a ring's window as a view, even if it has gaps, or else None."""
     if not (window.ref.buffer.is_state and isinstance(op, ops.Slice)):
         return None
     for axis, places in enumerate(op.places(x)):
@@ -86,7 +90,10 @@ def _in_ring(op: Move, x: TensorType, window: Slab) -> Slab | None:
 def _upsamplings(
     ctx: Context, node: AnyNode, map: IndexMap, source: Slab, target: Slab
 ) -> Iterator[Route]:
-    """Repeating each pixel is a transposed convolution by ones, which reads its input only once."""
+    """Yield routes for a move that repeats each pixel, as a transposed convolution by ones.
+
+    Unlike a copy, the convolution reads its input only once.
+    """
     factors = [y // x for x, y in zip(source.shape[2:], target.shape[2:], strict=True)]
     axes = [
         Axis(size, size * factor, kernel=factor, before=factor - 1, upsampling=factor)
@@ -123,7 +130,7 @@ def gather(ctx: Context, node: AnyNode) -> Lowered:
 
 
 def volume_axis(axis: int, rank: int) -> int:
-    """Which of N, C, D, H and W an axis of a tensor is."""
+    """Map an axis of a tensor of this rank to its position in N, C, D, H, W."""
     if rank > 5:
         raise Declined("it has more than five axes")
     return 1 if rank == 1 else axis if axis < 2 else axis + 5 - rank

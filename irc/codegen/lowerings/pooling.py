@@ -1,4 +1,4 @@
-"""Pools: on the PPU where the target and the window allow, or else as depthwise convolutions."""
+"""Lowers pools to the PPU if the driver and window allow, and else to depthwise convolutions."""
 
 import math
 from dataclasses import replace
@@ -33,9 +33,9 @@ from irc.ops import npu
 from irc.options import Driver
 from irc.tensor import DType, ceil_div
 
-# Rows that no window reads can hang a later job.
+# `unread_inputs` is off because input rows that no window reads can hang a later job.
 _PPU = Limits(taps=8, inputs=8191, outputs=8190, stride=8, pad=7, unread_inputs=False)
-_LEAST_DIVISOR = 0.5  # its reciprocal must stay in the register's range
+_LEAST_DIVISOR = 0.5  # The reciprocal of a smaller divisor would not fit its register.
 
 
 @lowers(npu.Pool)
@@ -56,7 +56,8 @@ def pool(ctx: Context, node: AnyNode) -> Lowered:
     weights = partial(np.full, (channels, *op.taps), weight)
     operands = Operands(source, constant_filter(node.name, weights), target)
     routes = list(window_routes(node.origin, layer, operands))
-    as_convolution = npu.Conv2D(groups=channels, dtype=DType.FLOAT16)  # which requantizes nothing
+    # `FrameRoutes` needs an operator only for its quantization, and this one has none.
+    as_convolution = npu.Conv2D(groups=channels, dtype=DType.FLOAT16)
     given = (node.origin, layer, operands, weights, None, ctx.options)
     routes += FrameRoutes(*given, as_convolution)
     routes += ClipRoutes(*given) if layer.depth.is_pointwise else ()
@@ -82,13 +83,20 @@ def _suits_ppu(layer: ConvLayer, divisors: tuple[float, ...]) -> bool:
 
 
 def _widest_band(rows: Axis) -> int:
-    """The PPU holds a row of partial results for each window that is open at once."""
+    """Return the most outputs that a row of a PPU task can have.
+
+    The PPU keeps a row of partial results for each window that covers the current input row.
+    """
     open_windows = ceil_div(rows.kernel, rows.stride)
     return 64 if open_windows <= 2 else 32 if open_windows <= 4 else 16
 
 
 def _ppu_phase(node: AnyNode, layer: ConvLayer, source: Volume, target: Volume) -> Phase:
-    """Frames are just more channels. A band of columns is pooled densely, then copied in place."""
+    """Return a pool's PPU tasks. Adjacent frames are treated as further channels.
+
+    The PPU writes only dense rows, so a band of columns is pooled into a temporary and then copied
+    to its place.
+    """
     if source.is_interleaved and target.is_interleaved:
         source, target = source.as_one_frame(), target.as_one_frame()
     adjacent = source.has_adjacent_frames and target.has_adjacent_frames

@@ -1,4 +1,4 @@
-"""Which operators have a lowering to the NPU's tasks."""
+"""Registers the function that lowers each operator to NPU tasks."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -15,7 +15,10 @@ LOWERINGS: dict[type[Op], Lowering] = {}
 
 
 def lowers(*operators: type[Op]) -> Callable[[Lowering], Lowering]:
-    """Register a lowering for operators, or for a trait. It raises `Declined` if it cannot."""
+    """Register a lowering for operator classes or traits.
+
+    The lowering raises `Declined` for a node that it cannot handle.
+    """
 
     def register(lowering: Lowering) -> Lowering:
         LOWERINGS.update(dict.fromkeys(operators, lowering))
@@ -41,6 +44,6 @@ def require_dtype(node: AnyNode, *dtypes: DType) -> None:
 
 
 def require_finite(ctx: Context, node: AnyNode) -> None:
-    """For routes that copy by multiplying with zeros and ones."""
+    """Decline a node that may see infinities, for routes that multiply by zero weights."""
     if not ctx.is_finite(node):
         raise Declined(NOT_FINITE)

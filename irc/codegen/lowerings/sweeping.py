@@ -1,4 +1,4 @@
-"""What the element-wise lowerings share: sweeps of the DPU, and tables of constants."""
+"""Holds what the element-wise lowerings share: routes of DPU sweeps, and per-channel tables."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ from irc.npu.pipeline import PER_CHANNEL, Combine, Operation, Pipeline
 from irc.npu.tasks import Port, elementwise_task
 from irc.tensor import Array, DType, TensorType
 
-_LARGEST_STACK = 1 << 21  # weights
+_LARGEST_STACK = 1 << 21  # the most weights that the convolution in `widened_table` may have
 
 
 def swept(
@@ -33,7 +33,7 @@ def swept(
     target: Volume,
     sweeps: Sequence[Sweep],
 ) -> Route:
-    """Each sweep takes the result of the one before."""
+    """Return a route from `source` to `target` in which each sweep reads the previous result."""
     between = [scratch(f"{node.name} step", layout_of(node.type)) for _ in sweeps[1:]]
     legs = zip([source, *between], [*between, target], sweeps, strict=True)
     return sweeping(ctx, node, name, list(legs))
@@ -42,7 +42,7 @@ def swept(
 def sweeping(
     ctx: Context, node: AnyNode, name: str, legs: Sequence[tuple[Volume, Volume, Sweep]]
 ) -> Route:
-    """Sweeps in order, each with its source and its target."""
+    """Return a route that runs `legs` in order. Each leg is (source, target, sweep)."""
     phases = []
     repeated: dict[ChannelTable, ChannelTable] = {}
     for source, target, sweep in legs:
@@ -68,9 +68,10 @@ def _pays_to_repeat(ctx: Context, table: ChannelTable, source: Volume, target: V
 def _for_each_frame(
     node: AnyNode, table: ChannelTable, target: Volume
 ) -> tuple[Phase, ChannelTable]:
-    """A run-time table with a row for each frame, so that one task can take many.
+    """Repeat a run-time table's rows for each frame, so that one task can cover many frames.
 
-    Adding a row to a column of zeros, and writing the sums row-major, repeats it.
+    Return the tasks and the new table. Each task adds one row to a column of zeros, and writes the
+    sums row-major.
     """
     surfaces, count = target.grid.surfaces, table.frames_per_row or 1
     column = Grid.dense(DType.FLOAT16, surfaces, count, 1)
@@ -87,7 +88,9 @@ def _for_each_frame(
 
 
 def run_time_table(rows: Volume, frames_per_row: int) -> ChannelTable:
-    """From a tensor of one pixel, whose frames are the rows."""
+    """Use a run-time tensor of one pixel a frame as a per-channel table, with its frames as
+    rows.
+    """
     if not rows.is_dense:
         raise Declined("its values for the channels are a slice of a wider tensor")
     repeats = frames_in_one_task(rows) if frames_per_row == 1 else 1
@@ -101,12 +104,14 @@ def widened_table(
     tables: Sequence[ChannelTable],
     signs: Sequence[int],
 ) -> tuple[ChannelTable, Route]:
-    """The sum of float16 tables in float32, as BS and BN add it, and with a row for each frame.
+    """Sum float16 tables with their `signs` into one float32 table that BS or BN can add.
 
-    Once the tables lie side by side, one convolution by a stack of identities does all that.
+    Return the table, which has a row for each frame, and its route. The tables are copied side by
+    side, and one convolution by stacked identity matrices then sums, promotes and repeats them.
     """
     frames, channels = tables[0].frames_per_row or target.frames, target.grid.channels
-    copies = 1 if target.is_interleaved else frames  # there, one row serves all its frames
+    # An interleaved target's frames are stacked, so they share one row.
+    copies = 1 if target.is_interleaved else frames
     if len({table.frames_per_row for table in tables}) > 1:
         raise Declined("its tables differ in their rows")
     if copies * len(tables) * channels**2 > _LARGEST_STACK:
@@ -134,7 +139,7 @@ def widened_table(
 
 
 def constant_table(node: AnyNode, target: Volume, values: Array, dtype: DType) -> ChannelTable:
-    """One value for all of the node's channels, or one for each. Channels that pad get zero."""
+    """Make a per-channel table from a scalar or a vector. Padding channels get zero."""
     row = np.zeros(target.grid.channels, dtype.numpy)
     row[: layout_of(node.type).channels] = values.reshape(-1)
     repeats = frames_in_one_task(target)
