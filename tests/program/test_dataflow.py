@@ -42,14 +42,14 @@ def test_each_barrier_of_a_program_is_needed():
 
 @pytest.mark.parametrize("window", [1 << 30, 1 << 18])
 def test_a_buffer_freed_before_its_last_read_is_found(monkeypatch, window):
-    share = allocate._share
+    share = allocate._assign_offsets
 
     def forgetful(lives):
         for life in lives:
             life.last = min(life.last, life.first + 1)
         share(lives)
 
-    monkeypatch.setattr(allocate, "_share", forgetful)
+    monkeypatch.setattr(allocate, "_assign_offsets", forgetful)
     with refused("live-overlap"):
         irc.compile(GRAPH, address_window=window)
 

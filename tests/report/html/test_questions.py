@@ -146,7 +146,7 @@ def test_a_view_that_carries_the_unpacking_says_so(show):
         text for text in tab.texts("#layers td:nth-child(3)") if text.startswith("unpacking")
     ]
     assert size(32 * 1600 * 2) in route
-    assert "already lie" not in str(tab.texts("#layers tbody tr"))
+    assert "already has the right layout" not in str(tab.texts("#layers tbody tr"))
 
 
 def assert_no_buffers_overlap_and_the_scale_is_true(tab):
