@@ -16,9 +16,10 @@ from irc.npu.cubes import Buffer, Ref
 from irc.npu.layout import ATOM, BATCH, CHANNELS, DEPTH, HEIGHT, WIDTH, Layout, lanes
 from irc.tensor import Array
 
-LARGE_CONSTANT = 1 << 20  # bytes, below which a constant is stored whole
-_SHORTEST_PERIOD = 1 << 18  # bytes; a sweep takes a task for each period
-_SHORTEST_ROW = 32  # atoms, so that a row is still a few of the DMA's bursts
+LARGE_CONSTANT = 1 << 20  # A constant of fewer bytes than this is stored whole.
+# A period has at least this many bytes, because a sweep needs a task for each period.
+_SHORTEST_PERIOD = 1 << 18
+_SHORTEST_ROW = 32  # A row needs at least this many atoms, so that it still fills a few DMA bursts.
 
 
 def _repeats(values: Array, axis: int, period: int) -> bool:
@@ -30,7 +31,9 @@ def _repeats(values: Array, axis: int, period: int) -> bool:
 
 
 def periodic(name: str, layout: Layout, read: Callable[[], Array]) -> Ref:
-    """A constant in `layout`, of which only as much is stored as one task reads past a period.
+    """Make a constant in `layout` that repeats with some period, and is stored without its repeats.
+
+    Only one period is stored, plus as much as a single task reads beyond it.
 
     The period is found from the outermost axis in memory inwards. For [1, 64, 1000, 1000] with
     equal channels it is one surface; if the rows are equal too, it is 20 rows of that surface.
@@ -59,7 +62,7 @@ def periodic(name: str, layout: Layout, read: Callable[[], Array]) -> Ref:
 
 
 def as_table(name: str, layout: Layout, read: Callable[[], Array]) -> ChannelTable | None:
-    """A large constant as a table, if it is the same along each plane, or along each long row."""
+    """Return a large constant as a table, if it is uniform across each plane or each long row."""
     if layout.frame_bytes < LARGE_FRAME:
         return None
     values = read().reshape(layout.volume)

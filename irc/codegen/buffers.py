@@ -10,7 +10,10 @@ from irc.tensor import Array, TensorType
 
 
 def layout_of(type: TensorType) -> Layout:
-    """Axes past the fifth are merged into the depth, which leaves every element where it is."""
+    """Return a type's layout.
+
+    Axes past the fifth are merged into the depth, which moves no element.
+    """
     layout = Layout(type.dtype, type.shape)
     return layout if type.rank <= MAX_RANK else Layout(type.dtype, layout.volume)
 

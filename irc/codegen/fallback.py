@@ -16,7 +16,10 @@ from irc.options import Options, Place
 
 
 def lower_or_fall_back(graph: Graph, options: Options) -> Plan:
-    """Each failed attempt moves one more node to the host, so the attempts come to an end."""
+    """Lower a graph, moving any node that is declined to the host and then trying again.
+
+    Each failed attempt moves one more node, so the loop terminates.
+    """
     reasons: dict[str, str] = {}
     while True:
         try:
@@ -28,10 +31,10 @@ def lower_or_fall_back(graph: Graph, options: Options) -> Plan:
 
 
 def _with_partners(graph: Graph) -> Graph:
-    """Move to the host what the host's nodes cannot do without.
+    """Also move to the host the nodes that must be on the same side as a node that is there.
 
-    A state lies on one side, so its Recall follows its Carry and the reverse. A depth window on
-    the NPU is only a way for a convolution to read, so the host must make its own.
+    A state is stored on one side, so its Recall and its Carry move together. A depth window on the
+    NPU is not materialized, so one that the host reads must be computed on the host.
     """
     on_host = [
         n for n in graph if graph.facts.get(n.name, Facts()).place in (Place.HOST, Place.EDGE)

@@ -97,9 +97,10 @@ def _is_table(operand: Operand) -> bool:
 
 
 def _repeats_in_frame(operand: Operand) -> bool:
-    """Whether it is a constant that a convolution's tasks could read only if it were stored whole.
+    """Whether the operand is a large constant that repeats within one frame.
 
-    They take all channels at once. A sweep can take one period at a time.
+    A convolution's tasks take all channels at once, so they would need it stored whole. A separate
+    sweep can take one period at a time.
     """
     if not isinstance(operand, Volume) or operand.grid.nbytes < LARGE_FRAME:
         return False

@@ -13,7 +13,8 @@ from irc.npu.pipeline import Pipeline
 from irc.npu.tasks import MAX_CHANNELS, MAX_CUBE_BYTES, Port, TaskDescription, elementwise_task
 from irc.tensor import DType
 
-LARGE_FRAME = 4 << 20  # bytes of a constant's frame, from which a sweep is spent to shrink it
+# If a constant's frame has at least this many bytes, storing it smaller is worth an extra sweep.
+LARGE_FRAME = 4 << 20
 
 
 class ChannelTable(NamedTuple):
@@ -24,7 +25,8 @@ class ChannelTable(NamedTuple):
     repeats: int = 1  # the number of consecutive rows, which is how many frames one task can cover
     # The frames that share each row, or None if all rows are the same.
     frames_per_row: int | None = None
-    by_row: bool = False  # it holds an atom for each row of each surface, not for each surface
+    # Whether the table has an atom for each row of a surface, instead of one for each surface.
+    by_row: bool = False
 
 
 class Sweep(NamedTuple):
@@ -84,7 +86,7 @@ def _period(sweep: Sweep) -> int:
 
 
 def _cut_at_period(loop: Loop, period: int) -> tuple[Loop, ...]:
-    """Make the turns past the tensor's period an outer loop, in which the tensor stands still."""
+    """Split a loop at the tensor's period, into an outer loop in which the tensor's stride is 0."""
     turns = period // math.gcd(period, loop.steps[1])
     if loop.size % turns or loop.size == turns:
         return (loop,)
@@ -93,7 +95,10 @@ def _cut_at_period(loop: Loop, period: int) -> tuple[Loop, ...]:
 
 
 def _by_row(volumes: list[Volume], sweep: Sweep) -> Iterator[TaskDescription]:
-    """Take each surface as a frame, and each of its rows as a surface with an atom of the table."""
+    """Yield the tasks of a sweep whose table has a value for each row.
+
+    Each surface is viewed as a frame and each row as a surface, which makes the table per-channel.
+    """
     grid = volumes[0].grid
     rows = Grid.dense(grid.dtype, grid.height, 1, grid.width)
     for frame in range(volumes[0].frames):

@@ -24,7 +24,7 @@ class Buffer:
     # Whether each core gets its own copy, for temporaries within one chain of tasks.
     per_core: bool = False
     is_state: bool = False  # whether the contents persist between runs, in a region of their own
-    period: int = 0  # a constant that repeats after this many bytes is not stored whole
+    period: int = 0  # If set, the constant repeats after this many bytes and is not stored whole.
 
 
 class Ref(NamedTuple):
@@ -37,7 +37,9 @@ class Ref(NamedTuple):
 
     @property
     def stored_offset(self) -> int:
-        """The offset itself or, in a periodic constant, the first one that holds the same bytes."""
+        """The offset in the stored bytes, which wraps around at the period of a periodic
+        constant.
+        """
         return self.offset % self.buffer.period if self.buffer.period else self.offset
 
 

@@ -76,7 +76,11 @@ class Rescale(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """Two tables of 513 entries, 32 indexes apart, that meet at `middle` and are flat beyond."""
+    """The contents of the DPU's lookup table.
+
+    Its two halves each have 513 entries, 32 indices apart, and meet at the index `middle`. Beyond
+    their ends the function is constant.
+    """
 
     lower: tuple[int, ...]
     upper: tuple[int, ...]
@@ -84,7 +88,7 @@ class Lookup(NamedTuple):
 
     @staticmethod
     def of(entries: Array) -> Lookup:
-        """From all 1025: the tables share the one in the middle."""
+        """Split 1025 samples into the two halves, which share the middle sample."""
         values = entries.astype(int).tolist()
         return Lookup(tuple(values[:513]), tuple(values[512:]))
 

@@ -11,7 +11,9 @@ from irc.npu.pipeline import PER_CHANNEL, Pipeline
 MAX_CHANNELS = 8128  # A task's channel count must be below 8191 and a multiple of every group size.
 # No source reports more, so frames are merged into channels only up to this count.
 MAX_DEPTHWISE_CHANNELS = 1792
-MIN_OPERAND_PIXELS = 4  # of a convolution that takes a tensor in EW: one fails, and four pass
+# A convolution with a tensor operand needs this many output pixels. On boards, one failed and four
+# passed.
+MIN_OPERAND_PIXELS = 4
 MAX_NOTCH = 8191  # the most atoms that the output DMA can skip after a row
 # The tiler aims to keep operands this small, so that no task nears a time-out.
 MAX_CUBE_BYTES = 32 << 20

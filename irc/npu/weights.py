@@ -9,7 +9,8 @@ from irc.npu.layout import channel_alignment
 from irc.tensor import Array, DType, round_up
 
 GROUP_BYTES = 64  # the bytes in one group of depthwise channels
-_TF32_GAIN = np.float32(1.00035)  # the inverse of what truncation leaves of a value, on average
+# This factor undoes the average loss from truncating a value to tf32.
+_TF32_GAIN = np.float32(1.00035)
 _TF32_DROPPED_BITS = (1 << 13) - 1
 _PAST_FIVE_BITS = (1 << 19) - 1  # the part of a float32 below its five leading significant bits
 

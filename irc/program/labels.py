@@ -21,7 +21,7 @@ class Labels:
     def paint(self, low: int, high: int, label: Hashable) -> None:
         index, last = bisect_left(self._firsts, low) - 1, bisect_right(self._firsts, high) - 1
         edges, labels = self._blocks[index]
-        if index < last:  # the blocks between these two are painted over whole
+        if index < last:  # All the blocks between these two are overwritten.
             edges += self._blocks[last][0]
             labels += self._blocks[last][1]
             del self._firsts[index + 1 : last + 1], self._blocks[index + 1 : last + 1]

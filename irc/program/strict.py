@@ -40,13 +40,13 @@ def check_strict_rules(program: Contents) -> None:
 
 
 def _misplaced(family: Family) -> Iterator[tuple[int, Diagnostic]]:
-    """Rows of the family whose addresses are unaligned, or whose output overlaps an operand.
+    """Yield each task of a family that has an unaligned address, or whose output overlaps an input.
 
     Only the distance between two operands matters, so each distance is tried once.
     """
     offsets, relocations = family.offsets, family.template.relocations
     for row in np.flatnonzero((offsets % ATOM).any(axis=1)):
-        yield int(row), UNALIGNED.broken("an address is not")
+        yield int(row), UNALIGNED.broken("an address is not aligned")
     operands = list(family.template.operands())
     for target, write in (operand for operand in operands if operand[1].writes):
         if write.overlaps_itself():

@@ -75,7 +75,7 @@ class Device(ABC):
     """
 
     name: ClassVar[str]
-    version = ""  # of the kernel driver
+    version = ""  # the version of the kernel driver
     limits = JobLimits()
     depth = 1  # the number of concurrent runs that keep the device busy
 

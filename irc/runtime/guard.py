@@ -32,7 +32,9 @@ class Guard:
         not_finite_inputs: set[str],
         run: Callable[[Trace], dict[str, Array]],
     ) -> dict[str, Array]:
-        """The outputs of `run`, which runs `inputs` on `slot`, once they can be trusted."""
+        """Call `run`, which runs `inputs` on `slot`, and return its outputs after any
+        checks pass.
+        """
         trace = Trace(self._is_due(slot, inputs), given_not_finite=not_finite_inputs)
         outputs = run(trace)
         causes = frozenset(trace.given_not_finite)
@@ -55,7 +57,11 @@ class Guard:
         return self._first_runs is not None and self._first_runs.is_due(inputs, slot.clock.step)
 
     def _replay(self, first: Trace, run: Callable[[Trace], object]) -> None:
-        """Raise if a layer overflows or departs, or if the first run gave something else."""
+        """Repeat a run layer by layer beside the simulator.
+
+        Raise if a layer overflows or differs from the simulator, or if the replay differs from the
+        `first` run.
+        """
         replay = Trace(compares=True, is_replay=True)
         try:
             run(replay)
@@ -74,7 +80,10 @@ class Guard:
 
 
 def _refuse_overflowed_state(slot: Slot) -> None:
-    """A frame may overflow in one step, and wait in its ring for several before it is read."""
+    """Raise if a ring holds an infinity or a NaN that no input explains.
+
+    A frame can overflow in one step and stay in its ring for several steps before it is read.
+    """
     if not (slot.was_given_not_finite or slot.explained) and (name := slot.not_finite_state()):
         message = (
             f"the state {name} passed {FLOAT16_MAX} in an earlier step; the simulator names the "

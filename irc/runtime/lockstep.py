@@ -28,7 +28,7 @@ _NEAR_TIES = 0.01  # the share of a comparison's results that rounding may flip
 
 
 class _Result(NamedTuple):
-    """What one task wrote."""
+    """One task's output on the board (`found`) and on the simulator (`expected`)."""
 
     layer: int
     element: Element

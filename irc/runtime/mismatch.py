@@ -1,4 +1,4 @@
-"""When a board's values count as different from the simulator's, and the error that says so."""
+"""Defines when a board's values differ from the simulator's, and the errors that report it."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Tolerance(NamedTuple):
 
     @staticmethod
     def of_floats(peak: float, is_bfloat16: bool) -> Tolerance:
-        """The order of the chip's sums is not known, so its last few bits may be different."""
+        """Return the tolerance for floats, which allows for the chip's unknown summation order."""
         return Tolerance(peak * (0.02 if is_bfloat16 else 0.005))
 
     def difference(self, found: Array, expected: Array, reference: str = "the simulator") -> str:
@@ -62,7 +62,10 @@ def peak_of(values: Array) -> float:
 
 
 def difference(found: Array, expected: Array, reference: str = "the simulator") -> str:
-    """How two arrays differ, if they do by more than rounding. Integers must be equal."""
+    """Describe how two arrays differ by more than rounding, or return "".
+
+    Integers must be equal.
+    """
     dtype = DType.of(expected)
     found, expected = (dtype.widen(array).astype(np.float64) for array in (found, expected))
     peak = peak_of(expected) if dtype.is_float else 0

@@ -33,14 +33,14 @@ from irc.tensor import Array, DType
 
 
 class Part(NamedTuple):
-    """One submission of a batch, or the host's work between two, which has no `submission`."""
+    """One submission of a batch, or host work between two submissions (`submission` is None)."""
 
-    layer: int  # the first of its tasks' layers
+    layer: int  # the layer of the part's first task
     launch: Launch
     submission: Submission | None = None
 
 
-Plan = dict[int, list[Part]]  # by the position of a batch
+Plan = dict[int, list[Part]]  # A plan is keyed by each batch's index in the program's steps.
 
 
 class Slot:
@@ -53,11 +53,11 @@ class Slot:
         self, program: Program, device: Device, constants: Mapping[int, Buffer], owner: ExitStack
     ) -> None:
         self._program, self._device, self._owner = program, device, owner
-        self.clock = Clock()  # it advances only in a feed
+        self.clock = Clock()  # The clock advances only if the slot belongs to a feed.
         # The infinities and NaNs that the simulator has shown to be no overflow.
         self.explained: set[Hashable] = set()
         self.was_given_not_finite = False
-        self._trace: Trace | None = None  # of the run in progress
+        self._trace: Trace | None = None  # the trace of the run in progress
         self._buffers = dict(constants)
         for index, region in enumerate(program.regions):
             if index in constants:

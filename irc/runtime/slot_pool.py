@@ -108,7 +108,10 @@ class SlotPool:
                 self._notify_and_clean_up()
 
     def _locked(self) -> threading.Condition:
-        """The pool's lock. A forked child is refused first, as it may have inherited it held."""
+        """Return the pool's lock.
+
+        A forked child is refused first, because it may have inherited the lock in a held state.
+        """
         self.check_open()
         return self._changed
 
@@ -124,7 +127,9 @@ class SlotPool:
 
     def close(self) -> None:
         """Release all resources as soon as the current runs have ended."""
-        if os.getpid() != self._process:  # the handles are shared, so this would free the parent's
+        # A forked child shares the parent's handles, so closing them would free the parent's
+        # buffers.
+        if os.getpid() != self._process:
             _INHERITED.append(self)
             return
         with self._changed:

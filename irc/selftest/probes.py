@@ -32,7 +32,9 @@ class Probe:
     x: str  # the input's type
     statements: str  # the graph's statements, which compute y from x
     precision: Precision = Precision.FLOAT16
-    tolerance: float = 0.005  # of the largest value: the order of the chip's sums is not known
+    # The tolerance is relative to the largest value. It allows for the chip's unknown summation
+    # order.
+    tolerance: float = 0.005
 
     @property
     def text(self) -> str:
@@ -100,7 +102,7 @@ _SPACED_MAXIMUM = "y = npu.Pool(x, taps=[2, 1], dilations=[2, 1])"
 _PLUS_A_PIXEL = "v = Slice(x, starts=[0, 0], ends=[1, 1], axes=[2, 3])\ny = Add(x, v)"
 _PLUS_A_TENSOR = _TENSOR + "s = Add(x, k)\ny = Relu(s)"
 _PRODUCT_PLUS_INPUT = _conv("float16[256, 256, 1, 1]", then="Add(c, x)")
-_ON_THE_HOST = "y = CumSum(x, axis=3)"  # which ends a job
+_ON_THE_HOST = "y = CumSum(x, axis=3)"  # A host step ends the current job.
 _RELU, _RELUX = "Relu(c)", "Clip(c, min=0, max=0.5)"
 
 _SCALING = "x_zero_point=-9, multipliers=[20000], output_shift=2, zero_point=5"
@@ -202,7 +204,8 @@ _REPORTED = (
     ),
     Probe("conv-bfloat16", _X32, _conv("float32[32, 32, 1, 1]"), Precision.BFLOAT16),
     Probe("conv-tf32", _X32, _conv("float32[32, 32, 1, 1]"), Precision.TF32),
-    # A chip that rounded its inputs, as the simulator does not, would be ten times further off.
+    # The simulator truncates. A chip that rounded its inputs instead would miss this tolerance
+    # tenfold.
     Probe("tf32-truncation", _X32, _conv("float32[32, 32, 1, 1]"), Precision.TF32, tolerance=4e-5),
     Probe("conv-window-other-type", _X32, _conv(_W32), Precision.BFLOAT16),
     Probe("conv-window-tf32", _X32, _conv(_W32), Precision.TF32),
@@ -349,7 +352,8 @@ _INFERRED = (
         "a = Neg(x) b = npu.MatMul(x, a) c = Abs(b) y = npu.MatMul(b, c)",
     ),
 )
-# Their modes are all reported, but a hang ends the self-test, so they come last.
+# These probes use only reported modes, but they may hang, and a hang ends the self-test. So they
+# come last.
 _SEQUENCES = (
     Probe(
         "alternating-jobs",

@@ -85,7 +85,8 @@ class _Test:
         if self.target is Driver.RKNPU:
             linked = probe.name == LINKED_TASKS or verdicts.get(LINKED_TASKS, False)
             verdicts |= dict.fromkeys(() if linked else _NEED_LINKS, False)
-        if probe.name == LUT_AFTER_PRODUCT:  # its LUT must read from memory, in a job of its own
+        # This probe's lookup must read from memory, in a job of its own.
+        if probe.name == LUT_AFTER_PRODUCT:
             linked, verdicts["conv-lut-int8"] = False, False
         if verdicts.get(probe.name) is False:
             return ProbeResult(probe.name, "skipped", "an earlier probe that used it failed")

@@ -57,7 +57,8 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
     if (view := moves.view(map, source, layout)) and (
         view.has_adjacent_frames
         or node.name in ctx.interleaved
-        or ctx.result_slab(node).is_at(Slab.of(view, layout))  # its input was written there
+        # The input was already written to the place where the result belongs.
+        or ctx.result_slab(node).is_at(Slab.of(view, layout))
         or view.frames <= _FEW_FRAMES
         or layout.frame_bytes >= _LARGE_FRAME_BYTES
     ):

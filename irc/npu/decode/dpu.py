@@ -18,7 +18,8 @@ TABLE_FIELDS = {"BS": "DPU_RDMA.BRDMA_DATA_USE", "BN": "DPU_RDMA.NRDMA_DATA_USE"
 # This COMB_USE value makes MRDMA and ERDMA fetch alternate surfaces of a convolution's tensor
 # operand.
 BOTH_DMAS = 5
-MIN_OPERAND_PIXELS = 4  # the fewest with which a board has fetched such an operand correctly
+# Boards have fetched a convolution's tensor operand correctly only with at least this many pixels.
+MIN_OPERAND_PIXELS = 4
 EW_REGISTERS = 8
 
 _TO_MEMORY = 2

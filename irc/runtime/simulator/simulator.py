@@ -60,9 +60,10 @@ class Simulator:
 
         Each access must lie inside one buffer.
 
-        An array that is not writeable is taken never to change, which saves comparing its weights
-        with those already decoded. `waived` names rules on a task's own settings to let pass.
-        `weights` shares the decoded weights with other simulators of the same addresses.
+        A read-only array is assumed never to change, so its decoded weights are reused without a
+        comparison. `waived` names strict rules to ignore, among those that concern a single task.
+        `weights` is a cache of decoded weights, to share with other simulators of the same
+        addresses.
         """
         return cls.__new__(cls)._start(Memory(buffers), weights or WeightCache(), strict, waived)
 
