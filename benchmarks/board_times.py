@@ -7,6 +7,9 @@ V12), for YOLOv10 in THU-MIG/yolov10's tracker (V10, V13) and for Whisper's enco
 A time that the source gives as a range is the middle of it.
 """
 
+import csv
+from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 from irc.npu.cost import Work, dpu_cycles, mac_cycles
@@ -61,7 +64,7 @@ _JOB = Row("", _TILE, 0, 816, tasks=64, restarted=True, submits=1)
 _LONE = _JOB._replace(tasks=1)
 _TO_INT32 = _convolution(DType.INT8, 36, 3584, 1216)._replace(output_bytes=36 * 1216 * 4)
 
-# The model is fitted to these rows. They come from open generators, so their exact tasks are known.
+# Open generators, whose tasks are known: rocket's constants are fitted to these.
 CALIBRATION = [
     _JOB._replace(name="R1 64 matmuls 256x384x256", measured_us=7680),
     _JOB._replace(name="R2 three such jobs", measured_us=23560, tasks=192, submits=3),
@@ -118,6 +121,29 @@ def _layers(
 def _streamed(values: int, operands: int, itemsize: int = 1) -> Work:
     nbytes = values * itemsize
     return Work(0, nbytes, 0, nbytes * (operands - 1), nbytes, dpu_cycles(values))
+
+
+def read_layers(path: Path) -> dict[str, list[Row]]:
+    """The one-core convolutions, adds and copies of a table of timed layers, by their set.
+
+    The profiler submits each layer by itself. Its tasks are unknown, so it counts as one.
+    """
+    sets = defaultdict(list)
+    for row in csv.DictReader(path.read_text().splitlines()):
+        op, dtype = row["op"], DType(row["dtype"])
+        side, channels, *filter = (
+            int(row[n]) for n in ("side", "channels", "kernels", "kernel", "stride")
+        )
+        if op.startswith(("conv", "depthwise")):
+            traits = {"adds": "add" in op, "swish": "lut" in op, "depthwise": "depthwise" in op}
+            work = _convolution(dtype, side**2, channels, *filter, **traits)
+        elif op in ("add", "copy", "split", "concat"):
+            work = _streamed(side**2 * channels, 1 + (op == "add"), dtype.itemsize)
+        else:
+            continue
+        if row["cores"] == "1":
+            sets[row["set"]].append(Row(op, work, float(row["us"]), submits=1))
+    return dict(sets)
 
 
 def _on_tokens(name: str, channels: int, kernels: int, microseconds: int, **traits: bool) -> Row:

@@ -14,8 +14,9 @@ def _estimated_us(program: irc.Program, *, native: bool = False, batched: bool =
         first = next(n for n, event in enumerate(events) if isinstance(event.step, Task))
         total -= sum(event.duration for event in events[:first])
     if not batched:
+        timing = TIMINGS[program.target]
         batches = sum(isinstance(step, Batch) for step in program.steps)
-        total += (len(program.tasks) - batches) * TIMINGS[program.target].submit_us
+        total += (len(program.tasks) - batches) * (timing.submit_us + timing.wake_us)
     return total
 
 

@@ -1,18 +1,25 @@
-"""Modelled time: a plain formula with nothing fitted, on which the project's targets are set.
+"""Modelled time: the fixed formula on which the project's targets are set.
 
-    task = 20 us + input / B + max(MAC cycles / f, weights / B, output / B)
+    a convolution     2 us + features / 12.5 GB/s + max(MAC cycles, DPU cycles, the rest / 16 GB/s)
+    any other task    2 us + max(all bytes / 13 GB/s, DPU cycles)
+    a batch           7 us on one core or 22 on several + max(busiest core, all bytes / 22 GB/s)
 
-with f = 1 GHz and B = 11 GB/s. On several cores a batch takes as long as its slowest core, and at
-least its bytes over 17 GB/s. It does not see the host, and the compiler never consults it.
+A cycle is 1 ns, and loading a lookup table adds 2 us. The constants were fitted to layers that the
+vendor's runtime timed on boards. The formula does not see the host, and the compiler never
+consults it, so refitting the compiler's own cost model does not move a target.
 """
 
 from collections import Counter
 
+from irc.npu.cost import Work
 from irc.npu.measure import work_of
 from irc.program import Program
 from irc.program.steps import Batch
 
-_TASK_US, MHZ, CORE_BYTES_PER_US, _DRAM_BYTES_PER_US = 20, 1000, 11_000, 17_000
+MHZ, SWEEP_BYTES_PER_US = 1000, 13_000
+_FEATURE_BYTES_PER_US, _STREAM_BYTES_PER_US, _DRAM_BYTES_PER_US = 12_500, 16_000, 22_000
+_TASK_US, _TABLE_US, _SUBMIT_US, _BARRIER_US = 2, 2, 7, 22
+_TABLE_WORDS = 1000  # Only a task that loads a table has so many commands.
 
 
 def modelled_us(program: Program) -> float:
@@ -23,9 +30,15 @@ def _batch_us(batch: Batch) -> float:
     busy, traffic = Counter(), 0
     for task in batch.tasks:
         work = work_of(task.words)
-        # The formula has no term for an added tensor or a bias, so they count as input.
-        loading = (work.input_bytes + work.operand_bytes) / CORE_BYTES_PER_US
-        streaming = max(work.weight_bytes, work.output_bytes) / CORE_BYTES_PER_US
-        busy[task.core] += _TASK_US + loading + max(work.mac_cycles / MHZ, streaming)
+        busy[task.core] += _TASK_US + _TABLE_US * (len(task.words) > _TABLE_WORDS) + _work_us(work)
         traffic += work.traffic
-    return max(*busy.values(), traffic / _DRAM_BYTES_PER_US)
+    start = _BARRIER_US if len(busy) > 1 else _SUBMIT_US
+    return start + max(*busy.values(), traffic / _DRAM_BYTES_PER_US)
+
+
+def _work_us(work: Work) -> float:
+    cycles = max(work.mac_cycles, work.dpu_cycles) / MHZ
+    if not work.mac_cycles:
+        return max(work.traffic / SWEEP_BYTES_PER_US, cycles)
+    streams = (work.traffic - work.input_bytes) / _STREAM_BYTES_PER_US
+    return work.input_bytes / _FEATURE_BYTES_PER_US + max(cycles, streams)

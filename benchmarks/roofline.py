@@ -6,7 +6,7 @@ cycle; its 336 kB take 31 us; so it counts 74 us.
 """
 
 import irc
-from benchmarks.reference_model import CORE_BYTES_PER_US, MHZ
+from benchmarks.reference_model import MHZ, SWEEP_BYTES_PER_US
 from irc.ir.node import AnyNode
 from irc.ops.conv import Convolution
 from irc.ops.transposed_conv import TransposedConvolution
@@ -37,4 +37,4 @@ def _convolution_us(graph: irc.Graph, node: AnyNode) -> float:
     macs = filter.size * met.size // met.shape[axis]
     rate = _DEPTHWISE_MACS_A_CYCLE if groups == x.shape[axis] > 1 else _MACS_A_CYCLE
     nbytes = (x.size + filter.size + y.size) * DType.FLOAT16.itemsize
-    return max(macs / rate / MHZ, nbytes / CORE_BYTES_PER_US)
+    return max(macs / rate / MHZ, nbytes / SWEEP_BYTES_PER_US)

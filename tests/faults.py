@@ -1,6 +1,7 @@
 """Faults put into the compiler, for the tools that are to find them."""
 
 from irc.ops import Neg
+from irc.passes.manager import passes_of
 from irc.passes.pipeline import PIPELINE
 from irc.passes.rewrite import rewriting, rule
 
@@ -27,5 +28,5 @@ def negating(name):
 
 def break_pass(monkeypatch, name, run):
     """Every holder of the pipeline sees `run` in place of that pass."""
-    step = next(step for step in PIPELINE if step.name == name)
+    step = next(step for step in passes_of(PIPELINE) if step.name == name)
     monkeypatch.setitem(vars(step), "run", run)

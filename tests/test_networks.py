@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import irc
+from benchmarks.reference_model import modelled_us
 from irc.frontend.onnx import from_model
 from tests.compiling import (
     assert_within_board_limits,
@@ -23,33 +24,79 @@ from tests.reference_data import ROOT, SHARED, needs_shared
 NAMES = sorted(path.name.split(".")[0] for path in SHARED.glob("zoo/*.skeleton.onnx"))
 RECENT = sorted(path.name.split(".")[0] for path in SHARED.glob("zoo/recent/*.skeleton.onnx"))
 QUICK = ("matmul_512", "mobilenet_v2", "mtcnn_onet")
-HOST_OPS = {
-    "x3d_s": {"Softmax"},
-    "mtcnn_onet": {"Softmax"},
+# The only operators that may run on the host under rknpu. movinet's are its counts of frames.
+HOST_OPS = {"x3d_s": {"Softmax"}, "mtcnn_onet": {"Softmax"}, "movinet": {"Add", "Div"}}
+# Milliseconds in float16 on one core, by the yardstick. No change may add more than 2%.
+MODELLED_MS = {
+    "cnn_gru": 1.416,
+    "convnext": 11.639,
+    "dinov2_s": 39.393,
+    "dynunet": 223.532,
+    "layer_1x3x3": 4.216,
+    "layer_3x1x1": 2.766,
+    "layer_3x3x3": 12.242,
+    "layer_512ch": 1.230,
+    "layer_depthwise": 2.969,
+    "layer_dilation2": 11.632,
+    "layer_groups4": 6.861,
+    "layer_stem": 5.683,
+    "layer_stride2": 3.447,
+    "layer_volume": 18.633,
+    "matmul_512": 0.315,
+    "mobilenet_v2": 3.080,
+    "movinet": 2.305,
+    "mtcnn_onet": 0.176,
+    "mvit": 27.295,
+    "r2plus1d_18": 98.355,
+    "r3d_18": 87.711,
+    "resnet18": 4.656,
+    "swin3d": 92.503,
+    "tsm": 12.669,
+    "unet3d_bn": 8.838,
+    "unet3d_in": 15.695,
+    "unetr": 119.082,
+    "vae_rms": 59.880,
+    "videomae": 82.000,
+    "x3d_s": 36.263,
+    "yolov8n": 31.113,
+    "yolox_csp": 7.485,
 }
-# In float16 by the vendor's formula, for rknpu and for rocket. No change may add more than 1%.
-CYCLES = {
-    "layer_1x3x3": (3_612_672, 3_612_672),
-    "layer_3x1x1": (1_154_048, 1_154_048),
-    "layer_3x3x3": (10_492_416, 10_492_416),
-    "layer_512ch": (1_179_648, 1_179_648),
-    "layer_depthwise": (1_806_336, 1_806_336),
-    "layer_dilation2": (9_934_848, 9_934_848),
-    "layer_groups4": (5_193_216, 5_193_216),
-    "layer_stem": (4_039_168, 4_039_168),
-    "layer_stride2": (2_649_600, 2_649_600),
-    "layer_volume": (14_008_320, 14_008_320),
-    "matmul_512": (262_144, 262_144),
-    "mobilenet_v2": (1_441_408, 1_432_000),
-    "mtcnn_onet": (44_128, 50_000),
-    "r2plus1d_18": (83_917_440, 83_740_544),
-    "r3d_18": (76_538_368, 76_550_912),
-    "resnet18": (3_976_448, 4_010_928),
-    "unet3d_bn": (5_627_392, 5_147_136),
-    "unet3d_in": (5_828_864, 5_148_160),
-    "x3d_s": (11_945_472, 11_653_712),
-    "yolox_csp": (3_872_704, 3_806_272),  # many convolutions run twice, to save SiLU a sweep
+# The yardstick says nothing of rocket, so that is held to its cycles by the vendor's formula.
+ROCKET_CYCLES = {
+    "layer_1x3x3": 3_612_672,
+    "layer_3x1x1": 1_154_048,
+    "layer_3x3x3": 10_492_416,
+    "layer_512ch": 1_179_648,
+    "layer_depthwise": 1_806_336,
+    "layer_dilation2": 9_934_848,
+    "layer_groups4": 5_193_216,
+    "layer_stem": 4_039_168,
+    "layer_stride2": 2_649_600,
+    "layer_volume": 14_008_320,
+    "matmul_512": 262_144,
+    "mobilenet_v2": 1_432_000,
+    "mtcnn_onet": 50_000,
+    "r2plus1d_18": 83_740_544,
+    "r3d_18": 76_550_912,
+    "resnet18": 4_010_928,
+    "unet3d_bn": 5_147_136,
+    "unet3d_in": 5_148_160,
+    "x3d_s": 11_653_712,
+    "yolox_csp": 3_806_272,
 }
+
+
+@functools.cache
+def yardstick():
+    return runpy.run_path(str(SHARED / "rk3588/yardstick.py"))["cost"]
+
+
+def assert_keeps_its_speed(name, program):
+    summary, microseconds = program.summary(), 1000 * yardstick()(program)["ms"]
+    assert set(summary["host_ops"]) <= HOST_OPS.get(name, set())
+    assert microseconds <= 1020 * MODELLED_MS[name]
+    assert 0.9 <= (summary["estimated_us"] - summary["estimated_host_us"]) / microseconds <= 1.3
+    assert modelled_us(program) == pytest.approx(microseconds, rel=0.03)
 
 
 def zoo_model(name):
@@ -82,7 +129,10 @@ def test_the_zoo(name, target):
         assert host_ops == HOST_OPS.get(name, set())
     assert not (target == "rocket" and uses_ppu(program))
     assert_within_board_limits(program)
-    assert program.summary()["vendor_formula_cycles"] <= 1.01 * CYCLES[name][target == "rocket"]
+    if target == "rknpu":
+        assert_keeps_its_speed(name, program)
+    else:
+        assert program.summary()["vendor_formula_cycles"] <= 1.01 * ROCKET_CYCLES[name]
 
 
 @needs_shared
@@ -96,6 +146,8 @@ def test_recent_models_as_they_were_exported(name, target):
     parts = [np.s_[:, :4], np.s_[:, 4:]] if name == "yolov8n" else [...]
     for (output, values), part in itertools.product(expected.items(), parts):
         assert relative_error(outputs[output][part], values[part]) < 0.01
+    if target == "rknpu":
+        assert_keeps_its_speed(name, program)
     assert_within_board_limits(program)
 
 

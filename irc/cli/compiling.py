@@ -26,7 +26,7 @@ from irc.ir.record import PassRecord
 from irc.ops.sources import Const, Held
 from irc.options import Options
 from irc.passes.dumps import could_replace
-from irc.passes.manager import PassFailure
+from irc.passes.manager import PassFailure, passes_of
 from irc.passes.pipeline import PIPELINE
 from irc.passes.step.time_axes import time_axes, with_a_length
 from irc.program import Program
@@ -105,7 +105,7 @@ class ModelFile:
             def observe(record: PassRecord) -> None:
                 nonlocal done
                 done += 1
-                advance(done, len(PIPELINE) + 1)
+                advance(done, len(passes_of(PIPELINE)) + 1)
                 if records is not None:
                     records.append(record)
 

@@ -21,9 +21,9 @@ from irc.ir.record import PassRecord
 from irc.ir.save import save, weights_path
 from irc.ir.shapes import bind_shapes, require_static
 from irc.ops.sources import Const
-from irc.passes.manager import run_passes, select
+from irc.passes.manager import passes_of, run_passes, select
 from irc.passes.pipeline import PIPELINE
-from irc.passes.rewrite import Pass
+from irc.passes.rewrite import Stage
 from irc.report.dot import to_dot
 from irc.report.pass_diff import brief_constant, graph_diff
 from irc.report.text import Table, plain
@@ -102,13 +102,13 @@ def _names(items: list[str], nothing: str) -> list[str]:
     return [name for name in names if name not in ("", nothing)]
 
 
-def _chosen(items: list[str]) -> list[Pass]:
+def _chosen(items: list[str]) -> list[Stage]:
     names = _names(items, "none")
     return PIPELINE if names == ["all"] else select(names, PIPELINE)
 
 
-def _watched(items: list[str], chosen: list[Pass]) -> set[str]:
-    names, running = _names(items, ""), {step.name for step in chosen}
+def _watched(items: list[str], chosen: list[Stage]) -> set[str]:
+    names, running = _names(items, ""), {step.name for step in passes_of(chosen)}
     for name in set(names) - running - {"all"}:
         select([name], PIPELINE)  # a misspelling gets the nearest name
         raise usage(f"--print-after names {name}, which is not among the passes to run")
@@ -116,7 +116,7 @@ def _watched(items: list[str], chosen: list[Pass]) -> set[str]:
 
 
 def _records(
-    graph: Graph, passes: list[Pass], source: ModelFile, seed: int | None
+    graph: Graph, passes: list[Stage], source: ModelFile, seed: int | None
 ) -> Iterator[PassRecord]:
     """Run the passes, dumping as the flags ask. With a seed, compare values too."""
     if seed is not None:
@@ -128,7 +128,7 @@ def _records(
         for done, record in enumerate(records, 1):
             if checker:
                 checker.check(record)
-            advance(done, len(passes))
+            advance(done, len(passes_of(passes)))
             yield record
 
 
@@ -182,10 +182,20 @@ def _timing_table(rows: list[dict[str, Any]]) -> Table:
 
 def _list_passes(json: bool) -> None:
     rows = [
-        {"name": step.name, "accuracy": str(step.accuracy), "summary": step.summary}
-        for step in PIPELINE
+        {
+            "name": step.name,
+            "stage": stage.name,
+            "accuracy": str(step.accuracy),
+            "summary": step.summary,
+        }
+        for stage in PIPELINE
+        for step in stage.passes
     ]
     if json:
         show_json(rows)
     else:
-        show(Table(("pass", "accuracy", "what it does"), (list(row.values()) for row in rows)))
+        show(
+            Table(
+                ("pass", "stage", "accuracy", "what it does"), (list(row.values()) for row in rows)
+            )
+        )

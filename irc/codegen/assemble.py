@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
-from itertools import groupby
+from itertools import count, groupby
 
 from irc.codegen.allocate import Memory, allocate
 from irc.codegen.evidence import unproven
@@ -88,6 +88,7 @@ class _Assembly:
                 f"a step with state must fit the NPU's addresses, and needs {sum(sizes):,} bytes"
             )
             raise error("address-window", f"{message}; take a shorter step or smaller frames")
+        self._batch_numbers = count()
         start = Address(len(memory.regions), 0)
         self.window = None if fits else Span(start, min(options.address_window, MAX_REGION_BYTES))
 
@@ -115,32 +116,35 @@ class _Assembly:
     def _batch(self, batch: list[Scheduled], every: int) -> Iterator[Step]:
         window = self.window
         for part in paged(batch, window, self.memory, self.plan.layers) if window else [batch]:
-            yield part if isinstance(part, Copy) else Batch(tuple(self._tasks(part)), every)
+            if isinstance(part, Copy):
+                yield part
+            else:
+                yield Batch(tuple(self._tasks(part, next(self._batch_numbers))), every)
 
     def _transfer(self, transfer: Transfer) -> HostStep:
         step = replace(transfer.step, address=self.memory.address(transfer.ref))
         self.intents[step] = [_intent(transfer.ref)]
         return step
 
-    def _tasks(self, batch: list[Scheduled]) -> Iterator[Task]:
+    def _tasks(self, batch: list[Scheduled], number: int) -> Iterator[Task]:
         for _, group in groupby(batch, lambda entry: (entry.layer, entry.core)):
             entries = list(group)
             for entry, spec in zip(entries, reusing(e.task for e in entries), strict=True):
                 plain = entry.task.spec
                 yield self._encoded(
-                    entry, spec if self._adds_no_unproven_mode(spec, plain) else plain
+                    entry, spec if self._adds_no_unproven_mode(spec, plain) else plain, number
                 )
 
     def _adds_no_unproven_mode(self, spec: Spec, plain: Spec) -> bool:
         return spec is plain or unproven([spec], self.options) == unproven([plain], self.options)
 
-    def _encoded(self, entry: Scheduled, spec: Spec) -> Task:
+    def _encoded(self, entry: Scheduled, spec: Spec, batch: int) -> Task:
         template, addresses = encode(spec), entry.addresses
         words = template.filled({port: address.offset for port, address in addresses.items()})
         holes = template.holes
         relocations = tuple(Relocation(hole.word, addresses[hole.port].region) for hole in holes)
         origin = self.plan.layers[entry.layer].origin
-        task = Task(entry.core, origin, words, relocations, entry.layer)
+        task = Task(entry.core, origin, words, relocations, entry.layer, batch)
         self.intents[task] = [_intent(entry.task.refs[hole.port]) for hole in holes]
         return task
 

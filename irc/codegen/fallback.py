@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from irc.codegen.lower import lower
 from irc.codegen.plan import Plan
 from irc.codegen.routes import Declined
-from irc.ir.facts import Facts
+from irc.ir.facts import Facts, Placement
 from irc.ir.graph import Graph
 from irc.ops import npu
 from irc.options import Options, Place
@@ -36,14 +36,12 @@ def _with_partners(graph: Graph) -> Graph:
     A state is stored on one side, so its Recall and its Carry move together. A depth window on the
     NPU is not materialized, so one that the host reads must be computed on the host.
     """
-    on_host = [
-        n for n in graph if graph.facts.get(n.name, Facts()).place in (Place.HOST, Place.EDGE)
-    ]
+    on_host = [n for n in graph if n.facts.side in (Place.HOST, Place.EDGE)]
     states = {node.op.state for node in on_host if isinstance(node.op, npu.Stateful)}
     read = {name for node in on_host for name in node.operands}
     reasons = {}
     for node in graph:
-        if graph.facts.get(node.name, Facts()).place is not Place.NPU:
+        if node.facts.side is not Place.NPU:
             continue
         if isinstance(node.op, npu.Stateful) and node.op.state in states:
             reasons[node.name] = "the host keeps this state"
@@ -54,5 +52,5 @@ def _with_partners(graph: Graph) -> Graph:
 
 def _on_host(graph: Graph, reasons: Mapping[str, str]) -> Graph:
     return graph.with_facts(
-        {name: Facts(place=Place.HOST, place_reason=why) for name, why in reasons.items()}
+        {name: Facts(placement=Placement(Place.HOST, why)) for name, why in reasons.items()}
     )

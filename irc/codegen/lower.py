@@ -16,7 +16,7 @@ from irc.program.program import Layer, Place
 
 
 def lower(graph: Graph, options: Options) -> Plan:
-    masked = {name for name, facts in graph.facts.items() if facts.range and not facts.range.finite}
+    masked = {node.name for node in graph if node.facts.range and not node.facts.range.finite}
     ctx = Context(graph, options, masked)
     assign_homes(ctx)
     choose_interleaving(ctx)
@@ -38,12 +38,13 @@ def lower(graph: Graph, options: Options) -> Plan:
 def _layer(ctx: Context, node: AnyNode) -> Layer:
     location = str(node.location.without_folders())
     described = (node.name, node.origin, node.op.name, node.type, location)
-    facts = ctx.graph.facts[node.name]
-    notes = facts.layout, facts.precision
-    if facts.place is not Place.NPU:
+    facts = node.facts
+    assert facts.placement
+    notes = facts.layout or "", facts.float32.reason if facts.float32 else ""
+    if facts.side is not Place.NPU:
         ctx.run_on_host(node)
-        route = "packing" if facts.place is Place.EDGE else "host"
-        return Layer(*described, facts.place or Place.HOST, route, facts.place_reason, 0, *notes)
+        route = "packing" if facts.side is Place.EDGE else "host"
+        return Layer(*described, facts.placement.side, route, facts.placement.reason, 0, *notes)
     try:
         found, choice = _chosen(ctx, node)
     except Declined:  # the target promised a route for dense tensors, and these have gaps

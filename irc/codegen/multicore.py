@@ -29,7 +29,7 @@ def share_out(phases: Sequence[Phase], options: Options) -> list[Shares]:
     timing = TIMINGS[options.target]
     spread = [_fastest_spread(phase, options) for phase in phases]
     alone_us = [_timed(shares, timing).microseconds for shares in alone]
-    spreads = worth_spreading(alone_us, [many.microseconds for many in spread], timing.submit_us)
+    spreads = worth_spreading(alone_us, [many.microseconds for many in spread], timing)
     return [
         many.shares if is_spread else one
         for one, many, is_spread in zip(alone, spread, spreads, strict=True)
@@ -44,11 +44,12 @@ class _Totals(NamedTuple):
 
 
 def worth_spreading(
-    alone_us: Sequence[float], spread_us: Sequence[float], barrier_us: float
+    alone_us: Sequence[float], spread_us: Sequence[float], timing: Timing
 ) -> list[bool]:
     """The fastest choice, where a barrier parts any two phases unless both run alone."""
     totals: list[_Totals] = []
-    before = _Totals(0, 0)  # when the next phase could start
+    barrier_us = timing.barrier_us
+    before = _Totals(timing.submit_us, barrier_us)  # when the next phase could start
     for alone, spread in zip(alone_us, spread_us, strict=True):
         totals.append(_Totals(before.alone + alone, before.spread + spread))
         past_barrier = min(totals[-1]) + barrier_us

@@ -34,6 +34,7 @@ class Rk3588(Target):
     def assess(
         self, graph: Graph, node: AnyNode, *, narrowed: bool = False, finite: bool = True
     ) -> Assessment:
+        narrowed = narrowed and not node.facts.float32
         if (types := _plain_inputs(graph, node)) is None:
             return self._by_excerpt(graph, node, narrowed, finite)
         question = node.op, types, narrowed, finite  # which is quicker to make than an excerpt
@@ -72,7 +73,9 @@ class Rk3588(Target):
     def transfer_us(self, type: TensorType) -> float:
         dtype = DType.FLOAT16 if self._options.computes_in_float16(type.dtype) else type.dtype
         nbytes = layout_of(type.with_dtype(dtype)).nbytes
-        return host_us(nbytes) + TIMINGS[self._options.target].submit_us
+        timing = TIMINGS[self._options.target]
+        # A trip through the host is two transfers, which share the cost of stopping the NPU.
+        return host_us(nbytes) + (timing.wake_us + timing.submit_us) / 2
 
 
 def _plain_inputs(graph: Graph, node: AnyNode) -> Hashable | None:

@@ -1,24 +1,31 @@
-"""Making a graph from another, node by node."""
+"""Building a graph from another one, node by node."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
-from irc.ir.facts import Facts
-from irc.ir.graph import AnyNode, Graph
+from irc.ir.facts import NO_FACTS, Facts
+from irc.ir.graph import AnyNode, Graph, Node
 from irc.ir.names import FreshNames
 from irc.ops.base import Op
+from irc.ops.moves import Cast, Reshape, Transpose
+from irc.ops.sources import Const
+from irc.tensor import Array, DType, Format
+
+OpT = TypeVar("OpT", bound=Op)
 
 
 class Copier:
-    """Gives the nodes of `source` in order, for the caller to keep, redefine or add to.
+    """Yields the nodes of `source` in order, for the caller to keep, redefine or add to.
 
-    This puts a Relu between `x` and its users:
+    A new node takes the location, the origin and the inherited facts of the node that was
+    yielded last. This puts a Relu between `x` and its users:
 
         copier = Copier(source)
         for node in copier:
             copier.keep(node)
             if node.name == "x":
-                copier.aliases["x"] = copier.add("x_relu", Relu(), "x").name
+                copier.aliases["x"] = copier.add(Relu(), node).name
         graph = copier.finish()
     """
 
@@ -26,37 +33,71 @@ class Copier:
         self.source = source
         self.graph = Graph(source.name)
         self.aliases: dict[str | None, str] = {}  # what later nodes read in place of a value
-        self.names = FreshNames(node.name for node in source)
-        self.current: AnyNode  # what is added takes this node's location and origin
-        self.width: Facts | None = None  # and this, from a node that must stay in float32
-        self._inherited: dict[str, Facts] = {}
+        self.names = FreshNames(source.names)
+        self.current: AnyNode
+        self.inherited = NO_FACTS
+        self.newest: AnyNode | None = None  # the last node that `add` made
 
     def __iter__(self) -> Iterator[AnyNode]:
         for node in self.source:
-            if not self.aliases.keys().isdisjoint(node.inputs):
-                node = replace(node, inputs=tuple(self.aliases.get(n, n) for n in node.inputs))
-            self.current, self.width = node, None
-            if self.source.is_wide(node.name):
-                facts = self.source.facts[node.name]
-                self.width = Facts(precision=facts.precision, exact=facts.exact)
-            yield node
+            yield self.visit(node)
+
+    def visit(self, node: AnyNode) -> AnyNode:
+        """Make a node of the source the current one, and return it with its inputs renamed."""
+        if not self.aliases.keys().isdisjoint(node.inputs):
+            node = replace(node, inputs=tuple(self.aliases.get(n, n) for n in node.inputs))
+        self.current, self.inherited, self.newest = node, node.facts.inherited(), None
+        return node
+
+    def credit(self, node: AnyNode) -> None:
+        """Attribute the nodes that are added next to `node`, which absorbs the current one."""
+        self.current, self.inherited = node, node.facts.inherited().over(self.inherited)
 
     def keep(self, node: AnyNode) -> AnyNode:
-        """Copy a node whose inputs have the types that they had."""
+        """Copy a node whose inputs still have the types that they had."""
         return self.graph.append(node)
 
     def define(self, name: str, op: Op, *inputs: str | None) -> AnyNode:
-        node = self.graph.add(name, op, inputs, self.current.location, self.current.origin)
-        if self.width and not self.graph.is_constant(name):
-            self._inherited[name] = self.width
-        return node
+        """Add a node under exactly this name. A name of the source keeps that node's facts."""
+        is_constant = all(self.graph.is_constant(x) for x in inputs if x)
+        facts = (NO_FACTS if is_constant else self.inherited).over(self._facts_of(name))
+        return self.graph.add(name, op, inputs, self.current.location, self.current.origin, facts)
 
-    def add(self, stem: str, op: Op, *inputs: str | None) -> AnyNode:
-        """Define a value that the source does not have, under a free name like `stem`."""
+    def rename_newest(self, name: str) -> AnyNode:
+        """Let the node that `add` has just made stand for the source's node of this name."""
+        assert self.newest
+        return self.graph.rename_last(name, self.newest.facts.over(self._facts_of(name)))
+
+    def _facts_of(self, name: str) -> Facts:
+        return self.source[name].facts if name in self.source else NO_FACTS
+
+    def add_named(self, stem: str, op: Op, *inputs: str | None) -> AnyNode:
+        """Add a node that the source does not have, under a free name that starts with `stem`."""
         return self.define(self.names.take(stem), op, *inputs)
+
+    def add(self, op: OpT, *inputs: AnyNode | None) -> Node[OpT]:
+        stem = f"{self.current.origin}_{type(op).__name__.lower()}"
+        self.newest = self.add_named(stem, op, *(x.name if x else None for x in inputs))
+        return self.newest
+
+    def const(self, values: Array, dtype: DType, format: Format = Format.ND) -> AnyNode:
+        return self.add(Const.of(dtype.narrow(values), format, dtype))
+
+    def cast(self, x: AnyNode, dtype: DType) -> AnyNode:
+        return x if x.type.dtype is dtype else self.add(Cast(dtype=dtype), x)
+
+    def reshape(self, x: AnyNode, shape: Sequence[int], format: Format = Format.ND) -> AnyNode:
+        if (x.type.shape, x.type.format) == (tuple(shape), format):
+            return x
+        return self.add(Reshape(shape=tuple(shape), format=format), x)
+
+    def transpose(self, x: AnyNode, perm: Sequence[int], format: Format = Format.ND) -> AnyNode:
+        if list(perm) == sorted(perm) and x.type.format is format:
+            return x
+        return self.add(Transpose(perm=tuple(perm), format=format), x)
 
     def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
         """The copy, by default with the source's outputs; if `pruned`, with only what they need."""
         self.graph.set_outputs(self.source.outputs if outputs is None else outputs)
-        graph = self.graph.pruned() if pruned else self.graph
-        return graph.with_facts(self._inherited).with_facts_of(self.source)
+        self.graph.stepping = self.source.stepping
+        return self.graph.pruned() if pruned else self.graph

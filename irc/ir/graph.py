@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
+from graphlib import TopologicalSorter
 from pathlib import Path
 from typing import Any
 
 import networkx as nx
 
 from irc.diagnostics import NOWHERE, IrcError, Location, error
-from irc.ir.facts import Facts
+from irc.ir.facts import NO_FACTS, Facts
 from irc.ir.node import AnyNode as AnyNode
 from irc.ir.node import Node as Node
 from irc.ir.printer import format_constant, format_facts, format_graph, format_node
@@ -30,12 +32,22 @@ class Graph:
     def __init__(self, name: str) -> None:
         self.name = name
         self.side_files: set[Path] = set()  # read with the model, and named by none of its nodes
-        self.facts: Mapping[str, Facts] = {}  # by node; like locations, no part of its meaning
         self.stepping: Stepping | None = None  # if the graph is one step of a sequence
         self._nodes: dict[str, Node[Any]] = {}
-        self._uses: nx.MultiDiGraph[str] = nx.MultiDiGraph()
         self._constants: set[str] = set()
         self._outputs: dict[str, None] = {}
+
+    @cached_property
+    def _uses(self) -> nx.MultiDiGraph[str]:
+        """An edge from each value to each use. Many graphs are never asked, so it is made late."""
+        uses: nx.MultiDiGraph[str] = nx.MultiDiGraph()
+        for node in self:
+            _add_uses(uses, node)
+        return uses
+
+    @property
+    def names(self) -> KeysView[str]:
+        return self._nodes.keys()
 
     @property
     def inputs(self) -> dict[str, TensorType]:
@@ -71,7 +83,7 @@ class Graph:
     def to_text(self, constants: Callable[[Const], str] = format_constant) -> str:
         """The text that parses back to it. `constants` spells the arguments of each `Const`."""
         body = (
-            format_node(node, constants) + format_facts(self.facts.get(node.name))
+            format_node(node, constants) + format_facts(node.facts)
             for node in self
             if not isinstance(node.op, Data)
         )
@@ -97,6 +109,7 @@ class Graph:
         inputs: Sequence[str | None] = (),
         location: Location = NOWHERE,
         origin: str | None = None,
+        facts: Facts = NO_FACTS,
     ) -> Node[Any]:
         """Append a node, after checking its operator's rules and inferring its type."""
         if name in self:
@@ -108,37 +121,39 @@ class Graph:
             type = op.result_type(self.types(given))
         except IrcError as refusal:
             raise refusal.at(location) from None
-        return self.append(Node(name, op, tuple(given), type, location, origin or name))
+        return self.append(Node(name, op, tuple(given), type, location, origin or name, facts))
 
     def append(self, node: Node[Any]) -> Node[Any]:
         """Append a node that is known to be well typed here."""
         self._nodes[node.name] = node
-        self._uses.add_node(node.name)
-        for position, operand in enumerate(node.inputs):
-            if operand is not None:
-                self._uses.add_edge(operand, node.name, key=position)
+        if "_uses" in vars(self):
+            _add_uses(self._uses, node)
         if not isinstance(node.op, Data) and self._constants.issuperset(node.operands):
             self._constants.add(node.name)
         return node
 
-    def rename_last(self, name: str) -> Node[Any]:
+    def rename_last(self, name: str, facts: Facts | None = None) -> Node[Any]:
         """Rename the newest node, which nothing can be using yet."""
         old_name, node = self._nodes.popitem()
-        self._uses.remove_node(old_name)
+        if "_uses" in vars(self):
+            self._uses.remove_node(old_name)
         self._constants.discard(old_name)
-        return self.append(replace(node, name=name))
+        return self.append(replace(node, name=name, facts=facts or node.facts))
 
     def set_outputs(self, names: Iterable[str]) -> None:
         self._outputs = dict.fromkeys(names)
 
     def with_facts(self, decided: Mapping[str, Facts]) -> Graph:
-        """The same nodes, with these facts over those that they have."""
-        known = ((name, facts) for name, facts in decided.items() if name in self)
-        merged = {name: facts.over(self.facts.get(name)) for name, facts in known}
-        if merged.items() <= self.facts.items():
+        """The same nodes with these facts added, by name. Unknown names are passed over."""
+        changed = {
+            name: replace(node, facts=merged)
+            for name, facts in decided.items()
+            if (node := self._nodes.get(name)) and (merged := facts.over(node.facts)) != node.facts
+        }
+        if not changed:
             return self
         graph = copy.copy(self)
-        graph.facts = {**self.facts, **merged}
+        graph._nodes = self._nodes | changed
         return graph
 
     def as_step(self, stepping: Stepping | None) -> Graph:
@@ -148,18 +163,6 @@ class Graph:
         graph = copy.copy(self)
         graph.stepping = stepping
         return graph
-
-    def with_facts_of(self, earlier: Graph) -> Graph:
-        """With what was decided of its nodes in the graph that it was made from."""
-        if self is earlier:
-            return self
-        graph = copy.copy(self)
-        graph.facts = {name: facts for name, facts in earlier.facts.items() if name in self}
-        return graph.with_facts(self.facts).as_step(earlier.stepping)
-
-    def is_wide(self, name: str) -> bool:
-        """Whether the node must stay in float32, whatever the precision."""
-        return name in self.facts and bool(self.facts[name].precision)
 
     def types(self, names: Iterable[str | None]) -> list[TensorType | None]:
         return [None if name is None else self._nodes[name].type for name in names]
@@ -184,7 +187,8 @@ class Graph:
 
     def constant(self, name: str) -> Tensor:
         """Compute a constant value. Nothing is kept, so weights take memory only while in use."""
-        nodes = [self[n] for n in nx.dfs_postorder_nodes(self._uses.reverse(copy=False), name)]
+        order = TopologicalSorter({n: self[n].operands for n in self.ancestry([name])})
+        nodes = [self[n] for n in order.static_order()]
         last_user = {operand: node for node in nodes for operand in node.operands}
         tensors: dict[str | None, Tensor] = {}
         for node in nodes:
@@ -194,10 +198,14 @@ class Graph:
                     tensors.pop(operand, None)
         return tensors[name]
 
-    def ancestry(self, names: Iterable[str]) -> set[str]:
-        """These values, and all that they are computed from."""
-        layers = nx.bfs_layers(self._uses.reverse(copy=False), list(names))
-        return {name for layer in layers for name in layer}
+    def ancestry(self, names: Iterable[str], stop: Container[str] = ()) -> set[str]:
+        """These values and all that they are computed from, back to but without those in `stop`."""
+        found, newest = set[str](), set(names)
+        while newest:
+            newest = {name for name in newest if name not in stop}
+            found |= newest
+            newest = {operand for name in newest for operand in self[name].operands} - found
+        return found
 
     def pruned(self, outputs: Iterable[str] | None = None) -> Graph:
         """The inputs and what `outputs` need; by default, the graph's own outputs."""
@@ -214,7 +222,14 @@ class Graph:
             if node.name in names:
                 graph.append(node)
         graph.set_outputs(outputs)
-        return graph.with_facts_of(self)
+        return graph.as_step(self.stepping)
+
+
+def _add_uses(uses: nx.MultiDiGraph[str], node: AnyNode) -> None:
+    uses.add_node(node.name)
+    for position, operand in enumerate(node.inputs):
+        if operand is not None:
+            uses.add_edge(operand, node.name, key=position)
 
 
 def check_is_graph(given: object) -> None:

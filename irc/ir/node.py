@@ -1,9 +1,10 @@
-"""One step of a graph."""
+"""A node of a graph."""
 
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from irc.diagnostics import NOWHERE, Location
+from irc.ir.facts import NO_FACTS, Facts
 from irc.ops.base import Op
 from irc.tensor import TensorType
 
@@ -12,7 +13,7 @@ OpT = TypeVar("OpT", bound=Op, covariant=True)
 
 @dataclass(frozen=True, slots=True)
 class Node(Generic[OpT]):
-    """One operator applied. Its name is also the name of its result."""
+    """An operator applied to named inputs. The node's name is also the name of its result."""
 
     name: str
     op: OpT
@@ -20,6 +21,7 @@ class Node(Generic[OpT]):
     type: TensorType
     location: Location = field(default=NOWHERE, compare=False)
     origin: str = field(default="", compare=False)  # the user's node that this one came from
+    facts: Facts = field(default=NO_FACTS, compare=False)
 
     @property
     def operands(self) -> list[str]:

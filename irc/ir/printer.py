@@ -54,9 +54,9 @@ def format_node(node: Node[Any], constants: Callable[[Const], str] = format_cons
     return f"{format_name(node.name)} = {node.op.name}({arguments}) : {node.type}"
 
 
-def format_facts(facts: Facts | None) -> str:
+def format_facts(facts: Facts) -> str:
     """A comment, as passes decide these anew in any graph that they are given."""
-    return f"  // {printable(str(facts))}" if facts and str(facts) else ""
+    return f"  // {printable(str(facts))}" if str(facts) else ""
 
 
 def format_name(name: str) -> str:

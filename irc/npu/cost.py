@@ -76,27 +76,38 @@ def planned_work(spec: Spec) -> Work:
 
 @dataclass(frozen=True)
 class Timing:
-    """The chip under one driver. `benchmarks/calibration.py` fits the constants marked so."""
+    """The chip under one driver. `benchmarks/calibration.py` fits the constants marked so.
+
+    The defaults are rknpu's. docs/reference/performance.md gives the source of each.
+    """
 
     clock_mhz: float = 1000
-    task_us: float = 15  # a tiny task alone, at best; a task in a chain has never been timed
-    submit_us: float = 17  # fitted
-    core_bytes_per_us: float = 8300  # fitted
-    exposed: float = 0.72  # fitted: of the shorter of MACs and traffic, what the longer cannot hide
-    dram_bytes_per_us: float = 17_000
+    task_us: float = 2  # to start one more task in a chain; boards measure up to 0.9
+    submit_us: float = 7  # to start a batch on one core
+    barrier_us: float = 22  # to start a batch on several cores, and wait for all of them
+    wake_us: float = 78  # from the end of a job until the host's thread can act on it
+    feature_bytes_per_us: float = 11_000  # fitted: a convolution loading its input
+    sweep_bytes_per_us: float = 11_000  # fitted: all the traffic of a task that has no MACs
+    stream_bytes_per_us: float = 16_000  # a convolution's weights, operand and output
+    exposed: float = 0  # the share of the shorter of MACs and streams that the longer cannot hide
+    dram_bytes_per_us: float = 22_000
 
-    def moving(self, nbytes: int) -> float:
-        """Microseconds for one core, whose bus moves at most an atom a cycle."""
-        return nbytes / min(self.core_bytes_per_us, ATOM * self.clock_mhz)
+    def loading(self, nbytes: int) -> float:
+        """Microseconds for a convolution to load so many bytes of features."""
+        return self._moving(nbytes, self.feature_bytes_per_us)
+
+    def _moving(self, nbytes: int, bytes_per_us: float) -> float:
+        """A core's bus moves at most one atom in a cycle, which binds at a slow clock."""
+        return nbytes / min(bytes_per_us, ATOM * self.clock_mhz)
 
     def task(self, work: Work) -> float:
         """Microseconds on one core. Features load first; all else moves while the MACs run."""
-        macs = work.mac_cycles / self.clock_mhz
-        traffic = self.moving(work.weight_bytes + work.operand_bytes + work.output_bytes)
-        busy = (
-            self.moving(work.input_bytes) + max(macs, traffic) + self.exposed * min(macs, traffic)
-        )
-        return self.task_us + max(busy, work.dpu_cycles / self.clock_mhz)
+        macs, dpu = work.mac_cycles / self.clock_mhz, work.dpu_cycles / self.clock_mhz
+        if not macs:
+            return self.task_us + max(self._moving(work.traffic, self.sweep_bytes_per_us), dpu)
+        streams = self._moving(work.traffic - work.input_bytes, self.stream_bytes_per_us)
+        busy = max(macs, streams) + self.exposed * min(macs, streams)
+        return self.task_us + self.loading(work.input_bytes) + max(busy, dpu)
 
     def together(self, core_us: Iterable[float], traffic: int) -> float:
         """Microseconds for cores that work side by side and share the DRAM."""
@@ -106,7 +117,17 @@ class Timing:
 TIMINGS = {
     Driver.RKNPU: Timing(),
     # The stock kernel fixes the clock, and starts each task from the interrupt of the one before.
-    Driver.ROCKET: Timing(clock_mhz=198, task_us=35),  # fitted
+    Driver.ROCKET: Timing(
+        clock_mhz=198,
+        task_us=35,  # fitted, as are the submit, the rates and the exposed share
+        submit_us=17,
+        barrier_us=17,
+        feature_bytes_per_us=8300,
+        sweep_bytes_per_us=8300,
+        stream_bytes_per_us=8300,
+        exposed=0.72,
+        dram_bytes_per_us=17_000,
+    ),
 }
 
 

@@ -20,7 +20,6 @@ from irc.tensor import ceil_div, round_up
 
 _REGISTERS = Limits()
 _PARTS_TRIED = 3  # for each choice of taps: beyond these, parts only get more numerous
-CLEAR_GAIN = 1.05  # well inside the cost model's error
 _LONG_SPAN = 7  # rows; past it, fewer taps a task may pay for their partial sums
 
 
@@ -49,11 +48,11 @@ def tilings(layer: ConvLayer) -> tuple[Tiling, ...]:
 
 
 def _makes_needless(plain: Tiling, tiled: Tiling) -> bool:
-    """Column tiles shorten the DMA's bursts, which the model cannot see: they must win clearly."""
+    """Whether a tiling with column tiles gains nothing over a plain one."""
     alike = (plain.blocks, plain.deconvolves) == (tiled.blocks, tiled.deconvolves)
     if len(tiled.columns) == 1 or not alike or plain.most_parts > tiled.most_parts:
         return False
-    return plain.microseconds < CLEAR_GAIN * tiled.microseconds
+    return plain.microseconds <= tiled.microseconds
 
 
 def least_tasks(layer: ConvLayer) -> int:

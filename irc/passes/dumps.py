@@ -63,11 +63,9 @@ def _change(before: Graph, after: Graph) -> str:
 
 def _new_facts(before: Graph, after: Graph) -> str:
     """Describe a pass that changed no node, and at most the comments that a dump shows."""
-    pairs = ((node, before.facts.get(node.name), after.facts.get(node.name)) for node in after)
+    pairs = ((node, before[node.name].facts, node.facts) for node in after)
     changed = [(n, old, new) for n, old, new in pairs if format_facts(old) != format_facts(new)]
-    places = Counter(
-        new.place for _, old, new in changed if new and new.place != (old and old.place)
-    )
+    places = Counter(new.side for _, old, new in changed if new.side != old.side)
     if places:
         return "placed " + listing((f"{n} as {place}" for place, n in places.items()), "and")
     counts = Counter(node.op.name for node, _, _ in changed).most_common()

@@ -12,8 +12,8 @@ from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
 from irc.ir.verify import verify
 from irc.passes.dumps import Dumps
-from irc.passes.precision.kept_layers import with_layers_followed, with_layers_named
-from irc.passes.rewrite import Pass, PassContext
+from irc.passes.precision.kept_layers import with_kept_layers
+from irc.passes.rewrite import Pass, PassContext, Stage
 
 
 class PassFailure(Exception):
@@ -26,59 +26,58 @@ class PassFailure(Exception):
 
 
 def run_passes(
-    graph: Graph, passes: Iterable[Pass], context: PassContext, dump_dir: PathLike | None = None
+    graph: Graph, stages: Iterable[Stage], context: PassContext, dump_dir: PathLike | None = None
 ) -> Iterator[PassRecord]:
-    options = context.options
-    dumps = None if dump_dir is None else Dumps(dump_dir, options.dump_changed)
+    """Yield a record for every pass. Those of a stage that does not apply change nothing."""
+    dumps = None if dump_dir is None else Dumps(dump_dir, context.options.dump_changed)
+    graph = with_kept_layers(graph, context.options)
     if dumps:
         dumps.write("input", graph)
-    options = with_layers_named(options, graph)
-    for step in passes:
-        start = time.perf_counter()
+    for stage in stages:
+        applies = stage.applies(graph, context.options)
+        for step in stage.passes:
+            record = PassRecord(step.name, step.accuracy, 0, graph, graph)
+            record = _run(step, graph, context) if applies else record
+            graph = record.after
+            if dumps:
+                dumps.write(step.name, graph)
+            yield record
+
+
+def _run(step: Pass, graph: Graph, context: PassContext) -> PassRecord:
+    start = time.perf_counter()
+    try:
+        after = step.run(graph, context)
+    except (IrcError, MemoryError):
+        raise
+    except Exception as fault:
+        raise PassFailure(step.name, graph) from fault
+    seconds = time.perf_counter() - start
+    if after is not graph:
         try:
-            after = step.run(graph, replace(context, options=options)).with_facts_of(graph)
-            seconds = time.perf_counter() - start
-        except (IrcError, MemoryError):
-            raise
-        except Exception as fault:
+            verify(after)
+        except IrcError as fault:
             raise PassFailure(step.name, graph) from fault
-        if after is not graph:
-            try:
-                verify(after)
-            except IrcError as fault:
-                raise PassFailure(step.name, graph) from fault
-        if dumps:
-            dumps.write(step.name, after)
-        yield PassRecord(step.name, step.accuracy, seconds, graph, after)
-        options = with_layers_followed(options, graph, after)
-        graph = after
+    return PassRecord(step.name, step.accuracy, seconds, graph, after)
 
 
-def select(names: Iterable[str], known: Sequence[Pass]) -> list[Pass]:
-    """The passes of these names in this order, each after those that it requires."""
-    by_name = {step.name: step for step in known}
+def passes_of(stages: Iterable[Stage]) -> list[Pass]:
+    return [step for stage in stages for step in stage.passes]
+
+
+def select(names: Iterable[str], stages: Sequence[Stage]) -> list[Stage]:
+    """The passes of these names in this order, each after those that it requires.
+
+    Each is returned as a stage of its own, with the condition of the first stage that has it.
+    """
+    alone = {p.name: replace(stage, passes=[p]) for stage in stages[::-1] for p in stage.passes}
     needs: nx.Graph[str] = nx.from_dict_of_lists(
-        {s.name: [r.name for r in s.requires] for s in known}, nx.DiGraph
+        {p.name: [r.name for r in p.requires] for p in passes_of(stages)}, nx.DiGraph
     )
     chosen: list[str] = []
     for name in names:
-        if name not in by_name:
-            raise error("unknown-pass", f"there is no pass {name}{suggestion(name, by_name)}")
+        if name not in alone:
+            raise error("unknown-pass", f"there is no pass {name}{suggestion(name, alone)}")
         *required, _ = nx.dfs_postorder_nodes(needs, name)
         chosen += [*(other for other in required if other not in chosen), name]
-    return [by_name[name] for name in chosen]
-
-
-def misordered(passes: Sequence[Pass]) -> list[tuple[str, str]]:
-    """Each pass that is not run before another that declares so, with that other.
-
-    A pass that runs twice counts from its first run.
-    """
-    names = [step.name for step in passes]
-    order: nx.DiGraph[str] = nx.path_graph(dict.fromkeys(names), nx.DiGraph)
-    return [
-        (earlier, step.name)
-        for step in passes
-        for earlier in (*(required.name for required in step.requires), *step.after)
-        if earlier not in nx.ancestors(order, step.name)
-    ]
+    return [alone[name] for name in chosen]

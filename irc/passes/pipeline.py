@@ -1,5 +1,14 @@
-"""The passes of a compilation, in an order that meets what each declares."""
+"""The stages of a compilation, each with its condition and its passes in order."""
 
+from irc.ir.graph import Graph
+from irc.ops.quantization import Quantization
+from irc.options import Options, Precision
+from irc.passes.expand.lower_attention import lower_attention
+from irc.passes.expand.lower_norms import lower_norms
+from irc.passes.expand.lower_powers import lower_powers
+from irc.passes.expand.lower_reductions import lower_reductions
+from irc.passes.expand.lower_resizes import lower_resizes
+from irc.passes.expand.lower_softmax import lower_softmax
 from irc.passes.layout.assign_layouts import assign_layouts
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.layout.canonicalize_norms import canonicalize_norms
@@ -9,22 +18,17 @@ from irc.passes.layout.unflatten_products import unflatten_products
 from irc.passes.lower.decompose_conv3d import decompose_conv3d
 from irc.passes.lower.fold_stems import fold_stems, fold_wide_stems
 from irc.passes.lower.fuse_elementwise import fuse_elementwise
-from irc.passes.lower.fuse_epilogues import fuse_epilogues
-from irc.passes.lower.lower_attention import lower_attention
+from irc.passes.lower.fuse_epilogues import fuse_epilogues, fuse_expansions
 from irc.passes.lower.lower_convolutions import lower_convolutions
 from irc.passes.lower.lower_elementwise import lower_elementwise
 from irc.passes.lower.lower_matmul import lower_matmul
-from irc.passes.lower.lower_norms import lower_norms
 from irc.passes.lower.lower_pools import lower_pools
-from irc.passes.lower.lower_powers import lower_powers
-from irc.passes.lower.lower_reductions import lower_reductions
-from irc.passes.lower.lower_resizes import lower_resizes
 from irc.passes.lower.lower_shuffles import lower_shuffles
-from irc.passes.lower.lower_softmax import lower_softmax
 from irc.passes.lower.split_phases import split_phases
 from irc.passes.lower.tile_attention import tile_attention
 from irc.passes.lower.transpose_by_products import transpose_by_products
 from irc.passes.placement.place import place
+from irc.passes.placement.place_conversions import place_conversions
 from irc.passes.precision.choose_precision import choose_precision
 from irc.passes.precision.find_ranges import find_ranges
 from irc.passes.quantization.calibrate import quantize
@@ -39,7 +43,7 @@ from irc.passes.recognize.recognize_norms import recognize_norms
 from irc.passes.resolve.accept_images import accept_images
 from irc.passes.resolve.infer_groups import infer_groups
 from irc.passes.resolve.resolve_pads import resolve_pads
-from irc.passes.rewrite import Pass
+from irc.passes.rewrite import Stage
 from irc.passes.simplify.bypass_concats import bypass_concats
 from irc.passes.simplify.fold_constants import fold_constants
 from irc.passes.simplify.fold_crops import fold_crops
@@ -55,70 +59,108 @@ from irc.passes.step.carry_states import carry_states
 from irc.passes.step.make_step import make_step
 from irc.passes.step.narrow_rings import narrow_rings
 
-# A released name, which must still select a pass. Any move is now a view where strides allow.
-view_frames = Pass(
-    "view-frames",
-    "Nothing more than simplify-moves does; the name stays for those who use it.",
-    lambda graph, _: graph,
-    requires=(simplify_moves,),
-)
 
-PIPELINE: list[Pass] = [
-    accept_images,
-    resolve_pads,
-    infer_groups,
-    remove_dead_code,
-    recognize_guards,
-    fold_constants,
-    merge_duplicates,
-    carry_states,
-    make_step,
-    hoist_rounding,
-    recognize_activations,
-    recognize_norms,
-    find_ranges,
-    canonicalize_norms,
-    canonicalize_formats,
-    fold_repeats,
-    bypass_concats,
-    fold_dilations,
-    lower_matmul,
-    assign_layouts,
-    unflatten_products,
-    simplify_moves,
-    view_frames,
-    keep_channels,
-    fold_pads,
-    fold_crops,
-    fold_scales,
-    lower_shuffles,
-    lower_convolutions,
-    fold_norms,
-    merge_duplicates,
-    fold_pixels,
-    lower_pools,
-    lower_elementwise,
-    fold_wide_stems,
-    split_depthwise_taps,
-    fuse_integer_epilogues,
-    quantize,
-    gather_quantization,
-    lower_quantized,
-    lower_norms,
-    transpose_by_products,
-    tile_attention,
-    lower_attention,
-    lower_softmax,
-    lower_powers,
-    lower_reductions,
-    lower_resizes,
-    fuse_epilogues,
-    split_phases,
-    choose_precision,
-    narrow_rings,
-    fuse_elementwise,
-    fold_stems,
-    merge_duplicates,
-    decompose_conv3d,
-    place,
+def _always(graph: Graph, options: Options) -> bool:
+    return True
+
+
+def _has_shapes(graph: Graph, options: Options) -> bool:
+    """Until every shape is known, a graph holds arithmetic on shapes, which must stay exact."""
+    return graph.is_static
+
+
+def _runs_in_steps(graph: Graph, options: Options) -> bool:
+    return graph.is_static and bool(options.step or options.states)
+
+
+def _uses_int8(graph: Graph, options: Options) -> bool:
+    marks = (node for node in graph if isinstance(node.op, Quantization))
+    is_quantized = any(not graph.is_constant(node.name) for node in marks)
+    return graph.is_static and (is_quantized or options.precision is Precision.INT8)
+
+
+PIPELINE = [
+    Stage(
+        "resolve",
+        _always,
+        [
+            accept_images,
+            resolve_pads,
+            infer_groups,
+            remove_dead_code,
+            recognize_guards,
+            fold_constants,
+            merge_duplicates,
+        ],
+    ),
+    Stage("step", _runs_in_steps, [carry_states, make_step]),
+    Stage("recognize", _always, [hoist_rounding, recognize_activations, recognize_norms]),
+    Stage("analyse", _has_shapes, [find_ranges]),
+    Stage(
+        "canonicalize",
+        _always,
+        [
+            canonicalize_norms,
+            canonicalize_formats,
+            fold_repeats,
+            bypass_concats,
+            fold_dilations,
+            lower_matmul,
+        ],
+    ),
+    Stage("layout", _has_shapes, [assign_layouts, unflatten_products]),
+    Stage("simplify", _always, [simplify_moves, keep_channels, fold_pads, fold_crops, fold_scales]),
+    Stage(
+        "lower",
+        _has_shapes,
+        [
+            lower_shuffles,
+            lower_convolutions,
+            fold_norms,
+            merge_duplicates,
+            fold_pixels,
+            lower_pools,
+            lower_elementwise,
+        ],
+    ),
+    Stage(
+        "quantize",
+        _uses_int8,
+        [
+            fold_wide_stems,
+            split_depthwise_taps,
+            fuse_integer_epilogues,
+            quantize,
+            gather_quantization,
+            lower_quantized,
+        ],
+    ),
+    Stage("place", _has_shapes, [transpose_by_products, tile_attention, fuse_epilogues, place]),
+    Stage(
+        "expand",
+        _has_shapes,
+        [
+            lower_norms,
+            lower_attention,
+            lower_softmax,
+            lower_powers,
+            lower_reductions,
+            lower_resizes,
+            fuse_expansions,
+            split_phases,
+        ],
+    ),
+    Stage(
+        "finish",
+        _has_shapes,
+        [
+            choose_precision,
+            narrow_rings,
+            fuse_elementwise,
+            fold_stems,
+            merge_duplicates,
+            decompose_conv3d,
+            place_conversions,
+        ],
+    ),
 ]

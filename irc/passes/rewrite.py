@@ -1,32 +1,33 @@
-"""What a pass is, and the walk that makes one out of small rules."""
+"""Passes, stages of passes, and the walk that makes a pass out of small rules."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias, TypeVar
+from itertools import islice
+from typing import TypeAlias
 
 from irc.ir.copier import Copier
-from irc.ir.graph import AnyNode, Graph, Node
+from irc.ir.facts import Facts
+from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ir.target import Target
 from irc.ops.base import Op
-from irc.ops.moves import Cast, Identity, Reshape, Transpose
+from irc.ops.moves import Identity
 from irc.ops.sources import Const
 from irc.ops.traits import is_move
 from irc.options import Options
 from irc.passes.analysis.ranges import Ranges
-from irc.tensor import Array, DType, Format
+from irc.tensor import Array, DType
 
-OpT = TypeVar("OpT", bound=Op)
 OpClasses: TypeAlias = type[Op] | tuple[type[Op], ...]
 RuleFunction: TypeAlias = Callable[["Rewriter", AnyNode], AnyNode | None]
 
 
 @dataclass(frozen=True)
 class PassContext:
-    """What the user has asked for, and the chip to ask in turn."""
+    """The user's options, and the target that answers a pass's questions about the chip."""
 
     options: Options
     target: Target
@@ -40,8 +41,17 @@ class Pass:
     summary: str
     run: Callable[[Graph, PassContext], Graph]
     accuracy: Accuracy = Accuracy.EXACT
-    requires: tuple[Pass, ...] = ()  # run first when the pass is asked for by name
-    after: tuple[str, ...] = ()  # it works without these passes, but they cannot follow it
+    requires: tuple[Pass, ...] = ()  # These run first when the pass is asked for by name.
+    after: tuple[str, ...] = ()  # The pass works without these, but they cannot follow it.
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Passes that run in order if the graph and the options meet one condition, or not at all."""
+
+    name: str
+    applies: Callable[[Graph, Options], bool]
+    passes: Sequence[Pass]
 
 
 @dataclass(frozen=True)
@@ -57,7 +67,7 @@ def rule(on: OpClasses = Op) -> Callable[[RuleFunction], Rule]:
 
 
 def lowering_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
-    """A rule for work that is left to run: not constant, with shapes known and none empty."""
+    """A rule that skips constant nodes, and nodes with an unknown or empty shape."""
 
     def declare(apply: RuleFunction) -> Rule:
         def guarded(rw: Rewriter, node: AnyNode) -> AnyNode | None:
@@ -83,34 +93,29 @@ def rewriting(*rules: Rule, repeat: bool = False) -> Callable[[Graph, PassContex
     return run
 
 
-class Rewriter:
-    """Copies a graph in order, letting rules replace nodes on the way.
+class Rewriter(Copier):
+    """Copies a graph in order, and lets rules replace nodes on the way.
 
-    A rule sees a node whose inputs are already rewritten, and may look back through them. What
-    it adds takes that node's location and origin, and the replacement takes its name. Nodes that
-    are left without a use are dropped at the end.
+    A rule sees a node whose inputs are already rewritten, and may look back through them. The
+    replacement takes the node's name. Nodes that are left without a use are dropped at the end.
+    Until a rule adds or replaces a node, `graph` is the source itself and nothing is copied.
     """
 
     def __init__(self, source: Graph, context: PassContext) -> None:
-        self._copier = Copier(source)
-        self.source, self.graph = source, self._copier.graph
-        self._options, self.target = context.options, context.target
+        super().__init__(source)
+        self.graph = source
+        self.options, self.target = context.options, context.target
+        self.ranges = Ranges(source)
         self._uses_gained: Counter[str] = Counter()
-        self._newest: AnyNode | None = None
-        self.ranges = Ranges(self.graph, source.facts)
+        self._visited = 0
 
-    @property
-    def is_wide(self) -> bool:
-        """Whether the node at hand must stay in float32."""
-        return self._copier.width is not None
-
-    @property
-    def options(self) -> Options:
-        """The user's; but for a node that must stay in float32, with the precision tf32."""
-        return self._options.widened if self.is_wide else self._options
+    def computes_in_float16(self, dtype: DType) -> bool:
+        """Whether the current node would compute values of this declared dtype in float16."""
+        narrows = self.options.computes_in_float16(dtype) and not self.inherited.float32
+        return narrows or dtype is DType.FLOAT16
 
     def input(self, node: AnyNode, position: int = 0) -> AnyNode:
-        """The producer of an input that is there."""
+        """The producer of one input, which must not be left out."""
         return self.graph[node.inputs[position] or ""]
 
     def inputs(self, node: AnyNode) -> list[AnyNode | None]:
@@ -119,8 +124,8 @@ class Rewriter:
         return [None if name is None else self.graph[name] for name in (*node.inputs, *absent)]
 
     def rewritten(self, name: str) -> AnyNode:
-        """What stands for an earlier node of the source."""
-        return self.graph[self._copier.aliases.get(name, name)]
+        """The node that now stands for an earlier node of the source."""
+        return self.graph[self.aliases.get(name, name)]
 
     def used_once(self, node: AnyNode) -> bool:
         """Whether absorbing `node` into its user would leave nobody else needing it.
@@ -128,7 +133,7 @@ class Rewriter:
         A node that must stay in float32 and one that need not are never joined.
         """
         computes = node.name in self.source and not (is_move(node.op) or self.is_constant(node))
-        if computes and self.source.is_wide(node.name) != self.is_wide:
+        if computes and bool(node.facts.float32) != bool(self.inherited.float32):
             return False
         known = self.source.use_count(node.name) if node.name in self.source else 1
         return known + self._uses_gained[node.name] == 1
@@ -143,58 +148,54 @@ class Rewriter:
     def is_all(self, node: AnyNode, number: float) -> bool:
         return self.is_constant(node) and bool((self.values(node) == number).all())
 
-    def credit(self, node: AnyNode) -> None:
-        """Give what is added next the location and origin of `node`, which absorbs its user."""
-        self._copier.current = node
+    def absorb_back_to(self, x: AnyNode) -> None:
+        """Note that the replacement stands for all the nodes between x and the current one.
 
-    def add(self, op: OpT, *inputs: AnyNode | None) -> Node[OpT]:
-        stem = f"{self._copier.current.origin}_{type(op).__name__.lower()}"
-        self._newest = self._copier.add(stem, op, *(x.name if x else None for x in inputs))
-        return self._newest
+        If the user asked to keep any of those in float16 or float32, the replacement is kept too.
+        """
+        for name in self.graph.ancestry(self.current.operands, stop=[x.name]):
+            self.inherited = self.inherited.over(Facts(kept_in=self.graph[name].facts.kept_in))
 
-    def const(self, values: Array, dtype: DType, format: Format = Format.ND) -> AnyNode:
-        return self.add(Const.of(dtype.narrow(values), format, dtype))
+    def define(self, name: str, op: Op, *inputs: str | None) -> AnyNode:
+        self._start_copying()
+        return super().define(name, op, *inputs)
 
-    def cast(self, x: AnyNode, dtype: DType) -> AnyNode:
-        return x if x.type.dtype is dtype else self.add(Cast(dtype=dtype), x)
-
-    def reshape(self, x: AnyNode, shape: Sequence[int], format: Format = Format.ND) -> AnyNode:
-        if (x.type.shape, x.type.format) == (tuple(shape), format):
-            return x
-        return self.add(Reshape(shape=tuple(shape), format=format), x)
-
-    def transpose(self, x: AnyNode, perm: Sequence[int], format: Format = Format.ND) -> AnyNode:
-        if list(perm) == sorted(perm) and x.type.format is format:
-            return x
-        return self.add(Transpose(perm=tuple(perm), format=format), x)
+    def _start_copying(self) -> None:
+        if self.graph is self.source:
+            self.graph = self.ranges.graph = Graph(self.source.name)
+            for node in islice(self.source, self._visited):
+                self.keep(node)
 
     def walk(self, rules: Sequence[Rule]) -> Graph:
-        if not any(isinstance(node.op, rule.on) for node in self.source for rule in rules):
-            return self.source
+        """The rewritten graph, or the source itself if no rule changed anything."""
+        operators = {type(node.op) for node in self.source}
+        rules_for = {op: [rule for rule in rules if issubclass(op, rule.on)] for op in operators}
         changed = False
-        for node in self._copier:
-            self._newest = None
-            offers = (rule.apply(self, node) for rule in rules if isinstance(node.op, rule.on))
-            if replacement := next(filter(None, offers), None):
-                changed |= self._substitute(node, replacement)
+        for position, node in enumerate(self.source):
+            self._visited = position
+            for candidate in rules_for[type(node.op)]:
+                if replacement := candidate.apply(self, current := self.visit(node)):
+                    changed |= self._substitute(current, replacement)
+                    break
             else:
-                self._copier.keep(node)
-        return self._copier.finish() if changed else self.source
+                if self.graph is not self.source:
+                    self.keep(self.visit(node))
+        return self.finish() if changed else self.source
 
     def _substitute(self, node: AnyNode, replacement: AnyNode) -> bool:
         """Let `replacement` stand for `node`, and say whether that differs from what was there."""
+        self._start_copying()
         wanted, got = node.type, replacement.type
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"{got} replaces {wanted}"
         if got.format is not wanted.format:
-            keep_order = tuple(range(wanted.rank))  # unlike a reshape, this suits unknown dims too
+            keep_order = tuple(range(wanted.rank))  # Unlike a reshape, this suits unknown dims.
             retag = self.reshape if wanted.is_static else self.transpose
             shape = wanted.shape if wanted.is_static else keep_order
             replacement = retag(replacement, shape, wanted.format)
-        if replacement is not self._newest:
+        if replacement is not self.newest:
             if not self.source.is_output(node.name):
-                self._copier.aliases[node.name] = replacement.name
+                self.aliases[node.name] = replacement.name
                 self._uses_gained[replacement.name] += self.source.use_count(node.name) - 1
                 return True
             self.add(Identity(), replacement)
-        renamed = self.graph.rename_last(node.name)
-        return isinstance(node.op, Const) or renamed != node
+        return self.rename_newest(node.name) != node or isinstance(node.op, Const)

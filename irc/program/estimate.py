@@ -29,16 +29,20 @@ class Event:
 def timeline(program: Contents) -> list[Event]:
     """Each core's first task in a batch includes the time that the driver takes to submit it.
 
+    The first host step between two batches includes the time that its thread takes to wake.
     A batch that runs in one step of several has its time shared among them.
     """
     timing = TIMINGS[program.target]
     events: list[Event] = []
     now = 0.0
-    for step in program.steps:
+    batches = (n for n, step in enumerate(program.steps) if isinstance(step, Batch) and step.every)
+    last_batch = max(batches, default=0)
+    for number, step in enumerate(program.steps):
         if isinstance(step, Batch):
             added = list(_batch_events(step, now, timing))
         else:
-            added = [Event(step, now, step_us(step), Work())]
+            waits = number < last_batch and bool(events) and isinstance(events[-1].step, Task)
+            added = [Event(step, now, step_us(step) + waits * timing.wake_us, Work())]
         events += added
         now = max((event.end for event in added), default=now)
     return events
@@ -55,8 +59,9 @@ def _batch_events(batch: Batch, start: float, timing: Timing) -> Iterator[Event]
     # When the DRAM binds, it slows every task alike.
     stretch = timing.together(busy.values(), sum(w.traffic for w in works)) / max(busy.values())
     clocks = dict.fromkeys(busy, start)
+    start_us = timing.barrier_us if len(busy) > 1 else timing.submit_us
     for task, time, work in zip(batch.tasks, alone, works, strict=True):
-        duration = time * stretch + (timing.submit_us if clocks[task.core] == start else 0)
+        duration = time * stretch + (start_us if clocks[task.core] == start else 0)
         duration = duration / batch.every if batch.every else 0
         yield Event(task, clocks[task.core], duration, work)
         clocks[task.core] += duration

@@ -75,10 +75,12 @@ def kernel_of(op: type[Op]) -> Kernel:
 def kernel_us(op: Op, inputs: Sequence[TensorType | None], result: TensorType) -> float:
     """Estimated microseconds for an operator on the host."""
     types = [*filter(None, inputs), result]
-    elements = max(type.size for type in types)
+    # A gather reads only the elements that it picks, however large its table is.
+    touched = types[1:] if isinstance(op, ops.Gather | ops.Index) else types
+    elements = max(type.size for type in touched)
     each = _OPERATIONS[kernel_of(type(op))] + _OPERATIONS_OF_EXP * (type(op) in _TRANSCENDENTAL)
     operations = elements * each + _repeated_operations(op, types)
-    return host_us(max(type.nbytes for type in types), operations)
+    return host_us(max(type.nbytes for type in touched), operations)
 
 
 def _repeated_operations(op: Op, types: Sequence[TensorType]) -> float:

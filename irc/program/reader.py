@@ -154,9 +154,11 @@ def _tasks(manifest: schema.Manifest, arrays: dict[str, Array]) -> list[Task]:
             raise damaged("a relocation lies outside its task")
         templates.append(Template(code.tobytes(), tuple(map(Relocation._make, record.relocations))))
         words.append(iter(templates[-1].fill(values.reshape(count, len(record.relocations)))))
+    batches = (step for step in manifest.steps if isinstance(step, schema.Batch))
+    numbers = (number for number, batch in enumerate(batches) for _ in range(batch.tasks))
     return [
-        Task(core, manifest.task_ops[op], next(words[kind]), templates[kind].relocations, layer)
-        for kind, core, layer, op in table.tolist()
+        Task(core, manifest.task_ops[op], next(words[kind]), templates[kind].relocations, layer, n)
+        for (kind, core, layer, op), n in zip(table.tolist(), numbers, strict=True)
     ]
 
 

@@ -60,6 +60,7 @@ class Task:
     words: NDArray[np.uint64]
     relocations: tuple[Relocation, ...]
     layer: int  # an index into `Program.layers`
+    batch: int = 0  # the number of its batch; the program's first batch is 0
 
 
 @dataclass(frozen=True)

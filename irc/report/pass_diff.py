@@ -51,7 +51,7 @@ def _runs(graph: Graph, kept: set[str]) -> dict[str | None, list[str]]:
 
 def _comment(graph: Graph, name: str) -> str:
     """A node's facts as they are printed. Some facts, such as an unbounded range, print nothing."""
-    return format_facts(graph.facts.get(name))
+    return format_facts(graph[name].facts)
 
 
 def _statement(node: Node[Any]) -> str:

@@ -24,7 +24,7 @@ from tests.faults import break_pass
 MIXED = """graph mixed(x: float32[1, 32, -1, 16, 16] NCDHW) {
   w = Const(seed=1) : float32[32, 32, 3, 3, 3] NCDHW
   c = Conv3D(x, w, strides=[1, 1, 1, 1, 1], pads=[1], data_format="NCDHW")
-  y = Softmax(c, axis=1)
+  y = LogSoftmax(c, axis=1)
   return y
 }"""
 
@@ -60,7 +60,7 @@ def test_compile_writes_what_the_library_would(tmp_path):
     assert command("compile", path, "-o", out, *flags, "--json").json == expected
     assert irc.Program.load(out).summary() == expected
     result = command("compile", path, "-o", out, *flags, "--report", tmp_path / "r.html")
-    for says in ("float32 computes in float16", "Softmax in y: ", "core 2: ", "an estimated"):
+    for says in ("float32 computes in float16", "LogSoftmax in y: ", "core 2: ", "an estimated"):
         assert says in result.out
     assert result.err == ""
     assert "decompose-conv3d" in (tmp_path / "r.html").read_text(encoding="utf-8")

@@ -2,12 +2,13 @@ import numpy as np
 import onnx
 
 import irc
+from irc.passes.manager import passes_of
 from irc.passes.pipeline import PIPELINE
 from tests.commands import STEM, command, model
 from tests.faults import CHAIN, break_pass, negating
 from tests.frontend.onnx.models import model_of, node, onnxruntime_results, random
 
-NAMES = [step.name for step in PIPELINE]
+NAMES = [step.name for step in passes_of(PIPELINE)]
 
 
 def test_by_default_the_whole_pipeline_runs():

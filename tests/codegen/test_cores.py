@@ -8,6 +8,8 @@ import pytest
 import irc
 from irc.codegen.multicore import worth_spreading
 from irc.data.arrays import random_inputs
+from irc.npu.cost import TIMINGS, Timing
+from irc.options import Driver
 from tests.compiling import matching_program, run
 
 
@@ -54,7 +56,9 @@ GRAPHS = {
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_any_number_of_cores_gives_the_same_bits_from_the_same_weights(name):
+def test_any_number_of_cores_gives_the_same_bits_from_the_same_weights(name, monkeypatch):
+    # These layers are too small to pay for a real barrier.
+    monkeypatch.setitem(TIMINGS, Driver.RKNPU, Timing(barrier_us=Timing.submit_us))
     graph = irc.parse(GRAPHS[name])
     inputs = random_inputs(graph.inputs, 1)
     if name in ("conv3d", "partial sums"):
@@ -67,8 +71,13 @@ def test_any_number_of_cores_gives_the_same_bits_from_the_same_weights(name):
         assert outputs["y"].tobytes() == expected["y"].tobytes()
         np.testing.assert_array_equal(program.constants, alone.constants)
         working = sum(core["tasks"] > 0 for core in program.summary()["per_core"])
-        assert working >= (2 if name == "depthwise" else cores)  # there, two fill the DRAM's bus
+        assert working >= (2 if name == "depthwise" or "partial" in name else cores)  # DRAM binds
         assert program.summary()["estimated_us"] < alone.summary()["estimated_us"]
+
+
+def test_a_layer_that_cannot_pay_for_a_barrier_stays_on_one_core():
+    program = irc.compile(irc.parse(GRAPHS["matmul"]), cores=3)
+    assert {task.core for task in program.tasks} == {0}
 
 
 def test_frames_that_do_not_divide_among_the_cores_are_still_shared_evenly():
@@ -107,4 +116,4 @@ def test_no_choice_of_phases_to_spread_is_faster(seed):
         )
 
     best = min(map(total, product([False, True], repeat=len(times))))
-    assert total(worth_spreading(*times.T.tolist(), 7)) == best
+    assert total(worth_spreading(*times.T.tolist(), Timing(submit_us=7, barrier_us=7))) == best

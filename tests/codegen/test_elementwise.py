@@ -187,14 +187,14 @@ def test_channels_that_only_pad_do_not_overflow():
 
 
 @pytest.mark.parametrize("call", ["InstanceNorm(x, g, b)", "GroupNorm(x, g, b, groups=2)"])
-def test_a_small_norm_of_an_input_leaves_only_its_statistics_on_the_host(call):
+def test_a_small_norm_of_an_input_between_the_edges_stays_whole_on_the_host(call):
     program = matching_program(f"""graph g(x: float32[2, 6, 3, 4, 5] NCDHW) {{
         g = Const(seed=1) : float32[6]
         b = Const(seed=2) : float32[6]
         y = {call}
         return y
     }}""")
-    assert program.summary()["host_ops"] == ["npu.NormMean", "npu.NormScale"]
+    assert program.summary()["host_ops"] == [call.partition("(")[0]]
 
 
 @pytest.mark.parametrize(

@@ -61,8 +61,8 @@ NETWORKS = {
     "overlap-add": (100, "ConvTranspose", (1, 66, 200), (66, 1, 640), {"strides": [160]}),
     "dilated maximum": (500, "MaxPool", (1, 1, 220_000), None, LONG_POOL),
     "dilated average": (300, "AveragePool", (1, 1, 220_000), None, LONG_POOL),
-    "prime stride": (
-        *(100, "AveragePool", (1, 16, 242, 242), None),
+    "prime stride": (  # A task for each output is five times as fast as splitting the phases.
+        *(500, "AveragePool", (1, 16, 242, 242), None),
         {"kernel_shape": [11, 11], "strides": [11, 11]},
     ),
 }

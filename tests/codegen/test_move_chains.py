@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+from benchmarks.reference_model import SWEEP_BYTES_PER_US, modelled_us
 from irc.frontend.onnx import from_model
 from tests.compiling import run
 from tests.frontend.onnx.models import model_of, onnxruntime_results
@@ -144,9 +145,9 @@ def test_heads_and_frames_are_views():
     assert moving_tasks(chain.convolve(32).program()) == 0
 
 
-def test_a_partition_into_windows_takes_no_task_for_each():
+def test_a_partition_into_windows_costs_little_more_than_its_copy():
     chain = Chain([1, 8, 28, 28]).convolve(96).reshape(96, 4, 7, 4, 7).transpose(1, 3, 0, 2, 4)
-    assert moving_tasks(chain.reshape(16, 96, 7, 7).convolve(32).program()) <= 5
+    assert modelled_us(chain.reshape(16, 96, 7, 7).convolve(32).program()) <= 130
 
 
 def test_a_roll_is_one_copy_for_each_part():
@@ -179,9 +180,10 @@ def test_a_channel_shuffle_spelled_with_gathers():
 
 
 @pytest.mark.parametrize("perm", [(0, 1, 3, 2), (0, 3, 2, 1), (0, 2, 3, 1), (3, 1, 2, 0)])
-def test_a_transpose_takes_tasks_by_its_bytes(perm):
+def test_a_transpose_takes_time_by_its_bytes(perm):
     chain = Chain([1, 8, 128, 160]).convolve(32).transpose(*perm)
-    assert moving_tasks(chain.convolve(8).program()) <= 32 * 128 * 160 * 2 / (24 << 10)
+    one_pass_us = 2 * (32 * 128 * 160 * 2) / SWEEP_BYTES_PER_US
+    assert modelled_us(chain.convolve(8).program()) <= 4.1 * one_pass_us  # the two layers included
 
 
 @pytest.mark.parametrize("options", [{}, {"proven_only": True}, {"cores": 3}], ids=str)

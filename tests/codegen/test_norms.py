@@ -119,8 +119,14 @@ def test_a_norm_is_right_whatever_the_chip_may_do(kind, options):
 def test_a_board_whose_table_failed_gets_the_statistics_from_the_host(tmp_path):
     profile = tmp_path / "profile.json"
     profile.write_text(json.dumps(PROFILE | {"modes": {"lut": False}}))
-    program = matching_program(graph_of("instance"), board=profile)
-    assert {"npu.NormMean", "npu.NormScale"} <= set(program.summary()["host_ops"])
+    text = """graph g(x: float16[1, 32, 14, 30] NCHW) {
+      w = Const(seed=1) : float16[32, 32, 1, 1] NCHW
+      n = InstanceNorm(x)
+      y = Conv2D(n, w, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
+      return y
+    }"""
+    program = matching_program(text, board=profile)
+    assert program.summary()["host_ops"] == ["npu.NormMean", "npu.NormScale"]
 
 
 def between_layers(call, bias=0):

@@ -114,8 +114,10 @@ def test_scores_that_hold_the_logarithm_of_zero(dtype):
     def weighted(b, const, scores):
         return b.add(ops.Log(), b.add(ops.Relu(), scores))
 
-    alone = irc.parse(f"""graph g(x: {dtype}[1, 32, 24, 24]) {{
-        r = Relu(x) l = Log(r) s = Softmax(l, axis=1) y = Neg(s) return y }}""")
+    alone = irc.parse(f"""graph g(x: {dtype}[1, 32, 24, 24] NCHW) {{
+        r = Relu(x) l = Log(r) s = Softmax(l, axis=1)
+        w = Const(seed=1) : {dtype}[32, 32, 1, 1] NCHW
+        y = Conv2D(s, w, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW") return y }}""")
     for graph in (alone, attention(2, 200, 200, 32, masked=weighted, dtype=dtype)):
         program = matching_program(graph, 3e-3, normal_inputs(graph))
         assert "Softmax" not in program.summary()["host_ops"]

@@ -8,6 +8,7 @@ import pytest
 
 import irc
 from irc.data.arrays import random_inputs
+from irc.passes.manager import passes_of
 from irc.passes.pipeline import PIPELINE
 from tests.commands import ROOT, command
 from tests.compiling import relative_error
@@ -23,7 +24,7 @@ def assert_dumps_match(graph, folder):
     irc.compile(graph, dump_dir=folder / "made")
     moved = (folder / "made").rename(folder / "moved")
     dumps = sorted(moved.glob("*.ir"))
-    names = ["input", *(step.name for step in PIPELINE)]
+    names = ["input", *(step.name for step in passes_of(PIPELINE))]
     assert [path.name for path in dumps] == [f"{n:02}-{name}.ir" for n, name in enumerate(names)]
     inputs = random_inputs(graph.inputs)
     expected = irc.evaluate(graph, inputs)

@@ -7,7 +7,7 @@ import irc
 from irc import ops
 from irc.codegen.target import Rk3588
 from irc.options import Options
-from irc.passes.lower import parts
+from irc.passes.expand import parts
 from irc.passes.rewrite import PassContext, Rule, rewriting
 from tests.compiling import run
 

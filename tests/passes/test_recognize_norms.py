@@ -126,7 +126,7 @@ def test_a_group_norm_in_parts_holds_for_loud_values(spelling, shape, axes, whol
     p = Parts(shape, axes, whole, varying)
     loud = np.random.default_rng(0).normal(0, 300, whole).astype(np.float32)  # squares overflow
     program = matching_program(p.graph(spelling(p)), inputs={"x": loud})
-    assert program.summary()["host_ops"] in ([], ["npu.NormMean", "npu.NormScale"])
+    assert program.summary()["host_ops"] in ([], ["GroupNorm"])
 
 
 def length(p):

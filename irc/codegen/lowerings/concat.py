@@ -43,7 +43,7 @@ def assign_homes(ctx: Context) -> None:
     """Tell the producers of what is joined or kept in a ring, through any views, where to write."""
     graph = ctx.graph
     for node in reversed(list(graph)):
-        if (facts := graph.facts.get(node.name)) is None or facts.place is not Place.NPU:
+        if node.facts.side is not Place.NPU:
             continue
         homes: dict[str, Slab] = {}
         if isinstance(node.op, ops.Concat):

@@ -17,7 +17,6 @@ from irc.codegen.stages import Leg, Operand
 from irc.codegen.tiles import Epilogue
 from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
-from irc.npu.tiler import CLEAR_GAIN
 from irc.ops.npu.links import applied
 
 # The routes that multiply, and write a target through an epilogue that has no bias yet.
@@ -61,8 +60,7 @@ def with_epilogue(
     stored = scheduler(node, target).legs(None, steps, target)
     again = scheduler(node, target, recompute=True).legs(None, steps, target)
     once = routes(stored)
-    # Twice the multiplications cost energy, which the model cannot see: they must win clearly.
-    to_beat = min((route.microseconds for route in once), default=0) / CLEAR_GAIN
+    to_beat = min((route.microseconds for route in once), default=0)
     twice = routes(again) if len(again) < len(stored) else []
     return once + [route for route in twice if route.microseconds < to_beat]
 
@@ -76,5 +74,5 @@ def _then(first: Route, second: Route) -> Route:
     def build() -> list[Phase]:
         return [[once + again for once, again in zip(*both.build(), strict=True)]]
 
-    saved = tiling.layer.timing.moving(tiling.input_bytes)
+    saved = tiling.layer.timing.loading(tiling.input_bytes)
     return Route(both.name, both.microseconds - saved, build)

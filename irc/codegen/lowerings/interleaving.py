@@ -29,7 +29,7 @@ class _Cost(IntEnum):
 def choose_interleaving(ctx: Context) -> None:
     """A convolution interleaves its result if the readers can bear it, and other nodes follow."""
     graph = ctx.graph
-    nodes = [n for n in graph if n.name in graph.facts and graph.facts[n.name].place is Place.NPU]
+    nodes = [n for n in graph if n.facts.side is Place.NPU]
     costs: dict[str, _Cost] = {}
     for node in reversed(nodes):
         is_own = node.name not in ctx.homes and not graph.is_output(node.name)

@@ -8,12 +8,11 @@ In `Log(Sigmoid(x) + 0.5)` the sigmoid is from 0 to 1, the sum from 0.5 to 1.5, 
 from -0.69 to 0.41. The bounds are those of real arithmetic: rounding may pass them by its error.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from operator import or_
 
-from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.elementwise import Elementwise
 from irc.ops.interval import Interval
@@ -25,9 +24,8 @@ from irc.tensor import FLOAT16_MAX
 class Ranges:
     """Each is worked out when it is first asked for, so the graph may still be growing."""
 
-    def __init__(self, graph: Graph, facts: Mapping[str, Facts] | None = None) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self._facts = graph.facts if facts is None else facts
         self._known: dict[str, Interval] = {}
 
     def __getitem__(self, name: str) -> Interval:
@@ -57,22 +55,20 @@ class Ranges:
             if is_move(node.op) or isinstance(node.op, Elementwise | Cast):
                 waiting += [self.graph[name] for name in set(node.operands) - seen]
                 seen.update(node.operands)
+            elif isinstance(node.op, Product):  # A mask may have been fused in as its residual.
+                waiting += [self.graph[name] for name in node.operands[2:]]
         return self[x.name].infinite
 
     def _sources(self, node: AnyNode) -> list[str]:
-        if self.graph.is_constant(node.name) or self._recorded(node):
+        if self.graph.is_constant(node.name) or node.facts.range:
             return []
         return node.operands[2:] if isinstance(node.op, Product) else node.operands
-
-    def _recorded(self, node: AnyNode) -> Interval | None:
-        """What find-ranges proved before the node was lowered, when it was easier to see."""
-        facts = self._facts.get(node.name)
-        return facts.range if facts else None
 
     def _range(self, node: AnyNode) -> Interval:
         if self.graph.is_constant(node.name):
             return Interval.of(self.graph.constant(node.name).values)
-        return self._recorded(node) or result_range(self.graph, node, self._known.__getitem__)
+        # A range that find-ranges proved before lowering is tighter than one proved from the parts.
+        return node.facts.range or result_range(self.graph, node, self._known.__getitem__)
 
 
 def result_range(graph: Graph, node: AnyNode, range_of: Callable[[str], Interval]) -> Interval:

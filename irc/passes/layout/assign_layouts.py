@@ -295,8 +295,6 @@ def _stored_node(
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    if not graph.is_static:
-        return graph
     chooser = _Chooser(graph)
     return rewriting(lowering_rule(on=Op)(chooser.rewrite))(graph, context).with_facts(
         chooser.facts

@@ -16,7 +16,7 @@ from irc.tensor import Format
 @lowering_rule(on=ops.LayerNorm)
 def layer_norm(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, (_, *parameters) = rw.input(node), rw.inputs(node)
-    if not rw.options.computes_in_float16(x.type.dtype):
+    if not rw.computes_in_float16(x.type.dtype):
         return None
     shape, rank, first = x.type.shape, x.type.rank, node.op.axis % x.type.rank
     axis, *others = [a for a in range(first, rank) if shape[a] > 1] or [first]

@@ -28,15 +28,13 @@ from irc.options import Precision
 from irc.passes.analysis.edges import input_edge, output_edge
 from irc.passes.analysis.moves import moved
 from irc.passes.layout.arrangement import Arrangement, Part, Stored
+from irc.passes.lower.estimates import convolution_us
 from irc.passes.lower.lower_convolutions import lower_convolutions
-from irc.passes.lower.split_phases import convolution_us
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Shape, TensorType
 
 _NARROW = 8  # channels
 _FACTORS = (2, 4, 8, 16)
-_CLEAR_GAIN = 1.2
-_LEAST_GAIN_US = 50
 _NORM_SWEEPS = 5
 
 
@@ -112,11 +110,7 @@ class _Planner:
             if factor * widest <= 2 * channel_alignment(DType.FLOAT16)
             and not any(node.type.shape[-1] % factor for node in group)
         ]
-        plain = self._microseconds(group, 1) if factors else 0
-        times = {factor: self._microseconds(group, factor) for factor in factors}
-        least = min(times.values(), default=plain)
-        is_worth = least * _CLEAR_GAIN < plain and least + _LEAST_GAIN_US < plain
-        return min(times, key=times.__getitem__) if is_worth else 1
+        return min((1, *factors), key=partial(self._microseconds, group)) if factors else 1
 
     def _microseconds(self, group: list[AnyNode], factor: int) -> float:
         """Its work, and the relayout or the transfer of each value that enters or leaves it."""
@@ -172,7 +166,7 @@ def _norm(rw: Rewriter, node: AnyNode, factor: int) -> AnyNode:
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    if not graph.is_static or context.options.precision is Precision.INT8:
+    if context.options.precision is Precision.INT8:
         return graph
     planner = _Planner(graph, context)
     factors: dict[str, int] = {}

@@ -12,10 +12,9 @@ from irc.ir.graph import AnyNode, Graph
 from irc.npu.cost import host_us
 from irc.npu.layout import Layout
 from irc.npu.weights import channel_group
-from irc.ops import Const, Quantize, Slice, npu
+from irc.ops import Const, Slice, npu
 from irc.ops.npu.geometry import geometry
 from irc.ops.window import Sliding
-from irc.options import Options, Precision
 from irc.passes.analysis.edges import input_edge
 from irc.passes.lower.lower_convolutions import lower_convolutions
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
@@ -137,26 +136,17 @@ def _folded(
     return rewriting(fold_taps)(graph, context)
 
 
-def is_bound_for_int8(graph: Graph, options: Options) -> bool:
-    return options.precision is Precision.INT8 or any(isinstance(n.op, Quantize) for n in graph)
-
-
 def _overflows_an_int8_task(rw: Rewriter, node: AnyNode) -> bool:
     x, filter = (rw.input(node, position).type.with_dtype(DType.INT8) for position in (0, 1))
     op = replace(node.op, dtype=DType.INT8, activation="", activation_args=())
     return rw.target.estimate(op, x, Const.filled(filter, 1)) == math.inf
 
 
-def _fold_wide(graph: Graph, context: PassContext) -> Graph:
-    """Unfolded, such a stem would seem to have no int8 route. The others wait for their dtype."""
-    is_due = is_bound_for_int8(graph, context.options)
-    return _folded(graph, context, _overflows_an_int8_task) if is_due else graph
-
-
+# Such a stem would seem to have no int8 route. Other stems are folded once their dtype is known.
 fold_wide_stems = Pass(
     "fold-wide-stems",
     "For int8, fold the taps of a first layer whose window no task could hold.",
-    _fold_wide,
+    lambda graph, context: _folded(graph, context, _overflows_an_int8_task),
     requires=(lower_convolutions,),
 )
 fold_stems = Pass(

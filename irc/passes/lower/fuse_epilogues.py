@@ -1,6 +1,8 @@
-"""fuse-epilogues: element-wise work joins the product before it, wherever that saves time.
+"""Element-wise operators join the convolution or product before them, where that saves time.
 
-It runs before precisions are chosen, since what stays inside a task is never rounded to float16.
+Both passes run before precisions are chosen, since a value inside a task is never rounded to
+float16. Products of two run-time tensors wait for the second pass, because lower-attention
+matches them unfused.
 """
 
 from irc.ir.record import Accuracy
@@ -11,9 +13,17 @@ from irc.passes.rewrite import Pass, rewriting
 
 fuse_epilogues = Pass(
     "fuse-epilogues",
-    "Fuse element-wise operators into the convolutions and products before them.",
-    rewriting(fusing(lambda producer: isinstance(producer.op, npu.Epilogue), saves_time)),
+    "Fuse element-wise operators into the convolutions before them.",
+    rewriting(fusing(lambda producer: isinstance(producer.op, npu.Conv), saves_time)),
     Accuracy.ROUNDING,
     requires=(lower_convolutions,),
     after=("lower-elementwise", "lower-quantized"),
+)
+fuse_expansions = Pass(
+    "fuse-expansions",
+    "Fuse element-wise operators into products, and into the convolutions that expansions made.",
+    rewriting(fusing(lambda producer: isinstance(producer.op, npu.Epilogue), saves_time)),
+    Accuracy.ROUNDING,
+    requires=(lower_convolutions,),
+    after=("lower-attention",),
 )

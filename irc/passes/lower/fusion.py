@@ -22,7 +22,7 @@ from irc.ops.elementwise import Elementwise
 from irc.ops.npu.epilogue import clamp_of
 from irc.ops.npu.links import Link, spelled
 from irc.ops.shapes import padded
-from irc.passes.lower.split_phases import eventual_us
+from irc.passes.lower.estimates import eventual_us
 from irc.passes.rewrite import Rewriter, Rule, lowering_rule
 from irc.tensor import DType
 

@@ -9,17 +9,16 @@ from collections.abc import Callable
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import AnyNode, Graph
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.npu.layout import channel_count
 from irc.ops import npu
 from irc.ops.shapes import padded
+from irc.passes.expand.parts import with_number
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
-from irc.passes.lower.parts import with_number
 from irc.passes.rewrite import (
     OpClasses,
     Pass,
-    PassContext,
     Rewriter,
     Rule,
     RuleFunction,
@@ -36,7 +35,7 @@ def _float16_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
     def declare(apply: RuleFunction) -> Rule:
         def guarded(rw: Rewriter, node: AnyNode) -> AnyNode | None:
             dtype = rw.input(node, 1 if isinstance(node.op, ops.Select) else 0).type.dtype
-            return apply(rw, node) if rw.options.computes_in_float16(dtype) else None
+            return apply(rw, node) if rw.computes_in_float16(dtype) else None
 
         return lowering_rule(on)(guarded)
 
@@ -123,17 +122,10 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return None if expanded == operands else rw.add(node.op, *expanded)
 
 
-def _run(graph: Graph, context: PassContext) -> Graph:
-    if not graph.is_static:  # its arithmetic on shapes is still there, and must stay exact
-        return graph
-    rules = (divide_by_constant, square, prelu, compare, select, expand_broadcasts)
-    return rewriting(*rules, repeat=True)(graph, context)
-
-
 lower_elementwise = Pass(
     "lower-elementwise",
     "Spell divisions, comparisons, selects and broadcasts in the DPU's operations.",
-    _run,
+    rewriting(divide_by_constant, square, prelu, compare, select, expand_broadcasts, repeat=True),
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),
 )

@@ -21,9 +21,6 @@ from irc.passes.lower.lower_convolutions import convolve
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format, Shape, TensorType
 
-# Packing on the host stops the NPU and draws the moves around it there, so it must win clearly.
-_CLEAR_GAIN = 2
-
 
 @lowering_rule(on=MatMul)
 def matmul(rw: Rewriter, node: AnyNode) -> AnyNode | None:
@@ -56,7 +53,7 @@ def _swapped(rw: Rewriter, x: AnyNode) -> AnyNode:
 
 def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: Shape) -> bool:
     dtype, chains = x1.type.dtype, [sources(rw.graph, x) for x in (x1, x2)]
-    if rw.is_constant(x2) or not rw.options.computes_in_float16(dtype):
+    if rw.is_constant(x2) or not rw.computes_in_float16(dtype):
         return False
     if all(any(isinstance(x.op, Dequantize) for x in chain) for chain in chains):
         return False  # a convolution can multiply them as integers
@@ -77,7 +74,7 @@ def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: 
         sides = (x, tensor(frames, columns, rows, 1))
         crossing += [side for side in sides if side.shape[1] % channel_alignment(DType.FLOAT16)]
     by_host = rw.target.estimate(grouped, *merged) + sum(map(rw.target.transfer_us, crossing))
-    return rw.target.estimate(npu.MatMul(), x, kernels) < _CLEAR_GAIN * by_host
+    return rw.target.estimate(npu.MatMul(), x, kernels) < by_host
 
 
 def _over(rw: Rewriter, x: AnyNode, batch: Shape) -> AnyNode:

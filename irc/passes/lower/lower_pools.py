@@ -14,9 +14,9 @@ from irc.ops.npu.geometry import geometry
 from irc.ops.pools import AveragePooling, WindowPool
 from irc.ops.reductions import GlobalPool
 from irc.ops.window import Sliding
+from irc.passes.expand.parts import LONGEST_MEAN
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.lower.lower_convolutions import convolve
-from irc.passes.lower.parts import LONGEST_MEAN
 from irc.passes.lower.phases import LONGEST_STRIDE, subsampled
 from irc.passes.lower.trials import fastest
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
@@ -166,9 +166,7 @@ def _pool(rw: Rewriter, x: AnyNode, stages: list[_Stage], dense: bool = False) -
 
 
 def _runs_on_npu(rw: Rewriter, x: AnyNode, averages: bool) -> bool:
-    return rw.options.computes_in_float16(x.type.dtype) or (
-        x.type.dtype is DType.INT8 and not averages
-    )
+    return rw.computes_in_float16(x.type.dtype) or (x.type.dtype is DType.INT8 and not averages)
 
 
 @lowering_rule(on=WindowPool)

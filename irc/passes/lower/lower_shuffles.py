@@ -69,7 +69,7 @@ def bordered(
 
 
 def _is_moved_by_npu(rw: Rewriter, node: AnyNode) -> bool:
-    return rw.options.computes_in_float16(node.type.dtype) or node.type.dtype is DType.INT8
+    return rw.computes_in_float16(node.type.dtype) or node.type.dtype is DType.INT8
 
 
 @lowering_rule(on=ops.Pad)

@@ -11,7 +11,7 @@ from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ops import npu
 from irc.passes.analysis.moves import index_map, moved, traced
-from irc.passes.lower.offload import parts_us
+from irc.passes.lower.estimates import subgraph_us
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format
 
@@ -31,7 +31,7 @@ def transposed_kernels(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     identity = rw.const(np.eye(count).reshape(1, count, count, 1), node.type.dtype, Format.NCHW)
     product = rw.add(npu.MatMul(), identity, before)
     source = {traced(rw.graph, kernels)[0].name}
-    if parts_us(rw, product, source) < parts_us(rw, kernels, source):
+    if subgraph_us(rw, product, source) < subgraph_us(rw, kernels, source):
         return rw.add(node.op, x, product, residual)
     return None
 

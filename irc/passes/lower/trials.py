@@ -28,17 +28,17 @@ def trial_us(
     return sum(_node_us(target, graph, node) for node in work)
 
 
-def stand_ins(rw: Rewriter, node: AnyNode) -> list[TensorType | Const | None]:
+def stand_ins(graph: Graph, node: AnyNode) -> list[TensorType | Const | None]:
     """The node's operands, as a trial takes them."""
     return [
-        None if x is None else Const.filled(x.type, 1) if rw.is_constant(x) else x.type
-        for x in rw.inputs(node)
+        Const.filled(type, 1) if name and type and graph.is_constant(name) else type
+        for name, type in zip(node.inputs, graph.types(node.inputs), strict=True)
     ]
 
 
 def fastest(rw: Rewriter, node: AnyNode, rewrites: Sequence[RuleFunction]) -> AnyNode | None:
     """Apply the rewrite that is estimated fastest; of equals, the first."""
-    operands = stand_ins(rw, node)
+    operands = stand_ins(rw.graph, node)
     return min(rewrites, key=lambda way: trial_us(rw.target, way, node.op, *operands))(rw, node)
 
 

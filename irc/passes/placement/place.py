@@ -1,99 +1,87 @@
 """place: each node goes to the NPU or to the host, with the transfers between them counted.
 
-The target says what the NPU can run. That stays there unless it borders on work that only the
-host can do; there a minimum cut of the estimated times decides. So in `Softmax -> Mul -> Log` the
-Mul stays on the host, and saves two transfers.
+This is the only pass that compares the two sides. A node that the NPU can run stays there, unless
+it borders on work that the host must do or does faster. In those regions a minimum cut of the
+estimated times decides. So in `Sin -> Mul -> Log` the Mul runs on the host, which saves two
+transfers. The nodes that later passes make inherit the side of the node that they come from.
 """
 
 from collections.abc import Hashable
-from typing import NamedTuple
 
 from networkx.utils import UnionFind
 
-from irc.ir.facts import Facts
+from irc.ir.facts import Facts, Placement
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.target import Assessment, Target
-from irc.ops import Cast, npu
+from irc.ops import npu
 from irc.ops.elementwise import Elementwise
-from irc.ops.interval import Interval
 from irc.ops.npu.geometry import Slides
 from irc.ops.sources import Data
-from irc.ops.traits import Move, Product
+from irc.ops.traits import Product
+from irc.options import Place
 from irc.passes.analysis.edges import converts, input_edge, output_edge
 from irc.passes.analysis.min_cut import FIRST, SECOND, Cut
 from irc.passes.analysis.ranges import Ranges
+from irc.passes.lower.estimates import assess_lowered
+from irc.passes.placement.expansion_costs import expansion_costs
 from irc.passes.rewrite import Pass, PassContext
-from irc.program.program import Place
-from irc.tensor import DType
 
 _NPU, _HOST = FIRST, SECOND
-_PACKING = "it only converts a layout or a dtype"
-_TOO_FEW_DIGITS = "the NPU multiplies with 11 bits at most, and it needs more"
-_SAVES_TRANSFERS = "the NPU could run it, but the transfers would cost more than that saves"
+ON_NPU = Placement(Place.NPU)
+PACKING = Placement(Place.EDGE, "it only converts a layout or a dtype")
+_HOST_IS_FASTER = "the NPU could run it, but the host is faster once transfers are counted"
 
 
-class Placement(NamedTuple):
-    on_npu: set[str]
-    on_host: dict[str, str]  # with the reason for each
-    not_finite: dict[str, Interval]  # the values for which routes must not multiply by 0
+def computed_nodes(graph: Graph) -> list[AnyNode]:
+    return [n for n in graph if not (graph.is_constant(n.name) or isinstance(n.op, Data))]
 
 
-def placement(graph: Graph, target: Target, narrowed: bool = False) -> Placement:
-    """With `narrowed`, as it will be once float32 has become what the precision makes of it."""
-    ranges, packed = Ranges(graph), input_edge(graph)
-    infinite = {name: ranges[name] for name in ranges.not_finite()}
-    nodes = [n for n in graph if not (graph.is_constant(n.name) or isinstance(n.op, Data))]
+def is_layer(node: AnyNode) -> bool:
+    """Whether the node is a convolution, a pool or a state, which the NPU runs if it can."""
+    return isinstance(node.op, npu.Stateful | Slides) and not isinstance(node.op, npu.DepthWindow)
+
+
+def needs_exact_products(node: AnyNode) -> bool:
+    return isinstance(node.op, Product) and bool(node.facts.float32 and node.facts.float32.exact)
+
+
+def _run(graph: Graph, context: PassContext) -> Graph:
+    target, ranges, packed = context.target, Ranges(graph), input_edge(graph)
+    expanded = expansion_costs(ranges, context)
 
     def assessed(node: AnyNode) -> Assessment:
         if node.name in packed:
-            return Assessment(refusal=_PACKING)
-        if isinstance(node.op, Product) and graph.facts.get(node.name, Facts()).exact:
-            return Assessment(refusal=_TOO_FEW_DIGITS)
-        narrows = narrowed and not graph.is_wide(node.name)
-        return target.assess(graph, node, narrowed=narrows, finite=node.name not in infinite)
+            return Assessment(refusal=PACKING.reason)
+        if needs_exact_products(node):
+            return Assessment(refusal="the NPU multiplies with 11 bits at most, and it needs more")
+        if node.name in expanded:
+            return Assessment(expanded[node.name])
+        return assess_lowered(target, graph, node, ranges[node.name].finite)
 
-    answers = {node.name: assessed(node) for node in nodes}
-    for node in nodes:
-        if _is_window(node) and not _is_read_in_place(graph, node, answers):
-            answers[node.name] = Assessment(refusal="only a convolution reads windows in place")
-    on_host = {name: answer.refusal for name, answer in answers.items() if answer.refusal}
-    on_host |= dict.fromkeys(_cheaper_on_host(graph, target, answers), _SAVES_TRANSFERS)
-    return Placement(answers.keys() - on_host.keys(), on_host, infinite)
-
-
-def _is_window(node: AnyNode) -> bool:
-    return isinstance(node.op, npu.DepthWindow) and not node.op.is_each_frame
+    answers = {node.name: assessed(node) for node in computed_nodes(graph)}
+    slow = {name for name, us in expanded.items() if us > target.host_us(graph, graph[name])}
+    reasons = {name: answer.refusal for name, answer in answers.items() if answer.refusal}
+    reasons |= dict.fromkeys(_cheaper_on_host(graph, target, answers, slow), _HOST_IS_FASTER)
+    sides = dict.fromkeys(answers, Facts(placement=ON_NPU))
+    sides |= {name: Facts(placement=Placement(Place.HOST, why)) for name, why in reasons.items()}
+    return graph.with_facts(sides)
 
 
-def _is_layer(node: AnyNode) -> bool:
-    """Convolutions, pools, their windows and states stay on the NPU if it can run them."""
-    if isinstance(node.op, npu.DepthWindow):
-        return _is_window(node)
-    return isinstance(node.op, npu.Stateful | Slides)
+def _undecided(graph: Graph, answers: dict[str, Assessment], hopeless: set[str]) -> set[str]:
+    """The nodes that could go to either side.
 
-
-def _is_read_in_place(graph: Graph, window: AnyNode, answers: dict[str, Assessment]) -> bool:
-    def reads(user: AnyNode) -> bool:
-        answer = answers[user.name]
-        is_input = isinstance(user.op, npu.Conv) and window.name not in user.inputs[1:]
-        return is_input and not answer.refusal and 0 not in answer.host_inputs
-
-    return not graph.is_output(window.name) and all(map(reads, graph.users(window.name)))
-
-
-def _undecided(graph: Graph, answers: dict[str, Assessment]) -> set[str]:
-    """The nodes that could go to either side: the NPU can run them, they are no layers, and a
-    path of such nodes joins them to work that only the host can do.
+    The NPU can run them, they are not layers, and a path of such nodes joins them to a node that
+    the NPU refuses, or that is `hopeless` there.
     """
     regions: UnionFind[str] = UnionFind()
-    host_work, members = set(), set()
+    packed, host_work, members = input_edge(graph), set(hopeless), set()
     for name, answer in answers.items():
         node = graph[name]
-        if answer.refusal == _PACKING:
+        if name in packed:
             continue
         if answer.refusal and not converts(graph, node):
             host_work.add(name)
-        elif _is_layer(node) and not answer.refusal:
+        elif is_layer(node) and not answer.refusal:
             continue
         members.add(name)
         # A statistic that comes from the host is no reason to take the whole tensor there.
@@ -106,17 +94,32 @@ def _undecided(graph: Graph, answers: dict[str, Assessment]) -> set[str]:
     return {name for name in members if regions[name] in bordering and not answers[name].refusal}
 
 
-def _cheaper_on_host(graph: Graph, target: Target, answers: dict[str, Assessment]) -> list[str]:
+def _round_trip_us(graph: Graph, target: Target, name: str) -> float:
+    """The node's time on the host if its operands come from the NPU and its result goes back."""
+    crossing = (x for x in (name, *graph[name].operands) if not graph.is_constant(x))
+    return target.host_us(graph, graph[name]) + sum(
+        target.transfer_us(graph[x].type) for x in crossing
+    )
+
+
+def _cheaper_on_host(
+    graph: Graph, target: Target, answers: dict[str, Assessment], slow: set[str]
+) -> list[str]:
+    """`slow` are the nodes whose expansion takes longer than the host's kernel."""
     unpacked = output_edge(graph)
-    free = _undecided(graph, answers) | {
-        name for name in unpacked if name in answers and not answers[name].refusal
-    }
+    hopeless = {n for n in slow if answers[n].microseconds > _round_trip_us(graph, target, n)}
+    free = (
+        slow
+        | _undecided(graph, answers, hopeless)
+        | {name for name in unpacked if name in answers and not answers[name].refusal}
+    )
     cut = Cut()
     for name in free:
         node, on_npu = graph[name], answers[name].microseconds
         on_host = 0 if name in unpacked else target.host_us(graph, node)
-        # Arithmetic leaves the NPU only to save transfers: the host has other work to do.
-        cut.add_node(name, on_npu, on_host if converts(graph, node) else max(on_host, on_npu))
+        # Plain arithmetic may yet be fused and cost nothing, so it moves only to save transfers.
+        is_plain = not (converts(graph, node) or name in slow)
+        cut.add_node(name, on_npu, max(on_host, on_npu) if is_plain else on_host)
 
     def side(name: str) -> Hashable:
         runs = name in answers and not answers[name].refusal
@@ -132,52 +135,9 @@ def _cheaper_on_host(graph: Graph, target: Target, answers: dict[str, Assessment
     return sorted(free - cut.first_side()) if free else []
 
 
-def _packing(graph: Graph, placed: Placement) -> set[str]:
-    """The host's nodes that become part of packing or unpacking, and so count as no operators.
-
-    They convert the graph's inputs or outputs, or are strided copies. A strided copy from the NPU
-    straight back to it is not among them: it costs two transfers of its own.
-    """
-    plain = {name for name in placed.on_host if _is_strided_copy(graph, graph[name])}
-    from_npu, to_npu = set(placed.on_npu), set(placed.on_npu)
-    from_inputs, to_outputs = set(graph.inputs), set[str]()
-    for node in graph:
-        if node.name in plain and node.operands[0] in from_npu:
-            from_npu.add(node.name)
-        given = all(name in from_inputs or graph.is_constant(name) for name in node.operands)
-        if given and node.name in placed.on_host and converts(graph, node):
-            from_inputs.add(node.name)
-    for node in reversed(list(graph)):
-        users = {user.name for user in graph.users(node.name)}
-        if node.name in plain and not to_npu.isdisjoint(users):
-            to_npu.add(node.name)
-        if node.name in placed.on_host and users <= to_outputs and converts(graph, node):
-            to_outputs.add(node.name)
-    round_trips = from_npu & to_npu
-    return placed.on_host.keys() & (from_inputs | to_outputs | (plain - round_trips))
-
-
-def _is_strided_copy(graph: Graph, node: AnyNode) -> bool:
-    x = graph[node.operands[0]].type
-    if isinstance(node.op, Cast):
-        return {x.dtype, node.type.dtype} == {DType.FLOAT16, DType.FLOAT32}
-    return isinstance(node.op, Move) and x.size > 0 and node.op.index_map(x) is not None
-
-
-def _run(graph: Graph, context: PassContext) -> Graph:
-    if not graph.is_static:
-        return graph
-    placed = placement(graph, context.target)
-    facts = dict.fromkeys(placed.on_npu, Facts(place=Place.NPU))
-    facts |= {name: Facts(place=Place.HOST, place_reason=r) for name, r in placed.on_host.items()}
-    facts |= dict.fromkeys(_packing(graph, placed), Facts(place=Place.EDGE, place_reason=_PACKING))
-    ranges = {name: Facts(range=found) for name, found in placed.not_finite.items()}
-    return graph.with_facts(facts).with_facts(ranges)
-
-
 place = Pass(
     "place",
     "Decide which nodes the NPU runs, and which the host.",
     _run,
-    after=("choose-precision", "decompose-conv3d"),
+    after=("fuse-epilogues", "lower-quantized", "tile-attention"),
 )

@@ -8,34 +8,32 @@ from dataclasses import replace
 
 from irc import ops
 from irc.ir.copier import Copier
+from irc.ir.facts import NO_FACTS
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.narrowing import narrowed as narrow
 from irc.ir.record import Accuracy
-from irc.ir.target import Target
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.logic import Comparison
 from irc.ops.quantization import Quantization
 from irc.ops.traits import Selecting, is_move
+from irc.options import Place
 from irc.passes.lower.fuse_epilogues import fuse_epilogues
-from irc.passes.placement.place import placement
+from irc.passes.placement.place import place
 from irc.passes.precision.find_ranges import find_ranges
 from irc.passes.rewrite import Pass, PassContext
 from irc.tensor import DType
 
 
 def _run(source: Graph, context: PassContext) -> Graph:
-    if not source.is_static:  # its arithmetic on shapes is still there, and must stay exact
-        return source
     narrows = context.options.computes_in_float16(DType.FLOAT32)
-    halved = _halved(source, context.target) if narrows else set()
+    halved = _halved(source) if narrows else set()
     casts = _Casts(copier := Copier(source))
     for node in copier:
         types = source.types(source[node.name].inputs)
         declared = [type.dtype if type else None for type in types]
         if isinstance(node.op, npu.Conv) and not source.is_constant(node.name):
-            options = context.options.widened if copier.width else context.options
-            casts.retype(node, *narrow(node.op, types, options))
+            casts.retype(node, *narrow(node.op, types, context.options, bool(node.facts.float32)))
         elif node.name in halved:
             casts.retype(node, node.op, [_half(dtype) for dtype in declared])
         elif isinstance(node.op, ops.Cast):
@@ -52,14 +50,14 @@ def _half(dtype: DType | None) -> DType | None:
     return DType.FLOAT16 if dtype is DType.FLOAT32 else dtype
 
 
-def _halved(graph: Graph, target: Target) -> set[str]:
+def _halved(graph: Graph) -> set[str]:
     """The NPU's operators, and the moves that follow one or lead only to such."""
-    nodes = [n for n in graph if not (graph.is_constant(n.name) or graph.is_wide(n.name))]
-    on_npu = placement(graph, target, narrowed=True).on_npu
+    nodes = [n for n in graph if not (graph.is_constant(n.name) or n.facts.float32)]
+    on_npu = {node.name for node in nodes if node.facts.side is Place.NPU}
     moves = [node for node in nodes if is_move(node.op)]
     halved = {n.name for n in nodes if n.name in on_npu or isinstance(n.op, npu.Conv)}
     halved -= {node.name for node in moves if not _repeats_an_input(graph, node, on_npu)}
-    halved -= {node.name for node in nodes if isinstance(node.op, Quantization)}
+    halved -= {node.name for node in nodes if isinstance(node.op, Quantization | ops.Cast)}
     for node in moves:
         if not halved.isdisjoint(node.operands):
             halved.add(node.name)
@@ -96,7 +94,6 @@ class _Casts:
 
     def retype(self, node: AnyNode, op: Op, dtypes: list[DType | None]) -> None:
         """Copy `node` as `op`. A dtype of None takes that operand as it comes."""
-        self._copier.width = None  # the node keeps its facts by name, and a cast has none
         wanted = zip(node.inputs, [*dtypes, *[None] * len(node.inputs)], strict=False)
         inputs = tuple(name and self._operand(name, dtype) for name, dtype in wanted)
         types = self._graph.types(inputs)
@@ -109,7 +106,7 @@ class _Casts:
         if actual is declared or not (is_wider or self._source.is_output(node.name)):
             self._copier.define(node.name, op, *inputs)
             return
-        computed = self._copier.add(f"{node.name}_{actual}", op, *inputs)
+        computed = self._copier.add_named(f"{node.name}_{actual}", op, *inputs)
         self._cast(computed, declared, node.name)
         if not is_wider:
             self._copier.aliases[node.name] = computed.name
@@ -137,11 +134,11 @@ class _Casts:
         """The cast belongs to the value's own node, not to the one that first reads it."""
         self._made[node.name, dtype] = name
         op: Op = ops.Cast(dtype=dtype)
-        inputs = [node.name]
+        inputs, facts = [node.name], NO_FACTS
         is_activation = not self._graph.is_constant(node.name)
         if isinstance(node.op, ops.Dequantize) and is_activation and dtype is DType.FLOAT16:
-            op, inputs = replace(node.op, dtype=dtype), node.operands
-        return self._graph.add(name, op, inputs, node.location, node.origin).name
+            op, inputs, facts = replace(node.op, dtype=dtype), node.operands, node.facts
+        return self._graph.add(name, op, inputs, node.location, node.origin, facts).name
 
 
 choose_precision = Pass(
@@ -149,5 +146,5 @@ choose_precision = Pass(
     "Give each operator the dtypes that it computes in.",
     _run,
     Accuracy.LOSSY,
-    requires=(find_ranges, fuse_epilogues),
+    requires=(find_ranges, fuse_epilogues, place),
 )

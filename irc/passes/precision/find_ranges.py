@@ -1,7 +1,7 @@
 """find-ranges: each value's range, and from it the nodes that must stay in float32.
 
 It runs before anything is lowered, while a softmax or a norm is still one node. It changes no
-node but to clamp masks: later passes treat those that it marks as the precision tf32 would.
+node but to clamp masks: later passes treat those that it marks as float32 work.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from irc import ops
 from irc.diagnostics import warn
-from irc.ir.facts import Facts
+from irc.ir.facts import Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ir.steps import Stepper
@@ -34,8 +34,6 @@ _Inputs = Mapping[str, Array]
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    if not graph.is_static:
-        return graph
     seen, samples = _observed(graph, context.options)
     ranges = Ranges(graph)
     masks = Masks(ranges, Sizes(ranges, seen.sizes()))
@@ -43,33 +41,34 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         seen.forget(masks.changed())
         graph, ranges = clamped, Ranges(clamped)
     wide = _wide_nodes(ranges, Sizes(ranges, seen.sizes()), samples, context.options)
-    return graph.with_facts(dict(_range_facts(ranges, seen))).with_facts(wide)
+    return graph.with_facts(dict(_range_facts(ranges, seen))).with_facts(
+        {name: Facts(float32=why) for name, why in wide.items()}
+    )
 
 
 def _wide_nodes(
     ranges: Ranges, sizes: Sizes, samples: Sequence[_Inputs], options: Options
-) -> dict[str, Facts]:
+) -> dict[str, Float32]:
     graph, needs = ranges.graph, Needs(ranges, sizes)
-    wide = {name: facts for name, facts in graph.facts.items() if facts.precision}
+    wide = {node.name: node.facts.float32 for node in graph if node.facts.float32}
     narrows_all = options.computes_in_float16(DType.FLOAT32)
-    for name, why, is_exact in _reasons(ranges, sizes, needs, options):
+    for name, why, is_exact in _reasons(ranges, sizes, needs):
         node = graph[name]
-        facts = Facts(precision=why, exact=is_exact and isinstance(node.op, Product))
-        matters = narrows_all or facts.exact or node.origin in options.keep_float32
+        exact = is_exact and isinstance(node.op, Product)
+        matters = narrows_all or exact or node.facts.kept_in is DType.FLOAT32
         if matters and computes_in_float32(graph, node) and not _is_quantized(graph, node):
-            wide[name] = wide.get(name, facts).over(facts)
+            known = wide.get(name, Float32(why))
+            wide[name] = known._replace(exact=known.exact or exact)
     if samples:
         return refined(graph, wide, samples, options.precision)
     _warn_of(graph, needs.unmet)
     return wide
 
 
-def _reasons(
-    ranges: Ranges, sizes: Sizes, needs: Needs, options: Options
-) -> Iterator[tuple[str, str, bool]]:
+def _reasons(ranges: Ranges, sizes: Sizes, needs: Needs) -> Iterator[tuple[str, str, bool]]:
     """Each wide node, why, and whether it needs float32's digits as well as its range."""
     for node in ranges.graph:
-        if node.origin in options.keep_float32:
+        if node.facts.kept_in is DType.FLOAT32:
             yield node.name, "it was asked for by name", False
     yield from ((name, why, False) for name, why in out_of_range(sizes))
     for name in large_integers(ranges):

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from irc import ops
-from irc.ir.facts import Facts
+from irc.ir.facts import Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.traits import is_move
 from irc.passes.analysis.ranges import Ranges
@@ -45,7 +45,7 @@ class Masks:
     def clamped(self, context: PassContext) -> Graph:
         graph = rewriting(lowering_rule(on=_JOINS)(self._rewrite))(self._graph, context)
         computed = (x.name for x in self._clamps.values() if not graph.is_constant(x.name))
-        facts = Facts(precision="it clamps a mask to float16's range")
+        facts = Facts(float32=Float32("it clamps a mask to float16's range"))
         return graph.with_facts(dict.fromkeys(computed, facts))
 
     def changed(self) -> set[str]:
@@ -106,7 +106,7 @@ class Masks:
                 yield position
 
     def _rewrite(self, rw: Rewriter, node: AnyNode) -> AnyNode | None:
-        if node.name not in self._joins or not rw.options.computes_in_float16(node.type.dtype):
+        if node.name not in self._joins or not rw.computes_in_float16(node.type.dtype):
             return None
         floor, inputs = (
             _FLOOR / min(self._counts[self._ends[node.name]], _MOST_MASKS),

@@ -8,7 +8,7 @@ Those and what computes their operands are widened, if that halves the error or 
 from collections.abc import Mapping, Sequence
 
 from irc.diagnostics import warn
-from irc.ir.facts import Facts
+from irc.ir.facts import Float32
 from irc.ir.graph import Graph
 from irc.ir.steps import interface
 from irc.ops.traits import Product
@@ -25,10 +25,10 @@ _HOST_PRODUCT = 1 << 22  # multiplications, which take the host about a millisec
 
 def refined(
     graph: Graph,
-    wide: dict[str, Facts],
+    wide: dict[str, Float32],
     samples: Sequence[Mapping[str, Array]],
     precision: Precision,
-) -> dict[str, Facts]:
+) -> dict[str, Float32]:
     tolerance = _BFLOAT16_TOLERANCE if precision is Precision.BFLOAT16 else _TOLERANCE
     budget = tolerance / 2
     errors = Rounding(graph, wide, precision).errors(samples)
@@ -63,7 +63,7 @@ def _culprits(graph: Graph, errors: Mapping[str, float], budget: float) -> list[
 
 
 def _widen(
-    graph: Graph, culprit: str, error: float, wide: dict[str, Facts], precision: Precision
+    graph: Graph, culprit: str, error: float, wide: dict[str, Float32], precision: Precision
 ) -> None:
     """Back to the inputs, or to products that are too large for the host, which get tf32."""
     amount = f"by {error:.1%}" if error < 1 else "altogether"
@@ -78,5 +78,5 @@ def _widen(
             reached.update(node.operands)
         is_narrowed = is_product or precision is Precision.FLOAT16
         if is_narrowed and computes_in_float32(graph, node):
-            facts = Facts(precision=why, exact=is_product and not stays)
-            wide[node.name] = wide.get(node.name, facts).over(facts)
+            known = wide.get(node.name, Float32(why))
+            wide[node.name] = known._replace(exact=known.exact or (is_product and not stays))

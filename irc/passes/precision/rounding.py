@@ -8,7 +8,7 @@ import numpy as np
 
 from irc.data.arrays import relative_error
 from irc.diagnostics import IrcError
-from irc.ir.facts import Facts
+from irc.ir.facts import Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import Stepper
 from irc.ops import BatchNorm
@@ -27,7 +27,7 @@ class Rounding:
     NPU fuse are rounded too, so the errors lean to the high side."""
 
     graph: Graph
-    wide: Mapping[str, Facts]
+    wide: Mapping[str, Float32]
     precision: Precision
 
     def errors(self, samples: Iterable[Mapping[str, Array]]) -> dict[str, float]:

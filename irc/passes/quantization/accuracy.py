@@ -97,7 +97,9 @@ def _unrounded(source: Graph) -> Graph:
         elif isinstance(node.op, ops.Dequantize) and node.operands[0] in marks:
             copier.define(node.name, ops.Cast(dtype=node.type.dtype), *node.inputs)
         else:  # any other reader of a mark needs its integers
-            inputs = (copier.add(n, source[n].op, n).name if n in marks else n for n in node.inputs)
+            inputs = (
+                copier.add_named(n, source[n].op, n).name if n in marks else n for n in node.inputs
+            )
             copier.define(node.name, node.op, *inputs)
     return copier.graph
 
@@ -108,7 +110,9 @@ def _isolated(source: Graph, floats: Mapping[str, Tensor]) -> tuple[Graph, dict[
     for node in copier:
         copier.keep(node)
         if node.name in floats:
-            name = copier.aliases[node.name] = copier.add(node.name, Data(type=node.type)).name
+            name = copier.aliases[node.name] = copier.add_named(
+                node.name, Data(type=node.type)
+            ).name
             fed[name] = node.op.evaluate([floats[node.name]]).array
     return copier.graph, fed
 

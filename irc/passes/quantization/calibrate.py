@@ -13,7 +13,7 @@ from networkx.utils import UnionFind
 from irc import ops
 from irc.diagnostics import error, listing, warn
 from irc.ir.copier import Copier
-from irc.ir.facts import Facts
+from irc.ir.facts import Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ir.steps import Stepper
@@ -47,7 +47,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         return graph
     floats = [node for node in graph if context.options.computes_in_float16(node.type.dtype)]
     carried = _arithmetic_on_state(graph)
-    narrow = [node for node in floats if not (graph.is_wide(node.name) or node.name in carried)]
+    narrow = [node for node in floats if not (node.facts.float32 or node.name in carried)]
     forms = {node.name: form for node in narrow if (form := form_of(graph, node))}
     if all(isinstance(form, Selection) for form in forms.values()):
         return graph
@@ -60,12 +60,12 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     unfit = unfit_values(graph, forms, spans, channels)
     usable = {n: form for n, form in forms.items() if unfit.isdisjoint((n, *form.activations))}
     chosen = integer_nodes(graph, usable, context)
-    _warn_of_floats(graph, usable.keys() - chosen, context.options)
+    _warn_of_floats(graph, usable.keys() - chosen)
     forms = {name: form for name, form in forms.items() if name in chosen}
     encodings = _encodings(graph, forms, statistics, context.target)
     marked = _marked(graph, forms, encodings, statistics) if forms else graph
     unheld = out_of_range(Sizes(Ranges(graph), seen.sizes()))
-    wide = {name: Facts(precision=why) for name, why in unheld if name not in forms}
+    wide = {name: Facts(float32=Float32(why)) for name, why in unheld if name not in forms}
     return marked.with_facts({name: facts for name, facts in wide.items() if name in marked})
 
 
@@ -110,11 +110,9 @@ def _calibrated(
     return statistics
 
 
-def _warn_of_floats(graph: Graph, left: Collection[str], options: Options) -> None:
+def _warn_of_floats(graph: Graph, left: Collection[str]) -> None:
     convolutions = [node for node in graph if isinstance(node.op, npu.Conv)]
-    names = [
-        n.origin for n in convolutions if n.name in left and n.origin not in options.keep_float
-    ]
+    names = [n.origin for n in convolutions if n.name in left and not n.facts.kept_in]
     if names:
         warn(
             f"float16 is estimated faster for {len(names)} of {len(convolutions)} layers with "
@@ -168,7 +166,7 @@ def _marked(
 
     def round_to(name: str, real: str, node: AnyNode) -> str:
         encoding = encodings[node.name]
-        integers = copier.add(f"{node.name}_int8", encoding.quantize(), real)
+        integers = copier.add_named(f"{node.name}_int8", encoding.quantize(), real)
         return copier.define(name, encoding.dequantize(node.type.dtype), integers.name).name
 
     for node in copier:
@@ -182,7 +180,7 @@ def _marked(
         if isinstance(form, Linear) and not form.factors:
             inputs[1:3] = _rounded_weights(copier, node, form, statistics[form.activations[0]])
         if node.name in encodings:
-            round_to(node.name, copier.add(f"{node.name}_real", node.op, *inputs).name, node)
+            round_to(node.name, copier.add_named(f"{node.name}_real", node.op, *inputs).name, node)
         else:
             copier.define(node.name, node.op, *inputs)
     return copier.finish()
@@ -200,11 +198,11 @@ def _rounded_weights(copier: Copier, node: AnyNode, form: Linear, x: Statistics)
     rounded = weights.symmetric(filter)
     bias = DType.FLOAT32.narrow(bias - weights.mean_error(form, filter, rounded, x.channel_means))
     stored = ops.Const.of(rounded.values, Format.channels_first(filter.ndim))
-    integers = copier.add(f"{node.name}_weights_int8", stored)
+    integers = copier.add_named(f"{node.name}_weights_int8", stored)
     op = ops.Dequantize(scale=tuple(rounded.scales.tolist()), axis=0, dtype=form.x.dtype)
     return [
-        copier.add(f"{node.name}_weights", op, integers.name).name,
-        copier.add(f"{node.name}_bias", ops.Const.of(bias)).name,
+        copier.add_named(f"{node.name}_weights", op, integers.name).name,
+        copier.add_named(f"{node.name}_bias", ops.Const.of(bias)).name,
     ]
 
 

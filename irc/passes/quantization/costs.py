@@ -13,7 +13,7 @@ from irc.ir.graph import AnyNode
 from irc.ir.target import Target
 from irc.ops import Const, npu
 from irc.ops.traits import View
-from irc.passes.lower.split_phases import convolution_us
+from irc.passes.lower.estimates import convolution_us
 from irc.passes.quantization.forms import Form, Leaky, Linear, Pointwise, Tabled
 from irc.tensor import DType, TensorType
 

@@ -5,15 +5,15 @@ A value inside a task is never rounded to int8, so it needs no range and loses n
 
 import math
 
-from irc.ir.graph import AnyNode, Graph
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
-from irc.passes.lower.fold_stems import fold_wide_stems, is_bound_for_int8
+from irc.passes.lower.estimates import eventual_us
+from irc.passes.lower.fold_stems import fold_wide_stems
 from irc.passes.lower.fusion import fusing
-from irc.passes.lower.split_phases import eventual_us
 from irc.passes.quantization.costs import integer_routes
 from irc.passes.quantization.forms import Linear, form_of
-from irc.passes.rewrite import Pass, PassContext, Rewriter, rewriting
+from irc.passes.rewrite import Pass, Rewriter, rewriting
 
 
 def _int8_has_task(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNode) -> bool:
@@ -28,15 +28,10 @@ def _int8_has_task(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNod
     return only_clamps or integer_routes(fused, form, rw.target).on_npu < math.inf
 
 
-def _run(graph: Graph, context: PassContext) -> Graph:
-    fuse = rewriting(fusing(lambda producer: bool(producer.operands), _int8_has_task))
-    return fuse(graph, context) if is_bound_for_int8(graph, context.options) else graph
-
-
 fuse_integer_epilogues = Pass(
     "fuse-integer-epilogues",
     "For int8, fuse activations and residual adds into the operators before them.",
-    _run,
+    rewriting(fusing(lambda producer: bool(producer.operands), _int8_has_task)),
     Accuracy.ROUNDING,
     requires=(fold_wide_stems,),
     after=("lower-pools", "fold-norms", "lower-elementwise", "split-depthwise-taps"),

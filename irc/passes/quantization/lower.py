@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import AnyNode, Graph
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.passes.quantization import costs
@@ -23,14 +23,14 @@ from irc.passes.quantization.forms import (
 )
 from irc.passes.quantization.marks import gather_quantization, quantized
 from irc.passes.quantization.weights import Weights, integer_weights
-from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, DType, Format, TensorType
 
 _BIAS_ROOM = 2.0**30  # half of int32; the rest is for the sum and the folded zero point
 
 
 def _operands(rw: Rewriter, node: AnyNode, form: Form | None) -> list[Quantized]:
-    is_kept = node.origin in rw.options.keep_float
+    is_kept = node.facts.kept_in is not None
     return quantized(rw, *form.activations) if form and not is_kept else []
 
 
@@ -178,16 +178,10 @@ def scores_as_sums(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(ops.Dequantize(scale=tuple(units.tolist()), axis=1, dtype=node.type.dtype), sums)
 
 
-def _run(graph: Graph, context: PassContext) -> Graph:
-    if not any(isinstance(node.op, ops.Dequantize) for node in graph):
-        return graph
-    return rewriting(between_marks, scores_as_sums)(graph, context)
-
-
 lower_quantized = Pass(
     "lower-quantized",
     "Turn float operators between Dequantize and Quantize into integer ones.",
-    _run,
+    rewriting(between_marks, scores_as_sums),
     Accuracy.ROUNDING,
     requires=(gather_quantization,),
 )

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from irc import ops
-from irc.ir.graph import AnyNode, Graph
+from irc.ir.graph import AnyNode
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.passes.quantization.encoding import Encoding, Quantized
 from irc.passes.quantization.forms import Selection, form_of
 from irc.passes.quantization.fuse import fuse_integer_epilogues
-from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType
 
 
@@ -60,7 +60,7 @@ def rise(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     sources = [rw.graph[name] for name in form.activations]
     is_shared = any(not (rw.used_once(s) or quantized(rw, s.name)) for s in sources)
-    if is_shared or x.origin in rw.options.keep_float:
+    if is_shared or x.facts.kept_in:
         return None
     rw.credit(x)
     return _with_operands(rw, x, [rw.add(y.quantize(), source) for source in sources], y)
@@ -77,15 +77,9 @@ def sink(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(sources[0].encoding.dequantize(node.type.dtype), moved)
 
 
-def _run(graph: Graph, context: PassContext) -> Graph:
-    if not any(isinstance(node.op, ops.Quantize | ops.Dequantize) for node in graph):
-        return graph
-    return rewriting(signed_bytes, rise, sink, repeat=True)(graph, context)
-
-
 gather_quantization = Pass(
     "gather-quantization",
     "Make quantized bytes signed, and let moves and maxima work on them.",
-    _run,
+    rewriting(signed_bytes, rise, sink, repeat=True),
     requires=(fuse_integer_epilogues,),
 )

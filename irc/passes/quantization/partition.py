@@ -16,11 +16,11 @@ def integer_nodes(graph: Graph, forms: Mapping[str, Form], context: PassContext)
     Only the NPU's own float operators count against their neighbours. The host converts whatever
     it packs anyway, and a layer that the user keeps in float16 must not take others with it.
     """
-    target, kept, packed = context.target, context.options.keep_float, input_edge(graph)
+    target, packed = context.target, input_edge(graph)
     cut = Cut()
     sides: dict[str, Hashable] = {}
     for node in graph:
-        if node.name in packed or graph.is_constant(node.name) or node.origin in kept:
+        if node.name in packed or graph.is_constant(node.name) or node.facts.kept_in:
             continue
         if form := forms.get(node.name):
             sides[node.name] = node.name

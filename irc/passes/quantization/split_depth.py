@@ -15,6 +15,7 @@ from dataclasses import replace
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
+from irc.ops.elementwise import Elementwise
 from irc.options import Precision
 from irc.passes.lower.lower_convolutions import lower_convolutions
 from irc.passes.quantization import costs
@@ -31,7 +32,10 @@ def tap_by_tap(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     depth, whole = filter.type.shape[2], form_of(rw.graph, node)
     if depth == 1 or op.upsampling or op.links(bool(residual)) or not isinstance(whole, Linear):
         return None
-    if node.origin in rw.options.keep_float or not rw.options.computes_in_float16(op.dtype):
+    epilogue = (user for user in rw.source.users(node.name) if isinstance(user.op, Elementwise))
+    if any(part.facts.kept_in for part in (node, *epilogue)) or not rw.computes_in_float16(
+        op.dtype
+    ):
         return None
     before, after, *plane = op.pads or (0,) * 6
     spacing, weights = whole.depth_spacing, rw.values(filter)

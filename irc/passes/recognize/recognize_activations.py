@@ -66,6 +66,7 @@ def gated(rw: Rewriter, node: AnyNode) -> AnyNode | None:
             for own, x in _scalings(rw, rw.input(product, 1 - position)):
                 found = [outer * inner * own, offset, *_polynomial(rw, rw.input(gate), x)]
                 if _agree(node, x, found, [form.factor, form.offset, *form.coefficients]):
+                    rw.absorb_back_to(x)
                     return rw.add(form.activation, x)
     return None
 
@@ -77,7 +78,10 @@ def hard_sigmoid(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if not (node.type.dtype.is_float and isinstance(gate.op, ops.Relu6)):
         return None
     offset, x = _with_number(rw, rw.input(gate), ops.Add) or (0, gate)
-    return rw.add(ops.HardSigmoid(), x) if _agree(node, x, [factor, offset], [1 / 6, 3]) else None
+    if not _agree(node, x, [factor, offset], [1 / 6, 3]):
+        return None
+    rw.absorb_back_to(x)
+    return rw.add(ops.HardSigmoid(), x)
 
 
 def _same_function(op: Op, other: Op) -> bool:

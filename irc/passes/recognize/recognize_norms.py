@@ -40,6 +40,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
 def _added(rw: Rewriter, norm: Norm) -> AnyNode:
     """The norm, on the value behind x where exporters have reshaped that to show its groups."""
     x = source = rw.rewritten(norm.x)
+    rw.absorb_back_to(x)
     while isinstance(source.op, ops.Identity | ops.Reshape):
         source = rw.input(source)
     for seen in (source, x) if source.type.is_static else (x,):

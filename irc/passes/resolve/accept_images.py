@@ -47,15 +47,15 @@ def _add_image(copier: Copier, node: AnyNode, image: ImageInput) -> AnyNode:
         message = f"BGR is an order of 3 colours, and {node.name} has {pixels.shape[-1]} channels"
         raise error("image-input", message)
     normalize = npu.Normalize(mean=image.mean[::step], std=image.std[::step], dtype=declared.dtype)
-    normalized = copier.add(f"{node.name}_normalize", normalize, node.name)
+    normalized = copier.add_named(f"{node.name}_normalize", normalize, node.name)
     perm = tuple(order.index(axis) for axis in range(declared.rank))
     restore = Transpose(perm=perm, format=declared.format)
-    restored = copier.add(f"{node.name}_transpose", restore, normalized.name)
+    restored = copier.add_named(f"{node.name}_transpose", restore, normalized.name)
     if step > 0:
         return restored
     # Like the transpose, the reversal becomes a stride of the copy that packs the input.
     reverse = Slice(starts=(-1,), ends=(-4,), axes=(channel,), steps=(-1,))
-    return copier.add(f"{node.name}_rgb", reverse, restored.name)
+    return copier.add_named(f"{node.name}_rgb", reverse, restored.name)
 
 
 accept_images = Pass(

@@ -60,7 +60,7 @@ def centre_in_weights(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     ):
         return None
     op, filter, dtype = node.op, rw.input(layer, 1), layer.type.dtype
-    if not rw.options.computes_in_float16(dtype):
+    if not rw.computes_in_float16(dtype):
         return None
     bias = _less_mean(_numbers(rw, layer, 2, 0), groups)
     if isinstance(op, npu.AxisNorm) and layer.op.groups == 1 and dtype is DType.FLOAT32:
@@ -111,7 +111,7 @@ def bias_into_layer(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     norm = rw.input(node)
     if not (groups_of(norm) and norm.input_name(2) and norm.name in rw.source):
         return None
-    if rw.is_wide or rw.source.is_wide(norm.name):
+    if node.facts.float32 or norm.facts.float32:
         return None
     readers = rw.source.users(norm.name)
     if rw.source.is_output(norm.name) or not all(_takes_a_bias(rw, r, norm.name) for r in readers):

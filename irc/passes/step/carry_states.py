@@ -15,6 +15,7 @@ from typing import Any
 
 from irc import ops
 from irc.diagnostics import error, listing, suggestion
+from irc.ir.facts import NO_FACTS
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
@@ -62,10 +63,10 @@ def _ring(b: StepBuilder, window: AnyNode) -> AnyNode:
     ring = npu.Ring(state=name, holds=name, axis=axis, keep=b.source[name].type.shape[axis])
     if axis == rank - 1 < 2:  # samples, of one channel
         samples = b.reshape(x, (math.prod(x.type.shape[:-1]), 1, x.type.shape[-1]))
-        return b.reshape(b.emit(replace(ring, axis=2), samples, b.clock), window.type.shape)
+        return b.reshape(b.add(replace(ring, axis=2), samples, b.clock), window.type.shape)
     order = (0, rank - 1, *range(1, rank - 1)) if axis == 1 else tuple(range(rank))
     ring = replace(ring, axis=order.index(axis), order=order)
-    frames = b.emit(ring, b.transpose(x, order), b.clock)
+    frames = b.add(ring, b.transpose(x, order), b.clock)
     return b.transpose(frames, tuple(map(order.index, range(rank))))
 
 
@@ -90,7 +91,7 @@ class _Carrier:
         if not options.computes_in_float16(DType.FLOAT32):
             return dtype
         way = additions(self.source, name, following)
-        is_kept = any(self.source[x].origin in options.keep_float32 for x in (*way, following))
+        is_kept = any(self.source[x].facts.kept_in is DType.FLOAT32 for x in (*way, following))
         if not is_kept and (self.sums.admit(name, way) or (dtype is DType.FLOAT32 and not way)):
             return DType.FLOAT16
         self.wide.update([name, *way] if dtype is DType.FLOAT32 else [])
@@ -118,7 +119,7 @@ class _Carrier:
     def _recall(self, node: AnyNode) -> AnyNode:
         b, type = self.b, node.type.with_dtype(self.carried[node.name])
         *high, x = (
-            b.emit(
+            b.add(
                 npu.Recall(**term, dtype=type.dtype, shape=type.shape, format=type.format), b.clock
             )
             for term in self._terms(node.name)
@@ -129,16 +130,16 @@ class _Carrier:
 
     def _carry(self, name: str) -> list[str]:
         b, following = self.b, self.states[name]
-        b.current, b.width = self.source[following], WIDE if name in self.wide else None
+        b.current, b.inherited = self.source[following], WIDE if name in self.wide else NO_FACTS
         whole = [b.cast(b.graph[following], self.carried[name])]
         parts = self.sums.pairs[following][:2] if name in self.sums.least else whole
         terms = zip(self._terms(name), parts, strict=True)
-        return [b.emit(npu.Carry(**term), x, b.clock).name for term, x in terms]
+        return [b.add(npu.Carry(**term), x, b.clock).name for term, x in terms]
 
 
 def _run(source: Graph, context: PassContext) -> Graph:
     options, states = context.options, context.options.states
-    if not (states and source.is_static):
+    if not states:
         return source
     _check(source, states)
     graph, tracks = _Carrier(source, options).graph(), dict[str, Track]()

@@ -11,14 +11,13 @@ from irc.ir.copier import Copier
 from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import clock_of
-from irc.ops import Cast, Identity, Reshape, Slice, Transpose, npu
-from irc.ops.base import Op
+from irc.ops import Identity, Slice, npu
 from irc.ops.npu.state import CLOCK
 from irc.ops.sources import Data
 from irc.ops.traits import Reach
 from irc.passes.step.time_axes import Spot
 from irc.stepping.timing import Cadence, Stepping, Track
-from irc.tensor import DType, Format, Shape, TensorType, ceil_div
+from irc.tensor import Shape, TensorType, ceil_div
 
 
 class NeedsAllFrames(Exception):
@@ -74,7 +73,7 @@ def rate_after(rate: int, upsampling: int, stride: int) -> int:
 def as_step(graph: Graph, tracks: Mapping[str, Track], stepping: Stepping) -> Graph:
     """The graph, knowing how a sequence passes through it. Dumps show every value's track."""
     edges = {name: tracks[name] for name in (*graph.inputs, *graph.outputs) if name in tracks}
-    facts = {name: Facts(frames=str(track)) for name, track in tracks.items() if name in graph}
+    facts = {name: Facts(track=track) for name, track in tracks.items() if name in graph}
     return graph.with_facts(facts).as_step(replace(stepping, tracks=edges, clock=clock_of(graph)))
 
 
@@ -82,19 +81,13 @@ class StepBuilder(Copier):
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
         self._clock = ""
-        self.newest: AnyNode | None = None
-
-    def emit(self, op: Op, *inputs: AnyNode | None) -> AnyNode:
-        stem = f"{self.current.origin}_{type(op).__name__.lower()}"
-        self.newest = self.add(stem, op, *(x.name if x else None for x in inputs))
-        return self.newest
 
     def name(self, x: AnyNode, node: AnyNode) -> AnyNode:
         """Let x be the value of a node of the source."""
         if x.type.shape == node.type.shape:
             x = self.reshape(x, node.type.shape, node.type.format)
-        if x is self.newest and not self.width:
-            return self.graph.rename_last(node.name)
+        if x is self.newest and not self.inherited.float32:
+            return self.rename_newest(node.name)
         return self.define(node.name, Identity(), x.name)
 
     def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
@@ -109,20 +102,10 @@ class StepBuilder(Copier):
             self._clock = self.graph.add(self.names.take("clock"), Data(type=CLOCK)).name
         return self.graph[self._clock]
 
-    def reshape(self, x: AnyNode, shape: Shape, format: Format = Format.ND) -> AnyNode:
-        same = (x.type.shape, x.type.format) == (shape, format)
-        return x if same else self.emit(Reshape(shape=shape, format=format), x)
-
-    def cast(self, x: AnyNode, dtype: DType) -> AnyNode:
-        return x if x.type.dtype is dtype else self.emit(Cast(dtype=dtype), x)
-
-    def transpose(self, x: AnyNode, perm: Shape) -> AnyNode:
-        return x if list(perm) == sorted(perm) else self.emit(Transpose(perm=perm), x)
-
     def run(self, x: AnyNode, axis: int, first: int, count: int) -> AnyNode:
         if count == x.type.shape[axis]:
             return x
-        return self.emit(Slice(starts=(first,), ends=(first + count,), axes=(axis,)), x)
+        return self.add(Slice(starts=(first,), ends=(first + count,), axes=(axis,)), x)
 
     def delayed(self, x: Frames, delay: int) -> AnyNode:
         """x's frames as they were so long ago that they are `delay` late."""
@@ -179,8 +162,8 @@ class StepBuilder(Copier):
             lengths=cadence.lengths,
         )
         if x.node.type.rank > 1:
-            return self.run(self.emit(ring, x.node, self.clock), axis, first, count)
-        column = self.emit(ring, self.reshape(x.node, (cadence.rate, 1)), self.clock)
+            return self.run(self.add(ring, x.node, self.clock), axis, first, count)
+        column = self.add(ring, self.reshape(x.node, (cadence.rate, 1)), self.clock)
         return self.reshape(self.run(column, axis, first, count), (count,))  # it needs channels
 
 

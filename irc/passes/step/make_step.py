@@ -129,7 +129,7 @@ def _shortest_step(graph: Graph, axes: dict[str, int], options: Options) -> int:
 
 def _run(graph: Graph, context: PassContext) -> Graph:
     options = context.options
-    if not options.step or options.states or not graph.is_static:
+    if not options.step or options.states:
         return graph
     axes = time_axes(graph, options)
     try:
@@ -141,7 +141,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         raise error(
             "step-stride", f"{message}; take a multiple of {shortest}, such as {nearest}"
         ) from None
-    return share_rings(merge_duplicates.run(step, context), context).with_facts_of(step)
+    return share_rings(merge_duplicates.run(step, context), context)
 
 
 make_step = Pass(

@@ -65,13 +65,13 @@ def _frame_by_frame(
         else:
             axis = operand_axis(op, spot.axis, sum(map(bool, inputs)), types) if x else None
             inputs.append(_timeless(b, op, x, axis, size) if x and axis is not None else x)
-    node = b.emit(op.resized(spot.axis, size, types), *inputs)
+    node = b.add(op.resized(spot.axis, size, types), *inputs)
     y = Frames(node, clip, spot, cadence, any(x.cropped for x in timed))
     if len(operands) > 1 or not isinstance(op, Move | Conversion):
         return y
     axis = timed[0].spot.axis
     return _still_padded(
-        timed[0], y, lambda w: b.emit(op.resized(spot.axis, w.type.shape[axis], types), w)
+        timed[0], y, lambda w: b.add(op.resized(spot.axis, w.type.shape[axis], types), w)
     )
 
 
@@ -97,7 +97,7 @@ def _timeless(b: StepBuilder, op: Op, x: AnyNode, axis: int, size: int) -> AnyNo
             )
         x = b.run(x, axis, 0, 1)
     if isinstance(op, Concat) and size > 1:
-        return b.emit(BroadcastTo(shape=resized(x.type.shape, axis, size)), x)
+        return b.add(BroadcastTo(shape=resized(x.type.shape, axis, size)), x)
     return x
 
 
@@ -133,7 +133,7 @@ def _slid(
 
     def applied(node: AnyNode) -> AnyNode:
         for part in op.on_window(axis, types, window.cut, node.type.shape[axis]):
-            node = b.emit(part, node, *others)
+            node = b.add(part, node, *others)
         return node
 
     y = Frames(applied(window.node), clip, x.spot, window.cadence, x.cropped)
@@ -172,5 +172,5 @@ def _averaged_at_the_ends(
         counted=counted,
         dtype=y.clip.dtype,
     )
-    factors = b.reshape(b.emit(coverage, b.clock), along(y.spot.axis, coverage.rate, y.clip.rank))
-    return replace(y, node=b.emit(Mul(), y.node, factors))
+    factors = b.reshape(b.add(coverage, b.clock), along(y.spot.axis, coverage.rate, y.clip.rank))
+    return replace(y, node=b.add(Mul(), y.node, factors))

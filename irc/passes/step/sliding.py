@@ -52,7 +52,7 @@ def slid(b: StepBuilder, op: Reduction, x: Frames) -> Pooled:
         pool = ops.AvgPool if isinstance(op, ops.ReduceMean) else ops.MaxPool
         node = stepped(b, pool(ksize=(frames, 1), pads=(frames - 1, 0, 0, 0)), rows).node
     if rate > 1:
-        node = b.emit(ops.Transpose(perm=(0, 2, 1, 3)), node)
+        node = b.add(ops.Transpose(perm=(0, 2, 1, 3)), node)
     kept_axis = axis if op.keep_dims else None
     return Pooled(_stacked(b, node, clip, rate), clip, Spot(0), x.cadence, kept_axis=kept_axis)
 
@@ -79,12 +79,12 @@ def of_pooled(b: StepBuilder, op: Op, operands: Sequence[Operand]) -> Pooled:
     if isinstance(op, ops.Reshape) and nodes[0]:
         node = _stacked(b, nodes[0], clip, rate)
     elif isinstance(op, Steppable) and _takes_a_batch(op, given, types, clip):
-        node = b.emit(op.resized(0, rate * clip.shape[0], types), *nodes)
+        node = b.add(op.resized(0, rate * clip.shape[0], types), *nodes)
     else:
         pairs = list(zip(operands, nodes, strict=True))
-        each = [b.emit(op, *(_one(b, *pair, index) for pair in pairs)) for index in range(rate)]
+        each = [b.add(op, *(_one(b, *pair, index) for pair in pairs)) for index in range(rate)]
         parts = [_stacked(b, part, clip, 1) for part in each]
-        node = b.emit(ops.Concat(axis=0), *parts) if rate > 1 else parts[0]
+        node = b.add(ops.Concat(axis=0), *parts) if rate > 1 else parts[0]
     y = Pooled(node, clip, Spot(0), cadence, kept_axis=_kept_axis(op, given, types, clip))
     if isinstance(op, ops.BroadcastTo | ops.Tile):
         ones = (axis for axis, dim in enumerate(padded(types[0].shape, clip.rank)) if dim == 1)
@@ -126,7 +126,7 @@ def along_axis(b: StepBuilder, x: Pooled, clip: TensorType, axis: int) -> AnyNod
     if clip.shape[axis] > 1:
         node = b.run(b.reshape(node, (rate, *clip.shape)), axis + 1, 0, 1)
     if rate > 1 and (outer := math.prod(clip.shape[:axis])) > 1:
-        node = b.emit(ops.Transpose(perm=(1, 0, 2)), b.reshape(node, (rate, outer, -1)))
+        node = b.add(ops.Transpose(perm=(1, 0, 2)), b.reshape(node, (rate, outer, -1)))
     return b.reshape(node, resized(clip.shape, axis, rate), clip.format)
 
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from irc import ops
-from irc.ir.facts import Facts
+from irc.ir.facts import NO_FACTS, Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.base import Op
 from irc.ops.elementwise import Unary
@@ -28,7 +28,7 @@ from irc.passes.step.frames import StepBuilder
 from irc.tensor import DType
 
 UNIT = 2048.0  # of `high`
-WIDE = Facts(precision="a sum over all steps may outgrow float16")
+WIDE = Facts(float32=Float32("a sum over all steps may outgrow float16"))
 _INTEGERS = (DType.INT32, DType.INT64)
 _LEAST_DIVISOR = UNIT * 2.0**-14  # below it, `high` is not a normal float16
 
@@ -40,32 +40,32 @@ class Pair(NamedTuple):
 
     def plus(self, b: StepBuilder, op: Op, x: AnyNode, least: float) -> Pair:
         """The pair after an Add or a Sub of x, which changes it by at least so much."""
-        rest = b.emit(op, self.low, b.cast(x, DType.FLOAT16))
-        high = b.emit(ops.Add(), _times(b, rest, 1 / UNIT), self.high)
-        untaken = _times(b, b.emit(ops.Sub(), self.high, high), UNIT)
-        return Pair(high, b.emit(ops.Add(), untaken, rest), self.least + least)
+        rest = b.add(op, self.low, b.cast(x, DType.FLOAT16))
+        high = b.add(ops.Add(), _times(b, rest, 1 / UNIT), self.high)
+        untaken = _times(b, b.add(ops.Sub(), self.high, high), UNIT)
+        return Pair(high, b.add(ops.Add(), untaken, rest), self.least + least)
 
     def moved(self, b: StepBuilder, op: Op) -> Pair:
-        return Pair(b.emit(op, self.high), b.emit(op, self.low), self.least)
+        return Pair(b.add(op, self.high), b.add(op, self.low), self.least)
 
     def dividing(self, b: StepBuilder, x: Pair | AnyNode) -> AnyNode:
         """x over this count. Neither of them need fit float16, if their quotient does."""
         least = _number(b, self.least / UNIT, DType.FLOAT16)
-        excess = b.emit(ops.Relu(), b.emit(ops.Sub(), self.high, least))  # so that it is proven
-        factor = b.emit(ops.Reciprocal(), b.emit(ops.Add(), excess, least))
+        excess = b.add(ops.Relu(), b.add(ops.Sub(), self.high, least))  # so that it is proven
+        factor = b.add(ops.Reciprocal(), b.add(ops.Add(), excess, least))
         low = x.low if isinstance(x, Pair) else b.cast(x, DType.FLOAT16)
-        y = b.emit(ops.Mul(), _times(b, low, 1 / UNIT), factor)
+        y: AnyNode = b.add(ops.Mul(), _times(b, low, 1 / UNIT), factor)
         if isinstance(x, Pair):
-            y = b.emit(ops.Add(), y, b.emit(ops.Mul(), x.high, factor))
+            y = b.add(ops.Add(), y, b.add(ops.Mul(), x.high, factor))
         return b.cast(y, DType.FLOAT32)
 
 
 def _times(b: StepBuilder, x: AnyNode, factor: float) -> AnyNode:
-    return b.emit(ops.Mul(), x, _number(b, factor, x.type.dtype))
+    return b.add(ops.Mul(), x, _number(b, factor, x.type.dtype))
 
 
 def _number(b: StepBuilder, value: float, dtype: DType) -> AnyNode:
-    return b.emit(ops.Const.of(dtype.narrow(np.array(value))))
+    return b.add(ops.Const.of(dtype.narrow(np.array(value))))
 
 
 def _keeps_a_sum(graph: Graph, node: AnyNode, position: int) -> bool:
@@ -162,9 +162,9 @@ class Sums:
     def joined(self, node: AnyNode, pair: Pair) -> AnyNode:
         """The node is this pair. Readers that know nothing of pairs get it as one value."""
         b, self.pairs[node.name] = self._b, pair
-        b.width = WIDE if self._may_be_large(node) else None
+        b.inherited = WIDE if self._may_be_large(node) else NO_FACTS
         high, low = (b.cast(x, DType.FLOAT32) for x in (pair.high, pair.low))
-        return b.cast(b.emit(ops.Add(), _times(b, high, UNIT), low), node.type.dtype)
+        return b.cast(b.add(ops.Add(), _times(b, high, UNIT), low), node.type.dtype)
 
     def _may_be_large(self, node: AnyNode) -> bool:
         """Layers and activations take a sum in float16. Arithmetic may bring a large one back."""

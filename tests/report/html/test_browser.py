@@ -60,7 +60,7 @@ def test_layers_are_filtered_and_free_ones_shown_on_request(show, residual):
 def test_a_box_of_the_graph_leads_to_its_row_and_its_bars(show, residual):
     tab = show(residual)
     tab.hover(".graph .host")
-    assert "only if that is faster" in tab.texts("#tip")[0]
+    assert "the host is faster" in tab.texts("#tip")[0]
     assert tab.texts("tr.hovered .name") == ["y"]
     assert tab.texts(".timeline .host.hovered") == [""]
     tab.click(".graph .host")

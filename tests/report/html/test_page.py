@@ -128,7 +128,7 @@ def test_each_pass_that_changed_something_has_its_diff(residual):
 
 
 def test_unproven_modes_come_first():
-    program, _ = compiled(RESIDUAL, cores=3)
+    program, _ = compiled(RESIDUAL.replace("Softmax(sum)", "Softmax(sum, axis=1)"), cores=3)
     root = parsed(render(program))
     unproven = program.summary()["unproven_modes"]
     modes = texts(root, ".//*[@id='modes']//tbody/tr/td[1]")

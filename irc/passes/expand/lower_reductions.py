@@ -13,10 +13,10 @@ from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.passes.analysis.moves import moved
+from irc.passes.expand.expansion import expansion
+from irc.passes.expand.parts import LONGEST_MEAN, as_maps, broadcast, channel_maximum, channel_sum
 from irc.passes.lower.lower_pools import lower_pools, pooled
-from irc.passes.lower.offload import if_faster
-from irc.passes.lower.parts import LONGEST_MEAN, as_maps, broadcast, channel_maximum, channel_sum
-from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import FLOAT16_MAX, Format
 
 
@@ -52,17 +52,15 @@ def _reduced(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.reshape(y, node.type.shape, node.type.format)
 
 
-@lowering_rule(on=(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin))
+@expansion(on=(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin))
 def reduction(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x = rw.input(node)
-    fits = rw.options.computes_in_float16(x.type.dtype) and 0 < x.type.rank < 6
-    spelled = _reduced(rw, node) if fits and rw.ranges[x.name].finite else None
-    return spelled and if_faster(rw, node, spelled)
+    return _reduced(rw, node) if 0 < x.type.rank < 6 and rw.ranges[x.name].finite else None
 
 
 lower_reductions = Pass(
     "lower-reductions",
-    "Spell sums, means, maxima and minima along any axes as pools and convolutions.",
+    "Express sums, means, maxima and minima along any axes as pools and convolutions.",
     rewriting(reduction),
     Accuracy.ROUNDING,
     requires=(lower_pools,),

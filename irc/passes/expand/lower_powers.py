@@ -12,10 +12,10 @@ from irc import ops
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops.shapes import padded
+from irc.passes.expand.expansion import expansion
+from irc.passes.expand.parts import WIDEST_SPAN, Ladder, as_maps
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
-from irc.passes.lower.offload import if_faster
-from irc.passes.lower.parts import WIDEST_SPAN, Ladder, as_maps
-from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import FLOAT16_MAX
 
 _EXPONENTS = {ops.Reciprocal: -1, ops.Div: -1, ops.Rsqrt: -0.5, ops.Sqrt: 0.5}
@@ -27,11 +27,11 @@ def _exponent(rw: Rewriter, node: AnyNode) -> float | None:
     return next((each for each in (-1, -0.5, 0.5) if rw.is_all(rw.input(node, 1), each)), None)
 
 
-@lowering_rule(on=(*_EXPONENTS, ops.Pow))
+@expansion(on=(*_EXPONENTS, ops.Pow))
 def power(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     divides, whole = isinstance(node.op, ops.Div), padded(node.type.shape, max(node.type.rank, 2))
     base, exponent = rw.input(node, int(divides)), _exponent(rw, node)
-    if not (exponent and rw.options.computes_in_float16(node.type.dtype) and len(whole) < 6):
+    if not (exponent and len(whole) < 6):
         return None
     proven = rw.ranges[base.name]
     if rw.is_constant(base) or not proven.finite or (proven.low < 0 and exponent != -1):
@@ -59,12 +59,12 @@ def power(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     ):
         y = rw.add(ops.BroadcastTo(shape=whole), y)
     y = y if node.type.rank > 1 else rw.reshape(y, node.type.shape)
-    return if_faster(rw, node, rw.add(ops.Mul(), y, numerator) if divides else y)
+    return rw.add(ops.Mul(), y, numerator) if divides else y
 
 
 lower_powers = Pass(
     "lower-powers",
-    "Spell reciprocals, roots and quotients of run-time values as look-ups.",
+    "Express reciprocals, roots and quotients of run-time values as look-ups.",
     rewriting(power),
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),

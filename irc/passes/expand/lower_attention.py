@@ -21,16 +21,17 @@ from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.npu.layout import channel_alignment
 from irc.ops import npu
-from irc.passes.lower.lower_softmax import (
+from irc.options import Place
+from irc.passes.expand.expansion import expansion
+from irc.passes.expand.lower_softmax import (
     LEAST_SUM,
     MOST_TERMS,
     below_peak,
     exponentials,
 )
-from irc.passes.lower.offload import host_step_us, parts_us
-from irc.passes.lower.parts import Ladder, channel_maximum, with_number
+from irc.passes.expand.parts import Ladder, channel_maximum, with_number
 from irc.passes.lower.tile_attention import softmax_before
-from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import Array, DType, Format, Shape, ceil_div, round_up
 
 _LANES = channel_alignment(DType.FLOAT16)
@@ -40,10 +41,10 @@ _KEY_BLOCKS = 4
 _GREATEST_SUM = 64  # of a row, once scaled, so that values of up to 1,000 cannot overflow
 
 
-@lowering_rule(on=npu.MatMul)
+@expansion(on=npu.MatMul)
 def attention(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     softmax = softmax_before(rw, node)
-    if not (softmax and rw.options.computes_in_float16(node.type.dtype)):
+    if not softmax or softmax.facts.side is Place.HOST:
         return None
     rw.credit(softmax)
     scores, values = rw.input(softmax), rw.input(node, 1)
@@ -51,12 +52,7 @@ def attention(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     _, keys, queries, _ = scores.type.shape
     behind = _product_behind(rw, scores) if keys * queries >= _WORTH_RECOMPUTING else None
-    given = {values.name, *(behind[0].operands if behind else [scores.name])}
-    rw.credit(softmax)
-    y = _weighted(rw, values, _recomputed(rw, *behind) if behind else below_peak(rw, scores))
-    on_host = host_step_us(rw, softmax) + parts_us(rw, scores, given)
-    on_host += rw.target.assess(rw.graph, node, narrowed=True).microseconds
-    return y if parts_us(rw, y, given) <= on_host else None
+    return _weighted(rw, values, _recomputed(rw, *behind) if behind else below_peak(rw, scores))
 
 
 def _product_behind(rw: Rewriter, scores: AnyNode) -> tuple[AnyNode, float] | None:
@@ -122,7 +118,7 @@ def _weighted(rw: Rewriter, values: AnyNode, differences: AnyNode) -> AnyNode:
 
 lower_attention = Pass(
     "lower-attention",
-    "Spell a softmax and the product after it in the NPU's parts, where that is faster.",
+    "Express a softmax and the product after it in the NPU's parts.",
     rewriting(attention),
     Accuracy.ROUNDING,
     after=("tile-attention", "lower-quantized"),

@@ -11,9 +11,9 @@ from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.traits import Operand
 from irc.passes.analysis.moves import moved
-from irc.passes.lower.offload import if_faster
-from irc.passes.lower.parts import Ladder, as_maps, broadcast, channel_maximum, with_number
-from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.expand.expansion import expansion
+from irc.passes.expand.parts import Ladder, as_maps, broadcast, channel_maximum, with_number
+from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import Format
 
 # A rounded maximum leaves a difference a little above or below 0, so the greatest term is near 1.
@@ -53,11 +53,11 @@ def _along_channels(rw: Rewriter, x: AnyNode) -> AnyNode:
     return rw.add(ops.Mul(), inverse.broadcast(rw, np.ones(count)), powers)
 
 
-@lowering_rule(on=ops.Softmax)
+@expansion(on=ops.Softmax)
 def softmax(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x = rw.input(node)
     axis, shape = node.op.axis % x.type.rank, x.type.shape
-    if not rw.options.computes_in_float16(x.type.dtype) or not 1 < shape[axis] <= MOST_TERMS:
+    if not 1 < shape[axis] <= MOST_TERMS:
         return None
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if axis == 1 and (inner > 1 or outer == 1):
@@ -70,15 +70,13 @@ def softmax(rw: Rewriter, node: AnyNode) -> AnyNode | None:
             npu.Strided.of(forth, (1, count, outer * inner // width, width), Format.NCHW), x
         )
         y = moved(rw, _along_channels(rw, maps), back, shape, node.type.format)
-    return if_faster(rw, node, rw.reshape(y, shape, node.type.format))
+    return rw.reshape(y, shape, node.type.format)
 
 
-@lowering_rule(on=ops.Exp)
+@expansion(on=ops.Exp)
 def exp(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """The fourth power of a table of exp(x / 4), which spans all of float16's range."""
     x = rw.input(node)
-    if not rw.options.computes_in_float16(x.type.dtype):
-        return None
     proven = ops.Exp().bounds(Operand(x.type, rw.ranges[x.name]))
     # The table is finest at its top, so that is the least power of two that the root can reach.
     greatest = next((top for top in (1, 2, 4, 8) if proven.high <= top**4), 16)
@@ -86,12 +84,12 @@ def exp(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     table = npu.ExpTable(low=high - 32, high=high, rate=1 / 4)
     root = with_number(rw, ops.Mul(), rw.add(table, x), greatest)
     root = with_number(rw, ops.Add(), root, math.exp(table.low / 4))
-    return if_faster(rw, node, rw.add(ops.Square(), rw.add(ops.Square(), root)))
+    return rw.add(ops.Square(), rw.add(ops.Square(), root))
 
 
 lower_softmax = Pass(
     "lower-softmax",
-    "Spell softmaxes and exponentials in the NPU's parts, where that is faster than the host.",
+    "Express softmaxes and exponentials in the NPU's parts.",
     rewriting(softmax, exp),
     Accuracy.ROUNDING,
     after=("lower-attention", "lower-quantized"),

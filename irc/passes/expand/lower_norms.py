@@ -7,8 +7,8 @@ gets a scale of its own, from a bound on their sizes. Any scale gives the same r
     scale = 181 / max(1, bound on |c|)          then |c * scale| <= 181, whose square fits
     y = c * scale * rsqrt(mean((c * scale)^2) + epsilon * scale^2) * gamma + beta
 
-Where that is slower than the host, or needs a forbidden mode, the host takes a norm along one axis
-whole, and of a group norm just the statistics.
+If `place` gives a group norm to the host but its readers to the NPU, the host computes only the
+statistics, and the NPU applies them.
 """
 
 import math
@@ -16,16 +16,16 @@ import math
 import numpy as np
 
 from irc import ops
+from irc.ir.facts import Placement
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.elementwise import Unary
 from irc.ops.norms import ChannelNorm
 from irc.ops.shapes import along
-from irc.passes.layout.canonicalize_formats import canonicalize_formats
-from irc.passes.lower.lower_pools import block_means, pooled, with_square_planes
-from irc.passes.lower.offload import if_faster
-from irc.passes.lower.parts import (
+from irc.options import Place
+from irc.passes.expand.expansion import expansion
+from irc.passes.expand.parts import (
     DEEPEST_SUM,
     WIDEST_SPAN,
     Ladder,
@@ -34,6 +34,8 @@ from irc.passes.lower.parts import (
     channel_sum,
     power,
 )
+from irc.passes.layout.canonicalize_formats import canonicalize_formats
+from irc.passes.lower.lower_pools import block_means, pooled, with_square_planes
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.passes.simplify.fold_norms import NORMS, groups_of
 from irc.tensor import FLOAT16_MAX, Array, DType
@@ -60,7 +62,7 @@ class _Norm:
             self._pixels, self._frames = math.prod(sizes), math.prod(sizes[:-2])
         self._epsilon = self._size * node.op.epsilon  # beside a sum over the group
 
-    def spelled(self) -> AnyNode:
+    def expanded(self) -> AnyNode:
         if self._pixels == 1:
             return self._in_each_pixel()
         centred, factor, gamma = self._over_pixels(folds_gains=True)
@@ -185,17 +187,19 @@ def _by_channel(rw: Rewriter, vector: AnyNode, y: AnyNode) -> AnyNode:
 
 def _parts_of(rw: Rewriter, node: AnyNode) -> _Norm | None:
     groups = groups_of(node)
-    if not (groups and rw.options.computes_in_float16(node.type.dtype)):
+    if not groups:
         return None
     if as_maps(rw, rw.input(node)).type.shape[1] > groups * DEEPEST_SUM:
         return None  # a partial sum would be stored, and might overflow
     return _Norm(rw, node, groups)
 
 
-@lowering_rule(on=(ops.LeakyRelu, ops.PRelu))
+@expansion(on=(ops.LeakyRelu, ops.PRelu))
 def with_slopes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     norm = rw.input(node)
-    if not (isinstance(norm.op, ChannelNorm) and rw.used_once(norm)) or rw.target.is_restricted:
+    if not (isinstance(norm.op, ChannelNorm) and rw.used_once(norm)):
+        return None
+    if norm.facts.side is Place.HOST:
         return None
     if isinstance(node.op, ops.PRelu):
         slopes = node.op.slope_shape(norm.type, rw.input(node, 1).type)
@@ -207,27 +211,27 @@ def with_slopes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     )
     rw.credit(norm)
     parts = _parts_of(rw, norm) if sweep_us > _TASKS_FOR_A_BIAS * task_us else None
-    y = parts.through_slopes(node) if parts else None
-    return y and if_faster(rw, norm, y)
+    return parts.through_slopes(node) if parts else None
 
 
-@lowering_rule(on=NORMS)
+@expansion(on=NORMS)
 def in_parts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    if not (parts := _parts_of(rw, node)):
-        return None
-    y = rw.reshape(parts.spelled(), node.type.shape, node.type.format)
-    return if_faster(rw, node, y, _with_statistics_from_host(rw, node))
+    parts = _parts_of(rw, node)
+    return rw.reshape(parts.expanded(), node.type.shape, node.type.format) if parts else None
 
 
-def _with_statistics_from_host(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+@lowering_rule(on=ChannelNorm)
+def with_statistics_from_host(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, (_, gamma, beta) = rw.input(node), rw.inputs(node)
-    if not (isinstance(node.op, ChannelNorm) and node.op.centred):
+    readers = {user.facts.side for user in rw.source.users(node.name)}
+    if not (readers == {Place.NPU} and node.op.centred and rw.computes_in_float16(x.type.dtype)):
         return None
     if node.op.epsilon < FLOAT16_MAX**-2:
         return None  # the scale of a constant channel would overflow
     groups = node.op.group_count(x.type)
     mean = rw.add(npu.NormMean(groups=groups), x)
     scale = rw.add(npu.NormScale(groups=groups, epsilon=node.op.epsilon), x)
+    rw.inherited = rw.inherited._replace(placement=Placement(Place.NPU))
     return _affine(rw, rw.add(ops.Mul(), rw.add(ops.Sub(), x, mean), scale), gamma, beta)
 
 
@@ -242,12 +246,12 @@ def before_reshape(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 def _run(graph: Graph, context: PassContext) -> Graph:
     graph = rewriting(with_slopes)(graph, context)
-    return rewriting(in_parts, before_reshape)(graph, context)
+    return rewriting(in_parts, with_statistics_from_host, before_reshape)(graph, context)
 
 
 lower_norms = Pass(
     "lower-norms",
-    "Spell norms as reductions, look-ups, broadcasts and products.",
+    "Express norms as reductions, look-ups, broadcasts and products.",
     _run,
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),

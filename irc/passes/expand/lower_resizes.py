@@ -15,12 +15,12 @@ from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops.shapes import along
 from irc.ops.window import Sliding
+from irc.passes.expand.expansion import expansion
+from irc.passes.expand.parts import as_maps, mixed
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.lower.lower_convolutions import convolve
 from irc.passes.lower.lower_shuffles import picked
-from irc.passes.lower.offload import if_faster
-from irc.passes.lower.parts import as_maps, mixed
-from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import Array, TensorType
 
 _LARGEST_MATRIX = 1 << 22  # elements
@@ -79,18 +79,16 @@ def _blended(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.reshape(y, node.type.shape, node.type.format)
 
 
-@lowering_rule(on=ops.Resize)
+@expansion(on=ops.Resize)
 def resize(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x = rw.input(node)
-    fits = rw.options.computes_in_float16(x.type.dtype) and 1 < x.type.rank < 6
-    blends = fits and not node.op.only_moves and rw.ranges[x.name].finite
-    spelled = _blended(rw, node) if blends else None
-    return spelled and if_faster(rw, node, spelled)
+    blends = 1 < x.type.rank < 6 and not node.op.only_moves
+    return _blended(rw, node) if blends and rw.ranges[x.name].finite else None
 
 
 lower_resizes = Pass(
     "lower-resizes",
-    "Spell linear and cubic resizes as convolutions.",
+    "Express linear and cubic resizes as convolutions.",
     rewriting(resize),
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),

@@ -1,0 +1,1 @@
+"""Expansions: operators that the chip lacks, written as convolutions, tables and pools."""

@@ -1,0 +1,119 @@
+"""place-conversions: the last step of placement, which compares no times.
+
+Since `place`, passes have added casts and windows, and have fixed every dtype. A cast runs on the
+NPU if its operand and a reader do. A node that the NPU cannot run in its final form falls back to
+the host. The host's conversions become part of packing and unpacking where they can.
+"""
+
+from irc.ir.facts import Facts, Placement
+from irc.ir.graph import AnyNode, Graph
+from irc.ir.target import Assessment
+from irc.ops import Cast, npu
+from irc.ops.traits import Move
+from irc.options import Place
+from irc.passes.analysis.edges import converts, input_edge, output_edge
+from irc.passes.analysis.ranges import Ranges
+from irc.passes.placement.place import (
+    ON_NPU,
+    PACKING,
+    computed_nodes,
+    is_layer,
+    needs_exact_products,
+    place,
+)
+from irc.passes.rewrite import Pass, PassContext
+from irc.tensor import DType
+
+
+def _run(graph: Graph, context: PassContext) -> Graph:
+    ranges, nodes = Ranges(graph), computed_nodes(graph)
+    packed, unpacked = input_edge(graph), output_edge(graph)
+    answers: dict[str, Assessment] = {}
+    on_npu: set[str] = set()
+
+    def may_run_on_npu(node: AnyNode) -> bool:
+        if is_layer(node):  # One that the NPU refused at first may have a route since fold-stems.
+            return not needs_exact_products(node)
+        follows_npu = node.operands[0] in on_npu
+        if node.facts.side is Place.NPU:
+            return follows_npu or node.name not in unpacked
+        leads_to_npu = any(user.facts.side is not Place.HOST for user in graph.users(node.name))
+        return converts(graph, node) and follows_npu and leads_to_npu and node.name not in unpacked
+
+    for node in nodes:
+        if node.name not in packed and may_run_on_npu(node):
+            answers[node.name] = context.target.assess(graph, node, finite=ranges[node.name].finite)
+            if not answers[node.name].refusal:
+                on_npu.add(node.name)
+    on_npu -= {n.name for n in nodes if _is_window(n) and not _is_read_in_place(graph, n, answers)}
+    packing = _packing(graph, on_npu, {node.name for node in nodes} - on_npu)
+
+    def placement(node: AnyNode) -> Placement:
+        if node.name in on_npu or node.name in packing:
+            return ON_NPU if node.name in on_npu else PACKING
+        if node.facts.placement and node.facts.side is not Place.NPU:
+            return node.facts.placement
+        refusal = answers.get(node.name, Assessment()).refusal
+        return Placement(Place.HOST, refusal or "it prepares a value that passes through the host")
+
+    # The code generator avoids the routes that multiply by 0 where a value may be infinite.
+    infinite = {name: ranges[name] for name in ranges.not_finite()}
+    return graph.with_facts(
+        {n.name: Facts(placement=placement(n), range=infinite.get(n.name)) for n in nodes}
+    )
+
+
+def _is_window(node: AnyNode) -> bool:
+    return isinstance(node.op, npu.DepthWindow) and not node.op.is_each_frame
+
+
+def _is_read_in_place(graph: Graph, window: AnyNode, answers: dict[str, Assessment]) -> bool:
+    """Overlapping windows of frames exist on the NPU only as the input of a convolution there."""
+
+    def reads(user: AnyNode) -> bool:
+        answer = answers.get(user.name)
+        is_input = isinstance(user.op, npu.Conv) and window.name not in user.inputs[1:]
+        return bool(is_input and answer and not answer.refusal and 0 not in answer.host_inputs)
+
+    return not graph.is_output(window.name) and all(map(reads, graph.users(window.name)))
+
+
+def _packing(graph: Graph, on_npu: set[str], on_host: set[str]) -> set[str]:
+    """The host's nodes that become part of packing or unpacking, and so count as no operators.
+
+    They convert the graph's inputs or outputs, or are strided copies. A strided copy from the NPU
+    straight back to it is not among them: it costs two transfers of its own.
+    """
+    plain = {name for name in on_host if _is_strided_copy(graph, graph[name])}
+    from_npu, to_npu = set(on_npu), set(on_npu)
+    from_inputs, to_outputs = set(graph.inputs), set[str]()
+    for node in graph:
+        if node.name in plain and node.operands[0] in from_npu:
+            from_npu.add(node.name)
+        given = all(name in from_inputs or graph.is_constant(name) for name in node.operands)
+        if given and node.name in on_host and converts(graph, node):
+            from_inputs.add(node.name)
+    for node in reversed(list(graph)):
+        users = {user.name for user in graph.users(node.name)}
+        if node.name in plain and not to_npu.isdisjoint(users):
+            to_npu.add(node.name)
+        if node.name in on_host and users <= to_outputs and converts(graph, node):
+            to_outputs.add(node.name)
+    round_trips = from_npu & to_npu
+    return on_host & (from_inputs | to_outputs | (plain - round_trips))
+
+
+def _is_strided_copy(graph: Graph, node: AnyNode) -> bool:
+    x = graph[node.operands[0]].type
+    if isinstance(node.op, Cast):
+        return {x.dtype, node.type.dtype} == {DType.FLOAT16, DType.FLOAT32}
+    return isinstance(node.op, Move) and x.size > 0 and node.op.index_map(x) is not None
+
+
+place_conversions = Pass(
+    "place-conversions",
+    "Give the casts and windows their sides, and mark what packing and unpacking do.",
+    _run,
+    requires=(place,),
+    after=("choose-precision", "decompose-conv3d"),
+)
