@@ -1,4 +1,4 @@
-"""`irc check`"""
+"""The `irc check` command, which validates a model without compiling it."""
 
 import warnings
 
@@ -20,7 +20,7 @@ def command(
     const: Consts = None,
     json: Json = False,
 ) -> None:
-    """Verify a model, and print every error and warning with its place."""
+    """Verify a model, and print every error and warning with its location."""
     with warnings.catch_warnings(record=True) as caught:
         graph = load_model(file, CompileFlags(shape=shape, start=start, cut=cut, const=const))
     for warning in caught:

@@ -1,4 +1,4 @@
-"""`irc opt`"""
+"""The `irc opt` command, which runs chosen passes and prints or saves the graph."""
 
 import sys
 from collections.abc import Iterator
@@ -42,11 +42,11 @@ def command(
         Path | None, Argument(metavar="FILE", help="A .ir, .onnx or .pt2 file.")
     ] = None,
     passes: Annotated[
-        list[str] | None, Option(metavar="A,B", help="These passes, none or all.")
+        list[str] | None, Option(metavar="A,B", help="The passes to run, or none, or all.")
     ] = None,
     output: Annotated[
         Path | None,
-        Option("--output", "-o", metavar="OUT.ir", help="Write the graph, weights beside it."),
+        Option("--output", "-o", metavar="OUT.ir", help="Save the graph and its weights."),
     ] = None,
     list_passes: Annotated[bool, _switch("--list-passes", "List the passes in order.")] = False,
     print_after: Annotated[
@@ -74,7 +74,8 @@ def command(
     source = ModelFile.read(file, flags)
     weights = None if dot or not output else weights_path(output)
     check_outputs([output, weights], source.files())
-    graph = bind_shapes(source.graph, {})  # which settles what waits for shapes that are known
+    # Binding no shapes still resolves the deferred operators whose shapes are already known.
+    graph = bind_shapes(source.graph, {})
     rows = []
     with source.reproducing():
         for record in _records(graph, chosen, source, seed if verify_each else None):
@@ -87,11 +88,11 @@ def command(
     elif output:
         save(graph, output)
     if json:
-        return show_json({"passes": rows, "graph": None if output else _spelled(graph, dot)})
+        return show_json({"passes": rows, "graph": None if output else _graph_text(graph, dot)})
     for row in rows:
         show_lines(_pass_lines(row))
     if not (output or diff or print_after):
-        write(_spelled(graph, dot))
+        write(_graph_text(graph, dot))
     if timing:
         note(_timing_table(rows))
     return None
@@ -110,7 +111,7 @@ def _chosen(items: list[str]) -> list[Stage]:
 def _watched(items: list[str], chosen: list[Stage]) -> set[str]:
     names, running = _names(items, ""), {step.name for step in passes_of(chosen)}
     for name in set(names) - running - {"all"}:
-        select([name], PIPELINE)  # a misspelling gets the nearest name
+        select([name], PIPELINE)  # This raises, with a suggestion, if no pass has that name.
         raise usage(f"--print-after names {name}, which is not among the passes to run")
     return running if "all" in names else set(names)
 
@@ -118,7 +119,10 @@ def _watched(items: list[str], chosen: list[Stage]) -> set[str]:
 def _records(
     graph: Graph, passes: list[Stage], source: ModelFile, seed: int | None
 ) -> Iterator[PassRecord]:
-    """Run the passes, dumping as the flags ask. With a seed, compare values too."""
+    """Run the passes, writing dumps if the flags ask.
+
+    If `seed` is given, each pass's results are also checked on random inputs.
+    """
     if seed is not None:
         require_static(graph)
     checker = None if seed is None else PassChecker(graph, source.options, seed)
@@ -160,8 +164,8 @@ def _pass_lines(row: dict[str, Any]) -> Iterator[Text]:
         yield from map(plain, row["graph"].splitlines())
 
 
-def _spelled(graph: Graph, dot: bool) -> str:
-    """Text that parses again, unless a person is reading it."""
+def _graph_text(graph: Graph, dot: bool) -> str:
+    """Format the graph as DOT or as .ir text. On a terminal, long constants are elided."""
     if dot:
         return to_dot(graph)
     return graph.to_text(_for_reading) if sys.stdout.isatty() else str(graph)

@@ -1,4 +1,4 @@
-"""Text, ONNX, PyTorch and Python, to a graph."""
+"""The front ends, which turn .ir text, ONNX, PyTorch and Python calls into a `Graph`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def is_imported(path: PathLike) -> bool:
-    """Whether the file is a model that another tool wrote, and that irc converts."""
+    """Whether `path` is an ONNX or PyTorch file, as opposed to .ir text."""
     return Path(path).suffix.lower() in (".onnx", ".pt2")
 
 
@@ -83,7 +83,10 @@ def from_torch(
 
 
 def parse(text: str, path: PathLike | None = None) -> Graph:
-    """The verified graph of `.ir` text. `path` names it in errors, and anchors `file=`."""
+    """Parse and verify .ir text.
+
+    `path` is used in errors, and `file=` is relative to its folder.
+    """
     from irc.frontend.text import Source, parse_source
 
     if not isinstance(text, str):

@@ -78,7 +78,7 @@ def with_boundary(
 
 
 def with_constants(graph: Graph, constants: Mapping[str, Any] | None) -> Graph:
-    """The graph with these inputs fixed. A single number fills an input of any known shape."""
+    """Replace the named inputs by constants. A single number fills the input's whole shape."""
     if not isinstance(constants, Mapping | None):
         raise error("const-value", f"constants go in a dict by input name, not {shown(constants)}")
     if not constants:
@@ -100,7 +100,7 @@ def _fixed(name: str, type: TensorType, value: Any) -> Const:
 
 
 def cut(graph: Graph, outputs: Sequence[str]) -> Graph:
-    """The graph up to these values, with only the inputs that they need."""
+    """Return the subgraph that computes `outputs`, with only the inputs that it needs."""
     result = graph.subgraph(graph.ancestry(outputs), outputs)
     sources = (node.op.source for node in graph if isinstance(node.op, Const))
     result.side_files = {held.file for held in sources if isinstance(held, Held) and held.file}

@@ -1,4 +1,4 @@
-"""PyTorch's modules and exported programs, by way of its own ONNX exporter."""
+"""Imports PyTorch modules and .pt2 files by running PyTorch's own ONNX exporter."""
 
 import io
 import logging
@@ -55,7 +55,7 @@ def export_module(
 
 
 def export_file(path: Path) -> ModelProto:
-    """What `torch.export.save` wrote."""
+    """Load a .pt2 file that `torch.export.save` wrote, and export it to ONNX."""
     with reading(path), open_regular(path) as stream:
         torch = _torch()
         with _as_errors("torch-file", "this is not a program that torch.export.save wrote"):
@@ -97,7 +97,7 @@ def with_named_outputs(export: Any) -> ModelProto:
 
 def _torch() -> Any:
     try:
-        import_module("onnxscript")  # which the exporter needs
+        import_module("onnxscript")  # PyTorch's ONNX exporter needs this package.
         return import_module("torch")
     except ImportError as missing:
         message = f"reading from PyTorch needs {missing.name}: pip install torch onnxscript"
@@ -106,7 +106,7 @@ def _torch() -> Any:
 
 @contextmanager
 def _as_errors(rule: str, what: str) -> Iterator[None]:
-    """Turn PyTorch's failures into one line, and keep its notes on its own workings quiet."""
+    """Turn any exception in the block into a one-line error, and silence PyTorch's logging."""
     muted, notes = logging.root.manager.disable, io.StringIO()
     logging.disable(max(muted, logging.ERROR))
     try:
@@ -115,7 +115,7 @@ def _as_errors(rule: str, what: str) -> Iterator[None]:
             warnings.simplefilter("ignore", DeprecationWarning)
             warnings.filterwarnings("ignore", module=r"(torch|onnxscript)\.")
             yield
-    except Exception as failure:  # tracing runs the user's own code, which may raise anything
+    except Exception as failure:  # Tracing runs the user's own code, which may raise anything.
         causes: list[BaseException] = [failure]
         while cause := causes[-1].__cause__:
             causes.append(cause)

@@ -1,4 +1,4 @@
-"""Resampling, with ONNX's ways of placing the samples."""
+"""The Resize operator, with ONNX's interpolation and coordinate modes."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -15,8 +15,8 @@ from irc.ops.shapes import along, spatial_axes, with_dims
 from irc.ops.traits import Move, Permutable, Reach, Types
 from irc.tensor import INT64_MAX, Array, Shape, Tensor, TensorType, round_up
 
-_FLOAT32_WHOLE = 1 << 24  # up to which float32 holds every whole number
-_TIE = 1e-6  # a position this near a half is one, but for float32's rounding
+_FLOAT32_WHOLE = 1 << 24  # float32 holds every integer up to this one exactly.
+_TIE = 1e-6  # A position this close to x.5 counts as a tie, to allow for float32's rounding.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda position: np.ceil(position - np.float64(0.5 + _TIE)),
     "round_prefer_ceil": lambda position: np.floor(position + np.float64(0.5 + _TIE)),
@@ -72,11 +72,11 @@ class Sampling(AlongAxes):
 
 @operator
 class Resize(Sampling, Move, Permutable):
-    """x resampled to `sizes`, or by `scales`.
+    """Resamples x to `sizes`, or by `scales`.
 
-    The lists have an entry for each of `axes`, which by default are all the axes or, if the lists
-    are shorter by two, the spatial ones. Given both, `sizes` sets the shape and `scales` places
-    the samples.
+    Each list has an entry for each of `axes`. By default those are all the axes, or the spatial
+    ones if the list is shorter by two. If both lists are given, `sizes` sets the shape and `scales`
+    sets the sample positions.
     """
 
     sizes: Ints | None = None
@@ -126,7 +126,7 @@ class Resize(Sampling, Move, Permutable):
         return IndexMap.of(loops, offset)
 
     def named_axes(self, x: TensorType) -> Shape:
-        """Those that it changes."""
+        """Return the axes whose size or scale the resize changes."""
         y, scales = self.infer(x), dict(zip(self._axes(x), self.scales or (), strict=False))
         return tuple(a for a in self._axes(x) if (x.shape[a], 1) != (y.shape[a], scales.get(a, 1)))
 
@@ -137,7 +137,7 @@ class Resize(Sampling, Move, Permutable):
         return replace(self, axes=tuple(axes.values()), sizes=sizes, scales=scales)
 
     def on_axes(self, x: TensorType) -> "Resize":
-        """The same operator, with its axes written out."""
+        """Return the same operator with its `axes` attribute made explicit."""
         return replace(self, axes=self._axes(x))
 
     def infer(self, x: TensorType) -> TensorType:
@@ -153,9 +153,9 @@ class Resize(Sampling, Move, Permutable):
         return scales.get(axis, self.infer(x).shape[axis] / x.shape[axis])
 
     def positions(self, x: TensorType, axis: int) -> Array:
-        """Where each output along `axis` lies on the input.
+        """Return the fractional input coordinate of each output along `axis`.
 
-        The arithmetic is float32, as in onnxruntime and PyTorch, so that ties fall the same way.
+        The arithmetic is float32, as in onnxruntime and PyTorch, so that ties round the same way.
         """
         size, count = x.shape[axis], self.infer(x).shape[axis]
         scale = np.float32(self._scale(x, axis))
@@ -174,12 +174,15 @@ class Resize(Sampling, Move, Permutable):
         return (index + 0.5) / scale - 0.5
 
     def nearest_indices(self, x: TensorType, axis: int) -> Array:
-        """The input that each output along `axis` copies, in the "nearest" mode."""
+        """Return the input index that each output along `axis` copies in the "nearest" mode."""
         nearest = _ROUNDINGS[self.nearest_mode](self.positions(x, axis))
         return np.clip(nearest, 0, x.shape[axis] - 1).astype(np.int64)
 
     def taps(self, x: TensorType, axis: int) -> list[tuple[Array, Array]]:
-        """The (indices, weights) whose products sum to the outputs along `axis`, when blending."""
+        """Return an (indices, weights) pair for each tap of linear or cubic interpolation.
+
+        The output along `axis` is the sum over the taps of `x[indices] * weights`.
+        """
         position = self.positions(x, axis)
         below = np.floor(position)
         squeeze = min(self._scale(x, axis), 1) if self.antialias else 1
@@ -197,7 +200,7 @@ class Resize(Sampling, Move, Permutable):
     def _weight(self, distance: Array) -> Array:
         if self.mode == "linear":
             return np.maximum(1 - distance, 0)
-        a = self.cubic_coefficient  # of Keys's kernel
+        a = self.cubic_coefficient  # This is the parameter a of Keys's cubic convolution kernel.
         near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
         far = a * (distance - 1) * np.minimum(distance - 2, 0) ** 2
         return np.where(distance <= 1, near, far)
@@ -205,7 +208,7 @@ class Resize(Sampling, Move, Permutable):
     def reference(self, x: Tensor) -> Array:
         y = x.array if self.mode == "nearest" else x.values
         counts = self.infer(x.type).shape
-        # The axes that shrink go first, so that no step is larger than both x and the result.
+        # Shrinking axes go first, so that no intermediate is larger than both x and the result.
         for axis in sorted(self._axes(x.type), key=lambda axis: counts[axis] > x.type.shape[axis]):
             if np.array_equal(self.positions(x.type, axis), np.arange(y.shape[axis])):
                 continue
@@ -225,14 +228,17 @@ class Resize(Sampling, Move, Permutable):
         return replace(self, sizes=tuple(size if a == axis else given for a, given in sizes))
 
     def reach(self, axis: int, types: Types) -> Reach | None:
-        """Only a whole factor, up or down, places the samples alike at any length."""
+        """Return the window that each output reads along `axis`, or None if it varies with length.
+
+        Only resizing by an integer factor, up or down, samples alike at every input length.
+        """
         x = types[0]
         scale = self._scale(x, axis)
         up, down = max(round(scale), 1), max(round(1 / scale), 1)
         depends_on_length = self.coordinate_mode == "align_corners" or self.exclude_outside
         if depends_on_length or abs(scale * down / up - 1) > _TIE:
             return None
-        # Look at the results of one frame in the middle of an axis that is long enough.
+        # Measure the window from the outputs of one frame in the middle of a long dummy axis.
         x = with_dims(x, [(axis, 8 * down)])
         op, results = self._scaling(x, axis, up, down), np.arange(4 * up, 5 * up)
         if self.only_moves:
@@ -254,7 +260,7 @@ class Resize(Sampling, Move, Permutable):
         return [self._scaling(x, axis, own.upsampling, own.stride), wanted]
 
     def _scaling(self, x: TensorType, axis: int, up: int, down: int) -> "Resize":
-        """The operator for an x of another length on one axis."""
+        """Return this resize for an input `x` whose `axis` is to be scaled by `up / down`."""
         sizes = with_dims(self.infer(x), [(axis, x.shape[axis] * up // down)]).shape
         op = replace(self, axes=self._axes(x), sizes=tuple(sizes[a] for a in self._axes(x)))
         halves = self.coordinate_mode == "pytorch_half_pixel" and sizes[axis] == 1
@@ -262,6 +268,6 @@ class Resize(Sampling, Move, Permutable):
 
 
 def _scaled(size: int, scale: np.float32) -> int:
-    """In float32, as in onnxruntime, unless that cannot hold the size or the product."""
+    """Return `floor(size * scale)`, in float32 as onnxruntime does unless that is too coarse."""
     exact = size * Fraction(float(scale))
     return int(size * scale if max(size, int(exact)) <= _FLOAT32_WHOLE else exact)

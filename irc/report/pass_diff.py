@@ -1,4 +1,4 @@
-"""What a pass changed, as lines of the graph's text."""
+"""Computes a line diff of a graph's text before and after a pass."""
 
 from collections import defaultdict
 from typing import Any, NamedTuple
@@ -11,14 +11,19 @@ _LISTED_ELEMENTS = 8
 
 
 class Hunk(NamedTuple):
-    """Neighbouring statements that went, and those that came in their place."""
+    """A run of consecutive statements that a pass removed, and those that it added in their
+    place.
+    """
 
     removed: list[str]
     added: list[str]
 
 
 def graph_diff(before: Graph, after: Graph) -> list[Hunk]:
-    """Nodes are matched by name, so this takes linear time. Weights are elided as `...`."""
+    """Return the hunks that turn `before` into `after`, with weights elided as `...`.
+
+    Nodes are matched by name, so the diff takes linear time.
+    """
     if after is before:
         return []
     kept = {node.name for node in after if node.name in before and before[node.name] == node}
@@ -32,13 +37,13 @@ def graph_diff(before: Graph, after: Graph) -> list[Hunk]:
 
 
 def brief_constant(const: Const) -> str:
-    """The arguments of a `Const` for reading, not for parsing."""
+    """Format a `Const`'s arguments for display. Long data becomes `...`, which does not parse."""
     short = isinstance(const.source, Seeded) or const.type.size <= _LISTED_ELEMENTS
     return format_constant(const) if short else "..."
 
 
 def _runs(graph: Graph, kept: set[str]) -> dict[str | None, list[str]]:
-    """The statements that are not kept, by the kept node that they follow."""
+    """Group the statements that are not in `kept` by the last kept node before them."""
     runs: dict[str | None, list[str]] = defaultdict(list)
     anchor = None
     for node in graph:
@@ -50,7 +55,7 @@ def _runs(graph: Graph, kept: set[str]) -> dict[str | None, list[str]]:
 
 
 def _comment(graph: Graph, name: str) -> str:
-    """A node's facts as they are printed. Some facts, such as an unbounded range, print nothing."""
+    """Return a node's facts as a dump prints them. An unbounded range, for one, prints nothing."""
     return format_facts(graph[name].facts)
 
 

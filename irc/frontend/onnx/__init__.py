@@ -1,4 +1,4 @@
-"""ONNX models as graphs. Each family of operators has a file of mappings."""
+"""Imports ONNX models. Each family of operators has its own file of translations (mappings)."""
 
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -41,17 +41,18 @@ def load_onnx(
     read: Callable[[Path], ModelProto] = read_model,
     inputs: Sequence[str] | None = None,
 ) -> Graph:
-    """The graph of a model file. The symbolic dims that `shapes` leaves unbound are -1."""
+    """Load an ONNX file as a graph. Symbolic dims that `shapes` does not bind become -1."""
     path = Path(path)
     location = Location(str(path))
     try:
         graph = convert(Model(read(path), path, location), shapes, outputs, constants, inputs)
     except IrcError as refusal:
         raise refusal.at(location) from None
-    graph.name = printable(path.stem)  # exporters give every graph the same name
+    # The file's name is used, because exporters give every graph the same name.
+    graph.name = printable(path.stem)
     return graph
 
 
 def from_model(model: ModelProto, constants: Mapping[str, Any] | None = None) -> Graph:
-    """The graph of a model in memory, with the inputs named in `constants` fixed."""
+    """Convert a model in memory to a graph, fixing the inputs that `constants` names."""
     return convert(Model(model, None, NOWHERE), constants=constants)

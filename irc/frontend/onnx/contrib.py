@@ -1,6 +1,7 @@
-"""The operators that onnxruntime's optimizer and quantizer save, in terms of standard ones.
+"""Translates the contrib operators that onnxruntime's optimizer and quantizer write.
 
-Their inputs and attributes are those of onnxruntime's docs/ContribOperators.md.
+Each is expressed in standard operators. Their inputs and attributes follow onnxruntime's
+docs/ContribOperators.md.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -34,7 +35,11 @@ _POOL_ATTRIBUTES = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape"
 
 
 def _microsoft(*names: str, **defaults: Any) -> Callable[[TranslateT], TranslateT]:
-    """Register a mapping. The defaults give its attributes' types; `Call.onnx` checks the rest."""
+    """Register a mapping for com.microsoft operators.
+
+    `defaults` gives the default and the type of some attributes. The others are checked when they
+    are passed on to `Call.onnx`.
+    """
     attributes = [OpSchema.Attribute(n, helper.make_attribute(n, v)) for n, v in defaults.items()]
     schema = OpSchema(names[0], "com.microsoft", 1, attributes=attributes)
     return maps(*(f"com.microsoft.{name}" for name in names), schema=schema)
@@ -99,10 +104,11 @@ def skip_norm(call: Call) -> Iterator[Value | None]:
         yield call.onnx("RMSNormalization", x, call[2], epsilon=epsilon)
     else:
         yield call.add(ops.LayerNorm(epsilon=epsilon), x, call[2], call.optional(3))
-    yield from (None, None, x)  # the statistics between them are for training
+    # The second and third outputs are statistics for training, which are not supported.
+    yield from (None, None, x)
 
 
-# The optimizer writes this one in the standard domain.
+# onnxruntime's optimizer writes this operator in the standard domain, not in com.microsoft.
 @maps("SimplifiedLayerNormalization", schema=defs.get_schema("RMSNormalization"))
 def simplified_norm(call: Call) -> Value:
     attributes = call.attributes("axis", "epsilon", "stash_type")
@@ -115,7 +121,8 @@ def embedding_norm(call: Call) -> Iterator[Value | None]:
     positions = call.optional(8) or Sizes.of(call, words, [1]).positions()
     tables = ((2, words), (3, positions), (4, segments))
     x = _plus(call, *(call.add(ops.Gather(), call[table], ids) for table, ids in tables if ids))
-    call.attribute("mask_index_type")  # only says whether the second output is wanted
+    # Mark the attribute as read. It only says whether the second output is wanted.
+    call.attribute("mask_index_type")
     yield call.add(ops.LayerNorm(epsilon=call.attribute("epsilon")), x, call[5], call[6])
     yield mask and call.add(ops.ReduceSum(axes=(1,)), mask)
     yield x
@@ -134,7 +141,7 @@ def packed_attention(call: Call) -> Value:
         raise error("onnx-invalid", f"qkv_hidden_sizes is {list(sizes)}")
     weights, biases = _parts(call, call[1], sizes), _parts(call, call.optional(2), sizes)
     q, k, v = (call.add(ops.MatMul(), call[0], *pair) for pair in zip(weights, biases, strict=True))
-    return _attended(call, q, k, v, call.optional(3))
+    return _multi_head(call, q, k, v, call.optional(3))
 
 
 @_microsoft("MultiHeadAttention", **_HEADS)
@@ -143,15 +150,15 @@ def multi_head_attention(call: Call) -> Value:
         raise unsupported("packed inputs, or a past state")
     biases = _parts(call, call.optional(3), [call.dim(call[i], 2) for i in range(3)])
     q, k, v = (_plus(call, call[i], bias) for i, bias in enumerate(biases))
-    return _attended(call, q, k, v, call.optional(4))
+    return _multi_head(call, q, k, v, call.optional(4))
 
 
 def _parts(call: Call, x: Value | None, sizes: Sequence[int]) -> Sequence[Value | None]:
     return call.split(x, -1, sizes) if x else [None] * len(sizes)
 
 
-def _attended(call: Call, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
-    """`mask` is each sample's length, or else is 1 for each key that is seen."""
+def _multi_head(call: Call, q: Value, k: Value, v: Value, mask: Value | None) -> Value:
+    """Emit multi-head attention. `mask` holds each sample's length, or a 1 for each visible key."""
     bias, penalty = call.optional(5), call.attribute("mask_filter_value")
     if mask:
         if call.rank(mask) == 1 and agree(mask.type.shape[0], q.type.shape[0]):

@@ -16,7 +16,10 @@ from irc.tensor import DType
 
 @maps("If", ignoring=["then_branch", "else_branch"])
 def if_(call: Call) -> Iterator[Result]:
-    """Exporters branch on shapes, as for a squeeze of a dim that may not be 1."""
+    """Inline the branch that a constant condition selects.
+
+    Exporters emit If for tests on shapes, such as squeezing a dim only if it is 1.
+    """
     if call[0].name in call.scope.run_time and (selected := _both_branches(call)):
         yield from selected
     else:
@@ -74,7 +77,7 @@ def scan(call: Call) -> Iterator[Result]:
         raise error("onnx-invalid", f"num_scan_inputs is {count}")
     _check_body(body, len(call.node.output))
     state: Sequence[Result] = call.inputs[:-count]
-    scanned = list(zip(call.inputs[-count:], _walks(call, "input"), strict=False))
+    scanned = list(zip(call.inputs[-count:], _scan_axes(call, "input"), strict=False))
     _check_trips(length := call.dim(scanned[0][0], scanned[0][1][0]))
     trips: list[Sequence[Result]] = []
     for trip in range(length):
@@ -85,14 +88,14 @@ def scan(call: Call) -> Iterator[Result]:
         results = call.site.inline(body, [*state, *entries])
         state = results[: len(state)]
         trips.append(results[len(state) :])
-    gathered = zip(zip(*trips, strict=True), _walks(call, "output"), strict=False)
+    gathered = zip(zip(*trips, strict=True), _scan_axes(call, "output"), strict=False)
     yield from state
     for parts, (axis, backward) in gathered:
         yield call.stack(list(map(_tensor, parts[::-1] if backward else parts)), axis)
 
 
-def _walks(call: Call, side: str) -> Iterator[tuple[int, int]]:
-    """The axis of each scanned input or output, and whether it goes backward."""
+def _scan_axes(call: Call, side: str) -> Iterator[tuple[int, int]]:
+    """Yield (axis, is_backward) for each scanned input or output; `side` says which."""
     lists = (call.attribute(f"scan_{side}_{name}", ()) for name in ("axes", "directions"))
     axes, directions = (itertools.chain(given, itertools.repeat(0)) for given in lists)
     return zip(axes, directions, strict=True)
@@ -117,7 +120,10 @@ def _holds(call: Call, condition: Value) -> bool:
 
 
 def _computed(call: Call, x: Result) -> Result:
-    """A counter as a constant, so that each trip does not compute all the earlier ones again."""
+    """Fold a small constant that a loop carries, such as a counter, into a single Const.
+
+    Otherwise each iteration would evaluate all the earlier ones again.
+    """
     if isinstance(x, list) or not call.is_constant(x) or x.type.rank > 1:
         return x
     return call.const(call.scope.elements(x), x.type.dtype)

@@ -1,4 +1,4 @@
-"""A whole model as a graph, or else every fault that it has and the flags that avoid them."""
+"""Converts a whole ONNX model to a graph, or reports all of its errors and how to avoid them."""
 
 import contextlib
 import shlex

@@ -1,7 +1,7 @@
-"""The walk over a model's nodes.
+"""Translates a model's nodes one by one.
 
-A node is translated by irc's mapping of its operator, or else by the body that ONNX defines the
-operator with. If neither will do and its inputs are constants, it is computed on the spot.
+A node is translated by irc's mapping for its operator, or else by inlining the function body with
+which ONNX defines it. If neither works and its inputs are constants, it is evaluated at once.
 """
 
 import contextlib
@@ -28,14 +28,15 @@ from irc.frontend.onnx.model import (
 from irc.frontend.onnx.scope import Result, Scope
 from irc.ops import Const
 
-# The rules that name something which irc lacks, and not a fault of the model.
+# These error rules mean that irc lacks a feature, not that the model is invalid.
 LIMITS = ("unknown-operator", "onnx-unsupported", "onnx-dtype", "resize-coordinate-mode")
-_FOLDABLE = (*LIMITS, "x-dtype", "operand-dtypes")  # such as a product of int64 matrices
+# After these errors a constant node is folded instead, as a product of int64 matrices is.
+_FOLDABLE = (*LIMITS, "x-dtype", "operand-dtypes")
 UNSIZED = ("Compress", "NonMaxSuppression", "NonZero", "Unique")
 
 
 class Importer:
-    """Translates one node after another into `scope`."""
+    """Translates ONNX nodes into the graph that `scope` is building."""
 
     def __init__(self, scope: Scope, outputs: Collection[str], exported_opset: int) -> None:
         self._scope = scope
@@ -44,7 +45,9 @@ class Importer:
         self._inlined = 0
 
     def translate(self, node: NodeProto, opset: int, used: Collection[str], origin: str) -> None:
-        """Define those of the node's outputs that are `used`."""
+        """Translate `node`, and bind those of its outputs that are in `used` to their ONNX
+        names.
+        """
         try:
             results = self._results(node, opset, origin)
             for position, name in enumerate(node.output):
@@ -58,7 +61,10 @@ class Importer:
                 raise
 
     def _results(self, node: NodeProto, opset: int, origin: str) -> Iterator[Result | None]:
-        """One for each output. A mapping must have read every attribute by its first."""
+        """Yield a result for each of the node's outputs.
+
+        A mapping must read all of its attributes before it gives its first result.
+        """
         if not is_known(node, opset):
             raise unknown_operator(node)
         mapping = MAPPINGS.get(_full_name(node))
@@ -83,7 +89,7 @@ class Importer:
     def _inline(
         self, body: GraphProto, inputs: Sequence[Result], opset: int, origin: str, prefix: str = ""
     ) -> list[Result]:
-        """Translate a body in place, under fresh names, and return its outputs."""
+        """Translate a subgraph into the current graph under fresh names, and return its outputs."""
         scope = self._scope
         self._inlined += len(body.node) + 1
         check_node_count(self._inlined)
@@ -102,7 +108,10 @@ class Importer:
         return [scope.result(name) for name in outputs]
 
     def _fold(self, node: NodeProto, opset: int, origin: str) -> bool:
-        """Compute the node now, if it depends on no input and onnx knows how."""
+        """Try to evaluate `node` as a constant with onnx's evaluator.
+
+        Returns whether that worked.
+        """
         scope, names = self._scope, names_read(node)
         sources = set(map(scope.depends_on, names))
         if "elements" in sources or not is_evaluable(node):
@@ -112,7 +121,7 @@ class Importer:
         results = folded(node, {name: self._operand(name) for name in names}, opset)
         for name, result in zip(filter(None, node.output), results or (), strict=False):
             if name in scope:
-                continue  # the mapping gave this output, and lacks a later one
+                continue  # The mapping already gave this output, and failed only on a later one.
             if isinstance(result, list):
                 constants = (Const.of(np.asarray(item)) for item in result)
                 scope.alias(name, [scope.add(op, (), name, origin) for op in constants])
@@ -121,12 +130,13 @@ class Importer:
         return results is not None
 
     def _operand(self, name: str) -> Any:
-        """A constant as onnx's evaluator takes it, which may be of a dtype that irc lacks."""
+        """Return a constant as a numpy value for onnx's evaluator, even if irc lacks its dtype."""
         scope = self._scope
         if isinstance(stored := scope.stored.get(name), np.ndarray):
             return stored
         if stored and stored.data_location != TensorProto.EXTERNAL:
-            with contextlib.suppress(ValueError, TypeError, KeyError):  # reported below
+            # A damaged tensor is reported by `scope.result`, below.
+            with contextlib.suppress(ValueError, TypeError, KeyError):
                 return numpy_helper.to_array(stored)
         if isinstance(result := scope.result(name), list):
             return [scope.graph.constant(item.name).array for item in result]
@@ -142,7 +152,7 @@ class Importer:
 
 
 def is_known(node: NodeProto, opset: int) -> bool:
-    """Whether irc has a mapping for the node's operator, or ONNX a definition."""
+    """Whether irc has a mapping for the node's operator, or ONNX has a function body for it."""
     if _full_name(node) in MAPPINGS:
         return True
     if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type, opset):

@@ -1,4 +1,4 @@
-"""Reading a model file, and bringing it to the form that the mappings expect."""
+"""Reads an ONNX file, and normalizes the model to the form that the mappings expect."""
 
 import copy
 from collections.abc import Container, Iterable, Sequence
@@ -18,11 +18,12 @@ _LAYER_NORM_OPSET = 17
 _TENSORFLOW_SAMPLING = {b"tf_half_pixel_for_nn": b"half_pixel", b"floor": b"round_prefer_ceil"}
 _OLD_SAMPLING = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 STANDARD_DOMAINS = ("", "ai.onnx")
-_LARGEST_FILE = 1 << 31  # protobuf's limit; larger models keep their weights outside
+# This is protobuf's limit. Larger models store their weights as external data.
+_LARGEST_FILE = 1 << 31
 
 
 def read_model(path: Path) -> ModelProto:
-    """The model, with its external data left on disk."""
+    """Read and sanity-check a model file. Its external data is not loaded."""
     with reading(path), open_regular(path) as stream:
         if (size := path.stat().st_size) >= _LARGEST_FILE:
             message = (
@@ -45,7 +46,7 @@ def parse_model(data: bytes) -> ModelProto:
 
 
 def _names_are_text(graph: GraphProto) -> bool:
-    """protobuf hands over as bytes what is not UTF-8."""
+    """Whether all the names are valid UTF-8. protobuf returns invalid ones as bytes, not str."""
     names = [graph.name, *(v.name for v in (*graph.input, *graph.output, *graph.initializer))]
     for node in graph.node:
         names += [node.name, node.op_type, node.domain, *node.input, *node.output]
@@ -58,7 +59,7 @@ def opset_of(model: ModelProto) -> int:
 
 
 def modernized(model: ModelProto) -> ModelProto:
-    """The model with its own functions inlined, at an opset that the mappings know."""
+    """Inline the model's local functions, and upgrade it to at least `OLDEST_OPSET`."""
     opset, newest = opset_of(model), onnx.defs.onnx_opset_version()
     if opset > newest:
         message = f"the model uses opset {opset}, and onnx {onnx.__version__} knows up to {newest}"
@@ -71,7 +72,7 @@ def modernized(model: ModelProto) -> ModelProto:
             model = version_converter.convert_version(model, OLDEST_OPSET)
         if opset < _RESIZE_MODES_OPSET:
             _keep_old_sampling(model.graph)
-    except Exception as failure:  # onnx's C++ raises many unrelated types
+    except Exception as failure:  # onnx's C++ code raises many unrelated exception types.
         reason = first_line(failure).rpartition("failed: ")[2]
         message = f"onnx cannot bring the model from opset {opset} to a plain graph ({reason})"
         raise error("onnx-opset", f"{message}; export at opset {OLDEST_OPSET} or later") from None
@@ -79,7 +80,7 @@ def modernized(model: ModelProto) -> ModelProto:
 
 
 def _with_standard_sampling(model: ModelProto) -> ModelProto:
-    """Respell TensorFlow's nearest resize, which opset 13 dropped and tf2onnx still writes."""
+    """Rewrite TensorFlow's nearest resize mode, which opset 13 dropped and tf2onnx still writes."""
     if not any(map(_samples_as_tensorflow, model.graph.node)):
         return model
     model = copy.deepcopy(model)
@@ -95,7 +96,10 @@ def _samples_as_tensorflow(node: NodeProto) -> bool:
 
 
 def _keep_old_sampling(graph: GraphProto) -> None:
-    """Before onnx 1.24, the converter leaves an old resize with the new defaults, which differ."""
+    """Give an upgraded Resize the sampling modes that it had before opset 11.
+
+    Before onnx 1.24, the version converter leaves it with the new defaults, which differ.
+    """
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
@@ -112,7 +116,7 @@ def names_defined(graph: GraphProto) -> list[str]:
 
 
 def names_read(node: NodeProto) -> list[str]:
-    """The node's inputs, and whatever its bodies read from outside."""
+    """Return the names of the node's inputs, and of the outer values that its subgraphs read."""
     names = list(node.input)
     for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         read = [name for inner in body.node for name in names_read(inner)]
@@ -143,14 +147,16 @@ def needed_nodes(
 
 
 def checked_schema(node: NodeProto, opset: int) -> onnx.defs.OpSchema:
-    """The operator's definition, which the node has been checked against."""
-    if node.op_type == "LayerNormalization":  # onnxruntime's optimizer writes it at any opset
+    """Validate `node` with onnx's checker, and return its operator's schema."""
+    # onnxruntime's optimizer writes this operator even at opsets that predate it.
+    if node.op_type == "LayerNormalization":
         opset = max(opset, _LAYER_NORM_OPSET)
     context = checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
     try:
         schema = onnx.defs.get_schema(node.op_type, opset)
-        # The checker would refuse deprecated operators, external data and outer values.
+        # The checker is skipped where it would wrongly refuse: for deprecated operators, external
+        # data, and subgraphs that read outer values.
         holds_more = node.op_type == "Constant" or any(a.HasField("g") for a in node.attribute)
         if not (node.domain or schema.deprecated or holds_more):
             checker.check_node(node, context)

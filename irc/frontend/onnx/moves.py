@@ -1,4 +1,4 @@
-"""Constants, shape arithmetic, and the operators that rearrange elements."""
+"""Translates constants, shape arithmetic, and the operators that rearrange elements."""
 
 import itertools
 from collections.abc import Iterator
@@ -106,7 +106,8 @@ def concat(call: Call) -> Value:
 def gather(call: Call) -> Value:
     op, (x, indices) = ops.Gather(axis=call.attribute("axis")), call.inputs
     if isinstance(x.op, ops.Shape) and x.type.is_static and call.is_constant(indices):
-        # The dims that are asked for may be known, though others are not.
+        # The requested dims may be known even though others are symbolic. If so, they are
+        # constants.
         graph = call.scope.graph
         dims = ops.Const.of(np.array(graph[x.operands[0]].type.shape, np.int64)).evaluate([])
         picked = op.evaluate([dims, graph.constant(indices.name)]).array
@@ -131,7 +132,8 @@ def slice_(call: Call) -> Value:
         plain = ops.Slice(starts=first, ends=last, axes=axes, steps=steps)
         if not any(backward) or plain.violations([x.type]):
             return call.add(plain, x)
-    if any(backward):  # onnxruntime then clamps otherwise than Python
+    # With a negative step, onnxruntime clamps the bounds differently from Python.
+    if any(backward):
         axes = axes or tuple(range(len(backward)))
         starts = starts.at_least(-Sizes.of(call, x, axes))
         for end in _TO_THE_END:
@@ -139,7 +141,8 @@ def slice_(call: Call) -> Value:
     return call.add(ops.DynamicSlice(axes=axes, steps=steps), x, starts.followed_by(ends).value)
 
 
-@maps("Split", ignoring=["num_outputs"])  # the node has that many outputs
+# `num_outputs` is redundant: it equals the number of the node's outputs.
+@maps("Split", ignoring=["num_outputs"])
 def split(call: Call) -> Iterator[Value]:
     x, axis, count = call[0], call.attribute("axis"), len(call.node.output)
     if call.optional(1) is None:

@@ -1,6 +1,7 @@
-"""Quantized models. Constant scales and zero points become attributes.
+"""Translates quantized operators. Constant scales and zero points become attributes.
 
-A QLinear operator is its float operator between a Dequantize and a Quantize, as in the QDQ format.
+A QLinear operator becomes its float operator between a Dequantize and a Quantize, as in the QDQ
+format.
 """
 
 from collections.abc import Callable, Iterator
@@ -21,8 +22,8 @@ from irc.tensor import DType
 CONV_ATTRIBUTES = ("auto_pad", "dilations", "group", "kernel_shape", "pads", "strides")
 
 
-# onnxruntime's quantizer can write these two in its own domain, with the standard meaning.
-# `saturate` is about 8-bit floats.
+# onnxruntime's quantizer may write QuantizeLinear and DequantizeLinear in its own domain, with the
+# standard meaning. `saturate` applies only to 8-bit floats.
 @maps("QuantizeLinear", "com.microsoft.QuantizeLinear", ignoring=["saturate"])
 def quantize(call: Call) -> Value:
     if _uint16(call, 2) or call.attribute("output_dtype") == TensorProto.UINT16:
@@ -79,7 +80,10 @@ def _output_dtype(call: Call, otherwise: DType) -> DType:
 
 
 def _as_attributes(call: Call) -> dict[str, Any] | None:
-    """None if they are computed at run time, or vary on more than one axis."""
+    """Return the node's scale, zero point and axis as attributes for Quantize or Dequantize.
+
+    Returns None if they are computed at run time, are blocked, or vary along several axes.
+    """
     scale, axis, blocked = call[1], call.attribute("axis"), call.attribute("block_size")
     known = call.is_constant(scale) and call.is_constant(call.optional(2))
     if blocked or not known or (scale.type.rank > 1 and scale.type.size > 1):
@@ -93,7 +97,7 @@ def _as_attributes(call: Call) -> dict[str, Any] | None:
 
 
 def _spread(call: Call, parameter: Value) -> Value:
-    """A scale or a zero point, shaped to broadcast against x."""
+    """Reshape or expand a scale or a zero point so that it broadcasts against the node's input."""
     x, axis = call[0], call.attribute("axis")
     if parameter.type.shape in ((), (1,)):
         return call.reshape(parameter, ())
@@ -104,37 +108,44 @@ def _spread(call: Call, parameter: Value) -> Value:
 
 
 def _along(call: Call, parameter: Value, axis: int) -> Value:
-    """A vector, shaped to broadcast along an axis that is counted from the end."""
+    """Reshape a vector so that it broadcasts along `axis`, which must be negative."""
     if parameter.type.rank != 1 or parameter.type.shape == (1,):
         return parameter
     return call.add(ops.Unsqueeze(axes=tuple(range(1, -axis))), parameter)
 
 
 def dequantized(call: Call, position: int, axis: int = 1) -> Value:
-    """The input at this position, whose scale and zero point are the next two."""
+    """Dequantize the input at `position`, whose scale and zero point are the next two inputs."""
     x, scale, zero_point = call[position], call[position + 1], call.optional(position + 2)
     return call.onnx("DequantizeLinear", x, scale, zero_point, axis=axis)
 
 
 def quantized(call: Call, y: Value, position: int, like: Value) -> Value:
-    """y by the scale at this position and the zero point after it, which is 0 by default."""
+    """Quantize y with the scale at input `position` and the zero point after it.
+
+    A missing zero point is 0 in the dtype of `like`.
+    """
     zero_point = call.optional(position + 1) or call.const(0, like.type.dtype)
     return call.onnx("QuantizeLinear", y, call[position], zero_point)
 
 
 def dequantized_bias(call: Call, position: int, *scales: Value) -> Value | None:
-    """An int32 bias, in units of the product of the operands' scales."""
+    """Dequantize the optional int32 bias at `position`, whose scale is the product of `scales`."""
     bias = call.optional(position)
     return bias and call.onnx("DequantizeLinear", bias, call.add(ops.Mul(), *scales), axis=-1)
 
 
 @maps("DynamicQuantizeLinear")
 def dynamically_quantized(call: Call) -> Iterator[Value]:
-    """x as uint8 over its own range and 0, then the scale and the zero point."""
+    """Quantize x to uint8 over its own range, extended to include 0.
+
+    Yields the result, the scale and the zero point.
+    """
     x = call[0]
     low = call.add(ops.Clip(max=0), call.add(ops.ReduceMin(), x))
     span = call.add(ops.Sub(), call.add(ops.Clip(min=0), call.add(ops.ReduceMax(), x)), low)
-    is_flat = call.broadcasting(ops.Equal(), span, 0)  # ONNX's own body would then divide by 0
+    # An all-zero input gets the scale 1. ONNX's own function body would divide by 0.
+    is_flat = call.broadcasting(ops.Equal(), span, 0)
     step = call.broadcasting(ops.Div(), span, 255)
     scale = call.add(ops.Select(), is_flat, call.const(1, x.type.dtype), step)
     zero_point = call.onnx("QuantizeLinear", call.add(ops.Neg(), low), scale)
@@ -165,7 +176,11 @@ def integer_matmul(call: Call) -> Value:
 
 @maps("ConvInteger")
 def integer_conv(call: Call) -> Value:
-    """A known zero point pads x beforehand. Its share of the sums is then the same everywhere."""
+    """Translate ConvInteger.
+
+    With a constant zero point, x is padded with it beforehand, which makes the zero point's
+    correction the same at every output position.
+    """
     attributes, (x, point) = call.attributes(*CONV_ATTRIBUTES), _as_int8(call, 0, -1)
     pads, axes = attributes.get("pads", ()), call.rank(x) - 2
     is_known = point and point.type.size == 1 and call.is_constant(point)
@@ -186,10 +201,10 @@ def _exact_product(
     left: tuple[Value, Value | None],
     right: tuple[Value, Value | None],
 ) -> Value:
-    """The product of two operands less their zero points, p and q, from products of int8.
+    """Compute the product of (a - p) and (b - q) from int8 products; p and q are zero points.
 
-    (a - p)(b - q) = ab - p (1b) - q (a1 - p (11)), where 1 is all ones. That holds at a
-    convolution's border too, since the ones are padded with zeros as a is.
+    With 1 for a tensor of ones, (a - p)(b - q) = ab - p (1b) - q (a1 - p (11)). This also holds at
+    a convolution's border, since the ones are padded with zeros just as a is.
     """
     (a, p), (b, q) = left, right
 
@@ -205,16 +220,18 @@ def _exact_product(
 
 
 def _as_int8(call: Call, position: int, axis: int) -> tuple[Value, Value | None]:
-    """An operand, and its zero point as int32 unless that is 0. uint8 is moved down by 128.
+    """Return the operand at `position` as int8, with its int32 zero point, or None if that is 0.
 
-    The zero point varies along this axis of the product.
+    A uint8 operand and its zero point are shifted down by 128. A vector of zero points is shaped to
+    broadcast along `axis` of the product.
     """
     x, given = call[position], call.optional(position + 2)
     zero_point = (
         _along(call, call.cast(given, DType.INT32), axis) if given else call.const(0, DType.INT32)
     )
     if x.type.dtype is DType.UINT8:
-        x = call.cast(call.broadcasting(ops.Sub(), x, 128), DType.INT8)  # both steps wrap around
+        # The subtraction and the cast both wrap around, which together gives x - 128.
+        x = call.cast(call.broadcasting(ops.Sub(), x, 128), DType.INT8)
         zero_point = call.broadcasting(ops.Sub(), zero_point, 128)
     is_zero = call.is_constant(zero_point) and not call.scope.elements(zero_point).any()
     return x, None if is_zero else zero_point

@@ -1,4 +1,4 @@
-"""Resize, and the operators that sample a map at given places."""
+"""Translates Resize, GridSample and RoiAlign."""
 
 from dataclasses import replace
 
@@ -7,7 +7,8 @@ from irc.frontend.onnx.call import Call, Value, maps
 from irc.tensor import DType
 
 
-@maps("Resize", ignoring=["extrapolation_value"])  # only tf_crop_and_resize extrapolates
+# The ignored attribute applies only to tf_crop_and_resize, which is not supported.
+@maps("Resize", ignoring=["extrapolation_value"])
 def resize(call: Call) -> Value:
     x, scales = call[0], call.optional(2)
     target = call.shape_input(2 if scales and scales.type.size else 3)
@@ -22,11 +23,12 @@ def resize(call: Call) -> Value:
         aspect=call.attribute("keep_aspect_ratio_policy", "stretch"),
     )
     if call.site.exported_opset <= 10 and op.mode == "nearest" and _may_shrink(call, target):
-        # onnxruntime rounds up on the axes that such a model shrinks.
+        # Up to opset 10, onnxruntime rounds nearest indices up on the axes that shrink.
         shrinking = call.broadcasting(ops.Minimum(), target, 1)
         x = call.add(replace(op, nearest_mode="ceil"), x, shrinking)
         target = call.broadcasting(ops.Maximum(), target, 1)
-    if x.type.dtype.is_integer and op.mode == "linear":  # as in a QOperator model; it truncates
+    # QOperator models resize integers linearly. The result is computed in float and truncated.
+    if x.type.dtype.is_integer and op.mode == "linear":
         return call.cast(call.add(op, call.cast(x, DType.FLOAT32), target), x.type.dtype)
     return call.add(op, x, target)
 
@@ -38,7 +40,8 @@ def _may_shrink(call: Call, scales: Value) -> bool:
 @maps("GridSample")
 def grid_sample(call: Call) -> Value:
     op = ops.GridSample(
-        mode=call.attribute("mode").removeprefix("bi"),  # "bilinear", before opset 20
+        # Before opset 20 the modes are called "bilinear" and "bicubic".
+        mode=call.attribute("mode").removeprefix("bi"),
         padding_mode=call.attribute("padding_mode"),
         align_corners=bool(call.attribute("align_corners")),
     )

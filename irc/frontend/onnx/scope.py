@@ -1,4 +1,4 @@
-"""The graph that is being built, and what each ONNX name stands for in it."""
+"""Holds the graph that is being imported, and maps each ONNX name to a value in it."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -18,13 +18,17 @@ from irc.ops.base import Op
 from irc.tensor import Array, Format
 
 Value: TypeAlias = Node[Any]
-Result: TypeAlias = Value | list[Value]  # a list is an ONNX sequence, which leaves no node
+# A list stands for an ONNX sequence, which has no node in the graph.
+Result: TypeAlias = Value | list[Value]
 
 UINT16_SHIFT = 1 << 15
 
 
 class Scope:
-    """Values keep their ONNX names, and each node's origin is the ONNX node that it came from."""
+    """The graph under construction, and its table of ONNX names.
+
+    Values keep their ONNX names, and each node's origin is the ONNX node that it came from.
+    """
 
     def __init__(
         self,
@@ -36,9 +40,11 @@ class Scope:
         self.graph = Graph("")
         self.names = FreshNames(taken)
         self.array = read
-        # For each value that depends on the elements of inputs, not just their shapes: which ones.
+        # For each value that depends on run-time data, and not only on shapes, the graph inputs
+        # that it depends on.
         self.run_time: dict[str, frozenset[str]] = {}
-        self.stored: dict[str, TensorProto | Array] = {}  # constants that are read when needed
+        # Initializers and folded constants, which join the graph when first used.
+        self.stored: dict[str, TensorProto | Array] = {}
         # irc has no uint16. These values hold it as int16, less 32768, for (De)QuantizeLinear only.
         self.shifted: set[str] = set()
         self._location = location
@@ -47,7 +53,7 @@ class Scope:
         self._newest: Value | None = None
 
     def start(self, interface: Graph) -> None:
-        """Begin with a graph of the model's inputs."""
+        """Start building from `interface`, a graph that holds only the model's inputs."""
         self.graph = interface
         self.run_time = {name: frozenset([name]) for name in interface.inputs}
 
@@ -88,7 +94,7 @@ class Scope:
         return not (isinstance(self._aliases.get(name), list) or name in self.shifted)
 
     def depends_on(self, name: str) -> str | None:
-        """What the value follows from: the inputs' "elements", only their "shapes", or nothing."""
+        """Say what `name` depends on: the inputs' "elements", only their "shapes", or None."""
         if name in self.stored:
             return None
         result = self.held(name)
@@ -98,7 +104,7 @@ class Scope:
         return None if all(map(self.graph.is_constant, names)) else "shapes"
 
     def elements(self, value: Value) -> Array:
-        """Those of a constant."""
+        """Evaluate a constant value, and return its elements."""
         return np.asarray(self.graph.constant(value.name).values)
 
     def format(self, name: str, rank: int) -> Format:
@@ -113,7 +119,10 @@ class Scope:
         return self._newest
 
     def bind(self, name: str, result: Result, origin: str, needs_node: bool = False) -> None:
-        """Give a result its ONNX name. An output of the model needs a node of that name."""
+        """Give `result` its ONNX name, by renaming the newest node or else by an alias.
+
+        With `needs_node`, as for a model's output, an Identity is added in place of an alias.
+        """
         if name in self.graph or name in self._aliases:
             raise error("duplicate-name", f"{name} is already defined")
         if result is not self._newest:
@@ -128,7 +137,7 @@ class Scope:
 
     def alias(self, name: str, result: Result) -> None:
         self._aliases[name] = result
-        self._newest = None  # what has an alias can no longer be renamed
+        self._newest = None  # A node that an alias may refer to must not be renamed afterwards.
 
     def _note_dependence(self, node: Value) -> None:
         sources = [self.run_time[name] for name in node.operands if name in self.run_time]

@@ -1,4 +1,4 @@
-"""ONNX's types and tensors as irc's."""
+"""Converts ONNX's dtypes, value types and tensors to irc's."""
 
 from pathlib import Path
 
@@ -53,7 +53,10 @@ def type_of_array(value: object) -> TensorType | None:
 
 
 def array_of(tensor: TensorProto, model_file: Path | None, files: set[Path]) -> Array:
-    """The tensor's elements. External data must lie in the model's folder, and joins `files`."""
+    """Return a tensor's elements.
+
+    External data must be in the model's folder, and its file is added to `files`.
+    """
     what = f"the tensor {tensor.name}".rstrip()
     is_uint16 = tensor.data_type == TensorProto.UINT16
     dtype = DType.INT16 if is_uint16 else dtype_of(tensor.data_type, what)
@@ -83,8 +86,8 @@ def external_data(
     if model_file is None:
         raise refusal("has not been loaded")
     try:
-        # A model that is a link has two folders. In a Hugging Face cache the model and its data
-        # are named in the first, and both lie in the second.
+        # If the model is a symlink, both its own folder and its target's are allowed. A Hugging
+        # Face cache has links to the model and its data in the first, and the files in the second.
         folders = model_file.parent.resolve(), model_file.resolve().parent
         places = [(folder / name).resolve() for folder in folders]
         path = next(filter(Path.exists, places), places[0])
