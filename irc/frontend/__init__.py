@@ -29,10 +29,10 @@ def load(
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """The verified graph of a `.onnx` or `.pt2` file, or else of a `.ir` file.
+    """Load and verify a graph from a `.onnx`, `.pt2` or `.ir` file.
 
-    `shapes` binds unknown dims, `inputs` starts the graph at these values, `outputs` ends it at
-    these, and `constants` fixes these inputs.
+    `shapes` gives sizes to the inputs' unknown dims. `inputs` and `outputs` name the values at
+    which the graph starts and ends. `constants` replaces the named inputs by fixed arrays.
     """
     check_path(path, "file-read")
     if is_imported(path):
@@ -63,7 +63,7 @@ def from_torch(
     outputs: Sequence[str] | None = None,
     constants: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """The graph of a `torch.nn.Module` in evaluation mode, called as `module(*args, **kwargs)`.
+    """Export a `torch.nn.Module` in evaluation mode, called as `module(*args, **kwargs)`.
 
     `dynamic_shapes` leaves dims unknown, as `torch.export` takes it: `{"x": {0: "batch"}}`.
     Outputs are named after the keys or fields that the module returns, if it returns any.

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 def value_names(given: Sequence[str], known: Collection[str], keyword: str) -> list[str]:
-    """The values that the keyword `inputs` or `outputs` names. Each must be among `known`."""
+    """Validate the names given to `inputs=` or `outputs=` (the `keyword`) against `known`."""
     names = [given] if isinstance(given, str) else given
     names = list(names) if isinstance(names, Iterable) else []
     verb = "start" if keyword == "inputs" else "cut"
@@ -42,7 +42,10 @@ def check_starts_are_used(starts: Iterable[str], used: Collection[str]) -> None:
 def split_by_name(
     given: Mapping[str, T] | None, names: Collection[str]
 ) -> tuple[dict[str, T], Mapping[str, T]]:
-    """The entries for these names, and the others. What is no dict is left for a later check."""
+    """Split `given` into the entries whose keys are in `names`, and the rest.
+
+    A value that is not a dict is returned as the rest, so that a later check reports it.
+    """
     if not isinstance(given, Mapping):
         return {}, {} if given is None else given
     named = {name: value for name, value in given.items() if name in names}
@@ -56,7 +59,7 @@ def with_boundary(
     outputs: Sequence[str] | None,
     constants: Mapping[str, Any] | None,
 ) -> Graph:
-    """The graph as these arguments of `irc.load` ask for it."""
+    """Apply the `shapes`, `inputs`, `outputs` and `constants` arguments of `irc.load`."""
     starts = [] if inputs is None else value_names(inputs, [n.name for n in graph], "inputs")
     late_shapes, early_shapes = split_by_name(shapes, starts)
     late_constants, early_constants = split_by_name(constants, starts)

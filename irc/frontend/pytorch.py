@@ -35,7 +35,7 @@ _ADVICE = {
 def export_module(
     module: Any, args: Any, kwargs: Mapping[str, Any] | None = None, dynamic_shapes: Any = None
 ) -> Any:
-    """PyTorch's `ONNXProgram` of the module in evaluation mode. The module keeps its own mode."""
+    """Export `module` in evaluation mode as an `ONNXProgram`, then restore its training flags."""
     torch = _torch()
     if not isinstance(module, torch.nn.Module | torch.export.ExportedProgram):
         message = f"from_torch takes a torch.nn.Module, not a {type(module).__name__}"
@@ -76,7 +76,7 @@ def with_named_outputs(export: Any) -> ModelProto:
     paths = [
         path
         for path, index in pytree.tree_flatten_with_path(tree)[0]
-        if specs[index].arg.name  # the exporter drops a result that is None
+        if specs[index].arg.name  # The exporter drops a result that is None.
     ]
     inputs = {value.name for value in model.graph.input}
     names = {}

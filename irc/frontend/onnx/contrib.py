@@ -232,9 +232,10 @@ def _rescaled(call: Call, sums: Value, a_scale: Value, b_scale: Value, bias: Val
 
 @_microsoft("MatMulNBits", K=0, N=0, bits=4, block_size=0, accuracy_level=0)
 def low_bit_matmul(call: Call) -> Value:
-    """The NPU has no blockwise scales, so the weights are dequantized as the model is read."""
+    """Translate a low-bit MatMul by dequantizing its weights, as the NPU has no block scales."""
     k, n, bits, block_size = map(call.attribute, ("K", "N", "bits", "block_size"))
-    call.attribute("accuracy_level")  # only allows onnxruntime to round the input
+    # Mark the attribute as read. It only allows onnxruntime to round the input.
+    call.attribute("accuracy_level")
     if bits not in (2, 4, 8) or min(k, n, block_size) < 1:
         raise unsupported(f"bits={bits} with K={k}, N={n} and block_size={block_size}")
     packed, scales, zero_points, groups = map(call.constant, range(1, 5))
@@ -257,6 +258,8 @@ def low_bit_matmul(call: Call) -> Value:
 
 
 def _unpacked(rows: Array, bits: int) -> Array:
-    """The numbers in each row of bytes, low bits first: at 4 bits, 0x21 holds 1 and then 2."""
+    """Unpack each row of bytes into `bits`-bit numbers, low bits first: 0x21 gives 1, 2 at
+    4 bits.
+    """
     fields = rows.astype(np.uint8)[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
     return (fields & ((1 << bits) - 1)).reshape(len(rows), -1)

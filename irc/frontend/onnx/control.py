@@ -1,4 +1,4 @@
-"""Branches and loops. A branch is chosen or selected, and a loop unrolled, as a model is read."""
+"""Translates If, Loop and Scan. A branch is inlined or becomes a Select; loops are unrolled."""
 
 import itertools
 from collections.abc import Iterator, Sequence

@@ -25,7 +25,7 @@ def convert(
     constants: Mapping[str, Any] | None = None,
     inputs: Sequence[str] | None = None,
 ) -> Graph:
-    """The arguments are those of `irc.load`."""
+    """Convert `model` to a graph. The other arguments are those of `irc.load`."""
     known, source = set(model.names), model.proto.graph
     ends = model.outputs if outputs is None else value_names(outputs, known, "outputs")
     starts = [] if inputs is None else value_names(inputs, known, "inputs")
@@ -43,10 +43,10 @@ def convert(
 
 
 def _types_within(model: Model, front: Translation) -> dict[str, TensorType]:
-    """The types of the values that `front` leads to.
+    """Return the types of `front.outputs`, the inner values at which the graph is to start.
 
-    Past a node that irc refuses, onnx's shape inference gives them. Where that does not know the
-    operator either, the value is taken for float32, and the user has to give its shape.
+    After a node that irc refuses, onnx's shape inference supplies them. If that fails too, the
+    value is assumed to be float32, and the user has to give its shape.
     """
     types = {n: front.scope.value(n).type for n in front.outputs if n not in front.failed}
     if unknown := front.failed.intersection(front.outputs):
@@ -59,7 +59,7 @@ def _types_within(model: Model, front: Translation) -> dict[str, TensorType]:
 def _explained(
     faults: Sequence[tuple[NodeProto, Diagnostic]], edge: Sequence[str]
 ) -> Iterator[Diagnostic]:
-    """Each fault under its node's name. The last that is a limit of irc says how to go on."""
+    """Prefix each error with its node's name. The last unsupported node also gets advice."""
     limits = [fault for _, fault in faults if fault.rule in (*LIMITS, "onnx-not-constant")]
     cuts = " ".join(f"--cut {shlex.quote(name)}" for name in edge)
     for node, fault in faults:

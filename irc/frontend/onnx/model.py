@@ -128,9 +128,9 @@ def names_read(node: NodeProto) -> list[str]:
 def needed_nodes(
     nodes: Iterable[NodeProto], outputs: Sequence[str], given: Container[str] = ()
 ) -> Sequence[NodeProto]:
-    """The nodes that compute the outputs from the model's inputs and the `given` values.
+    """Return the nodes that compute `outputs` from the model's inputs and the `given` values.
 
-    Each comes after its inputs, and otherwise in file order.
+    They are sorted topologically, with ties in file order.
     """
     nodes = list(nodes)
     producers = {n: i for i, node in enumerate(nodes) for n in node.output if n and n not in given}

@@ -59,7 +59,7 @@ def dequantize(call: Call) -> Value:
 
 
 def _uint16(call: Call, position: int) -> Value | None:
-    """If this input is uint16, an ordinary int16 value that is 32768 less."""
+    """Return a uint16 input as an int16 value shifted down by 32768, or None for other dtypes."""
     name = "".join(call.node.input[position : position + 1])
     x = call.scope.held(name) if name else None
     if isinstance(x, Node) and x.name in call.scope.shifted:
@@ -68,7 +68,7 @@ def _uint16(call: Call, position: int) -> Value | None:
 
 
 def _in_int16(call: Call, op_type: str, x: Value, output_dtype: int | None) -> Value:
-    """The node with its integers and its zero point both 32768 less, which means the same reals."""
+    """Emit a uint16 (de)quantization in int16, shifting its zero point down by 32768 to match."""
     zero_point = _uint16(call, 2) or call.const(-UINT16_SHIFT, DType.INT16)
     attributes = call.attributes("axis", "block_size")
     return call.onnx(op_type, x, call[1], zero_point, output_dtype=output_dtype, **attributes)

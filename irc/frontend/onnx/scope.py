@@ -45,7 +45,8 @@ class Scope:
         self.run_time: dict[str, frozenset[str]] = {}
         # Initializers and folded constants, which join the graph when first used.
         self.stored: dict[str, TensorProto | Array] = {}
-        # irc has no uint16. These values hold it as int16, less 32768, for (De)QuantizeLinear only.
+        # irc has no uint16. These values are stored as int16, shifted down by 32768, and only
+        # QuantizeLinear and DequantizeLinear may use them.
         self.shifted: set[str] = set()
         self._location = location
         self._channels_first = channels_first
@@ -67,7 +68,7 @@ class Scope:
         return result
 
     def held(self, name: str) -> Result:
-        """What the graph has for this name, which may be one of the `shifted` values."""
+        """Return the value for an ONNX name, even if it is one of the `shifted` uint16 values."""
         if name in self._aliases:
             return self._aliases[name]
         if name in self.graph:
@@ -90,7 +91,7 @@ class Scope:
         return result
 
     def is_tensor(self, name: str) -> bool:
-        """Whether a graph could give the value as an output, as it cannot a sequence or uint16."""
+        """Whether `name` could be a graph's output, which a sequence or a uint16 value cannot."""
         return not (isinstance(self._aliases.get(name), list) or name in self.shifted)
 
     def depends_on(self, name: str) -> str | None:

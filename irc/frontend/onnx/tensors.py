@@ -45,7 +45,7 @@ def type_of(value: ValueInfoProto) -> TensorType:
 
 
 def type_of_array(value: object) -> TensorType | None:
-    """None for what is no array, or has a dtype that irc lacks."""
+    """Return the type of a numpy array, or None for a non-array or a dtype that irc lacks."""
     known = (dtype for dtype in _DTYPES.values() if dtype is not DType.BFLOAT16)
     if isinstance(value, np.ndarray) and value.dtype in [dtype.numpy for dtype in known]:
         return TensorType(DType.of(value), value.shape)
@@ -76,7 +76,7 @@ def array_of(tensor: TensorProto, model_file: Path | None, files: set[Path]) -> 
 def external_data(
     tensor: TensorProto, model_file: Path | None, files: set[Path], size: int | None = None
 ) -> Array:
-    """The bytes of a tensor that lies outside the model's file, which must be `size` if given."""
+    """Read a tensor's bytes from its external data file, checking their count against `size`."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     name = entries.get("location", "")
 

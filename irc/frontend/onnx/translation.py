@@ -1,4 +1,4 @@
-"""Translating the nodes between some values of a model, and noting those that irc refuses."""
+"""Translates the part of a model between given values, and records the nodes that irc refuses."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
@@ -30,7 +30,7 @@ from irc.tensor import TensorType
 
 
 class Model:
-    """A model in the form that the mappings expect. Its external data lies beside `file`."""
+    """An ONNX model, normalized for the mappings. Its external data is beside `file`."""
 
     def __init__(self, proto: ModelProto, file: Path | None, location: Location) -> None:
         self.exported_opset, self.proto = opset_of(proto), modernized(proto)
@@ -43,10 +43,10 @@ class Model:
 
 
 class Translation:
-    """The nodes that compute `outputs` from `inputs`, which may be any values of the model.
+    """The translation of the nodes that compute `outputs` from `inputs`.
 
-    Translating goes on past a node that irc refuses, so that `faults` lists every such node.
-    `failed` holds the values that depend on one, and starts with those that are `missing`.
+    Both may be any values of the model. Translation continues past a node that irc refuses, so that
+    `faults` lists every such node. `failed` holds the values that depend on one, or on `missing`.
     """
 
     def __init__(
@@ -87,12 +87,15 @@ class Translation:
                     raise unknown_operator(node)
             except IrcError as refusal:
                 if refusal.diagnostics[0].rule == "onnx-external-data":
-                    raise  # every other node would say the same
+                    raise  # Every other node with weights would report the same error.
                 self.faults += ((node, diagnostic) for diagnostic in refusal.diagnostics)
             self.failed.update(filter(None, node.output))
 
     def graph(self, keep_inputs: bool) -> Graph:
-        """The result, if there were no faults. `keep_inputs` keeps those that no output needs."""
+        """Return the translated graph, which requires that there were no faults.
+
+        With `keep_inputs`, inputs that no output needs are kept.
+        """
         for name in self.outputs:
             self.scope.value(name)
         self.scope.graph.set_outputs(self.outputs)
@@ -101,7 +104,7 @@ class Translation:
         return graph
 
     def edge(self) -> list[str]:
-        """The last tensors that could be translated, on the way to the outputs."""
+        """Return the last tensors that were translated before the failed nodes."""
         wanted, beyond = set(self.outputs), set(self.failed)
         for node in reversed(self.nodes):
             written = wanted.intersection(node.output)

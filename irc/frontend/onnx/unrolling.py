@@ -1,4 +1,4 @@
-"""A lower bound on the size of an unrolled loop, so that one past the limit is refused at once."""
+"""Bounds the size of an unrolled loop from below, so that a huge one is refused quickly."""
 
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,12 +9,12 @@ from irc.data.limits import MAX_TRIPS
 from irc.frontend.onnx.model import names_defined, needed_nodes
 from irc.frontend.onnx.scope import Scope
 
-# The value of a name, if it is a single number that is the same in every trip.
+# Maps a name to its value, if that is one number which is the same in every iteration.
 Numbers: TypeAlias = Callable[[str], int | None]
 
 
 def least_loop_nodes(loop: NodeProto, scope: Scope) -> int:
-    """How many nodes unrolling a Loop is certain to translate, those of inner Loops included.
+    """Return a lower bound on the nodes that unrolling `loop` translates, inner Loops included.
 
     A Loop of 4,000 trips around another of 4,000, whose body has two nodes, takes at least 48
     million. Trips count only where their number is a constant and the condition cannot end them.
@@ -34,7 +34,7 @@ def _least_nodes(loop: NodeProto, scope: Scope, outer: Numbers) -> int:
     if len(loop.input) < 2 or len(body.input) < 2 or not body.output:
         return 0
     known: dict[str, int | None] = dict.fromkeys(names_defined(body))
-    known[body.input[1].name] = 1  # the condition holds in any trip that starts
+    known[body.input[1].name] = 1  # The condition is true in every iteration that starts.
 
     def number(name: str) -> int | None:
         return known[name] if name in known else outer(name)
