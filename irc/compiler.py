@@ -1,8 +1,10 @@
 """The compiler's driver: binds a graph's shapes, runs the passes and generates the program."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, TypeAlias
 
 from irc.codegen.assemble import generate
 from irc.codegen.target import Rk3588
@@ -20,7 +22,10 @@ from irc.passes.quantization.encoding import has_quantized_values
 from irc.passes.rewrite import PassContext
 from irc.passes.step.time_axes import with_a_length
 from irc.program import Program
+from irc.program.sharing import combined
 from irc.tensor import DType
+
+Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
 
 def compile(
@@ -28,7 +33,7 @@ def compile(
     precision: str | None = None,
     target: str = "rknpu",
     cores: int = 1,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Shapes | Sequence[Shapes] | None = None,
     calibration: Calibration | None = None,
     dump_dir: PathLike | None = None,
     *,
@@ -51,7 +56,8 @@ def compile(
     precision: how float32 parts compute: "float16" (the default), "bfloat16", "tf32" or "int8".
     target: the kernel driver, "rknpu" or "rocket".
     cores: how many of the NPU's three cores to use.
-    shapes: the dims of inputs that have unknown ones, by name.
+    shapes: the dims of inputs that have unknown ones, by name. A list of such dicts gives one
+        program that takes any of them, and stores the weights once.
     calibration: typical input dicts, or a path to files of them, which show the values' ranges.
     dump_dir: a folder that gets the graph after each pass, and an index of the changes.
     max_error: the relative L2 error allowed to each output: by default 0.01, and 0.05 in "int8"
@@ -89,7 +95,22 @@ def compile(
         "sliding": sliding,
         "states": states,
     }
+    if isinstance(shapes, list | tuple) and shapes and all(isinstance(s, Mapping) for s in shapes):
+        return combined(list(_for_each_shape(graph, options_of(keywords), shapes, dump_dir)))
     return compile_with(graph, options_of(keywords), dump_dir)
+
+
+def _for_each_shape(
+    graph: Graph, options: Options, choices: Sequence[Any], dump_dir: PathLike | None
+) -> Iterator[Program]:
+    """Compile for each choice of shapes. The dumps go to `shape1`, `shape2` and so on."""
+    if len(choices) > 1 and (options.step or options.states):
+        raise error("option-value", "a program with a step or states takes only one shape")
+    if isinstance(options.calibration, Iterator):  # each compilation reads it again
+        options = replace(options, calibration=list(options.calibration))
+    for number, shapes in enumerate(choices, 1):
+        folder = dump_dir and Path(dump_dir, f"shape{number}")
+        yield compile_with(graph, replace(options, shapes=shapes), folder)
 
 
 def options_of(keywords: Mapping[str, Any]) -> Options:
@@ -121,7 +142,8 @@ def compile_with(
     for record in run_passes(graph, PIPELINE, pass_context(options), dump_dir):
         graph = record.after
         observe(record)
-    return generate(graph, options, precision if has_float32 else None)
+    program = generate(graph, options, precision if has_float32 else None)
+    return replace(program, bgr_inputs=options.bgr_inputs)
 
 
 def bound(graph: Graph, options: Options) -> Graph:

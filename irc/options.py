@@ -128,6 +128,10 @@ class Options:
         return self.max_error or (0.05 if is_coarse else 0.01)
 
     @property
+    def bgr_inputs(self) -> tuple[str, ...]:
+        return tuple(name for name, image in self.images.items() if image.order == "BGR")
+
+    @property
     def cores_per_layer(self) -> int:
         """The number of cores that share one layer.
 

@@ -16,6 +16,7 @@ import onnx
 import pytest
 from onnx.helper import make_node
 from onnxruntime.quantization import quantize_static
+from PIL import Image
 from typer.main import get_command
 
 import irc
@@ -205,6 +206,7 @@ def test_the_guide_to_applications(rknpu, monkeypatch):
         [conv], {"x": random(1)}, {"w": random(4, 3, 1, 1)}, dims={"x": [1, 3, "H", "W"]}
     )
     onnx.save(model, "model.onnx")
+    Image.effect_noise((64, 48), 50).save("photo.jpg")
     follow_guide("applications")
 
 

@@ -11,6 +11,7 @@ from irc.cli.paths import check_outputs, write_report
 from irc.cli.terminal import show, show_json
 from irc.data.files import written_together
 from irc.ir.record import PassRecord
+from irc.program.sharing import combined
 from irc.report.summary import summary_view
 from irc.report.text import facts
 
@@ -24,10 +25,12 @@ def command(
     json: Json = False,
 ) -> None:
     """Compile a model to a .npu file."""
-    source = ModelFile.read(file, flags)
+    source, *others = (ModelFile.read(file, each) for each in flags.for_each_shape())
     check_outputs([output, report], source.files())
     records: list[PassRecord] = []
-    program = source.compile(records if report else None)
+    program = combined(
+        [source.compile(records if report else None), *map(ModelFile.compile, others)]
+    )
     with written_together():
         program.save(output)
         if report:

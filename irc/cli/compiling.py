@@ -19,6 +19,7 @@ from irc.cli.flags import (
 from irc.cli.terminal import progress
 from irc.compiler import compile_with, options_of
 from irc.data.array_files import read_array
+from irc.data.pictures import is_media, read_pixels
 from irc.diagnostics import IrcError
 from irc.frontend import load
 from irc.ir.graph import Graph
@@ -28,9 +29,10 @@ from irc.options import Options
 from irc.passes.dumps import could_replace
 from irc.passes.manager import PassFailure, passes_of
 from irc.passes.pipeline import PIPELINE
+from irc.passes.resolve.image_channels import image_channel_axis
 from irc.passes.step.time_axes import time_axes, with_a_length
 from irc.program import Program
-from irc.tensor import Array
+from irc.tensor import Array, DType, TensorType
 
 
 def load_model(file: Path, flags: CompileFlags) -> Graph:
@@ -69,7 +71,11 @@ class ModelFile:
         sources = (node.op.source for node in self.graph if isinstance(node.op, Const))
         weights = {source.file for source in sources if isinstance(source, Held)}
         calibration = self.flags.calibration
-        samples = calibration.glob("*.np[yz]") if calibration else ()
+        samples = (
+            [f for f in calibration.glob("*") if is_media(f) or f.suffix in (".npy", ".npz")]
+            if calibration
+            else ()
+        )
         return [
             self.file,
             self.flags.board,
@@ -92,10 +98,23 @@ class ModelFile:
         name, axis = next(iter(time_axes(self.graph, self.options).items()))
         return self.graph[name].type.shape[axis]
 
-    def take_shapes_from(self, inputs: Mapping[str, Array]) -> None:
+    def take_shapes_from(self, inputs: Mapping[str, Array], media: Mapping[str, Path]) -> None:
         if self.options.step and with_a_length(self.graph, self.options).is_static:
             return  # a sequence may have any length
+        open_media = {n: file for n, file in media.items() if not self.graph[n].type.is_static}
+        inputs = {**inputs, **{n: self._own_pixels(n, file) for n, file in open_media.items()}}
         self.options = replace(self.options, shapes=shapes_of(self.graph, inputs, self.options))
+
+    def _own_pixels(self, name: str, file: Path) -> Array:
+        """Read a picture or a video for an input with unknown dims, which take the file's own."""
+        type = self.graph[name].type
+        dims = list(type.shape)
+        if image := self.options.images.get(name):
+            channels = dims.pop(image_channel_axis(self.graph, name, image))
+            type = TensorType(DType.UINT8, (*dims, channels if channels > 0 else 3))
+        if type.rank > 3 and not self.options.step:  # a video's frames do not make a batch
+            type = type.with_shape((max(type.shape[0], 1), *type.shape[1:]))
+        return read_pixels(file, name, type).array
 
     def compile(self, records: list[PassRecord] | None = None) -> Program:
         """`records` is given each pass's record, which keeps all their graphs in memory."""

@@ -33,7 +33,9 @@ def _option(metavar: str, help: str) -> Any:
     return Option(metavar=metavar, help=help, rich_help_panel="Compiling", show_default=False)
 
 
-Shapes = Annotated[list[str] | None, _option("NAME=1,3,8", "The dims of an input.")]
+Shapes = Annotated[
+    list[str] | None, _option("NAME=1,3,8", "The dims of an input. Repeat it for several.")
+]
 Starts = Annotated[list[str] | None, _option("NAME", "Begin at this value, and make it an input.")]
 Cuts = Annotated[list[str] | None, _option("NAME", "Stop at this value, and make it an output.")]
 Consts = Annotated[
@@ -131,6 +133,31 @@ class CompileFlags:
                 spelled = item.absolute() if isinstance(item, Path) else item
                 arguments += [flag] if item is True else [flag, str(spelled)]
         return arguments
+
+    def for_each_shape(self) -> list["CompileFlags"]:
+        """Split repeated `--shape` flags: the n-th of each input go together.
+
+        An input with only one `--shape` keeps it throughout. Each dumps into a folder of its own.
+        """
+        by_input: dict[str, list[str]] = {}
+        for item in self.shape or ():
+            by_input.setdefault(item.rpartition("=")[0], []).append(item)
+        count = max(map(len, by_input.values()), default=1)
+        if count == 1:
+            return [self]
+        for name, items in by_input.items():
+            if len(items) not in (1, count):
+                raise usage(f"--shape is given {len(items)} times for {name}; give it 1 or {count}")
+        if self.step or self.state:
+            raise usage("a program with --step or --state takes only one --shape for each input")
+        return [
+            replace(
+                self,
+                shape=[items[n % len(items)] for items in by_input.values()],
+                dump_dir=self.dump_dir and self.dump_dir / f"shape{n + 1}",
+            )
+            for n in range(count)
+        ]
 
     def keywords(self) -> dict[str, Any]:
         """As `irc.compile` takes them."""

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -25,9 +26,9 @@ from irc.cli.flags import (
     with_compile_flags,
 )
 from irc.cli.paths import check_outputs, is_program, write_report
-from irc.cli.tensors import check_output_form, read_inputs, write_outputs
+from irc.cli.tensors import check_output_form, read_inputs, read_media, write_outputs
 from irc.cli.terminal import progress, show, show_json
-from irc.data.arrays import conform, random_inputs
+from irc.data.arrays import choose_shapes, conform, random_inputs
 from irc.data.files import written_together
 from irc.diagnostics import listing
 from irc.program import Program
@@ -54,7 +55,7 @@ def command(
     flags: CompileFlags,
     input: Annotated[
         list[str] | None,
-        Option("--input", "-i", metavar="NAME=FILE.npy", help="An input; others are random."),
+        Option("--input", "-i", metavar="NAME=FILE", help="An array, picture or video."),
     ] = None,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="FILE.npz", help="Write the outputs.")
@@ -82,24 +83,18 @@ def command(
     """Run a program or a model, on the simulator or on a board."""
     verify = verify or tolerance is not None or model is not None
     check_device(device)
-    subject, source = _read(file, model, flags, verify)
-    names, results = (
-        subject.names()
-        if not isinstance(subject, Program)
-        else (list(subject.inputs), list(subject.outputs))
-    )
+    loaded, sources = _read(file, model, flags, verify)
+    names, results = (list(loaded.inputs), list(loaded.outputs)) if loaded else sources[0].names()
     given = read_inputs(input or (), names)
-    files = [file, *(source.files() if source else ()), *(item.file for item in given.values())]
+    files = [file, *(sources[0].files() if sources else ()), *(g.file for g in given.values())]
     check_outputs([output, report], files)
     if output:
         check_output_form(output, results)
-    arrays = {name: item.array for name, item in given.items()}
-    records: list[PassRecord] = []
-    if isinstance(subject, Program):
-        program = subject
-    else:
-        subject.take_shapes_from(arrays)
-        program = subject.compile(records if report or verify else None)
+    arrays = {name: item.array for name, item in given.items() if item.array is not None}
+    media = {name: item.file for name, item in given.items() if item.array is None}
+    program, source, records = _chosen(loaded, sources, arrays, media, bool(report or verify))
+    pixels = {name: read_media(program, name, path) for name, path in media.items()}
+    arrays |= {name: found.array for name, found in pixels.items()}
     judge = _judge(source, program, tolerance) if source and verify else None
     if program.stepping:
         inputs = sequence(program, arrays, source.exported_frames() if source else None, seed)
@@ -109,6 +104,7 @@ def command(
 
     result: dict[str, Any] = {"summary": program.summary(), "seed": seed}
     result["inputs"] = {name: str(given[name].file) if name in given else None for name in inputs}
+    result["fitted"] = {name: found.fitting for name, found in pixels.items()}
     with Session(program, device, chain=not no_chain, check=not no_check) as session:
         outputs, states = _run(session, inputs, repeat, profile, result)
     verdict = judge.verdict(inputs, outputs, states, result["device"], records) if judge else None
@@ -135,13 +131,12 @@ def command(
 
 def _read(
     file: Path, model: Path | None, flags: CompileFlags, verify: bool
-) -> "tuple[Program | ModelFile, ModelFile | None]":
-    """Return the program or model to run, and the source model, if there is one, for --verify."""
+) -> "tuple[Program | None, list[ModelFile]]":
+    """Return the program, if the file is one, and the model for each shape, if there is one."""
     if not is_program(file):
         if model:
             raise usage(f"--source is for a .npu file; {file} is its own source")
-        source = _source(file, flags)
-        return source, source
+        return None, _sources(file, flags)
     if verify and not model:
         raise usage(
             f"{file} does not hold the graph that --verify compares with; "
@@ -152,19 +147,36 @@ def _read(
         raise usage(f"{file} is already compiled; give {listing(idle, 'and')} to `irc compile`")
     program = Program.load(file)
     if not model:
-        return program, None
+        return program, []
     precision = program.precision and str(program.precision)
     flags = replace(flags, precision=precision, target=str(program.target), cores=program.cores)
     if program.stepping and program.stepping.tracks:
         slides = bool(program.stepping.sliding)
         flags = replace(flags, step=program.summary()["step"], sliding=slides)
-    return program, _source(model, flags)
+    return program, _sources(model, flags)
 
 
-def _source(file: Path, flags: CompileFlags) -> "ModelFile":
+def _sources(file: Path, flags: CompileFlags) -> "list[ModelFile]":
     from irc.cli.compiling import ModelFile
 
-    return ModelFile.read(file, flags)
+    return [ModelFile.read(file, each) for each in flags.for_each_shape()]
+
+
+def _chosen(
+    loaded: Program | None,
+    sources: "list[ModelFile]",
+    arrays: Arrays,
+    media: dict[str, Path],
+    keeps_records: bool,
+) -> "tuple[Program, ModelFile | None, list[PassRecord]]":
+    """Return the program for the shapes of `arrays`, with its model and its passes' records."""
+    programs = [replace(loaded, variants=()), *loaded.variants] if loaded else []
+    records: dict[int, list[PassRecord]] = defaultdict(list)
+    for index, source in enumerate([] if loaded else sources):
+        source.take_shapes_from(arrays, media)
+        programs.append(source.compile(records[index] if keeps_records else None))
+    index = choose_shapes(arrays, [program.inputs for program in programs])
+    return programs[index], sources[index % len(sources)] if sources else None, records[index]
 
 
 def _random(
@@ -249,6 +261,7 @@ def _facts(result: dict[str, Any]) -> Iterator[tuple[str, list[Cell]]]:
     yield "ran on", [Text.assemble((device, "bold"), took)]
     random = f"random, seed {result['seed']}"
     yield "fed", [f"{name}: {file or random}" for name, file in result["inputs"].items()]
+    yield "fitted", [f"{name}: {fitting}" for name, fitting in result["fitted"].items()]
     yield "got", [_output_line(name, row) for name, row in result["outputs"].items()]
     if latency := result.get("latency"):
         median, low, high = (duration(latency[f"{key}_us"]) for key in ("median", "min", "max"))

@@ -12,12 +12,14 @@ import numpy as np
 from irc.cli.flags import usage
 from irc.data.array_files import read_array, read_arrays
 from irc.data.files import atomic_write
+from irc.data.pictures import Pixels, is_media, read_pixels
 from irc.diagnostics import Location, error, listing, suggestion
+from irc.program import Program
 from irc.tensor import Array
 
 
 class Given(NamedTuple):
-    array: Array
+    array: Array | None  # None for a picture or a video, which is read once its type is known
     file: Path
 
 
@@ -29,10 +31,10 @@ def read_inputs(items: Iterable[str], names: Collection[str]) -> dict[str, Given
     given: dict[str, Given] = {}
     for item in items:
         name, file = _split(item, names)
-        arrays = read_arrays(file)
+        arrays: Mapping[str, Array | None] = {"": None} if is_media(file) else read_arrays(file)
         if name is not None:
-            only = next(iter(arrays.values())) if len(arrays) == 1 else None
-            arrays = {name: read_array(file, name) if only is None else only}
+            only = len(arrays) == 1
+            arrays = {name: next(iter(arrays.values())) if only else read_array(file, name)}
         elif list(arrays) == [""]:
             if len(names) != 1:
                 raise usage(
@@ -48,6 +50,15 @@ def read_inputs(items: Iterable[str], names: Collection[str]) -> dict[str, Given
             raise usage(f"--input is given twice for {listing(twice, 'and')}")
         given |= {key: Given(array, file) for key, array in arrays.items()}
     return given
+
+
+def read_media(program: Program, name: str, file: Path) -> Pixels:
+    """Read a picture or a video for an input. A program with a step takes all of the frames."""
+    shape = list(program.inputs[name].shape)
+    if program.stepping and (track := program.stepping.tracks.get(name)):
+        shape[track.axis] = -1
+    type = program.inputs[name].with_shape(tuple(shape))
+    return read_pixels(file, name, type, name in program.bgr_inputs)
 
 
 def _split(item: str, names: Collection[str]) -> tuple[str | None, Path]:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from irc.data.limits import check_tensor_size
-from irc.diagnostics import Diagnostic, IrcError, error, suggestion
+from irc.diagnostics import Diagnostic, IrcError, error, listing, suggestion
 from irc.tensor import Array, DType, Shape, TensorType
 
 
@@ -43,6 +43,23 @@ def conform(inputs: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[
     if diagnostics:
         raise IrcError(*diagnostics)
     return arrays
+
+
+def choose_shapes(inputs: Any, choices: Sequence[Mapping[str, TensorType]]) -> int:
+    """The index of the first choice that has these inputs' shapes.
+
+    Inputs that are missing or misnamed fit any choice, and are left for `conform` to refuse.
+    """
+    if len(choices) == 1 or not isinstance(inputs, Mapping):
+        return 0
+    names = [name for name in choices[0] if name in inputs]
+    given = {name: as_numbers(inputs[name], f"the input {name}", "input").shape for name in names}
+    for index, types in enumerate(choices):
+        if all(types[name].admits(shape) for name, shape in given.items()):
+            return index
+    offered = (" with ".join(f"{n} {list(types[n].shape)}" for n in names) for types in choices)
+    found = " with ".join(f"{name} {list(shape)}" for name, shape in given.items())
+    raise error("input-shape", f"no program takes {found}; the shapes are {listing(offered)}")
 
 
 def fit(value: Any, type: TensorType, what: str, kind: str = "input") -> Array:

@@ -15,7 +15,7 @@ from irc.diagnostics import IrcError, error
 from irc.tensor import Array
 from irc.version import __version__
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 # This is the only metadata key. With several keys, safetensors would write them in a varying order,
 # and files would not be reproducible.
 VERSION_KEY = "irc_format_version"

@@ -58,6 +58,9 @@ class Contents:
     allocations: tuple[Allocation, ...]
     stepping: Stepping | None = None  # the frame timing, if a run is one step of a sequence
     rings: tuple[RingBuffer, ...] = ()
+    bgr_inputs: tuple[str, ...] = ()  # the image inputs that take their colours reversed
+    # The programs for other input shapes. They share `constants`, and one buffer of each kind.
+    variants: tuple["Contents", ...] = ()
 
     @cached_property
     def tasks(self) -> list[Task]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from irc.data.files import PathLike
@@ -17,6 +17,8 @@ __all__ = ["Allocation", "Layer", "Place", "Program"]
 
 @dataclass(frozen=True, eq=False)
 class Program(Contents):
+    variants: tuple[Program, ...] = ()
+
     def summary(self) -> dict[str, Any]:
         """Return the program's statistics as a dict that can be written as JSON.
 
@@ -31,5 +33,9 @@ class Program(Contents):
     @staticmethod
     def load(path: PathLike) -> Program:
         """Read a `.npu` file, and check its version, its checksum and every step and address."""
-        contents = load(path)
-        return Program(**{field.name: getattr(contents, field.name) for field in fields(contents)})
+        return _as_program(load(path))
+
+
+def _as_program(contents: Contents) -> Program:
+    values = {field.name: getattr(contents, field.name) for field in fields(contents)}
+    return replace(Program(**values), variants=tuple(map(_as_program, contents.variants)))

@@ -1,7 +1,9 @@
 """The arrays of a `.npu` file as a `Program`. Nothing in the file is trusted, or executed."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -23,6 +25,8 @@ from irc.program.folding import folded
 from irc.program.kernels import kernel_of
 from irc.program.outdated import outdated_tasks
 from irc.program.rings import RingBuffer
+from irc.program.runs import from_runs
+from irc.program.sharing import check_variants
 from irc.program.steps import (
     Address,
     Batch,
@@ -56,16 +60,49 @@ def load(path: PathLike) -> Contents:
     check_path(path, "file-read")
     try:
         version, arrays = container.read(path)
-        manifest = _manifest(version, arrays)
-        program = _program(manifest, arrays)
-        check(program)
-        _check_kernels(manifest, program)
+        program = _with_variants(version, arrays)
         if version == 1:
             program = folded(program)
     except IrcError as refusal:
         raise refusal.at(Location(os.fspath(path))) from None
-    for hazard in outdated_tasks(program):
+    for hazard in (h for each in (program, *program.variants) for h in outdated_tasks(each)):
         warn(f"{os.fspath(path)}: {hazard.rule}: {hazard.message}")
+    return program
+
+
+def _with_variants(version: int, arrays: dict[str, Array]) -> Contents:
+    """The arrays of the first shape have plain names, and those of the next end in `.1`."""
+    groups: dict[str, dict[str, Array]] = defaultdict(dict)
+    for key, array in arrays.items():
+        name, _, number = key.partition(".")
+        groups[number][name] = array
+    own = groups.pop("", {})
+    runs = own.pop("runs", None)
+    manifest = _manifest(version, own)
+    numbers = [str(number) for number in range(1, len(groups) + 1)]
+    if (manifest.variants, set(numbers), runs is None) != (len(groups), set(groups), not groups):
+        raise damaged(f"its arrays are not those of {manifest.variants + 1} shapes")
+    if runs is not None:
+        own["constants"] = from_runs(own["constants"], runs, len(groups) + 1)
+    first, variants = _checked(manifest, own, {}), []
+    for number in numbers:
+        group = groups[number] | {"constants": first.constants}
+        variants.append(_checked(_manifest(version, group), group, first.host_constants))
+    program = replace(first, variants=tuple(variants))
+    check_variants(program)
+    return program
+
+
+def _checked(
+    manifest: schema.Manifest, arrays: dict[str, Array], shared: dict[str, Array]
+) -> Contents:
+    program = _program(manifest, arrays)
+    for name, source in manifest.shared_constants.items():
+        if source not in shared:
+            raise damaged(f"its first shape has no constant {source!r} to share")
+        program.host_constants[name] = shared[source]
+    check(program)
+    _check_kernels(manifest, program)
     return program
 
 
@@ -94,6 +131,7 @@ def _program(manifest: schema.Manifest, arrays: dict[str, Array]) -> Contents:
             RingBuffer(npu.Ring(**ring.attributes), _type(ring.frames), ring.period, ring.region)
             for ring in manifest.rings
         ),
+        bgr_inputs=manifest.bgr_inputs,
     )
 
 

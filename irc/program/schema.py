@@ -1,4 +1,4 @@
-"""The manifest of a `.npu` file, format version 2.
+"""The manifest of a `.npu` file, format version 3.
 
 These structs are the format: the compiler's own types may change freely, and these may not. The
 spellings of the enumerations belong to it too.
@@ -184,3 +184,6 @@ class Manifest(Record, frozen=True):
     allocations: tuple[Allocation, ...]
     stepping: Stepping | None = None
     rings: tuple[Ring, ...] = ()
+    bgr_inputs: tuple[str, ...] = ()
+    variants: Count = 0
+    shared_constants: dict[str, str] = {}

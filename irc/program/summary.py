@@ -33,6 +33,7 @@ def summarize(program: Contents) -> dict[str, Any]:
         "precision": program.precision and str(program.precision),
         "inputs": {name: str(type) for name, type in program.inputs.items()},
         "outputs": {name: str(type) for name, type in program.outputs.items()},
+        **({"variants": list(map(summarize, program.variants))} if program.variants else {}),
         "tasks": len(program.tasks),
         "batches": sum(isinstance(step, Batch) for step in program.steps),
         "host_ops": [layer.operator for layer in on_host],

@@ -1,6 +1,6 @@
 """A `Program` as the arrays of a `.npu` file."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import msgspec
 import numpy as np
@@ -11,6 +11,7 @@ from irc.ops.registry import encode_op
 from irc.program import container, schema
 from irc.program.contents import Contents, Layer
 from irc.program.kernels import kernel_of
+from irc.program.runs import as_runs
 from irc.program.steps import Batch, Compute, Copy, Pack, PackWeights, Step, Unpack
 from irc.program.strided_copy import StridedCopy
 from irc.program.templates import Family, families
@@ -21,6 +22,20 @@ from irc.version import __version__
 
 def save(program: Contents, path: PathLike) -> None:
     check_path(path, "file-write")
+    arrays = {"constants": program.constants, **_arrays(program, {})}
+    if program.variants:
+        arrays["constants"], arrays["runs"] = as_runs(program.constants, 1 + len(program.variants))
+    names = {id(array): name for name, array in program.host_constants.items()}
+    for number, variant in enumerate(program.variants, 1):
+        shared = {n: names[id(x)] for n, x in variant.host_constants.items() if id(x) in names}
+        arrays |= {f"{name}.{number}": x for name, x in _arrays(variant, shared).items()}
+    container.write(path, arrays)
+
+
+def _arrays(program: Contents, shared: dict[str, str]) -> dict[str, Array]:
+    """The arrays of one shape. `shared` maps host constants to equal ones of the first shape."""
+    own = {name: x for name, x in program.host_constants.items() if name not in shared}
+    program = replace(program, host_constants=own)
     groups = families(program.tasks)
     ops = {op: index for index, op in enumerate(dict.fromkeys(task.op for task in program.tasks))}
     rows = [(0, task.core, task.layer, ops[task.op]) for task in program.tasks]
@@ -28,10 +43,10 @@ def save(program: Contents, path: PathLike) -> None:
     for index, family in enumerate(groups):
         table[family.positions, 0] = index
     # numpy's integers find their way into shapes, and are not JSON by themselves.
-    manifest = msgspec.json.encode(_manifest(program, groups, tuple(ops)), enc_hook=np.generic.item)
-    arrays = {
+    fields = _manifest(program, groups, tuple(ops), shared)
+    manifest = msgspec.json.encode(fields, enc_hook=np.generic.item)
+    return {
         "manifest": np.frombuffer(manifest, np.uint8),
-        "constants": program.constants,
         "host_constants": _joined(
             [np.frombuffer(array.tobytes(), np.uint8) for array in program.host_constants.values()],
             np.uint8,
@@ -40,14 +55,15 @@ def save(program: Contents, path: PathLike) -> None:
         "offsets": _joined([family.offsets.ravel() for family in groups], np.uint32),
         "tasks": table,
     }
-    container.write(path, arrays)
 
 
 def _joined(parts: list[Array], dtype: type[np.unsignedinteger]) -> Array:
     return np.concatenate([np.empty(0, dtype), *parts], dtype=dtype, casting="unsafe")
 
 
-def _manifest(program: Contents, groups: list[Family], ops: tuple[str, ...]) -> schema.Manifest:
+def _manifest(
+    program: Contents, groups: list[Family], ops: tuple[str, ...], shared: dict[str, str]
+) -> schema.Manifest:
     return schema.Manifest(
         producer=f"irc {__version__}",
         name=program.name,
@@ -75,6 +91,9 @@ def _manifest(program: Contents, groups: list[Family], ops: tuple[str, ...]) -> 
             schema.Ring(ring.region, ring.period, _type(ring.frames), encode_op(ring.op)[1])
             for ring in program.rings
         ),
+        bgr_inputs=program.bgr_inputs,
+        variants=len(program.variants),
+        shared_constants=shared,
     )
 
 

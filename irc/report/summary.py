@@ -28,6 +28,7 @@ def summary_view(summary: Mapping[str, Any]) -> Group:
     rows: list[tuple[str, list[Cell]]] = [
         *interface(summary["inputs"], summary["outputs"]),
         *(_stepping(summary) if "step" in summary else ()),
+        ("also takes", list(map(_variant, summary.get("variants", ())))),
         ("precision", [computes] if precision else []),
         ("float32", list(_float32_layers(summary))),
         ("work", [_work(summary)]),
@@ -47,6 +48,11 @@ def interface(
         (label + "s" * (len(types) > 1), [f"{name}: {type}" for name, type in types.items()])
         for label, types in (("input", inputs), ("output", outputs))
     ]
+
+
+def _variant(summary: Mapping[str, Any]) -> str:
+    inputs = ", ".join(f"{name}: {type}" for name, type in summary["inputs"].items())
+    return f"{inputs}, in an estimated {duration(summary['estimated_us'])}"
 
 
 def _stepping(summary: Mapping[str, Any]) -> list[tuple[str, list[Cell]]]:

@@ -24,14 +24,17 @@ _INSTEAD = "or use the device simulator"
 
 def open_board(wanted: str, program: Program, chain: bool, owner: ExitStack) -> list[Device]:
     driver, path = find(wanted)
-    check(program)
-    if outdated := outdated_tasks(program):
-        raise IrcError(*outdated)
-    prove_dataflow(program)
-    split = len({task.core for task in program.tasks}) or 1
+    programs = program, *program.variants
+    for each in programs:
+        check(each)
+        if outdated := outdated_tasks(each):
+            raise IrcError(*outdated)
+        prove_dataflow(each)
+    split = len({task.core for each in programs for task in each.tasks}) or 1
     if driver is Driver.RKNPU:
         return [Rknpu(_open(path, owner), split, chain)]
-    _check_for_rocket(program, split)
+    for each in programs:
+        _check_for_rocket(each, split)
     return [Rocket(_open(path, owner)) for _ in range(program.cores // split)]
 
 

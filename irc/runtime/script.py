@@ -106,6 +106,7 @@ class Line:
 
 class Script:
     def __init__(self, program: Program, edges: Edges, native: Collection[str]) -> None:
+        self.program = program
         chosen = {name: edges[name] for name in native}
         self.inputs, self.outputs = (
             {name: chosen[name].type if name in chosen else type for name, type in types.items()}

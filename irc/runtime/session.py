@@ -11,9 +11,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from irc.data.arrays import conform
+from irc.data.arrays import choose_shapes, conform
 from irc.diagnostics import IrcError, error, suggestion, warn
 from irc.program.program import Program
+from irc.program.sharing import with_room_for_variants
 from irc.program.steps import Pack
 from irc.runtime import host
 from irc.runtime.boards import find, open_board
@@ -58,21 +59,24 @@ class Session:
             raise error("not-a-program", message)
         self.program = program
         self._edges = Edges(program)
-        self._scripts = cache(partial(Script, program, self._edges))
+        # Each of these has an entry for every shape that the program takes.
+        edges = {program: self._edges, **{each: Edges(each) for each in program.variants}}
+        self._scripts = cache(lambda native: [Script(*pair, native) for pair in edges.items()])
+        self._underflows = {each: UnderflowWatch(each) for each in edges}
+        self._guards: dict[Program, Guard] = {}
         self._hang: IrcError | None = None
         with ExitStack() as trial:
             owner = trial.enter_context(ExitStack())
             devices = _open(device, program, chain, owner)
-            self._pool = SlotPool(program, devices, owner)
+            self._pool = SlotPool(with_room_for_variants(program), devices, owner)
             trial.pop_all()
         weakref.finalize(self, self._pool.close)
         self.device = devices[0].name
-        self._warns_of_inputs = bool(program.tasks)
-        self._underflow = UnderflowWatch(program)
-        self._guard = None  # the simulator is its own reference, and traps overflows itself
-        if self.device != SimulatedDevice.name and program.tasks:
+        self._warns_of_inputs = any(each.tasks for each in edges)
+        if self.device != SimulatedDevice.name:  # which traps overflows itself, and needs no check
             driver = f"{self.device} {devices[0].version} {chain=}"
-            self._guard = Guard(program, FirstRuns(program, driver) if check else None)
+            for each in (each for each in edges if each.tasks):
+                self._guards[each] = Guard(each, FirstRuns(each, driver) if check else None)
 
     def __enter__(self) -> Session:
         return self
@@ -91,8 +95,7 @@ class Session:
 
         The inputs and outputs named in `native` are in the NPU's own layout.
         """
-        script = self._script(native)
-        return self._run(script, conform(inputs, script.inputs), progress)
+        return self._run(*_matched(self._scripts_for(native), inputs), progress)
 
     def stream(
         self, frames: Iterable[Arrays], *, native: Collection[str] = ()
@@ -100,21 +103,21 @@ class Session:
         """Yield the outputs for each of `frames` in order, while later frames are already
         running.
         """
-        script = self._script(native)
+        scripts = self._scripts_for(native)
         if isinstance(frames, Mapping) or not isinstance(frames, Iterable):
             message = f"stream takes an iterable of input dicts, not a {type(frames).__name__}"
             raise error("input-type", message)
 
         # Copy the arrays, because the source may refill them for its next frame.
         def snapshot(frame: Arrays) -> Arrays:
-            return {name: array.copy() for name, array in conform(frame, script.inputs).items()}
+            return {name: array.copy() for name, array in _matched(scripts, frame)[1].items()}
 
         def work(inputs: Arrays, abandoned: threading.Event) -> dict[str, Array]:
             def stop_if_abandoned(done: int, total: int) -> None:
                 if abandoned.is_set():
                     raise CancelledError
 
-            return self._run(script, inputs, stop_if_abandoned)
+            return self._run(*_matched(scripts, inputs), stop_if_abandoned)
 
         return overlapped(work, map(snapshot, frames), self._pool.fill())
 
@@ -123,25 +126,25 @@ class Session:
 
         Any number may be open, and they share weights.
         """
-        script = self._scripts(frozenset())
+        script = self._scripts(frozenset())[0]
         return Feed(self.program, self._pool, partial(self._run, script))
 
     def profile(
         self, inputs: Arrays, *, native: Collection[str] = (), progress: Progress | None = None
     ) -> Profile:
         """Run once, submitting and timing each layer separately. This is slower than `run`."""
-        times = tuple(map(LayerTime, self.program.layers))
         if self.program.stepping and not native:
+            times = tuple(map(LayerTime, self.program.layers))
             return Profile(self.device, self._profile_step(inputs, progress, times), times)
-        script = self._script(native)
-        outputs = self._run(script, conform(inputs, script.inputs), progress, times)
-        return Profile(self.device, outputs, times)
+        script, arrays = _matched(self._scripts_for(native), inputs)
+        times = tuple(map(LayerTime, script.program.layers))
+        return Profile(self.device, self._run(script, arrays, progress, times), times)
 
     def _profile_step(
         self, inputs: Arrays, progress: Progress | None, times: Sequence[LayerTime]
     ) -> dict[str, Array]:
         """Time a typical step of a sequence, with blank state and without padding or a rewind."""
-        script, clock = self._scripts(frozenset()), Clock((1 << 30) + 1)
+        script, clock = self._scripts(frozenset())[0], Clock((1 << 30) + 1)
         arrays = conform(inputs, script.inputs)
         if self.program.stepping and self.program.stepping.clock:
             arrays[self.program.stepping.clock] = np.array(clock, np.int64)
@@ -178,7 +181,7 @@ class Session:
         host.pack(edge.transfer, values[edge.transfer.value], memory, name)
         return buffer
 
-    def _script(self, native: Collection[str]) -> Script:
+    def _scripts_for(self, native: Collection[str]) -> list[Script]:
         if self.program.stepping:
             message = "this program is one step of a sequence; push its inputs into session.feed()"
             raise error("needs-feed", message)
@@ -195,7 +198,7 @@ class Session:
         times: Sequence[LayerTime] | None = None,
         leased: Slot | None = None,
     ) -> dict[str, Array]:
-        done, total = 0, len(self.program.tasks)
+        done, total = 0, len(script.program.tasks)
 
         def stop_if_unusable(finished: int) -> None:
             self._pool.check_open()
@@ -220,7 +223,9 @@ class Session:
             warn("an input holds an infinity or a NaN; the NPU's results for those can be anything")
         try:
             with nullcontext(leased) if leased else self._pool.borrow() as slot:
-                guard = self._guard
+                if script.program is not self.program:
+                    slot = slot.for_variant(script.program)
+                guard = self._guards.get(script.program)
                 outputs = guard.run(slot, inputs, not_finite, run) if guard else run(None)
         except IrcError as failure:
             if failure.diagnostics[0].rule == HANG:
@@ -228,8 +233,14 @@ class Session:
             raise
         except MemoryError:
             raise error(OUT_OF_MEMORY, "the host ran out of memory during the run") from None
-        self._underflow.check({**inputs, **outputs})
+        self._underflows[script.program].check({**inputs, **outputs})
         return outputs
+
+
+def _matched(scripts: Sequence[Script], inputs: Arrays) -> tuple[Script, dict[str, Array]]:
+    """Return the script for these inputs' shapes, and the inputs as it takes them."""
+    script = scripts[choose_shapes(inputs, [script.inputs for script in scripts])]
+    return script, conform(inputs, script.inputs)
 
 
 def check_device(name: str) -> None:

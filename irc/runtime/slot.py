@@ -70,6 +70,15 @@ class Slot:
                 self._buffers[index] = Buffer(0, np.zeros(region.size, np.uint8))
         self._plans: dict[Hashable, Plan] = {}
         self._plan(by_layer=False)
+        self._variants: dict[Program, Slot] = {}
+
+    def for_variant(self, variant: Program) -> "Slot":
+        """Return a slot that runs the program of another shape in this slot's buffers."""
+        if variant not in self._variants:
+            by_kind = {r.kind: self._buffers[i] for i, r in enumerate(self._program.regions)}
+            buffers = {i: by_kind[region.kind] for i, region in enumerate(variant.regions)}
+            self._variants[variant] = Slot(variant, self._device, buffers, self._owner)
+        return self._variants[variant]
 
     def run(
         self,

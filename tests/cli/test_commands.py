@@ -80,7 +80,7 @@ def test_unproven_modes_are_named_or_avoided(tmp_path):
         *(["--image", image] for image in ("x", "x=1", "x=1/0", "x=/", "x=nan/1")),
         ["--channel-axis", "x=1"],
         ["--image", "x=1/2", "--channel-axis", "x=last"],
-        ["--shape", "x=1", "--shape", "x=2"],
+        ["--shape", "x=1", "--shape", "x=2", "--step", "1"],
         ["--precision", "float8"],
         ["--precision", ""],
         ["--target", "gpu"],

@@ -66,10 +66,10 @@ def test_a_task_that_differs_only_in_addresses_takes_few_bytes(tmp_path):
 
 
 def test_a_newer_version_is_named_even_if_the_file_is_cut(path):
-    rewrite(path, *opened(path), version="3")
+    rewrite(path, *opened(path), version="4")
     for size in (path.stat().st_size, path.stat().st_size // 2):
         os.truncate(path, size)
-        with refused("format-version", "a.npu.*has format version 3.*reads up to 2; upgrade"):
+        with refused("format-version", "a.npu.*has format version 4.*reads up to 3; upgrade"):
             irc.Program.load(path)
 
 

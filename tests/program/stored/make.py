@@ -65,6 +65,16 @@ FEEDS = {
         {"states": {"h": "h_next", "total": "total_next"}},
     ),
 }
+
+# Two shapes that share weights and a host constant, BGR pixels, and an antialiased resize.
+SHAPES = """graph shapes(x: float32[1, 3, -1, 8] NCHW, ids: int32[2]) {
+  w = Const(seed=1) : float32[8, 3, 3, 3] NCHW
+  y = Conv2D(x, w, strides=[1, 1, 1, 1], pads=[1], data_format="NCHW")
+  table = Const(seed=2) : float32[4, 9]
+  rows = Gather(table, ids)
+  z = Resize(rows, sizes=[2, 4], mode="linear", antialias=true)
+  return y, z
+}"""
 MEAN, STD = (120, 110, 100), (60, 50, 40)
 
 
@@ -98,8 +108,23 @@ def store_feeds():
             np.savez(path.with_suffix(".npz"), x=pushes, y=fed(program, pushes))
 
 
+def store_shapes():
+    if not (path := HERE / f"version{FORMAT_VERSION}_shapes.npu").exists():
+        graph, image = irc.parse(SHAPES), irc.ImageInput(MEAN, STD, order="BGR")
+        shapes = [{"x": [1, 3, rows, 8]} for rows in (4, 6)]
+        (program := irc.compile(graph, shapes=shapes, images={"x": image})).save(path)
+        arrays = {"ids": np.int32([3, 1])}
+        for n, each in enumerate([program, *program.variants]):
+            pixels = arrays[f"x{n}"] = random_inputs(each.inputs)["x"]
+            x = ((pixels[..., ::-1] - np.float32(MEAN)) / np.float32(STD)).transpose(0, 3, 1, 2)
+            results = irc.evaluate(graph, {"x": x, "ids": arrays["ids"]})
+            arrays |= {f"{name}{n}": array for name, array in results.items()}
+        np.savez(path.with_suffix(".npz"), **arrays)
+
+
 def main():
     store_feeds()
+    store_shapes()
     listed = HERE / "operators.txt"
     known = listed.read_text().splitlines() if listed.exists() else []
     listed.write_text("".join(f"{line}\n" for line in sorted({*known, *operator_facts()})))
