@@ -58,6 +58,9 @@ def _halved(graph: Graph) -> set[str]:
     halved = {n.name for n in nodes if n.name in on_npu or isinstance(n.op, npu.Conv)}
     halved -= {node.name for node in moves if not _repeats_an_input(graph, node, on_npu)}
     halved -= {node.name for node in nodes if isinstance(node.op, Quantization | ops.Cast)}
+    # A Carry must keep the dtype that its Recall declares.
+    recalled = {node.op.state for node in graph if isinstance(node.op, npu.Recall)}
+    halved -= {n.name for n in nodes if isinstance(n.op, npu.Carry) and n.op.state in recalled}
     for node in moves:
         if not halved.isdisjoint(node.operands):
             halved.add(node.name)

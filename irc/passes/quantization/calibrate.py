@@ -94,7 +94,8 @@ def _calibrated(
         for node, tensor in stepper.trace(sample.inputs):
             for observe in observers:
                 observe(graph, node, tensor)
-            if not masked.isdisjoint(node.operands):
+            pads_with_infinity = isinstance(node.op, npu.Ring) and math.isinf(node.op.value)
+            if pads_with_infinity or not masked.isdisjoint(node.operands):
                 masked.add(node.name)
             if seen := statistics.get(node.name):
                 with np.errstate(all="ignore"):
