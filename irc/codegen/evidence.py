@@ -10,7 +10,7 @@ from typing import NamedTuple
 from irc.diagnostics import listing
 from irc.npu.decode import decode
 from irc.npu.encoder import encode
-from irc.npu.hazards import Validator
+from irc.npu.hazards import RULES, Validator
 from irc.npu.modes import MODES, Evidence, modes_of, shapes_of
 from irc.npu.split_task import gathered, strides_far
 from irc.npu.tasks import Spec
@@ -43,7 +43,7 @@ def _evidence(name: str, options: Options) -> Evidence:
 
 def forbids(name: str, options: Options) -> bool:
     unproven = options.proven_only and _evidence(name, options) is not Evidence.REPORTED
-    return unproven or options.board_modes.get(name) is False
+    return unproven or name in RULES or options.board_modes.get(name) is False
 
 
 def unproven(specs: Iterable[Spec], options: Options) -> UnprovenModes:
@@ -54,6 +54,8 @@ def unproven(specs: Iterable[Spec], options: Options) -> UnprovenModes:
 
 
 def refusal(forbidden: set[str], options: Options) -> str:
+    if broken := sorted(forbidden & RULES.keys()):
+        return f"every route has a task that the chip cannot run: {listing(broken, 'and')}"
     failed = not options.board_modes.keys().isdisjoint(forbidden)
     why = "the board failed in its self-test" if failed else "no source reports from a board"
     return f"every route needs a mode that {why}: {listing(sorted(forbidden), 'and')}"
@@ -63,5 +65,6 @@ def refusal(forbidden: set[str], options: Options) -> str:
 def _modes_and_shapes(spec: Spec) -> frozenset[str]:
     words = encode(gathered(spec) if strides_far(spec) else spec).words
     hazards = Validator().own_hazards(decode(words))
-    assert not hazards, f"a route has a task that the chip cannot run: {hazards[0]}"
-    return frozenset({mode.name for mode in modes_of(words)} | shapes_of(words))
+    return frozenset(
+        {mode.name for mode in modes_of(words)} | shapes_of(words) | {h.rule for h in hazards}
+    )

@@ -28,7 +28,8 @@ TWO_LAYERS = f"""graph g(x: float32[1, 32, 3, 4, 4] NCDHW) {{
 
 
 def test_a_view_that_lies_in_its_concat_already_is_not_copied_onto_itself():
-    matching_program(f"""graph g(x: float32[2, 16, 40, 3, 1] NCDHW, z: float32[2, 5, 40, 3, 1] NCDHW) {{
+    inputs = "x: float32[2, 16, 40, 3, 1] NCDHW, z: float32[2, 5, 40, 3, 1] NCDHW"
+    matching_program(f"""graph g({inputs}) {{
         w = Const(seed=1) : float32[5, 16, 1, 1, 1] NCDHW
         c = Conv3D(x, w, pads=[0], {UNIT})
         y = Concat(c, z, axis=1)
@@ -72,9 +73,9 @@ def test_a_convolution_that_is_declined_late_runs_on_the_host(origin, monkeypatc
 
 def test_a_view_that_the_board_cannot_copy_out_is_made_on_the_host():
     graph = irc.parse("""graph g(x: float32[3, 6, 64], q: float32[3, 1, 6, 16]) {
-        w = Const(seed=1) : float32[64, 64]
+        w = Const(seed=1) : float32[64, 16]
         p = MatMul(x, w)
-        r = Reshape(p, shape=[3, 6, 4, 16])
+        r = Reshape(p, shape=[3, 6, 1, 16])
         k = Transpose(r, perm=[0, 2, 3, 1])
         y = MatMul(q, k)
         return y
@@ -160,5 +161,16 @@ def test_the_compiler_refuses_its_own_program_that_would_not_load(monkeypatch):
     monkeypatch.setattr(
         assemble, "folded", lambda program: replace(program, steps=program.steps[:-1])
     )
-    with pytest.raises(irc.IrcError, match="invalid-program.*fault of the compiler"):
+    with pytest.raises(irc.IrcError, match=r"invalid-program.*fault of the compiler"):
         irc.compile(irc.parse(TWO_LAYERS))
+
+
+def test_a_route_whose_task_breaks_a_strict_rule_is_declined(monkeypatch):
+    monkeypatch.setattr("irc.codegen.tiles.MIN_OPERAND_PIXELS", 0)
+    program = matching_program("""graph g(x: float16[1, 32]) {
+        w = Const(seed=1) : float16[32, 32]
+        p = MatMul(x, w)
+        y = Add(p, x)
+        return y
+    }""")
+    assert any("one-pixel-operand" in layer.reason for layer in program.layers)

@@ -5,8 +5,13 @@ import pytest
 
 import irc
 from irc.data.arrays import random_inputs
+from irc.npu.cubes import Grid
 from irc.npu.decode import decode
+from irc.npu.pipeline import Combine, Operation, Pipeline
+from irc.npu.split_task import Along, cuts
+from irc.npu.tasks import ConvSpec, WindowSpec
 from irc.npu.weights import compensated_for_tf32
+from irc.tensor import DType
 from tests.compiling import matching_program, relative_error, run
 
 SAME = 'strides=[1, 1, 1, 1], padding="SAME", data_format="NCHW"'
@@ -56,10 +61,11 @@ def test_an_int8_product_of_one_row_leaves_its_residual_to_a_second_task():
     assert any(b.dpu.source and b.dpu.ew.operand for b in bodies(program))
 
 
-@pytest.mark.parametrize("options", [{"cores": 3}, {"address_window": 1 << 17}], ids=str)
-def test_a_task_with_a_residual_is_not_cut_into_single_pixels(options):
-    program = matching_program(residual_layer((1, 256, 9, 1), kernel=3), **options)
-    assert min(operand_pixels(program)) >= 4
+@pytest.mark.parametrize(("width", "allowed"), [(1, [4]), (2, [2, 4, 6]), (4, [*range(1, 9)])])
+def test_a_task_with_a_residual_is_cut_into_pieces_of_four_pixels_or_more(width, allowed):
+    grid, window = Grid.dense(DType.FLOAT16, 4, 9, width), WindowSpec()
+    adding = Pipeline(ew=Combine(Operation.ADD, grid))
+    assert list(cuts(ConvSpec(grid, grid, window, window, 1, adding), Along.ROWS)) == allowed
 
 
 @pytest.mark.parametrize(
@@ -69,7 +75,7 @@ def test_a_task_with_a_residual_is_not_cut_into_single_pixels(options):
         "y = npu.PowerTable(x, low=0.25, high=4, exponent=-0.5)",
         f"""w = Const(seed=1) : float16[32, 32, 1, 1] NCHW
             k = Const(value=0.7) : float16[]
-            c = Conv2D(x, w, {SAME}) a = Abs(c) s = Add(a, k) y = Sigmoid(s)""",
+            a = Conv2D(x, w, {SAME}) c = Mul(a, k) s = Add(c, k) y = Sigmoid(s)""",
         """m = Const(seed=1) : float16[32, 1, 1]
            k = Const(seed=2) : float16[32, 1, 1]
            a = Mul(x, m) s = Add(a, k) y = Sigmoid(s)""",

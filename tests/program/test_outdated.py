@@ -1,5 +1,6 @@
-"""A file from the first release, with two tasks that boards were later seen to get wrong."""
+"""Files from the first release, with tasks that boards were later seen to get wrong."""
 
+import numpy as np
 import pytest
 
 import irc
@@ -51,3 +52,22 @@ def test_compiled_again_it_runs_on_a_board(rknpu, tmp_path):
     with irc.Session(irc.Program.load(tmp_path / "new.npu"), "auto") as session:
         session.run(random_inputs(session.program.inputs))
     assert rknpu.jobs
+
+
+def test_a_board_refuses_a_stored_one_pixel_operand(board):
+    with pytest.warns(irc.IrcWarning, match="one-pixel-operand"):
+        stored = irc.Program.load(HERE / "one_pixel_operand.npu")
+    with irc.Session(stored) as session:
+        session.run(random_inputs(stored.inputs))
+    with pytest.raises(irc.IrcError, match="compile the model again"):
+        irc.Session(stored, "auto")
+    assert not board.jobs
+
+
+def test_a_stored_addend_before_the_lut_is_only_disputed_and_still_runs_on_a_board(board):
+    stored = irc.Program.load(HERE / "lut_addend.npu")
+    assert "lut-addend" in stored.summary()["unproven_modes"]
+    inputs = random_inputs(stored.inputs)
+    with irc.Session(stored, "auto") as session:
+        y = session.run(inputs)["y"]
+    assert relative_error(y, np.exp(np.minimum(inputs["x"], 2).astype(float) - 2)) < 2e-3
