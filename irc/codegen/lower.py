@@ -17,10 +17,9 @@ from irc.program.program import Layer, Place
 
 def lower(graph: Graph, options: Options) -> Plan:
     masked = {node.name for node in graph if node.facts.range and not node.facts.range.finite}
-    ctx = Context(graph, options, masked)
+    ctx = Context(graph, options, masked, is_final=True)
     assign_homes(ctx)
     choose_interleaving(ctx)
-    ctx.is_final = True
     for node in graph:
         if not (isinstance(node.op, Data) or graph.is_constant(node.name)):
             try:
