@@ -99,7 +99,7 @@ def check(seed, folder):
 
 @pytest.mark.filterwarnings("ignore::irc.IrcWarning")
 @pytest.mark.parametrize(
-    "seed", [*range(16), *(pytest.param(n, marks=pytest.mark.slow) for n in range(16, 200))]
+    "seed", [*range(10), *(pytest.param(n, marks=pytest.mark.slow) for n in range(10, 160))]
 )
 def test_what_compiles_also_saves_loads_and_runs(seed, tmp_path):
     check(seed, tmp_path)

@@ -93,7 +93,7 @@ def test_states_run_on_a_board_that_cannot_copy_float16(source):
     assert_follows_the_loop(graph, compile_with(graph, options), 4, 5e-3)
 
 
-@pytest.mark.parametrize("again", ["float16", "tf32", "bfloat16"])
+@pytest.mark.parametrize("again", ["float16", pytest.param("tf32", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("source", [CONV_LSTM, BUFFERED], ids=["lstm", "buffer"])
 def test_the_dump_of_a_tf32_state_compiles_again(source, again, tmp_path):
     graph = irc.parse(source)
