@@ -1,4 +1,4 @@
-"""What each way to speed a model up is estimated to give, by itself and with the others."""
+"""Estimates the gain from each way of speeding up a model, alone and all together."""
 
 import irc
 from irc.data.arrays import random_inputs
@@ -10,7 +10,7 @@ from irc.program.steps import Batch, Task
 def _estimated_us(program: irc.Program, *, native: bool = False, batched: bool = False) -> float:
     events = timeline(program)
     total = events[-1].end
-    if native:  # the caller's buffers are in the NPU's layout, so nothing precedes the first task
+    if native:  # A native input needs no packing, so drop the host steps before the first task.
         first = next(n for n, event in enumerate(events) if isinstance(event.step, Task))
         total -= sum(event.duration for event in events[:first])
     if not batched:
@@ -25,7 +25,7 @@ def int8_options(graph: irc.Graph) -> dict[str, object]:
 
 
 def levers(graph: irc.Graph) -> dict[str, float]:
-    """Estimated microseconds, the host's included."""
+    """Return the graph's estimated microseconds under each speed-up, including the host's time."""
     int8, plain = int8_options(graph), irc.compile(graph)
     together = irc.compile(graph, cores=3, **int8)
     return {

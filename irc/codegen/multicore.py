@@ -1,6 +1,6 @@
-"""Sharing each phase out among the cores.
+"""Distributes the tasks of each phase among the NPU's cores.
 
-Routes and tiles are chosen for one core. Here chains are only cut along their outputs, so the
+Routes and tiles are chosen for one core. This module splits chains only along their outputs, so the
 weights, the sums and their rounding are the same on any number of cores.
 """
 
@@ -18,11 +18,15 @@ from irc.npu.tasks import Chain, TaskDescription
 from irc.options import Options
 
 _FINE_GRAIN = 200
-Shares: TypeAlias = list[list[TaskDescription]]  # what each core does, in order
+Shares: TypeAlias = list[list[TaskDescription]]  # Shares list the tasks of each core, in order.
 
 
 def share_out(phases: Sequence[Phase], options: Options) -> list[Shares]:
-    """Small phases stay on the first core where the barriers around them would cost more."""
+    """Assign each phase's tasks to cores.
+
+    A small phase stays on the first core if the barriers around it would cost more than spreading
+    it saves.
+    """
     alone: list[Shares] = [[[task for chain in phase for task in chain]] for phase in phases]
     if options.cores_per_layer == 1:
         return alone
@@ -37,7 +41,7 @@ def share_out(phases: Sequence[Phase], options: Options) -> list[Shares]:
 
 
 class _Totals(NamedTuple):
-    """The least time to the end of a phase, if that one runs alone and if it is spread."""
+    """The best total time up to the end of a phase, if it runs on one core and if it is spread."""
 
     alone: float
     spread: float
@@ -46,10 +50,14 @@ class _Totals(NamedTuple):
 def worth_spreading(
     alone_us: Sequence[float], spread_us: Sequence[float], timing: Timing
 ) -> list[bool]:
-    """The fastest choice, where a barrier parts any two phases unless both run alone."""
+    """Decide by dynamic programming which phases to spread over the cores.
+
+    A barrier is needed between two consecutive phases unless both run on the first core alone.
+    """
     totals: list[_Totals] = []
     barrier_us = timing.barrier_us
-    before = _Totals(timing.submit_us, barrier_us)  # when the next phase could start
+    # The earliest start of the next phase, for each choice.
+    before = _Totals(timing.submit_us, barrier_us)
     for alone, spread in zip(alone_us, spread_us, strict=True):
         totals.append(_Totals(before.alone + alone, before.spread + spread))
         past_barrier = min(totals[-1]) + barrier_us
@@ -63,7 +71,7 @@ def worth_spreading(
 
 class _Spread(NamedTuple):
     shares: Shares
-    busy: list[float]  # each core's microseconds, if it had the DRAM to itself
+    busy: list[float]  # each core's microseconds, ignoring contention for the DRAM
     microseconds: float
 
 
@@ -84,18 +92,27 @@ def _fastest_spread(phase: Phase, options: Options) -> _Spread:
         return found.forbidden <= allowed.forbidden and found.inferred <= allowed.inferred
 
     spreads = []
-    is_fine = max(times, default=0) * _FINE_GRAIN < sum(times)  # then whole chains share out evenly
+    # If every chain is a tiny part of the phase, whole chains balance well and none needs
+    # splitting.
+    is_fine = max(times, default=0) * _FINE_GRAIN < sum(times)
     for along in (None,) if is_fine else (None, Along.ROWS, Along.CHANNELS):
         portions = [sum(times) / cores] * cores
-        for _ in range(2):  # cuts and reuse change the times, which the second try makes up for
-            spreads.append(_timed(_dealt(phase, times, portions, along), timing))
+        # Splitting and CBUF reuse change the times, so a second round corrects the portions.
+        for _ in range(2):
+            spreads.append(_timed(_assign_chains(phase, times, portions, along), timing))
             busy = spreads[-1].busy
             portions = [max(0, p + fmean(busy) - t) for p, t in zip(portions, busy, strict=True)]
     return next(filter(is_as_proven, sorted(spreads, key=lambda spread: spread.microseconds)))
 
 
-def _dealt(phase: Phase, times: list[float], portions: list[float], along: Along | None) -> Shares:
-    """Each core takes a run of neighbouring chains, which tend to share weights and inputs."""
+def _assign_chains(
+    phase: Phase, times: list[float], portions: list[float], along: Along | None
+) -> Shares:
+    """Give each core consecutive chains whose time adds up to its portion.
+
+    Neighbouring chains tend to share weights and inputs. A chain on a boundary is split along
+    `along`.
+    """
     shares: Shares = [[] for _ in portions]
     limits = list(accumulate(portions[:-1]))
     for chain, time, end in zip(phase, times, accumulate(times), strict=True):
@@ -106,8 +123,8 @@ def _dealt(phase: Phase, times: list[float], portions: list[float], along: Along
 
 
 def _parts(chain: Chain, borders: list[float], along: Along | None) -> Iterator[tuple[int, Chain]]:
-    """Each core's part of a chain, cut as near as can be to these fractions of it."""
-    places = _places(chain, along) if along and any(0 < b < 1 for b in borders) else [0, 1]
+    """Split a chain at about the fractions in `borders`, and yield each core with its part."""
+    places = _split_points(chain, along) if along and any(0 < b < 1 for b in borders) else [0, 1]
     stops, length = [places[round(b * (len(places) - 1))] for b in borders], places[-1]
     for core, (start, stop) in enumerate(pairwise([0, *stops, length])):
         if stop - start == length:
@@ -116,8 +133,8 @@ def _parts(chain: Chain, borders: list[float], along: Along | None) -> Iterator[
             yield core, [_piece(task, along, start, stop - start) for task in chain]
 
 
-def _places(chain: Chain, along: Along) -> list[int]:
-    """A chain's two ends, and between them the places where all of its tasks can be cut."""
+def _split_points(chain: Chain, along: Along) -> list[int]:
+    """Return the output indices at which all of a chain's tasks can be split, and both ends."""
     lengths = {along.length(task.spec.output) for task in chain}
     if len(lengths) > 1:
         return [0, 1]
@@ -127,7 +144,7 @@ def _places(chain: Chain, along: Along) -> list[int]:
 
 
 def _piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDescription:
-    """A core's own buffers hold just its piece, densely."""
+    """Return one piece of a task, with each per-core temporary laid out densely for that piece."""
     spec, refs = piece(task, along, start, size)
     own = {p: without_gaps(grid) for p, grid in grids(spec).items() if refs[p].buffer.per_core}
     return TaskDescription(with_grids(spec, own), refs | {port: task.refs[port] for port in own})

@@ -1,4 +1,4 @@
-"""The chip as the passes see it. Each answer comes from the lowering that would make the tasks."""
+"""Implements the `Target` that passes query, by trying the real lowering on each node."""
 
 import math
 from collections.abc import Hashable
@@ -21,7 +21,9 @@ from irc.options import Driver, Options
 from irc.program.kernels import kernel_us
 from irc.tensor import DType, TensorType
 
-_PAST_LIMITS_US = 1e12  # such a node stays on the NPU, for the code generator to report
+# A node that exceeds a compiler limit gets this huge but finite time. It then stays on the NPU, and
+# the code generator reports the error.
+_PAST_LIMITS_US = 1e12
 
 
 class Rk3588(Target):
@@ -37,7 +39,8 @@ class Rk3588(Target):
         narrowed = narrowed and not node.facts.float32
         if (types := _plain_inputs(graph, node)) is None:
             return self._by_excerpt(graph, node, narrowed, finite)
-        question = node.op, types, narrowed, finite  # which is quicker to make than an excerpt
+        # This cache key is quicker to build than an excerpt.
+        question = node.op, types, narrowed, finite
         if (answer := self._answers.get(question)) is None:
             answer = self._answers[question] = self._by_excerpt(graph, node, narrowed, finite)
         return answer
@@ -79,7 +82,10 @@ class Rk3588(Target):
 
 
 def _plain_inputs(graph: Graph, node: AnyNode) -> Hashable | None:
-    """All that an excerpt keeps of the inputs, unless it keeps a window or integers' values."""
+    """Return a cheap cache key for the node's inputs, or None if their types are not enough.
+
+    They are not enough if an input is a depth window or an integer constant.
+    """
     found = []
     for name in node.operands:
         x, is_constant = graph[name], graph.is_constant(name)
@@ -90,7 +96,9 @@ def _plain_inputs(graph: Graph, node: AnyNode) -> Hashable | None:
 
 
 class _Excerpt:
-    """A node by itself, without the names and weights that make like nodes differ."""
+    """A graph of just one node, with generic names and weights, so that similar nodes compare
+    equal.
+    """
 
     def __init__(self, source: Graph, narrowing: Options | None) -> None:
         self.graph = Graph("excerpt")
@@ -109,10 +117,11 @@ class _Excerpt:
         node = self._source[name]
         type = node.type.with_dtype(dtype or node.type.dtype)
         if not self._source.is_constant(name):
-            # A convolution reads its windows in place, so the two are judged together.
+            # A convolution reads its depth window in place, so the two are assessed together.
             in_place = isinstance(node.op, npu.DepthWindow) and type == node.type
             return self.add(node) if in_place else self._add(Data(type=type))
-        if type.dtype in (DType.INT32, DType.INT64):  # indices and biases, whose values matter
+        # The values of indices and integer biases affect the lowering, so they are kept.
+        if type.dtype in (DType.INT32, DType.INT64):
             return self._add(Const.of(self._source.constant(name).array, type.format))
         return self._add(Const.filled(type, 1))
 

@@ -1,4 +1,4 @@
-"""What a task costs. Every time here is an estimate: nothing has been timed on a board."""
+"""The cost model of NPU tasks and host steps. All its times are estimates, not measurements."""
 
 from __future__ import annotations
 
@@ -14,11 +14,12 @@ from irc.npu.weights import channel_group, depthwise_group, kernel_group
 from irc.options import Driver
 from irc.tensor import DType, ceil_div
 
-_OUTPUTS_A_CYCLE, _LOOKUPS_A_CYCLE = 8, 2  # the vendor profiler's figure; a board's, with Swish
+# The DPU's rates come from the vendor's profiler, and from Swish layers that others timed.
+_OUTPUTS_A_CYCLE, _LOOKUPS_A_CYCLE = 8, 2
 # On a core of a 2.6 GHz Xeon, packing, unpacking and float16 casts run at 1,200 to 3,200 bytes a
 # microsecond, and a tiny step takes 10 microseconds. The board's Cortex-A76 is assumed to be alike.
 _HOST_STEP_US, _HOST_BYTES_PER_US = 10, 2000
-_HOST_OPERATIONS_PER_US = 4000  # float32 additions in the cache, as numpy does them
+_HOST_OPERATIONS_PER_US = 4000  # the rate of numpy's float32 additions on data in the cache
 
 
 class Work(NamedTuple):
@@ -37,7 +38,11 @@ class Work(NamedTuple):
 def mac_cycles(
     dtype: DType, pixels: int, taps: int, channels: int, kernels: int, depthwise: bool
 ) -> int:
-    """A cycle multiplies one group of channels by one of kernels, however short they are."""
+    """Return the cycles that the MAC array needs for a convolution.
+
+    Each cycle multiplies one group of channels by one group of kernels, even if the groups are not
+    full.
+    """
     if depthwise:
         return pixels * taps * ceil_div(channels, depthwise_group(dtype))
     groups = ceil_div(channels, channel_group(dtype)) * ceil_div(kernels, kernel_group(dtype))
@@ -76,7 +81,9 @@ def planned_work(spec: Spec) -> Work:
 
 @dataclass(frozen=True)
 class Timing:
-    """The chip under one driver. `benchmarks/calibration.py` fits the constants marked so.
+    """The timing constants of the chip under one kernel driver.
+
+    `benchmarks/calibration.py` fits the constants that are marked as fitted.
 
     The defaults are rknpu's. docs/reference/performance.md gives the source of each.
     """
@@ -101,7 +108,10 @@ class Timing:
         return nbytes / min(bytes_per_us, ATOM * self.clock_mhz)
 
     def task(self, work: Work) -> float:
-        """Microseconds on one core. Features load first; all else moves while the MACs run."""
+        """Estimate a task's microseconds on one core.
+
+        The features are loaded first, and all other transfers overlap with the MACs.
+        """
         macs, dpu = work.mac_cycles / self.clock_mhz, work.dpu_cycles / self.clock_mhz
         if not macs:
             return self.task_us + max(self._moving(work.traffic, self.sweep_bytes_per_us), dpu)
@@ -110,13 +120,13 @@ class Timing:
         return self.task_us + self.loading(work.input_bytes) + max(busy, dpu)
 
     def together(self, core_us: Iterable[float], traffic: int) -> float:
-        """Microseconds for cores that work side by side and share the DRAM."""
+        """Estimate the microseconds of cores that run in parallel and share the DRAM bandwidth."""
         return max(*core_us, traffic / self.dram_bytes_per_us)
 
 
 TIMINGS = {
     Driver.RKNPU: Timing(),
-    # The stock kernel fixes the clock, and starts each task from the interrupt of the one before.
+    # The stock kernel fixes the clock, and starts each task from the previous task's interrupt.
     Driver.ROCKET: Timing(
         clock_mhz=198,
         task_us=35,  # fitted, as are the submit, the rates and the exposed share
@@ -132,5 +142,5 @@ TIMINGS = {
 
 
 def host_us(nbytes: int, operations: float = 0) -> float:
-    """Microseconds for one host step. `nbytes` is the larger of what it reads and writes."""
+    """Estimate a host step's microseconds. `nbytes` is the larger of its input and output."""
     return _HOST_STEP_US + nbytes / _HOST_BYTES_PER_US + operations / _HOST_OPERATIONS_PER_US

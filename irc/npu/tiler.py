@@ -1,6 +1,7 @@
-"""The search for tilings of a convolution that fit the registers and the CBUF.
+"""Searches for the tilings of a convolution that fit the registers and the CBUF.
 
-From the outside in, it chooses blocks of kernels, the size of a part, the banks, and the tile.
+The nested loops choose, from the outermost: the blocks of kernels, how much of the sum one task
+computes, the split of the CBUF's banks, and the size of a tile.
 """
 
 import math
@@ -19,12 +20,14 @@ from irc.npu.weights import GROUP_BYTES, depthwise_group, kernel_group
 from irc.tensor import ceil_div, round_up
 
 _REGISTERS = Limits()
-_PARTS_TRIED = 3  # for each choice of taps: beyond these, parts only get more numerous
-_LONG_SPAN = 7  # rows; past it, fewer taps a task may pay for their partial sums
+# Only this many part sizes are tried for each tap count; smaller ones just add tasks.
+_PARTS_TRIED = 3
+# If a window spans more inputs than this, splitting its taps over several tasks may pay off.
+_LONG_SPAN = 7
 
 
 class _Part(NamedTuple):
-    """The most that one task sums."""
+    """The largest part of an output's sum that one task computes."""
 
     frames: int
     channels: int
@@ -34,10 +37,10 @@ class _Part(NamedTuple):
 
 @lru_cache(maxsize=256)
 def tilings(layer: ConvLayer) -> tuple[Tiling, ...]:
-    """The promising tilings, fastest first.
+    """Return the promising tilings of a layer, the fastest first.
 
-    There is always one, but for a width that only `split-phases` can upsample: the writer spaces
-    out rows, and not columns.
+    The result is empty only if the width is upsampled by a factor that the chip cannot deconvolve.
+    The output DMA can space out rows but not columns, so `split-phases` must handle that case.
     """
     if layer.width.upsampling > 1 and not layer.width.can_deconvolve:
         return ()
@@ -56,15 +59,15 @@ def _makes_needless(plain: Tiling, tiled: Tiling) -> bool:
 
 
 def least_tasks(layer: ConvLayer) -> int:
-    """A quick lower bound, by which a hopeless layer is refused before any search.
+    """Return a quick lower bound on a layer's tasks, to refuse a huge layer before any search.
 
-    Each tile takes a task, and so does each set of taps that cannot share one.
+    Each tile needs a task, and so does each group of taps that cannot share a task with others.
     """
     frames = cbuf.MAX_KERNEL_BYTES // (layer.frame_channels * layer.dtype.itemsize)
     depth = _depth_limits(1 if layer.maximum else max(1, frames))
     plane = _limits(layer, 1 if layer.maximum else _REGISTERS.taps)
     width = layer.width
-    # The writer cannot skip the rest of a very long row.
+    # The output DMA cannot skip the rest of a very long row, so each task then writes one row.
     rows = plane._replace(outputs=1) if width.outputs - plane.outputs > MAX_NOTCH else plane
     tiles = parts = layer.batch
     for axis, limits in ((layer.depth, depth), (layer.height, rows), (width, plane)):
@@ -80,10 +83,11 @@ def _blockings(layer: ConvLayer) -> list[tuple[Block, ...]]:
     alignment, total = channel_alignment(layer.dtype), layer.padded_kernels
     group_kernels, group_channels = layer.kernels // layer.groups, layer.channels // layer.groups
     dense = [] if layer.is_depthwise and total > 4 * alignment else [total]
-    if layer.groups > 1:  # neighbouring groups merge block-diagonally, up to the alignment
+    # Merge neighbouring groups block-diagonally to fill the channel alignment.
+    if layer.groups > 1:
         merged = group_kernels * ceil_div(alignment, min(group_channels, group_kernels))
         dense += [merged, 2 * merged, 4 * merged, math.lcm(merged, alignment)]
-    else:  # few enough kernels to stay in half of the CBUF while the tiles go by
+    else:  # Also try blocks whose weights stay resident in half of the CBUF for all tiles.
         taps = layer.depth.kernel * layer.height.kernel * layer.width.kernel
         kernel_bytes = taps * layer.frame_channels * layer.dtype.itemsize
         resident = cbuf.BANKS // 2 * cbuf.BANK_BYTES // kernel_bytes // alignment * alignment
@@ -113,7 +117,11 @@ def _dense_blocks(layer: ConvLayer, start: int, step: int) -> tuple[Block, ...]:
 
 
 def _depthwise_blocks(layer: ConvLayer, step: int) -> tuple[Block, ...]:
-    """A short depthwise group hangs the core, so the channels left over run as a dense block."""
+    """Split a depthwise layer into blocks of `step` channels.
+
+    An incomplete depthwise group hangs the core, so the leftover channels run as a direct
+    convolution.
+    """
     group = depthwise_group(layer.dtype)
     whole = layer.padded_kernels // group * group
     ranges = ((first, min(step, whole - first)) for first in range(0, whole, step))
@@ -133,21 +141,23 @@ def _with_blocks(layer: ConvLayer, blocks: tuple[Block, ...]) -> Iterator[Tiling
             found = True
             yield from candidates
             if any(len(tiling.rows) == len(tiling.columns) == 1 for tiling in candidates):
-                return  # whole frames fit already
+                return  # A whole frame already fits, so smaller parts cannot help.
         if found and not long_span:
             return
 
 
 def _tap_counts(layer: ConvLayer) -> list[tuple[int, int]]:
-    """Row and column taps for one task, from all that the registers take down to one."""
+    """Return the (row taps, column taps) to try for one task, from the most down to one."""
     if layer.maximum:
         return [(1, 1)]
-    rows, columns = (_falling(axis.kernel, _REGISTERS.taps) for axis in (layer.height, layer.width))
+    rows, columns = (
+        _piece_sizes(axis.kernel, _REGISTERS.taps) for axis in (layer.height, layer.width)
+    )
     return [(taps, columns[0]) for taps in rows] + [(1, taps) for taps in columns[1:]]
 
 
-def _falling(total: int, most: int) -> list[int]:
-    """Sizes that cut `total` into ever more pieces, nearly equal and of at most `most`."""
+def _piece_sizes(total: int, most: int) -> list[int]:
+    """Return decreasing piece sizes that split `total` nearly evenly, none larger than `most`."""
     fewest = ceil_div(total, most)
     counts = [fewest, 2 * fewest, *(fewest * 3 << power for power in range(most.bit_length()))]
     return list(dict.fromkeys(ceil_div(total, count) for count in counts))
@@ -156,15 +166,17 @@ def _falling(total: int, most: int) -> list[int]:
 def _parts(
     layer: ConvLayer, blocks: tuple[Block, ...], row_taps: int, column_taps: int
 ) -> Iterator[_Part]:
-    """From the whole depth window, through single frames, to pieces of a frame."""
+    """Yield ever smaller parts: the whole depth window, fewer frames, then channels of one
+    frame.
+    """
     channels, alignment = max(b.channels for b in blocks), channel_alignment(layer.dtype)
     depthwise = any(block.depthwise for block in blocks)
     whole_frames = all(block.channels == layer.frame_channels for block in blocks)
     if whole_frames and layer.adjacent_frames and not (depthwise or layer.maximum):
-        for frames in _falling(layer.depth.kernel, layer.depth.kernel)[:-1]:
+        for frames in _piece_sizes(layer.depth.kernel, layer.depth.kernel)[:-1]:
             yield _Part(frames, channels, row_taps, column_taps)
     units = channels // alignment
-    for size in [units] if depthwise or layer.maximum else _falling(units, units):
+    for size in [units] if depthwise or layer.maximum else _piece_sizes(units, units):
         yield _Part(1, size * alignment, row_taps, column_taps)
 
 
@@ -181,46 +193,55 @@ def _with_part(layer: ConvLayer, blocks: tuple[Block, ...], part: _Part) -> Iter
 
 
 def _with_tiles(untiled: Tiling, part: _Part, surfaces: int) -> Iterator[Tiling]:
-    """Whole rows first, then narrower tiles for as long as that helps."""
+    """Yield tilings with whole rows, and then with narrower tiles as long as the time improves."""
     layer, best = untiled.layer, math.inf
     limits = _limits(layer, part.column_taps)._replace(
         inputs=cbuf.widest_row(surfaces), deconvolution=True
     )
-    widths = _falling(layer.width.outputs, _REGISTERS.outputs)
-    if layer.row_pitch:  # the widest tile that takes all the frames, and so reads each once
+    widths = _piece_sizes(layer.width.outputs, _REGISTERS.outputs)
+    # The rows are frames here. Also try the widest tile that holds all of them, so that each is
+    # read only once.
+    if layer.row_pitch:
         entries = (cbuf.BANKS - untiled.weight_banks) * cbuf.BANK_ENTRIES // layer.height.size
         whole = min(widths[0], max(1, entries * cbuf.ENTRY_ATOMS // surfaces))
         widths = sorted({*widths, whole}, reverse=True)
-    # Where the inputs bind, several widths give the same columns: groupby takes those once.
+    # When the input limit decides the tiles, several widths give the same columns. `groupby` drops
+    # the repeats.
     for columns, _ in groupby(layer.width.segments(limits._replace(outputs=n)) for n in widths):
         width = max((run.size for segment in columns for run in segment.runs), default=1)
         capacity = cbuf.rows_that_fit(width, surfaces, untiled.weight_banks)
         if capacity < _span(layer.height, part.row_taps):
             continue
         found = replace(untiled, rows=_rows(untiled, part, columns, capacity), columns=columns)
-        if found.deconvolves and not _passes_whole(found, width * surfaces):
+        if found.deconvolves and not _tile_fits_address_window(found, width * surfaces):
             continue
         yield found
-        yield from _enlarged_at_once(found, part, capacity, width * surfaces)
+        yield from _deconvolving_rows(found, part, capacity, width * surfaces)
         if found.microseconds >= best or capacity >= layer.height.size:
             return
         best = found.microseconds
 
 
-def _enlarged_at_once(
+def _deconvolving_rows(
     by_phases: Tiling, part: _Part, capacity: int, row_atoms: int
 ) -> Iterator[Tiling]:
-    """A whole frame with its rows deconvolved too: more zeros, but the form that boards ran."""
+    """Yield the variant of `by_phases` in which the chip deconvolves the rows too, if a frame fits.
+
+    It multiplies more zeros, but it is the form that sources have run on boards.
+    """
     layer, columns = by_phases.layer, by_phases.columns
     fits = len(columns) == 1 and layer.height.size <= capacity and not layer.row_pitch
     if fits and layer.height.can_deconvolve and all(w.stride == 1 for w in _windows(columns)):
         whole = replace(by_phases, rows=_rows(by_phases, part, columns, capacity, deconvolves=True))
-        if len(whole.rows) == 1 and _passes_whole(whole, row_atoms):
+        if len(whole.rows) == 1 and _tile_fits_address_window(whole, row_atoms):
             yield whole
 
 
-def _passes_whole(tiling: Tiling, row_atoms: int) -> bool:
-    """Whether a tile's pixels fit the address window, as they must where they cannot be cut."""
+def _tile_fits_address_window(tiling: Tiling, row_atoms: int) -> bool:
+    """Whether one tile's input and output fit the address window.
+
+    A deconvolution must satisfy this, because its tasks cannot be split by rows or columns later.
+    """
     layer, height = tiling.layer, max(segment.size for segment in tiling.rows)
     pixels = height * max(segment.size for segment in tiling.columns)
     written = pixels * kernel_group(layer.dtype) * layer.result.itemsize
@@ -231,14 +252,15 @@ def _passes_whole(tiling: Tiling, row_atoms: int) -> bool:
 def _bank_choices(
     layer: ConvLayer, blocks: tuple[Block, ...], channels: int, taps: int
 ) -> list[int]:
-    """The fewest weight banks that are safe, and those that would keep the weights resident."""
+    """Return the weight bank counts to try: the fewest that are safe, and enough for residency."""
     fewest, resident = 0, 0
     for kernels, depthwise in {(block.kernels, block.depthwise) for block in blocks}:
         if not depthwise and blocks[0].depthwise:
             kernel_bytes = taps * kernels * layer.dtype.itemsize
         else:
             kernel_bytes = taps * channels * layer.dtype.itemsize
-        # The least that passes through the address window is one group, beside its features.
+        # Paging cannot split a task below one group of kernels, which must fit the address window
+        # beside its features.
         group_bytes = taps * GROUP_BYTES if depthwise else kernel_bytes * kernel_group(layer.dtype)
         if kernel_bytes > cbuf.MAX_KERNEL_BYTES or group_bytes > layer.address_window // 2:
             return []
@@ -253,17 +275,17 @@ def _limits(layer: ConvLayer, taps: int) -> Limits:
 
 
 def _depth_limits(frames: int) -> Limits:
-    """A task reads adjacent frames as the channels of one cube, and writes one frame."""
+    """Return the limits along depth, where a task reads up to `frames` frames and writes one."""
     return Limits(taps=frames, inputs=frames, outputs=1, dilation=1, pad=0)
 
 
 def _spacing(axis: Axis) -> int:
-    """How far apart the inputs under neighbouring taps lie."""
+    """Return the distance between the real inputs that consecutive useful taps read."""
     return axis.dilation // math.gcd(axis.dilation, axis.upsampling)
 
 
 def _span(axis: Axis, taps: int) -> int:
-    """The most inputs that one output of a run can need."""
+    """Return the most inputs that one output can need from a run of `taps` taps."""
     window = WindowSpec(taps, dilation=_spacing(axis))
     return 1 if window.dilation > _REGISTERS.dilation else min(axis.size, window.span)
 
@@ -275,7 +297,7 @@ def _rows(
     capacity: int,
     deconvolves: bool = False,
 ) -> tuple[Segment, ...]:
-    """The fewest row tiles that fit."""
+    """Split the height into the fewest tiles that have at most `capacity` input rows each."""
     layer, axis = untiled.layer, untiled.layer.height
     row = max(s.size for s in columns) * max(block.kernels for block in untiled.blocks)
     most = min(cbuf.MAX_ROWS, ceil_div(MAX_CUBE_BYTES, row * layer.result.itemsize))
@@ -287,7 +309,7 @@ def _rows(
         deconvolution=deconvolves,
     )
     if any(window.upsampling > 1 for window in _windows(columns)):
-        limits = limits._replace(stride=1)  # a deconvolution can stride along neither axis
+        limits = limits._replace(stride=1)  # A deconvolution must have stride 1 on both axes.
     return axis.segments(limits)
 
 

@@ -1,4 +1,4 @@
-"""Concatenation on any axis, which is free where the producers can write in place."""
+"""Lowers Concat on any axis. It costs nothing if the producers can write into it directly."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -29,7 +29,8 @@ def _gathering(ctx: Context, node: AnyNode) -> Gathering:
         whole = ctx.result_slab(node)
         starts = accumulate(sizes, initial=0)
         return Gathering(whole, [whole.part(axis, *s) for s in zip(starts, sizes, strict=False)])
-    # Each part starts at a group of channels, and a matrix closes the gaps.
+    # The operands do not end on atoms. Store each one at an aligned channel, and close the gaps
+    # afterwards with a selection matrix.
     *firsts, total = accumulate((part.padded_channels for part in parts), initial=0)
     batch, _, *extent = parts[0].volume
     layout = Layout(node.type.dtype, (batch, total, *extent))
@@ -40,7 +41,10 @@ def _gathering(ctx: Context, node: AnyNode) -> Gathering:
 
 
 def assign_homes(ctx: Context) -> None:
-    """Tell the producers of what is joined or kept in a ring, through any views, where to write."""
+    """Record in `ctx.homes` which values should be written directly into a Concat or a ring.
+
+    The destination is propagated backwards through views to the node that computes the value.
+    """
     graph = ctx.graph
     for node in reversed(list(graph)):
         if node.facts.side is not Place.NPU:

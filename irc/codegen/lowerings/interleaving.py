@@ -1,8 +1,8 @@
-"""Which tensors lie with their frames inside their surfaces, as `[C1][frames][H][W]`.
+"""Chooses which tensors are stored interleaved, as `[C1][frames][H][W]`.
 
-The rows of such frames run on evenly, so a pointwise layer or a sweep takes them as one tall frame,
-and a depthwise layer finds each clip in one piece. A layer that slides over all three axes wants
-its frames side by side instead, as does the host.
+In that layout the rows of consecutive frames are evenly spaced. A pointwise layer or a sweep can
+then treat all the frames as one tall frame, and a depthwise layer finds each surface's frames
+together. A convolution over all three axes needs the ordinary layout instead, and so does the host.
 """
 
 from enum import IntEnum
@@ -19,7 +19,7 @@ from irc.program.program import Place
 
 
 class _Cost(IntEnum):
-    """What the readers of a tensor pay if it is interleaved."""
+    """The cost to a tensor's readers if the tensor is interleaved."""
 
     NOTHING = 0
     A_TASK_A_FRAME = 1
@@ -27,7 +27,11 @@ class _Cost(IntEnum):
 
 
 def choose_interleaving(ctx: Context) -> None:
-    """A convolution interleaves its result if the readers can bear it, and other nodes follow."""
+    """Fill `ctx.interleaved`.
+
+    A convolution interleaves its result if that costs its readers nothing, and other nodes follow
+    their inputs.
+    """
     graph = ctx.graph
     nodes = [n for n in graph if n.facts.side is Place.NPU]
     costs: dict[str, _Cost] = {}
@@ -37,12 +41,12 @@ def choose_interleaving(ctx: Context) -> None:
         costs[node.name] = max(each, default=_Cost.NOTHING) if is_own else _Cost.TOO_MUCH
     for node in nodes:
         follows = not ctx.interleaved.isdisjoint(node.operands)
-        starts = isinstance(node.op, npu.Conv2D) and _takes_frames_anyhow(ctx, node)
+        starts = isinstance(node.op, npu.Conv2D) and _accepts_any_frame_layout(ctx, node)
         if isinstance(node.op, npu.DepthWindow | npu.StackFrames):
             interleaves = follows
         elif costs[node.name] is _Cost.NOTHING:
             interleaves = starts or follows
-        else:  # only interleaved can large frames be the rows that a temporal layer writes
+        else:  # A temporal layer can write large frames as rows only if they are interleaved.
             needs = starts and layer_of(ctx, node).depth.kernel > 1 and _has_large_frames(node)
             interleaves = needs and costs[node.name] is _Cost.A_TASK_A_FRAME
         if interleaves and layout_of(node.type).frames > 1:
@@ -54,7 +58,7 @@ def _cost(ctx: Context, x: AnyNode, user: AnyNode, costs: dict[str, _Cost]) -> _
         return _Cost.TOO_MUCH
     if isinstance(user.op, npu.DepthWindow | npu.StackFrames):
         return costs[user.name]
-    if _takes_frames_anyhow(ctx, user):
+    if _accepts_any_frame_layout(ctx, user):
         return _Cost.NOTHING
     is_swept = isinstance(user.op, Elementwise) and user.type.shape == x.type.shape
     if isinstance(user.op, npu.Conv2D):
@@ -65,11 +69,12 @@ def _cost(ctx: Context, x: AnyNode, user: AnyNode, costs: dict[str, _Cost]) -> _
             return _Cost.A_TASK_A_FRAME if layer.depth.kernel == 1 else _Cost.TOO_MUCH
     elif not (isinstance(user.op, npu.Pool) or is_swept):
         return _Cost.TOO_MUCH
-    return min(costs[user.name], _Cost.A_TASK_A_FRAME)  # nothing, if it can follow
+    # The cost is nothing if the user's own result can be interleaved too.
+    return min(costs[user.name], _Cost.A_TASK_A_FRAME)
 
 
-def _takes_frames_anyhow(ctx: Context, node: AnyNode) -> bool:
-    """Whether it takes them one by one, or as rows."""
+def _accepts_any_frame_layout(ctx: Context, node: AnyNode) -> bool:
+    """Whether a node works equally well on either layout, as it reads frames singly or as rows."""
     if isinstance(node.op, npu.Pool):
         return node.op.taps[1:] == (1, 1)
     if not isinstance(node.op, npu.Conv2D):
@@ -79,6 +84,6 @@ def _takes_frames_anyhow(ctx: Context, node: AnyNode) -> bool:
 
 
 def _has_large_frames(x: AnyNode) -> bool:
-    """Whether the writer cannot skip from one to the next, when they lie side by side."""
+    """Whether a frame is too large for the output DMA to skip, unless the tensor is interleaved."""
     layout = layout_of(x.type)
     return layout.surfaces * layout.area > MAX_NOTCH
