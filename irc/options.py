@@ -53,9 +53,6 @@ class Driver(NamedEnum):
     ROCKET = "rocket"
 
 
-Target = Driver  # its name in the first release; the passes' target is `irc.ir.target.Target`
-
-
 def _is_whole(value: object) -> bool:
     return isinstance(value, Integral) and not isinstance(value, bool)
 

@@ -22,16 +22,15 @@ def chains_of(graph: Graph, node: AnyNode) -> list[LinkChain]:
     op, (x, *others) = node.op, (graph[name] for name in node.operands)
     found = []
     if isinstance(op, npu.Fused):
-        found = [LinkChain(x, op.links, tuple(others))]
+        found = [LinkChain(x, op.then, tuple(others))]
     elif isinstance(op, Unary):
         found = [LinkChain(x, (Link(op),))]
     elif isinstance(op, PRelu):
         found = [LinkChain(x, (Link(op, 1),), tuple(others))]
     elif isinstance(op, Binary):
-        first, *rest = op.links if isinstance(op, npu.Rectified) else [Link(op, 1)]
         found = [
-            LinkChain(x, (first, *rest), tuple(others)),
-            LinkChain(others[0], (first._replace(swapped=True), *rest), (x,)),
+            LinkChain(x, (Link(op, 1),), tuple(others)),
+            LinkChain(others[0], (Link(op, 1, swapped=True),), (x,)),
         ]
     whole = node.type.shape, node.type.dtype
     fitting = (chain for chain in found if (chain.x.type.shape, chain.x.type.dtype) == whole)

@@ -13,7 +13,7 @@ from irc.diagnostics import printable
 from irc.ir.facts import Facts
 from irc.ir.node import Node
 from irc.ops.sources import Const, Seeded
-from irc.ops.values import field_kinds
+from irc.ops.values import Textual, field_kinds
 from irc.tensor import Array, DType, TensorType
 
 MAX_LISTED_ELEMENTS = 256  # a larger constant is not for reading
@@ -69,7 +69,7 @@ def format_file(path: str, key: str | None) -> str:
 
 
 def format_value(value: object) -> str:
-    if isinstance(value, str):
+    if isinstance(value, str | Textual):
         return _quoted(str(value), '"')
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(format_value, value))}]"

@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import irc.ops.npu  # noqa: F401 (importing an operator registers it)
 from irc.diagnostics import error, suggestion
 from irc.ops.base import OPERATORS, Op
+from irc.ops.migration import RENAMED, current_attributes
 from irc.ops.values import plain
 
 
@@ -14,6 +14,7 @@ def operator_named(name: str, others: Iterable[str] = ()) -> type[Op]:
 
     The error suggests the nearest name among the operators and `others`.
     """
+    name = RENAMED.get(name, name)
     if name not in OPERATORS or name == "Data":
         public = [known for known in OPERATORS if known != "Data" and "." not in known]
         hint = suggestion(name, [*(OPERATORS if "." in name else public), *others])
@@ -28,4 +29,5 @@ def encode_op(op: Op) -> tuple[str, dict[str, Any]]:
 
 def decode_op(name: str, attributes: Mapping[str, Any]) -> Op:
     """Rebuild an operator from the name and attributes that `encode_op` returned."""
-    return operator_named(name)(**attributes)
+    operator = operator_named(name)
+    return operator(**current_attributes(operator, attributes))

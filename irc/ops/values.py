@@ -34,6 +34,15 @@ class Kind:
     spellings: tuple[str, ...] = ()
 
 
+class Textual:
+    """A structured attribute value that files hold as a string, which `str` gives."""
+
+    @classmethod
+    def of(cls, value: Any) -> Textual:
+        """Convert the string, or a value in memory. Raises ValueError if neither fits."""
+        raise NotImplementedError
+
+
 def field_kinds(cls: Any) -> dict[str, Kind]:
     """Return the `Kind` of each field of the dataclass `cls`, by name."""
     return _field_kinds(cls)
@@ -63,6 +72,8 @@ def kind_of(annotation: Any) -> Kind:
     # Unwrap an alias made by a `type` statement, as numpy's NDArray is from 2.5 on.
     if hasattr(cls, "__value__"):
         return kind_of(cls.__value__)
+    if issubclass(cls, Textual):
+        return Kind(f"a {cls.__name__.lower()}, as a string", cls.of)
     return _choice(cls.named, list(cls)) if issubclass(cls, NamedEnum) else _instance(cls)
 
 
@@ -72,6 +83,8 @@ def plain(value: Any) -> Any:
         return value
     if isinstance(value, NamedEnum):
         return value.value
+    if isinstance(value, Textual):
+        return str(value)
     if isinstance(value, tuple):
         return tuple(map(plain, value))
     if isinstance(value, float) and not math.isfinite(value):

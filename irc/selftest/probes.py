@@ -54,7 +54,8 @@ def _renamed(names: dict[str, str], number: int, value: re.Match[str]) -> str:
     return names.get(value[0], f"{value[0]}{number}")
 
 
-_VALUE = re.compile(r"\b[a-z]\b")  # Every value in a probe has a one-letter name.
+# Every value in a probe has a one-letter name. The y that follows a bracket is an epilogue's own.
+_VALUE = re.compile(r"\b(?:[a-xz]|(?<!\()y)\b")
 _SLIDING = 'strides=[1, 1, 1, 1], padding="SAME", data_format="NCHW"'
 
 
@@ -107,7 +108,8 @@ _RELU, _RELUX = "Relu(c)", "Clip(c, min=0, max=0.5)"
 
 _SCALING = "x_zero_point=-9, multipliers=[20000], output_shift=2, zero_point=5"
 _PADDED = "pads=[1, 1, 1, 1]"
-_RELU8, _RELUX8 = 'activation="Relu"', 'activation="Clip", activation_args=[0, 200]'
+_RELU8, _RELUX8 = 'then="Relu(y)"', 'then="Clip(y, min=0, max=200)"'
+_ADD_RELU8, _ADD_RELUX8 = (clamp.replace('"', '"Add(y, x1); ', 1) for clamp in (_RELU8, _RELUX8))
 _TABLE8 = 'then="SiLU(y)", table_units=[0.01, 0.004]'
 _GAIN = "residual_zero_point=7, residual_multiplier=12000, residual_shift=12"
 
@@ -148,7 +150,7 @@ def _joined(operation: str, operand: str = _X8) -> str:
     points = "x_zero_point=-9, residual_zero_point=7"
     return f"""
         k = Const(seed=1) : {operand}
-        y = npu.Requantize(x, k, residual_operation="{operation}", {points}, {gains})"""
+        y = npu.Requantize(x, k, then="{operation}(y, x1)", {points}, {gains})"""
 
 
 _REPORTED = (
@@ -235,7 +237,7 @@ _REPORTED = (
     Probe("pool-surface-pitch", "float16[1, 16, 2, 300]", _pool("Max", 2, 2, 2)),
     Probe("memory-int8", "int8[2, 32, 4, 4]", _pool("Max", 3, 3, 1, then="Concat(p, x, axis=1)")),
     Probe("memory-integer-stages", _X8, _chain(_rescaled(), _rescaled(_RELUX8), _rescaled(_RELU8))),
-    Probe("ew-gain", _X8, _rescaled(f"{_GAIN}, {_RELU8}, residual_first=true", "k,")),
+    Probe("ew-gain", _X8, _rescaled(f"{_GAIN}, {_ADD_RELU8}", "k,")),
     Probe(LINKED_TASKS, _X, _conv(_W, then=f"Conv2D(c, w, {_SLIDING})")),
     Probe("weight-reuse", "float16[2, 32, 8, 8]", _conv(_W)),
     Probe("data-reuse", "float16[1, 32, 2, 2]", _conv("float16[8224, 32, 1, 1]")),
@@ -300,8 +302,8 @@ _COMPOSED = (
         "conv-ew-gain",
         _X8,
         _chain(
-            _with_residual(f"{_RELU8}, residual_first=true"),
-            *(_with_residual(f'residual_operation="{op}"') for op in ("Minimum", "Sub")),
+            _with_residual(_ADD_RELU8),
+            *(_with_residual(f'then="{op}(y, x1)"') for op in ("Minimum", "Sub")),
         ),
     ),
     Probe(
@@ -340,7 +342,7 @@ _EDGES = (
     Probe("pool-one-pixel-window", _X, "y = npu.Pool(x, taps=[8, 8], pads=[7, 7, 7, 7])"),
 )
 _INFERRED = (
-    Probe("ew-relux", _X8, _with_residual(f"{_RELUX8}, residual_first=true")),
+    Probe("ew-relux", _X8, _with_residual(_ADD_RELUX8)),
     Probe("deconv-general", _X8, _quantized(f"{_PADDED}, upsampling=[2, 2]")),
     Probe("pool-unit-reciprocal", _X, _pool("Avg", 1, 3, 1)),
     Probe("conv-operand-few-pixels", "int8[1, 32, 2, 1]", _with_residual("")),

@@ -26,26 +26,23 @@ def integers(rng, shape=None):
 def random_epilogue(rng, channels, spread, has_residual):
     """Attributes under which values of about `spread` fill the result, and some saturate."""
     fraction, bits = int(rng.integers(0, 8)), math.ceil(math.log2(spread * 20000 / 50))
-    clamps = [{}, {"activation": "Relu"}]
-    clamps += [{"activation": "Clip", "activation_args": (0, 60 << fraction)}]
-    clamp = clamps[rng.integers(3)]
+    chain = [[], ["Relu(y)"], [f"Clip(y, min=0, max={60 << fraction})"]][rng.integers(3)]
     attributes = {
         "x_zero_point": integers(rng),
         "multipliers": rng.integers(-8000, 32768, rng.choice([1, channels])).tolist(),
         "shift": bits - fraction,
         "output_shift": fraction,
         "zero_point": integers(rng) // 2,
-        **clamp,
     }
     if has_residual:
+        position = 1 - int(rng.integers(2))
+        chain.insert(position, f"{rng.choice(['Add', 'Add', 'Sub', 'Maximum', 'Minimum'])}(y, x1)")
         attributes |= {
-            "residual_first": bool(rng.integers(2)),
-            "residual_operation": str(rng.choice(["Add", "Add", "Sub", "Maximum", "Minimum"])),
             "residual_zero_point": integers(rng),
             "residual_multiplier": int(rng.integers(5000, 32768)),
             "residual_shift": 16 - fraction,
         }
-    return attributes
+    return attributes | {"then": "; ".join(chain)}
 
 
 def random_convolution(seed):
@@ -134,7 +131,7 @@ def test_the_arithmetic_is_that_of_exact_fractions_with_halves_to_even():
     graph = irc.parse("""graph g(x: int8[1, 1, 256], r: int8[1, 1, 256]) {
         y = npu.Requantize(x, r, x_zero_point=-7, multipliers=[5], shift=1, residual_zero_point=9,
             residual_multiplier=3, residual_shift=1, output_shift=2, zero_point=11,
-            activation="Relu")
+            then="Relu(y)")
         return y }""")
     x = np.arange(-128, 128, dtype=np.int8).reshape(1, 1, 256)
     expected = [
@@ -236,10 +233,9 @@ def test_quantizing_on_the_npu_rounds_halves_to_even_and_saturates():
             [
                 *("multipliers=[40000]", "multipliers=[1, 2]", "multipliers=[]", "shift=-1"),
                 *("output_shift=99", "zero_point=128", "x_zero_point=-129", "residual_shift=64"),
-                *('activation="Sigmoid"', 'activation="Tanh"', 'residual_operation="Div"'),
-                'activation="Clip", activation_args=[1, 5]',
-                'activation="Clip", activation_args=[0, 1e30]',
-                'activation="Clip", activation_args=[0, 0.5]',
+                *('then="Tanh(y)", table_units=[0, 1]', 'then="Div(y, x1)"'),
+                'then="Clip(y, min=0, max=1e30)"',
+                'then="Clip(y, min=0, max=0.5)"',
                 *("filter_zero_points=[200]", "filter_zero_points=[]", "filter_zero_points=[1, 2]"),
             ],
             ["int8"],

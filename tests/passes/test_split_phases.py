@@ -43,8 +43,7 @@ def drawn(rng):
         filter_zero_points=numbers(kernels, -5, 5),
         multipliers=numbers(kernels, 1, 9),
         shift=11,
-        activation="Relu",
-        residual_first=True,
+        then="Relu(y)",
     )
     format = Format.channels_first(rank + 2)
     x = TensorType(DType.INT8, (number(1, 2), groups * channels, *sizes), format)

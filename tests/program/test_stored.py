@@ -1,5 +1,6 @@
 """Files that earlier releases wrote must keep running."""
 
+import re
 from typing import get_args
 
 import numpy as np
@@ -69,9 +70,13 @@ def test_a_damaged_file_of_version_1(fault, tmp_path):
     assert rules(irc.Program.load, tmp_path / "a.npu") == ["damaged-file"]
 
 
+MIGRATED = r"^npu.Rectified | (activation|activation_args|residual_first|residual_operation) = "
+
+
 def test_operators_keep_their_inputs_attributes_and_defaults():
     stored, current = set((HERE / "operators.txt").read_text().splitlines()), set(operator_facts())
-    assert not stored - current, "released files count on these lines of operators.txt"
+    migrated = {line for line in stored if re.search(MIGRATED, line)}  # tests/ops/test_migration.py
+    assert not stored - current - migrated, "released files count on these lines of operators.txt"
     names = {line.split()[0] for line in stored}
     added = [line for line in current - stored if line.split()[0] in names]
     assert not [line for line in added if line.endswith(" required")], "older files lack these"

@@ -39,7 +39,7 @@ OPERATIONS = {
 
 
 @lowers(Unary, ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum, ops.PRelu)
-@lowers(npu.Fused, npu.Rectified)
+@lowers(npu.Fused)
 def elementwise(ctx: Context, node: AnyNode) -> Lowered:
     if isinstance(node.op, Unary):
         # Decline an unsupported operator first, since that reason is clearer than a wrong dtype.

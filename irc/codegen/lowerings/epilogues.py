@@ -39,7 +39,7 @@ def with_epilogue(
         residual = residual_of(ctx, node)
     links = node.op.links(residual is not None)
     steps = recipe(ctx, links, [residual if link.operand else link.number for link in links])
-    if layout.channels != layout.padded_channels and node.op.then:
+    if layout.channels != layout.padded_channels and not node.op.is_plain:
         with np.errstate(all="ignore"):
             beside = applied(links, np.zeros(1), [np.zeros(1)])
         if not abs(beside) <= 1:

@@ -36,15 +36,15 @@ from irc.tensor import DType, TensorType
 
 def after_scaling(op: npu.Epilogue, has_residual: bool) -> Pipeline:
     """Return an int8 epilogue's stages after BS. The caller fills in the EW stage's operand."""
-    clamp = Stage(ceiling=ceiling_of(op.activation_op))
+    clamp = Stage(ceiling=ceiling_of(None if op.needs_table else op.clamp))
     pipeline = Pipeline(bn=clamp, output=Rescale(1, op.output_shift, op.zero_point))
-    if op.then:
+    if op.needs_table:
         return pipeline._replace(ew=Combine(lookup=Lookup.of(op.table)))
     if not has_residual:
         return pipeline
     rescale = Rescale(op.residual_multiplier, op.residual_shift, -op.residual_zero_point)
-    combine = Combine(OPERATIONS[op.residual_operation], rescale=rescale)
-    if op.residual_first:
+    combine = Combine(OPERATIONS[op.residual_op.name], rescale=rescale)
+    if op.clamps_last:
         return pipeline._replace(bn=Stage(), ew=combine._replace(ceiling=pipeline.bn.ceiling))
     return pipeline._replace(ew=combine)
 

@@ -18,6 +18,7 @@ from irc.frontend.types import tensor_type
 from irc.ir.assembler import Incomplete
 from irc.ops.arguments import sort_attributes
 from irc.ops.base import Op
+from irc.ops.migration import current_attributes
 from irc.ops.sources import Const
 from irc.ops.values import field_kinds
 from irc.tensor import TensorType
@@ -136,7 +137,7 @@ class Binder:
         unknown = bound.attributes.keys() - known.keys()
         if not unknown:
             try:
-                return operator(**known)
+                return operator(**current_attributes(operator, known))
             except IrcError:
                 if not sort_attributes(operator, known).errors:
                     raise

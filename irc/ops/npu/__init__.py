@@ -1,7 +1,7 @@
 """Operators that only passes create. They are channels-first, whatever their inputs' formats."""
 
 from irc.ops.npu.conv import Conv, Conv2D, Conv3D
-from irc.ops.npu.elementwise import Fused, Rectified, Step
+from irc.ops.npu.elementwise import Fused, Step
 from irc.ops.npu.epilogue import Epilogue
 from irc.ops.npu.host import Normalize, NormMean, NormScale
 from irc.ops.npu.integers import Recentre, Requantize
@@ -33,7 +33,6 @@ __all__ = [
     "PowerTable",
     "Recall",
     "Recentre",
-    "Rectified",
     "Requantize",
     "Ring",
     "StackFrames",

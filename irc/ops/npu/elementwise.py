@@ -2,14 +2,13 @@
 
 import numpy as np
 
-from irc.ops.activations import Relu
 from irc.ops.arithmetic import Add, Maximum, Minimum, Mul, Sub
 from irc.ops.base import constraint, operator
-from irc.ops.common_constraints import listed, mixed_dtypes, not_among
+from irc.ops.common_constraints import listed, mixed_dtypes
 from irc.ops.elementwise import Binary, Elementwise, FloatUnary, Monotonic, broadcast_type
 from irc.ops.interval import Interval
 from irc.ops.npu import links
-from irc.ops.npu.links import Link
+from irc.ops.npu.links import Chain
 from irc.ops.shapes import broadcast
 from irc.ops.traits import Bounded, Operand
 from irc.tensor import Array, Tensor, TensorType
@@ -25,12 +24,12 @@ class Fused(Elementwise, Bounded):
     is the first of the other operands.
     """
 
-    then: str
+    then: Chain
 
     @constraint("fused-operands")
     def operands_fit(self, x: tuple[TensorType, ...]) -> str | None:
-        """The operands must be floats of one dtype, and broadcast to the first."""
-        fit = x[0].dtype.is_float and broadcast([each.shape for each in x]) == x[0].shape
+        """The operands must be floats of one dtype, and must broadcast together."""
+        fit = x[0].dtype.is_float and broadcast([each.shape for each in x]) is not None
         return mixed_dtypes(*x) if fit else listed(x)
 
     @constraint("fused-chain", needs=["fused-operands"])
@@ -38,37 +37,14 @@ class Fused(Elementwise, Bounded):
         """then must be a chain of element-wise operators that takes every further operand."""
         return links.misfit(self.then, x[0], len(x) - 1)
 
-    @property
-    def links(self) -> tuple[Link, ...]:
-        return links.parsed(self.then)
-
     def infer(self, *x: TensorType) -> TensorType:
         return broadcast_type(x[0].dtype, *x)
 
     def reference(self, *x: Tensor) -> Array:
-        return links.applied(self.links, x[0].values, [each.values for each in x[1:]])
+        return links.applied(self.then, x[0].values, [each.values for each in x[1:]])
 
     def bounds(self, *x: Operand) -> Interval:
-        return links.bounded(self.links, x[0], x[1:])
-
-
-@operator
-class Rectified(Binary):
-    """An arithmetic `operation` followed by Relu. Only stored files contain this operator."""
-
-    operation: str
-
-    @constraint("rectified-operation")
-    def operation_is_known(self) -> str | None:
-        """The operation must be one that the DPU has."""
-        return not_among(self.operation, OPERATIONS)
-
-    @property
-    def links(self) -> list[Link]:
-        return [Link(OPERATIONS[self.operation], 1), Link(Relu())]
-
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return links.applied(self.links, x1, [x2])
+        return links.bounded(self.then, x[0], x[1:])
 
 
 @operator

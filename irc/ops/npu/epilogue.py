@@ -2,20 +2,18 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
 from irc.ops.activations import Clip, Relu, Relu6
-from irc.ops.arithmetic import Add
-from irc.ops.base import OPERATORS, Floats, Ints, Op, attributes, constraint
-from irc.ops.common_constraints import not_among
-from irc.ops.elementwise import Unary
+from irc.ops.arithmetic import Add, Mul
+from irc.ops.base import Floats, Ints, Op, attributes, constraint
 from irc.ops.npu import links
 from irc.ops.npu.elementwise import OPERATIONS
-from irc.ops.npu.links import Link
+from irc.ops.npu.links import Chain, Link
 from irc.ops.shapes import along
 from irc.tensor import Array, DType, Tensor, TensorType
 
@@ -23,6 +21,7 @@ Self = TypeVar("Self", bound="Epilogue")
 
 # The inputs at which the lookup table has entries. It interpolates between them, and is constant
 # beyond them.
+NO_LINKS = Chain()
 TABLE_INDEXES = np.arange(-16384, 16385, 32)
 # A longer shift would discard all of a product of a 32-bit and a 16-bit integer.
 LONGEST_SHIFT = 47
@@ -54,37 +53,29 @@ def _saturated(values: Array, dtype: DType) -> Array:
 
 @attributes
 class Epilogue(Op):
-    """The result is `activation(values) + residual`. With `residual_first`, the activation is
-    applied after the add.
+    """The chain of element-wise operators `then`, applied to an operator's values.
 
-    `activation_args` lists the activation's attributes in order. Any other chain of element-wise
-    operators on floats is given by `then`, as in `Fused`, with the residual as x1.
+    It is written as for `npu.Fused`, with the residual as x1: `then="Add(y, x1); Relu(y)"`. A
+    residual that the chain does not name is added last.
 
-    An int8 result is requantized as follows, where `>>` rounds ties to even and every step
-    saturates:
+    An int8 result is computed in fixed point, where `>>` rounds a half to even and every step
+    saturates. `x_zero_point` is subtracted from the input before anything else. The chain may hold
+    a clamp from 0, and one Add, Sub, Mul, Maximum or Minimum with the residual:
 
         values = values * multipliers >> shift
         residual = (residual - residual_zero_point) * residual_multiplier >> residual_shift
-        result = (activation(values) + residual >> output_shift) + zero_point
+        result = (then(values, residual) >> output_shift) + zero_point
 
-    `residual_operation` may replace that add by another operation. `x_zero_point` is subtracted
-    from the input first.
-
-    An int8 result with `then` has no residual, and evaluates the chain through a lookup table:
+    Any other chain on int8 has no residual, and is looked up in a table. `table_units` are the
+    real values of one count that goes into the table, and of one that comes out:
 
         result = (table(values * multipliers >> shift) >> output_shift) + zero_point
-
-    `table_units` gives the real value of one integer step at the table's input, and at its output.
     """
 
-    activation: str = ""
-    activation_args: Floats = ()
-    residual_first: bool = False
-    then: str = ""
+    then: Chain = NO_LINKS
     x_zero_point: int = 0
     multipliers: Ints = (1,)
     shift: int = 0
-    residual_operation: str = "Add"
     residual_zero_point: int = 0
     residual_multiplier: int = 1
     residual_shift: int = 0
@@ -92,40 +83,48 @@ class Epilogue(Op):
     zero_point: int = 0
     table_units: Floats = (1.0, 1.0)
 
-    @property
-    def activation_op(self) -> Unary | None:
-        if not self.activation:
-            return None
-        op = OPERATORS[self.activation]
-        assert issubclass(op, Unary)
-        names = (field.name for field in dataclasses.fields(op))
-        return op(**dict(zip(names, self.activation_args, strict=False)))
-
-    def with_activation(self: Self, op: Unary) -> Self:
-        return replace(self, activation=op.name, activation_args=dataclasses.astuple(op))
-
     def links(self, has_residual: bool) -> tuple[Link, ...]:
-        """Return the epilogue as a chain of links, whichever attributes describe it."""
-        if self.then:
-            return links.parsed(self.then)
-        activation = [Link(op)] if (op := self.activation_op) else []
-        joining = [Link(OPERATIONS[self.residual_operation], 1)] if has_residual else []
-        return tuple(joining + activation if self.residual_first else activation + joining)
+        """The whole chain, with the residual's Add written out."""
+        is_implied = has_residual and not any(link.operand for link in self.then)
+        return (*self.then, *[Link(Add(), 1)] * is_implied)
 
-    def with_links(self: Self, chain: Sequence[Link]) -> Self:
-        """Return this operator with `chain` as its epilogue.
+    def with_links(self: Self, chain: Iterable[Link]) -> Self:
+        """The same operator with this chain. An Add takes y first, whichever way it was written."""
+        links = (link._replace(swapped=False) if link.op == Add() else link for link in chain)
+        return replace(self, then=Chain(links))
 
-        A chain of at most one clamp and one residual add is stored in `activation` and
-        `residual_first`, which integer epilogues support too. Any other chain is stored in `then`.
-        """
-        plain = replace(self, activation="", activation_args=(), residual_first=False, then="")
-        clamps = [clamp for link in chain if (clamp := clamp_of(link.op))]
-        adds = [link for link in chain if link.operand and isinstance(link.op, Add)]
-        if max(len(clamps), len(adds)) > 1 or len(clamps) + len(adds) < len(chain):
-            return replace(plain, then=links.spelled(chain))
-        if not clamps:
-            return plain
-        return replace(plain.with_activation(clamps[0]), residual_first=chain[0] in adds)
+    @property
+    def clamp(self) -> Relu | Clip | None:
+        """The chain's first clamp from 0, if it has one."""
+        return next(filter(None, (clamp_of(link.op) for link in self.then)), None)
+
+    def with_clamp(self: Self, clamp: Relu | Clip | None) -> Self:
+        """The same operator with another clamp in place of its own, or with none."""
+        new = Link(clamp) if clamp else None
+        chain = (new if clamp_of(link.op) else link for link in self.then)
+        return self.with_links(filter(None, chain))
+
+    @property
+    def residual_op(self) -> Op:
+        """The operator that joins the residual to the values."""
+        return next((link.op for link in self.then if link.operand), Add())
+
+    @property
+    def clamps_last(self) -> bool:
+        """Whether a clamp follows the residual, and not the reverse."""
+        return len(self.then) > 1 and bool(clamp_of(self.then[-1].op))
+
+    @property
+    def needs_table(self) -> bool:
+        """Whether the chain is more than the DPU's integer stages can compute."""
+        joins = [x for x in self.then if x.operand and x.op.name in OPERATIONS and not x.swapped]
+        fits = len(self.then) == bool(self.clamp) + bool(joins)
+        return not fits or self.table_units != Epilogue.table_units
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the chain is at most a clamp and an added residual."""
+        return not self.needs_table and self.residual_op == Add()
 
     @property
     def table(self) -> Array:
@@ -156,35 +155,30 @@ class Epilogue(Op):
         """Return why this epilogue is invalid for a result of type `y`, or None if it is valid."""
         if residual and (residual.shape, residual.dtype) != (y.shape, y.dtype):
             return f"the residual is {residual} and the result is {y}"
-        if self.activation and not _is_function(self.activation):
-            return f"the activation is {self.activation}"
-        if self.then and (misfit := self._chain_misfit(y, residual)):
-            return misfit
         if y.dtype is not DType.INT8:
-            allowed = {"activation", "activation_args", "residual_first", "then"}
-            allowed |= {"x_zero_point"} if y.dtype is DType.INT32 else set()
-            own = {field.name for field in dataclasses.fields(Epilogue)} - allowed
-            given = sorted(own & self.attributes().keys())
-            return f"{given[0]} is set and the result is {y}" if given else None
+            return self._unscaled_misfit(y, residual)
         if len(self.multipliers) not in (1, *y.shape[1:2]):
             return f"there are {len(self.multipliers)} multipliers and the result is {y}"
-        match self.activation_op:
-            case None | Relu():
-                return not_among(self.residual_operation, OPERATIONS)
-            case Clip(min=0, max=float(top)) if 0 < top < 2**31 and top.is_integer():
-                return not_among(self.residual_operation, OPERATIONS)
-        return f"the activation is {self.activation}, but integers can only be clamped from 0"
-
-    def _chain_misfit(self, y: TensorType, residual: TensorType | None) -> str | None:
-        if self.activation:
-            return "both then and the activation are set"
-        if y.dtype.is_float:
-            return links.misfit(self.then, y, int(bool(residual)))
-        if y.dtype is not DType.INT8 or residual:
-            return f"then is set, and the {'residual' if residual else 'result'} is {y}"
+        if self.needs_table and residual:
+            return f"then is {str(self.then)!r}, which needs a table, and there is a residual"
         if len(self.table_units) != 2 or not all(0 < unit < math.inf for unit in self.table_units):
             return f"table_units is {list(self.table_units)}"
-        return links.misfit(self.then, y.with_dtype(DType.FLOAT32), 0)
+        top = None if self.needs_table else ceiling_of(self.clamp)
+        if top and top < math.inf and not (top < 2**31 and float(top).is_integer()):
+            return f"the clamp ends at {top}, which is no int32"
+        chain = self.links(bool(residual))
+        return links.misfit(chain, y.with_dtype(DType.FLOAT32), int(bool(residual)))
+
+    def _unscaled_misfit(self, y: TensorType, residual: TensorType | None) -> str | None:
+        """Floats and int32 sums take none of the attributes of fixed point."""
+        allowed = {"then", "x_zero_point"} if y.dtype is DType.INT32 else {"then"}
+        own = {field.name for field in dataclasses.fields(Epilogue)} - allowed
+        if given := sorted(own & self.attributes().keys()):
+            return f"{given[0]} is set and the result is {y}"
+        if not (y.dtype.is_float or self.is_plain):
+            return f"then is {str(self.then)!r} and the result is {y}"
+        real = y if y.dtype.is_float else y.with_dtype(DType.FLOAT32)
+        return links.misfit(self.links(bool(residual)), real, int(bool(residual)))
 
     def finished(self, values: Array, residual: Tensor | None, dtype: DType) -> Array:
         if dtype is not DType.INT8:
@@ -195,10 +189,10 @@ class Epilogue(Op):
         if residual:
             centred = residual.values - self.residual_zero_point
             operand = _shifted(centred * self.residual_multiplier, self.residual_shift)
-            if self.residual_operation == "Mul":
+            if self.residual_op == Mul():
                 operand = _saturated(operand, DType.INT16)
         values = _saturated(_shifted(products, self.shift), DType.INT32)
-        if self.then:
+        if self.needs_table:
             values = np.floor(np.interp(values, TABLE_INDEXES, self.table))
         else:
             values = self._activated(values, operand)
@@ -208,11 +202,3 @@ class Epilogue(Op):
     def _activated(self, values: Array, residual: Array | None) -> Array:
         operands = [] if residual is None else [residual]
         return links.applied(self.links(bool(operands)), values, operands)
-
-
-def _is_function(name: str) -> bool:
-    """Whether `name` is a unary operator whose attributes are all numbers."""
-    op = OPERATORS.get(name, Op)
-    return issubclass(op, Unary) and all(
-        isinstance(field.default, float | None) for field in dataclasses.fields(op)
-    )

@@ -11,8 +11,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -22,6 +21,7 @@ from irc.ops.base import OPERATORS
 from irc.ops.elementwise import Binary, Unary
 from irc.ops.interval import Interval
 from irc.ops.traits import Bounded, Operand
+from irc.ops.values import Textual
 from irc.tensor import Array, TensorType
 
 Value = TypeVar("Value")
@@ -46,14 +46,23 @@ class Link(NamedTuple):
         return [y] if isinstance(self.op, Unary) else [other, y] if self.swapped else [y, other]
 
 
-def spelled(links: Iterable[Link]) -> str:
-    return "; ".join(map(str, links))
+class Chain(Textual, tuple[Link, ...]):
+    """Links in the order in which they apply. Only files and dumps hold a chain as text."""
 
+    def __str__(self) -> str:
+        return "; ".join(map(str, self))
 
-@lru_cache(maxsize=1024)
-def parsed(text: str) -> tuple[Link, ...]:
-    """Parse the text of a chain into its links. Raises ValueError if it is malformed."""
-    return tuple(_link(call) for call in text.split("; ")) if text else ()
+    @classmethod
+    def of(cls, value: Any) -> Chain:
+        try:
+            chain = cls(
+                map(_link, value.split("; ")) if value and isinstance(value, str) else value
+            )
+        except (TypeError, RecursionError, IrcError):
+            raise ValueError(value) from None
+        if not all(isinstance(link, Link) for link in chain):
+            raise ValueError(value)
+        return chain
 
 
 def _link(text: str) -> Link:
@@ -74,17 +83,14 @@ def _link(text: str) -> Link:
     raise ValueError(text)
 
 
-def misfit(text: str, y: TensorType, operands: int) -> str | None:
-    """Return why `text` is not a valid chain on `y` that uses all `operands` others, or None."""
-    try:
-        links = parsed(text)
-        for link in links:
-            if link.op.result_type(link.arguments(y, y)).dtype is not y.dtype:
-                return f"{link} gives no {y.dtype}"
-    except (ValueError, RecursionError, IrcError):
-        return f"it is {text!r}"
-    if {link.operand for link in links if link.operand} != set(range(1, operands + 1)):
-        return f"it is {text!r}, and there are {operands} further operands"
+def misfit(chain: Sequence[Link], y: TensorType, operands: int) -> str | None:
+    """Say why the chain cannot give y from all of so many further operands, or return None."""
+    for link in chain:
+        types = link.arguments(y, y)
+        if link.op.violations(types) or link.op.result_type(types).dtype is not y.dtype:
+            return f"{link} gives no {y.dtype}"
+    if {link.operand for link in chain if link.operand} != set(range(1, operands + 1)):
+        return f"it is {str(Chain(chain))!r}, and there are {operands} further operands"
     return None
 
 

@@ -138,7 +138,7 @@ def _folded(
 
 def _overflows_an_int8_task(rw: Rewriter, node: AnyNode) -> bool:
     x, filter = (rw.input(node, position).type.with_dtype(DType.INT8) for position in (0, 1))
-    op = replace(node.op, dtype=DType.INT8, activation="", activation_args=())
+    op = replace(node.op.with_links(()), dtype=DType.INT8)
     return rw.target.estimate(op, x, Const.filled(filter, 1)) == math.inf
 
 

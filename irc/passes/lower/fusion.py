@@ -20,7 +20,7 @@ from irc.npu.layout import channel_count
 from irc.ops import npu
 from irc.ops.elementwise import Elementwise
 from irc.ops.npu.epilogue import clamp_of
-from irc.ops.npu.links import Link, spelled
+from irc.ops.npu.links import Chain, Link
 from irc.ops.shapes import padded
 from irc.passes.lower.estimates import eventual_us
 from irc.passes.rewrite import Rewriter, Rule, lowering_rule
@@ -52,14 +52,14 @@ def saves_time(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNode) -
     """By the target's estimates, which are infinite where a node needs a forbidden mode."""
     apart = eventual_us(rw, producer) + eventual_us(rw, user)
     # A clamp or a residual joins in a tie too: the code generator can still do it from memory.
-    joins_in_a_tie = isinstance(fused.op, npu.Epilogue) and not fused.op.then
+    joins_in_a_tie = isinstance(fused.op, npu.Epilogue) and fused.op.is_plain
     return eventual_us(rw, fused) < apart * (1 + (_TIE if joins_in_a_tie else -_TIE))
 
 
 def _rectifies_sums(chain: LinkChain) -> bool:
     """On integers nothing else joins: other arithmetic wraps around, where the DPU saturates."""
     is_sum = isinstance(chain.x.op, npu.Conv) and chain.x.type.dtype is DType.INT32
-    is_plain = is_sum and not (chain.x.op.activation or chain.x.input_name(3))
+    is_plain = is_sum and not (chain.x.op.then or chain.x.input_name(3))
     return is_plain and clamp_of(chain.links[0].op) == ops.Relu()
 
 
@@ -78,7 +78,7 @@ def _joined(rw: Rewriter, second: LinkChain) -> AnyNode | None:
     for first in chains_of(rw.graph, producer):
         rw.credit(producer)
         links, operands = _in_sequence(rw, first, second)
-        return rw.add(npu.Fused(then=spelled(links)), first.x, *operands)
+        return rw.add(npu.Fused(then=Chain(links)), first.x, *operands)
     return None
 
 

@@ -52,8 +52,8 @@ def integer_routes(
 ) -> IntegerRoutes:
     whole = form.with_adjacent_frames()
     op = replace(whole.op, dtype=DType.INT8, x_zero_point=zero_point)
-    if op.activation:  # any clamp takes as long as a Relu, whose ceiling need not be an integer
-        op = op.with_activation(ops.Relu())
+    # Any clamp takes as long as a Relu, whose ceiling need not be an integer.
+    op = op.with_clamp(ops.Relu())
     if (on_npu := _convolution(node, whole, op, target)) < math.inf:
         most = math.inf if _is_detour(form) else _in_float16(node, form, target)
         return IntegerRoutes(min(on_npu, most), math.inf)

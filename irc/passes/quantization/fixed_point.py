@@ -8,7 +8,7 @@ import numpy as np
 
 from irc.ops import Clip, Mul, Relu, npu
 from irc.ops.npu.epilogue import LONGEST_SHIFT, TABLE_INDEXES
-from irc.ops.npu.links import applied
+from irc.ops.npu.links import Chain, applied
 from irc.passes.quantization.encoding import GREATEST, LEAST, Encoding
 from irc.tensor import Array
 
@@ -35,7 +35,7 @@ def _multipliers(gains: Array, bits: int) -> Array:
 
 def representable(op: npu.Epilogue, units: Array, y: Encoding) -> Array:
     """The units that multipliers can give exactly, none of them 0. A bias is counted in these."""
-    step = _index_unit(op, y) if op.then else y.scale
+    step = _index_unit(op, y) if op.needs_table else y.scale
     bits = _bits(float(units.max()) / step)
     return np.asarray(np.maximum(_multipliers(units / step, bits), 1) * 2.0**-bits * step)
 
@@ -70,7 +70,7 @@ def _through_table(op: EpilogueT, units: Array, index_unit: float, y: Encoding) 
     )
 
 
-def tabled(then: str, x: Encoding, y: Encoding) -> npu.Requantize:
+def tabled(then: Chain, x: Encoding, y: Encoding) -> npu.Requantize:
     """A chain on int8 values, with no error but the result's rounding."""
     op = npu.Requantize(then=then, x_zero_point=x.zero_point)
     return _through_table(op, np.array(x.scale), x.scale / _EXACT_GAIN, y)
@@ -86,9 +86,9 @@ def requantizing(op: EpilogueT, units: Array, y: Encoding, residual: Encoding | 
 
     `op` comes with its clamp in real numbers, and with the operation that joins the residual.
     """
-    if op.then:
+    if op.needs_table:
         return _through_table(op, units, _index_unit(op, y), y)
-    multiplies = op.residual_operation == Mul.name
+    multiplies = op.residual_op == Mul()
     gains = units / y.scale * (residual.scale if residual and multiplies else 1)
     bits = _bits(float(np.abs(gains).max()))
     fraction = bits if multiplies else min(bits, _MOST_FRACTION_BITS)
@@ -100,7 +100,7 @@ def requantizing(op: EpilogueT, units: Array, y: Encoding, residual: Encoding | 
         multiplier = int(_multipliers(np.array(gain), _bits(gain)))
         op = replace(op, residual_multiplier=multiplier, residual_shift=_bits(gain) - fraction)
     return replace(
-        _with_integer_clamp(op, y, fraction, is_last=residual is None or op.residual_first),
+        _with_integer_clamp(op, y, fraction, is_last=residual is None or op.clamps_last),
         multipliers=_shared(_multipliers(gains, bits)),
         shift=bits - fraction,
         output_shift=fraction,
@@ -109,12 +109,12 @@ def requantizing(op: EpilogueT, units: Array, y: Encoding, residual: Encoding | 
 
 
 def _with_integer_clamp(op: EpilogueT, y: Encoding, fraction: int, is_last: bool) -> EpilogueT:
-    clamp = op.activation_op
+    clamp = op.clamp
     if clamp is None:
         return op
     top = clamp.max if isinstance(clamp, Clip) else None
     if is_last and y.saturates_at(0, top):
-        return replace(op, activation="", activation_args=(), residual_first=False)
+        return op.with_clamp(None)
     if top is None or top / y.scale * 2**fraction >= 2**31 - 1:
-        return op.with_activation(Relu())
-    return op.with_activation(Clip(min=0, max=max(1, round(top / y.scale * 2**fraction))))
+        return op.with_clamp(Relu())
+    return op.with_clamp(Clip(min=0, max=max(1, round(top / y.scale * 2**fraction))))

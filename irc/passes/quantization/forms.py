@@ -15,7 +15,7 @@ from irc.ops.elementwise import Curve
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import clamp_of
 from irc.ops.npu.integers import for_each_channel
-from irc.ops.npu.links import Link, spelled
+from irc.ops.npu.links import Chain, Link
 from irc.ops.shapes import padded
 from irc.tensor import Array, Format, Shape, TensorType
 
@@ -74,7 +74,7 @@ class Pointwise(Form):
 class Tabled(Form):
     """It is the chain `then`, which a table holds at each of the 256 values that x can have."""
 
-    then: str
+    then: Chain
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
             window = {"strides": op.strides, "dilations": op.dilations, "pads": op.pads}
             return _depthwise(x, op.taps, mean, **window)
         case Curve():
-            return Tabled((x.name,), spelled([Link(op)]))
+            return Tabled((x.name,), Chain([Link(op)]))
         case ops.LeakyRelu():
             return _leaky(x, np.array([op.negative_slope]))
         case ops.PRelu():
@@ -111,13 +111,13 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
             shape = ops.PRelu.slope_shape(x.type, slope.type)
             slopes = _by_channel(graph, slope, shape)
             return None if slopes is None else _leaky(x, slopes)
-        case npu.Fused(links=[Link(operand=1) as first, Link(ops.Relu())]):
+        case npu.Fused(then=[Link(operand=1) as first, Link(ops.Relu())]):
             if first.op.name in OPERATIONS:
-                return _arithmetic(graph, node, first.op.name, ops.Relu.name, first.swapped)
+                return _arithmetic(graph, node, first.op.name, (Link(ops.Relu()),), first.swapped)
     if clamp := clamp_of(op):
-        return Pointwise((x.name,), npu.Requantize().with_activation(clamp))
+        return Pointwise((x.name,), npu.Requantize().with_links([Link(clamp)]))
     if op.name in OPERATIONS:
-        return _arithmetic(graph, node, op.name, "")
+        return _arithmetic(graph, node, op.name, ())
     if not (isinstance(op, traits.Move) and op.only_moves) or op.fills:
         return None
     return Selection(tuple(node.operands[i] for i in op.moved_inputs(len(node.operands))))
@@ -141,10 +141,7 @@ def keeps_sums(graph: Graph, node: AnyNode, target: Target) -> bool:
 
 def _convolution(graph: Graph, node: AnyNode) -> Linear | None:
     links = node.op.links(bool(node.input_name(3)))
-    if node.op.then:
-        fits = len(links) == 1 and isinstance(links[0].op, Curve)
-    else:
-        fits = all(link.operand or clamp_of(link.op) for link in links)
+    fits = node.op.is_plain or (len(links) == 1 and isinstance(links[0].op, Curve))
     if not (fits and graph.has_constant_weights(node)):
         return None
     x, filter = node.operands[:2]
@@ -173,7 +170,7 @@ def _by_channel(graph: Graph, node: AnyNode, shape: Shape) -> Array | None:
 
 
 def _arithmetic(
-    graph: Graph, node: AnyNode, operation: str, activation: str, swapped: bool = False
+    graph: Graph, node: AnyNode, operation: str, activation: tuple[Link, ...], swapped: bool = False
 ) -> Form | None:
     first, second = (graph[name] for name in node.operands[:: -1 if swapped else 1])
     x, other = (second, first) if graph.is_constant(first.name) else (first, second)
@@ -185,7 +182,7 @@ def _arithmetic(
             ops.Sub.name: Factors(sign, -sign * values),
             ops.Mul.name: Factors(values, np.zeros(())),
         }.get(operation)
-        return _depthwise(x, (), factors, activation=activation) if factors else None
+        return _depthwise(x, (), factors, then=Chain(activation)) if factors else None
     vector = for_each_channel(node.type)
     if operation != ops.Sub.name and first.type.shape == vector != second.type.shape:
         first, second = second, first
@@ -195,7 +192,5 @@ def _arithmetic(
         graph.is_constant(x.name) or (x is second and x.type.shape == vector) for x in smaller
     ):
         return None
-    op = npu.Requantize(
-        residual_operation=operation, activation=activation, residual_first=bool(activation)
-    )
+    op = npu.Requantize().with_links([Link(OPERATIONS[operation], 1), *activation])
     return Pointwise((first.name, second.name), op)

@@ -24,7 +24,7 @@ def _int8_has_task(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNod
     if not isinstance(fused.op, npu.Conv):
         return True
     assert isinstance(form, Linear)
-    only_clamps = len(form.activations) == 1 and not (fused.op.then or rw.target.is_restricted)
+    only_clamps = len(form.activations) == 1 and fused.op.is_plain and not rw.target.is_restricted
     return only_clamps or integer_routes(fused, form, rw.target).on_npu < math.inf
 
 

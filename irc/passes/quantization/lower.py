@@ -9,6 +9,7 @@ from irc import ops
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
+from irc.ops.npu.links import Link
 from irc.passes.quantization import costs
 from irc.passes.quantization.encoding import LEAST, LEAST_SCALE, Encoding, Quantized
 from irc.passes.quantization.fixed_point import representable, requantizing, tabled
@@ -87,7 +88,7 @@ def _pointwise(
 def _leaky(rw: Rewriter, slopes: Array, y: Encoding, x: Quantized) -> AnyNode:
     """`x + (1 - slope) * relu(-x)`: no source has run the DPU's own PReLU on integers."""
     if slopes.max() <= 1:  # then the factor can go inside the Relu
-        return _pointwise(rw, npu.Requantize(activation=ops.Relu.name), slopes - 1, y, x, x)
+        return _pointwise(rw, npu.Requantize().with_links([Link(ops.Relu())]), slopes - 1, y, x, x)
     rectified = Encoding(x.encoding.scale, LEAST)
     negated = npu.Requantize(
         x_zero_point=x.encoding.zero_point, multipliers=(-1,), zero_point=LEAST

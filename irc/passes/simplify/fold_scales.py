@@ -56,7 +56,7 @@ def _output_axis(rw: Rewriter, layer: AnyNode) -> int | None:
     type = layer.type
     if not isinstance(layer.op, Convolution | TransposedConvolution | MatMul | npu.Conv):
         return None
-    if isinstance(layer.op, npu.Conv) and (layer.op.activation or layer.input_name(3)):
+    if isinstance(layer.op, npu.Conv) and (layer.op.then or layer.input_name(3)):
         return None
     if not (type.has_rank and type.dtype.is_float) or type.dtype is DType.HIFLOAT8:
         return None

@@ -11,5 +11,5 @@ def fused_into(node: AnyNode) -> list[str]:
     if isinstance(op, Epilogue):
         links = op.links(bool(op.signature.bind(node.inputs).get("residual")))
     else:
-        links = op.links if isinstance(op, npu.Fused) else ()
+        links = op.then if isinstance(op, npu.Fused) else ()
     return [link.op.name for link in links]
