@@ -1,4 +1,4 @@
-"""A model file with its flags, and compiling it with a progress bar and a reproducer on failure."""
+"""Loads and compiles a model for the commands, with a progress bar and a crash reproducer."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -57,7 +57,8 @@ class ModelFile:
 
     @staticmethod
     def read(file: Path, flags: CompileFlags) -> "ModelFile":
-        options = options_of(flags.keywords())  # first, so that a mistyped flag costs no wait
+        # Flags are checked first, so that a typo is reported before the slow load.
+        options = options_of(flags.keywords())
         if flags.dump_changed and not flags.dump_dir:
             raise usage("--dump-changed needs --dump-dir DIR")
         if flags.dump_dir and could_replace(flags.dump_dir, file):
@@ -67,7 +68,7 @@ class ModelFile:
         return ModelFile(file, flags, graph, replace(options, shapes=left))
 
     def files(self) -> list[Path | None]:
-        """All that it is read from."""
+        """Return every file that compiling reads, so that no output may overwrite one."""
         sources = (node.op.source for node in self.graph if isinstance(node.op, Const))
         weights = {source.file for source in sources if isinstance(source, Held)}
         calibration = self.flags.calibration
@@ -86,13 +87,15 @@ class ModelFile:
         ]
 
     def names(self) -> tuple[list[str], list[str]]:
-        """Of the program's inputs and outputs, among which are no states."""
+        """Return the names of the program's inputs and of its outputs, leaving out the states."""
         states = self.options.states
         inputs = [name for name in self.graph.inputs if name not in states]
         return inputs, [name for name in self.graph.outputs if name not in states.values()]
 
     def exported_frames(self) -> int | None:
-        """The length of a clip, if the model has one."""
+        """Return the number of frames in the model's input, if it is static and compiled in
+        steps.
+        """
         if not self.options.step or self.options.states or not self.graph.is_static:
             return None
         name, axis = next(iter(time_axes(self.graph, self.options).items()))
@@ -100,7 +103,7 @@ class ModelFile:
 
     def take_shapes_from(self, inputs: Mapping[str, Array], media: Mapping[str, Path]) -> None:
         if self.options.step and with_a_length(self.graph, self.options).is_static:
-            return  # a sequence may have any length
+            return  # The input is a sequence of any length, so its shape must not be bound.
         open_media = {n: file for n, file in media.items() if not self.graph[n].type.is_static}
         inputs = {**inputs, **{n: self._own_pixels(n, file) for n, file in open_media.items()}}
         self.options = replace(self.options, shapes=shapes_of(self.graph, inputs, self.options))
@@ -117,7 +120,10 @@ class ModelFile:
         return read_pixels(file, name, type).array
 
     def compile(self, records: list[PassRecord] | None = None) -> Program:
-        """`records` is given each pass's record, which keeps all their graphs in memory."""
+        """Compile the model, and append each pass's record to `records` if that is given.
+
+        The records keep every intermediate graph in memory, so ask only when they are needed.
+        """
         with self.reproducing(), progress("compiling") as advance:
             done = 0
 
@@ -128,7 +134,8 @@ class ModelFile:
                 if records is not None:
                     records.append(record)
 
-            options = replace(self.options, progress=advance)  # which calibration moves
+            # Calibration also reports to the progress bar.
+            options = replace(self.options, progress=advance)
             return compile_with(self.graph, options, self.flags.dump_dir, observe)
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""The flags that several commands share, declared once."""
+"""Declares and parses the command-line flags that several commands share."""
 
 import inspect
 import json
@@ -17,9 +17,10 @@ from irc.tensor import Shape
 
 Model = Annotated[Path, Argument(metavar="FILE", help="A .ir, .onnx or .pt2 file.", readable=False)]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
-Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="Of random inputs.")]
-Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write a page about the program.")]
-READING_FLAGS = ("--shape", "--start", "--cut", "--const")  # these act as the model is read
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="The seed of random inputs.")]
+Report = Annotated[Path | None, Option(metavar="FILE.html", help="Write an HTML report.")]
+# These flags take effect while the model is loaded.
+READING_FLAGS = ("--shape", "--start", "--cut", "--const")
 IMAGE_FLAGS = ("--image", "--channel-axis", "--bgr")
 STEP_FLAGS = ("--step", "--time-axis", "--sliding", "--state")
 DEVICE = "simulator, rocket, rknpu, or auto for the driver that the board has."
@@ -91,7 +92,7 @@ class CompileFlags:
         bool,
         Option(
             "--sliding",
-            help="For --step: take means and maxima of all of time over the last frames.",
+            help="For --step: replace means and maxima over all of time by sliding ones.",
             rich_help_panel="Compiling",
         ),
     ] = False
@@ -102,13 +103,13 @@ class CompileFlags:
         bool,
         Option(
             "--proven-only",
-            help="Use only modes that are reported whole from a board.",
+            help="Use only hardware modes that are reported to work on a board.",
             rich_help_panel="Compiling",
         ),
     ] = False
     board: Annotated[Path | None, _option("FILE", "A profile from irc selftest.")] = None
     address_window: Annotated[
-        str | None, _option("BYTES", "What the NPU may address, as 512M or 2G.")
+        str | None, _option("BYTES", "The memory that the NPU may address, such as 512M or 2G.")
     ] = None
     dump_dir: Annotated[Path | None, _option("DIR", "Write the graph after each pass.")] = None
     dump_changed: Annotated[
@@ -121,12 +122,12 @@ class CompileFlags:
     ] = False
 
     def given(self) -> dict[str, Any]:
-        """The flags that were given, as they are spelled."""
+        """Return the flags that the user gave, by their command-line names, such as "--cores"."""
         values = {f"--{name.replace('_', '-')}": value for name, value in vars(self).items()}
         return {flag: value for flag, value in values.items() if value or str(value) == "0"}
 
     def arguments(self, *left_out: str) -> list[str]:
-        """A command line that gives these flags again, from any folder."""
+        """Return command-line arguments that repeat these flags, with paths made absolute."""
         arguments = []
         for flag, value in self.given().items():
             for item in [] if flag in left_out else value if isinstance(value, list) else [value]:
@@ -160,7 +161,7 @@ class CompileFlags:
         ]
 
     def keywords(self) -> dict[str, Any]:
-        """As `irc.compile` takes them."""
+        """Return the flags as keyword arguments for `irc.compile`."""
         return {
             "precision": self.precision,
             "target": self.target,
@@ -195,7 +196,7 @@ class CompileFlags:
 
 
 def with_compile_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Let typer see the fields of `CompileFlags` in place of the command's `flags`."""
+    """Expose each field of `CompileFlags` as an option, and pass them to `command` as `flags`."""
     own, shared = inspect.signature(command).parameters, inspect.signature(CompileFlags).parameters
     parameters = [
         parameter.replace(kind=inspect.Parameter.KEYWORD_ONLY)
@@ -233,7 +234,7 @@ def _by_name(
 
 
 def _numbers(text: str) -> list[str]:
-    """A list as people write one: `1,3,8`, `[1, 3, 8]` or `1x3x8`."""
+    """Split a list of numbers that is written as `1,3,8`, `[1, 3, 8]` or `1x3x8`."""
     inner = text.strip().strip("[]()").lower().replace("x", ",").strip().removesuffix(",")
     return inner.split(",") if inner else []
 
@@ -243,7 +244,7 @@ def _dims(text: str) -> Shape:
 
 
 def _constant(text: str) -> Any:
-    """The path of an array, or else the value itself."""
+    """Parse a --const value: the path of a .npy file, or else a JSON number or list."""
     if text.lower().endswith(".npy"):
         return Path(text)
     value = json.loads(text.lower())

@@ -1,4 +1,4 @@
-"""Moving a graph's boundary: inputs that become constants, and inner values as its ends."""
+"""Changes a graph's interface: fixes inputs as constants, or starts and ends at inner values."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
