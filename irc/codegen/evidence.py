@@ -27,7 +27,7 @@ class UnprovenModes(NamedTuple):
         return len(self.forbidden), len(self.inferred)
 
 
-def is_restricted(options: Options) -> bool:
+def forbids_any(options: Options) -> bool:
     return options.proven_only or not all(options.board_modes.values())
 
 

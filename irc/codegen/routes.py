@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from irc.codegen.copies.slab import Slab
-from irc.codegen.evidence import UnprovenModes, is_restricted, refusal, unproven
+from irc.codegen.evidence import UnprovenModes, forbids_any, refusal, unproven
 from irc.codegen.reuse import reusing
 from irc.diagnostics import listing
 from irc.npu.cost import Timing, planned_work
@@ -19,6 +19,7 @@ from irc.options import Options
 Way = TypeVar("Way")
 Phase: TypeAlias = list[Chain]  # A phase is a list of chains that do not depend on each other.
 
+_NO_TILING = "none of its tilings fits the CBUF and the address window"
 NOT_FINITE = "its input may hold an infinity, which the NPU's route would turn into NaNs"
 
 
@@ -116,14 +117,19 @@ def attempts(route: Callable[[Way], Route], ways: Iterable[Way]) -> list[Route]:
 
 
 def best(routes: Sequence[Route], options: Options) -> Route:
-    """Return the best of `routes`, for use as one part of a longer route.
+    """Return the fastest route that needs no forbidden mode, as one part of a longer route."""
+    forbidden: set[str] = set()
+    for route in sorted(routes, key=lambda route: route.rank):
+        # Reading a route's modes means building its tasks, which is needless if all are allowed.
+        if not (
+            forbids_any(options) and (forbidden := _unproven_in(route.build(), options).forbidden)
+        ):
+            return route
+    raise Declined(refusal(forbidden, options) if forbidden else _NO_TILING)
 
-    If no mode is forbidden, the choice is by time alone, and the tasks are not built yet.
-    """
-    if routes and not is_restricted(options):
-        return min(routes, key=lambda route: route.rank)
-    choice = choose(routes, options)
-    return Route(choice.name, choice.microseconds, lambda: choice.phases)
+
+def _unproven_in(phases: list[Phase], options: Options) -> UnprovenModes:
+    return unproven((task.spec for phase in phases for chain in phase for task in chain), options)
 
 
 def choose(routes: Iterable[Route] | None, options: Options) -> Choice:
@@ -132,13 +138,11 @@ def choose(routes: Iterable[Route] | None, options: Options) -> Choice:
         return Choice("view", "its input already has the right layout in memory", 0, [])
     ranked = sorted(routes, key=lambda route: route.rank)
     if not ranked:
-        raise Declined("none of its tilings fits the CBUF and the address window")
+        raise Declined(_NO_TILING)
     tried = []
     for route in ranked:
         phases = route.build()
-        found = unproven(
-            (task.spec for phase in phases for chain in phase for task in chain), options
-        )
+        found = _unproven_in(phases, options)
         tried.append((found, route, phases))
         if found.weight() == (0, 0):
             break

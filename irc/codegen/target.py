@@ -31,7 +31,6 @@ class Rk3588(Target):
         self._options = options
         self._answers: dict[Hashable, Assessment] = {}
         self.has_pooling_unit = options.target is Driver.RKNPU
-        self.is_restricted = evidence.is_restricted(options)
 
     def assess(
         self, graph: Graph, node: AnyNode, *, narrowed: bool = False, finite: bool = True

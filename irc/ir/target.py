@@ -25,7 +25,6 @@ class Target(ABC):
     """The chip under one driver, in the modes that the user and the board's profile allow."""
 
     has_pooling_unit: bool
-    is_restricted: bool  # whether any mode is forbidden
 
     @abstractmethod
     def assess(
@@ -50,10 +49,6 @@ class Target(ABC):
 
     def supports(self, graph: Graph, node: AnyNode) -> bool:
         return self.assess(graph, node, narrowed=True).refusal is None
-
-    def forbids(self, graph: Graph, node: AnyNode) -> bool:
-        """For a node that has a route if every mode is allowed: whether it has none now."""
-        return self.is_restricted and not self.supports(graph, node)
 
     def estimate(self, op: Op, *operands: TensorType | Const | None) -> float:
         """The time of a node that is in no graph yet; infinite if the NPU cannot run it."""

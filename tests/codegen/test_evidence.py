@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from irc.data.arrays import random_inputs
 from irc.npu.modes import modes_of
 from irc.options import Options
 from tests.compiling import matching_program, run
+from tests.npu.test_board_profile import PROFILE
 
 RESIDUAL = """graph g(x: float16[1, 32, 3, 9, 9] NCDHW) {
     w = Const(seed=1) : float16[32, 32, 3, 3, 3] NCDHW
@@ -41,6 +44,22 @@ def test_a_board_s_self_test_overrides_the_table(passed):
     options = Options(proven_only=passed, board_modes={"conv-operand-combined": passed})
     modes = compile_with(irc.parse(RESIDUAL), options).summary()["unproven_modes"]
     assert ("conv-operand-combined" in modes) == passed
+
+
+def test_a_failed_mode_that_a_program_does_not_use_changes_nothing(tmp_path):
+    graph = irc.parse("""graph g(x: float16[1, 32, 4, 40, 40] NCDHW) {
+        w = Const(seed=1) : float16[32, 32, 3, 3, 3] NCDHW
+        c = Conv3D(x, w, strides=[1, 1, 1, 1, 1], pads=[1], data_format="NCDHW")
+        n = InstanceNorm(c)  r = LeakyRelu(n, negative_slope=0.1)
+        t = Transpose(r, perm=[0, 1, 2, 4, 3], format="NCDHW")
+        y = Conv3D(t, w, strides=[1, 1, 1, 1, 1], pads=[1], data_format="NCDHW")
+        return y
+    }""")
+    (profile := tmp_path / "board.json").write_text(
+        json.dumps(PROFILE | {"modes": {"conv-int8": False}})
+    )
+    plain, restricted = irc.compile(graph), irc.compile(graph, board=profile)
+    assert [t.words.tobytes() for t in plain.tasks] == [t.words.tobytes() for t in restricted.tasks]
 
 
 @pytest.mark.parametrize("dtype", ["float16", "int8"])

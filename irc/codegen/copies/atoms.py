@@ -8,7 +8,7 @@ from itertools import permutations
 
 import numpy as np
 
-from irc.codegen.evidence import is_restricted
+from irc.codegen.evidence import forbids_any
 from irc.codegen.layers import conv_layer
 from irc.codegen.nests import DpuWalk, Loop, Nest, dpu_walk
 from irc.codegen.routes import (
@@ -61,7 +61,7 @@ class AtomCopier:
             return replace(self, dtype=DType.INT8, finite=True).copy(nest, may_stage)
         walk = dpu_walk(nest, self.dtype)
         routes = list(self._by_dpu(walk))
-        if is_restricted(self.options):
+        if forbids_any(self.options):
             routes += self._by_dpu(dpu_walk(nest, self.dtype, gaps=False))
         if walk.outer.turns * len(walk.tiles) > 2:
             routes += (*self._by_doubling(nest), *self._by_convolution(nest))

@@ -163,11 +163,10 @@ class Ladder:
         table = npu.PowerTable(low=start, high=start * _RUNG, exponent=exponent)
         scales = np.tile(start / edges[:-1], groups)
         matrix = np.outer(scales, np.ones(x.type.shape[1] // groups))
-        if rw.target.is_restricted or matrix.shape[1] > DEEPEST_SUM:
-            fitting = ops.Clip(min=0, max=table.high)  # since the sums are stored
-            rungs: AnyNode = rw.add(table, mixed(rw, x, matrix, scales * offset, fitting))
-        else:
-            rungs = mixed(rw, x, matrix, scales * offset, table)
+        rungs = mixed(rw, x, matrix, scales * offset, table)
+        if matrix.shape[1] > DEEPEST_SUM or not rw.target.supports(rw.graph, rungs):
+            fitting = ops.Clip(min=0, max=table.high)  # The sums are stored, so they must fit.
+            rungs = rw.add(table, mixed(rw, x, matrix, scales * offset, fitting))
         powers = edges**exponent
         return Ladder(rungs, np.maximum(powers[:-1], powers[1:]), powers.min())
 

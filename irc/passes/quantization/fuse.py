@@ -4,6 +4,7 @@ A value inside a task is never rounded to int8, so it needs no range and loses n
 """
 
 import math
+from dataclasses import replace
 
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
@@ -24,8 +25,12 @@ def _int8_has_task(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNod
     if not isinstance(fused.op, npu.Conv):
         return True
     assert isinstance(form, Linear)
-    only_clamps = len(form.activations) == 1 and fused.op.is_plain and not rw.target.is_restricted
-    return only_clamps or integer_routes(fused, form, rw.target).on_npu < math.inf
+    if integer_routes(fused, form, rw.target).on_npu < math.inf:
+        return True
+    # A layer that has no int8 task even by itself loses nothing by taking a clamp.
+    only_clamps = len(form.activations) == 1 and fused.op.is_plain
+    bare = replace(form, op=form.op.with_links(()))
+    return only_clamps and integer_routes(fused, bare, rw.target).on_npu == math.inf
 
 
 fuse_integer_epilogues = Pass(

@@ -63,7 +63,7 @@ def between_marks(rw: Rewriter, mark: AnyNode) -> AnyNode | None:
 
 def _if_allowed(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """The real zero points and multipliers may need a mode that the estimates did not."""
-    return None if rw.target.forbids(rw.graph, node) else node
+    return node if rw.target.supports(rw.graph, node) else None
 
 
 def _stretched(rw: Rewriter, x: Quantized, type: TensorType) -> Quantized:

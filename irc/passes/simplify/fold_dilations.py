@@ -14,6 +14,8 @@ from irc.ops.conv import MAX_DILATIONS, Convolution
 from irc.ops.traits import Move, View
 from irc.passes.analysis.moves import index_map, moved, traced
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
+from irc.passes.lower.lower_convolutions import ordinary
+from irc.passes.lower.trials import stand_ins, trial_us
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format, Shape
 
@@ -43,10 +45,7 @@ def batch_to_space(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         replace(w, dilation=w.dilation * block, before=w.before * block, after=w.after * block)
         for w, block in zip(conv.op.windows(x.type, filter.type), blocks, strict=True)
     ]
-    # The multiplied pads may have no allowed route, where the phases have one.
-    if not joining or rw.target.is_restricted:
-        return None
-    if max(w.dilation for w in windows) > _GREATEST_DILATION:
+    if not joining or max(w.dilation for w in windows) > _GREATEST_DILATION:
         return None
     format = conv.type.format
     dilations = window.arranged(format, (w.dilation for w in windows))
@@ -54,6 +53,9 @@ def batch_to_space(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     rw.credit(conv)
     whole = moved(rw, x, joining, _joined_shape(x.type.shape, blocks), format)
     dilated = rw.add(op, whole, *rw.inputs(conv)[1:])
+    # The longer pads may need a forbidden mode that the convolution of the phases does not.
+    if trial_us(rw.target, ordinary.apply, op, *stand_ins(rw.graph, dilated)) == math.inf:
+        return None
     return moved(rw, dilated, read, node.type.shape, node.type.format)
 
 
