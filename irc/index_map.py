@@ -126,6 +126,14 @@ class IndexMap:
             found = np.add.outer(found, np.arange(size) * step).ravel()
         return found
 
+    def at(self, numbers: Array) -> Array:
+        """The elements of the source that these elements of the result are."""
+        places = row_major_steps([loop.size for loop in self.loops])
+        walked = (
+            numbers // p % size * step for p, (size, step) in zip(places, self.loops, strict=True)
+        )
+        return sum(walked, np.full_like(numbers, self.offset))
+
     def view(self, source: Array, writeable: bool = False) -> Array:
         """The elements that it reads, with an axis for each digit. They must lie in `source`."""
         flat = source.ravel()

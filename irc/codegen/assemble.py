@@ -83,7 +83,7 @@ class _Assembly:
         self.intents: dict[Task | HostStep, list[Hashable]] = {}
         sizes = [region.size for region in memory.regions]
         fits = sum(sizes) <= options.address_window and max(sizes, default=0) <= MAX_REGION_BYTES
-        if plan.rings and not fits:
+        if not fits and any(region.kind is RegionKind.STATE for region in memory.regions):
             message = (
                 f"a step with state must fit the NPU's addresses, and needs {sum(sizes):,} bytes"
             )

@@ -65,6 +65,7 @@ class Context:
         self._on_host = dict.fromkeys(graph.inputs, 0)  # the section from which each is there
         self._packed: dict[tuple[str, Layout | WeightBlock], Ref] = {}
         self._uploads: dict[Buffer, Transfer] = {}  # made, but not yet needed by a chosen task
+        self._updated: dict[Buffer, int] = {}  # for each cache, the section that updates it
         self._derived: dict[str, Ref] = {}
         self._writers: dict[Buffer, Route] = {}  # likewise
 
@@ -159,10 +160,20 @@ class Context:
     ) -> None:
         for phase in phases:
             self._add_phase(phase, self.layer, node.origin)
-        if result is not None:
+        if isinstance(node.op, npu.Cache) and isinstance(result, Volume):
+            self._update_in_place(node, Slab.of(result, layout_of(node.type)))
+        elif result is not None:
             slab = result if isinstance(result, Slab) else Slab.of(result, layout_of(node.type))
             self._upload(slab.ref.buffer)
             self._on_npu[node.name] = _Resident(slab, self._section, self.layer)
+
+    def _update_in_place(self, node: Node[Any], cache: Slab) -> None:
+        """The host writes a cache's new elements. The NPU stops for that only at its first read."""
+        section = self._updated[cache.ref.buffer] = max(map(self.fetch, node.operands))
+        types = tuple(self.graph.types(node.inputs))
+        step = Compute(f"{node.name} update", node.op, node.inputs, types, self.layer, UNPLACED)
+        self.plan.section(section).host.append(Transfer(step, cache.ref))
+        self._on_npu[node.name] = _Resident(cache, section - 1, self.layer)
 
     def run_on_host(self, node: Node[Any]) -> None:
         section = max(map(self.fetch, node.operands))
@@ -221,6 +232,7 @@ class Context:
         self.plan.section(self._section).phases.append(LayerPhase(layer, phase))
 
     def _upload(self, buffer: Buffer) -> None:
+        self._section = max(self._section, self._updated.get(buffer, 0))
         if transfer := self._uploads.pop(buffer, None):
             section = self._on_host[transfer.step.value]
             self.plan.section(section).host.append(transfer)

@@ -17,7 +17,7 @@ UNPLACED = Address(-1, 0)
 class Transfer(NamedTuple):
     """A step between an array and the NPU's memory, whose address `ref` will give."""
 
-    step: Pack | PackWeights | Unpack
+    step: Pack | PackWeights | Unpack | Compute  # a Compute updates a cache in place
     ref: Ref
 
 
@@ -53,7 +53,8 @@ class Plan:
             kept = []
             for entry in reversed(section.host):
                 step = entry.step if isinstance(entry, Transfer) else entry
-                if isinstance(step, Pack | PackWeights) or step.value in needed:
+                writes = isinstance(entry, Transfer) and not isinstance(step, Unpack)
+                if writes or step.value in needed:
                     needed.update(step.inputs if isinstance(step, Compute) else [step.value])
                     kept.append(entry)
             section.host = kept[::-1]

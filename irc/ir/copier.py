@@ -8,6 +8,7 @@ from irc.ir.facts import NO_FACTS, Facts
 from irc.ir.graph import AnyNode, Graph, Node
 from irc.ir.names import FreshNames
 from irc.ops.base import Op
+from irc.ops.indexing import Slice
 from irc.ops.moves import Cast, Reshape, Transpose
 from irc.ops.sources import Const
 from irc.tensor import Array, DType, Format
@@ -95,6 +96,12 @@ class Copier:
         if list(perm) == sorted(perm) and x.type.format is format:
             return x
         return self.add(Transpose(perm=tuple(perm), format=format), x)
+
+    def part(self, x: AnyNode, axis: int, first: int, count: int) -> AnyNode:
+        """`count` entries of x along an axis, starting at entry number `first`."""
+        if count == x.type.shape[axis]:
+            return x
+        return self.add(Slice(starts=(first,), ends=(first + count,), axes=(axis,)), x)
 
     def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
         """The copy, by default with the source's outputs; if `pruned`, with only what they need."""

@@ -106,6 +106,12 @@ class Layout:
         if rest:
             target[:, whole, :rest] = source[:, whole * per_atom :]
 
+    def put(self, numbers: Array, values: Array, memory: Array) -> None:
+        """Write `values` to the tensor's elements of these row-major numbers, in `memory`."""
+        item, channel, frame, pixel = np.unravel_index(numbers, (*self.volume[:3], self.area))
+        surface, lane = np.divmod(channel, lanes(self.dtype))
+        self.by_channel(memory)[item, surface, lane, frame, pixel] = values
+
     def unpack(self, memory: Array) -> Array:
         """Read the tensor from `memory`, which is `nbytes` long, into a new C-order array."""
         batch, channels, depth, _, _ = self.volume

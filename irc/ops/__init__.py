@@ -74,6 +74,7 @@ from irc.ops.ordering import ArgTopK, CumSum
 from irc.ops.points import Index, IndexPut
 from irc.ops.pools import AvgPool, AvgPool2D, AvgPool3D, MaxPool, MaxPool2D, MaxPool3D
 from irc.ops.quantization import Dequantize, Quantize
+from irc.ops.recurrent import GRU, LSTM, RNN
 from irc.ops.reductions import (
     ArgMax,
     ArgMin,
@@ -92,6 +93,9 @@ from irc.ops.sources import Const
 from irc.ops.transposed_conv import Conv2DTranspose, Conv3DTranspose
 
 __all__ = [
+    "GRU",
+    "LSTM",
+    "RNN",
     "Abs",
     "Acos",
     "Add",

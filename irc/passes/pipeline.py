@@ -23,6 +23,7 @@ from irc.passes.lower.lower_convolutions import lower_convolutions
 from irc.passes.lower.lower_elementwise import lower_elementwise
 from irc.passes.lower.lower_matmul import lower_matmul
 from irc.passes.lower.lower_pools import lower_pools
+from irc.passes.lower.lower_recurrent import lower_recurrent
 from irc.passes.lower.lower_shuffles import lower_shuffles
 from irc.passes.lower.split_phases import split_phases
 from irc.passes.lower.tile_attention import tile_attention
@@ -56,6 +57,7 @@ from irc.passes.simplify.merge_duplicates import merge_duplicates
 from irc.passes.simplify.remove_dead_code import remove_dead_code
 from irc.passes.simplify.simplify_moves import simplify_moves
 from irc.passes.step.carry_states import carry_states
+from irc.passes.step.lay_out_caches import lay_out_caches
 from irc.passes.step.make_step import make_step
 from irc.passes.step.narrow_rings import narrow_rings
 
@@ -103,6 +105,7 @@ PIPELINE = [
             canonicalize_norms,
             canonicalize_formats,
             fold_repeats,
+            lower_recurrent,
             bypass_concats,
             fold_dilations,
             lower_matmul,
@@ -114,6 +117,7 @@ PIPELINE = [
         "lower",
         _has_shapes,
         [
+            lay_out_caches,
             lower_shuffles,
             lower_convolutions,
             fold_norms,

@@ -144,7 +144,10 @@ class _Checker:
                         check_tensor_size(expected, self.subject)
                         self.read(operand, expected)
                 self.require(any(types), f"runs {op.name} on nothing")
-                self.define(name, step.result)
+                if step.address:
+                    self.check_range(step.address, step.layout.nbytes, writes=True)
+                else:
+                    self.define(name, step.result)
                 self.unread.update([] if isinstance(op, npu.Stateful) else [name])
             case Copy(source, target, size):
                 self.check_range(source, size, writes=False)

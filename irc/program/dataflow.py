@@ -22,9 +22,9 @@ from irc.program.rings import RingBuffer
 from irc.program.steps import (
     ON_DEMAND,
     Batch,
+    Compute,
     Copy,
     HostStep,
-    Pack,
     PackWeights,
     RegionKind,
     Task,
@@ -85,9 +85,13 @@ def prove_dataflow(program: Contents, intents: Intents | None = None) -> None:
             contents[index].paint(0, region.size, CONSTANT if intents else _ANY)
 
     rings = _Rings(program, contents, STATE if intents else _ANY)
+    # Only its own update may write a cache, and readers find it unwritten before that update.
+    caches = {s.address.region: s for s in program.steps if isinstance(s, Compute) and s.address}
 
     def follow(step: Task | HostStep, use: _Use) -> None:
         meant = intents[step][use.operand] if intents else _ANY
+        if use.writes and caches.get(use.region, step) is not step:
+            raise _fault("state-lost", program, step, "overwrites a cache", use)
         if use.writes:
             contents[use.region].mark(use, meant)
         elif found := contents[use.region].stranger(use, meant):
@@ -198,7 +202,7 @@ def _in_order(
             (source, start), (target, offset) = step.source, step.target
             for low, high, label in list(contents[source].stretches(start, start + step.size)):
                 contents[target].paint(low - start + offset, high - start + offset, label)
-        elif isinstance(step, Pack | PackWeights | Unpack):
+        elif step.address:  # a cache counts as written whole, since it keeps its other elements
             size = step.block.nbytes if isinstance(step, PackWeights) else step.layout.nbytes
             if size:
                 yield step, _Use(*step.address, [0], size, not isinstance(step, Unpack))

@@ -7,9 +7,21 @@ from dataclasses import dataclass
 
 from irc.npu.cost import TIMINGS, Timing, Work, host_us
 from irc.npu.measure import work_of
+from irc.ops import IndexPut
 from irc.program.contents import Contents
 from irc.program.kernels import kernel_us
-from irc.program.steps import Batch, Compute, Copy, HostStep, Pack, PackWeights, Task, Unpack
+from irc.program.steps import (
+    Address,
+    Batch,
+    Compute,
+    Copy,
+    HostStep,
+    Pack,
+    PackWeights,
+    Task,
+    Unpack,
+)
+from irc.tensor import TensorType
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,8 @@ def _batch_events(batch: Batch, start: float, timing: Timing) -> Iterator[Event]
 
 def step_us(step: HostStep) -> float:
     match step:
+        case Compute(address=Address(), input_types=[TensorType() as updates, *_]):
+            return kernel_us(IndexPut(), [updates], updates)  # it touches only the updated elements
         case Compute():
             return kernel_us(step.op, step.input_types, step.result)
         case Copy():

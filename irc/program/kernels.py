@@ -13,6 +13,7 @@ from irc.ops.npu.host import NormStatistic
 from irc.ops.npu.windows import Windows
 from irc.ops.points import AtPoints
 from irc.ops.pools import WindowPool
+from irc.ops.recurrent import Recurrent
 from irc.ops.reductions import ArgReduction, GlobalPool, Reduction
 from irc.ops.shapes import channel_axis
 from irc.ops.traits import Conversion, Move, Product
@@ -28,6 +29,7 @@ class Kernel(NamedEnum):
     SAMPLE = "sample"
     WINDOW = "window"
     PRODUCT = "product"
+    RECURRENT = "recurrent"
     STATE = "state"
     PYTHON = "python"  # an operator from outside irc, which only its own reference can run
 
@@ -38,10 +40,11 @@ _FUNCTIONS: dict[Kernel, tuple[type[Op], ...]] = {
     Kernel.MAP: (Elementwise, Conversion, npu.Requantize, ops.BatchNorm),
     Kernel.REDUCE: (Reduction, ArgReduction, GlobalPool, ops.CumSum),
     Kernel.NORMALIZE: (ops.Softmax, ops.LogSoftmax, Normalization, NormStatistic),
-    Kernel.INDEX: (ops.Gather, AtPoints, ops.ArgTopK),
+    Kernel.INDEX: (ops.Gather, AtPoints, ops.ArgTopK, npu.Places),
     Kernel.SAMPLE: (ops.Resize, ops.GridSample, ops.RoiAlign),
     Kernel.WINDOW: (npu.Pool, WindowPool, Windows),
     Kernel.PRODUCT: (Product,),
+    Kernel.RECURRENT: (Recurrent,),
     Kernel.COPY: (Move,),
 }
 
@@ -55,6 +58,7 @@ _OPERATIONS = {
     Kernel.SAMPLE: 32,
     Kernel.WINDOW: 2,
     Kernel.PRODUCT: 0,
+    Kernel.RECURRENT: 10,
     Kernel.STATE: 1,
     Kernel.PYTHON: 1,
 }
@@ -65,6 +69,7 @@ _TRANSCENDENTAL = {
 }
 _OPERATIONS_OF_EXP = 8
 _MACS_AN_OPERATION = 4  # a matrix product stays in registers
+_OPERATIONS_A_GATE = 20_000  # the fixed cost of numpy's calls for one gate of one recurrent step
 
 
 def kernel_of(op: type[Op]) -> Kernel:
@@ -96,6 +101,9 @@ def _repeated_operations(op: Op, types: Sequence[TensorType]) -> float:
         case Product():  # a convolution: its filter meets each position of the smaller map
             positions = min(map.size // map.shape[channel_axis(map)] for map in (x, result))
             return positions * types[1].size / _MACS_AN_OPERATION
+        case Recurrent():  # its input holds the gates' products, and r is the next operand
+            gates = math.prod(result.shape[:2]) * op.gates
+            return gates * _OPERATIONS_A_GATE + x.size * types[1].shape[2] / _MACS_AN_OPERATION
         case npu.Pool():  # one axis at a time
             return result.size * sum(op.taps)
         case WindowPool():

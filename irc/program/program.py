@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -19,12 +20,13 @@ __all__ = ["Allocation", "Layer", "Place", "Program"]
 class Program(Contents):
     variants: tuple[Program, ...] = ()
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self, *, fixed: Collection[str] = ()) -> dict[str, Any]:
         """Return the program's statistics as a dict that can be written as JSON.
 
-        All its times are estimates.
+        All its times are estimates. They leave out the work that a feed does only once if the
+        inputs named in `fixed` are fixed.
         """
-        return summarize(self)
+        return summarize(self, fixed)
 
     def save(self, path: PathLike) -> None:
         """Write a `.npu` file. If that fails, an older file at `path` stays whole."""

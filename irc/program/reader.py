@@ -263,9 +263,16 @@ def _step(step: schema.Step, tasks: Iterator[Task]) -> Step:
                 depthwise=step.depthwise,
             )
             return PackWeights(step.value, block, Address(*step.address), step.layer)
-        case schema.Compute(value, _, operator, attributes, inputs, _, layer):
+        case schema.Compute(value, _, operator, attributes, inputs, _, layer, address):
             names = tuple(None if operand is None else operand[0] for operand in inputs)
             types = tuple(None if operand is None else _type(operand[1]) for operand in inputs)
-            return Compute(value, decode_op(operator, attributes), names, types, layer)
+            return Compute(
+                value,
+                decode_op(operator, attributes),
+                names,
+                types,
+                layer,
+                address and Address(*address),
+            )
         case schema.Copy(source, target, size, layer):
             return Copy(Address(*source), Address(*target), size, layer)

@@ -110,6 +110,7 @@ class Compute(Record, frozen=True, tag="compute"):
     inputs: tuple[tuple[str, Type] | None, ...]
     result: Type
     layer: Count
+    address: Address | None = None
 
 
 class Copy(Record, frozen=True, tag="copy"):

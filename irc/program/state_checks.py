@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from irc.npu.layout import MAX_RANK
 from irc.ops import npu
 from irc.ops.npu.state import CLOCK
 from irc.program.contents import Contents
@@ -18,9 +19,18 @@ _LONGEST_DELAY = 1 << 24  # frames; `finish` runs on for as long
 def state_faults(program: Contents) -> Iterator[str]:
     """Each ends a sentence that starts with "the program"."""
     regions = [i for i, region in enumerate(program.regions) if region.kind is RegionKind.STATE]
-    if sorted(ring.region for ring in program.rings) != regions:
-        yield "does not have one ring in each state region"
+    caches = [(s, s.address) for s in program.steps if isinstance(s, Compute) and s.address]
+    if (
+        sorted([*(ring.region for ring in program.rings), *(at.region for _, at in caches)])
+        != regions
+    ):
+        yield "does not have one ring or one cache in each state region"
         return
+    for step, (region, offset) in caches:
+        is_whole = isinstance(step.op, npu.Cache) and not offset and step.result.rank <= MAX_RANK
+        if not is_whole or step.layout.nbytes > program.regions[region].size:
+            yield f"has a cache, {step.value!r}, that does not suit its region"
+            return
     for ring in program.rings:
         if not _is_whole(ring) or ring.nbytes > program.regions[ring.region].size:
             yield f"has a ring, {ring.op.state!r}, that does not suit its region"

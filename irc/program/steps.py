@@ -109,17 +109,27 @@ class Unpack:
 
 @dataclass(frozen=True)
 class Compute:
-    """Run one of the host's kernels."""
+    """Run one of the host's kernels.
+
+    With an `address` the kernel is `npu.Cache`, and its result is no array. It lies at that
+    address in the NPU's memory, where the kernel replaces some of its elements.
+    """
 
     value: str
     op: Op
     inputs: tuple[str | None, ...]
     input_types: tuple[TensorType | None, ...]
     layer: int
+    address: Address | None = None
 
     @cached_property
     def result(self) -> TensorType:
         return self.op.result_type(self.input_types)
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The layout of a result that lies in the NPU's memory."""
+        return Layout(self.result.dtype, self.result.shape)
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 from irc.npu.measure import vendor_cycles
@@ -13,12 +15,15 @@ from irc.options import Place
 from irc.program.contents import Contents
 from irc.program.dataflow import task_modes
 from irc.program.estimate import Event, timeline
+from irc.program.fixed import fixed_steps
 from irc.program.steps import Batch, Compute, RegionKind, Task
 from irc.stepping.timing import Stepping
 
 
-def summarize(program: Contents) -> dict[str, Any]:
-    events = timeline(program)
+def summarize(program: Contents, fixed: Collection[str] = ()) -> dict[str, Any]:
+    once = fixed_steps(program, fixed)
+    repeated = tuple(step for at, step in enumerate(program.steps) if at not in once)
+    events = timeline(replace(program, steps=repeated))
     microseconds = max((event.end for event in events), default=0.0)
     on_host = [layer for layer in program.layers if layer.place is Place.HOST]
     sizes: Counter[RegionKind] = Counter()

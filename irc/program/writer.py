@@ -160,12 +160,12 @@ def _step(step: Step) -> schema.Step:
                 address=address,
                 layer=layer,
             )
-        case Compute(value, op, names, types, layer):
+        case Compute(value, op, names, types, layer, address):
             inputs = tuple(
                 None if name is None or type is None else (name, _type(type))
                 for name, type in zip(names, types, strict=True)
             )
             kernel, result = kernel_of(op.__class__), _type(step.result)
-            return schema.Compute(value, kernel, *encode_op(op), inputs, result, layer)
+            return schema.Compute(value, kernel, *encode_op(op), inputs, result, layer, address)
         case Copy(source, target, size, layer):
             return schema.Copy(source, target, size, layer)

@@ -6,14 +6,17 @@ import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from copy import copy
 from typing import Any
 
-from irc.diagnostics import error
-from irc.program.program import Program
+from irc.data.arrays import conform
+from irc.diagnostics import IrcError, error, listing, suggestion
+from irc.runtime.script import Script
 from irc.runtime.slot_pool import SlotPool
 from irc.runtime.state import StateSlot
 from irc.stepping.sequencer import Arrays, Sequencer, Turn
 from irc.stepping.timing import Stepping
+from irc.tensor import TensorType
 
 
 class Feed:
@@ -22,13 +25,24 @@ class Feed:
     Only one thread at a time may use a feed.
     """
 
-    def __init__(self, program: Program, pool: SlotPool, run: Callable[..., Arrays]) -> None:
-        self._program, self._pool, self._run = program, pool, run
+    def __init__(
+        self,
+        script: Script,
+        pool: SlotPool,
+        run: Callable[..., Arrays],
+        state: Mapping[str, Any] | None,
+        fixed: Mapping[str, Any] | None,
+    ) -> None:
+        self._stepping, self._pool, self._run = script.program.stepping or Stepping(), pool, run
+        fixed = _conformed(fixed, script.inputs, "fixed", "inputs")
+        once, self._script = script.split(fixed)
         self._in_use = threading.Lock()
         self._lease = pool.lease()
         self._release = weakref.finalize(self, pool.release, self._lease)
         self._failed = True
-        self.reset()
+        self.reset(state=state)
+        with self._holding() as slot:
+            self._from_fixed = run(once, fixed, leased=slot)
 
     def __enter__(self) -> Feed:
         return self
@@ -56,7 +70,7 @@ class Feed:
         """
         with self._holding() as slot:
             results = self._results(slot, self._sequencer.finish())
-            self._start(slot)
+            self._start(slot, {})
         return results
 
     def state(self) -> Arrays:
@@ -64,26 +78,38 @@ class Feed:
         with self._holding() as slot:
             return slot.state()
 
-    def reset(self) -> None:
-        """Discard the current sequence and start a new one."""
-        with self._holding(even_if_failed=True) as slot:
-            self._start(slot)
+    def reset(self, state: Mapping[str, Any] | None = None) -> None:
+        """Discard the current sequence and start a new one, from `state` or from zeros.
 
-    def _start(self, slot: StateSlot) -> None:
-        program, self._failed = self._program, True
-        slot.reset()
-        self._sequencer = Sequencer(program.stepping or Stepping(), program.inputs, program.outputs)
+        The fixed inputs stay as they are.
+        """
+        states = _conformed(state, self._stepping.states, "state", "states")
+        with self._holding(even_if_failed=True) as slot:
+            self._start(slot, states)
+
+    def _start(self, slot: StateSlot, states: Arrays) -> None:
+        terms = slot.first_terms(states)
+        self._failed = True
+        slot.reset(terms)
+        self._sequencer = Sequencer(self._stepping, self._script.inputs, self._script.outputs)
         self._failed = False
 
     def _results(self, slot: StateSlot, turns: Iterable[Turn]) -> Arrays:
         def run(turn: Turn) -> Arrays:
             slot.clock = turn.clock
-            outputs = self._run(turn.inputs, leased=slot)
+            outputs = self._run(self._script, turn.inputs | self._from_fixed, leased=slot)
             slot.end_step()
             return outputs
 
+        sequencer, step = copy(self._sequencer), slot.clock.step
         self._failed = True  # Any exception, including an interrupt, leaves the state half updated.
-        results = self._sequencer.results(turns, run)
+        try:
+            results = self._sequencer.results(turns, run)
+        except IrcError:
+            # The host refuses a bad position or a bad token before anything has changed.
+            if slot.clock.step == step and not slot.is_mid_step:
+                self._sequencer, self._failed = sequencer, False
+            raise
         self._failed = False
         return results
 
@@ -101,3 +127,13 @@ class Feed:
                 yield slot
         finally:
             self._in_use.release()
+
+
+def _conformed(given: Any, types: Mapping[str, TensorType], argument: str, kind: str) -> Arrays:
+    """The arrays of a dict that may name any of `types`, checked as a run's inputs are."""
+    if not isinstance(given := {} if given is None else given, Mapping):
+        raise error("input-name", f"{argument} takes a dict by name, not a {type(given).__name__}")
+    for name in given.keys() - types.keys():
+        hint = suggestion(str(name), types) or f"; it has {listing(types, 'and')}"
+        raise error("input-name", f"{name} is not among the program's {kind}{hint}")
+    return conform(given, {name: types[name] for name in given})

@@ -5,11 +5,13 @@ A native buffer holds a tensor in the NPU's own layout, `[N, D, C1, H, W, C2]`.
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from irc.diagnostics import error, suggestion
 from irc.npu.layout import Layout, lanes
+from irc.program.fixed import fixed_steps
 from irc.program.program import Place, Program
 from irc.program.steps import Compute, Pack, Step, Unpack, operands
 from irc.tensor import TensorType
@@ -122,6 +124,26 @@ class Script:
             ),
             program.outputs,
         )
+
+    def split(self, fixed: Collection[str]) -> tuple["Script", "Script"]:
+        """A script to run once on the `fixed` inputs, and one to run on the others each time.
+
+        The first script's outputs are the arrays that the second still needs from it.
+        """
+        positions, once, each = fixed_steps(self.program, fixed), copy(self), copy(self)
+        early = [line for line in self.lines if line.position in positions]
+        each.lines = _with_frees(
+            (x for x in self.lines if x.position not in positions), self.outputs
+        )
+        once.inputs = {name: self.inputs[name] for name in fixed}
+        each.inputs = {name: type for name, type in self.inputs.items() if name not in fixed}
+        made = once.inputs | {
+            x.step.value: x.step.result for x in early if isinstance(x.step, Compute)
+        }
+        needed = {*self.outputs, *(name for line in each.lines for name in operands(line.step))}
+        once.outputs = {name: type for name, type in made.items() if name in needed}
+        once.lines = _with_frees(early, once.outputs)
+        return once, each
 
 
 def _with_frees(lines: Iterable[Line], outputs: Iterable[str]) -> list[Line]:

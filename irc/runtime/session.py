@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, nullcontext
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from irc.data.arrays import choose_shapes, conform
 from irc.diagnostics import IrcError, error, suggestion, warn
 from irc.program.program import Program
 from irc.program.sharing import with_room_for_variants
-from irc.program.steps import Pack
+from irc.program.steps import Batch, Pack
 from irc.runtime import host
 from irc.runtime.boards import find, open_board
 from irc.runtime.device import HANG, OUT_OF_MEMORY, Device
@@ -121,13 +121,13 @@ class Session:
 
         return overlapped(work, map(snapshot, frames), self._pool.fill())
 
-    def feed(self) -> Feed:
-        """Start a new sequence with its own state.
+    def feed(self, *, state: Arrays | None = None, fixed: Arrays | None = None) -> Feed:
+        """Start a new sequence with its own state. Any number may be open, and they share weights.
 
-        Any number may be open, and they share weights.
+        `state` gives first values for some of the program's `states`, and the others start at zero.
+        `fixed` gives the inputs that never change. They are packed once, and left out of `push`.
         """
-        script = self._scripts(frozenset())[0]
-        return Feed(self.program, self._pool, partial(self._run, script))
+        return Feed(self._scripts(frozenset())[0], self._pool, self._run, state, fixed)
 
     def profile(
         self, inputs: Arrays, *, native: Collection[str] = (), progress: Progress | None = None
@@ -225,7 +225,8 @@ class Session:
             with nullcontext(leased) if leased else self._pool.borrow() as slot:
                 if script.program is not self.program:
                     slot = slot.for_variant(script.program)
-                guard = self._guards.get(script.program)
+                has_tasks = any(isinstance(line.step, Batch) for line in script.lines)
+                guard = self._guards.get(script.program) if has_tasks else None
                 outputs = guard.run(slot, inputs, not_finite, run) if guard else run(None)
         except IrcError as failure:
             if failure.diagnostics[0].rule == HANG:

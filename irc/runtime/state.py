@@ -8,7 +8,7 @@ that ring has its new frames. The host fills the padding with a constant, or has
 frames into it.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,18 +17,21 @@ from itertools import accumulate
 
 import numpy as np
 
+from irc.npu.layout import Layout
 from irc.npu.registers import BY_NAME
 from irc.ops import npu
 from irc.ops.npu.state import Memory
+from irc.ops.shapes import with_dims
 from irc.program.program import Program
 from irc.program.reach import last_writers
 from irc.program.rings import RingBuffer
-from irc.program.steps import ON_DEMAND, Batch, Compute, Relocation, Task
+from irc.program.steps import ON_DEMAND, Batch, Compute, Relocation, Task, operands
 from irc.program.templates import writes_to
 from irc.runtime import host, jobs
 from irc.runtime.device import Buffer, Device, Launch, Tick
 from irc.runtime.script import Script
 from irc.runtime.slot import Part, Plan, Slot
+from irc.runtime.state_values import Store, read_states, stored_terms
 from irc.runtime.timing import LayerTime
 from irc.stepping.timing import Clock, Stepping
 from irc.tensor import Array
@@ -41,6 +44,7 @@ class StateSlot(Slot):
         self, program: Program, device: Device, constants: Mapping[int, Buffer], owner: ExitStack
     ) -> None:
         self._on_host = Memory()
+        self.is_mid_step = False  # whether an unfinished step may have changed the state
         self._rings = {ring.region: ring for ring in program.rings}
         self._period = max((ring.period for ring in program.rings), default=1)
         self._padded = [ring for ring in program.rings if ring.op.border]
@@ -54,27 +58,38 @@ class StateSlot(Slot):
         self._first_task = list(accumulate(sizes, initial=0))
         super().__init__(program, device, constants, owner)
 
-    def reset(self) -> None:
-        self.clock, self._on_host = Clock(), Memory()
+    def reset(self, terms: Sequence[tuple[Store, Array]] = ()) -> None:
+        """Start a sequence. The states are zero, but for the given result of `first_terms`."""
+        self.clock, self._on_host, self.is_mid_step = Clock(), Memory(), False
         self.explained, self.was_given_not_finite = set(), False
         for ring in self._rings.values():
             self._frames(ring)[:] = ring.op.filling(ring.frames.dtype)
+        for store in self._stores(0):
+            if isinstance(store.op, npu.Cache) and store.memory is not None:
+                store.memory[:] = 0
+        for store, term in terms:
+            store.write(term, self._on_host.held)
+            self.was_given_not_finite |= not np.isfinite(term).all()
+
+    def first_terms(self, states: Mapping[str, Array]) -> list[tuple[Store, Array]]:
+        """Convert the states to start from. This may raise, and changes nothing."""
+        return stored_terms(self._stores(0), states)
 
     def end_step(self) -> None:
         self._on_host.end_step()
-        self.clock = Clock(self.clock.step + 1)
+        self.clock, self.is_mid_step = Clock(self.clock.step + 1), False
 
     def state(self) -> dict[str, Array]:
-        """Return the current value of each state input, which the next step will read."""
-        types = (self._program.stepping or Stepping()).states
-        states = {name: np.zeros(type.shape, type.dtype.numpy) for name, type in types.items()}
-        for op, held in self._held():
-            state, zero = states[op.holds], op.value if isinstance(op, npu.Ring) else 0
-            if held.dtype != state.dtype:
-                held = (held.astype(np.float32) - zero) * op.scale
-            if isinstance(op, npu.Ring) and sorted(op.order) == list(range(state.ndim)):
-                state = state.transpose(op.order)
-            state += held.reshape(state.shape).astype(state.dtype)
+        """Return the current value of each state input, which the next step will read.
+
+        A pair of float16 terms can hold a little more than their float32 sum. So it is written back
+        from that sum, and a feed that starts from the result then continues exactly as this one.
+        """
+        stores, on_host = self._stores(self.clock.step), self._on_host.held
+        states = read_states(stores, (self._program.stepping or Stepping()).states, on_host)
+        counts = Counter(store.op.holds for store in stores)
+        for store, term in stored_terms([s for s in stores if counts[s.op.holds] > 1], states):
+            store.write(term, on_host)
         return states
 
     def not_finite_state(self) -> str | None:
@@ -103,16 +118,23 @@ class StateSlot(Slot):
         """The frames that this step sees: those that were kept, and then its own."""
         return self._frames(ring)[ring.first(self.clock.step) :][: ring.op.keep + ring.rate]
 
-    def _held(self) -> Iterator[tuple[npu.Stateful, Array]]:
-        for ring in self._rings.values():
-            if ring.op.holds:
-                first, keep = ring.first(self.clock.step - 1) + ring.rate, ring.op.keep
-                kept = np.ascontiguousarray(self._frames(ring)[first : first + keep].swapaxes(0, 1))
-                yield ring.op, ring.layout(keep).unpack(kept.reshape(-1).view(np.uint8))
+    def _stores(self, next_step: int) -> list[Store]:
+        """Where the model's own states lie just before the step of this number."""
+        stores = []
+        for ring in (ring for ring in self._rings.values() if ring.op.holds):
+            first, keep = ring.first(next_step - 1) + ring.rate, ring.op.keep
+            kept = self._frames(ring)[first : first + keep].swapaxes(0, 1)
+            stores.append(Store(ring.op, ring.layout(keep), kept))
         for step in self._program.steps:
-            op = step.op if isinstance(step, Compute) else None
-            if isinstance(op, npu.Ring | npu.Carry) and op.holds and self.clock.step:
-                yield op, self._on_host.held[op.state]
+            if isinstance(step, Compute) and isinstance(
+                op := step.op, npu.Ring | npu.Carry | npu.Cache
+            ):
+                type = with_dims(
+                    step.result, [(op.axis, op.keep)] if isinstance(op, npu.Ring) else []
+                )
+                memory = self._memory(step.address, step.layout.nbytes) if step.address else None
+                stores.append(Store(op, Layout(type.dtype, type.shape), memory))
+        return [store for store in stores if store.op.holds]
 
     def _frames(self, ring: RingBuffer) -> Array:
         memory = self._buffers[ring.region].for_cpu()[: ring.nbytes]
@@ -172,7 +194,16 @@ class StateSlot(Slot):
                 start = ends[ring]
         yield Batch(batch.tasks[start:])
 
+    def _submit(self, part: Part, tick: Tick, times: Sequence[LayerTime] | None) -> None:
+        self.is_mid_step = True
+        super()._submit(part, tick, times)
+
     def _compute(self, step: Compute, values: Mapping[str, Array], origin: str) -> Array:
+        if step.address and isinstance(step.op, npu.Cache):
+            updates, places = (values[name].ravel() for name in operands(step)[:2])
+            numbers, self.is_mid_step = step.op.in_result(places), True
+            step.layout.put(numbers, updates, self._memory(step.address, step.layout.nbytes))
+            return updates
         if isinstance(step.op, npu.Stateful):
             return self._on_host.evaluate(step.op, host.operands(step, values)).array
         return super()._compute(step, values, origin)

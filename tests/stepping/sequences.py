@@ -152,6 +152,30 @@ class Network:
             "Transpose", y, perm=[0, 2 + len(self.plane), *range(1, 2 + len(self.plane))]
         )
 
+    def recurrent(self, x, kind="GRU", size=8, starts_from=0, **attributes):
+        """One sequence for each pixel of each item. Its first state is `starts_from` in size."""
+        gates, rank = {"RNN": 1, "GRU": 3, "LSTM": 4}[kind], 3 + len(self.plane)
+        count, rows = self.batch * int(np.prod(self.plane)), gates * size
+        steps = self.add("Transpose", x, perm=[2, 0, *range(3, rank), 1])
+        steps = self.add("Reshape", steps, [-1, count, self.channels[x]])
+        weights = [self.weights(rows, n)[None] for n in (self.channels[x], size)]
+        first = [starts_from * self.weights(count, size)[None] for _ in range(1 + (gates == 4))]
+        operands = [*weights, self.weights(1, 2 * rows), "", *first]
+        y = self.add(kind, steps, *operands, hidden_size=size, channels=size, **attributes)
+        y = self.add("Reshape", y, [-1, self.batch, *self.plane, size])
+        return self.add("Transpose", y, perm=[1, rank - 1, 0, *range(2, rank - 1)])
+
+    def any_recurrent(self, x):
+        kind, attributes = self.pick(
+            ("RNN", {}), ("GRU", {}), ("GRU", {"linear_before_reset": 1}), ("LSTM", {})
+        )
+        return self.recurrent(x, kind, self.pick(3, 16), self.pick(0, 1), **attributes)
+
+    def any_running_sum(self, x):
+        return self.add(
+            "Tanh", self.add("CumSum", self.add("Mul", x, np.float32(0.1)), np.int64(2))
+        )
+
     def pad_last(self, x):
         rest = [0] * (1 + len(self.plane))
         return self.add("Pad", self.cut(x, 1, axis=1), [0, 0, *rest, 0, 1, *rest])
@@ -189,7 +213,7 @@ def random_network(seed, layers=3):
     kinds = [getattr(net, name) for name in dir(net) if name.startswith("any_")]
     kinds.remove(net.any_window)
     for _ in range(net.pick(*range(1, layers + 1))):
-        values.append(net.pick(*kinds, net.any_conv)(values[-1]))
+        values.append(net.pick(*kinds, net.any_conv, net.any_recurrent)(values[-1]))
     return net, list(dict.fromkeys([values[-1], net.pick(*values[1:])]))
 
 

@@ -83,7 +83,7 @@ def test_a_step_that_does_not_suit_the_strides_is_told_one_that_does(tmp_path):
         ("y = GlobalMaxPool(x)", "last 8 frames"),
         ("y = InstanceNorm(x)", "all of time"),
         ("y = Softmax(x, axis=2)", "all of time"),
-        ("y = CumSum(x, axis=2)", "all of time"),
+        ("y = Slice(x, starts=[-1], ends=[8], axes=[2])", "reads the last frame"),
         ("y = Slice(x, starts=[0], ends=[3], axes=[2])", "its end from the end"),
         ("y = Concat(x, x, axis=2)", "after the end of another"),
         ("t = Const(seed=1) : float32[8, 1, 1] y = Add(x, t)", "fixed number of frames"),

@@ -34,6 +34,15 @@ def test_r3d_18_ends_a_clip_with_the_clip_s_result():
     assert program.summary()["estimated_us"] < 0.65 * irc.compile(graph).summary()["estimated_us"]
 
 
+def test_a_cnn_with_a_gru_gives_the_clip_s_result_at_the_clip_s_last_frame():
+    graph, inputs, expected = zoo_case("recent/cnn_gru")
+    with irc.Session(irc.compile(graph, step=1, time_axis=0, sliding=True)) as session:
+        feed = session.feed()
+        results = [feed.push({"x": frame[np.newaxis]})["linear"] for frame in inputs["x"]]
+    assert [len(result) for result in results] == [1] * 8
+    assert relative_error(results[-1][0], expected["linear"]) < 0.005
+
+
 def test_a_frame_of_x3d_s_costs_about_a_frame():
     summary = irc.compile(from_model(zoo_model("x3d_s")), step=1, sliding=True).summary()
     assert summary["estimated_us_per_frame"] < 14_000

@@ -8,7 +8,7 @@ from irc.codegen.context import Context
 from irc.codegen.copies import moves
 from irc.codegen.copies.slab import Slab
 from irc.codegen.lowerings.moves import volume_axis
-from irc.codegen.lowerings.registry import lowers
+from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.plan import LayerPhase
 from irc.codegen.routes import Declined, Lowered, Route, alongside, followed_by
 from irc.index_map import IndexMap
@@ -18,7 +18,7 @@ from irc.npu.layout import BATCH, CHANNELS
 from irc.ops import npu
 from irc.program.rings import RingBuffer, period_of
 from irc.program.steps import ON_DEMAND
-from irc.tensor import TensorType
+from irc.tensor import DType, TensorType
 
 
 def _ring_of(ctx: Context, node: AnyNode) -> tuple[RingBuffer, Slab]:
@@ -67,6 +67,16 @@ def keep_frames(ctx: Context, node: AnyNode) -> Lowered:
 def recall(ctx: Context, node: AnyNode) -> Lowered:
     ring, whole = _ring_of(ctx, node)
     return Lowered(whole.part(BATCH, 0, ring.op.keep))
+
+
+@lowers(npu.Cache)
+def cache(ctx: Context, node: AnyNode) -> Lowered:
+    """A cache has a region to itself. Tasks only read it, so no position becomes their address."""
+    require_dtype(node, DType.FLOAT16)
+    volume_axis(0, node.type.rank)  # which declines too many axes
+    layout = layout_of(node.type)
+    volume = Volume.of(layout, Ref(Buffer(node.op.state, layout.nbytes, is_state=True)))
+    return Lowered(volume, [replace(alongside([]), name="updated in place")], host_inputs=(0, 1, 2))
 
 
 def _upkeep(ctx: Context, node: AnyNode) -> dict[int, Route]:

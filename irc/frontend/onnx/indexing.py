@@ -57,6 +57,27 @@ def scatter_elements(call: Call) -> Value:
     return _written(call, x, coordinates, updates)
 
 
+@maps("TensorScatter")
+def tensor_scatter(call: Call) -> Value:
+    """Each item of the batch has its updates written in a row along `axis`, from its own start."""
+    x, updates, starts = call[0], call[1], call.optional(2)
+    axis, mode = call.axis(x, call.attribute("axis")), call.attribute("mode")
+    if not axis or mode not in ("linear", "circular"):
+        raise error("onnx-invalid", f"its axis is {axis} and its mode is {mode}")
+    rows, size = _positions(call, updates, axis), Sizes.of(call, x, [axis]).value
+    if starts:
+        starts = call.add(ops.Unsqueeze(axes=tuple(range(1, x.type.rank))), starts)
+        rows = call.add(ops.Add(), rows, starts)
+    if mode == "circular":
+        rows = call.add(ops.FloorMod(), rows, size)
+    else:  # A negative row must not count from the end, so it is moved out of range.
+        is_negative = call.broadcasting(ops.Less(), rows, 0)
+        rows = call.add(ops.Select(), is_negative, call.add(ops.Sub(), rows, size), rows)
+    coordinates = [rows if i == axis else _positions(call, updates, i) for i in range(axis + 1)]
+    unindexed = ops.Squeeze(axes=tuple(range(axis + 1, x.type.rank)))
+    return _written(call, x, [call.add(unindexed, index) for index in coordinates], updates)
+
+
 def _components(call: Call, indices: Value) -> list[Value]:
     """The coordinates on each axis, which ONNX lists along the last axis of the indices."""
     if not 0 < (count := call.dim(indices, -1)) <= MAX_NESTING:

@@ -1,5 +1,6 @@
 """Operators that only passes create. They are channels-first, whatever their inputs' formats."""
 
+from irc.ops.npu.cache import Cache, Places
 from irc.ops.npu.conv import Conv, Conv2D, Conv3D
 from irc.ops.npu.elementwise import Fused, Step
 from irc.ops.npu.epilogue import Epilogue
@@ -15,6 +16,7 @@ from irc.ops.npu.windows import DepthWindow, StackFrames, Unfold
 
 __all__ = [
     "AxisNorm",
+    "Cache",
     "Carry",
     "Clocked",
     "Conv",
@@ -29,6 +31,7 @@ __all__ = [
     "NormMean",
     "NormScale",
     "Normalize",
+    "Places",
     "Pool",
     "PowerTable",
     "Recall",

@@ -119,7 +119,9 @@ class Ring(Paced, Stateful, AlongOneAxis, ChannelsFirst, Move, Bounded):
         return with_dims(x, [(self.axis, self.keep + x.shape[self.axis])])
 
     def bounds(self, x: Operand, clock: Operand) -> Interval:
-        return x.range | Interval.of(np.array(self.value))
+        """A feed may start a model's own state from any values."""
+        first = Interval.of_dtype(x.type.dtype) if self.holds else Interval.of([self.value])
+        return x.range | first
 
     def filling(self, dtype: DType) -> Array:
         return dtype.narrow(np.array(self.value))

@@ -14,7 +14,7 @@ import numpy as np
 
 from irc.ir.graph import AnyNode
 from irc.npu.layout import channel_alignment
-from irc.ops import Add, BroadcastTo, Dequantize, MatMul, npu
+from irc.ops import Add, BroadcastTo, Dequantize, MatMul, Mul, npu
 from irc.ops.conv import BIAS_DTYPES
 from irc.passes.analysis.edges import sources
 from irc.passes.lower.lower_convolutions import convolve
@@ -29,6 +29,7 @@ def matmul(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     if bias and bias.type.dtype is not BIAS_DTYPES[x1.type.dtype]:
         bias = rw.cast(bias, BIAS_DTYPES[x1.type.dtype])
+    x1, x2 = _with_smaller_operand_scaled(rw, x1, x2)
     left_shape, right_shape = node.op.matrix_shapes(x1.type, x2.type)
     left = _swapped(rw, x1) if node.op.transpose_x1 else x1
     right = x2 if node.op.transpose_x2 or x2.type.rank == 1 else _swapped(rw, x2)
@@ -44,6 +45,19 @@ def matmul(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         rows = rw.reshape(left, (left.type.size // depth, depth, 1, 1), Format.NCHW)
         y = convolve(rw, rows, rw.reshape(right, (columns, depth, 1, 1), Format.NCHW), bias)
     return rw.reshape(y, node.type.shape, node.type.format)
+
+
+def _with_smaller_operand_scaled(rw: Rewriter, x1: AnyNode, x2: AnyNode) -> tuple[AnyNode, AnyNode]:
+    """Turn `q @ (k * s)` into `(q * s) @ k` if q is smaller, as one query is beside its keys.
+
+    PyTorch exports attention in the first form, which would pass over all the keys once more.
+    """
+    if isinstance(x2.op, Mul) and rw.used_once(x2) and x1.type.size < x2.type.size:
+        keys, scale = sorted((rw.input(x2, 0), rw.input(x2, 1)), key=rw.is_constant)
+        is_number = rw.is_constant(scale) and scale.type.size == 1 and keys.type == x2.type
+        if is_number and x1.type.dtype.is_float and 0 < rw.values(scale).item() < 1:
+            return rw.add(Mul(), x1, rw.reshape(scale, ())), keys
+    return x1, x2
 
 
 def _swapped(rw: Rewriter, x: AnyNode) -> AnyNode:

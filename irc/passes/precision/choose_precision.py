@@ -34,6 +34,10 @@ def _run(source: Graph, context: PassContext) -> Graph:
         declared = [type.dtype if type else None for type in types]
         if isinstance(node.op, npu.Conv) and not source.is_constant(node.name):
             casts.retype(node, *narrow(node.op, types, context.options, bool(node.facts.float32)))
+        elif node.name in halved and isinstance(node.op, npu.Recall):
+            casts.retype(
+                node, replace(node.op, dtype=_half(node.op.dtype) or node.op.dtype), declared
+            )
         elif node.name in halved:
             casts.retype(node, node.op, [_half(dtype) for dtype in declared])
         elif isinstance(node.op, ops.Cast):
@@ -58,9 +62,10 @@ def _halved(graph: Graph) -> set[str]:
     halved = {n.name for n in nodes if n.name in on_npu or isinstance(n.op, npu.Conv)}
     halved -= {node.name for node in moves if not _repeats_an_input(graph, node, on_npu)}
     halved -= {node.name for node in nodes if isinstance(node.op, Quantization | ops.Cast)}
-    # A Carry must keep the dtype that its Recall declares.
-    recalled = {node.op.state for node in graph if isinstance(node.op, npu.Recall)}
-    halved -= {n.name for n in nodes if isinstance(n.op, npu.Carry) and n.op.state in recalled}
+    # A Recall and its Carry need one dtype. carry-states has chosen it for a model's own states.
+    ends = [node for node in graph if isinstance(node.op, npu.Recall | npu.Carry)]
+    unchanged = {node.op.state for node in ends if node.op.holds or node.name not in halved}
+    halved -= {node.name for node in ends if node.op.state in unchanged}
     for node in moves:
         if not halved.isdisjoint(node.operands):
             halved.add(node.name)
@@ -106,7 +111,8 @@ class _Casts:
         declared, actual = node.type.dtype, op.result_type(types).dtype
         # A wider result must be rounded now; a narrower one is widened only where that is needed.
         is_wider = actual.itemsize > declared.itemsize
-        if actual is declared or not (is_wider or self._source.is_output(node.name)):
+        is_result = self._source.is_output(node.name) and not isinstance(op, npu.Carry)
+        if actual is declared or not (is_wider or is_result):
             self._copier.define(node.name, op, *inputs)
             return
         computed = self._copier.add_named(f"{node.name}_{actual}", op, *inputs)

@@ -6,6 +6,7 @@ from irc.data.limits import check_tensor_size
 from irc.diagnostics import IrcError
 from irc.ir.graph import AnyNode
 from irc.ops import BroadcastTo, Concat, Const, Dequantize, Mul, Reshape, Select
+from irc.ops.recurrent import Recurrent
 from irc.ops.sources import Data
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
@@ -70,6 +71,15 @@ def constant_choice(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return None
 
 
+@rule(on=Recurrent)
+def full_lengths(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """A recurrent layer needs no `lengths` if every sequence runs to the last step."""
+    inputs, steps = rw.inputs(node), node.type.shape[0]
+    if (lengths := inputs[5]) and rw.is_constant(lengths) and rw.is_all(lengths, steps):
+        return rw.add(node.op, *inputs[:5], None, *inputs[6:])
+    return None
+
+
 def _is_ones(rw: Rewriter, x: AnyNode) -> bool:
     """Without computing a constant that was too large to fold."""
     while isinstance(x.op, BroadcastTo | Reshape) and rw.is_constant(x):
@@ -85,5 +95,7 @@ def _can_stand_for(x: AnyNode, node: AnyNode) -> bool:
 fold_constants = Pass(
     "fold-constants",
     "Compute what depends on no input.",
-    rewriting(empty_result, constant_result, concat_of_less, times_one, constant_choice),
+    rewriting(
+        empty_result, constant_result, concat_of_less, times_one, constant_choice, full_lengths
+    ),
 )

@@ -1,1 +1,1 @@
-"""From a graph of whole sequences, or one that carries its own state, to one step of a feed."""
+"""Passes that turn a model of whole sequences, or one with state inputs, into one step."""

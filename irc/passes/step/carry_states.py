@@ -1,9 +1,10 @@
-"""carry-states: inputs that take an output's last value leave the interface, and become state.
+"""carry-states: each input in `states` leaves the interface, and is kept from step to step.
 
-| In the graph | Becomes |
+| The next value of h is | It becomes |
 |---|---|
-| `c = Concat(h, x)`, with the last frames of c for the next h | `npu.Ring`, which copies no frame |
-| `h + x` for the next h | a pair of float16 values (sums.py), each carried as below |
+| the last frames of `Concat(h, x)` | `npu.Ring`, which copies no frame |
+| h with a few elements replaced at a run-time position | `npu.Cache` (caches.py) |
+| `h + x` | a pair of float16 values (sums.py), each carried as below |
 | anything else | `npu.Recall` for the input, and `npu.Carry` for the output |
 """
 
@@ -21,14 +22,16 @@ from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.options import Options
 from irc.passes.rewrite import Pass, PassContext
+from irc.passes.step.caches import CacheWrite, cache_write
 from irc.passes.step.frames import StepBuilder, as_step
 from irc.passes.step.sums import UNIT, WIDE, Pair, Sums, additions
-from irc.passes.step.time_axes import followed, time_axes
+from irc.passes.step.time_axes import propagated_time, time_axes
 from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import DType
 
 
 def _check(graph: Graph, states: Mapping[str, str]) -> None:
+    """Raise unless each state names an input and an output of the same type."""
     for name, following in states.items():
         for given, kind, known in (
             (name, "input", graph.inputs),
@@ -44,7 +47,10 @@ def _check(graph: Graph, states: Mapping[str, str]) -> None:
 
 
 def _window_of(graph: Graph, name: str, following: AnyNode) -> AnyNode | None:
-    """The state's one reader, if that puts new frames after it, and the last of those are kept."""
+    """The `Concat(state, x)` whose last frames are the next state, if the state is such a buffer.
+
+    That Concat must be the state's only reader.
+    """
     while isinstance(following.op, ops.Identity):
         following = graph[following.operands[0]]
     if not (isinstance(following.op, ops.Slice) and graph.use_count(name) == 1):
@@ -57,11 +63,15 @@ def _window_of(graph: Graph, name: str, following: AnyNode) -> AnyNode | None:
 
 
 def _ring(b: StepBuilder, window: AnyNode) -> AnyNode:
-    """With its channels on axis 1. If the frames are there, the channels are the last axis."""
+    """Replace `Concat(state, x)` by a ring buffer.
+
+    A ring has its channels on axis 1, so if the frames are on that axis, the last axis is moved
+    there.
+    """
     (name, new), rank = window.operands, window.type.rank
     x, axis = b.graph[new], window.op.axis % rank
     ring = npu.Ring(state=name, holds=name, axis=axis, keep=b.source[name].type.shape[axis])
-    if axis == rank - 1 < 2:  # samples, of one channel
+    if axis == rank - 1 < 2:  # Audio samples get an axis for their one channel.
         samples = b.reshape(x, (math.prod(x.type.shape[:-1]), 1, x.type.shape[-1]))
         return b.reshape(b.add(replace(ring, axis=2), samples, b.clock), window.type.shape)
     order = (0, rank - 1, *range(1, rank - 1)) if axis == 1 else tuple(range(rank))
@@ -70,23 +80,27 @@ def _ring(b: StepBuilder, window: AnyNode) -> AnyNode:
     return b.transpose(frames, tuple(map(order.index, range(rank))))
 
 
-class _Carrier:
-    """Copies a graph, with operators that remember in place of its states."""
+class _StateConverter:
+    """Copies a graph, and replaces its state inputs and outputs by stateful operators."""
 
     def __init__(self, source: Graph, options: Options) -> None:
         self.source, self.states, self.b = source, options.states, StepBuilder(source)
         self.results = [name for name in source.outputs if name not in self.states.values()]
         self.sums, live = Sums(self.b, self.results), source.pruned(self.results)
         self.windows: set[str] = set()
+        self.caches: dict[str, CacheWrite] = {}  # by the name of the node that writes
         self.carried: dict[str, DType] = {}
         self.wide: set[str] = set()
         for name, following in self.states.items():
             if (window := _window_of(source, name, source[following])) and window.name in live:
                 self.windows.add(window.name)
+            elif (write := cache_write(source, name, following)) and write.node.name in live:
+                self.caches[write.node.name] = write
             else:
                 self.carried[name] = self._stored_dtype(name, options)
 
     def _stored_dtype(self, name: str, options: Options) -> DType:
+        """Choose the dtype that a state is kept in. A running sum becomes a pair here if it can."""
         dtype, following = self.source[name].type.dtype, self.states[name]
         if not options.computes_in_float16(DType.FLOAT32):
             return dtype
@@ -102,21 +116,24 @@ class _Carrier:
         for node in b:
             if node.name in self.windows:
                 b.name(_ring(b, node), node)
+            elif node.name in self.caches:
+                b.name(self.caches[node.name].replacement(b), node)
             elif node.name in self.carried:
                 b.name(self._recall(node), node)
             elif value := self.sums.rewritten(node):
                 b.name(value, node)
-            elif node.name not in self.states:
+            elif node.name not in self.states and all(x in b.graph for x in node.operands):
                 b.keep(node)
         graph = b.finish(outputs=[*self.results, *chain(*map(self._carry, self.carried))])
         return graph.with_facts({name: WIDE for name in self.wide if name in graph})
 
     def _terms(self, name: str) -> list[dict[str, Any]]:
-        """The attributes of what is carried for a state: itself, or the two parts of its pair."""
+        """The attributes of each tensor that stores a state: one, or two for a pair."""
         high = {"state": f"{name} high", "holds": name, "scale": UNIT}
         return [high] * (name in self.sums.least) + [{"state": name, "holds": name}]
 
     def _recall(self, node: AnyNode) -> AnyNode:
+        """The value of a state input, read from what the last step stored."""
         b, type = self.b, node.type.with_dtype(self.carried[node.name])
         *high, x = (
             b.add(
@@ -129,6 +146,7 @@ class _Carrier:
         return b.cast(x, node.type.dtype)
 
     def _carry(self, name: str) -> list[str]:
+        """Store a state's next value, and return the names of the `npu.Carry` nodes."""
         b, following = self.b, self.states[name]
         b.current, b.inherited = self.source[following], WIDE if name in self.wide else NO_FACTS
         whole = [b.cast(b.graph[following], self.carried[name])]
@@ -142,27 +160,31 @@ def _run(source: Graph, context: PassContext) -> Graph:
     if not states:
         return source
     _check(source, states)
-    graph, tracks = _Carrier(source, options).graph(), dict[str, Track]()
+    graph, tracks = _StateConverter(source, options).graph(), dict[str, Track]()
     if options.step:
         graph, tracks = _with_tracks(graph, options)
     return as_step(graph, tracks, Stepping(states={name: source[name].type for name in states}))
 
 
 def _with_tracks(graph: Graph, options: Options) -> tuple[Graph, dict[str, Track]]:
-    """The graph is a step already. Its outputs are joined along time, or along a new first axis."""
+    """Give time axes to a graph with states, for the option `step`.
+
+    The graph already is one step. A feed joins each output along its time axis, or along a new
+    first axis if it has none.
+    """
     axes, step = time_axes(graph, options), options.step or 1
     for name, axis in axes.items():
         if (frames := graph[name].type.shape[axis]) != step:
             message = f"a graph with states is its own step, and {name} has {frames} frames"
             raise error("step-stride", f"{message}, not {step}", graph[name].location)
-    spots, b = followed(graph, axes), StepBuilder(graph)
+    times, b = propagated_time(graph, axes), StepBuilder(graph)
     tracks = {name: Track(axis, Cadence(step)) for name, axis in axes.items()}
     for node in b:
         if not graph.is_output(node.name) or isinstance(node.op, npu.Carry):
             b.keep(node)
             continue
-        if (spot := spots.get(node.name)) and spot.lead == 1:
-            axis, rate = spot.axis, b.keep(node).type.shape[spot.axis]
+        if (time := times.get(node.name)) and time.sequences == 1:
+            axis, rate = time.axis, b.keep(node).type.shape[time.axis]
         else:
             inner = b.keep(replace(node, name=b.names.take(f"{node.name}_frame")))
             b.aliases[node.name], axis, rate = inner.name, 0, 1
@@ -174,7 +196,7 @@ def _with_tracks(graph: Graph, options: Options) -> tuple[Graph, dict[str, Track
 
 carry_states = Pass(
     "carry-states",
-    "Keep the inputs that take an output's last value from one step to the next.",
+    "Keep each state in memory between steps, instead of passing it in and out.",
     _run,
     Accuracy.LOSSY,
 )

@@ -1,4 +1,4 @@
-"""The values of a step, and the rings through which an operator sees their earlier frames."""
+"""The values of a step, and the ring buffers from which operators read their earlier frames."""
 
 from __future__ import annotations
 
@@ -11,53 +11,62 @@ from irc.ir.copier import Copier
 from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import clock_of
-from irc.ops import Identity, Slice, npu
+from irc.ops import Identity, npu
 from irc.ops.npu.state import CLOCK
 from irc.ops.sources import Data
 from irc.ops.traits import Reach
-from irc.passes.step.time_axes import Spot
+from irc.passes.step.time_axes import TimeAxis
 from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import Shape, TensorType, ceil_div
 
 
 class NeedsAllFrames(Exception):
-    """The operator cannot work a step at a time. The argument ends a sentence about it."""
+    """Raised for an operator that cannot run in steps.
+
+    The argument is the predicate of a sentence whose subject is the operator: "is bidirectional".
+    """
 
 
-class Unsuited(Exception):
-    """The step would have to be `factor` times as long for a stride to divide it."""
+class StrideMismatch(Exception):
+    """A stride in time does not divide the step. A step `factor` times as long would do."""
 
     def __init__(self, factor: int) -> None:
         self.factor = factor
 
 
 class Padding(NamedTuple):
-    """A value is `source` with a border in time, and then moved frame by frame."""
+    """Records that a value is `source` padded in time, and then only reshaped or converted.
+
+    A convolution that reads the value can then pad the ring of `source` itself. That needs one ring
+    instead of two, and adds no latency.
+    """
 
     source: Frames
     reach: Reach
-    moves: Callable[[AnyNode], AnyNode]  # of any number of frames
+    moves: Callable[[AnyNode], AnyNode]  # applies the later reshapes to a window of any length
 
 
 @dataclass(frozen=True)
 class Frames:
-    """What one step computes of a value that has the type `clip` in the whole graph."""
+    """A value that has a time axis. `node` computes the frames of it that belong to one step."""
 
     node: AnyNode
-    clip: TensorType
-    spot: Spot
+    clip: TensorType  # the value's type in the graph of whole sequences
+    time: TimeAxis
     cadence: Cadence
-    cropped: bool = False  # frames outside its sequence may be inside another reader's
-    padding: Padding | None = None  # so that a window can pad the source, and wait for nothing
+    # The value is a slice in time of a longer one. Its padding must then not be written in place,
+    # because other readers of the longer value need those frames.
+    cropped: bool = False
+    padding: Padding | None = None
 
 
 class FrameWindow(NamedTuple):
-    """The `frames` that one step's results read, with the pads that are left for the operator."""
+    """The consecutive input frames that a convolution or a pool reads in one step."""
 
     node: AnyNode
     frames: int
-    cut: Reach
-    cadence: Cadence  # of the results
+    cut: Reach  # with the pads that the operator must still apply to the window
+    cadence: Cadence  # the timing of the operator's results
 
 
 def resized(shape: Shape, axis: int, size: int) -> Shape:
@@ -65,25 +74,29 @@ def resized(shape: Shape, axis: int, size: int) -> Shape:
 
 
 def rate_after(rate: int, upsampling: int, stride: int) -> int:
+    """The frames in a step after an operator that upsamples time and then strides over it."""
     if rate * upsampling % stride:
-        raise Unsuited(stride // math.gcd(rate * upsampling, stride))
+        raise StrideMismatch(stride // math.gcd(rate * upsampling, stride))
     return rate * upsampling // stride
 
 
 def as_step(graph: Graph, tracks: Mapping[str, Track], stepping: Stepping) -> Graph:
-    """The graph, knowing how a sequence passes through it. Dumps show every value's track."""
+    """Mark the graph as one step, and record the time axis and the latency of each value."""
     edges = {name: tracks[name] for name in (*graph.inputs, *graph.outputs) if name in tracks}
     facts = {name: Facts(track=track) for name, track in tracks.items() if name in graph}
     return graph.with_facts(facts).as_step(replace(stepping, tracks=edges, clock=clock_of(graph)))
 
 
 class StepBuilder(Copier):
+    """Builds the graph of one step, and adds the clock input and ring buffers on demand."""
+
     def __init__(self, source: Graph) -> None:
         super().__init__(source)
         self._clock = ""
+        self.carried: list[str] = []  # the npu.Carry nodes, which `finish` adds to the outputs
 
     def name(self, x: AnyNode, node: AnyNode) -> AnyNode:
-        """Let x be the value of a node of the source."""
+        """Give x the name and the format of `node`, the node of the source that it replaces."""
         if x.type.shape == node.type.shape:
             x = self.reshape(x, node.type.shape, node.type.format)
         if x is self.newest and not self.inherited.float32:
@@ -91,7 +104,10 @@ class StepBuilder(Copier):
         return self.define(node.name, Identity(), x.name)
 
     def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
-        graph = super().finish(pruned, outputs)
+        """The finished graph. It has a clock input only if some operator reads the clock."""
+        graph = super().finish(
+            pruned, [*(self.source.outputs if outputs is None else outputs), *self.carried]
+        )
         if not self._clock or graph.use_count(self._clock):
             return graph
         return graph.subgraph({node.name for node in graph} - {self._clock}, graph.outputs)
@@ -102,37 +118,38 @@ class StepBuilder(Copier):
             self._clock = self.graph.add(self.names.take("clock"), Data(type=CLOCK)).name
         return self.graph[self._clock]
 
-    def run(self, x: AnyNode, axis: int, first: int, count: int) -> AnyNode:
-        if count == x.type.shape[axis]:
-            return x
-        return self.add(Slice(starts=(first,), ends=(first + count,), axes=(axis,)), x)
-
     def delayed(self, x: Frames, delay: int) -> AnyNode:
-        """x's frames as they were so long ago that they are `delay` late."""
-        (axis, lead), rate, type = x.spot, x.cadence.rate, x.node.type
+        """Delay x through a ring buffer until its total latency is `delay` frames."""
+        (axis, sequences), rate, type = x.time, x.cadence.rate, x.node.type
         if delay == x.cadence.delay:
             return x.node
-        if lead > 1:
-            apart = self.reshape(x.node, (*type.shape[:axis], lead, rate, *type.shape[axis + 1 :]))
-            x = replace(x, node=apart, spot=Spot(axis + 1))
+        if sequences > 1:
+            apart = self.reshape(
+                x.node, (*type.shape[:axis], sequences, rate, *type.shape[axis + 1 :])
+            )
+            x = replace(x, node=apart, time=TimeAxis(axis + 1))
         frames = self._frames(x, -delay, rate, Reach(border=""), 0)
         return self.reshape(frames, type.shape, type.format)
 
     def window(self, x: Frames, reach: Reach) -> FrameWindow:
-        """What an operator of this reach reads of x, for results that come as early as they can.
+        """The frames of x that a sliding operator must read to give its results without needless
+        delay.
 
-        Take three taps, a stride of 2, pads of 1 and four frames a step. The first step brings
-        frames 0 to 3, which finish results 0 and 1. Those read frames -1 to 3, so one is kept.
+        Take a kernel of 3, a stride of 2, pads of 1 and four frames a step. The first step brings
+        frames 0 to 3, which complete results 0 and 1. Those results read frames -1 to 3, so the
+        ring keeps one earlier frame.
         """
-        if x.padding and (joined := _through(x.padding.reach, reach)):
+        if x.padding and (joined := _merged_with_pad(x.padding.reach, reach)):
             found = self.window(x.padding.source, joined)
             return found._replace(node=x.padding.moves(found.node))
         span, stride, before, after, up = reach[:5]
         own, pads = x.cadence, max(before, after) >= up
         rate, lengths = rate_after(own.rate, up, stride), own.lengths_after(reach.results, stride)
         last_ready = ((own.rate - own.delay) * up + before - span) // stride
-        delay = max(rate - 1 - last_ready, -lengths[0], 0)  # nor before it is known to exist
-        if before >= up and reach.border != "constant":  # the first result waits for what it copies
+        # A result is given once its inputs are in, and the sequence is known to be long enough.
+        delay = max(rate - 1 - last_ready, -lengths[0], 0)
+        # An "edge" or "reflect" border is copied from real frames, which must have arrived.
+        if before >= up and reach.border != "constant":
             copied = before if reach.border == "reflect" else 0
             delay = max(delay, (copied + own.delay) // own.rate * rate)
         start, end = -delay * stride - before, (rate - 1 - delay) * stride - before + span - 1
@@ -144,12 +161,15 @@ class StepBuilder(Copier):
         return FrameWindow(node, last - first + 1, cut, Cadence(rate, delay, lengths))
 
     def _frames(self, x: Frames, first: int, count: int, border: Reach, least: int) -> AnyNode:
-        """`count` frames, from the one that is numbered `first` in the first step."""
-        axis, cadence = x.spot.axis, x.cadence
+        """A window of `count` frames of x, which starts at frame number `first` in step 0.
+
+        The ring behind it keeps at least `least` earlier frames, and pads as `border` says.
+        """
+        axis, cadence = x.time.axis, x.cadence
         keep = max(-cadence.delay - first, least, 0)
         first += cadence.delay + keep
         if not (keep or border.border):
-            return self.run(x.node, axis, first, count)
+            return self.part(x.node, axis, first, count)
         ring = npu.Ring(
             state=self.names.take(f"{self.current.origin}_frames"),
             axis=axis,
@@ -162,13 +182,14 @@ class StepBuilder(Copier):
             lengths=cadence.lengths,
         )
         if x.node.type.rank > 1:
-            return self.run(self.add(ring, x.node, self.clock), axis, first, count)
+            return self.part(self.add(ring, x.node, self.clock), axis, first, count)
+        # A ring needs an axis for the channels, so a vector becomes a column.
         column = self.add(ring, self.reshape(x.node, (cadence.rate, 1)), self.clock)
-        return self.reshape(self.run(column, axis, first, count), (count,))  # it needs channels
+        return self.reshape(self.part(column, axis, first, count), (count,))
 
 
-def _through(pad: Reach, reach: Reach) -> Reach | None:
-    """The reach of an operator on a padded value, as one on the value itself."""
+def _merged_with_pad(pad: Reach, reach: Reach) -> Reach | None:
+    """Merge a Pad into the reach of the operator after it, unless their borders differ."""
     alike = (pad.border, pad.value) == (reach.border, reach.value) and pad.border == "constant"
     if reach.upsampling > 1 or not (alike or max(reach.before, reach.after) <= 0):
         return None

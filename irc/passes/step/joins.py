@@ -1,8 +1,10 @@
-"""A concatenation along time, as the padding that it must be to suit any length.
+"""Converts a Concat along time into a Pad, which works for a sequence of any length.
 
-Concat(zeros, x[:-1])        a shift: x[:-1] with one constant frame before it
-Concat(x[:1], x[:1], x)      x with its first frame repeated, as a causal layer pads it
-Concat(s[:1], x)             what assigning x to s[1:] leaves: x padded with zeros, plus s[:1]
+| Concat | Is |
+|---|---|
+| `Concat(zeros, x[:-1])`, a temporal shift | x[:-1] padded with a constant |
+| `Concat(x[:1], x[:1], x)`, as causal layers pad | x padded in the mode "edge" |
+| `Concat(s[:1], x)`, the export of `s[1:] = x` | x padded with zeros, plus the start of s |
 """
 
 from collections.abc import Mapping, Sequence
@@ -15,11 +17,12 @@ from irc.ops import Add, BroadcastTo, Concat, Pad, Slice, Sub, Tile
 from irc.passes.step.frames import Frames, NeedsAllFrames, StepBuilder
 from irc.passes.step.operators import stepped
 
-_NOT_PADDING = "joins along time what is neither a constant nor the outermost frames of a sequence"
+_NOT_PADDING = "concatenates along time a part that is neither constant nor an end of a sequence"
 _TO_THE_END = 1 << 62
 
 
 def joined_in_time(b: StepBuilder, node: AnyNode, sequences: Mapping[str, Frames]) -> Frames:
+    """The step of a Concat along time. One operand must be a sequence, and the rest its padding."""
     graph, names, axis = b.source, node.operands, node.op.axis % node.type.rank
     middles = [position for position, name in enumerate(names) if name in sequences]
     if len(middles) != 1:
@@ -28,7 +31,7 @@ def joined_in_time(b: StepBuilder, node: AnyNode, sequences: Mapping[str, Frames
     for side, parts in enumerate([names[: middles[0]], names[middles[0] + 1 :]]):
         borders = {_border(graph, graph[name], middle, axis, side) for name in parts}
         if borders == {None} and len(parts) == 1:
-            ends.append(_only_the_end(b, node, graph[parts[0]], side, sequences))
+            ends.append(_zero_but_for_end(b, node, graph[parts[0]], side, sequences))
             borders = {("constant", 0.0)}
         if len(borders) > 1 or None in borders:
             raise NeedsAllFrames(_NOT_PADDING)
@@ -45,6 +48,7 @@ def joined_in_time(b: StepBuilder, node: AnyNode, sequences: Mapping[str, Frames
 
 
 def _pad(node: AnyNode, side: int, frames: int, mode: str = "constant", value: float = 0) -> Pad:
+    """A Pad by `frames` on the Concat's axis: at the start if `side` is 0, else at the end."""
     widths = [0] * 2 * node.type.rank
     widths[2 * (node.op.axis % node.type.rank) + side] = frames
     return Pad(pads=tuple(widths), mode=mode, value=value)
@@ -53,7 +57,7 @@ def _pad(node: AnyNode, side: int, frames: int, mode: str = "constant", value: f
 def _border(
     graph: Graph, part: AnyNode, middle: AnyNode, axis: int, side: int
 ) -> tuple[str, float] | None:
-    """The mode and the value of a Pad that gives `middle` this part, if there is one."""
+    """The mode and the value of a Pad that would put `part` beside `middle`, if there is one."""
     if graph.is_constant(part.name):
         values = np.unique(graph.constant(part.name).values)
         return ("constant", float(values[0])) if len(values) == 1 else None
@@ -71,19 +75,24 @@ def _border(
 
 
 def _taken(graph: Graph, node: AnyNode) -> tuple[str, list[range]]:
+    """The value that a Slice reads and its range on each axis. Any other node is read whole."""
     if isinstance(node.op, Slice):
         return node.operands[0], node.op.places(graph[node.operands[0]].type)
     return node.name, [range(dim) for dim in node.type.shape]
 
 
-def _only_the_end(
+def _zero_but_for_end(
     b: StepBuilder, node: AnyNode, part: AnyNode, side: int, sequences: Mapping[str, Frames]
 ) -> Frames:
-    """The sequence that `part` is an end of, with zeros elsewhere: itself less all the rest."""
+    """Given `part`, the first or last frames of a sequence s, return s with all other frames zero.
+
+    A stream cannot slice off its start, so `s[:1]` with zeros after it is computed as `s -
+    Pad(s[1:])`.
+    """
     (name, places), axis = _taken(b.source, part), node.op.axis % node.type.rank
     length, frames, source = node.type.shape[axis], part.type.shape[axis], sequences.get(name)
     end = range(length - frames, length) if side else range(frames)
-    is_alike = source and source.spot == (axis, 1) and source.clip.shape[axis] == length
+    is_alike = source and source.time == (axis, 1) and source.clip.shape[axis] == length
     if not (source and is_alike and places[axis] == end and min(p.step for p in places) > 0):
         raise NeedsAllFrames(_NOT_PADDING)
 

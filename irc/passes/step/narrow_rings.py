@@ -1,6 +1,6 @@
-"""narrow-rings: a window that is read in a narrower dtype is kept in that one.
+"""narrow-rings: a ring that is only read in a narrower dtype is stored in that dtype.
 
-Each frame is then rounded once, on its way in, and not with a whole window in every step.
+Each frame is then rounded once, as it enters its ring, instead of once in every step that reads it.
 """
 
 from dataclasses import replace
@@ -13,7 +13,8 @@ from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
 
 @rule(on=(Cast, Quantize))
-def on_the_way_in(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+def narrow_before_ring(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """Move a narrowing Cast or Quantize from after a ring to before it."""
     x, dtype, moves = rw.input(node), node.type.dtype, []
     while index_map(rw.graph, x):
         moves.append(x)
@@ -26,7 +27,7 @@ def on_the_way_in(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         state += f" by {to.scale} from {to.zero_point}"
     elif not (dtype.is_float and x.type.dtype.is_float):
         return None
-    if not all(map(rw.used_once, [x, *moves])):  # its other readers keep it as it is
+    if not all(map(rw.used_once, [x, *moves])):  # Other readers still need the wider ring.
         if ring.holds:
             return None
         ring = replace(ring, state=state)
@@ -38,7 +39,7 @@ def on_the_way_in(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 narrow_rings = Pass(
     "narrow-rings",
-    "Round frames before they enter a ring, where its window is read in a narrower dtype.",
-    rewriting(on_the_way_in),
+    "Store each ring in the narrower dtype in which it is read.",
+    rewriting(narrow_before_ring),
     after=("choose-precision",),
 )

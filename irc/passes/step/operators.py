@@ -1,4 +1,8 @@
-"""One operator of the whole graph as its work in a step, by what it declares along time."""
+"""Converts one operator into its work in a step.
+
+The `Steppable` trait says how an operator behaves along time. It either treats each frame
+separately, or slides a window over the frames, or needs them all.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -13,19 +17,21 @@ from irc.ops.shapes import along
 from irc.ops.traits import Conversion, Move, Reach, Steppable, Types
 from irc.ops.window import spatial_index
 from irc.passes.step.frames import Frames, NeedsAllFrames, Padding, StepBuilder, rate_after, resized
-from irc.passes.step.time_axes import Spot, reshaped
+from irc.passes.step.time_axes import TimeAxis, reshaped
 from irc.stepping.timing import Cadence
 from irc.tensor import TensorType
 
-Operand: TypeAlias = Frames | AnyNode | None  # a node is the same for every frame
-ALL_AT_ONCE = "works on all of time at once"
+Operand: TypeAlias = Frames | AnyNode | None  # A plain node has no time axis.
+ALL_AT_ONCE = "needs all of time at once"
 
 
 def clip_types(operands: Sequence[Operand]) -> list[TensorType]:
+    """The types that the given operands have in the graph of whole sequences."""
     return [x.clip if isinstance(x, Frames) else x.type for x in operands if x]
 
 
 def stepped(b: StepBuilder, op: Op, *operands: Operand) -> Frames:
+    """Add the nodes that apply `op` to one step's frames, or raise `NeedsAllFrames`."""
     x, types = operands[0], clip_types(operands)
     if not isinstance(op, Steppable):
         raise NeedsAllFrames(ALL_AT_ONCE)
@@ -33,13 +39,15 @@ def stepped(b: StepBuilder, op: Op, *operands: Operand) -> Frames:
         return _reshaped(b, x, op.infer(x.clip))
     given = enumerate(filter(None, operands))
     timed = [(position, x) for position, x in given if isinstance(x, Frames)]
-    spots = {(op.result_axis(x.spot.axis, p, types), x.spot.lead) for p, x in timed}
-    axis, lead = spots.pop()
-    if axis is not None and not spots:
-        return _frame_by_frame(b, op, operands, Spot(axis, lead))
-    is_alone = isinstance(x, Frames) and len(timed) == x.spot.lead == 1
-    if isinstance(x, Frames) and is_alone and (reach := op.reach(x.spot.axis, types)):
-        return _slid(b, op, x, [n for n in operands[1:] if not isinstance(n, Frames)], reach)
+    times = {(op.result_axis(x.time.axis, p, types), x.time.sequences) for p, x in timed}
+    axis, sequences = times.pop()
+    if axis is not None and not times:
+        return _frame_by_frame(b, op, operands, TimeAxis(axis, sequences))
+    is_alone = isinstance(x, Frames) and len(timed) == x.time.sequences == 1
+    if isinstance(x, Frames) and is_alone and (reach := op.reach(x.time.axis, types)):
+        return _over_a_window(
+            b, op, x, [n for n in operands[1:] if not isinstance(n, Frames)], reach
+        )
     raise NeedsAllFrames(ALL_AT_ONCE)
 
 
@@ -48,85 +56,100 @@ def _clip(op: Op, operands: Sequence[Operand]) -> TensorType:
 
 
 def _frame_by_frame(
-    b: StepBuilder, op: Steppable, operands: Sequence[Operand], spot: Spot
+    b: StepBuilder, op: Steppable, operands: Sequence[Operand], time: TimeAxis
 ) -> Frames:
-    """Operands that come early wait for the latest, as a residual does for its branch."""
+    """Apply an operator that treats each frame separately.
+
+    Each operand is first delayed to the latency of the slowest, as a residual is to its branch's.
+    """
     types, clip = clip_types(operands), _clip(op, operands)
     timed = [x for x in operands if isinstance(x, Frames)]
-    paces = {(x.cadence.rate, x.clip.shape[x.spot.axis]) for x in timed}
-    if paces != {(timed[0].cadence.rate, clip.shape[spot.axis])}:
-        raise NeedsAllFrames("spreads some frames over all of time")
+    paces = {(x.cadence.rate, x.clip.shape[x.time.axis]) for x in timed}
+    if paces != {(timed[0].cadence.rate, clip.shape[time.axis])}:
+        raise NeedsAllFrames("broadcasts a frame over all of time")
     cadence = reduce(Cadence.joined, (x.cadence for x in timed))
-    size = spot.lead * cadence.rate
+    size = time.sequences * cadence.rate
     inputs: list[AnyNode | None] = []
     for x in operands:
         if isinstance(x, Frames):
             inputs.append(b.delayed(x, cadence.delay))
         else:
-            axis = operand_axis(op, spot.axis, sum(map(bool, inputs)), types) if x else None
-            inputs.append(_timeless(b, op, x, axis, size) if x and axis is not None else x)
-    node = b.add(op.resized(spot.axis, size, types), *inputs)
-    y = Frames(node, clip, spot, cadence, any(x.cropped for x in timed))
+            axis = operand_axis(op, time.axis, sum(map(bool, inputs)), types) if x else None
+            inputs.append(_fitted_to_step(b, op, x, axis, size) if x and axis is not None else x)
+    node = b.add(op.resized(time.axis, size, types), *inputs)
+    y = Frames(node, clip, time, cadence, any(x.cropped for x in timed))
     if len(operands) > 1 or not isinstance(op, Move | Conversion):
         return y
-    axis = timed[0].spot.axis
+    axis = timed[0].time.axis
     return _still_padded(
-        timed[0], y, lambda w: b.add(op.resized(spot.axis, w.type.shape[axis], types), w)
+        timed[0], y, lambda w: b.add(op.resized(time.axis, w.type.shape[axis], types), w)
     )
 
 
 def _still_padded(x: Frames, y: Frames, move: Callable[[AnyNode], AnyNode]) -> Frames:
+    """Return y, which is `move(x)`, with x's record of its padding extended by that move."""
     if not (padding := x.padding):
         return y
     return replace(y, padding=padding._replace(moves=lambda window: move(padding.moves(window))))
 
 
 def operand_axis(op: Steppable, axis: int, position: int, types: Types) -> int | None:
-    """The axis of an operand that becomes this one of the result."""
+    """The axis of operand number `position` that becomes `axis` of the result, if there is one."""
     axes = range(types[position].rank)
     return next((own for own in axes if op.result_axis(own, position, types) == axis), None)
 
 
-def _timeless(b: StepBuilder, op: Op, x: AnyNode, axis: int, size: int) -> AnyNode:
-    """An operand without time, as it must be beside `size` frames."""
+def _fitted_to_step(b: StepBuilder, op: Op, x: AnyNode, axis: int, size: int) -> AnyNode:
+    """Resize an operand that does not depend on time, to go with a step of `size` frames.
+
+    Its `axis` lines up with time, so its entries along that axis must all be equal.
+    """
     if x.type.shape[axis] > 1:
         values = b.graph.constant(x.name).array if b.graph.is_constant(x.name) else None
         if values is None or (values != values.take([0], axis)).any():
             raise NeedsAllFrames(
                 f"takes {x.origin}, which has entries for a fixed number of frames"
             )
-        x = b.run(x, axis, 0, 1)
+        x = b.part(x, axis, 0, 1)
     if isinstance(op, Concat) and size > 1:
         return b.add(BroadcastTo(shape=resized(x.type.shape, axis, size)), x)
     return x
 
 
 def _reshaped(b: StepBuilder, x: Frames, clip: TensorType) -> Frames:
-    """Time that is merged with the axes after it has more frames, and time that is split, fewer."""
-    spot = reshaped(x.spot, x.clip.shape, clip.shape)
-    if spot is None:
-        raise NeedsAllFrames("leaves time no axis")
-    old, new = x.clip.shape[x.spot.axis] // x.spot.lead, clip.shape[spot.axis] // spot.lead
+    """Apply a Reshape, whose result has the type `clip` in the graph of whole sequences.
+
+    Merging time with the axes after it multiplies the frames of a step, and splitting time divides
+    them.
+    """
+    time = reshaped(x.time, x.clip.shape, clip.shape)
+    if time is None:
+        raise NeedsAllFrames("mixes the time axis with other axes")
+    old, new = (
+        x.clip.shape[x.time.axis] // x.time.sequences,
+        clip.shape[time.axis] // time.sequences,
+    )
     if max(old, new) % min(old, new):
-        raise NeedsAllFrames("cuts time at places that depend on its length")
+        raise NeedsAllFrames("splits time at places that depend on the sequence's length")
     up, down = max(new // old, 1), max(old // new, 1)
     rate, delay = rate_after(x.cadence.rate, up, down), -(-x.cadence.delay // down) * down
     lengths = x.cadence.lengths_after(lambda frames: frames * up // down, down)
 
     def reshape(node: AnyNode) -> AnyNode:
-        size = node.type.size * clip.shape[spot.axis] // clip.size
-        return b.reshape(node, resized(clip.shape, spot.axis, size), clip.format)
+        size = node.type.size * clip.shape[time.axis] // clip.size
+        return b.reshape(node, resized(clip.shape, time.axis, size), clip.format)
 
     cadence = Cadence(rate, delay * up // down, lengths)
-    y = Frames(reshape(b.delayed(x, delay)), clip, spot, cadence, x.cropped or down > 1)
+    y = Frames(reshape(b.delayed(x, delay)), clip, time, cadence, x.cropped or down > 1)
     return _still_padded(x, y, reshape) if old == new else y
 
 
-def _slid(
+def _over_a_window(
     b: StepBuilder, op: Steppable, x: Frames, others: list[AnyNode | None], reach: Reach
 ) -> Frames:
-    axis, types, clip = x.spot.axis, clip_types([x, *others]), _clip(op, [x, *others])
-    if isinstance(op, WindowPool) and _is_better_apart(op, x, reach):
+    """Apply an operator that slides along time, such as a convolution, to a window of a ring."""
+    axis, types, clip = x.time.axis, clip_types([x, *others]), _clip(op, [x, *others])
+    if isinstance(op, WindowPool) and _should_be_separated(op, x, reach):
         in_space, in_time = op.separated(axis, x.clip)
         return stepped(b, in_time, stepped(b, in_space, x))
     window = b.window(x, reach)
@@ -136,7 +159,7 @@ def _slid(
             node = b.add(part, node, *others)
         return node
 
-    y = Frames(applied(window.node), clip, x.spot, window.cadence, x.cropped)
+    y = Frames(applied(window.node), clip, x.time, window.cadence, x.cropped)
     if isinstance(op, Pad):
         return replace(y, padding=Padding(x, reach, applied))
     if isinstance(op, AveragePooling):
@@ -144,8 +167,11 @@ def _slid(
     return replace(y, cropped=x.cropped or min(reach.before, reach.after) < 0)
 
 
-def _is_better_apart(op: WindowPool, x: Frames, reach: Reach) -> bool:
-    """A pool that shrinks each frame first keeps less, and goes over no frame twice."""
+def _should_be_separated(op: WindowPool, x: Frames, reach: Reach) -> bool:
+    """Whether to split a pool into one over space and one over time.
+
+    The ring then holds the smaller, pooled frames, and no frame is pooled over space twice.
+    """
     rounds = isinstance(op, AveragePooling) and not x.clip.dtype.is_float
     in_space = sum(taps > 1 for taps in op.spatial(op.ksize, x.clip)) > 1
     return reach.span > reach.stride and in_space and not (rounds or x.padding)
@@ -154,8 +180,12 @@ def _is_better_apart(op: WindowPool, x: Frames, reach: Reach) -> bool:
 def _averaged_at_the_ends(
     b: StepBuilder, op: AveragePooling, x: Frames, y: Frames, reach: Reach
 ) -> Frames:
-    """y divides by all its taps, so it is scaled up where some of those do not count."""
-    given = op.given_windows(x.clip)[spatial_index(x.spot.axis, x.clip.format) or 0]
+    """Correct an average pool near the ends of the sequence, where padding must not count.
+
+    y divides by the whole kernel size, so it is multiplied by that size over the number of taps
+    that count.
+    """
+    given = op.given_windows(x.clip)[spatial_index(x.time.axis, x.clip.format) or 0]
     counted = (given.before, given.after) if op.count_include_pad else (0, 0)
     if counted == (reach.before, reach.after):
         return y
@@ -172,5 +202,5 @@ def _averaged_at_the_ends(
         counted=counted,
         dtype=y.clip.dtype,
     )
-    factors = b.reshape(b.add(coverage, b.clock), along(y.spot.axis, coverage.rate, y.clip.rank))
+    factors = b.reshape(b.add(coverage, b.clock), along(y.time.axis, coverage.rate, y.clip.rank))
     return replace(y, node=b.add(Mul(), y.node, factors))

@@ -1,4 +1,4 @@
-"""The readers of a value take their frames from one ring, unless they pad it differently."""
+"""Merges the ring buffers that hold the same value, unless they pad it differently."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -9,9 +9,10 @@ from irc.passes.rewrite import PassContext, Rewriter, rewriting, rule
 
 
 def share_rings(graph: Graph, context: PassContext) -> Graph:
+    """Replace each group of compatible rings by its longest, of which the others become slices."""
     alike: dict[str, list[npu.Ring]] = {}
     for rings in _rings_of_each_value(graph):
-        # A ring with no border reads only real frames, so any other's will do.
+        # A ring with no border is never read outside the sequence, so it can join any group.
         padded = next((ring for ring in rings if ring.border), rings[0])
         groups: dict[object, list[npu.Ring]] = defaultdict(list)
         for ring in rings:
@@ -35,6 +36,7 @@ def share_rings(graph: Graph, context: PassContext) -> Graph:
 
 
 def _rings_of_each_value(graph: Graph) -> list[list[npu.Ring]]:
+    """The rings, grouped by the value that they hold and by its timing."""
     found = defaultdict(list)
     for node in graph:
         if isinstance(ring := node.op, npu.Ring):

@@ -27,19 +27,21 @@ from irc.passes.precision.sizes import pole_operand
 from irc.passes.step.frames import StepBuilder
 from irc.tensor import DType
 
-UNIT = 2048.0  # of `high`
+UNIT = 2048.0  # the value of 1 in `high`
 WIDE = Facts(float32=Float32("a sum over all steps may outgrow float16"))
 _INTEGERS = (DType.INT32, DType.INT64)
 _LEAST_DIVISOR = UNIT * 2.0**-14  # below it, `high` is not a normal float16
 
 
 class Pair(NamedTuple):
+    """A value that is stored as `UNIT * high + low`, in two float16 tensors."""
+
     high: AnyNode
     low: AnyNode
-    least: float  # no value of it is smaller
+    least: float  # a lower bound on the value
 
     def plus(self, b: StepBuilder, op: Op, x: AnyNode, least: float) -> Pair:
-        """The pair after an Add or a Sub of x, which changes it by at least so much."""
+        """The pair after `op`, an Add or a Sub of x. `least` is a lower bound on the change."""
         rest = b.add(op, self.low, b.cast(x, DType.FLOAT16))
         high = b.add(ops.Add(), _times(b, rest, 1 / UNIT), self.high)
         untaken = _times(b, b.add(ops.Sub(), self.high, high), UNIT)
@@ -49,9 +51,10 @@ class Pair(NamedTuple):
         return Pair(b.add(op, self.high), b.add(op, self.low), self.least)
 
     def dividing(self, b: StepBuilder, x: Pair | AnyNode) -> AnyNode:
-        """x over this count. Neither of them need fit float16, if their quotient does."""
+        """Divide x by this pair, a count. Only the quotient has to fit float16."""
         least = _number(b, self.least / UNIT, DType.FLOAT16)
-        excess = b.add(ops.Relu(), b.add(ops.Sub(), self.high, least))  # so that it is proven
+        # The Relu changes nothing, but lets the range analysis prove that the divisor is positive.
+        excess = b.add(ops.Relu(), b.add(ops.Sub(), self.high, least))
         factor = b.add(ops.Reciprocal(), b.add(ops.Add(), excess, least))
         low = x.low if isinstance(x, Pair) else b.cast(x, DType.FLOAT16)
         y: AnyNode = b.add(ops.Mul(), _times(b, low, 1 / UNIT), factor)
@@ -69,7 +72,7 @@ def _number(b: StepBuilder, value: float, dtype: DType) -> AnyNode:
 
 
 def _keeps_a_sum(graph: Graph, node: AnyNode, position: int) -> bool:
-    """Whether the node only passes on the operand at `position`, or adds something else to it."""
+    """Whether the node only moves its operand at `position`, or adds something to that operand."""
     op, x = node.op, graph[node.operands[position]].type
     if isinstance(op, ops.Add | ops.Sub):
         return isinstance(op, ops.Add) or position == 0
@@ -80,9 +83,10 @@ def _keeps_a_sum(graph: Graph, node: AnyNode, position: int) -> bool:
 
 
 def additions(graph: Graph, state: str, following: str) -> dict[str, int]:
-    """The nodes from a state to its next value, with the position of the sum so far in each.
+    """The nodes on the path from a state to its next value, if they only move it and add to it.
 
-    There are none unless the state is only moved and added to.
+    Each node's name maps to the position of its operand that holds the running sum. Without such a
+    path the result is empty.
     """
     reached: dict[str, dict[str, int]] = {state: {}}
     for node in graph:
@@ -97,6 +101,7 @@ def _addends(node: AnyNode, position: int) -> list[str]:
 
 
 def _least_change(graph: Graph, node: AnyNode, position: int) -> float:
+    """A lower bound on what the node adds to its operand at `position`."""
     if not all(map(graph.is_constant, addends := _addends(node, position))):
         return -math.inf
     sign = -1.0 if isinstance(node.op, ops.Sub) else 1.0
@@ -104,17 +109,18 @@ def _least_change(graph: Graph, node: AnyNode, position: int) -> float:
 
 
 class Sums:
-    """The states of a graph that are pairs, and the values that are made of them."""
+    """Tracks the states that are stored as pairs, and rewrites the arithmetic on them."""
 
     def __init__(self, b: StepBuilder, results: Collection[str]) -> None:
         self._b, self._source, self._results = b, b.source, results
         self.pairs: dict[str, Pair] = {}
-        self.least: dict[str, float] = {}  # of each such state
-        self._added: dict[str, int] = {}  # the `additions` of them all
-        self._bounded: set[str] = set()  # sums that steer their own addends, as a running mean does
+        self.least: dict[str, float] = {}  # a lower bound on each state that is a pair
+        self._added: dict[str, int] = {}  # the `additions` of all those states
+        # Sums whose addends depend on the sum itself, as in a running mean, do not grow for ever.
+        self._bounded: set[str] = set()
 
     def admit(self, state: str, way: Mapping[str, int]) -> bool:
-        """Let a state with these `additions` be a pair, if it would be right as one."""
+        """Store the state as a pair if that suits its `additions`, and return whether it does."""
         source, dtype = self._source, self._source[state].type.dtype
         addends = [x for name, at in way.items() for x in _addends(source[name], at)]
         constants = (source.constant(x).values for x in addends if source.is_constant(x))
@@ -129,7 +135,7 @@ class Sums:
         return True
 
     def _is_a_count(self, name: str) -> bool:
-        """Whether integers only grow by constants, and are read only as floats."""
+        """Whether an integer value only grows by constants, and is otherwise only cast to float."""
         source = self._source
         if source[name].type.dtype.is_float:
             return True
@@ -141,7 +147,9 @@ class Sums:
         )
 
     def rewritten(self, node: AnyNode) -> AnyNode | None:
-        """The node's value, if it is a pair or a quotient by one."""
+        """Rewrite a node that adds to a pair, moves one or divides by one. Return None for any
+        other.
+        """
         b, at = self._b, self._added.get(node.name, 0)
         if not node.operands:
             return None
@@ -160,14 +168,18 @@ class Sums:
         return None
 
     def joined(self, node: AnyNode, pair: Pair) -> AnyNode:
-        """The node is this pair. Readers that know nothing of pairs get it as one value."""
+        """Record that `node` is this pair, and return it as one tensor for its ordinary readers."""
         b, self.pairs[node.name] = self._b, pair
         b.inherited = WIDE if self._may_be_large(node) else NO_FACTS
         high, low = (b.cast(x, DType.FLOAT32) for x in (pair.high, pair.low))
         return b.cast(b.add(ops.Add(), _times(b, high, UNIT), low), node.type.dtype)
 
     def _may_be_large(self, node: AnyNode) -> bool:
-        """Layers and activations take a sum in float16. Arithmetic may bring a large one back."""
+        """Whether a sum must reach its readers in float32, because it may exceed float16's range.
+
+        Layers and activations take it in float16. Other arithmetic might scale a huge sum down
+        again.
+        """
         users = (user for user in self._source.users(node.name) if user.name not in self._added)
         fits = all(isinstance(u.op, Product | Move | Unary) and not pole_operand(u) for u in users)
         return node.name not in self._bounded and (node.name in self._results or not fits)

@@ -89,9 +89,10 @@ def test_an_lstm_with_other_activations_and_a_symbolic_batch():
     single("LSTM", *operands, hidden_size=4, dims={"x0": [3, "N", 3]}, **activations)
 
 
-def test_the_products_of_a_recurrent_layer_are_on_the_npu():
-    graph = single("GRU", random(4, 1, 3), *weights("GRU", 1, 32), hidden_size=32)
-    assert "MatMul" not in matching_program(graph).summary()["host_ops"]
+def test_a_gru_over_a_symbolic_length_gives_its_last_states():
+    operands = random(3, 2, 3), *weights("GRU", 2), np.int32([3, 1])
+    attributes = {"hidden_size": 4, "direction": "bidirectional"}
+    single("GRU", *operands, results=2, dims={"x0": ["T", "N", 3]}, **attributes)
 
 
 QKV = [random(2, 4, 5, 8) + i for i in range(3)]

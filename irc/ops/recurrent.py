@@ -1,0 +1,306 @@
+"""Recurrent layers, with the equations, the operand shapes and the gate orders of ONNX.
+
+Each layer's equations are written once, in `advance`. They run on numpy arrays in the reference
+and in the host's kernel, and on graph values when lower-recurrent unrolls the layer for the NPU.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple, TypeAlias
+
+import numpy as np
+
+from irc.ops.activations import Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Softsign, Tanh
+from irc.ops.base import Floats, attributes, constraint, operator
+from irc.ops.common_constraints import OnFloats, listed, mixed_dtypes, not_among
+from irc.ops.elementwise import Unary
+from irc.ops.shapes import agree
+from irc.ops.traits import Steppable, Types
+from irc.tensor import Array, Shape, Tensor, TensorType
+
+Value: TypeAlias = Any  # a [batch, size] array, or a graph value that has +, - and *
+Activation: TypeAlias = Unary | Callable[[Array], Array]  # a function, if irc has no such operator
+
+# For each activation: what makes it from its alpha and its beta, and the defaults of those.
+ACTIVATIONS: dict[str, tuple[Callable[..., Activation], Floats]] = {
+    **{op.name: (op, ()) for op in (Relu, Tanh, Sigmoid, Softsign, Softplus)},
+    "LeakyRelu": (lambda alpha: LeakyRelu(negative_slope=alpha), (0.01,)),
+    "Elu": (lambda alpha: Elu(alpha=alpha), (1.0,)),
+    "HardSigmoid": (lambda alpha, beta: HardSigmoid(alpha=alpha, beta=beta), (0.2, 0.5)),
+    "ThresholdedRelu": (lambda alpha: lambda x: x * (x > alpha), (1.0,)),
+    "Affine": (lambda alpha, beta: lambda x: alpha * x + beta, (1.0, 0.0)),
+    "ScaledTanh": (lambda alpha, beta: lambda x: alpha * np.tanh(beta * x), (1.0, 1.0)),
+}
+_RUNS_BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+
+class Cell(NamedTuple):
+    """What the equations of one direction compute with."""
+
+    product: Callable[[int, Value], Value]  # of a gate's recurrent weights and a state, with bias
+    activations: Sequence[Callable[[Value], Value]]
+    peepholes: Sequence[Value]  # one for each of the first three gates, or none
+
+
+@attributes
+class Recurrent(OnFloats, Steppable):
+    """x is [time, batch, features], and the result [time, directions, batch, size] holds the state
+    after each step.
+
+    w is [directions, gates * size, features], r is [directions, gates * size, size], and each bias
+    is [directions, gates * size]. Without w, x holds the products with it, direction after
+    direction. A sequence keeps its state once it is past its entry in `lengths`. The first state
+    h is [directions, batch or 1, size], and zero by default.
+
+    `direction` is "forward", "reverse" or "bidirectional". `activations` has ONNX's names, for one
+    direction after the other, and each one that has parameters takes the next of `alphas` and
+    `betas`. `clip` bounds the gates' sums before their activations.
+    """
+
+    gates: ClassVar[int]
+    default_activations: ClassVar[tuple[str, ...]]
+
+    direction: str = "forward"
+    activations: tuple[str, ...] = ()
+    alphas: Floats = ()
+    betas: Floats = ()
+    clip: float | None = None
+
+    @constraint("recurrent-direction")
+    def direction_is_known(self) -> str | None:
+        """direction must be "forward", "reverse" or "bidirectional"."""
+        return not_among(self.direction, _RUNS_BACKWARD)
+
+    @constraint("recurrent-activations", needs=["recurrent-direction"])
+    def activations_are_known(self) -> str | None:
+        """activations, if they are set, must be ONNX's, and enough for each direction."""
+        counts = (0, len(self.default_activations) * len(self.runs_backward))
+        fit = len(self.activations) in counts and ACTIVATIONS.keys() >= set(self.activations)
+        return None if fit else f"they are {list(self.activations)}"
+
+    @constraint("recurrent-clip")
+    def clip_is_positive(self) -> str | None:
+        """clip, if it is set, must be positive."""
+        return None if self.clip is None or self.clip > 0 else f"it is {self.clip}"
+
+    @constraint("recurrent-weights", needs=["recurrent-direction"])
+    def weights_fit(self, x: TensorType, w: TensorType | None, r: TensorType | None) -> str | None:
+        """r must be given, and x, w and r must have one dtype and the shapes above."""
+        if not (r and r.is_static and r.size and x.rank == r.rank == 3):
+            return listed([x, w, r])
+        rows = (len(self.runs_backward), self.gates * r.shape[2])
+        features = x.shape[2] if w else rows[0] * rows[1]
+        return _misfit(x, (r, (*rows, -1)), (w, (*rows, features)), (x, (-1, -1, features)))
+
+    @constraint("recurrent-operands", needs=["recurrent-weights"])
+    def other_operands_fit(
+        self,
+        x: TensorType,
+        r: TensorType,
+        w_bias: TensorType | None,
+        r_bias: TensorType | None,
+        lengths: TensorType | None,
+        h: TensorType | None,
+    ) -> str | None:
+        """The biases and h must have x's dtype and the shapes above, and lengths be integers."""
+        if lengths and (lengths.dtype.numpy.kind != "i" or not _fits(lengths, x.shape[1:2])):
+            return f"lengths is {lengths} and x is {x}"
+        return _misfit(x, (w_bias, r.shape[:2]), (r_bias, r.shape[:2]), (h, _state_shape(x, r, h)))
+
+    @property
+    def runs_backward(self) -> tuple[bool, ...]:
+        """For each direction, whether it goes from the last step to the first."""
+        return _RUNS_BACKWARD[self.direction]
+
+    @property
+    def shown_states(self) -> int:
+        """How many of the states lie side by side in the result."""
+        return 1
+
+    @cached_property
+    def functions(self) -> list[list[Activation]]:
+        """The activations of each direction, with their parameters."""
+        names = self.activations or self.default_activations * len(self.runs_backward)
+        given, count = (iter(self.alphas), iter(self.betas)), len(self.default_activations)
+        made = [
+            make(*map(next, given, defaults))
+            for make, defaults in map(ACTIVATIONS.__getitem__, names)
+        ]
+        return [made[first : first + count] for first in range(0, len(made), count)]
+
+    def advance(self, cell: Cell, x: Sequence[Value], h: Value, c: Value) -> tuple[Value, Value]:
+        """The states after one step, given each gate's product with that step's input.
+
+        Only an LSTM has a cell state c. The others pass it on unread.
+        """
+        raise NotImplementedError
+
+    def result_axis(self, axis: int, position: int, types: Types) -> int | None:
+        """The sequences of a batch are independent. Operands from the fourth on differ in rank."""
+        batch_axis = None if position in (1, 2) else {3: 1, 1: 0}.get(types[position].rank)
+        return 2 if axis == batch_axis else None
+
+    def infer(
+        self,
+        x: TensorType,
+        w: TensorType | None = None,
+        r: TensorType | None = None,
+        w_bias: TensorType | None = None,
+        r_bias: TensorType | None = None,
+        lengths: TensorType | None = None,
+        h: TensorType | None = None,
+    ) -> TensorType:
+        assert r
+        return TensorType(
+            x.dtype, (x.shape[0], r.shape[0], x.shape[1], r.shape[2] * self.shown_states)
+        )
+
+    def reference(self, *operands: Tensor | None) -> Array:
+        x, w, r, w_bias, r_bias, lengths, h, c, peepholes = padded_operands(
+            [tensor and tensor.values for tensor in operands]
+        )
+        (steps, batch, _), (directions, _, size) = x.shape, r.shape
+        x = x if w is None else x @ w.reshape(directions * self.gates * size, -1).T
+        x = x if w_bias is None else x + w_bias.ravel()
+        x = x.reshape(steps, batch, directions, self.gates, size).transpose(2, 0, 3, 1, 4)
+        y = np.empty((steps, directions, batch, self.shown_states, size), x.dtype)
+        for d, backward in enumerate(self.runs_backward):
+            cell = self._cell(d, r, r_bias, peepholes)
+            state = [np.zeros((1, size), x.dtype) if s is None else s[d] for s in (h, c)]
+            for t in range(steps)[:: -1 if backward else 1]:
+                new = self.advance(cell, x[d, t], *state)
+                ended = None if lengths is None else (lengths <= t)[:, np.newaxis]
+                state = list(new if ended is None else map(partial(np.where, ended), state, new))
+                for index in range(self.shown_states):
+                    y[t, d, :, index] = state[index]
+        return y.reshape(steps, directions, batch, -1)
+
+    def _cell(self, d: int, r: Array, bias: Array | None, peepholes: Array | None) -> Cell:
+        """The cell of direction number `d`, on arrays."""
+        weights = [gate.T for gate in np.split(r[d], self.gates)]
+        biases = [0] * self.gates if bias is None else np.split(bias[d], self.gates)
+        functions = [f.apply if isinstance(f, Unary) else f for f in self.functions[d]]
+        return Cell(
+            lambda gate, h: h @ weights[gate] + biases[gate],
+            self.clipped(functions, lambda x, bound: x.clip(-bound, bound)),
+            [] if peepholes is None else np.split(peepholes[d], 3),
+        )
+
+    def clipped(
+        self, functions: Sequence[Callable[[Value], Value]], clamp: Callable[[Value, float], Value]
+    ) -> Sequence[Callable[[Value], Value]]:
+        """The activations, with `clip` before those of the gates: all but an LSTM's third."""
+        if (bound := self.clip) is None:
+            return functions
+        return [*(lambda x, f=f: f(clamp(x, bound)) for f in functions[:2]), *functions[2:]]
+
+
+@operator
+class RNN(Recurrent):
+    """`h = f(x w' + h r')` at each step. The activation f is Tanh by default."""
+
+    gates = 1
+    default_activations = ("Tanh",)
+
+    def advance(self, cell: Cell, x: Sequence[Value], h: Value, c: Value) -> tuple[Value, Value]:
+        return cell.activations[0](cell.product(0, h) + x[0]), c
+
+
+@operator
+class GRU(Recurrent):
+    """A gated recurrent unit, whose gates are in the order update, reset, candidate.
+
+    The activations are Sigmoid and Tanh by default. With `linear_before_reset`, as in PyTorch, the
+    reset gate multiplies the candidate's product, and otherwise the state that goes into it.
+    """
+
+    gates = 3
+    default_activations = ("Sigmoid", "Tanh")
+
+    linear_before_reset: bool = False
+
+    def advance(self, cell: Cell, x: Sequence[Value], h: Value, c: Value) -> tuple[Value, Value]:
+        f, g = cell.activations
+        update, reset = f(cell.product(0, h) + x[0]), f(cell.product(1, h) + x[1])
+        past = (
+            cell.product(2, h) * reset if self.linear_before_reset else cell.product(2, h * reset)
+        )
+        candidate = g(past + x[2])
+        return (h - candidate) * update + candidate, c
+
+
+@operator
+class LSTM(Recurrent):
+    """A long short-term memory, whose gates are in the order input, output, forget, candidate.
+
+    The first cell state c is shaped like h, and `peepholes` is [directions, 3 * size]. The
+    activations are Sigmoid, Tanh and Tanh by default. With `input_forget` the forget gate is one
+    less the input gate. With `cell_states` the result has each cell state after its h.
+    """
+
+    gates = 4
+    default_activations = ("Sigmoid", "Tanh", "Tanh")
+
+    input_forget: bool = False
+    cell_states: bool = False
+
+    @constraint("lstm-operands", needs=["recurrent-weights"])
+    def cell_operands_fit(
+        self, x: TensorType, r: TensorType, c: TensorType | None, peepholes: TensorType | None
+    ) -> str | None:
+        """c and the peepholes must have x's dtype and the shapes above."""
+        return _misfit(x, (c, _state_shape(x, r, c)), (peepholes, (r.shape[0], 3 * r.shape[2])))
+
+    @property
+    def shown_states(self) -> int:
+        return 1 + self.cell_states
+
+    def infer(
+        self,
+        x: TensorType,
+        w: TensorType | None = None,
+        r: TensorType | None = None,
+        w_bias: TensorType | None = None,
+        r_bias: TensorType | None = None,
+        lengths: TensorType | None = None,
+        h: TensorType | None = None,
+        c: TensorType | None = None,
+        peepholes: TensorType | None = None,
+    ) -> TensorType:
+        return super().infer(x, w, r)
+
+    def advance(self, cell: Cell, x: Sequence[Value], h: Value, c: Value) -> tuple[Value, Value]:
+        f, g, squash = cell.activations
+
+        def gate(index: int, memory: Value) -> Value:
+            sums = cell.product(index, h) + x[index]
+            return f(memory * cell.peepholes[index] + sums if cell.peepholes else sums)
+
+        admitted, candidate = gate(0, c), g(cell.product(3, h) + x[3])
+        if self.input_forget:
+            c = (candidate - c) * admitted + c
+        else:
+            c = gate(2, c) * c + candidate * admitted
+        return squash(c) * gate(1, c), c
+
+
+def padded_operands(operands: Sequence[Any]) -> list[Any]:
+    """A layer's operands as the nine that an LSTM can have, with None for those that it lacks."""
+    return [*operands, *[None] * (len(LSTM.signature.names) - len(operands))]
+
+
+def _state_shape(x: TensorType, r: TensorType, state: TensorType | None) -> Shape:
+    """The shape that a first state must have. One with a batch of 1 serves every sequence."""
+    return r.shape[0], 1 if state and state.shape[1:2] == (1,) else x.shape[1], r.shape[2]
+
+
+def _fits(given: TensorType, shape: Shape) -> bool:
+    return given.rank == len(shape) and all(map(agree, given.shape, shape))
+
+
+def _misfit(x: TensorType, *expected: tuple[TensorType | None, Shape]) -> str | None:
+    """Describe the first operand that is given, and lacks x's dtype or its expected shape."""
+    for given, shape in expected:
+        if given and not _fits(given, shape):
+            return f"one is {given} where {list(shape)} is needed"
+    return mixed_dtypes(x, *(given for given, _ in expected))

@@ -1,0 +1,132 @@
+"""lower-recurrent: a recurrent layer becomes one product for all its steps, and a recurrence.
+
+    y = GRU(x, w, r)        gates = MatMul(x, w)       one layer, however long the sequence is
+                            y = GRU(gates, r=r)        the host's kernel, or unrolled for the NPU
+
+An unrolled step has one convolution for each gate, so that the gate's sum and its activation can
+join that convolution's task.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial, partialmethod
+from itertools import islice
+
+import numpy as np
+
+from irc import ops
+from irc.ir.graph import AnyNode
+from irc.ir.record import Accuracy
+from irc.ops.base import Op
+from irc.ops.elementwise import Unary
+from irc.ops.recurrent import Cell, Recurrent, padded_operands
+from irc.passes.lower.lower_convolutions import convolve
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.tensor import Format
+
+MOST_UNROLLED_STEPS = 256  # each step adds about ten tasks, and the time to compile them
+
+
+@dataclass(frozen=True)
+class _Value:
+    """A node with Python's arithmetic, so that a layer's equations add nodes to the graph."""
+
+    rw: Rewriter
+    node: AnyNode
+
+    def through(self, op: Op, *others: _Value) -> _Value:
+        return _Value(self.rw, self.rw.add(op, self.node, *(other.node for other in others)))
+
+    __add__ = partialmethod(through, ops.Add())
+    __sub__ = partialmethod(through, ops.Sub())
+    __mul__ = partialmethod(through, ops.Mul())
+
+
+@lowering_rule(on=Recurrent)
+def recurrent(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    op = node.op
+    x, w, r, w_bias, r_bias, lengths, *states = padded_operands(rw.inputs(node))
+    if not w:
+        return None
+    w = rw.reshape(w, (w.type.size // x.type.shape[2], x.type.shape[2]))
+    w_bias = w_bias and rw.reshape(w_bias, (w_bias.type.size,))
+    gates = rw.add(ops.MatMul(transpose_x2=True), x, w, w_bias)
+    on_host = rw.add(op, gates, None, r, None, r_bias, lengths, *states)
+    has_operators = all(isinstance(f, Unary) for functions in op.functions for f in functions)
+    is_short = node.type.shape[0] * node.type.shape[1] <= MOST_UNROLLED_STEPS
+    has_weights = all(rw.is_constant(weights) for weights in (r, r_bias) if weights)
+    if lengths or not (has_operators and is_short and has_weights and _npu_is_faster(rw, on_host)):
+        return rw.add(op, *rw.inputs(on_host))  # The newest node takes the layer's name.
+    directions = []
+    for d, backward in enumerate(op.runs_backward):
+        steps = list(_unrolled(rw, on_host, d))[:: -1 if backward else 1]
+        parts = [_joined(rw, [states[i] for states in steps], 0) for i in range(op.shown_states)]
+        directions.append(rw.reshape(_joined(rw, parts, 1), (len(steps), 1, *node.type.shape[2:])))
+    return _joined(rw, directions, 1)
+
+
+def _joined(rw: Rewriter, parts: list[AnyNode], axis: int) -> AnyNode:
+    return rw.add(ops.Concat(axis=axis), *parts) if parts[1:] else parts[0]
+
+
+def _npu_is_faster(rw: Rewriter, layer: AnyNode) -> bool:
+    """Compare the host's kernel, and the transfers around it, with the time of unrolled steps."""
+    if not rw.computes_in_float16(layer.type.dtype):
+        return False
+    graph, target, steps = rw.graph, rw.target, _unrolled(rw, layer, 0)
+    if layer.type.shape[0] > 1:  # the first step is untypical, as its state may be a constant
+        next(steps)
+    known = len(graph)
+    next(steps)
+    parts = (part for part in islice(graph, known, None) if not rw.is_constant(part))
+    on_npu = sum(target.assess(graph, part, narrowed=True).microseconds for part in parts)
+    transfers = target.transfer_us(rw.input(layer).type) + target.transfer_us(layer.type)
+    return (
+        on_npu * layer.type.shape[0] * layer.type.shape[1]
+        <= target.host_us(graph, layer) + transfers
+    )
+
+
+def _unrolled(rw: Rewriter, layer: AnyNode, d: int) -> Iterator[tuple[AnyNode, ...]]:
+    """Add the steps of direction number `d` one by one, and yield h and c after each.
+
+    Every value is [batch, size, 1, 1], which is the form that lower-matmul gives a matrix.
+    """
+    op = layer.op
+    gates, _, r, _, bias, _, *first_states, peepholes = padded_operands(rw.inputs(layer))
+    (steps, batch, _), size = gates.type.shape, r.type.shape[2]
+
+    def of_gate(x: AnyNode, gate: int, *shape: int) -> AnyNode:
+        taken = ops.Slice(starts=(d, gate * size), ends=(d + 1, (gate + 1) * size))
+        return rw.reshape(rw.add(taken, x), shape, Format.NCHW if shape[1:] else Format.ND)
+
+    def first(state: AnyNode | None) -> _Value:
+        state = rw.part(state, 0, d, 1) if state else rw.const(np.zeros(size), r.type.dtype)
+        state = rw.add(ops.BroadcastTo(shape=(1, batch, size)), state)
+        return _Value(rw, rw.reshape(state, (batch, size, 1, 1), Format.NCHW))
+
+    layers = [
+        (of_gate(r, g, size, size, 1, 1), bias and of_gate(bias, g, size)) for g in range(op.gates)
+    ]
+    functions = [partial(_Value.through, op=f) for f in op.functions[d]]
+    cell = Cell(
+        lambda gate, h: _Value(rw, convolve(rw, h.node, *layers[gate])),
+        op.clipped(functions, lambda x, bound: x.through(ops.Clip(min=-bound, max=bound))),
+        [_Value(rw, of_gate(peepholes, g, 1, size, 1, 1)) for g in range(3) if peepholes],
+    )
+    rows = rw.reshape(gates, (steps * batch, gates.type.shape[2], 1, 1), Format.NCHW)
+    inputs = [rw.part(rows, 1, (d * op.gates + g) * size, size) for g in range(op.gates)]
+    h, c = map(first, first_states)
+    for t in range(steps)[:: -1 if op.runs_backward[d] else 1]:
+        h, c = op.advance(cell, [_Value(rw, rw.part(x, 0, t * batch, batch)) for x in inputs], h, c)
+        yield h.node, c.node
+
+
+lower_recurrent = Pass(
+    "lower-recurrent",
+    "Multiply a recurrent layer's inputs all at once, and unroll its steps if the NPU is faster.",
+    rewriting(recurrent),
+    Accuracy.ROUNDING,
+)
