@@ -12,7 +12,7 @@ from irc.program import reader
 from irc.program.container import FORMAT_VERSION
 from irc.program.steps import Compute, Pack, Step
 from tests.program.files import opened, rewrite
-from tests.program.stored.make import FEEDS, HERE, fed, operator_facts
+from tests.program.stored.make import FEEDS, HERE, POSITIONS, fed, operator_facts
 from tests.refusals import rules
 
 
@@ -33,6 +33,23 @@ def test_a_file_with_state_runs(version, name):
     assert program.rings
     with np.load(HERE / f"version{version}_{name}.npz") as arrays:
         assert_allclose(fed(program, arrays["x"]), arrays["y"], rtol=0.003, atol=1e-4, strict=True)
+
+
+def test_a_file_with_a_cache_runs():
+    program = irc.Program.load(HERE / "version3_cache.npu")
+    assert any(isinstance(step, Compute) and step.address for step in program.steps)
+    with np.load(HERE / "version3_cache.npz") as arrays, irc.Session(program) as session:
+        feed = session.feed()
+        for x, at, y in zip(arrays["x"], POSITIONS, arrays["y"], strict=True):
+            assert_allclose(feed.push({"x": x, "at": [at]})["y"], y, rtol=0.003, atol=0.01)
+        assert_allclose(feed.state()["k"], arrays["k"], atol=0.003, strict=True)
+
+
+def test_a_file_with_a_recurrent_kernel_runs():
+    program = irc.Program.load(HERE / "version3_recurrent.npu")
+    assert "LSTM" in program.summary()["host_ops"]
+    with np.load(HERE / "version3_recurrent.npz") as arrays, irc.Session(program) as session:
+        assert_allclose(session.run({"x": arrays["x"]})["y"], arrays["y"], atol=0.003, strict=True)
 
 
 def test_the_newest_file_holds_every_kind_of_step():

@@ -65,6 +65,22 @@ FEEDS = {
         {"states": {"h": "h_next", "total": "total_next"}},
     ),
 }
+# New in version 3: a cache in the NPU's memory, and a recurrent layer in the host's kernel.
+CACHE = """graph cache(x: float32[1, 16], at: int64[1], k: float32[16, 16]) {
+  w = Const(seed=1) : float32[16, 16]
+  new = MatMul(x, w)
+  k_next = IndexPut(k, new, at)
+  y = MatMul(new, k_next, transpose_x2=true)
+  return y, k_next
+}"""
+RECURRENT = """graph recurrent(x: float32[9, 2, 8]) {
+  w = Const(seed=1) : float32[2, 16, 8]
+  r = Const(seed=2) : float32[2, 16, 4]
+  b = Const(seed=3) : float32[2, 16]
+  y = LSTM(x, w, r, b, b, direction="bidirectional", cell_states=true)
+  return y
+}"""
+POSITIONS = [3, 0, 15]
 
 # Two shapes that share weights and a host constant, BGR pixels, and an antialiased resize.
 SHAPES = """graph shapes(x: float32[1, 3, -1, 8] NCHW, ids: int32[2]) {
@@ -122,7 +138,27 @@ def store_shapes():
         np.savez(path.with_suffix(".npz"), **arrays)
 
 
+def store_cache():
+    if not (path := HERE / "version3_cache.npu").exists():
+        graph, k, ys = irc.parse(CACHE), np.zeros((16, 16), np.float32), []
+        irc.compile(graph, states={"k": "k_next"}).save(path)
+        xs = [random_inputs(graph.inputs, seed)["x"] for seed in range(3)]
+        for x, at in zip(xs, POSITIONS, strict=True):
+            y, k = irc.evaluate(graph, {"x": x, "at": [at], "k": k}).values()
+            ys.append(y)
+        np.savez(path.with_suffix(".npz"), x=xs, y=ys, k=k)
+
+
+def store_recurrent():
+    if not (path := HERE / "version3_recurrent.npu").exists():
+        irc.compile(graph := irc.parse(RECURRENT), target="rocket").save(path)
+        inputs = random_inputs(graph.inputs)
+        np.savez(path.with_suffix(".npz"), **inputs, **irc.evaluate(graph, inputs))
+
+
 def main():
+    store_cache()
+    store_recurrent()
     store_feeds()
     store_shapes()
     listed = HERE / "operators.txt"
