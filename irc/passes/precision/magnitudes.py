@@ -92,7 +92,9 @@ def large_integers(ranges: Ranges) -> Iterator[str]:
             is_wide = any(x.peak < _WHOLE_IN_FLOAT32 for x in read)
         if is_wide:
             yield node.name
-            if ranges[node.name].peak > _WHOLE_IN_FLOAT16:
+            # A clamped mask is whole too, but its sum with the scores need not be exact.
+            is_mask = isinstance(node.op, ops.Clip) and bool(node.facts.float32)
+            if ranges[node.name].peak > _WHOLE_IN_FLOAT16 and not is_mask:
                 large.add(node.name)
 
 
