@@ -1,17 +1,17 @@
-"""Index maps: which element of its source each element of a moved tensor is.
+"""Index maps, which say which source element each element of a moved tensor comes from.
 
-Elements are numbered in row-major order. A result's number is written in mixed radix, and each of
-its digits walks through the source with a step of its own. For x of shape [2, 3]:
+Elements are numbered in row-major order. A map is a nest of loops, each with a size and a step (a
+stride) through the source, plus a starting offset. For x of shape [2, 3]:
 
-| Move | Digits, as (size, step) | Offset |
+| Move | Loops, as (size, step) | Offset |
 |---|---|---|
 | any reshape | (6, 1) | 0 |
 | `x.T` | (3, 1), (2, 3) | 0 |
 | `x[:, 1:]` | (2, 3), (2, 1) | 1 |
 | `x.repeat(2, axis=1)` | (6, 1), (2, 0) | 0 |
 
-A map holds no shapes, so equal moves compare equal however they are spelled, and a chain of moves
-composes in a time that does not depend on its tensors' sizes.
+A map holds no shapes, so equivalent moves compare equal however they were written, and composing a
+chain of moves takes a time that does not depend on the tensors' sizes.
 """
 
 from __future__ import annotations
@@ -29,24 +29,29 @@ from irc.tensor import Array, Shape
 
 
 class MapLoop(NamedTuple):
-    """`size` places that lie `step` apart in the source. A step of 0 makes copies."""
+    """A loop over `size` source elements that are `step` apart. A step of 0 repeats one element."""
 
     size: int
     step: int
 
 
-MapLoops = tuple[MapLoop, ...]  # the most significant first
+MapLoops = tuple[MapLoop, ...]  # The outermost loop comes first.
 
 
 class AxisLoop(NamedTuple):
-    """A digit in the source's own axes: `size` places of `axis`, `step` apart; or `size` copies."""
+    """A loop of `size` iterations that moves `step` along one `axis` of the source.
+
+    If `axis` is None, the loop repeats an element.
+    """
 
     size: int
     axis: int | None
     step: int
 
 
-_APART = 64  # bits, by which steps along different axes are kept from running together
+# `on_axes` gives each axis its own field of this many bits in a step, so that steps along different
+# axes cannot be confused.
+_BITS_PER_AXIS = 64
 
 
 def row_major_steps(shape: Sequence[int]) -> Shape:
@@ -54,7 +59,10 @@ def row_major_steps(shape: Sequence[int]) -> Shape:
 
 
 def coalesced(loops: Iterable[tuple[int, int]]) -> MapLoops:
-    """The same walk in the fewest digits: (2, 3), (3, 1) is (6, 1)."""
+    """Merge adjacent loops that are contiguous, and drop those of size 1.
+
+    For example, (2, 3), (3, 1) becomes (6, 1).
+    """
     result: list[MapLoop] = []
     for size, step in loops:
         if size > 1:
@@ -94,7 +102,10 @@ class IndexMap:
 
     @staticmethod
     def fitting(indices: Array) -> IndexMap | None:
-        """The map that reads these elements, if they are regular: 4, 4, 6, 6 is (2, 2), (2, 0)."""
+        """Return the map that reads exactly `indices`, or None if they follow no loop nest.
+
+        For example, 4, 4, 6, 6 gives the loops (2, 2), (2, 0) at offset 4.
+        """
         places: Array = indices.ravel()
         loops = []
         while len(places) > 1:
@@ -113,7 +124,7 @@ class IndexMap:
 
     @property
     def reach(self) -> tuple[int, int]:
-        """The first and the last element of the source that it reads."""
+        """The lowest and the highest source index that the map reads."""
         spans = [(size - 1) * step for size, step in self.loops]
         return (
             self.offset + sum(span for span in spans if span < 0),
@@ -135,16 +146,20 @@ class IndexMap:
         return sum(walked, np.full_like(numbers, self.offset))
 
     def view(self, source: Array, writeable: bool = False) -> Array:
-        """The elements that it reads, with an axis for each digit. They must lie in `source`."""
+        """Return a strided numpy view of `source`, with one axis for each loop.
+
+        Bounds are not checked: every index that the map reads must be inside `source`.
+        """
         flat = source.ravel()
         strides = [step * flat.itemsize for _, step in self.loops]
         sizes = [size for size, _ in self.loops]
         return as_strided(flat[self.offset :], sizes, strides, writeable=writeable)
 
     def by_axis(self, shape: Sequence[int]) -> list[MapLoops] | None:
-        """The digits of each axis of a result of this shape, unless one ends inside a digit.
+        """Distribute the loops over the axes of a result of `shape`, splitting loops as needed.
 
-        (6, 1) as [2, 3] is (2, 3) and (3, 1). But (3, 1), (2, 3) cannot be cut so.
+        For the shape [2, 3], the loop (6, 1) splits into (2, 3) and (3, 1). The loops (3, 1), (2,
+        3) cannot be split that way, and give None.
         """
         left, axes = list(reversed(self.loops)), []
         for dim in shape:
@@ -163,8 +178,11 @@ class IndexMap:
         return axes
 
     def on_axes(self, shape: Shape, source: Shape) -> list[list[AxisLoop]] | None:
-        """For each axis of the result, its digits, if each of those keeps to one of the source."""
-        units = [1 << _APART * axis for axis in range(len(source))]
+        """Return the loops of each result axis, expressed as steps along the axes of `source`.
+
+        Returns None if some loop would move along more than one source axis.
+        """
+        units = [1 << _BITS_PER_AXIS * axis for axis in range(len(source))]
         marked = self.through(IndexMap.of(zip(source, units, strict=True)))
         if (axes := marked.by_axis(shape) if marked else None) is None:
             return None
@@ -172,7 +190,7 @@ class IndexMap:
         for loops in axes:
             found.append([])
             for size, step in loops:
-                axis = (abs(2 * step).bit_length() - 1) // _APART if step else None
+                axis = (abs(2 * step).bit_length() - 1) // _BITS_PER_AXIS if step else None
                 step, stray = divmod(step, units[axis or 0])
                 if stray:
                     return None
@@ -180,7 +198,7 @@ class IndexMap:
         return found
 
     def inverse(self, source_size: int) -> IndexMap | None:
-        """The map back, if this one reads each element of its source once, and forwards."""
+        """Return the inverse map, or None unless this map is a permutation with positive steps."""
         places = row_major_steps([loop.size for loop in self.loops])
         order = sorted(zip(self.loops, places, strict=True), key=lambda pair: -pair[0].step)
         if IndexMap.of((loop for loop, _ in order), self.offset) != self.identity(source_size):
@@ -189,10 +207,12 @@ class IndexMap:
 
     @lru_cache(maxsize=4096)  # noqa: B019
     def through(self, inner: IndexMap) -> IndexMap | None:
-        """This move of what `inner` has moved, as one map, if there is one.
+        """Compose two moves: return one map for `inner` followed by this map, or None if none
+        exists.
 
-        Each digit is cut until it counts within the inner digits and never carries from one to
-        the next. (6, 1) through (3, 1), (2, 3) is cut into (3, 2), (2, 1), and so is that map.
+        Each of this map's loops is split until stepping it never carries from one of `inner`'s
+        loops into the next. For example, (6, 1) through (3, 1), (2, 3) is split into (3, 2), (2,
+        1), and composes to (3, 1), (2, 3).
         """
         loops = [part for loop in self.loops for part in inner._cut(loop)]
         start = inner._counts(self.offset)
@@ -209,17 +229,20 @@ class IndexMap:
         return IndexMap.of(composed, inner.offset + inner._element(start))
 
     def _cut(self, loop: MapLoop) -> list[MapLoop]:
-        """A digit that walks this map's result, cut wherever it runs through one of its digits."""
+        """Split `loop`, which iterates over this map's result, at the boundaries of this map's
+        loops.
+        """
         parts, (size, step) = [], loop
         for place in reversed(row_major_steps([own.size for own in self.loops])):
-            turn = place // math.gcd(place, step)  # the steps after which it is a multiple of place
+            # After this many iterations, the distance covered is a multiple of `place`.
+            turn = place // math.gcd(place, step)
             if 1 < turn < size and size % turn == 0:
                 parts.append(MapLoop(turn, step))
                 size, step = size // turn, step * turn
         return [MapLoop(size, step), *reversed(parts)]
 
     def _counts(self, number: int) -> list[int]:
-        """A number of the result, digit by digit."""
+        """Convert a flat index into the result to the counter of each loop."""
         places = row_major_steps([loop.size for loop in self.loops])
         return [number // p % loop.size for p, loop in zip(places, self.loops, strict=True)]
 

@@ -1,4 +1,6 @@
-"""Every operator, declared once. `irc.ops.Conv3D(strides=...)` is what `Builder.add` takes."""
+"""Declares every operator. An instance such as `irc.ops.Conv3D(...)` is what `Builder.add`
+takes.
+"""
 
 from irc.ops.activations import (
     Clip,

@@ -1,4 +1,4 @@
-"""Reading and writing by index. Constant indices become moves wherever they are regular."""
+"""Translates gathers, scatters and TopK. Regular constant indices become slices and concats."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -24,7 +24,7 @@ def gather_nd(call: Call) -> Value:
     if not 0 <= batch_dims < indices.type.rank:
         raise error("onnx-invalid", f"batch_dims is {batch_dims}, and the indices {indices.type}")
     batch = [_positions(call, coordinates[0], axis) for axis in range(batch_dims)]
-    return _read(call, x, batch + coordinates)
+    return _gather(call, x, batch + coordinates)
 
 
 @maps("GatherElements")
@@ -36,7 +36,7 @@ def gather_elements(call: Call) -> Value:
     return call.add(ops.Index(), x, *_along(call, x, indices, axis))
 
 
-@maps("TopK", ignoring=["sorted"])  # they always are
+@maps("TopK", ignoring=["sorted"])  # irc's results are always sorted.
 def top_k(call: Call) -> Iterator[Value]:
     x, axis = call[0], call.axis(call[0], call.attribute("axis"))
     op = ops.ArgTopK(axis=axis, k=call.integer(1, 0), largest=bool(call.attribute("largest")))
@@ -47,14 +47,14 @@ def top_k(call: Call) -> Iterator[Value]:
 
 @maps("ScatterND")
 def scatter_nd(call: Call) -> Value:
-    return _written(call, call[0], _components(call, call[1]), call[2])
+    return _scatter(call, call[0], _components(call, call[1]), call[2])
 
 
 @maps("ScatterElements")
 def scatter_elements(call: Call) -> Value:
     x, indices, updates = call.inputs
     coordinates = _along(call, x, indices, call.axis(x, call.attribute("axis")))
-    return _written(call, x, coordinates, updates)
+    return _scatter(call, x, coordinates, updates)
 
 
 @maps("TensorScatter")
@@ -75,31 +75,33 @@ def tensor_scatter(call: Call) -> Value:
         rows = call.add(ops.Select(), is_negative, call.add(ops.Sub(), rows, size), rows)
     coordinates = [rows if i == axis else _positions(call, updates, i) for i in range(axis + 1)]
     unindexed = ops.Squeeze(axes=tuple(range(axis + 1, x.type.rank)))
-    return _written(call, x, [call.add(unindexed, index) for index in coordinates], updates)
+    return _scatter(call, x, [call.add(unindexed, index) for index in coordinates], updates)
 
 
 def _components(call: Call, indices: Value) -> list[Value]:
-    """The coordinates on each axis, which ONNX lists along the last axis of the indices."""
+    """Split ONNX's indices, whose last axis lists coordinates, into one tensor for each axis."""
     if not 0 < (count := call.dim(indices, -1)) <= MAX_NESTING:
         raise error("onnx-invalid", f"its indices are {indices.type}")
     return [call.add(ops.Gather(axis=-1), indices, call.const(i)) for i in range(count)]
 
 
 def _positions(call: Call, x: Value, axis: int) -> Value:
-    """Each element's own coordinate on this axis, shaped to broadcast against x."""
+    """Emit 0, 1, 2... along `axis` of x, shaped to broadcast against x."""
     others = tuple(i for i in range(call.rank(x)) if i != axis)
     return call.add(ops.Unsqueeze(axes=others), Sizes.of(call, x, [axis]).positions())
 
 
 def _along(call: Call, x: Value, indices: Value, axis: int) -> list[Value]:
-    """The coordinates of points that are given on one axis, and stay in place on the others."""
+    """Return full coordinates for GatherElements or ScatterElements: `indices` on `axis`, and each
+    element's own position on the other axes.
+    """
     if call.rank(indices) != x.type.rank:
         raise error("onnx-invalid", f"its indices are {indices.type} and its data is {x.type}")
     return [indices if i == axis else _positions(call, indices, i) for i in range(x.type.rank)]
 
 
 def _repeated_line(call: Call, x: Value, indices: Value, axis: int) -> Array | None:
-    """The indices along `axis`, if they are the same for every line of x."""
+    """Return the constant indices along `axis` as one vector, if all rows have the same ones."""
     values = call.scope.elements(indices)
     if with_dims(indices.type, [(axis, 0)]).shape != with_dims(x.type, [(axis, 0)]).shape:
         return None
@@ -110,7 +112,9 @@ def _repeated_line(call: Call, x: Value, indices: Value, axis: int) -> Array | N
 
 
 def _known_points(call: Call, x: Value, coordinates: Sequence[Value]) -> list[Array] | None:
-    """The coordinates in full and counted from the front, if they are known."""
+    """Return constant coordinates as broadcast, non-negative arrays, or None if they are
+    unknown.
+    """
     sizes = x.type.shape[: len(coordinates)]
     if not all(map(call.is_constant, coordinates)) or not x.type.is_static:
         return None
@@ -120,7 +124,7 @@ def _known_points(call: Call, x: Value, coordinates: Sequence[Value]) -> list[Ar
     return [values % size for values, size in zip(points, sizes, strict=True)]
 
 
-def _read(call: Call, x: Value, coordinates: Sequence[Value]) -> Value:
+def _gather(call: Call, x: Value, coordinates: Sequence[Value]) -> Value:
     count = len(coordinates)
     ops.Index().result_type([x.type, *(index.type for index in coordinates)])
     if count == 1:
@@ -132,14 +136,14 @@ def _read(call: Call, x: Value, coordinates: Sequence[Value]) -> Value:
     return call.add(ops.Gather(), rows, call.const(np.ravel_multi_index(points, sizes)))
 
 
-def _written(call: Call, x: Value, coordinates: Sequence[Value], updates: Value) -> Value:
-    """x with updates at these points. If the points form a grid, that is slices and concats."""
+def _scatter(call: Call, x: Value, coordinates: Sequence[Value], updates: Value) -> Value:
+    """Emit a scatter of `updates` into x. Constant points on a grid become slices and concats."""
     reduction = call.attribute("reduction", "none")
-    if reduction == "mean":  # of what was there and of its updates
+    if reduction == "mean":  # The mean includes the existing element as well as its updates.
         adding, one = ops.IndexPut(reduction="add"), call.const(1, x.type.dtype)
         sums = call.add(adding, x, updates, *coordinates)
         counts = call.add(adding, call.filled(x, 1, x.type.dtype), one, *coordinates)
-        if x.type.dtype.is_integer:  # it rounds down
+        if x.type.dtype.is_integer:  # An integer mean rounds down, while Div truncates toward zero.
             sums = call.add(ops.Sub(), sums, call.add(ops.FloorMod(), sums, counts))
         return call.add(ops.Div(), sums, counts)
     op = ops.IndexPut(reduction=None if reduction == "none" else reduction)
@@ -159,9 +163,10 @@ def _written(call: Call, x: Value, coordinates: Sequence[Value], updates: Value)
 
 
 def _grid(points: Sequence[Array]) -> tuple[list[Array], Array] | None:
-    """If the points are those of a grid, each once: its lines on each axis, and their order in it.
+    """Recognize `points` as a full grid with no repeats, or return None.
 
-    (0, 5), (0, 3), (1, 5), (1, 3) lie on the lines [0, 1] and [3, 5], in the order 1, 0, 3, 2.
+    Returns the grid's coordinates on each axis, and the order that sorts the points. For example,
+    (0, 5), (0, 3), (1, 5), (1, 3) give [0, 1] and [3, 5], and the order 1, 0, 3, 2.
     """
     lines, ranks = zip(*(np.unique(p.ravel(), return_inverse=True) for p in points), strict=True)
     shape = tuple(map(len, lines))
@@ -174,7 +179,11 @@ def _grid(points: Sequence[Array]) -> tuple[list[Array], Array] | None:
 def _with_block(
     call: Call, x: Value, block: Value, lines: Sequence[Array], reduction: str | None, axis: int = 0
 ) -> Value:
-    """x with a block on this grid: take out the first axis's lines, fill them, put them back."""
+    """Write `block` into x at the grid whose coordinates on each axis are `lines`.
+
+    The recursion handles one axis at a time: it extracts the grid's slices, updates them, and puts
+    them back.
+    """
     if axis == len(lines):
         return call.broadcasting(_COMBINING[reduction], x, block) if reduction else block
     line = lines[axis]
@@ -188,13 +197,13 @@ def _with_block(
 
 
 def _step(line: Array) -> int | None:
-    """The distance between the positions, if it is even."""
+    """Return the constant spacing of the positions in `line`, or None if it varies."""
     steps = set(np.diff(line).tolist()) or {1}
     return steps.pop() if len(steps) == 1 else None
 
 
 def _replaced(call: Call, x: Value, axis: int, line: Array, new: Value) -> Value:
-    """x with `new` at these ascending positions of one axis."""
+    """Replace the entries of x at the ascending positions `line` of `axis` by `new`."""
     shape, step = x.type.shape, _step(line)
     size, first, count = shape[axis], int(line[0]), len(line)
     if step is None or count * step > size:
@@ -203,7 +212,7 @@ def _replaced(call: Call, x: Value, axis: int, line: Array, new: Value) -> Value
         return call.add(ops.Gather(axis=axis), call.concat([x, new], axis), call.const(sources))
     start = min(first, size - count * step)
     end = start + count * step
-    if step > 1:  # every third element is one column of the run, seen as [count, 3]
+    if step > 1:  # Evenly spaced positions are one column of the range reshaped to [count, step].
         before, after = shape[:axis], shape[axis + 1 :]
         run = call.reshape(call.slice(x, axis, start, end), (*before, count, step, *after))
         column = call.reshape(new, (*before, count, 1, *after))

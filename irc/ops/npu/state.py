@@ -1,7 +1,7 @@
-"""Operators that remember something from one step of a sequence to the next.
+"""Operators that keep state from one step of a sequence to the next.
 
-Each takes the clock, an int64[2] of the step's number and of the sequence's frames, which are -1
-until it has ended. Evaluated alone, each finds its memory as it is at the start.
+Each takes the clock, an int64[2] that holds the step's number and the sequence's length in frames,
+which is -1 until the sequence has ended. Evaluated outside a `Memory`, each sees its initial state.
 """
 
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class Clocked(Op):
 
 @attributes
 class Paced(Clocked):
-    """`delay` and `lengths` say which frames of the sequence each step brings."""
+    """`delay` and `lengths` give the operand's `Cadence`: which frames arrive in each step."""
 
     delay: int = 0
     lengths: Ints = (0, 1)
@@ -48,12 +48,16 @@ class Paced(Clocked):
 
 @attributes
 class Stateful(Clocked):
-    state: str  # the name of what it remembers
-    holds: str = ""  # the input of the user's graph that this is, or is one term of
-    scale: float = 1.0  # what it remembers stands for so many times as much
+    state: str  # The name of the state that the operator reads or writes.
+    # The source graph's state input that this stores, in whole or as one term of a sum.
+    holds: str = ""
+    scale: float = 1.0  # The stored values must be multiplied by this to give the real ones.
 
     def advance(self, held: Array | None, *operands: Any) -> tuple[Array, Array | None]:
-        """The result, and what to hold until the next step, if that is this operator's to say."""
+        """Run one step on the state `held`, which is None in the first step.
+
+        Returns the result, and the new state, or None if this operator does not write the state.
+        """
         raise NotImplementedError
 
     def reference(self, *operands: Tensor) -> Array:
@@ -62,7 +66,7 @@ class Stateful(Clocked):
 
 @dataclass
 class Memory:
-    """What the stateful operators of one sequence hold, where they run on the host."""
+    """The states of one sequence, for stateful operators that are evaluated on the host."""
 
     held: dict[str, Array] = field(default_factory=dict)
     _next: dict[str, Array] = field(default_factory=dict)
@@ -82,12 +86,12 @@ class Memory:
 
 @operator
 class Ring(Paced, Stateful, AlongOneAxis, ChannelsFirst, Move, Bounded):
-    """The last `keep` frames along `axis`, and then those of x.
+    """A ring buffer. The result is the previous `keep` frames along `axis`, followed by x.
 
-    With a `border`, frames outside the sequence are padding, as in Pad; "edge" repeats the
-    outermost `spacing` frames in turn. `shared` says that other readers of x may take those frames
-    for real ones. Integers that stand for floats have `value` for 0. `order` has the axes of the
-    input that it holds, as x has them.
+    With a `border`, frames outside the sequence are padded as in Pad; "edge" cycles through the
+    outermost `spacing` frames. `shared` means that other consumers of x may treat those frames as
+    real ones. For quantized values, `value` is the zero point. `order` is the permutation from the
+    axes of the state input `holds` to those of x.
     """
 
     axis: int
@@ -127,24 +131,25 @@ class Ring(Paced, Stateful, AlongOneAxis, ChannelsFirst, Move, Bounded):
         return dtype.narrow(np.array(self.value))
 
     def outside(self, rate: int, clock: Clock) -> tuple[range, range]:
-        """The places of the window that need padding: before the sequence, and after it."""
+        """Return the window's positions that lie before the sequence, and those after its end."""
         cadence, size = self.cadence(rate), (self.keep + rate) * bool(self.border)
         first = cadence.frames(clock).start - self.keep
         end = size if clock.total == OPEN else cadence.length(clock.total) - first
         return range(min(-first, size)), range(max(end, 0), size)
 
     def repeats(self, rate: int, clock: Clock) -> list[tuple[int, int]]:
-        """In order, each place of the window that is padded with a copy, and the place copied."""
+        """Return the (target, source) copies, in order, that pad an edge or reflect border."""
         cadence, (before, after) = self.cadence(rate), self.outside(rate, clock)
         first = cadence.frames(clock).start - self.keep
         last, edge = cadence.real(clock).stop - 1 - first, self.border == "edge"
         copies = [(at, at - self.spacing if edge else 2 * last - at) for at in after]
         copies += [(at, at + self.spacing if edge else -2 * first - at) for at in before[::-1]]
-        # With its source outside the window, no real result reads a place yet, or any more.
+        # A copy whose source is outside the window is dropped: no real output reads its target in
+        # this step.
         return [copy for copy in copies if 0 <= copy[1] < self.keep + rate]
 
     def pad(self, window: Array, filling: Array, clock: Clock) -> None:
-        """Write the border into a window whose first axis is the frames."""
+        """Write the border into `window`, in place. Its first axis must be the frames."""
         rate = len(window) - self.keep
         if self.border == "constant":
             before, after = self.outside(rate, clock)
@@ -166,7 +171,7 @@ class Ring(Paced, Stateful, AlongOneAxis, ChannelsFirst, Move, Bounded):
 
 @operator
 class Recall(Stateful):
-    """What npu.Carry was given in the last step; zeros in the first."""
+    """The value that npu.Carry stored in the previous step, or zeros in the first step."""
 
     dtype: DType
     shape: Ints
@@ -181,7 +186,7 @@ class Recall(Stateful):
 
 @operator
 class Carry(Stateful):
-    """x, which is kept for the next step's npu.Recall."""
+    """Returns x unchanged, and stores it for the next step's npu.Recall."""
 
     def infer(self, x: TensorType, clock: TensorType) -> TensorType:
         return x
@@ -192,10 +197,12 @@ class Carry(Stateful):
 
 @operator
 class Coverage(Paced, Conversion, Bounded):
-    """For each frame of a mean over time, its taps over those that count: 1, but near the ends.
+    """The factor that corrects a sliding mean over time near the ends of a sequence.
 
-    The mean gives `rate` frames a step, `delay` late, and `lengths` are those of its operand.
-    Taps count from `counted[0]` frames before the sequence to `counted[1]` after it.
+    For each output frame it is `taps` divided by the number of taps that count, so it is 1 away
+    from the ends. Taps count from `counted[0]` frames before the sequence to `counted[1]` frames
+    after it. The mean gives `rate` frames a step, `delay` frames late, and `lengths` describes its
+    operand.
     """
 
     rate: int
