@@ -138,7 +138,7 @@ class IndexMap:
         return found
 
     def at(self, numbers: Array) -> Array:
-        """The elements of the source that these elements of the result are."""
+        """Return the source index of each of the flat result indices `numbers`."""
         places = row_major_steps([loop.size for loop in self.loops])
         walked = (
             numbers // p % size * step for p, (size, step) in zip(places, self.loops, strict=True)

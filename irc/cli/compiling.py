@@ -115,7 +115,8 @@ class ModelFile:
         if image := self.options.images.get(name):
             channels = dims.pop(image_channel_axis(self.graph, name, image))
             type = TensorType(DType.UINT8, (*dims, channels if channels > 0 else 3))
-        if type.rank > 3 and not self.options.step:  # a video's frames do not make a batch
+        # An unknown batch is set to 1, so that a video's frames do not fill it.
+        if type.rank > 3 and not self.options.step:
             type = type.with_shape((max(type.shape[0], 1), *type.shape[1:]))
         return read_pixels(file, name, type).array
 

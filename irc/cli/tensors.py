@@ -19,7 +19,8 @@ from irc.tensor import Array
 
 
 class Given(NamedTuple):
-    array: Array | None  # None for a picture or a video, which is read once its type is known
+    # This is None for a picture or a video, which is read later, when the input's type is known.
+    array: Array | None
     file: Path
 
 

@@ -46,7 +46,7 @@ def conform(inputs: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[
 
 
 def choose_shapes(inputs: Any, choices: Sequence[Mapping[str, TensorType]]) -> int:
-    """The index of the first choice that has these inputs' shapes.
+    """Return the index of the first of `choices` whose shapes match `inputs`.
 
     Inputs that are missing or misnamed fit any choice, and are left for `conform` to refuse.
     """

@@ -18,10 +18,11 @@ from irc.ops.shapes import agree
 from irc.ops.traits import Steppable, Types
 from irc.tensor import Array, Shape, Tensor, TensorType
 
-Value: TypeAlias = Any  # a [batch, size] array, or a graph value that has +, - and *
-Activation: TypeAlias = Unary | Callable[[Array], Array]  # a function, if irc has no such operator
+Value: TypeAlias = Any  # A [batch, size] array, or a graph value that supports +, - and *.
+# An activation is a plain function if irc has no operator for it.
+Activation: TypeAlias = Unary | Callable[[Array], Array]
 
-# For each activation: what makes it from its alpha and its beta, and the defaults of those.
+# For each activation: its constructor, which takes alpha and beta, and their defaults.
 ACTIVATIONS: dict[str, tuple[Callable[..., Activation], Floats]] = {
     **{op.name: (op, ()) for op in (Relu, Tanh, Sigmoid, Softsign, Softplus)},
     "LeakyRelu": (lambda alpha: LeakyRelu(negative_slope=alpha), (0.01,)),
@@ -35,11 +36,12 @@ _RUNS_BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (Fal
 
 
 class Cell(NamedTuple):
-    """What the equations of one direction compute with."""
+    """The recurrent product, activations and peepholes that one direction's equations use."""
 
-    product: Callable[[int, Value], Value]  # of a gate's recurrent weights and a state, with bias
+    # Multiplies a state by the recurrent weights of the given gate, and adds its bias.
+    product: Callable[[int, Value], Value]
     activations: Sequence[Callable[[Value], Value]]
-    peepholes: Sequence[Value]  # one for each of the first three gates, or none
+    peepholes: Sequence[Value]  # The peephole weights of the first three gates, or empty.
 
 
 @attributes
@@ -114,7 +116,7 @@ class Recurrent(OnFloats, Steppable):
 
     @property
     def shown_states(self) -> int:
-        """How many of the states lie side by side in the result."""
+        """The number of states that are concatenated in the result: h, and possibly c."""
         return 1
 
     @cached_property
@@ -136,7 +138,9 @@ class Recurrent(OnFloats, Steppable):
         raise NotImplementedError
 
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
-        """The sequences of a batch are independent. Operands from the fourth on differ in rank."""
+        """Map an operand's batch axis to the result's, since a batch's sequences are
+        independent.
+        """
         batch_axis = None if position in (1, 2) else {3: 1, 1: 0}.get(types[position].rank)
         return 2 if axis == batch_axis else None
 
@@ -176,7 +180,7 @@ class Recurrent(OnFloats, Steppable):
         return y.reshape(steps, directions, batch, -1)
 
     def _cell(self, d: int, r: Array, bias: Array | None, peepholes: Array | None) -> Cell:
-        """The cell of direction number `d`, on arrays."""
+        """Build the `Cell` of direction number `d`, for computing on numpy arrays."""
         weights = [gate.T for gate in np.split(r[d], self.gates)]
         biases = [0] * self.gates if bias is None else np.split(bias[d], self.gates)
         functions = [f.apply if isinstance(f, Unary) else f for f in self.functions[d]]
@@ -285,12 +289,12 @@ class LSTM(Recurrent):
 
 
 def padded_operands(operands: Sequence[Any]) -> list[Any]:
-    """A layer's operands as the nine that an LSTM can have, with None for those that it lacks."""
+    """Pad a layer's operands with None to the nine that an LSTM can have."""
     return [*operands, *[None] * (len(LSTM.signature.names) - len(operands))]
 
 
 def _state_shape(x: TensorType, r: TensorType, state: TensorType | None) -> Shape:
-    """The shape that a first state must have. One with a batch of 1 serves every sequence."""
+    """Return the shape that an initial state must have. A batch of 1 is shared by all."""
     return r.shape[0], 1 if state and state.shape[1:2] == (1,) else x.shape[1], r.shape[2]
 
 

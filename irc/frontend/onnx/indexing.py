@@ -59,7 +59,9 @@ def scatter_elements(call: Call) -> Value:
 
 @maps("TensorScatter")
 def tensor_scatter(call: Call) -> Value:
-    """Each item of the batch has its updates written in a row along `axis`, from its own start."""
+    """Translate TensorScatter: each sample's updates are written consecutively along `axis`, from
+    that sample's own start index.
+    """
     x, updates, starts = call[0], call[1], call.optional(2)
     axis, mode = call.axis(x, call.attribute("axis")), call.attribute("mode")
     if not axis or mode not in ("linear", "circular"):

@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. Each becomes one operator, from whose result ONNX's outputs are cut."""
+"""Translates RNN, GRU and LSTM. Each becomes one irc operator, sliced into ONNX's outputs."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -12,7 +12,7 @@ from irc.tensor import INT64_MAX
 
 @maps("RNN", "GRU", "LSTM", ignoring=["hidden_size"])
 def recurrent(call: Call) -> Iterator[Value]:
-    """The outputs Y, Y_h and, for an LSTM, Y_c."""
+    """Translate a recurrent layer, and yield its outputs Y, Y_h and, for an LSTM, Y_c."""
     op, batch_first = _operator(call), call.attribute("layout")
 
     def time_major(x: Value | None) -> Value | None:
@@ -25,7 +25,7 @@ def recurrent(call: Call) -> Iterator[Value]:
     operands = [x, call[1], call[2], *biases, lengths, time_major(h), time_major(c), peepholes]
     states = call.add(op, *operands[: len(op.signature.names)])
     y = call.slice(states, 3, 0, size)
-    if lengths:  # ONNX has zeros where a sequence has ended
+    if lengths:  # ONNX outputs zeros after a sequence has ended.
         times = call.add(ops.Unsqueeze(axes=(1, 2, 3)), Sizes.of(call, x, [0]).positions())
         ends = call.add(ops.Unsqueeze(axes=(1,)), call.cast(lengths, times.type.dtype))
         y = call.broadcasting(
@@ -44,7 +44,8 @@ def _operator(call: Call) -> Recurrent:
     if unknown := [name for name in names if name not in spellings]:
         raise unsupported(f"the activation {unknown[0]}")
     direction = call.attribute("direction")
-    if call.op_type == "RNN" and direction != "bidirectional":  # ONNX's default names two
+    # ONNX's default lists two activations, even for a single direction.
+    if call.op_type == "RNN" and direction != "bidirectional":
         names = names[:1]
     shared: dict[str, Any] = {
         "direction": direction,

@@ -27,7 +27,7 @@ from irc.tensor import Array, DType, Format, Shape, Tensor, TensorType
 
 @attributes
 class ReorderedState(Op):
-    """It sees a state's elements as `shape`, in the order of loops of `sizes` and `steps`."""
+    """An operator that views a state in `shape`, permuted by the loops `sizes` and `steps`."""
 
     shape: Ints
     sizes: Ints
@@ -35,7 +35,7 @@ class ReorderedState(Op):
 
     @staticmethod
     def ordered(map: IndexMap, shape: Shape) -> dict[str, Any]:
-        """The attributes for a tensor of `shape` that reads the state through `map`."""
+        """Return the attributes for a view of `shape` that reads the state through `map`."""
         sizes, steps = ([loop[part] for loop in map.loops] for part in (0, 1))
         return {"shape": shape, "sizes": sizes, "steps": steps}
 
@@ -53,7 +53,7 @@ class ReorderedState(Op):
 
 @operator
 class Places(ReorderedState):
-    """The numbers, in the state, of the elements that `x[indices]` picks from an x of `shape`.
+    """The flat indices, in the state, of the elements that `x[indices]` picks from x of `shape`.
 
     An index outside its axis is the error `gather-index`. A negative one counts from the end only
     with `from_end`.
@@ -88,7 +88,9 @@ class Places(ReorderedState):
 
 @operator
 class Cache(ReorderedState, Stateful):
-    """The state, once `updates` have replaced its elements at `places`. It is zero at first."""
+    """Writes `updates` into the state at the flat indices `places`, and returns the state. The
+    state starts as zeros.
+    """
 
     format: Format = Format.ND
 
@@ -102,7 +104,7 @@ class Cache(ReorderedState, Stateful):
         return TensorType(updates.dtype, self.shape, self.format)
 
     def in_result(self, places: Array) -> Array:
-        """For each of these elements of the state, its number in the result."""
+        """Convert flat indices into the state to flat indices into this operator's result."""
         back = self.map.inverse(size := math.prod(self.shape))
         assert back
         check_indices(self.name, places, size)

@@ -123,7 +123,7 @@ class Ring(Paced, Stateful, AlongOneAxis, ChannelsFirst, Move, Bounded):
         return with_dims(x, [(self.axis, self.keep + x.shape[self.axis])])
 
     def bounds(self, x: Operand, clock: Operand) -> Interval:
-        """A feed may start a model's own state from any values."""
+        """Bound the result, allowing for a feed that starts a model's own state from any values."""
         first = Interval.of_dtype(x.type.dtype) if self.holds else Interval.of([self.value])
         return x.range | first
 
