@@ -15,7 +15,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from enum import Enum
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -113,9 +113,9 @@ def _can_hold(slot: _Slot, instruction: Instruction, placed: _Placed) -> bool:
     It cannot if the hardware lacks that combination, or if the combination's mode is only inferred.
     """
     kind, operand = instruction
-    beside = [other for taken, other in placed.items() if taken.stage == slot.stage]
     if kind not in slot.kinds:
         return False
+    beside = [other for taken, other in placed.items() if taken.stage == slot.stage]
     tables = [each.operand for each in (instruction, *placed.values()) if _is_table(each.operand)]
     if len({isinstance(table, ChannelTable) and table.by_row for table in tables}) > 1:
         return False
@@ -183,12 +183,15 @@ def _folded(instructions: Sequence[Instruction], add_first: bool) -> Iterator[In
     """
     for is_affine, group in groupby(instructions, _is_affine):
         run = list(group)
+        if not is_affine or len(run) == 1:
+            yield from run
+            continue
         gain: Any = np.float64(1)
         # `scaled` sums the addends before the last factor, and `added` sums those after it.
         scaled: Any = np.float64(0)
         added: Any = np.float64(0)
         with np.errstate(all="ignore"):
-            for kind, operand in run if is_affine else ():
+            for kind, operand in run:
                 if kind is ADD:
                     added = added + operand
                 else:
@@ -198,7 +201,7 @@ def _folded(instructions: Sequence[Instruction], add_first: bool) -> Iterator[In
             offset = scaled * rounding + added
             offset = np.asarray(offset / rounded if add_first else offset, np.float32)
         fits = (np.abs(rounding - 1) <= _ROUNDING) & np.isfinite(offset)
-        if not is_affine or len(run) == 1 or not fits.all():
+        if not fits.all():
             yield from run
             continue
         steps = (MULTIPLY, rounded, 1), (ADD, offset, 0)
@@ -281,7 +284,8 @@ class Scheduler:
         """
         fed = self._source is None
         orders = (False, True) if any(kind is LOOKUP for kind, _ in instructions) else (False,)
-        for variant in (instructions, *(tuple(_folded(instructions, each)) for each in orders)):
+        folded = (tuple(_folded(instructions, add_first)) for add_first in orders)
+        for variant in chain([instructions], folded):
             if fed and any(
                 _is_table(operand) or _repeats_in_frame(operand) for _, operand in variant
             ):

@@ -119,7 +119,9 @@ class Op:
 
     @functools.cached_property
     def _key(self) -> object:
-        return self.name, plain(self)  # `plain` makes NaN attributes compare equal.
+        """The attributes as JSON values, among which one NaN equals another."""
+        given = self.attributes()
+        return self.name, *given, *map(plain, given.values())
 
     @classmethod
     def terms(cls) -> Mapping[str, object]:
@@ -136,8 +138,10 @@ class Op:
 
     def attributes(self) -> dict[str, Any]:
         """Return the attributes whose values differ from their defaults."""
-        values = ((field, getattr(self, field.name)) for field in dataclasses.fields(self))
-        return {field.name: value for field, value in values if value != field.default}
+        own, fields = vars(self), self.__dataclass_fields__.items()
+        return {
+            name: own[name] for name, field in fields if name in own and own[name] != field.default
+        }
 
     def violations(self, types: Sequence[TensorType | None]) -> list[Diagnostic]:
         """Return a diagnostic, with no location, for each constraint that `types` violate."""

@@ -79,7 +79,7 @@ def kind_of(annotation: Any) -> Kind:
 
 def plain(value: Any) -> Any:
     """Convert an attribute value to JSON types. A dataclass becomes a tuple of its fields."""
-    if type(value) is int:
+    if type(value) in (int, str) or (type(value) is tuple and set(map(type, value)) == {int}):
         return value
     if isinstance(value, NamedEnum):
         return value.value

@@ -16,7 +16,17 @@ from irc.codegen.lowerings.activations import recipe_of
 from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.sweeping import constant_table, run_time_table, sweeping, widened_table
 from irc.codegen.routes import Declined, Lowered, Route, followed_by
-from irc.codegen.stages import ADD, MULTIPLY, SLOPE, Instruction, Leg, Operand, Recipe, Scheduler
+from irc.codegen.stages import (
+    ADD,
+    MULTIPLY,
+    SLOPE,
+    Fork,
+    Instruction,
+    Leg,
+    Operand,
+    Recipe,
+    Scheduler,
+)
 from irc.codegen.sweeps import ChannelTable
 from irc.ir.chains import chains_of
 from irc.ir.graph import AnyNode
@@ -60,7 +70,8 @@ def elementwise(ctx: Context, node: AnyNode) -> Lowered:
     routes = {}
     for widening, own_links, own_operands in _table_forms(ctx, node, target, links, operands):
         steps = recipe(ctx, own_links, own_operands)
-        for style in ({}, {"recompute": True}, {"plainly": True}):
+        forks = any(isinstance(step, Fork) for step in steps)
+        for style in ({}, *[{"recompute": True}] * forks, {"plainly": True}):
             legs = scheduler(node, target, **style).legs(ctx.volume(x), steps, target)
             if (key := (bool(widening), described(legs))) not in routes:
                 route = from_memory(ctx, node, legs)

@@ -58,8 +58,10 @@ def with_epilogue(
         return [reduce(_then, way) for way in product(*(ways(leg, len(legs) == 1) for leg in legs))]
 
     stored = scheduler(node, target).legs(None, steps, target)
-    again = scheduler(node, target, recompute=True).legs(None, steps, target)
     once = routes(stored)
+    if len(stored) == 1:
+        return once
+    again = scheduler(node, target, recompute=True).legs(None, steps, target)
     to_beat = min((route.microseconds for route in once), default=0)
     twice = routes(again) if len(again) < len(stored) else []
     return once + [route for route in twice if route.microseconds < to_beat]

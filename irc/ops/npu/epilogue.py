@@ -4,7 +4,8 @@ import dataclasses
 import math
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import TypeVar
+from functools import lru_cache
+from typing import TypeVar, cast
 
 import numpy as np
 
@@ -21,7 +22,7 @@ Self = TypeVar("Self", bound="Epilogue")
 
 # The inputs at which the lookup table has entries. It interpolates between them, and is constant
 # beyond them.
-NO_LINKS = Chain()
+NO_LINKS, _ADD = Chain(), Add()
 TABLE_INDEXES = np.arange(-16384, 16385, 32)
 # A longer shift would discard all of a product of a 32-bit and a 16-bit integer.
 LONGEST_SHIFT = 47
@@ -86,12 +87,12 @@ class Epilogue(Op):
     def links(self, has_residual: bool) -> tuple[Link, ...]:
         """The whole chain, with the residual's Add written out."""
         is_implied = has_residual and not any(link.operand for link in self.then)
-        return (*self.then, *[Link(Add(), 1)] * is_implied)
+        return (*self.then, *[Link(_ADD, 1)] * is_implied)
 
     def with_links(self: Self, chain: Iterable[Link]) -> Self:
         """The same operator with this chain. An Add takes y first, whichever way it was written."""
-        links = (link._replace(swapped=False) if link.op == Add() else link for link in chain)
-        return replace(self, then=Chain(links))
+        links = (x._replace(swapped=False) if isinstance(x.op, Add) else x for x in chain)
+        return cast("Self", _with_chain(self, Chain(links)))
 
     @property
     def clamp(self) -> Relu | Clip | None:
@@ -107,7 +108,7 @@ class Epilogue(Op):
     @property
     def residual_op(self) -> Op:
         """The operator that joins the residual to the values."""
-        return next((link.op for link in self.then if link.operand), Add())
+        return next((link.op for link in self.then if link.operand), _ADD)
 
     @property
     def clamps_last(self) -> bool:
@@ -124,7 +125,7 @@ class Epilogue(Op):
     @property
     def is_plain(self) -> bool:
         """Whether the chain is at most a clamp and an added residual."""
-        return not self.needs_table and self.residual_op == Add()
+        return not self.needs_table and self.residual_op == _ADD
 
     @property
     def table(self) -> Array:
@@ -202,3 +203,9 @@ class Epilogue(Op):
     def _activated(self, values: Array, residual: Array | None) -> Array:
         operands = [] if residual is None else [residual]
         return links.applied(self.links(bool(operands)), values, operands)
+
+
+@lru_cache(maxsize=4096)
+def _with_chain(op: Epilogue, chain: Chain) -> Epilogue:
+    """Fusion tries the same few chains on every layer, and checking a new operator is slow."""
+    return replace(op, then=chain)

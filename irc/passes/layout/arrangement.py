@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
@@ -46,8 +45,7 @@ class Stored(NamedTuple):
         return back
 
 
-@dataclass(frozen=True)
-class Arrangement:
+class Arrangement(NamedTuple):
     slots: tuple[tuple[Part, ...], ...]  # the parts that make each stored axis, outermost first
 
     @staticmethod
@@ -91,6 +89,7 @@ class Arrangement:
     def channels(self) -> tuple[Part, ...]:
         return self.slots[min(CHANNELS, len(self.slots) - 1)]
 
+    @lru_cache(maxsize=4096)  # noqa: B019 (arrangements are small values)
     def stored(self, shape: Shape, whole: Shape | None = None) -> Stored:
         """A tensor so arranged, which may be one that broadcasts to `whole`.
 

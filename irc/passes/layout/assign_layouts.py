@@ -13,6 +13,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 from irc import ops
@@ -94,6 +95,7 @@ class _Preference(NamedTuple):
     required: bool
 
     @staticmethod
+    @lru_cache(maxsize=1024)
     def of(stored: Stored, size: int, required: bool) -> _Preference | None:
         map = stored.map.inverse(size)
         return _Preference(stored.shape, map, required) if map else None

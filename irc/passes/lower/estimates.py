@@ -7,7 +7,7 @@ from irc import ops
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.target import Assessment, Target
 from irc.ops import npu
-from irc.passes.lower.split_phases import rewrites
+from irc.passes.lower.split_phases import has_phases, rewrites
 from irc.passes.lower.trials import stand_ins, trial_us, unchanged
 from irc.passes.rewrite import Rewriter
 from irc.tensor import TensorType
@@ -27,7 +27,7 @@ def convolution_us(
 
 def assess_lowered(target: Target, graph: Graph, node: AnyNode, finite: bool = True) -> Assessment:
     """The target's answer for a node once its dtypes are chosen and its phases are split."""
-    if isinstance(node.op, npu.Conv):
+    if isinstance(node.op, npu.Conv) and has_phases(node.op):
         ways = rewrites(node.op, *(graph[name].type for name in node.operands[:2]))
         if ways != [unchanged]:
             time = min(trial_us(target, way, node.op, *stand_ins(graph, node)) for way in ways)

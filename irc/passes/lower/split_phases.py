@@ -22,6 +22,11 @@ _WIDEST_SPACING = 32  # of dilated taps, between which weights of zero are writt
 _FEW_TASKS = 32  # for a frame; past it, a task for each output of a long stride is not tried
 
 
+def has_phases(op: npu.Conv) -> bool:
+    """Whether the convolution is transposed, or has a stride that is too long for the chip."""
+    return bool(op.upsampling) or max(op.strides, default=1) > LONGEST_STRIDE
+
+
 def rewrites(op: npu.Conv, x: TensorType, filter: TensorType) -> list[RuleFunction]:
     """The forms of a convolution that are worth an estimate."""
     width, atom = width_axis(op, x, filter), atom_channels(x)
@@ -45,6 +50,8 @@ def rewrites(op: npu.Conv, x: TensorType, filter: TensorType) -> list[RuleFuncti
 
 @lowering_rule(on=npu.Conv)
 def by_phases(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    if not has_phases(node.op):
+        return None
     ways = rewrites(node.op, rw.input(node, 0).type, rw.input(node, 1).type)
     return fastest(rw, node, ways) if ways[1:] else ways[0](rw, node)
 
