@@ -1,4 +1,4 @@
-"""From a lowered graph to a `Program`."""
+"""Drives code generation, and assembles the scheduled tasks and host steps into a `Program`."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
@@ -64,13 +64,15 @@ def generate(graph: Graph, options: Options, precision: Precision | None) -> Pro
 
 
 def _checked(program: Program) -> Program:
-    """Hold the compiler's own result to what the loader and a board will demand of it."""
+    """Validate the compiler's own output, with the checks that the loader and a board
+    session run.
+    """
     try:
         check(program)
         check_strict_rules(program)
     except IrcError as refusal:
         fault = refusal.diagnostics[0]
-        if fault.rule == "tensor-too-large":  # the one check that a valid model can fail
+        if fault.rule == "tensor-too-large":  # This is the only check that a valid model can fail.
             raise
         message = fault.message.removesuffix(ADVICE).rstrip(".")
         raise error(fault.rule, f"{message}; this is a fault of the compiler") from None

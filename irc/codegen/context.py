@@ -1,6 +1,6 @@
-"""Where each value lies while a graph is lowered, and the steps that bring it where it is needed.
+"""Tracks where each value is stored during lowering, and adds the transfers that its users need.
 
-Host steps run as early as they can, so that the NPU is interrupted as seldom as possible.
+Host steps are placed as early as possible, so that they interrupt the NPU as seldom as possible.
 """
 
 from collections.abc import Callable
@@ -32,16 +32,17 @@ from irc.tensor import Array, DType
 
 
 class Gathering(NamedTuple):
-    """Where a concatenation collects its operands."""
+    """The memory in which a Concat collects its operands."""
 
     whole: Slab
-    slots: list[Slab]  # one for each operand
-    picks: Array | None = None  # the channels to keep, if the slots leave gaps
+    slots: list[Slab]  # the part of `whole` that each operand is written to
+    # If the slots have gaps between them, the indices of the real channels.
+    picks: Array | None = None
 
 
 class _Resident(NamedTuple):
     slab: Slab
-    section: int  # whose tasks write it
+    section: int  # the index of the plan section whose tasks write the value
     layer: int
 
 
@@ -51,23 +52,29 @@ class Context:
     ) -> None:
         self.graph = graph
         self.options = options
-        self.is_final = is_final  # else it serves an estimate, whose constants are made up
+        # If false, this context only serves a cost estimate, and its constants are placeholders.
+        self.is_final = is_final
         self.timing = TIMINGS[options.target]
         self.plan = Plan()
-        self._masked = masked  # the values that may hold infinities
-        self.homes: dict[str, Slab] = {}  # results that are to be written inside another
+        self._masked = masked  # the names of the values that may hold infinities
+        # Each of these values should be written directly into part of a Concat or a ring.
+        self.homes: dict[str, Slab] = {}
         self.interleaved: set[str] = set()
         self.gatherings: dict[str, Gathering] = {}
         self.values = lru_cache(maxsize=2)(self._checked_constant)
         self._section = 0
         self._tasks = 0
         self._on_npu: dict[str, _Resident] = {}
-        self._on_host = dict.fromkeys(graph.inputs, 0)  # the section from which each is there
+        # This maps each value on the host to the first plan section that can use it.
+        self._on_host = dict.fromkeys(graph.inputs, 0)
         self._packed: dict[tuple[str, Layout | WeightBlock], Ref] = {}
-        self._uploads: dict[Buffer, Transfer] = {}  # made, but not yet needed by a chosen task
+        # These packing steps join the plan only when a chosen task first reads their buffer.
+        self._uploads: dict[Buffer, Transfer] = {}
         self._updated: dict[Buffer, int] = {}  # for each cache, the section that updates it
         self._derived: dict[str, Ref] = {}
-        self._writers: dict[Buffer, Route] = {}  # likewise
+        # Likewise, the tasks that write these derived buffers join the plan only when they are
+        # needed.
+        self._writers: dict[Buffer, Route] = {}
 
     @property
     def layer(self) -> int:
@@ -81,7 +88,11 @@ class Context:
         return name in self._on_npu
 
     def volume(self, node: Node[Any]) -> Volume:
-        """A value in the NPU's memory, packed there or copied out of its ring if need be."""
+        """Return a node's value as a volume in NPU memory.
+
+        A value that is on the host or constant is packed. A window of a ring that has gaps is
+        copied.
+        """
         if resident := self._on_npu.get(node.name):
             if not resident.slab.volume():
                 resident = self._on_npu[node.name] = self._dense(node.name)
@@ -92,7 +103,11 @@ class Context:
         return Volume.of(layout, self.packed(node.name, layout))
 
     def slid_over(self, node: Node[Any], layer: ConvLayer) -> tuple[Volume, ConvLayer]:
-        """A layer's input, and the layer that reads it. A kernel can step over a window's gaps."""
+        """Return the volume from which `layer` reads its input `node`, and the layer adjusted to
+        it.
+
+        A ring's window may have gaps. A convolution can skip those, so no copy is made.
+        """
         if (slab := self.slab(node)).volume():
             return self.volume(node), layer
         volume, frames = slab.with_gaps()
@@ -110,7 +125,10 @@ class Context:
         return AtomCopier(node.origin, node.type.dtype, self.options, self.is_finite(node))
 
     def packed(self, name: str, form: Layout | WeightBlock) -> Ref:
-        """A constant packed now, or any other value packed by the host on each run."""
+        """Return the buffer that holds a value in the given packed form.
+
+        A constant is packed at compile time. Any other value is packed by the host on each run.
+        """
         if (name, form) in self._packed:
             return self._packed[name, form]
         if isinstance(form, Layout) and self.is_large_constant(name, form):
@@ -129,13 +147,17 @@ class Context:
         return self._packed.setdefault((name, form), Ref(buffer))
 
     def is_large_constant(self, name: str, layout: Layout) -> bool:
-        """Whether a value is worth searching for repeats. An estimate's stand-ins never are."""
+        """Whether a value is a constant that is large enough to be searched for repeats.
+
+        The placeholder constants of a cost estimate never are.
+        """
         return self.is_final and layout.nbytes >= LARGE_CONSTANT and self.graph.is_constant(name)
 
     def derived(self, name: str, size: int, making: Callable[[Ref], Route]) -> tuple[Ref, float]:
-        """Where tasks make another form of a value, and their time if it is yet to pay.
+        """Return a shared buffer that the tasks of `making` compute, and its remaining cost.
 
-        They run once, before the first task that reads it.
+        Those tasks run once, before the first task that reads the buffer. The cost is their
+        microseconds until they have joined the plan, and 0 afterwards.
         """
         if name not in self._derived:
             ref = Ref(Buffer(name, size))
@@ -150,7 +172,11 @@ class Context:
         return volume.interleaved() if node.name in self.interleaved else volume
 
     def result_slab(self, node: Node[Any]) -> Slab:
-        """A copy can write any part of its concatenation, if nothing else is to read it there."""
+        """Return the memory to which a copying node should write its result.
+
+        Unlike other tasks, a copy can write any strided part of a Concat. It does so if the Concat
+        is its only user.
+        """
         if node.name in self.homes and self.graph.use_count(node.name) == 1:
             return self.homes[node.name]
         return Slab.of(self.result(node), layout_of(node.type))
@@ -183,7 +209,7 @@ class Context:
         self._on_host[node.name] = section
 
     def fetch(self, name: str) -> int:
-        """Have a value on the host, and return the first section that can use it there."""
+        """Make a value available on the host, and return the first section that can use it."""
         if name in self._on_host:
             return self._on_host[name]
         if self.graph.is_constant(name):
@@ -195,11 +221,11 @@ class Context:
         return self._on_host.setdefault(name, section + 1)
 
     def close_gaps(self, node: Node[Any]) -> None:
-        """Give a node dense copies of its operands, and a buffer of its own for its result."""
+        """Give a node dense copies of its operands, and a separate dense buffer for its result."""
         self.homes.pop(node.name, None)
         self.gatherings.pop(node.name, None)
         self.interleaved.discard(node.name)
-        # A convolution reads the volume behind its depth window.
+        # A convolution reads its depth window's input directly, so that must be dense too.
         windows = (
             x
             for x in map(self.graph.__getitem__, node.operands)
@@ -239,7 +265,7 @@ class Context:
             self._section = max(self._section, section)
 
     def _checked_constant(self, name: str) -> Array:
-        """A constant's array, unless narrowing it to float16 made a value infinite."""
+        """Return a constant's array, or raise if casting it to float16 overflowed."""
         array = self.graph.constant(name).array
         if array.dtype == np.float16 and ((array.view(np.uint16) & 0x7FFF) == 0x7C00).any():
             node = self.graph[name]

@@ -1,4 +1,4 @@
-"""A program before it has addresses: host steps and phases of tasks, taking turns."""
+"""Defines the plan, a program without addresses in which host steps and NPU phases alternate."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ UNPLACED = Address(-1, 0)
 
 
 class Transfer(NamedTuple):
-    """A step between an array and the NPU's memory, whose address `ref` will give."""
+    """A pack or unpack step, whose address is filled in from `ref` after allocation."""
 
     step: Pack | PackWeights | Unpack | Compute  # a Compute updates a cache in place
     ref: Ref
@@ -24,12 +24,12 @@ class Transfer(NamedTuple):
 class LayerPhase(NamedTuple):
     layer: int
     chains: Phase
-    every: int = 1  # it runs in one step of so many
+    every: int = 1  # In a sequence, the phase runs only in every n-th step.
 
 
 @dataclass
 class Section:
-    """What the host does, and then what the NPU does until it needs the host again."""
+    """Some host steps, followed by the NPU phases that can run before the host is needed again."""
 
     host: list[Transfer | Compute] = field(default_factory=list)
     phases: list[LayerPhase] = field(default_factory=list)
@@ -40,14 +40,19 @@ class Plan:
     sections: list[Section] = field(default_factory=lambda: [Section(), Section()])
     layers: list[Layer] = field(default_factory=list)
     host_constants: dict[str, Array] = field(default_factory=dict)
-    rings: dict[str, tuple[RingBuffer, Buffer]] = field(default_factory=dict)  # by state
+    # keyed by the state's name.
+    rings: dict[str, tuple[RingBuffer, Buffer]] = field(default_factory=dict)
 
     def section(self, index: int) -> Section:
         self.sections += [Section() for _ in range(len(self.sections), index + 1)]
         return self.sections[index]
 
     def drop_unread_values(self, outputs: Iterable[str]) -> None:
-        """A convolution that sees only padding reads none of what the host prepared for it."""
+        """Remove the host steps and constants whose results nothing reads.
+
+        They arise when a convolution reads only padding, and so ignores the input that was prepared
+        for it.
+        """
         needed: set[str | None] = set(outputs)
         for section in reversed(self.sections):
             kept = []

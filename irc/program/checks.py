@@ -1,4 +1,4 @@
-"""Whether a program holds together: a run then stays inside its arrays and its regions."""
+"""Validates a program, so that running it cannot go outside its arrays and memory regions."""
 
 import math
 
@@ -32,19 +32,19 @@ from irc.program.strided_copy import BYTES, FLOATS, StridedCopy
 from irc.program.templates import invalid
 from irc.tensor import DType, TensorType
 
-_SLACK = 16 << 20  # a region may be this much larger than twice what is used of it
+_SLACK = 16 << 20  # A region may be at most twice as large as its used part, plus this many bytes.
 
 
 def check(program: Contents) -> None:
     checker = _Checker(program)
-    checker.check_frame()
+    checker.check_header()
     checker.check_tasks()
     for number, step in enumerate(program.steps):
         if not isinstance(step, Batch):
             checker.subject = f"step {number}"
             checker.check_host_step(step)
     checker.check_rings()
-    checker.check_ends()
+    checker.check_outputs_and_usage()
 
 
 class _Checker:
@@ -63,7 +63,7 @@ class _Checker:
         if not holds:
             raise self.refusal(fault)
 
-    def check_frame(self) -> None:
+    def check_header(self) -> None:
         program, regions = self.program, self.program.regions
         self.require(1 <= program.cores <= CORES, f"asks for {program.cores} of {CORES} cores")
         mapped = sum(region.size for region in regions if region.on_device)
@@ -85,7 +85,8 @@ class _Checker:
             for layer in (entry.first_layer, entry.last_layer):
                 self.require(0 <= layer < len(program.layers), f"has no layer {layer}")
             self.check_range(Address(entry.region, entry.offset), entry.size, writes=False)
-        self.used = [0] * len(regions)  # only steps count as use
+        # Reset the usage, because an allocation entry alone does not count as use.
+        self.used = [0] * len(regions)
 
     def check_tasks(self) -> None:
         program = self.program
@@ -103,7 +104,7 @@ class _Checker:
             )
 
     def check_rings(self) -> None:
-        """An address in a ring moves on with each step, and must stay inside it in the last."""
+        """Check that every access to a ring stays inside its region in all steps of the period."""
         rings = {ring.region: ring for ring in self.program.rings}
         spans: list[tuple[Address, int, int, bool]] = []
         for step in self.program.steps if rings else ():
@@ -134,7 +135,7 @@ class _Checker:
                 self.check_range(address, layout.nbytes, writes=isinstance(step, Pack))
                 self.check_transfer(step, type)
             case PackWeights(name, block, address):
-                self.require(_is_whole(block), "packs a block that its filter does not have")
+                self.require(_is_valid_block(block), "packs a block that its filter does not have")
                 self.require(address.offset % ATOM == 0, f"is not aligned to {ATOM} bytes")
                 self.check_range(address, block.nbytes, writes=True)
                 self.read(name, TensorType(block.dtype, block.filter_shape), widens=True)
@@ -194,8 +195,11 @@ class _Checker:
         first, last = map.reach
         self.require(first >= 0 and last < size, f"reads elements {first} to {last} of {size}")
 
-    def check_ends(self) -> None:
-        """Nothing may take memory without a use, so that a small file cannot ask for much."""
+    def check_outputs_and_usage(self) -> None:
+        """Check the outputs, and refuse unused values and oversized regions.
+
+        Otherwise a small hostile file could make the runtime allocate a lot of memory.
+        """
         self.subject = "the program"
         for name, type in self.program.outputs.items():
             check_tensor_size(type, f"the output {name}")
@@ -236,7 +240,7 @@ class _Checker:
         self.require(fits and found.size == expected.size, f"needs {expected}, not {found}")
 
 
-def _is_whole(block: WeightBlock) -> bool:
+def _is_valid_block(block: WeightBlock) -> bool:
     kernels, group_channels, *extents = block.filter_shape
     group = (depthwise_group if block.depthwise else kernel_group)(block.dtype)
     return (

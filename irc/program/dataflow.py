@@ -1,7 +1,7 @@
-"""A proof, from the tasks' own words, that cores never race and that no live bytes are lost.
+"""Proves from the tasks' words that cores never race and that live data is never overwritten.
 
-It shares nothing with the scheduler or the allocator. It follows the program byte by byte,
-noting whose data each holds, and requires every read to find the data that it is meant to.
+The proof shares no code with the scheduler or the allocator. It steps through the program, labels
+each byte with the buffer that last wrote it, and checks the labels that each read finds.
 """
 
 from __future__ import annotations
@@ -32,11 +32,11 @@ from irc.program.steps import (
 )
 from irc.program.templates import Template, families
 
-# The buffer that each relocation of a task, or the address of a host step, is meant to reach.
+# For each task or host step, the compiler lists the buffer that each address is meant to reach.
 Intents: TypeAlias = Mapping[Task | HostStep, Sequence[Hashable]]
 
-CONSTANT = "a constant"  # stands for all of them, since equal ones are stored once
-STATE = "state"  # stands for that of any ring, since each has a region to itself
+CONSTANT = "a constant"  # All constants share this label, because equal constants are stored once.
+STATE = "state"  # All rings share this label, because each ring has a region to itself.
 _ANY = "any data"
 _BLAME = "this is a fault of the compiler that made the program"
 _BY_TASK = "a task's result"
@@ -44,7 +44,7 @@ _WEIGHTS_ADDRESS = BY_NAME["CNA.DCOMP_ADDR0"]
 
 
 class _Use(NamedTuple):
-    """Runs of `run` bytes, each at one of the ascending `starts` past `base`."""
+    """One read or write: runs of `run` bytes, at each of the ascending `starts` after `base`."""
 
     region: int
     base: int
@@ -60,8 +60,8 @@ class _Labels(Labels):
         for start in use.starts:
             self.paint(use.base + start, use.base + start + use.run, label)
 
-    def stranger(self, use: _Use, *expected: Hashable) -> tuple[int, Hashable] | None:
-        """The first byte of `use` whose label is none of those expected, and that label."""
+    def first_unexpected(self, use: _Use, *expected: Hashable) -> tuple[int, Hashable] | None:
+        """Return the first byte of `use` that has an unexpected label, and that label, or None."""
         index, known = 0, use.base + use.starts[0]  # the bytes below `known` are as expected
         end = use.base + use.starts[-1] + use.run
         while index < len(use.starts) and use.run:
@@ -74,9 +74,10 @@ class _Labels(Labels):
 
 
 def prove_dataflow(program: Contents, intents: Intents | None = None) -> None:
-    """Raise at a race, or at a read of bytes that nothing wrote.
+    """Raise an error if two cores race, or if a step reads bytes that nothing wrote.
 
-    With `intents`, which only the compiler has, also raise where a read finds another buffer's.
+    The compiler also passes `intents`. It is then an error too if a read finds the data of a
+    different buffer than it was meant to.
     """
     uses = _uses(program.tasks)
     contents: dict[int, _Labels] = defaultdict(_Labels)
@@ -94,7 +95,7 @@ def prove_dataflow(program: Contents, intents: Intents | None = None) -> None:
             raise _fault("state-lost", program, step, "overwrites a cache", use)
         if use.writes:
             contents[use.region].mark(use, meant)
-        elif found := contents[use.region].stranger(use, meant):
+        elif found := contents[use.region].first_unexpected(use, meant):
             byte, label = found
             rule, what = ("live-overlap", "another buffer") if label else ("unwritten", "nothing")
             raise _fault(rule, program, step, f"reads byte {byte}, where {what} was written", use)
@@ -104,18 +105,20 @@ def prove_dataflow(program: Contents, intents: Intents | None = None) -> None:
             _exclude_races(program, step, uses)
     for user, use in _in_order(program, uses, contents):
         if not rings.is_border_copy(user, use):
-            rings.meet(user, use)
+            rings.check_access(user, use)
             follow(user, use)
     rings.require_new_frames()
 
 
 class _Rings:
-    """State, by induction over the steps.
+    """Proves that the ring buffers keep their frames, by induction over the steps of a sequence.
 
-    A step may count only on the frames that were kept. It must leave those as they are and write
-    all its own, and then the next step's kept frames are there. A rewind may count on those that
-    the last step of a period keeps, and must bring them all back. A border's copy may run between
-    any two tasks, so it touches only constants and two frames, of which it writes all of one.
+    A step may assume only that the kept frames are valid. It must leave them unchanged and write
+    all its new frames, which makes the next step's kept frames valid.
+
+    A rewind may assume the frames that the last step of a period keeps, and must copy all of them
+    to the start of the ring. A copy that pads a border may run between any two tasks, so it may
+    touch only constants and two frames, and must write the whole of one of them.
     """
 
     def __init__(self, program: Contents, contents: dict[int, _Labels], label: Hashable) -> None:
@@ -139,12 +142,12 @@ class _Rings:
         frame = _Labels()
         if ring := self._rings.get(use.region):
             frame.mark(_frames(ring, int(use.writes), 1), self._label)
-        if frame.stranger(use, self._label):
+        if frame.first_unexpected(use, self._label):
             raise _fault("state-lost", self._program, step, "copies more than a frame", use)
         self._copied[use.region].mark(use, self._label if use.writes else None)
         return True
 
-    def meet(self, step: Task | HostStep, use: _Use) -> None:
+    def check_access(self, step: Task | HostStep, use: _Use) -> None:
         if not (ring := self._rings.get(use.region)):
             return
         if step in self._every:
@@ -156,8 +159,8 @@ class _Rings:
             self._require(self._contents, ring, 0, ring.op.keep)
             later = _frames(ring, ring.op.keep, ring.length - ring.op.keep)
             self._contents[ring.region].mark(later, None)
-        if use.writes and (found := self._own[use.region].stranger(use, self._label)):
-            fault = f"writes byte {found[0]}, which is of another step's frames"
+        if use.writes and (found := self._own[use.region].first_unexpected(use, self._label)):
+            fault = f"writes byte {found[0]}, which belongs to another step's frames"
             raise _fault("state-lost", self._program, step, fault, use)
 
     def require_new_frames(self) -> None:
@@ -169,7 +172,7 @@ class _Rings:
         self, written: dict[int, _Labels], ring: RingBuffer, first: int, count: int
     ) -> None:
         frames = _frames(ring, first, count)
-        if count and (found := written[ring.region].stranger(frames, self._label)):
+        if count and (found := written[ring.region].first_unexpected(frames, self._label)):
             message = f"nothing writes byte {found[0]} of the ring {ring.op.state}; {_BLAME}"
             raise error("unwritten", message)
 
@@ -180,13 +183,21 @@ def _frames(ring: RingBuffer, first: int, count: int) -> _Use:
 
 
 def task_modes(program: Contents) -> dict[Task, frozenset[Mode]]:
-    """Each task's modes: those that its words show, and whether a task wrote its weights."""
+    """Return the hardware modes of each task.
+
+    Most modes show in the task's words. `written-weights` is added if an earlier task wrote the
+    weights.
+    """
     modes = {task: modes_of(task.words) for task in program.tasks}
     writers: dict[int, _Labels] = defaultdict(_Labels)
     for step, use in _in_order(program, _uses(program.tasks), writers):
         if use.writes:
             writers[use.region].mark(use, _BY_TASK if isinstance(step, Task) else None)
-        elif isinstance(step, Task) and use.is_weights and writers[use.region].stranger(use, None):
+        elif (
+            isinstance(step, Task)
+            and use.is_weights
+            and writers[use.region].first_unexpected(use, None)
+        ):
             modes[step] |= {WRITTEN_WEIGHTS}
     return modes
 
@@ -194,7 +205,10 @@ def task_modes(program: Contents) -> dict[Task, frozenset[Mode]]:
 def _in_order(
     program: Contents, uses: Mapping[Task, list[_Use]], contents: Mapping[int, _Labels]
 ) -> Iterator[tuple[Task | HostStep, _Use]]:
-    """Each read and write of a run. A copy by the host just carries the labels of `contents`."""
+    """Yield every read and write of the program, in execution order.
+
+    A host `Copy` is not yielded. It just copies the labels in `contents` to its target.
+    """
     for step in program.steps:
         if isinstance(step, Batch):
             yield from ((task, use) for task in step.tasks for use in uses[task])
@@ -209,7 +223,7 @@ def _in_order(
 
 
 def _exclude_races(program: Contents, batch: Batch, uses: Mapping[Task, list[_Use]]) -> None:
-    """No core may touch a byte that another writes in the same batch."""
+    """Raise an error if a core touches a byte that another core writes in the same batch."""
     if len({task.core for task in batch.tasks}) < 2:
         return
     by_region: dict[int, list[tuple[Task, _Use]]] = defaultdict(list)
@@ -220,7 +234,7 @@ def _exclude_races(program: Contents, batch: Batch, uses: Mapping[Task, list[_Us
         writers = sorted({task.core for task, use in touches if use.writes})
         if not writers:
             continue
-        # One row for each run of bytes.
+        # The arrays below have one entry for each contiguous run of bytes.
         owner = np.repeat(np.arange(len(touches)), [len(use.starts) for _, use in touches])
         cores, writes, runs = np.array([(t.core, u.writes, u.run) for t, u in touches])[owner].T
         starts = np.concatenate([np.add(use.starts, use.base) for _, use in touches])
@@ -237,7 +251,10 @@ def _exclude_races(program: Contents, batch: Batch, uses: Mapping[Task, list[_Us
 
 
 def _uses(tasks: Sequence[Task]) -> dict[Task, list[_Use]]:
-    """What each task reads, and then what it writes. An operand in the CBUF counts as read."""
+    """Return each task's reads, followed by its writes.
+
+    An operand that is reused from the CBUF still counts as a read.
+    """
     uses = {}
     for family in families(tasks):
         shapes = list(_shapes(family.template))

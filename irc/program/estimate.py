@@ -1,4 +1,4 @@
-"""When each task and host step of a program would run, by the cost model."""
+"""Estimates when each task and host step of a program runs, using the cost model."""
 
 import math
 from collections import defaultdict
@@ -26,7 +26,7 @@ from irc.tensor import TensorType
 
 @dataclass(frozen=True)
 class Event:
-    """A task on its core, or a step on the host. Times are estimated microseconds."""
+    """A task or a host step on the estimated timeline. Times are in microseconds."""
 
     step: Task | HostStep
     start: float
@@ -39,7 +39,9 @@ class Event:
 
 
 def timeline(program: Contents) -> list[Event]:
-    """Each core's first task in a batch includes the time that the driver takes to submit it.
+    """Return the estimated start and duration of every task and host step.
+
+    The first task of each core in a batch includes the driver's time to submit it.
 
     The first host step between two batches includes the time that its thread takes to wake.
     A batch that runs in one step of several has its time shared among them.
@@ -68,7 +70,7 @@ def _batch_events(batch: Batch, start: float, timing: Timing) -> Iterator[Event]
         busy[task.core] += time
     if not busy:
         return
-    # When the DRAM binds, it slows every task alike.
+    # If the DRAM bandwidth is the bottleneck, every task is slowed by the same factor.
     stretch = timing.together(busy.values(), sum(w.traffic for w in works)) / max(busy.values())
     clocks = dict.fromkeys(busy, start)
     start_us = timing.barrier_us if len(busy) > 1 else timing.submit_us
@@ -93,7 +95,10 @@ def step_us(step: HostStep) -> float:
 
 
 def _transferred_bytes(step: Pack | Unpack) -> int:
-    """One pass, with its moves and its conversion. Putting a border round the source is another."""
+    """Return the bytes to charge for a pack or an unpack.
+
+    The moves and the conversion take one pass over the data. Adding a border takes a second pass.
+    """
     if not (copy := step.copy):
         return step.layout.nbytes
     packs = isinstance(step, Pack)

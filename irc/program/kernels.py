@@ -31,10 +31,10 @@ class Kernel(NamedEnum):
     PRODUCT = "product"
     RECURRENT = "recurrent"
     STATE = "state"
-    PYTHON = "python"  # an operator from outside irc, which only its own reference can run
+    PYTHON = "python"  # an operator defined outside irc, which runs its own `reference` method
 
 
-# The first row that fits an operator is its kernel.
+# An operator uses the first kernel in this table that lists one of its base classes.
 _FUNCTIONS: dict[Kernel, tuple[type[Op], ...]] = {
     Kernel.STATE: (npu.Clocked,),
     Kernel.MAP: (Elementwise, Conversion, npu.Requantize, ops.BatchNorm),
@@ -48,7 +48,7 @@ _FUNCTIONS: dict[Kernel, tuple[type[Op], ...]] = {
     Kernel.COPY: (Move,),
 }
 
-# Operations for each element, in units of one float32 addition. `benchmarks/host.py` checks them.
+# Each kernel's cost for one element, in float32 additions. `benchmarks/host.py` checks these.
 _OPERATIONS = {
     Kernel.COPY: 0,
     Kernel.MAP: 1,
@@ -68,7 +68,8 @@ _TRANSCENDENTAL = {
     *(ops.Softmax, ops.LogSoftmax),
 }
 _OPERATIONS_OF_EXP = 8
-_MACS_AN_OPERATION = 4  # a matrix product stays in registers
+# A matrix product works in registers, so this many MACs cost as much as one addition in memory.
+_MACS_AN_OPERATION = 4
 _OPERATIONS_A_GATE = 20_000  # the fixed cost of numpy's calls for one gate of one recurrent step
 
 
@@ -78,7 +79,7 @@ def kernel_of(op: type[Op]) -> Kernel:
 
 
 def kernel_us(op: Op, inputs: Sequence[TensorType | None], result: TensorType) -> float:
-    """Estimated microseconds for an operator on the host."""
+    """Estimate the microseconds that an operator takes on the host."""
     types = [*filter(None, inputs), result]
     # A gather reads only the elements that it picks, however large its table is.
     touched = types[1:] if isinstance(op, ops.Gather | ops.Index) else types
@@ -89,7 +90,7 @@ def kernel_us(op: Op, inputs: Sequence[TensorType | None], result: TensorType) -
 
 
 def _repeated_operations(op: Op, types: Sequence[TensorType]) -> float:
-    """The arithmetic that grows faster than the operands do."""
+    """Return the operations that are not linear in the tensors' sizes, such as a product's MACs."""
     x, result = types[0], types[-1]
     if not (x.size and result.size):
         return 0
@@ -98,13 +99,14 @@ def _repeated_operations(op: Op, types: Sequence[TensorType]) -> float:
             return result.size * op.matrix_shapes(x, types[1])[0][-1] / _MACS_AN_OPERATION
         case npu.MatMul():
             return result.size * x.shape[1] / _MACS_AN_OPERATION
-        case Product():  # a convolution: its filter meets each position of the smaller map
+        # A convolution applies its filter at each position of the smaller feature map.
+        case Product():
             positions = min(map.size // map.shape[channel_axis(map)] for map in (x, result))
             return positions * types[1].size / _MACS_AN_OPERATION
         case Recurrent():  # its input holds the gates' products, and r is the next operand
             gates = math.prod(result.shape[:2]) * op.gates
             return gates * _OPERATIONS_A_GATE + x.size * types[1].shape[2] / _MACS_AN_OPERATION
-        case npu.Pool():  # one axis at a time
+        case npu.Pool():  # This pool is separable, so it reduces one axis at a time.
             return result.size * sum(op.taps)
         case WindowPool():
             return result.size * sum(op.ksize)

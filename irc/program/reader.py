@@ -1,4 +1,4 @@
-"""The arrays of a `.npu` file as a `Program`. Nothing in the file is trusted, or executed."""
+"""Loads a `.npu` file. Everything in the file is validated, and nothing in it is executed."""
 
 import os
 from collections import defaultdict
@@ -45,7 +45,8 @@ from irc.program.templates import Template, invalid
 from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import Array, TensorType
 
-MAX_WORDS = 1 << 28  # of all tasks together: they share the device's 4 GiB with the data
+# The commands of all tasks share the device's 4 GiB with the data, so their words are limited.
+MAX_WORDS = 1 << 28
 _ARRAYS = {
     "manifest": ("uint8", 1),
     "constants": ("uint8", 1),
@@ -152,7 +153,10 @@ def _manifest(version: int, arrays: dict[str, Array]) -> schema.Manifest:
 
 
 def _check_kernels(manifest: schema.Manifest, program: Contents) -> None:
-    """Other runtimes take on trust what irc works out from the operator."""
+    """Check that each compute step stores the kernel and result type that its operator implies.
+
+    irc derives both from the operator, but other runtimes rely on the stored values.
+    """
     for number, (stored, step) in enumerate(zip(manifest.steps, program.steps, strict=True)):
         if isinstance(stored, schema.Compute) and isinstance(step, Compute):
             kernel = kernel_of(type(step.op))

@@ -1,7 +1,7 @@
 """The manifest of a `.npu` file, format version 3.
 
-These structs are the format: the compiler's own types may change freely, and these may not. The
-spellings of the enumerations belong to it too.
+These structs define the file format, as do the string values of the enumerations that they use. The
+compiler's own types may change freely, but these must stay compatible.
 """
 
 from typing import Annotated, Any, TypeAlias
@@ -19,8 +19,8 @@ Count: TypeAlias = Annotated[int, Meta(ge=0, le=1 << 62)]
 Positive: TypeAlias = Annotated[int, Meta(ge=1, le=1 << 62)]
 Signed: TypeAlias = Annotated[int, Meta(ge=-(1 << 48), le=1 << 48)]
 Dims: TypeAlias = Annotated[tuple[Count, ...], Meta(max_length=32)]
-Address: TypeAlias = tuple[Count, Count]  # region, offset
-Taps: TypeAlias = tuple[Count, Positive, Positive]  # first, length, step
+Address: TypeAlias = tuple[Count, Count]  # An address is (region index, byte offset).
+Taps: TypeAlias = tuple[Count, Positive, Positive]  # Taps are (first, length, step).
 
 
 class Record(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -41,16 +41,17 @@ class Region(Record, frozen=True):
 
 class TemplateEntry(Record, frozen=True, array_like=True):
     words: Positive
-    relocations: tuple[tuple[Count, Count], ...]  # word, region
+    relocations: tuple[tuple[Count, Count], ...]  # the (word index, region index) of each address
 
 
 class Batch(Record, frozen=True, tag="batch"):
-    tasks: Count  # the next so many rows of the task table
+    tasks: Count  # the number of rows that this batch takes next from the task table
     every: Count = 1
 
 
 class Loops(Record, frozen=True):
-    digits: Annotated[tuple[tuple[Positive, Signed], ...], Meta(max_length=48)]  # size, step
+    # Each loop's (size, stride), outermost first.
+    digits: Annotated[tuple[tuple[Positive, Signed], ...], Meta(max_length=48)]
     offset: Count = 0
 
 
@@ -67,7 +68,7 @@ class StridedCopy(Record, frozen=True):
     loops: Loops
     border: Border | None = None
     table: bytes = b""
-    affine: tuple[float, Signed] | None = None  # scale, zero point
+    affine: tuple[float, Signed] | None = None  # the (scale, zero point) of a quantizing conversion
 
 
 class Transfer(Record, frozen=True):
@@ -164,7 +165,7 @@ class Ring(Record, frozen=True):
     region: Count
     period: Positive
     frames: Type
-    attributes: dict[str, Any]  # of npu.Ring
+    attributes: dict[str, Any]  # the attributes of the npu.Ring operator
 
 
 class Manifest(Record, frozen=True):

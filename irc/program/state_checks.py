@@ -1,4 +1,4 @@
-"""Whether what a program says of its sequence and its rings holds together."""
+"""Validates the rings and the frame timing of a program that runs in steps."""
 
 import math
 from collections.abc import Iterator
@@ -13,11 +13,12 @@ from irc.program.steps import ON_DEMAND, Batch, Compute, RegionKind
 from irc.stepping.timing import Stepping, Track
 from irc.tensor import TensorType
 
-_LONGEST_DELAY = 1 << 24  # frames; `finish` runs on for as long
+# The delay in frames is limited because `finish` must run that many more frames.
+_LONGEST_DELAY = 1 << 24
 
 
 def state_faults(program: Contents) -> Iterator[str]:
-    """Each ends a sentence that starts with "the program"."""
+    """Yield each inconsistency in the program's state, worded to follow "the program"."""
     regions = [i for i, region in enumerate(program.regions) if region.kind is RegionKind.STATE]
     caches = [(s, s.address) for s in program.steps if isinstance(s, Compute) and s.address]
     if (
@@ -32,7 +33,7 @@ def state_faults(program: Contents) -> Iterator[str]:
             yield f"has a cache, {step.value!r}, that does not suit its region"
             return
     for ring in program.rings:
-        if not _is_whole(ring) or ring.nbytes > program.regions[ring.region].size:
+        if not _is_valid_ring(ring) or ring.nbytes > program.regions[ring.region].size:
             yield f"has a ring, {ring.op.state!r}, that does not suit its region"
             return
     periods = {ON_DEMAND, 1, *(ring.period for ring in program.rings)}
@@ -46,7 +47,7 @@ def state_faults(program: Contents) -> Iterator[str]:
         yield "has state, and does not say how it steps"
 
 
-def _is_whole(ring: RingBuffer) -> bool:
+def _is_valid_ring(ring: RingBuffer) -> bool:
     frames, op = ring.frames, ring.op
     return (
         frames.rank == 5

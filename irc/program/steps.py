@@ -1,7 +1,7 @@
-"""What a program does, step by step, and the memory that it does it in.
+"""Defines the steps of a program and the memory regions that they use.
 
-Host steps pass arrays by name: the graph's inputs, the program's host constants, and the results
-of earlier steps. The graph's outputs are the arrays of their names after the last step.
+Host steps pass arrays by name. A name refers to a graph input, a host constant, or the result of an
+earlier step. After the last step, the graph's outputs are looked up by their names.
 """
 
 from dataclasses import dataclass
@@ -21,18 +21,21 @@ ON_DEMAND = 0
 
 
 class RegionKind(NamedEnum):
-    CONSTANTS = "constants"  # starts as `Program.constants`, and is never written
-    SCRATCH = "scratch"  # only tasks touch it
-    INPUTS = "inputs"  # packed before the first batch
-    OUTPUTS = "outputs"  # unpacked after the last batch
-    EXCHANGE = "exchange"  # packed and unpacked around host operators
-    STATE = "state"  # one ring, which keeps its frames from one step to the next
-    WINDOW = "window"  # what a program too large for the address space passes through
+    CONSTANTS = "constants"  # initialized from `Program.constants`, and never written
+    SCRATCH = "scratch"  # intermediate values that only tasks access
+    INPUTS = "inputs"  # values that the host packs before the first batch
+    OUTPUTS = "outputs"  # values that the host unpacks after the last batch
+    EXCHANGE = "exchange"  # values that pass between tasks and host operators
+    STATE = "state"  # one ring buffer, which keeps its frames from one step to the next
+    WINDOW = "window"  # the staging buffer through which an oversized program is paged
 
 
 @dataclass(frozen=True)
 class Region:
-    """One buffer. Tasks can address it only if it is `on_device`; else it is host memory."""
+    """One buffer that the runtime allocates.
+
+    Tasks can address it only if it is `on_device`. Otherwise it is ordinary host memory.
+    """
 
     kind: RegionKind
     size: int
@@ -45,7 +48,7 @@ class Address(NamedTuple):
 
 
 class Relocation(NamedTuple):
-    """The value of a task's word number `word` is an offset, to be added to a region's address."""
+    """Says that the runtime must add a region's address to the value in one of a task's words."""
 
     word: int
     region: int
@@ -53,10 +56,10 @@ class Relocation(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """The register commands of one task: unrelocated, with an unlinked trailer."""
+    """The register commands of one task, before they are relocated or linked to the next task."""
 
     core: int
-    op: str  # the name of the user's node
+    op: str  # the name of the node in the user's graph that the task computes
     words: NDArray[np.uint64]
     relocations: tuple[Relocation, ...]
     layer: int  # an index into `Program.layers`
@@ -65,10 +68,13 @@ class Task:
 
 @dataclass(frozen=True)
 class Batch:
-    """Tasks submitted together. Each core runs its own in order; the end is a barrier.
+    """Tasks that are submitted together.
 
-    It runs only in steps that are multiples of `every`, as a rewind of rings does. With
-    `ON_DEMAND` it copies frame 0 of rings to frame 1, and is moved to where a border needs that.
+    Each core runs its own tasks in order, and the end of the batch is a barrier.
+
+    In a sequence, the batch runs only in steps whose number is a multiple of `every`, which is how
+    rings are rewound. If `every` is `ON_DEMAND`, the batch copies frame 0 of a ring to frame 1. The
+    runtime offsets its addresses and runs it whenever a border needs a frame copied.
     """
 
     tasks: tuple[Task, ...]
@@ -77,7 +83,10 @@ class Batch:
 
 @dataclass(frozen=True)
 class Pack:
-    """Write an array to memory through `copy`, reshaped and widened to the layout if need be."""
+    """A host step that writes an array to NPU memory in `layout`.
+
+    The array first passes through `copy` if there is one, and is reshaped and promoted as needed.
+    """
 
     value: str
     layout: Layout
@@ -88,7 +97,7 @@ class Pack:
 
 @dataclass(frozen=True)
 class PackWeights:
-    """Write a block of a filter that is known only at run time."""
+    """A host step that packs one block of a filter whose values are known only at run time."""
 
     value: str
     block: WeightBlock
@@ -98,7 +107,7 @@ class PackWeights:
 
 @dataclass(frozen=True)
 class Unpack:
-    """Read an array from memory, through `copy`."""
+    """A host step that reads an array from NPU memory, and then applies `copy` if there is one."""
 
     value: str
     layout: Layout
@@ -109,7 +118,7 @@ class Unpack:
 
 @dataclass(frozen=True)
 class Compute:
-    """Run one of the host's kernels.
+    """A host step that computes one operator with one of the host's kernels.
 
     With an `address` the kernel is `npu.Cache`, and its result is no array. It lies at that
     address in the NPU's memory, where the kernel replaces some of its elements.
@@ -134,7 +143,7 @@ class Compute:
 
 @dataclass(frozen=True)
 class Copy:
-    """Move bytes between the window and a region that is not on the device."""
+    """A host step that pages bytes between the device's window and a region in host memory."""
 
     source: Address
     target: Address

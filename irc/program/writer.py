@@ -1,4 +1,4 @@
-"""A `Program` as the arrays of a `.npu` file."""
+"""Saves a `Program` as the arrays of a `.npu` file."""
 
 from dataclasses import astuple, replace
 
@@ -42,7 +42,7 @@ def _arrays(program: Contents, shared: dict[str, str]) -> dict[str, Array]:
     table = np.array(rows, np.uint32).reshape(-1, 4)
     for index, family in enumerate(groups):
         table[family.positions, 0] = index
-    # numpy's integers find their way into shapes, and are not JSON by themselves.
+    # Shapes can contain numpy integers, which the JSON encoder does not handle by itself.
     fields = _manifest(program, groups, tuple(ops), shared)
     manifest = msgspec.json.encode(fields, enc_hook=np.generic.item)
     return {
@@ -113,7 +113,7 @@ def _layer(layer: Layer) -> schema.Layer:
         origin=layer.origin,
         operator=layer.operator,
         result=_type(layer.type),
-        location=layer.location.encode(errors="replace").decode(),  # a path need not be UTF-8
+        location=layer.location.encode(errors="replace").decode(),  # A path may not be valid UTF-8.
         place=layer.place,
         route=layer.route,
         reason=layer.reason,

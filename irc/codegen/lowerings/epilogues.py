@@ -1,4 +1,7 @@
-"""The element-wise chain behind a product of floats: in its own tasks, as far as the stages go."""
+"""Lowers the element-wise chain after a float convolution or matrix product.
+
+As much of the chain as the DPU's stages hold runs in the product's own tasks.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,7 +22,8 @@ from irc.ir.graph import AnyNode
 from irc.npu.cubes import Volume
 from irc.ops.npu.links import applied
 
-# The routes that multiply, and write a target through an epilogue that has no bias yet.
+# A `Multiplying` returns the routes of the product itself, given its target and an epilogue without
+# the bias.
 Multiplying: TypeAlias = Callable[[Volume, Epilogue], list[Route]]
 
 
@@ -31,7 +35,10 @@ def residual_of(ctx: Context, node: AnyNode) -> Volume | None:
 def with_epilogue(
     ctx: Context, node: AnyNode, target: Volume, multiply: Multiplying
 ) -> list[Route]:
-    """Where the chain needs the sums twice, as SiLU does, they are stored or computed again."""
+    """Return the routes for a product and its epilogue.
+
+    If the epilogue needs the sums twice, as SiLU does, they are either stored or computed again.
+    """
     name, layout = node.op.signature.bind(node.inputs)["residual"], layout_of(node.type)
     if name and ctx.graph.is_constant(name):
         residual: Operand | None = constant_operand(ctx, node, name, partial(ctx.values, name))
@@ -68,7 +75,11 @@ def with_epilogue(
 
 
 def _then(first: Route, second: Route) -> Route:
-    """A product that is computed again goes tile by tile, while the CBUF still has its features."""
+    """Join two routes in sequence.
+
+    If both compute the same product, interleave them tile by tile, so that the second reuses the
+    CBUF's features.
+    """
     both, tiling = followed_by(first, second), first.tiling
     if not tiling or tiling != second.tiling or tiling.most_parts > 1:
         return both

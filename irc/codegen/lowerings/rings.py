@@ -1,4 +1,7 @@
-"""State in the NPU's memory. The tasks are those of the first step; the runtime moves them on."""
+"""Lowers ring buffers and carried state.
+
+The tasks address the first step's frames, and the runtime offsets them for later steps.
+"""
 
 from dataclasses import replace
 from functools import reduce
@@ -22,7 +25,10 @@ from irc.tensor import DType, TensorType
 
 
 def _ring_of(ctx: Context, node: AnyNode) -> tuple[RingBuffer, Slab]:
-    """The ring of a node's state, and all its frames. A carried value is one frame of a ring."""
+    """Return the ring buffer of a node's state, and a slab of all its frames.
+
+    A carried value is stored as a ring that keeps one step.
+    """
     op, frames = node.op, layout_of(node.type).volume
     if isinstance(op, npu.Ring):
         frames = layout_of(ctx.input(node).type).volume
@@ -41,7 +47,7 @@ def _ring_of(ctx: Context, node: AnyNode) -> tuple[RingBuffer, Slab]:
 
 
 def new_frames(ctx: Context, node: AnyNode) -> Slab:
-    """Where a step's own frames go."""
+    """Return the part of the node's ring to which a step writes its new frames."""
     ring, whole = _ring_of(ctx, node)
     return whole.part(ring.op.axis, ring.op.keep, ring.rate)
 
@@ -57,7 +63,8 @@ def keep_frames(ctx: Context, node: AnyNode) -> Lowered:
     copies = [] if x.is_at(slot) else [_copy(ctx, node, x, slot)]
     name = f"{'copied' if copies else 'written in place'}, rewound every {ring.period} steps"
     route = replace(alongside(copies), name=name if ring.op.keep else name.partition(",")[0])
-    _upkeep(ctx, node)  # which may decline too
+    # Build the ring's copies now, so that the node is declined if they are impossible.
+    _upkeep(ctx, node)
     if isinstance(node.op, npu.Carry):
         return Lowered(slot, [route])
     return Lowered(whole.part(ring.op.axis, 0, ring.op.keep + ring.rate), [route])
@@ -80,9 +87,10 @@ def cache(ctx: Context, node: AnyNode) -> Lowered:
 
 
 def _upkeep(ctx: Context, node: AnyNode) -> dict[int, Route]:
-    """The copies within a ring, by the `every` of their batch.
+    """Return the routes that copy frames within a ring, keyed by their batch's `every`.
 
-    A rewind brings the kept frames back to the start, in runs that do not overlap their own copies.
+    A rewind copies the kept frames back to the start, in pieces that do not overlap their targets.
+    A ring that is padded with its own frames also has a copy of frame 0 to frame 1.
     """
     ring, whole = _ring_of(ctx, node)
     axis, keep, distance = ring.op.axis, ring.op.keep, ring.period * ring.rate
@@ -96,7 +104,7 @@ def _upkeep(ctx: Context, node: AnyNode) -> dict[int, Route]:
 
 
 def add_upkeep(ctx: Context) -> None:
-    """It comes before all other tasks, that of one period together."""
+    """Insert every ring's rewind and border copies before all other tasks, grouped by period."""
     phases = []
     for index, layer in enumerate(ctx.plan.layers):
         node = ctx.graph[layer.name]
