@@ -64,7 +64,8 @@ _JOB = Row("", _TILE, 0, 816, tasks=64, restarted=True, submits=1)
 _LONE = _JOB._replace(tasks=1)
 _TO_INT32 = _convolution(DType.INT8, 36, 3584, 1216)._replace(output_bytes=36 * 1216 * 4)
 
-# Open generators, whose tasks are known: rocket's constants are fitted to these.
+# rocket's constants are fitted to these rows. They come from open generators, so their exact tasks
+# are known.
 CALIBRATION = [
     _JOB._replace(name="R1 64 matmuls 256x384x256", measured_us=7680),
     _JOB._replace(name="R2 three such jobs", measured_us=23560, tasks=192, submits=3),
@@ -124,9 +125,10 @@ def _streamed(values: int, operands: int, itemsize: int = 1) -> Work:
 
 
 def read_layers(path: Path) -> dict[str, list[Row]]:
-    """The one-core convolutions, adds and copies of a table of timed layers, by their set.
+    """Read a CSV of timed layers, and group its one-core convolutions, adds and copies by set.
 
-    The profiler submits each layer by itself. Its tasks are unknown, so it counts as one.
+    The vendor's profiler submits each layer separately. A layer's tasks are unknown, so it is
+    costed as one task.
     """
     sets = defaultdict(list)
     for row in csv.DictReader(path.read_text().splitlines()):

@@ -1,4 +1,4 @@
-"""Fitting the cost model to times from boards.
+"""Fits the cost model to times that were measured on boards.
 
     python -m benchmarks.calibration [LAYERS.csv]
 
@@ -20,8 +20,9 @@ from irc.npu.cost import TIMINGS, Timing
 from irc.options import Driver
 
 RKNPU, ROCKET = TIMINGS[Driver.RKNPU], TIMINGS[Driver.ROCKET]
-FITTED_SETS = ("relu8n", "v8n")  # of the table of layers; its other sets are held out
-_CHAINED_TASK_US = 15  # a tiny task alone under a rocket kernel that was patched to chain tasks
+# Only these sets of the table of layers are fitted. The others are held out.
+FITTED_SETS = ("relu8n", "v8n")
+_CHAINED_TASK_US = 15  # the time of a tiny task, on a rocket kernel that was patched to chain tasks
 
 
 def estimate(row: Row, timing: Timing) -> float:
@@ -38,7 +39,7 @@ def errors(rows: Sequence[Row], timing: Timing) -> np.ndarray:
 
 
 def fit(rows: Sequence[Row], model: Callable[..., Timing], guess: Sequence[float]) -> Timing:
-    """Least squares on the logarithms of the times, with the constants rounded to two digits.
+    """Fit `model`'s constants by least squares on the logarithms of the times, to two digits.
 
     The model is not smooth, so the search tries every neighbouring point instead of following a
     gradient.
@@ -64,7 +65,10 @@ def fit_rocket() -> Timing:
 
 
 def fit_rknpu(sets: dict[str, list[Row]]) -> Timing:
-    """No row is bound by a convolution's streams, so their rate stays the bus's own."""
+    """Fit rknpu's rates for loading features and for sweeps.
+
+    The rate for streaming weights and outputs is not fitted, because it limits none of the rows.
+    """
 
     def model(features: float, sweeps: float) -> Timing:
         return replace(RKNPU, feature_bytes_per_us=features, sweep_bytes_per_us=sweeps)

@@ -1,4 +1,4 @@
-"""Modelled time: the fixed formula on which the project's targets are set.
+"""Computes the "modelled" time, a fixed formula on which the project's speed targets are set.
 
     a convolution     2 us + features / 12.5 GB/s + max(MAC cycles, DPU cycles, the rest / 16 GB/s)
     any other task    2 us + max(all bytes / 13 GB/s, DPU cycles)

@@ -194,7 +194,10 @@ class Context:
             self._on_npu[node.name] = _Resident(slab, self._section, self.layer)
 
     def _update_in_place(self, node: Node[Any], cache: Slab) -> None:
-        """The host writes a cache's new elements. The NPU stops for that only at its first read."""
+        """Add the host step that writes a cache's new elements directly into NPU memory.
+
+        The NPU waits for that step only when a task first reads the cache.
+        """
         section = self._updated[cache.ref.buffer] = max(map(self.fetch, node.operands))
         types = tuple(self.graph.types(node.inputs))
         step = Compute(f"{node.name} update", node.op, node.inputs, types, self.layer, UNPLACED)

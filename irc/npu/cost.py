@@ -89,22 +89,23 @@ class Timing:
     """
 
     clock_mhz: float = 1000
-    task_us: float = 2  # to start one more task in a chain; boards measure up to 0.9
-    submit_us: float = 7  # to start a batch on one core
-    barrier_us: float = 22  # to start a batch on several cores, and wait for all of them
-    wake_us: float = 78  # from the end of a job until the host's thread can act on it
-    feature_bytes_per_us: float = 11_000  # fitted: a convolution loading its input
-    sweep_bytes_per_us: float = 11_000  # fitted: all the traffic of a task that has no MACs
-    stream_bytes_per_us: float = 16_000  # a convolution's weights, operand and output
-    exposed: float = 0  # the share of the shorter of MACs and streams that the longer cannot hide
+    task_us: float = 2  # the time to start the next task of a chain; boards measure up to 0.9
+    submit_us: float = 7  # the time to start a batch on one core
+    barrier_us: float = 22  # the time to start a batch on several cores and wait for them all
+    wake_us: float = 78  # the time from the end of a job until the host's thread resumes
+    feature_bytes_per_us: float = 11_000  # fitted: the rate at which a convolution loads its input
+    sweep_bytes_per_us: float = 11_000  # fitted: the rate of all the traffic of a task without MACs
+    # The rate for a convolution's weights, tensor operand and output.
+    stream_bytes_per_us: float = 16_000
+    exposed: float = 0  # the share of min(MAC time, streaming time) that is not overlapped
     dram_bytes_per_us: float = 22_000
 
     def loading(self, nbytes: int) -> float:
-        """Microseconds for a convolution to load so many bytes of features."""
+        """Estimate the microseconds that a convolution needs to load `nbytes` of features."""
         return self._moving(nbytes, self.feature_bytes_per_us)
 
     def _moving(self, nbytes: int, bytes_per_us: float) -> float:
-        """A core's bus moves at most one atom in a cycle, which binds at a slow clock."""
+        """Return the microseconds to move `nbytes` at this rate, but at most one atom a cycle."""
         return nbytes / min(bytes_per_us, ATOM * self.clock_mhz)
 
     def task(self, work: Work) -> float:
@@ -129,7 +130,7 @@ TIMINGS = {
     # The stock kernel fixes the clock, and starts each task from the previous task's interrupt.
     Driver.ROCKET: Timing(
         clock_mhz=198,
-        task_us=35,  # fitted, as are the submit, the rates and the exposed share
+        task_us=35,  # Fitted, as are the submit time, the rates and `exposed`.
         submit_us=17,
         barrier_us=17,
         feature_bytes_per_us=8300,

@@ -107,7 +107,9 @@ class Layout:
             target[:, whole, :rest] = source[:, whole * per_atom :]
 
     def put(self, numbers: Array, values: Array, memory: Array) -> None:
-        """Write `values` to the tensor's elements of these row-major numbers, in `memory`."""
+        """Write `values` into `memory`, at the tensor's elements with the flat indices
+        `numbers`.
+        """
         item, channel, frame, pixel = np.unravel_index(numbers, (*self.volume[:3], self.area))
         surface, lane = np.divmod(channel, lanes(self.dtype))
         self.by_channel(memory)[item, surface, lane, frame, pixel] = values

@@ -51,7 +51,7 @@ def tilings(layer: ConvLayer) -> tuple[Tiling, ...]:
 
 
 def _makes_needless(plain: Tiling, tiled: Tiling) -> bool:
-    """Whether a tiling with column tiles gains nothing over a plain one."""
+    """Whether `plain`, which has whole rows, is at least as good as the column tiling `tiled`."""
     alike = (plain.blocks, plain.deconvolves) == (tiled.blocks, tiled.deconvolves)
     if len(tiled.columns) == 1 or not alike or plain.most_parts > tiled.most_parts:
         return False

@@ -58,7 +58,7 @@ class Contents:
     allocations: tuple[Allocation, ...]
     stepping: Stepping | None = None  # the frame timing, if a run is one step of a sequence
     rings: tuple[RingBuffer, ...] = ()
-    bgr_inputs: tuple[str, ...] = ()  # the image inputs that take their colours reversed
+    bgr_inputs: tuple[str, ...] = ()  # the image inputs that are fed in BGR order
     # The programs for other input shapes. They share `constants`, and one buffer of each kind.
     variants: tuple["Contents", ...] = ()
 

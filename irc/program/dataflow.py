@@ -86,7 +86,7 @@ def prove_dataflow(program: Contents, intents: Intents | None = None) -> None:
             contents[index].paint(0, region.size, CONSTANT if intents else _ANY)
 
     rings = _Rings(program, contents, STATE if intents else _ANY)
-    # Only its own update may write a cache, and readers find it unwritten before that update.
+    # Only a cache's own update step may write it. Before that step, the cache counts as unwritten.
     caches = {s.address.region: s for s in program.steps if isinstance(s, Compute) and s.address}
 
     def follow(step: Task | HostStep, use: _Use) -> None:
@@ -216,7 +216,8 @@ def _in_order(
             (source, start), (target, offset) = step.source, step.target
             for low, high, label in list(contents[source].stretches(start, start + step.size)):
                 contents[target].paint(low - start + offset, high - start + offset, label)
-        elif step.address:  # a cache counts as written whole, since it keeps its other elements
+        # An update counts as writing the whole cache, because the other elements stay valid.
+        elif step.address:
             size = step.block.nbytes if isinstance(step, PackWeights) else step.layout.nbytes
             if size:
                 yield step, _Use(*step.address, [0], size, not isinstance(step, Unpack))

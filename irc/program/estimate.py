@@ -43,8 +43,8 @@ def timeline(program: Contents) -> list[Event]:
 
     The first task of each core in a batch includes the driver's time to submit it.
 
-    The first host step between two batches includes the time that its thread takes to wake.
-    A batch that runs in one step of several has its time shared among them.
+    The first host step between two batches includes the time that the host's thread takes to wake.
+    A batch that runs only in every n-th step of a sequence is counted at 1/n of its time.
     """
     timing = TIMINGS[program.target]
     events: list[Event] = []
@@ -84,7 +84,8 @@ def _batch_events(batch: Batch, start: float, timing: Timing) -> Iterator[Event]
 def step_us(step: HostStep) -> float:
     match step:
         case Compute(address=Address(), input_types=[TensorType() as updates, *_]):
-            return kernel_us(IndexPut(), [updates], updates)  # it touches only the updated elements
+            # A cache update touches only the new elements.
+            return kernel_us(IndexPut(), [updates], updates)
         case Compute():
             return kernel_us(step.op, step.input_types, step.result)
         case Copy():

@@ -8,7 +8,7 @@ from irc.program.steps import Compute, Pack, PackWeights, RegionKind, operands
 
 
 def fixed_steps(program: Contents, fixed: Collection[str]) -> set[int]:
-    """The positions of the steps that depend on nothing but these inputs and constants.
+    """Return the indices of the steps that depend only on the `fixed` inputs and on constants.
 
     A packing step counts only if it writes to the region of inputs. The buffers there are all live
     before the first task, so none shares its bytes with another, and they keep their contents.

@@ -72,7 +72,10 @@ def load(path: PathLike) -> Contents:
 
 
 def _with_variants(version: int, arrays: dict[str, Array]) -> Contents:
-    """The arrays of the first shape have plain names, and those of the next end in `.1`."""
+    """Build a program and its variants for other input shapes from a file's arrays.
+
+    The first shape's arrays have plain names, the second's end in `.1`, and so on.
+    """
     groups: dict[str, dict[str, Array]] = defaultdict(dict)
     for key, array in arrays.items():
         name, _, number = key.partition(".")

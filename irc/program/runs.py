@@ -1,8 +1,9 @@
-"""The constants of several shapes, stored with no 64-byte row twice.
+"""Compresses the constants of a program with several shapes, by storing each 64-byte row once.
 
-A large map may make a layer sum its channels in two halves, and its weights are then packed in
-another order than for a small map. The rows are still the same ones. So rows `a b c d a c b d` are
-stored as `a b c d` and the runs (0, 4), (0, 1), (2, 1), (1, 1), (3, 1), each a start and a length.
+A large feature map may make a layer sum its channels in two halves. Its weights are then packed in
+a different order than for a small map, but they consist of the same rows. So the rows
+`a b c d a c b d` are stored as `a b c d` and the (start, length) runs (0, 4), (0, 1), (2, 1), (1,
+1), (3, 1).
 """
 
 import numpy as np
@@ -11,18 +12,21 @@ from irc.program.container import damaged
 from irc.tensor import Array
 
 ROW = 64
-_MOST_GROWTH = 4  # for each shape, so that a small file cannot ask for much memory
+# The constants may expand by at most this factor for each shape, so that a small file cannot ask
+# for much memory.
+_MOST_GROWTH = 4
 
 
 def as_runs(constants: Array, shapes: int) -> tuple[Array, Array]:
-    """The bytes of the distinct rows, and the runs of them that make up `constants`."""
+    """Return the distinct rows of `constants`, and the runs of those rows that rebuild it."""
     rows = constants.reshape(-1, ROW)
     own = np.arange(len(rows))
     factors = np.random.RandomState(0).randint(1 << 62, size=ROW // 4, dtype=np.uint64) | 1
     hashes = np.einsum("ij,j->i", rows.view(np.uint32), factors)
     _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
     sources = firsts[inverse]
-    sources = np.where((rows[sources] == rows).all(1), sources, own)  # two rows may share a hash
+    # Compare the rows themselves, because two different rows may have the same hash.
+    sources = np.where((rows[sources] == rows).all(1), sources, own)
     if len(rows) > _MOST_GROWTH * shapes * np.count_nonzero(sources == own):
         sources = own
     places = (np.cumsum(sources == own) - 1)[sources]

@@ -1,4 +1,4 @@
-"""Several programs of one graph as one program, in which equal weights are stored once.
+"""Combines the programs for several input shapes into one that stores equal weights once.
 
 The first program's constants start a pool. Each range of bytes that a later program's tasks read is
 looked up in the pool, or else appended to it, and the tasks' addresses are moved to match. Weights
@@ -25,7 +25,7 @@ P = TypeVar("P", bound=Contents)
 
 
 def combined(programs: Sequence[P]) -> P:
-    """One program that takes the input shapes of any of these."""
+    """Return one program that accepts the input shapes of any of `programs`."""
     first, *others = {_shapes(program): program for program in programs}.values()
     if not others:
         return first
@@ -55,7 +55,7 @@ def combined(programs: Sequence[P]) -> P:
 
 
 def with_room_for_variants(program: P) -> P:
-    """The first shape's program, with regions that the other shapes fit in too."""
+    """Return the first shape's program, with its regions enlarged to fit every other shape."""
     if not program.variants:
         return program
     sizes: dict[RegionKind, int] = {}
@@ -65,7 +65,7 @@ def with_room_for_variants(program: P) -> P:
 
 
 def check_variants(program: Contents) -> None:
-    """Refuse variants that could not stand in for each other, or share their buffers by kind."""
+    """Raise unless all the variants have the same interface and can share their buffers."""
     for each in (program, *program.variants) if program.variants else ():
         kinds = {region.kind for region in each.regions if region.on_device}
         ends = [(list(p.inputs), list(p.outputs), p.target, p.cores) for p in (program, each)]
@@ -82,7 +82,7 @@ def _same(a: Array, b: Array) -> bool:
 
 
 def _reads(program: Contents) -> Iterator[tuple[Task, int, int, int]]:
-    """Each task that reads constants, with the word that holds the address and the range read."""
+    """Yield each read of the constants, as (task, index of the address word, start, end)."""
     for family in families(program.tasks):
         for column, access in family.template.operands():
             word, region = family.template.relocations[column]
@@ -119,7 +119,9 @@ def _moved_into(pool: bytearray, program: P) -> P:
 
 
 def _place(pool: bytearray, content: bytes, offset: int, hint: int) -> int:
-    """Where the pool has these bytes, aligned as they were at `offset`. They are added if need be.
+    """Return the offset of `content` in the pool, appending it if it is not there.
+
+    The result has the same alignment within a row as `offset`.
 
     Weights come in the same order for every shape, so the search begins at `hint`.
     """

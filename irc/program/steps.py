@@ -63,7 +63,7 @@ class Task:
     words: NDArray[np.uint64]
     relocations: tuple[Relocation, ...]
     layer: int  # an index into `Program.layers`
-    batch: int = 0  # the number of its batch; the program's first batch is 0
+    batch: int = 0  # the index of the task's batch in the program, from 0
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,8 @@ class Unpack:
 class Compute:
     """A host step that computes one operator with one of the host's kernels.
 
-    With an `address` the kernel is `npu.Cache`, and its result is no array. It lies at that
-    address in the NPU's memory, where the kernel replaces some of its elements.
+    If `address` is set, the operator is `npu.Cache`. Its result is then not a host array but a
+    tensor at that address in NPU memory, which the step updates in place.
     """
 
     value: str
@@ -137,7 +137,7 @@ class Compute:
 
     @cached_property
     def layout(self) -> Layout:
-        """The layout of a result that lies in the NPU's memory."""
+        """The NPU layout of the result, for a step that has an `address`."""
         return Layout(self.result.dtype, self.result.shape)
 
 

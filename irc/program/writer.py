@@ -33,7 +33,11 @@ def save(program: Contents, path: PathLike) -> None:
 
 
 def _arrays(program: Contents, shared: dict[str, str]) -> dict[str, Array]:
-    """The arrays of one shape. `shared` maps host constants to equal ones of the first shape."""
+    """Return the file's arrays for one input shape.
+
+    `shared` maps this shape's host constants to equal ones of the first shape, which are not stored
+    again.
+    """
     own = {name: x for name, x in program.host_constants.items() if name not in shared}
     program = replace(program, host_constants=own)
     groups = families(program.tasks)

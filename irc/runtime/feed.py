@@ -106,7 +106,8 @@ class Feed:
         try:
             results = self._sequencer.results(turns, run)
         except IrcError:
-            # The host refuses a bad position or a bad token before anything has changed.
+            # If the host refused a bad position or token before any state changed, the feed stays
+            # usable.
             if slot.clock.step == step and not slot.is_mid_step:
                 self._sequencer, self._failed = sequencer, False
             raise
@@ -130,7 +131,7 @@ class Feed:
 
 
 def _conformed(given: Any, types: Mapping[str, TensorType], argument: str, kind: str) -> Arrays:
-    """The arrays of a dict that may name any of `types`, checked as a run's inputs are."""
+    """Validate a dict of arrays for any subset of the names in `types`, as a run's inputs are."""
     if not isinstance(given := {} if given is None else given, Mapping):
         raise error("input-name", f"{argument} takes a dict by name, not a {type(given).__name__}")
     for name in given.keys() - types.keys():

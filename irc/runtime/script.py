@@ -126,7 +126,7 @@ class Script:
         )
 
     def split(self, fixed: Collection[str]) -> tuple["Script", "Script"]:
-        """A script to run once on the `fixed` inputs, and one to run on the others each time.
+        """Split into a script that runs once on the `fixed` inputs, and one that runs every time.
 
         The first script's outputs are the arrays that the second still needs from it.
         """

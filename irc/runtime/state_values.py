@@ -16,7 +16,7 @@ from irc.tensor import FLOAT16_MAX, Array, TensorType
 
 
 class Store(NamedTuple):
-    """Where one operator keeps its term of a state."""
+    """The place in which one stateful operator stores its term of a state."""
 
     op: npu.Stateful
     layout: Layout
@@ -50,7 +50,7 @@ class Store(NamedTuple):
 def read_states(
     stores: Sequence[Store], types: Mapping[str, TensorType], on_host: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """Each state, as the sum of its stored terms."""
+    """Return each state's value, which is the sum of its stored terms."""
     states = {name: np.zeros(type.shape, type.dtype.numpy) for name, type in types.items()}
     for store in stores:
         if (term := store.read(on_host)) is not None:
@@ -62,7 +62,7 @@ def read_states(
 
 
 def stored_terms(stores: Sequence[Store], states: Mapping[str, Array]) -> list[tuple[Store, Array]]:
-    """What to write to each store of these states.
+    """Split the given states into terms, and return each store with the term to write to it.
 
     The term with the largest scale takes as much of its state as it can, and the next takes the
     remainder. A count of 4,099 becomes 2048 * (2 + 1/512) and -1.

@@ -54,7 +54,8 @@ def _renamed(names: dict[str, str], number: int, value: re.Match[str]) -> str:
     return names.get(value[0], f"{value[0]}{number}")
 
 
-# Every value in a probe has a one-letter name. The y that follows a bracket is an epilogue's own.
+# Every value in a probe has a one-letter name. A y right after "(" belongs to an epilogue's text,
+# and is not renamed.
 _VALUE = re.compile(r"\b(?:[a-xz]|(?<!\()y)\b")
 _SLIDING = 'strides=[1, 1, 1, 1], padding="SAME", data_format="NCHW"'
 

@@ -78,9 +78,12 @@ def recall(ctx: Context, node: AnyNode) -> Lowered:
 
 @lowers(npu.Cache)
 def cache(ctx: Context, node: AnyNode) -> Lowered:
-    """A cache has a region to itself. Tasks only read it, so no position becomes their address."""
+    """Lower a cache to a state region of its own, which the host updates and tasks only read.
+
+    The tasks' addresses therefore do not depend on the position that is being updated.
+    """
     require_dtype(node, DType.FLOAT16)
-    volume_axis(0, node.type.rank)  # which declines too many axes
+    volume_axis(0, node.type.rank)  # This declines a tensor with too many axes.
     layout = layout_of(node.type)
     volume = Volume.of(layout, Ref(Buffer(node.op.state, layout.nbytes, is_state=True)))
     return Lowered(volume, [replace(alongside([]), name="updated in place")], host_inputs=(0, 1, 2))
