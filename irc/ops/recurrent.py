@@ -39,9 +39,11 @@ class Cell(NamedTuple):
     """The recurrent product, activations and peepholes that one direction's equations use."""
 
     # Multiplies a state by the recurrent weights of the given gate, and adds its bias.
-    product: Callable[[int, Value], Value]
+    # Gates lie side by side in the columns, and these two take a first gate and a count of gates.
+    gates: Callable[[Value, int, int], Value]  # those columns of a value
+    product: Callable[[Value, int, int], Value]  # a state times their weights, plus their bias
     activations: Sequence[Callable[[Value], Value]]
-    peepholes: Sequence[Value]  # The peephole weights of the first three gates, or empty.
+    peepholes: Value | None
 
 
 @attributes
@@ -130,8 +132,8 @@ class Recurrent(OnFloats, Steppable):
         ]
         return [made[first : first + count] for first in range(0, len(made), count)]
 
-    def advance(self, cell: Cell, x: Sequence[Value], h: Value, c: Value) -> tuple[Value, Value]:
-        """The states after one step, given each gate's product with that step's input.
+    def advance(self, cell: Cell, x: Value, h: Value, c: Value) -> tuple[Value, Value]:
+        """The states after one step, given the product of that step's input with w.
 
         Only an LSTM has a cell state c. The others pass it on unread.
         """
@@ -166,13 +168,13 @@ class Recurrent(OnFloats, Steppable):
         (steps, batch, _), (directions, _, size) = x.shape, r.shape
         x = x if w is None else x @ w.reshape(directions * self.gates * size, -1).T
         x = x if w_bias is None else x + w_bias.ravel()
-        x = x.reshape(steps, batch, directions, self.gates, size).transpose(2, 0, 3, 1, 4)
+        x = x.reshape(steps, batch, directions, self.gates * size)
         y = np.empty((steps, directions, batch, self.shown_states, size), x.dtype)
         for d, backward in enumerate(self.runs_backward):
             cell = self._cell(d, r, r_bias, peepholes)
             state = [np.zeros((1, size), x.dtype) if s is None else s[d] for s in (h, c)]
             for t in range(steps)[:: -1 if backward else 1]:
-                new = self.advance(cell, x[d, t], *state)
+                new = self.advance(cell, x[t, :, d], *state)
                 ended = None if lengths is None else (lengths <= t)[:, np.newaxis]
                 state = list(new if ended is None else map(partial(np.where, ended), state, new))
                 for index in range(self.shown_states):
@@ -181,13 +183,18 @@ class Recurrent(OnFloats, Steppable):
 
     def _cell(self, d: int, r: Array, bias: Array | None, peepholes: Array | None) -> Cell:
         """Build the `Cell` of direction number `d`, for computing on numpy arrays."""
-        weights = [gate.T for gate in np.split(r[d], self.gates)]
-        biases = [0] * self.gates if bias is None else np.split(bias[d], self.gates)
+        size = r.shape[2]
+        weights, biases = r[d].T, np.zeros(r.shape[1], r.dtype) if bias is None else bias[d]
+
+        def gates(x: Array, first: int, count: int) -> Array:
+            return x[..., first * size : (first + count) * size]
+
         functions = [f.apply if isinstance(f, Unary) else f for f in self.functions[d]]
         return Cell(
-            lambda gate, h: h @ weights[gate] + biases[gate],
+            gates,
+            lambda h, *which: h @ gates(weights, *which) + gates(biases, *which),
             self.clipped(functions, lambda x, bound: x.clip(-bound, bound)),
-            [] if peepholes is None else np.split(peepholes[d], 3),
+            None if peepholes is None else peepholes[d],
         )
 
     def clipped(
@@ -206,8 +213,8 @@ class RNN(Recurrent):
     gates = 1
     default_activations = ("Tanh",)
 
-    def advance(self, cell: Cell, x: Sequence[Value], h: Value, c: Value) -> tuple[Value, Value]:
-        return cell.activations[0](cell.product(0, h) + x[0]), c
+    def advance(self, cell: Cell, x: Value, h: Value, c: Value) -> tuple[Value, Value]:
+        return cell.activations[0](cell.product(h, 0, 1) + x), c
 
 
 @operator
@@ -223,13 +230,15 @@ class GRU(Recurrent):
 
     linear_before_reset: bool = False
 
-    def advance(self, cell: Cell, x: Sequence[Value], h: Value, c: Value) -> tuple[Value, Value]:
-        f, g = cell.activations
-        update, reset = f(cell.product(0, h) + x[0]), f(cell.product(1, h) + x[1])
-        past = (
-            cell.product(2, h) * reset if self.linear_before_reset else cell.product(2, h * reset)
-        )
-        candidate = g(past + x[2])
+    def advance(self, cell: Cell, x: Value, h: Value, c: Value) -> tuple[Value, Value]:
+        gates, product, (f, g), _ = cell
+        products = product(h, 0, 3 if self.linear_before_reset else 2)
+        opened = f(gates(products, 0, 2) + gates(x, 0, 2))
+        update, reset = gates(opened, 0, 1), gates(opened, 1, 1)
+        if self.linear_before_reset:
+            candidate = g(gates(products, 2, 1) * reset + gates(x, 2, 1))
+        else:
+            candidate = g(product(h * reset, 2, 1) + gates(x, 2, 1))
         return (h - candidate) * update + candidate, c
 
 
@@ -273,14 +282,17 @@ class LSTM(Recurrent):
     ) -> TensorType:
         return super().infer(x, w, r)
 
-    def advance(self, cell: Cell, x: Sequence[Value], h: Value, c: Value) -> tuple[Value, Value]:
-        f, g, squash = cell.activations
+    def advance(self, cell: Cell, x: Value, h: Value, c: Value) -> tuple[Value, Value]:
+        gates, product, (f, g, squash), peepholes = cell
+        sums = product(h, 0, 4) + x
+        opened = f(gates(sums, 0, 3)) if peepholes is None else None
 
         def gate(index: int, memory: Value) -> Value:
-            sums = cell.product(index, h) + x[index]
-            return f(memory * cell.peepholes[index] + sums if cell.peepholes else sums)
+            if peepholes is None:
+                return gates(opened, index, 1)
+            return f(memory * gates(peepholes, index, 1) + gates(sums, index, 1))
 
-        admitted, candidate = gate(0, c), g(cell.product(3, h) + x[3])
+        admitted, candidate = gate(0, c), g(gates(sums, 3, 1))
         if self.input_forget:
             c = (candidate - c) * admitted + c
         else:

@@ -70,7 +70,7 @@ _TRANSCENDENTAL = {
 _OPERATIONS_OF_EXP = 8
 # A matrix product works in registers, so this many MACs cost as much as one addition in memory.
 _MACS_AN_OPERATION = 4
-_OPERATIONS_A_GATE = 20_000  # the fixed cost of numpy's calls for one gate of one recurrent step
+_OPERATIONS_A_GATE = 13_000  # the fixed cost of numpy's calls for one gate of one recurrent step
 
 
 def kernel_of(op: type[Op]) -> Kernel:

@@ -3,15 +3,14 @@
     y = GRU(x, w, r)        gates = MatMul(x, w)       one layer, however long the sequence is
                             y = GRU(gates, r=r)        the host's kernel, or unrolled for the NPU
 
-An unrolled step has one convolution for each gate, so that the gate's sum and its activation can
-join that convolution's task.
+An unrolled step is a convolution of the state, for all the gates at once, and a few sweeps.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial, partialmethod
+from functools import cache, partial, partialmethod
 from itertools import islice
 
 import numpy as np
@@ -96,31 +95,36 @@ def _unrolled(rw: Rewriter, layer: AnyNode, d: int) -> Iterator[tuple[AnyNode, .
     """
     op = layer.op
     gates, _, r, _, bias, _, *first_states, peepholes = padded_operands(rw.inputs(layer))
-    (steps, batch, _), size = gates.type.shape, r.type.shape[2]
+    (steps, batch, _), (_, width, size) = gates.type.shape, r.type.shape
 
-    def of_gate(x: AnyNode, gate: int, *shape: int) -> AnyNode:
-        taken = ops.Slice(starts=(d, gate * size), ends=(d + 1, (gate + 1) * size))
-        return rw.reshape(rw.add(taken, x), shape, Format.NCHW if shape[1:] else Format.ND)
+    def of_direction(x: AnyNode, *shape: int) -> AnyNode:
+        return rw.reshape(rw.part(x, 0, d, 1), shape, Format.NCHW if shape[1:] else Format.ND)
+
+    def columns(x: _Value, first: int, count: int) -> _Value:
+        return _Value(rw, rw.part(x.node, 1, first * size, count * size))
+
+    @cache
+    def weights(first: int, count: int) -> tuple[AnyNode, AnyNode | None]:
+        filter = rw.part(of_direction(r, width, size, 1, 1), 0, first * size, count * size)
+        return filter, bias and rw.part(of_direction(bias, width), 0, first * size, count * size)
 
     def first(state: AnyNode | None) -> _Value:
         state = rw.part(state, 0, d, 1) if state else rw.const(np.zeros(size), r.type.dtype)
         state = rw.add(ops.BroadcastTo(shape=(1, batch, size)), state)
         return _Value(rw, rw.reshape(state, (batch, size, 1, 1), Format.NCHW))
 
-    layers = [
-        (of_gate(r, g, size, size, 1, 1), bias and of_gate(bias, g, size)) for g in range(op.gates)
-    ]
     functions = [partial(_Value.through, op=f) for f in op.functions[d]]
     cell = Cell(
-        lambda gate, h: _Value(rw, convolve(rw, h.node, *layers[gate])),
+        columns,
+        lambda h, *which: _Value(rw, convolve(rw, h.node, *weights(*which))),
         op.clipped(functions, lambda x, bound: x.through(ops.Clip(min=-bound, max=bound))),
-        [_Value(rw, of_gate(peepholes, g, 1, size, 1, 1)) for g in range(3) if peepholes],
+        peepholes and _Value(rw, of_direction(peepholes, 1, 3 * size, 1, 1)),
     )
     rows = rw.reshape(gates, (steps * batch, gates.type.shape[2], 1, 1), Format.NCHW)
-    inputs = [rw.part(rows, 1, (d * op.gates + g) * size, size) for g in range(op.gates)]
+    rows = rw.part(rows, 1, d * width, width)
     h, c = map(first, first_states)
     for t in range(steps)[:: -1 if op.runs_backward[d] else 1]:
-        h, c = op.advance(cell, [_Value(rw, rw.part(x, 0, t * batch, batch)) for x in inputs], h, c)
+        h, c = op.advance(cell, _Value(rw, rw.part(rows, 0, t * batch, batch)), h, c)
         yield h.node, c.node
 
 
