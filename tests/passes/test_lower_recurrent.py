@@ -69,6 +69,7 @@ def test_the_host_s_program_does_not_grow_with_the_sequence():
     short = matching(model, inputs, shapes={"x": [300, 1, 8]})
     long = irc.compile(from_model(model), shapes={"x": [30_000, 1, 8]})
     assert len(long.layers) <= len(short.layers) + 2 < 30
+    assert [layer.operator for layer in short.layers if layer.place == "npu"] == ["npu.Conv2D"]
 
 
 @pytest.mark.parametrize(

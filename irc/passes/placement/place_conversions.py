@@ -31,14 +31,23 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     answers: dict[str, Assessment] = {}
     on_npu: set[str] = set()
 
+    def leads_to_npu(node: AnyNode) -> bool:
+        """A cast that was added after `place` has no side yet, so its own readers decide."""
+        return any(
+            leads_to_npu(user)
+            if isinstance(user.op, Cast) and not user.facts.side
+            else user.facts.side is not Place.HOST
+            for user in graph.users(node.name)
+        )
+
     def may_run_on_npu(node: AnyNode) -> bool:
         if is_layer(node):  # One that the NPU refused at first may have a route since fold-stems.
             return not needs_exact_products(node)
         follows_npu = node.operands[0] in on_npu
         if node.facts.side is Place.NPU:
             return follows_npu or node.name not in unpacked
-        leads_to_npu = any(user.facts.side is not Place.HOST for user in graph.users(node.name))
-        return converts(graph, node) and follows_npu and leads_to_npu and node.name not in unpacked
+        is_between = follows_npu and converts(graph, node) and leads_to_npu(node)
+        return is_between and node.name not in unpacked
 
     for node in nodes:
         if node.name not in packed and may_run_on_npu(node):
