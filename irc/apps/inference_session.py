@@ -81,13 +81,19 @@ class InferenceSession:
         self._model_path = (
             None if isinstance(source, bytes) else os.fspath(source)
         )  # clients read it
-        cpu = Cpu(self._proto, file, sess_options, for_cpu)
-        cpu.set_providers(providers, for_cpu.get("provider_options"))
         readable: Model | IrcError
         try:
             readable = Model(self._proto, file, NOWHERE)
         except IrcError as refusal:
             readable = refusal
+        # The parts meet at values of the model as irc reads it, which has its functions inlined.
+        cpu = Cpu(
+            readable.proto if isinstance(readable, Model) else self._proto,
+            file,
+            sess_options,
+            for_cpu,
+        )
+        cpu.set_providers(providers, for_cpu.get("provider_options"))
         graph = self._proto.graph
         stored = {tensor.name for tensor in graph.initializer}
         self._inputs = [copy.copy(value) for value in graph.input if value.name not in stored]

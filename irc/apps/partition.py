@@ -13,6 +13,7 @@ So `Conv Relu NonZero Gather Sub MatMul Relu` has the parts `Conv Relu`, `NonZer
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -90,23 +91,19 @@ class Partitioner:
         variable = _descendants(nodes, [*values, *refused])
         heavy = [n for n in nodes if _is_heavy(n) and _outputs([n]) <= variable]
         waiting = _descendants(nodes, _outputs(n for n in heavy if _first(n) not in refused))
-        due = [n for n in nodes if _first(n) in refused and _first(n) not in waiting]
-        labels: dict[str, list[str]] = {}
-        for node in due:
-            labels.setdefault(refused[_first(node)], []).append(
-                f"{node.op_type} {node_label(node)!r}"
-            )
-        reasons = [f"{listing(names, 'and', most=2)}: {why}" for why, names in labels.items()]
-        if due:
+        results = {*wanted, *variable}.intersection(trial.edge() if refused else wanted)
+        if not results and waiting.issuperset(refused):
+            waiting = set()  # the heavy nodes end in a sequence, which a program cannot give
+        if due := [n for n in nodes if _first(n) in refused and _first(n) not in waiting]:
             read = {name for node in nodes if _first(node) in waiting for name in names_read(node)}
             results = {*wanted, *(read & variable)} - waiting - values.keys()
-        else:
-            results = {*wanted, *variable}.intersection(trial.edge()) if refused else {*wanted}
         outputs = sorted(results)
         nodes = needed_nodes(model.nodes, outputs, values)
         inputs = sorted({name for node in nodes for name in names_read(node) if name in values})
         varies = not self._varying.isdisjoint(inputs)
-        return Part(inputs, outputs, len(nodes), reasons, _settings(nodes, values), varies)
+        return Part(
+            inputs, outputs, len(nodes), _reasons(due, refused), _settings(nodes, values), varies
+        )
 
     def _refused(self, trial: Translation, foreign: Collection[str]) -> dict[str, str]:
         """Why each node cannot be on the NPU, by the names of its results."""
@@ -121,17 +118,27 @@ class Partitioner:
         return refused
 
 
+def _reasons(nodes: Sequence[NodeProto], refused: Mapping[str, str]) -> list[str]:
+    """A line for each reason, which names the first nodes that it holds for."""
+    labels: dict[str, list[str]] = defaultdict(list)
+    for node in nodes:
+        labels[refused[_first(node)]].append(f"{node.op_type} {node_label(node)!r}")
+    return [f"{listing(names, 'and', most=2)}: {reason}" for reason, names in labels.items()]
+
+
+def could_be_setting(value: Any) -> bool:
+    """Whether the value is a few integers, which a program may be compiled for."""
+    is_short = isinstance(value, np.ndarray) and value.ndim < 2 and value.size <= _LONGEST_SETTING
+    return is_short and value.dtype.kind in "bi"
+
+
 def _settings(nodes: Sequence[NodeProto], values: Mapping[str, Any]) -> list[str]:
     """The few integers among `values` that choose a branch or a size in these nodes."""
     operands = [n for node in nodes for n in (node.input if node.op_type == "If" else _sizes(node))]
     sources = _ancestors(
         nodes, operands, lambda n: not (n.op_type in _READS_ONLY_DIMS or _is_heavy(n))
     )
-    arrays = {
-        name: x for name, x in values.items() if name in sources and isinstance(x, np.ndarray)
-    }
-    small = {name: x for name, x in arrays.items() if x.ndim < 2 and x.size <= _LONGEST_SETTING}
-    return sorted(name for name, x in small.items() if x.dtype.kind in "bi")
+    return sorted(name for name in sources if could_be_setting(values.get(name)))
 
 
 def _is_heavy(node: NodeProto) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from irc.apps.cpu import Cpu
 from irc.apps.disk_cache import DiskCache
-from irc.apps.partition import Part, Partitioner
+from irc.apps.partition import Part, Partitioner, could_be_setting
 from irc.apps.programs import Loader, Programs
 from irc.compiler import compile_with
 from irc.data.files import PathLike
@@ -190,7 +190,8 @@ class SplitModel:
                 part = Part(inputs, wanted, len(resources.cpu.model.graph.node), reasons, [], False)
             else:
                 seen = resources.normalized(values)
-                key = resources.digest, {name: type_of_array(x) for name, x in seen.items()}
+                facts = {n: x if could_be_setting(x) else type_of_array(x) for n, x in seen.items()}
+                key = resources.digest, facts
                 part = resources.disk.note(key, Part, partial(_next_part, model, inputs, seen))
             stages.append(Stage(resources, part, tuple(stages)))
             values |= stages[-1].run(values, run_options)

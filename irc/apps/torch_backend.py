@@ -76,6 +76,10 @@ def _identity(value: Any, is_weight: bool) -> Hashable:
     return value.shape, value.dtype, value.data_ptr() if is_weight else None
 
 
+def _fits_numpy(tensor: Any) -> bool:
+    return bool(tensor.is_cpu and tensor.dtype is not torch.bfloat16 and not tensor.is_complex())
+
+
 class _Export:
     """A stretch for one set of shapes and weights."""
 
@@ -88,40 +92,31 @@ class _Export:
     ) -> None:
         tensors = {i: x.detach() for i, x in enumerate(arguments) if isinstance(x, torch.Tensor)}
         weights = {i: x for i, x in tensors.items() if is_weight[i]}
-        self._fed = fed = [i for i in tensors if i not in weights]
-        self._results: list[Any] = []  # with `...` in place of each tensor
-        results, others = (
-            self._results,
-            [x if i not in tensors else None for i, x in enumerate(arguments)],
-        )
-
-        class Stretch(torch.nn.Module):  # type: ignore[misc]
-            def forward(self, *inputs: Any) -> list[Any]:
-                given = dict(zip(fed, inputs, strict=True)) | {
-                    i: self.get_buffer(f"w{i}") for i in weights
-                }
-                found = graph(*(given.get(i, x) for i, x in enumerate(others)))
-                results[:] = [... if isinstance(x, torch.Tensor) else x for x in found]
-                return [x for x in found if isinstance(x, torch.Tensor)]
-
-        if any(
-            x.dtype is torch.bfloat16 or x.is_complex() or not x.is_cpu for x in tensors.values()
-        ):
+        if not all(map(_fits_numpy, tensors.values())):
             raise error("torch-export", "numpy cannot hold one of its tensors")
-        module = Stretch()
+        self._fed = [i for i in tensors if i not in weights]
+        results = self._results = list[Any]()  # with `...` in place of each tensor
+
+        def forward(*inputs: Any) -> list[Any]:
+            given = {i: module.get_buffer(f"w{i}") for i in weights}
+            given.update(zip(self._fed, inputs, strict=True))
+            found = graph(*(given.get(i, x) for i, x in enumerate(arguments)))
+            results[:] = [... if isinstance(x, torch.Tensor) else x for x in found]
+            return [x for x in found if isinstance(x, torch.Tensor)]
+
+        module = torch.nn.Module()
+        module.forward = forward
         for i, weight in weights.items():
             module.register_buffer(f"w{i}", weight)
         # The exporter would merge two inputs that are the same tensor in this call.
-        export = export_module(module, [tensors[i].clone() for i in fed])
+        export = export_module(module, [tensors[i].clone() for i in self._fed])
         signature = export.exported_program.graph_signature
         is_plain = all(isinstance(x, int | float | None) or x is ... for x in results)
         if not (is_plain and 0 < results.count(...) == len(signature.output_specs)):
             raise error("torch-export", "it changes a tensor in place, or gives no tensor")
         self._session = InferenceSession(export.model_proto.SerializeToString(), **keywords)
         self._names = [input.name for input in self._session.get_inputs()]
-        self._weights = [
-            x for i, x in enumerate(arguments) if i in weights and not x.is_inference()
-        ]
+        self._weights = [arguments[i] for i in weights if not arguments[i].is_inference()]
         arrays = [x.numpy() for x in weights.values()]
         self._watched = [
             (x, np.linspace(0, x.size - 1, _WATCHED_ELEMENTS, dtype=int)) for x in arrays if x.size

@@ -24,7 +24,9 @@ _PICTURES = (
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
 _VIDEOS = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm", ".wmv", ".y4m")
-# FFmpeg goes by a file's content, and some of its formats are lists of other files or addresses.
+# Both libraries go by a file's content. Some of their other formats start a program, as PostScript
+# does, or are lists of other files and addresses.
+_PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _VIDEO_FORMATS = "asf,avi,matroska,mov,mpeg,mpegts,mpegvideo,yuv4mpegpipe"
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
 
@@ -54,10 +56,8 @@ def read_pixels(path: Path, name: str, type: TensorType, is_bgr: bool = False) -
     # A long video waits in a temporary file, so that it need not fit in memory.
     with reading(path), tempfile.TemporaryFile() as store, closing(_frames(path)) as frames:
         for frame in itertools.islice(frames, group if open_axis is None else None):
-            width, height = (
-                (frame.width if width < 0 else width),
-                (frame.height if height < 0 else height),
-            )
+            width = frame.width if width < 0 else width
+            height = frame.height if height < 0 else height
             fitting = fitting or _fitting(frame.size, (width, height))
             pixels = _fitted(frame, (width, height), _MODES[channels])
             store.write((pixels[..., ::-1] if is_bgr else pixels).tobytes())
@@ -99,12 +99,13 @@ def _frames(path: Path) -> Generator[Any, None, None]:
         with open_regular(path) as stream:
             if av:
                 with av.open(stream, "r", options={"format_whitelist": _VIDEO_FORMATS}) as video:
-                    for frame in (
-                        video.decode(video.streams.video[:1]) if video.streams.video else ()
-                    ):
+                    if not video.streams.video:
+                        raise ValueError("it holds no video")
+                    for frame in video.decode(video=0):
                         yield frame.to_image().rotate(frame.rotation, expand=True)
             else:
-                for frame in import_module("PIL.ImageSequence").Iterator(image.open(stream)):
+                picture = image.open(stream, formats=_PICTURE_FORMATS)
+                for frame in import_module("PIL.ImageSequence").Iterator(picture):
                     yield import_module("PIL.ImageOps").exif_transpose(frame)
     except image.UnidentifiedImageError:
         raise error("file-read", "this is not a picture that Pillow reads", _at(path)) from None

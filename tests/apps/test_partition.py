@@ -9,6 +9,7 @@ import irc
 from tests.apps.clients import LAYER, assert_runs_as_onnxruntime, model_from, session_of
 from tests.frontend.onnx.models import random
 from tests.refusals import refusal
+from tests.tiers import seeds
 
 NPU, CPU = "npu", "onnxruntime"
 FEEDS = {"x": random(3, 8)}, {"x": random(5, 8)}
@@ -39,6 +40,14 @@ CASES = {
         """p = MatMul(x, w) go = Greater(half, half) on = Not(go)
         y = Loop("", on, p) <body = b (int64 i, bool c, float[] h) => (bool more, float[] next) {
             next = Mul(h, half) top = ReduceMax<keepdims = 0>(next) more = Greater(top, half) }>""",
+        [NPU, CPU],
+    ),
+    "a heavy loop that gives a sequence": (
+        """x_t = Transpose(x) none = SequenceEmpty() all = Loop(one, "", none) <body = b
+            (int64 i, bool c, seq(float[]) s) => (bool more, seq(float[]) longer) {
+                more = Identity(c) p = MatMul(x, x_t) longer = SequenceInsert(s, p) }>
+        shorter = SequenceErase(all) back = SequenceInsert(shorter, x)
+        y = ConcatFromSequence<axis = 0>(back)""",
         [NPU, CPU],
     ),
     "a type that irc lacks": (
@@ -117,3 +126,49 @@ def test_without_onnxruntime(monkeypatch):
     session_of(LAYER).run(None, FEEDS[0])
     [found] = refusal(session_of(graph_of(CASES["at the start"][0])).run, None, FEEDS[0])
     assert found.message.startswith("Asinh 'b'") and found.message.endswith("install onnxruntime")
+
+
+def test_parts_may_meet_inside_a_function_or_at_a_node_of_the_opset_converter():
+    function = """ <opset_import: ["": 19], domain: "own"> Block (a, k) => (b) {
+        p = MatMul(a, k) s = Asinh(p) b = MatMul(s, k) }"""
+    model = model_from(graph_of("y = own.Block(x, w)") + function)
+    model.opset_import.add(domain="own", version=1)
+    assert assert_runs_as_onnxruntime(model, *FEEDS) == [NPU, CPU, NPU]
+    body = "p = MatMul(x, w) a = Asinh(p) s = Softmax<axis = 0>(a) y = MatMul(s, v)"
+    model = model_from(graph_of(body))
+    model.opset_import[0].version = 11
+    assert assert_runs_as_onnxruntime(model, *FEEDS) == [NPU, CPU, NPU]
+
+
+def test_a_detector_ends_on_onnxruntime():
+    body = """boxes = MatMul(x, w) raw = MatMul(x, v) scores = Transpose<perm = [0, 2, 1]>(raw)
+        y = NonMaxSuppression(boxes, scores, most, half)"""
+    text = graph_of(body, "float[1, n, 8] x, int64[1] most", "int64[] y")
+    model = model_from(text, w=random(8, 4), v=random(8, 2))
+    assert assert_runs_as_onnxruntime(model, {"x": random(1, 9, 8), "most": [3]}) == [NPU, CPU]
+
+
+STEPS = [
+    "{y} = MatMul({a}, w)",
+    "{y} = Asinh({a})",
+    "{y} = Add({a}, {b})",
+    "{y}s = Shape({b}) {y}f = Flatten<axis = 0>({a}) {y} = Reshape({y}f, {y}s)",
+    "{y}p, {y}q = Split<axis = 1, num_outputs = 2>({a}) {y}r = Asinh({y}p) "
+    "{y} = Concat<axis = 1>({y}q, {y}r)",
+    "{y}n = RandomUniformLike<low = 1.0, high = 1.0>({b}) {y} = Mul({a}, {y}n)",
+    "{y}s = SplitToSequence({a}) {y} = ConcatFromSequence<axis = 0>({y}s)",
+    "{y}k = Asinh(v) {y} = MatMul({a}, {y}k)",
+]
+
+
+@pytest.mark.filterwarnings("error::irc.IrcWarning")
+@pytest.mark.parametrize("seed", seeds(60, 4))
+def test_random_graphs(seed):
+    generator, names, lines = np.random.default_rng(seed), ["x"], []
+    for index in range(10):
+        a, b = generator.choice(names[-3:]), generator.choice(names)
+        lines.append(generator.choice(STEPS).format(y=f"t{index}", a=a, b=b))
+        names.append(f"t{index}")
+    outputs = ", ".join(f"float[] {name}" for name in {*generator.choice(names, 3), names[-1]})
+    model = model_from(graph_of(" ".join(lines), outputs=outputs), w=random(8, 8) / 3)
+    assert_runs_as_onnxruntime(model, *FEEDS, tolerance=0.01)
