@@ -13,7 +13,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from irc.diagnostics import IrcError, error
-from irc.frontend.onnx.model import names_read, needed_nodes
+from irc.frontend.onnx.model import names_defined, names_read, needed_nodes
 from irc.frontend.onnx.tensors import external_data
 
 PROVIDER = "IrcExecutionProvider"
@@ -49,6 +49,7 @@ class Cpu:
     """Opens sessions for pieces of `model`, with the options that the client gave for all of it."""
 
     model: ModelProto
+    converted: ModelProto  # the model as irc reads it, with functions inlined and a newer opset
     file: Path | None  # beside which its external data lies
     options: Any
     keywords: dict[str, Any]
@@ -84,7 +85,10 @@ class Cpu:
                 options.optimized_model_filepath = path
 
     def _piece(self, values: Mapping[str, Any], outputs: Sequence[str]) -> ModelProto:
-        source = self.model.graph
+        # onnx's converter can change what an old model means, so the original is preferred.
+        is_original = {*values, *outputs}.issubset(names_defined(self.model.graph))
+        model = self.model if is_original else self.converted
+        source = model.graph
         nodes = needed_nodes(source.node, outputs, values)
         read: Collection[str] = {*outputs, *(n for node in nodes for n in names_read(node))}
         declared = {value.name: value for value in source.input}
@@ -106,9 +110,9 @@ class Cpu:
             del tensor.external_data[:]
         return helper.make_model(
             graph,
-            opset_imports=self.model.opset_import,
-            functions=self.model.functions,
-            ir_version=max(self.model.ir_version, OVERRIDABLE_IR_VERSION),
+            opset_imports=model.opset_import,
+            functions=model.functions,
+            ir_version=max(model.ir_version, OVERRIDABLE_IR_VERSION),
         )
 
 

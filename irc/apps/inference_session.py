@@ -86,13 +86,8 @@ class InferenceSession:
             readable = Model(self._proto, file, NOWHERE)
         except IrcError as refusal:
             readable = refusal
-        # The parts meet at values of the model as irc reads it, which has its functions inlined.
-        cpu = Cpu(
-            readable.proto if isinstance(readable, Model) else self._proto,
-            file,
-            sess_options,
-            for_cpu,
-        )
+        converted = readable.proto if isinstance(readable, Model) else self._proto
+        cpu = Cpu(self._proto, converted, file, sess_options, for_cpu)
         cpu.set_providers(providers, for_cpu.get("provider_options"))
         graph = self._proto.graph
         stored = {tensor.name for tensor in graph.initializer}

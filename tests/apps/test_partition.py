@@ -172,3 +172,13 @@ def test_random_graphs(seed):
     outputs = ", ".join(f"float[] {name}" for name in {*generator.choice(names, 3), names[-1]})
     model = model_from(graph_of(" ".join(lines), outputs=outputs), w=random(8, 8) / 3)
     assert_runs_as_onnxruntime(model, *FEEDS, tolerance=0.01)
+
+
+def test_an_old_model_that_the_converter_would_change_runs_as_it_is():
+    body = """y, all = Scan<num_scan_inputs = 1, body = b (float[2] s, float[2] r)
+        => (float[2] next, float[2] out) { next = Add(s, r) out = Neg(next) }>("", start, x)"""
+    model = model_from(
+        f"g (float[1, 2] start, float[1, 3, 2] x) => (float[] y, float[] all) {{ {body} }}"
+    )
+    model.opset_import[0].version = 8
+    assert assert_runs_as_onnxruntime(model, {"start": random(1, 2), "x": random(1, 3, 2)}) == [CPU]
