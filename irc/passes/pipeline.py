@@ -49,6 +49,7 @@ from irc.passes.simplify.bypass_concats import bypass_concats
 from irc.passes.simplify.fold_constants import fold_constants
 from irc.passes.simplify.fold_crops import fold_crops
 from irc.passes.simplify.fold_dilations import fold_dilations
+from irc.passes.simplify.fold_input_scales import fold_input_scales
 from irc.passes.simplify.fold_norms import fold_norms
 from irc.passes.simplify.fold_pads import fold_pads
 from irc.passes.simplify.fold_repeats import fold_repeats
@@ -125,6 +126,7 @@ PIPELINE = [
             fold_pixels,
             lower_pools,
             lower_elementwise,
+            fold_input_scales,
         ],
     ),
     Stage(

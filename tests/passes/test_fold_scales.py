@@ -66,12 +66,6 @@ def test_folding(layer, statements):
         ("y = Mul(c, column)", "y", ["MatMul", "Mul"]),
         ("y = Mul(c, vast)", "y", ["MatMul", "Mul"]),
         ("y = Div(c, vast)", "y", ["MatMul", "Div"]),
-        (
-            "q = Quantize(w, scale=[0.1]) d = Dequantize(q, scale=[0.1])"
-            " m = MatMul(c, d) y = Mul(m, k)",
-            "y",
-            ["MatMul", "MatMul", "Mul"],
-        ),
     ],
 )
 def test_what_stays(statements, outputs, left):

@@ -16,7 +16,7 @@ from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import clamp_of
 from irc.ops.npu.integers import for_each_channel
 from irc.ops.npu.links import Chain, Link
-from irc.ops.shapes import padded
+from irc.passes.analysis.scaling import by_channel, scaling_of
 from irc.tensor import Array, Format, Shape, TensorType
 
 _READERS_OF_SCORES = (ops.Softmax, ops.LogSoftmax, ops.ArgMax, ops.ArgMin)
@@ -91,6 +91,9 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
     if not all(type.is_static and type.size for type in types):
         return None
     op, x = node.op, graph[node.operands[0]]
+    if (scaling := scaling_of(graph, node)) and _is_one_activation(scaling.rest):
+        factors = Factors(scaling.factors, scaling.offsets)
+        return _depthwise(scaling.x, (), factors, then=Chain(scaling.rest))
     match op:
         case npu.Pool(divisors=()):
             return Selection((x.name,))
@@ -109,7 +112,7 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
         case ops.PRelu():
             slope = graph[node.operands[1]]
             shape = ops.PRelu.slope_shape(x.type, slope.type)
-            slopes = _by_channel(graph, slope, shape)
+            slopes = by_channel(graph, slope, shape)
             return None if slopes is None else _leaky(x, slopes)
         case npu.Fused(then=[Link(operand=1) as first, Link(ops.Relu())]):
             if first.op.name in OPERATIONS:
@@ -139,9 +142,14 @@ def keeps_sums(graph: Graph, node: AnyNode, target: Target) -> bool:
     return True
 
 
+def _is_one_activation(links: tuple[Link, ...]) -> bool:
+    """Whether the links are at most one clamp or curve, which an int8 convolution can apply."""
+    return len(links) < 2 and all(clamp_of(x.op) or isinstance(x.op, Curve) for x in links)
+
+
 def _convolution(graph: Graph, node: AnyNode) -> Linear | None:
     links = node.op.links(bool(node.input_name(3)))
-    fits = node.op.is_plain or (len(links) == 1 and isinstance(links[0].op, Curve))
+    fits = node.op.is_plain or _is_one_activation(links)
     if not (fits and graph.has_constant_weights(node)):
         return None
     x, filter = node.operands[:2]
@@ -161,28 +169,10 @@ def _leaky(x: AnyNode, slopes: Array) -> Leaky | None:
     return Leaky((x.name,), slopes) if np.isfinite(slopes).all() else None
 
 
-def _by_channel(graph: Graph, node: AnyNode, shape: Shape) -> Array | None:
-    """A finite constant's values, if in this shape there is one, or one for each channel."""
-    if not graph.is_constant(node.name) or math.prod(shape) not in (1, *shape[1:2]):
-        return None
-    values = graph.constant(node.name).values.astype(np.float64).ravel()
-    return values if np.isfinite(values).all() else None
-
-
 def _arithmetic(
     graph: Graph, node: AnyNode, operation: str, activation: tuple[Link, ...], swapped: bool = False
 ) -> Form | None:
     first, second = (graph[name] for name in node.operands[:: -1 if swapped else 1])
-    x, other = (second, first) if graph.is_constant(first.name) else (first, second)
-    values = _by_channel(graph, other, padded(other.type.shape, node.type.rank))
-    if values is not None and x.type.shape == node.type.shape and x.type.rank > 1:
-        sign = np.array(1.0 if x is first else -1.0)
-        factors = {
-            ops.Add.name: Factors(np.ones(()), values),
-            ops.Sub.name: Factors(sign, -sign * values),
-            ops.Mul.name: Factors(values, np.zeros(())),
-        }.get(operation)
-        return _depthwise(x, (), factors, then=Chain(activation)) if factors else None
     vector = for_each_channel(node.type)
     if operation != ops.Sub.name and first.type.shape == vector != second.type.shape:
         first, second = second, first

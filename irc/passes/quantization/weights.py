@@ -8,7 +8,7 @@ import numpy as np
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.shapes import along
-from irc.ops.traits import Move
+from irc.passes.analysis.moves import index_map
 from irc.passes.quantization.encoding import GREATEST, LEAST, LEAST_SCALE
 from irc.passes.quantization.forms import Linear
 from irc.tensor import Array, DType, Tensor
@@ -62,9 +62,10 @@ def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None
         signs = np.sign(factors).reshape(along(0, -1, form.x.rank)) * GREATEST
         values = np.broadcast_to(signs, (len(factors), 1, *form.taps)).astype(np.int8)
         return Weights(values, np.abs(factors) / GREATEST, np.zeros(len(factors)))
-    moves, source = [], graph[node.operands[1]]
-    while isinstance(source.op, Move) and source.op.index_map(graph[source.operands[0]].type):
-        moves.append(source.op)
+    steps: list[AnyNode] = []
+    source = graph[node.operands[1]]
+    while index_map(graph, source) or _rescales(graph, source):
+        steps.insert(0, source)
         source = graph[source.operands[0]]
     if not isinstance(source.op, ops.Dequantize):
         return None
@@ -73,18 +74,35 @@ def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None
         return None
 
     def by_kernel(array: Array) -> Array:
+        """Moves apply to the integers, the scales and the zero points; a Mul only to the scales."""
         type = stored.type.with_dtype(DType.of(array))
         tensor = Tensor(type, np.broadcast_to(array, type.shape))
-        return reduce(lambda moved, op: op.evaluate([moved]), reversed(moves), tensor).array
+        for step in steps:
+            if not isinstance(step.op, ops.Mul):
+                tensor = step.op.evaluate([tensor])
+            elif type.dtype.is_float:
+                factors = graph.constant(step.operands[1]).values.astype(array.dtype)
+                tensor = Tensor(tensor.type, tensor.array * factors)
+        return tensor.array
 
-    values = by_kernel(stored.array)
+    values, is_rescaled = by_kernel(stored.array), any(_rescales(graph, x) for x in steps)
     columns = [
-        by_kernel(array).reshape(len(values), -1) if array.size > 1 else array.reshape(1, 1)
+        by_kernel(array).reshape(len(values), -1)
+        if array.size > 1 or is_rescaled
+        else np.full((len(values), 1), array)
         for array in source.op.parameters(stored.type.rank)
     ]
     if any((array != array[:, :1]).any() for array in columns):
         return None
-    return _signed(values, *(np.broadcast_to(array[:, 0], len(values)) for array in columns))
+    scales, zero_points = (array[:, 0] for array in columns)
+    if (signs := np.sign(scales).astype(np.int16)).min() < 1:
+        values, zero_points = values * signs.reshape(along(0, -1, values.ndim)), zero_points * signs
+    return _signed(values, np.abs(scales), zero_points)
+
+
+def _rescales(graph: Graph, node: AnyNode) -> bool:
+    """Whether the node multiplies weights, as fold-scales does for a batch norm."""
+    return isinstance(node.op, ops.Mul) and graph[node.operands[0]].type.shape == node.type.shape
 
 
 def _signed(values: Array, scales: Array, zero_points: Array) -> Weights:

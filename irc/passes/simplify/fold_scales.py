@@ -71,20 +71,22 @@ def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNo
     x, weights, bias, *rest = rw.inputs(layer)
     assert weights
     dtype, scales = layer.type.dtype, (factor != 1).any()
-    if (scales and not is_plain(rw, weights)) or (bias and not is_plain(rw, bias)):
+    if (scales and not rw.is_constant(weights)) or (bias and not rw.is_constant(bias)):
         return None
     if not np.isfinite([factor, offset]).all():
         return None
     new_bias = offset + factor * rw.values(bias) if bias else offset
-    if not _peak(new_bias) <= FLOAT16_MAX:
-        return None
+    old = new = np.zeros(1)
     if scales:
-        old = rw.values(weights)
+        old, factors = rw.values(weights), _against_weights(layer, weights, factor)
         with np.errstate(over="ignore"):
-            new = old * _against_weights(layer, weights, factor).astype(old.dtype)
-        if not min(FLOAT16_LEAST_NORMAL, _peak(old)) <= _peak(new) <= FLOAT16_MAX:
-            return None
+            new = old * factors.astype(old.dtype)
+    if not fits_float16(old, new, new_bias):
+        return None
+    if scales and is_plain(rw, weights):
         weights = rw.const(new, dtype, weights.type.format)
+    elif scales:  # Rounded weights keep their integers: `integer_weights` sees through the Mul.
+        weights = rw.add(Mul(), weights, rw.const(factors, dtype))
     bias = rw.const(new_bias, dtype) if new_bias.any() else None
     rw.credit(layer)
     return rw.add(layer.op, x, weights, bias, *rest)
@@ -107,6 +109,12 @@ def is_plain(rw: Rewriter, value: AnyNode) -> bool:
     while rw.is_constant(value) and value.inputs and not isinstance(value.op, Dequantize):
         value = rw.input(value)
     return rw.is_constant(value) and not value.inputs
+
+
+def fits_float16(old: Array, new: Array, bias: Array) -> bool:
+    """Whether float16 holds the bias, and holds the new weights as well as it held the old."""
+    least = min(FLOAT16_LEAST_NORMAL, _peak(old))
+    return least <= _peak(new) <= FLOAT16_MAX and _peak(bias) <= FLOAT16_MAX
 
 
 def _peak(values: Array) -> float:

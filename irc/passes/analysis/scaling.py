@@ -1,0 +1,45 @@
+"""Recognizes arithmetic that applies a constant factor and offset to each channel."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from irc import ops
+from irc.ir.chains import chains_of
+from irc.ir.graph import AnyNode, Graph
+from irc.ops.npu.links import Link, applied
+from irc.ops.shapes import padded
+from irc.tensor import Array, Shape
+
+
+class Scaling(NamedTuple):
+    """A node computes `x * factors + offsets`, and then applies the links in `rest`."""
+
+    x: AnyNode
+    factors: Array
+    offsets: Array
+    rest: tuple[Link, ...]
+
+
+def by_channel(graph: Graph, node: AnyNode, shape: Shape) -> Array | None:
+    """A finite constant's values, if in this shape there is one, or one for each channel."""
+    if not graph.is_constant(node.name) or math.prod(shape) not in (1, *shape[1:2]):
+        return None
+    values = graph.constant(node.name).values.astype(np.float64).ravel()
+    return values if np.isfinite(values).all() else None
+
+
+def scaling_of(graph: Graph, node: AnyNode) -> Scaling | None:
+    """The scaling that an element-wise node starts with, if its other operands are all by channel.
+
+    `Sub(y, 2); Mul(y, 3); Relu(y)` has the factor 3 and the offset -6, and leaves the Relu.
+    """
+    for x, links, others in chains_of(graph, node) if node.operands and node.type.rank > 1 else ():
+        found = (by_channel(graph, k, padded(k.type.shape, x.type.rank)) for k in others)
+        values = [each for each in found if each is not None]
+        is_linear = [isinstance(link.op, ops.Add | ops.Sub | ops.Mul) for link in links]
+        if len(values) == len(others) and (count := [*is_linear, False].index(False)):
+            at_0, at_1 = (applied(links[:count], np.full(1, y), values) for y in (0.0, 1.0))
+            return Scaling(x, at_1 - at_0, at_0, links[count:])
+    return None
