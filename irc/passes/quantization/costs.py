@@ -78,11 +78,14 @@ def both_ways(node: AnyNode, form: Form, target: Target) -> tuple[float, float]:
 
 def _in_float16(node: AnyNode, form: Form, target: Target) -> float:
     if isinstance(form, Linear) and form.factors:
-        return _one_sweep(form.x, target)
+        curve = Tabled(form.activations, form.op.then)
+        return (
+            _in_float16(node, curve, target) if form.op.needs_table else _one_sweep(form.x, target)
+        )
     if isinstance(form, Linear):
         return _convolution(node, form, replace(form.op, dtype=DType.FLOAT16), target)
     if isinstance(form, Tabled):
-        on_npu = target.estimate(node.op, node.type.with_dtype(DType.FLOAT16))
+        on_npu = target.estimate(npu.Fused(then=form.then), node.type.with_dtype(DType.FLOAT16))
         return min(on_npu, _HOST_TRIPS * target.transfer_us(node.type))
     is_free = isinstance(node.op, View | ops.Concat)
     return 0 if is_free else _one_sweep(node.type, target, len(form.activations))

@@ -34,7 +34,7 @@ class Selection(Form):
 
 
 class Factors(NamedTuple):
-    """A depthwise kernel with one factor for all the taps of a channel, and a bias."""
+    """For each kernel, the value that all its weights have, and its bias."""
 
     factors: Array
     bias: Array
@@ -93,7 +93,7 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
     op, x = node.op, graph[node.operands[0]]
     if (scaling := scaling_of(graph, node)) and _is_one_activation(scaling.rest):
         factors = Factors(scaling.factors, scaling.offsets)
-        return _depthwise(scaling.x, (), factors, then=Chain(scaling.rest))
+        return _uniform(scaling.x, (), factors, then=Chain(scaling.rest))
     match op:
         case npu.Pool(divisors=()):
             return Selection((x.name,))
@@ -104,7 +104,10 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
         case npu.Pool():
             mean = Factors(np.array(1 / math.prod(op.divisors)), np.zeros(()))
             window = {"strides": op.strides, "dilations": op.dilations, "pads": op.pads}
-            return _depthwise(x, op.taps, mean, **window)
+            return _uniform(x, op.taps, mean, **window)
+        case ops.ReduceSum() | ops.ReduceMean() if _reduces_channels(op, x.type):
+            share = 1 / x.type.shape[1] if isinstance(op, ops.ReduceMean) else 1.0
+            return _uniform(x, (), Factors(np.array(share), np.zeros(())), groups=1)
         case Curve():
             return Tabled((x.name,), Chain([Link(op)]))
         case ops.LeakyRelu():
@@ -142,6 +145,10 @@ def keeps_sums(graph: Graph, node: AnyNode, target: Target) -> bool:
     return True
 
 
+def _reduces_channels(op: ops.ReduceSum | ops.ReduceMean, x: TensorType) -> bool:
+    return op.keep_dims and 2 < x.rank < 6 and list(op.reduced_axes(x)) == [1]
+
+
 def _is_one_activation(links: tuple[Link, ...]) -> bool:
     """Whether the links are at most one clamp or curve, which an int8 convolution can apply."""
     return len(links) < 2 and all(clamp_of(x.op) or isinstance(x.op, Curve) for x in links)
@@ -157,11 +164,12 @@ def _convolution(graph: Graph, node: AnyNode) -> Linear | None:
     return Linear(activations, node.op, graph[x].type, graph[filter].type.shape[2:])
 
 
-def _depthwise(x: AnyNode, taps: Shape, factors: Factors, **attributes: object) -> Linear:
+def _uniform(x: AnyNode, taps: Shape, factors: Factors, **attributes: object) -> Linear:
+    """A convolution with one kernel for each group, and by default a group for each channel."""
     shape = map_shape(x.type.shape)
     seen = TensorType(x.type.dtype, shape, Format.channels_first(len(shape)))
     kind: type = npu.Conv3D if len(shape) == 5 else npu.Conv2D
-    op = kind(groups=shape[1], dtype=x.type.dtype, **attributes)
+    op = kind(**{"groups": shape[1], **attributes}, dtype=x.type.dtype)
     return Linear((x.name,), op, seen, taps or (1,) * (len(shape) - 2), factors)
 
 

@@ -60,7 +60,8 @@ def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None
     if form.factors:
         factors = np.broadcast_to(form.factors.factors, form.op.groups)
         signs = np.sign(factors).reshape(along(0, -1, form.x.rank)) * GREATEST
-        values = np.broadcast_to(signs, (len(factors), 1, *form.taps)).astype(np.int8)
+        shape = (len(factors), form.x.shape[1] // len(factors), *form.taps)
+        values = np.broadcast_to(signs, shape).astype(np.int8)
         return Weights(values, np.abs(factors) / GREATEST, np.zeros(len(factors)))
     steps: list[AnyNode] = []
     source = graph[node.operands[1]]

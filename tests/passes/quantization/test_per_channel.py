@@ -6,7 +6,7 @@ import pytest
 import irc
 from tests.passes.quantization.quantized import calibrated, compiled, conv, network, samples
 
-NORM = """gain = Const(value=[1.5, -0.7, 0, 0.9]) : float32[4]
+NORM = """gain = Const(value=[1.5, -0.7, 0.8, 0.9]) : float32[4]
     one = Const(value=1) : float32[4]
     shift = Const(seed=7) : float32[4]"""
 
@@ -47,7 +47,8 @@ def test_a_batch_norm_joins_a_layer_whose_weights_are_rounded(rounding):
         q = Quantize(w, {rounding})
         rounded = Dequantize(q, {rounding})
         c = Conv2D(real, rounded, strides=[1, 1, 1, 1], pads=[1], data_format="NCHW")
-        n = BatchNorm(c, gain, shift, shift, one)
+        some_zero = Const(value=[1.5, -0.7, 0, 0.9]) : float32[4]
+        n = BatchNorm(c, some_zero, shift, shift, one)
         y = Quantize(n, scale=[0.05])
         return y
     }}""")
@@ -55,3 +56,13 @@ def test_a_batch_norm_joins_a_layer_whose_weights_are_rounded(rounding):
     assert result.convolutions.keys() == {"c"} and len(result.program.tasks) == 1
     expected = irc.evaluate(result.source, inputs)["y"]
     assert np.abs(result.run(inputs)["y"].astype(int) - expected).max() <= 1
+
+
+@pytest.mark.parametrize("reduction", ["ReduceSum", "ReduceMean"])
+def test_a_sum_over_the_channels_stays_in_int8(reduction):
+    reduced = f"y = {reduction}(s, axes=[1], keep_dims=true)"
+    source = network((1, 32, 20, 20), conv("a", "x", 32, 80), "s = Sigmoid(a)", reduced)
+    result, inputs = calibrated(source)
+    assert set(result.convolutions.values()) == {"int8"} and len(result.program.tasks) == 2
+    assert result.error(inputs) < 0.01
+    result.assert_bit_exact(inputs)
