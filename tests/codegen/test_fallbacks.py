@@ -174,3 +174,23 @@ def test_a_route_whose_task_breaks_a_strict_rule_is_declined(monkeypatch):
         return y
     }""")
     assert any("one-pixel-operand" in layer.reason for layer in program.layers)
+
+
+def test_a_step_keeps_the_format_that_only_its_border_had():
+    graph = irc.parse("""graph g(x: float32[1, 16, 6, 4]) {
+        later = Slice(x, starts=[1], ends=[2147483647], axes=[2])
+        border = Const(value=0.0) : float32[1, 16, 1, 4] NCHW
+        shifted = Concat(later, border, axis=2)
+        mean = ReduceMean(shifted, axes=[2, 3], keep_dims=true)
+        w = Const(seed=1) : float32[16, 16, 1, 1] NCHW
+        gate = Conv2D(mean, w, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
+        y = Add(shifted, gate)
+        return y
+    }""")
+    inputs = random_inputs(graph.inputs)
+    with irc.Session(irc.compile(graph, step=1, time_axis=2, sliding=True)) as session:
+        feed = session.feed()
+        y = np.concatenate([feed.push(inputs)["y"], feed.finish()["y"]], 2)
+    # The last frame's sliding mean is that of the whole clip.
+    expected = irc.evaluate(graph, inputs)["y"]
+    assert y.shape == expected.shape and np.abs(y[:, :, -1] - expected[:, :, -1]).max() < 3e-3

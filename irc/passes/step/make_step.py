@@ -75,7 +75,16 @@ class _StepConverter:
         """Convert a node that depends on time, or return the error that says why that fails."""
         try:
             self.b.newest = None
-            return self._named(node, self._stepped(node))
+            y = self._stepped(node)
+            if (
+                y.clip.format is Format.ND
+                and y.clip.shape == node.type.shape
+                and y.clip != node.type
+            ):
+                # The format came from an operand that the step does not need, such as a border.
+                relabelled = self.b.reshape(y.node, y.node.type.shape, node.type.format)
+                y = replace(y, node=relabelled, clip=node.type)
+            return self._named(node, y)
         except NeedsAllFrames as reason:
             message = f"{node.origin} ({node.op.name}) {reason}, so it cannot run in steps"
             return error("needs-all-frames", message + self._advice(node), node.location)
