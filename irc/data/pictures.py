@@ -28,12 +28,12 @@ _VIDEOS = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".web
 # does, or are lists of other files and addresses.
 _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _VIDEO_FORMATS = "asf,avi,matroska,mov,mpeg,mpegts,mpegvideo,yuv4mpegpipe"
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's, by the number of channels
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's image mode for each number of channels.
 
 
 class Pixels(NamedTuple):
     array: Array
-    fitting: str  # what was done to the file's frames, in words
+    fitting: str  # A description of how the frames were scaled and cropped.
 
 
 def is_media(path: Path) -> bool:
