@@ -62,6 +62,7 @@ class Recurrent(OnFloats, Steppable):
     """
 
     gates: ClassVar[int]
+    keeping_gate: ClassVar[int | None] = None  # the gate that scales the old state, if there is one
     default_activations: ClassVar[tuple[str, ...]]
 
     direction: str = "forward"
@@ -225,7 +226,7 @@ class GRU(Recurrent):
     reset gate multiplies the candidate's product, and otherwise the state that goes into it.
     """
 
-    gates = 3
+    gates, keeping_gate = 3, 0
     default_activations = ("Sigmoid", "Tanh")
 
     linear_before_reset: bool = False
@@ -251,7 +252,7 @@ class LSTM(Recurrent):
     less the input gate. With `cell_states` the result has each cell state after its h.
     """
 
-    gates = 4
+    gates, keeping_gate = 4, 2
     default_activations = ("Sigmoid", "Tanh", "Tanh")
 
     input_forget: bool = False

@@ -5,7 +5,9 @@ import pytest
 
 import irc
 from irc.data.arrays import relative_error
+from irc.frontend.onnx import from_model
 from irc.ir.steps import Stepper
+from tests.frontend.onnx.models import model_of, node, onnxruntime_results, random
 from tests.refusals import refusal
 from tests.stepping.sequences import Network, pushed, step_of
 
@@ -23,6 +25,14 @@ def test_the_state_starts_at_frame_0_although_the_input_is_late(kind, step, targ
     y = net.recurrent(net.conv("x", 16, taps=4, pads=(0, 3)), kind, 16, starts_from=2)
     program, x = irc.compile(net.graph(tmp_path, [y]), step=step, target=target), net.frames(21)
     assert relative_error(fed(program, x)[y], net.expected([y], x)[y]) < 2e-3
+
+
+def test_a_layer_with_a_long_memory_keeps_its_state_in_float32():
+    bias, x = np.repeat(np.float32([[7, 0, 0, 0, 0, 0]]), 32, 1), random(200, 1, 8) / 4 + 1
+    constants = {"w": random(1, 96, 8) / 4, "r": random(1, 96, 32) / 8, "b": bias}
+    model = model_of([node("GRU", ["x", *constants], ["y"], hidden_size=32)], {"x": x}, constants)
+    y = fed(irc.compile(from_model(model), step=4), x, axis=0, out_axis=0)["y"]
+    assert relative_error(y, onnxruntime_results(model, {"x": x})["y"]) < 1e-3
 
 
 def test_a_recurrent_layer_shows_which_axis_is_time(tmp_path):

@@ -125,7 +125,7 @@ class _StepConverter:
         if x and recurs_along_time(op, x):
             if isinstance(op, CumSum):
                 return running_sum(b, op, x)
-            return recurrent_layer(b, op, x, operands[1:])
+            return recurrent_layer(b, op, x, operands[1:], self.options.error_budget)
         if x and self.options.sliding and sliding.takes_last_frame(self.source, node, x):
             return sliding.last_frame(b, node.type, x)
         if x and (reduction := sliding.reduction_over_time(op, x)):

@@ -13,7 +13,8 @@ from dataclasses import replace
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import AnyNode
+from irc.ir.facts import Facts, Float32
+from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.recurrent import Recurrent, padded_operands
@@ -21,6 +22,10 @@ from irc.passes.step.frames import Frames, NeedsAllFrames, StepBuilder, resized
 from irc.passes.step.operators import Operand
 from irc.passes.step.sums import WIDE
 from irc.tensor import DType, TensorType
+
+# In float16, a state's error grows by about this much for each step that the state remembers.
+_ERROR_A_STEP = 2.0**-14
+_SLOW = Facts(float32=Float32("its state lasts so long that float16's errors would add up in it"))
 
 
 def recurs_along_time(op: Op, x: Frames) -> bool:
@@ -43,14 +48,21 @@ def running_sum(b: StepBuilder, op: ops.CumSum, x: Frames) -> Frames:
     return Frames(b.cast(_carried(b, x, run, state), dtype), x.clip, x.time, x.cadence, x.cropped)
 
 
-def recurrent_layer(b: StepBuilder, op: Recurrent, x: Frames, others: Sequence[Operand]) -> Frames:
-    """An RNN, a GRU or an LSTM in steps. `others` are its operands after x."""
+def recurrent_layer(
+    b: StepBuilder, op: Recurrent, x: Frames, others: Sequence[Operand], budget: float
+) -> Frames:
+    """An RNN, a GRU or an LSTM in steps. `others` are its operands after x.
+
+    `budget` is the relative error that the user allows.
+    """
     if op.direction != "forward":
         kind = "bidirectional" if op.direction == "bidirectional" else "a backward layer"
         raise NeedsAllFrames(f"is {kind}, and starts from the last frame")
     _, *weights, lengths, h, c, peepholes = padded_operands([x, *others])
     if lengths or any(isinstance(operand, Frames) for operand in others):
         raise NeedsAllFrames("takes lengths, or weights or a first state that vary with time")
+    if _memory(b.graph, op, weights[2:]) * _ERROR_A_STEP > budget:
+        b.inherited = _SLOW.over(b.inherited)
     layer = replace(op, cell_states=True) if isinstance(op, ops.LSTM) else op
     clip, dtype = op.infer(x.clip, None, weights[1].type), x.clip.dtype
     batch, size = clip.shape[2], weights[1].type.shape[2]
@@ -71,6 +83,18 @@ def recurrent_layer(b: StepBuilder, op: Recurrent, x: Frames, others: Sequence[O
         first = b.add(ops.Concat(axis=3), *parts)
     y = _carried(b, x, run, state, first)
     return Frames(b.part(y, 3, 0, clip.shape[3]), clip, x.time, x.cadence, x.cropped)
+
+
+def _memory(graph: Graph, op: Recurrent, biases: Sequence[AnyNode | None]) -> float:
+    """The steps for which the layer's units keep their state, as far as its biases tell.
+
+    A gate with a bias of 7 keeps sigmoid(7) of the state in each step, so that lasts 1,100 steps.
+    """
+    known = [graph.constant(x.name).values for x in biases if x and graph.is_constant(x.name)]
+    if not known or op.keeping_gate is None:
+        return 1
+    logits = np.sum(known, 0, np.float64).reshape(op.gates, -1)[op.keeping_gate]
+    return 1 + float(np.sqrt(np.mean(np.exp(2 * logits.clip(max=30)))))
 
 
 def _carried(
@@ -102,7 +126,7 @@ def _carried(
 
     kept: AnyNode = b.add(npu.Recall(state=name, dtype=state.dtype, shape=rows), b.clock)
     kept = advanced(kept, 0, cut) if cut else kept
-    if x.cadence.delay:  # a ring that keeps no frames only pads those before the sequence
+    if x.cadence.delay:  # This ring keeps no frames, and only zeroes those before the sequence.
         ring = npu.Ring(state=f"{name} start", axis=2, keep=0, border="constant")
         kept = b.add(replace(ring, delay=early_steps + 1, lengths=x.cadence.lengths), kept, b.clock)
     b.carried.append(b.add(npu.Carry(state=name), advanced(kept, cut, rate - cut), b.clock).name)
