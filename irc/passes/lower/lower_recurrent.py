@@ -8,6 +8,7 @@ An unrolled step is a convolution of the state, for all the gates at once, and a
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial, partialmethod
@@ -25,7 +26,7 @@ from irc.passes.lower.lower_convolutions import convolve
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format
 
-MOST_UNROLLED_STEPS = 256  # each step adds about ten tasks, and the time to compile them
+MOST_UNROLLED_STEPS = 256  # Each step adds 10 to 20 tasks, which take time to compile.
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class _Value:
 
 @lowering_rule(on=Recurrent)
 def recurrent(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """Split off the product with the inputs, and then unroll the recurrence or keep it whole."""
     op = node.op
     x, w, r, w_bias, r_bias, lengths, *states = padded_operands(rw.inputs(node))
     if not w:
@@ -75,17 +77,14 @@ def _npu_is_faster(rw: Rewriter, layer: AnyNode) -> bool:
     if not rw.computes_in_float16(layer.type.dtype):
         return False
     graph, target, steps = rw.graph, rw.target, _unrolled(rw, layer, 0)
-    if layer.type.shape[0] > 1:  # the first step is untypical, as its state may be a constant
+    if layer.type.shape[0] > 1:  # Step 0 is untypical, because its state may be a constant.
         next(steps)
     known = len(graph)
     next(steps)
     parts = (part for part in islice(graph, known, None) if not rw.is_constant(part))
     on_npu = sum(target.assess(graph, part, narrowed=True).microseconds for part in parts)
     transfers = target.transfer_us(rw.input(layer).type) + target.transfer_us(layer.type)
-    return (
-        on_npu * layer.type.shape[0] * layer.type.shape[1]
-        <= target.host_us(graph, layer) + transfers
-    )
+    return on_npu * math.prod(layer.type.shape[:2]) <= target.host_us(graph, layer) + transfers
 
 
 def _unrolled(rw: Rewriter, layer: AnyNode, d: int) -> Iterator[tuple[AnyNode, ...]]:

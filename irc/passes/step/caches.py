@@ -17,7 +17,6 @@ from irc import ops
 from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
-from irc.ops.shapes import along
 from irc.passes.analysis.edges import sources
 from irc.passes.analysis.moves import traced
 from irc.passes.step.frames import StepBuilder, resized
@@ -25,12 +24,15 @@ from irc.tensor import DType, Shape
 
 
 class CacheWrite(NamedTuple):
+    """The one node that writes to a state which can become a cache."""
+
     state: str
     node: AnyNode  # the IndexPut or the Select
     map: IndexMap  # from that node's elements to the state's
     operands: Callable[[StepBuilder], list[AnyNode]]  # adds the updates, and then the indices
 
     def replacement(self, b: StepBuilder) -> AnyNode:
+        """Add the `npu.Places` and the `npu.Cache` that give this node's result."""
         (updates, *indices), type = self.operands(b), self.node.type
         order = npu.Cache.ordered(self.map, type.shape)
         places = b.add(
@@ -52,7 +54,7 @@ def cache_write(graph: Graph, state: str, following: str) -> CacheWrite | None:
     source, map = traced(graph, old)
     if source.name != state or back.through(map) != IndexMap.identity(size):
         return None
-    if old.type.size != size or any(graph.use_count(x.name) > 1 for x in sources(graph, old)):
+    if not map.inverse(size) or any(graph.use_count(x.name) > 1 for x in sources(graph, old)):
         return None
     if is_scatter:
         return CacheWrite(state, node, map, lambda b: [b.graph[x] for x in node.operands[1:]])
@@ -61,46 +63,46 @@ def cache_write(graph: Graph, state: str, following: str) -> CacheWrite | None:
 
 
 def _as_scatter(graph: Graph, select: AnyNode) -> Callable[[StepBuilder], list[AnyNode]] | None:
-    """What adds the operands of an IndexPut that equals the Select, if there is one."""
-    shape = select.type.shape
+    """If the Select writes one entry of one axis, return what adds the operands of that IndexPut.
 
-    def behind(name: str, map: IndexMap, result: Shape) -> tuple[AnyNode, IndexMap | None]:
-        """Skip the moves that make an operand of `result`, which `map` reads."""
-        found = map.through(IndexMap.broadcasting(graph[name].type.shape, result))
-        return traced(graph, graph[name], found) if found else (graph[name], None)
-
-    (equal, map), new = (
-        behind(x, IndexMap.identity(select.type.size), shape) for x in select.operands[:2]
-    )
+    Its condition must compare a position with 0, 1, 2 and so on along that axis, and neither the
+    position nor the new values may vary along it.
+    """
+    shape, whole = select.type.shape, IndexMap.identity(select.type.size)
+    (equal, map), (new, new_map) = (_source(graph, x, whole, shape) for x in select.operands[:2])
     if not (map and isinstance(equal.op, ops.Equal)):
         return None
-    names = sorted(equal.operands, key=graph.is_constant)
-    position, (counter, counter_map) = (behind(x, map, equal.type.shape) for x in names)
-    if not (
-        counter_map
-        and graph.is_constant(counter.name)
-        and counter.type.dtype in (DType.INT32, DType.INT64)
-    ):
+    sides = (_source(graph, x, map, equal.type.shape) for x in equal.operands)
+    (at, at_map), (counter, counter_map) = sorted(sides, key=lambda x: graph.is_constant(x[0].name))
+    is_index = counter.type.dtype in (DType.INT32, DType.INT64)
+    if not (counter_map and is_index and graph.is_constant(counter.name)):
         return None
     counts = counter_map.view(graph.constant(counter.name).array).reshape(shape)
-    ranges = [
-        np.arange(dim).reshape(along(axis, dim, len(shape))) for axis, dim in enumerate(shape)
-    ]
+    ranges = np.indices(shape, sparse=True)
     axis = next((a for a, dim in enumerate(shape) if dim > 1 and (counts == ranges[a]).all()), None)
-    if axis is None or not all(moves := [_first_entry(m, shape, axis) for _, m in (new, position)]):
+    if axis is None:
+        return None
+    updates, position = _first_entry(new_map, shape, axis), _first_entry(at_map, shape, axis)
+    if not (updates and position):
         return None
 
     def operands(b: StepBuilder) -> list[AnyNode]:
-        updates, index = (
-            b.add(move, b.graph[x.name])
-            for move, (x, _) in zip(filter(None, moves), (new, position), strict=True)
-        )
-        return [
-            updates,
-            *(index if a == axis else b.const(r, DType.INT64) for a, r in enumerate(ranges)),
-        ]
+        indices = [b.const(entries, DType.INT64) for entries in ranges]
+        indices[axis] = b.add(position, b.graph[at.name])
+        return [b.add(updates, b.graph[new.name]), *indices]
 
     return operands
+
+
+def _source(
+    graph: Graph, name: str, map: IndexMap, shape: Shape
+) -> tuple[AnyNode, IndexMap | None]:
+    """The value behind the moves that make an operand, and `map` as a map of that value.
+
+    `map` reads the operand after it is broadcast to `shape`.
+    """
+    found = map.through(IndexMap.broadcasting(graph[name].type.shape, shape))
+    return traced(graph, graph[name], found) if found else (graph[name], None)
 
 
 def _first_entry(map: IndexMap | None, shape: Shape, axis: int) -> npu.Strided | None:
