@@ -161,7 +161,12 @@ class _Emitter:
         self.source, self.filter, self.target, self.epilogue, self.pad_value = operands
         pixels = max(s.size for s in tiling.rows) * max(s.size for s in tiling.columns)
         size = pixels * max(b.kernels for b in tiling.blocks) * self.layer.result.itemsize
-        self.partials = [Ref(Buffer(f"{name} partial sum", size, per_core=True)) for _ in range(3)]
+        # Output frames whose sums are under way at the same time each need their own buffers.
+        at_once = self.layer.depth.kernel if tiling.tasks_per_fetch > 1 else 1
+        self.partials = [
+            [Ref(Buffer(f"{name} partial sum", size, per_core=True)) for _ in range(3)]
+            for _ in range(at_once)
+        ]
         self.zeros: dict[int, Ref] = {}
 
     def chains(self) -> Iterator[Chain]:
@@ -169,12 +174,18 @@ class _Emitter:
         places = product(
             tiling.blocks, range(self.layer.batch), tiling.depth, tiling.rows, tiling.columns
         )
+        through_depth: dict[object, Chain] = defaultdict(list)
         for block, item, depth, rows, columns in places:
             tile = self._tile(block, item * self.layer.depth.outputs + depth.start, rows, columns)
-            if parts := list(self._parts(block, item, depth, rows, columns)):
+            if not (parts := list(self._parts(block, item, depth, rows, columns))):
+                yield from self._blank(block, tile)
+            elif tiling.tasks_per_fetch == 1:
                 yield self._sum(parts, tile)
             else:
-                yield from self._blank(block, tile)
+                through_depth[block, item, rows, columns] += self._sum(parts, tile, depth.start)
+        # The sort is stable and each sum reads its frames in order, so it keeps each sum's order.
+        for chain in through_depth.values():
+            yield sorted(chain, key=lambda task: task.refs[Port.INPUT].offset)
 
     def _tile(self, block: Block, frame: int, rows: Segment, columns: Segment) -> _Tile:
         def cut(volume: Volume) -> Cube:
@@ -235,7 +246,7 @@ class _Emitter:
     def _zeros(self, size: int) -> Ref:
         return self.zeros.setdefault(size, Ref(Buffer("zeros", size, lambda memory: None)))
 
-    def _sum(self, parts: list[_Part], tile: _Tile) -> Chain:
+    def _sum(self, parts: list[_Part], tile: _Tile, frame: int = 0) -> Chain:
         """Return the chain that sums a tile's parts.
 
         The first task adds the bias and the last applies the activation. The partial sums alternate
@@ -243,7 +254,7 @@ class _Emitter:
         """
         grid = tile.target.grid
         dense = Grid.dense(grid.dtype, grid.surfaces, grid.height, grid.width)
-        spare = [Cube(dense, ref) for ref in self.partials]
+        spare = [Cube(dense, ref) for ref in self.partials[frame % len(self.partials)]]
         # A sum that is being requantized cannot be stored before its residual is added, so it
         # cannot use a second task.
         is_tiny = grid.area < MIN_OPERAND_PIXELS and not self.epilogue.requantizes

@@ -124,6 +124,7 @@ def describe(tiling: Tiling) -> str:
         f"depth windows of {frames}": frames > 1,
         "deconvolution": tiling.deconvolves,
         f"{parts} partial {'maxima' if layer.maximum else 'sums'}": parts > 1,
+        "each frame fetched once": tiling.tasks_per_fetch > 1,
         f"{blocks} kernel blocks": blocks > 1,
         f"{rows}x{columns} tiles": rows * columns > 1,
     }

@@ -140,8 +140,11 @@ def _with_blocks(layer: ConvLayer, blocks: tuple[Block, ...]) -> Iterator[Tiling
         for candidates in islice(fitting, _PARTS_TRIED):
             found = True
             yield from candidates
-            if any(len(tiling.rows) == len(tiling.columns) == 1 for tiling in candidates):
-                return  # A whole frame already fits, so smaller parts cannot help.
+            # Once a task takes one whole frame, smaller parts cannot help.
+            fits_whole = any(len(t.rows) == len(t.columns) == 1 for t in candidates)
+            by_frames = all(run.size == 1 for s in candidates[0].depth for run in s.runs)
+            if fits_whole and by_frames:
+                return
         if found and not long_span:
             return
 

@@ -120,6 +120,24 @@ class Tiling:
         runs = (max(len(s.runs) for s in axis) for axis in (self.depth, self.rows, self.columns))
         return math.prod(runs) * ceil_div(max(b.channels for b in self.blocks), self.part_channels)
 
+    @cached_property
+    def tasks_per_fetch(self) -> float:
+        """How many consecutive tasks use one fetch of an input tile, on average.
+
+        If each part of a sum is one frame, the tasks can run in the order of their input frames.
+        With three taps in depth, frame 5 is fetched once and then finishes output frame 4, adds to
+        frame 5 and starts frame 6.
+        """
+        layer, runs = self.layer, [run for segment in self.depth for run in segment.runs]
+        is_plain = layer.depth.dilation == layer.depth.upsampling == 1 and layer.sums_in_task
+        # A tile that is one pixel high or wide may be too small to add a partial sum in its task.
+        is_whole = all(len(s.runs) == 1 and s.size > 1 for s in (*self.rows, *self.columns))
+        by_frames = {run.size for run in runs} == {1} and all(s.runs for s in self.depth)
+        one_piece = all(b.channels <= self.part_channels and not b.depthwise for b in self.blocks)
+        if not (is_plain and is_whole and by_frames and one_piece):
+            return 1
+        return len(runs) / len({run.start for run in runs})
+
     @property
     def writes_dense_rows(self) -> bool:
         return self.has_dense_tiles(self.layer.row_pitch in (0, self.layer.width.outputs))
@@ -154,7 +172,8 @@ class Tiling:
         axes = (self.depth, self.rows, self.columns)
         pixels = math.prod(sum(run.size for s in axis for run in s.runs) for axis in axes)
         channels = sum(block.channels for block in self.blocks)
-        return self.layer.batch * pixels * channels * self.layer.dtype.itemsize
+        fetched = self.layer.batch * pixels * channels * self.layer.dtype.itemsize
+        return round(fetched / self.tasks_per_fetch)
 
     @cached_property
     def _totals(self) -> tuple[int, float]:
@@ -196,7 +215,9 @@ class Tiling:
                 # The weights stay in the CBUF, so all the tiles share one fetch.
                 weights //= repeats
             cycles = mac_cycles(layer.dtype, pixels, taps, channels, block.kernels, block.depthwise)
-            features = down.inputs * across.inputs * channels * itemsize
+            features = round(
+                down.inputs * across.inputs * channels * itemsize / self.tasks_per_fetch
+            )
             yield Work(cycles, features, weights, operand, written, dpu), count
 
 

@@ -3,6 +3,7 @@ import pytest
 
 import irc
 from irc.npu import tiler
+from irc.npu.measure import work_of
 from irc.tensor import DType
 from tests.codegen.convolution_cases import Case, extreme_case, ordinary_case
 from tests.compiling import matching_program, relative_error, routes, run
@@ -114,7 +115,25 @@ def test_a_3x3x3_layer_costs_little_more_than_its_macs():
     summary = irc.compile(layer([1, 64, 16, 56, 56], [64, 64, 3, 3, 3])).summary()
     assert summary["vendor_formula_cycles"] <= 11_500_000
     assert summary["batches"] == 1
-    assert summary["scratch_bytes"] < 1 << 20  # no window is copied
+    assert summary["scratch_bytes"] <= 4 * 64 * 56 * 56 * 2  # partial sums, and no copied window
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+@pytest.mark.parametrize(("taps", "stride", "pad"), [(3, 1, 1), (3, 2, 1), (3, 1, 0), (2, 1, 1)])
+def test_each_input_frame_is_fetched_once_for_all_its_taps(taps, stride, pad, cores):
+    program = matching_program(
+        f"""graph g(x: float16[2, 32, 7, 40, 40] NCDHW) {{
+        w = Const(seed=1) : float16[32, 32, {taps}, 3, 3] NCDHW
+        b = Const(seed=2) : float16[32]
+        c = Conv3D(x, w, b, strides=[1, 1, {stride}, 1, 1], pads=[{pad}, {pad}, 1, 1, 1, 1],
+                   data_format="NCDHW")
+        y = Relu(c)
+        return y
+    }}""",
+        cores=cores,
+    )
+    fetched = sum(work_of(task.words).input_bytes for task in program.tasks)
+    assert fetched <= program.inputs["x"].nbytes * (1 if cores == 1 else 1.1)
 
 
 def test_weights_do_not_grow_with_depth():
