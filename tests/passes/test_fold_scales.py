@@ -70,3 +70,11 @@ def test_folding(layer, statements):
 )
 def test_what_stays(statements, outputs, left):
     assert work(rewritten(after_layer(LAYERS[4], statements, outputs), fold_scales)) == left
+
+
+@pytest.mark.parametrize(("mask", "left"), [("4, 6, 6", ["Add"]), ("3, 1, 1, 6", ["Add", "Add"])])
+def test_a_bias_and_a_mask_are_added_together_unless_their_sum_is_larger(mask, left):
+    text = f"""graph g(x: float32[3, 4, 6, 6]) {{
+        bias = Const(seed=1) : float32[6, 6]  mask = Const(seed=2) : float32[{mask}]
+        biased = Add(x, bias)  y = Add(mask, biased)  return y }}"""
+    assert work(rewritten(text, fold_scales)) == left

@@ -51,6 +51,22 @@ def arithmetic(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return _folded(rw, layer, 1 / values, zeros) if values.all() else None
 
 
+@rule(on=Add)
+def two_addends(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """`(x + a) + b` is `x + (a + b)` for constants, such as an attention's bias and its mask."""
+    inner, b = sorted((rw.input(node, 0), rw.input(node, 1)), key=rw.is_constant)
+    if not (isinstance(inner.op, Add) and rw.is_constant(b) and rw.used_once(inner)):
+        return None
+    x, a = sorted((rw.input(inner, 0), rw.input(inner, 1)), key=rw.is_constant)
+    if not (
+        is_plain(rw, a) and is_plain(rw, b) and node.type.dtype.is_float and node.type.is_static
+    ):
+        return None
+    total = rw.add(Add(), a, b)
+    grows = total.type.size > max(a.type.size, b.type.size)
+    return None if grows or rw.ranges[total.name].peak > FLOAT16_MAX else rw.add(Add(), x, total)
+
+
 def _output_axis(rw: Rewriter, layer: AnyNode) -> int | None:
     """The axis of the output channels, if this is a layer whose weights may change."""
     type = layer.type
@@ -124,6 +140,6 @@ def _peak(values: Array) -> float:
 fold_scales = Pass(
     "fold-scales",
     "Fold batch norms and per-channel arithmetic into weights and biases.",
-    rewriting(batch_norm, arithmetic),
+    rewriting(batch_norm, arithmetic, two_addends),
     Accuracy.ROUNDING,
 )
