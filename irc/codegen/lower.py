@@ -1,5 +1,7 @@
 """Walking a placed graph: each node becomes tasks by its best route, or a step of the host."""
 
+from collections.abc import Iterator
+
 from irc.codegen.context import Context
 from irc.codegen.lowerings import lowered
 from irc.codegen.lowerings.concat import assign_homes
@@ -50,7 +52,16 @@ def _layer(ctx: Context, node: AnyNode) -> Layer:
         ctx.close_gaps(node)
         found, choice = _chosen(ctx, node)
     ctx.run_on_npu(node, found.result, choice.phases)
-    return Layer(*described, Place.NPU, choice.name, choice.reason, found.useful_macs, *notes)
+    reason = "; ".join([choice.reason, *_storage(ctx, node)])
+    return Layer(*described, Place.NPU, choice.name, reason, found.useful_macs, *notes)
+
+
+def _storage(ctx: Context, node: AnyNode) -> Iterator[str]:
+    """Notes for users on where the result is stored, which no dump of the graph can show."""
+    if node.name in ctx.interleaved:
+        yield "its frames are interleaved"
+    if (home := ctx.homes.get(node.name)) and ctx.slab(node).is_at(home):
+        yield "it is written in place, in the Concat or the ring that reads it"
 
 
 def _chosen(ctx: Context, node: AnyNode) -> tuple[Lowered, Choice]:

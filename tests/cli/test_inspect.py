@@ -88,3 +88,16 @@ def test_the_streams_of_other_stacks():
         found = command("inspect", path, "--json", "--task", "all", status=None).json
         assert len(found["tasks"]) == count
         assert not any("not understood" in task["does"] for task in found["tasks"]), path.name
+
+
+def test_it_shows_interleaved_frames_and_values_that_are_written_in_place(tmp_path):
+    pointwise = 'strides=[1, 1, 1, 1, 1], pads=[0], data_format="NCDHW"'
+    graph = irc.parse(f"""graph g(x: float16[1, 32, 4, 8, 8] NCDHW) {{
+        w = Const(seed=1) : float16[32, 32, 1, 1, 1] NCDHW
+        a = Conv3D(x, w, {pointwise})  b = Conv3D(a, w, {pointwise})
+        y = Concat(b, x, axis=1)
+        return y
+    }}""")
+    irc.compile(graph).save(tmp_path / "g.npu")
+    said = " ".join(command("inspect", tmp_path / "g.npu").out.split())
+    assert "interleaved" in said and "in place" in said
