@@ -177,8 +177,11 @@ def lever_times(name: str, times: dict[str, float]) -> str:
 
 def model_errors() -> str:
     rows = []
-    for name, measured in (("Fitted", CALIBRATION), ("Held out", VALIDATION)):
-        errors = calibration.errors(measured, calibration.in_use())
+    for name, measured, timing in (
+        ("Fitted, `rocket`", CALIBRATION, calibration.ROCKET),
+        ("Held out, `rknpu`", VALIDATION, calibration.RKNPU),
+    ):
+        errors = calibration.errors(measured, timing)
         spread = (f"{np.median(abs(errors)):.0%}", f"{errors.min():+.0%}", f"{errors.max():+.0%}")
         rows.append((name, len(measured), *spread))
     return table(("Times from boards", "Rows", "Median error", "Lowest", "Highest"), rows)
