@@ -123,7 +123,6 @@ PIPELINE = [
             lower_convolutions,
             fold_norms,
             merge_duplicates,
-            fold_pixels,
             lower_pools,
             lower_elementwise,
             fold_input_scales,
@@ -141,7 +140,11 @@ PIPELINE = [
             lower_quantized,
         ],
     ),
-    Stage("place", _has_shapes, [transpose_by_products, tile_attention, fuse_epilogues, place]),
+    Stage(
+        "place",
+        _has_shapes,
+        [fold_pixels, transpose_by_products, tile_attention, fuse_epilogues, place],
+    ),
     Stage(
         "expand",
         _has_shapes,

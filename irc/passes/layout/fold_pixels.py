@@ -1,14 +1,19 @@
 """fold-pixels: neighbouring pixels of a narrow tensor become its channels, where that is faster.
 
-With 2 channels, 14 of the 16 that a frame holds are padding, and so is most of the MAC array. With
-8 pixels folded in, all 16 are real, and a row is an eighth as long. A convolution gives or takes
-that layout with its weights rearranged, and element-wise work does not mind it. An instance norm
-becomes a group norm.
+With 2 channels, 14 of the 16 that a float16 frame holds are padding, and so is most of the MAC
+array. With 8 pixels folded in, all 16 are real, and a row is an eighth as long. int8 pads to 32
+channels, so even 16 channels send as much padding as data through the lookup table.
+
+A convolution reads or writes the folded layout with its weights rearranged. The channels are
+ordered (channel, pixel), so element-wise work, slices and concatenations of channels keep their
+form, and an instance norm becomes a group norm. The pass follows quantization, so that it knows
+each dtype.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from networkx.utils import UnionFind
@@ -19,21 +24,22 @@ from irc.ir.graph import AnyNode, Graph
 from irc.npu.axes import Axis
 from irc.npu.layout import channel_alignment
 from irc.ops import npu
+from irc.ops.base import Op
 from irc.ops.elementwise import Elementwise
 from irc.ops.norms import ChannelNorm
 from irc.ops.npu.geometry import geometry
+from irc.ops.quantization import Quantization
 from irc.ops.shapes import padded
 from irc.ops.window import Sliding
-from irc.options import Precision
 from irc.passes.analysis.edges import input_edge, output_edge
 from irc.passes.analysis.moves import moved
 from irc.passes.layout.arrangement import Arrangement, Part, Stored
-from irc.passes.lower.estimates import convolution_us
+from irc.passes.lower.estimates import assess_lowered, convolution_us
 from irc.passes.lower.lower_convolutions import lower_convolutions
+from irc.passes.lower.trials import trial_us, unchanged
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Shape, TensorType
 
-_NARROW = 8  # channels
 _FACTORS = (2, 4, 8, 16)
 _NORM_SWEEPS = 5
 
@@ -55,6 +61,24 @@ def _unfold(rw: Rewriter, y: AnyNode, type: TensorType, factor: int) -> AnyNode:
     return moved(rw, y, _folded(type.shape, factor).back, type.shape, type.format)
 
 
+def _stored(type: TensorType, factor: int) -> TensorType:
+    return type.with_shape(_folded(type.shape, factor).shape) if factor > 1 else type
+
+
+def _folded_op(graph: Graph, node: AnyNode, factor: int) -> Op:
+    """The node's operator, with its per-channel attributes given for the folded channels."""
+    op: Op = node.op
+    if isinstance(op, ops.Slice):
+        taken = op.places(graph[node.operands[0]].type)[1]
+        return ops.Slice(starts=(taken.start * factor,), ends=(taken.stop * factor,), axes=(1,))
+    if isinstance(op, ChannelNorm):
+        groups = op.group_count(node.type)
+        return ops.GroupNorm(groups=groups, epsilon=op.epsilon, centred=op.centred)
+    if isinstance(op, npu.Epilogue) and op.multipliers[1:]:
+        return replace(op, multipliers=tuple(np.repeat(op.multipliers, factor).tolist()))
+    return op
+
+
 class _Convolution:
     """A convolution from `inputs` pixels at a time to `outputs`, if there is one."""
 
@@ -62,92 +86,141 @@ class _Convolution:
         x, filter = (graph[name].type for name in node.operands[:2])
         *others, width = node.op.slidings(x.shape[2:], filter.shape[2:])
         folded = Axis(x.shape[-1], kernel=filter.shape[-1], **vars(width)).folded(inputs, outputs)
-        self.exists = folded is not None and node.op.groups == 1
+        is_plain = node.op.groups == 1 and not any(node.op.filter_zero_points)
+        self.exists = folded is not None and is_plain and graph.has_constant_weights(node)
         if folded:
             axis, self.taps = folded
             kernels, channels, *taps, _ = filter.shape
-            self.x = x.with_shape(_folded(x.shape, inputs).shape)
+            self.x = _stored(x, inputs)
             shape = (outputs * kernels, inputs * channels, *taps, axis.kernel)
             self.filter = filter.with_shape(shape)
             slidings = [*others, Sliding(axis.outputs, axis.stride, before=axis.before)]
-            self.op = replace(node.op, **geometry(self.x.shape[2:], shape[2:], slidings))
+            window = geometry(self.x.shape[2:], shape[2:], slidings)
+            self.op = replace(_folded_op(graph, node, outputs), filter_zero_points=(0,), **window)
+
+
+def _is_narrow(node: AnyNode) -> bool:
+    return 2 * node.type.shape[1] <= channel_alignment(node.type.dtype)
 
 
 class _Planner:
-    """Narrow values that are computed from one another are folded alike, or not at all."""
+    """Chooses `factors`, the number of pixels that each value holds in its channels.
+
+    A group starts at a convolution with a narrow result, and takes in the nodes that follow at the
+    same width. Wide results of 1 x 1 convolutions join too, as they cost little more when folded,
+    and may lead to a strided convolution, which unfolds for nothing. Each group in turn takes the
+    fastest factor for all its values or for just the narrow ones, given those of the other groups.
+    """
 
     def __init__(self, graph: Graph, context: PassContext) -> None:
-        self._graph, self._target = graph, context.target
+        self._graph, self._target, self._options = graph, context.target, context.options
         self._free = input_edge(graph) | output_edge(graph)
-        self.groups: dict[str, list[AnyNode]] = defaultdict(list)
+        self._work_us = cache(self._estimate)
+        self.factors: dict[str, int] = {}
         joined: UnionFind[str] = UnionFind()
-        narrow: dict[str, AnyNode] = {}
+        members: dict[str, AnyNode] = {}
         for node in graph:
-            if self._can_fold(node, narrow) and context.options.computes_in_float16(
-                node.type.dtype
-            ):
-                narrow[node.name] = node
-                joined.union(node.name, *(name for name in node.operands if name in narrow))
-        for name, node in narrow.items():
-            self.groups[joined[name]].append(node)
+            given = [members[name] for name in node.operands if name in members]
+            alike = [x.name for x in given if x.type.shape[-1:] == node.type.shape[-1:]]
+            if self._can_fold(node, bool(alike)):
+                members[node.name] = node
+                joined.union(node.name, *alike)
+        groups: dict[str, list[AnyNode]] = defaultdict(list)
+        for name, node in members.items():
+            groups[joined[name]].append(node)
+        for group in [*groups.values()] * 2:  # In the second round, every neighbour has a factor.
+            self.factors = min(self._choices(group), key=partial(self._microseconds, group))
 
-    def _can_fold(self, node: AnyNode, narrow: dict[str, AnyNode]) -> bool:
-        graph, type = self._graph, node.type
-        if graph.is_constant(node.name) or type.rank < 4 or not 0 < type.shape[1] <= _NARROW:
+    def _can_fold(self, node: AnyNode, follows_member: bool) -> bool:
+        graph, op, type = self._graph, node.op, node.type
+        has_dtype = type.dtype is DType.INT8 or self._options.computes_in_float16(type.dtype)
+        if graph.is_constant(node.name) or node.name in self._free or not has_dtype:
             return False
-        if isinstance(node.op, npu.Conv):
-            return graph.has_constant_weights(node) and not node.input_name(3)
-        given = [graph[name] for name in node.operands if not graph.is_constant(name)]
-        whole = all(x.type.shape == type.shape for x in given)
-        joins = any(x.name in narrow for x in given)
-        return isinstance(node.op, Elementwise | ChannelNorm) and whole and joins
+        if type.rank < 4 or not type.size:
+            return False
+        given = [graph[name].type for name in node.operands if not graph.is_constant(name)]
+        match op:
+            case npu.Conv():
+                parts = [user for user in graph.users(node.name) if isinstance(user.op, ops.Slice)]
+                follows_member &= graph[node.operands[1]].type.shape[-1] == 1
+                return op.groups == 1 and (follows_member or any(map(_is_narrow, [node, *parts])))
+            case ops.Concat():
+                return follows_member and op.axis == 1
+            case ops.Slice():
+                keeps_pixels = op.places(given[0])[2:] == [range(n) for n in given[0].shape[2:]]
+                is_run = op.steps is None and type.shape[0] == given[0].shape[0]
+                return follows_member and keeps_pixels and is_run
+            case Elementwise() | ChannelNorm() | npu.Requantize() | Quantization(axis=None):
+                return follows_member and all(x.shape == type.shape for x in given)
+        return False
 
-    def factor(self, group: list[AnyNode]) -> int:
-        widest = max(node.type.shape[1] for node in group)
-        factors = [
-            factor
-            for factor in _FACTORS
-            if factor * widest <= 2 * channel_alignment(DType.FLOAT16)
-            and not any(node.type.shape[-1] % factor for node in group)
-        ]
-        return min((1, *factors), key=partial(self._microseconds, group)) if factors else 1
+    def _choices(self, group: list[AnyNode]) -> Iterator[dict[str, int]]:
+        unfolded = self.factors | {node.name: 1 for node in group}
+        yield unfolded
+        narrow = list(filter(_is_narrow, group))
+        for factor in _FACTORS:
+            fills = (factor * x.type.shape[1] / channel_alignment(x.type.dtype) for x in narrow)
+            if min(fills, default=np.inf) <= 2 and group[0].type.shape[-1] % factor == 0:
+                yield from (unfolded | {x.name: factor for x in nodes} for nodes in (narrow, group))
 
-    def _microseconds(self, group: list[AnyNode], factor: int) -> float:
-        """Its work, and the relayout or the transfer of each value that enters or leaves it."""
-        graph, target, names = self._graph, self._target, {node.name for node in group}
-        total = 0.0
-        crossing: dict[str, bool] = {}  # and whether the host has the value on its other side
-        for node in group:
-            stored = node.type.with_shape(_folded(node.type.shape, factor).shape)
-            if isinstance(node.op, npu.Conv):
-                conv = _Convolution(graph, node, factor if node.operands[0] in names else 1, factor)
-                if not conv.exists:
-                    return np.inf
-                total += convolution_us(target, conv.op, conv.x, ops.Const.filled(conv.filter, 1))
-            else:
-                sweeps = _NORM_SWEEPS if isinstance(node.op, ChannelNorm) else 0.5  # if it fuses
-                total += sweeps * target.estimate(ops.Relu(), stored)
-                given = (name for name in node.operands if not graph.is_constant(name))
-                crossing |= {name: name in self._free for name in given if name not in names}
-            outside = [user.name for user in graph.users(node.name) if user.name not in names]
-            if outside or graph.is_output(node.name):
-                crossing[node.name] = self._free.issuperset(outside)
-        for name, by_host in crossing.items():
-            type = graph[name].type
-            shape, map = _folded(type.shape, factor)
-            relayout = partial(target.estimate, npu.Strided.of(map, shape), type)
-            total += target.transfer_us(type.with_shape(shape)) if by_host else relayout()
-        return total
+    def read_as(self, node: AnyNode, factors: Mapping[str, int]) -> int:
+        """The factor in which a node reads its first operand. Only a convolution can change it."""
+        own = factors.get(node.name, 1)
+        if not isinstance(node.op, npu.Conv):
+            return own
+        options = (factors.get(node.operands[0], 1), own)
+        return next((n for n in options if _Convolution(self._graph, node, n, own).exists), 1)
+
+    def _estimate(self, name: str, inputs: int, outputs: int) -> float:
+        graph, target, node = self._graph, self._target, self._graph[name]
+        stored = _stored(node.type, outputs)
+        if isinstance(node.op, Elementwise | ChannelNorm):
+            sweeps = _NORM_SWEEPS if isinstance(node.op, ChannelNorm) else 0.5  # if it fuses
+            return sweeps * target.estimate(ops.Relu(), stored.with_dtype(DType.FLOAT16))
+        if not isinstance(node.op, npu.Conv):
+            operands = (_stored(graph[x].type, outputs) for x in node.operands)
+            return trial_us(target, unchanged, _folded_op(graph, node, outputs), *operands)
+        if inputs == outputs == 1:
+            return assess_lowered(target, graph, node).microseconds
+        conv, residual = _Convolution(graph, node, inputs, outputs), node.input_name(3)
+        if not conv.exists:
+            return np.inf
+        filter = ops.Const.filled(conv.filter, 1)
+        return convolution_us(target, conv.op, conv.x, filter, None, stored if residual else None)
+
+    def _microseconds(self, group: list[AnyNode], factors: Mapping[str, int]) -> float:
+        """The work of the group and its readers, with their relayouts and transfers."""
+        graph, total = self._graph, 0.0
+        nodes = {x.name: x for node in group for x in (node, *graph.users(node.name))}
+        transfers = {(x.name, factors[x.name]) for x in group if graph.is_output(x.name)}
+        relayouts = set()
+        for name, node in nodes.items():
+            own, first = factors.get(name, 1), self.read_as(node, factors)
+            if name in factors or isinstance(node.op, npu.Conv):
+                total += self._work_us(name, first, own)
+            for position, x in enumerate(node.operands):
+                held, wanted = factors.get(x, 1), own if position else first
+                if name in self._free or x in self._free:
+                    transfers.add((x, max(held, wanted)))
+                elif held != wanted and not graph.is_constant(x):
+                    relayouts.add((x, max(held, wanted)))
+        for name, factor in sorted(relayouts):
+            shape, map = _folded(graph[name].type.shape, factor)
+            total += self._target.estimate(npu.Strided.of(map, shape), graph[name].type)
+        sent = (_stored(graph[name].type, factor) for name, factor in sorted(transfers))
+        return total + sum(self._target.transfer_us(type) for type in sent)
 
 
 def _convolution(rw: Rewriter, node: AnyNode, inputs: int, outputs: int) -> AnyNode:
-    x, filter, bias = rw.input(node, 0), rw.input(node, 1), rw.inputs(node)[2]
+    x, filter, bias, residual = rw.inputs(node)
+    assert x and filter
     conv, last = _Convolution(rw.graph, node, inputs, outputs), filter.type.rank - 1
     with_zero = rw.add(ops.Pad(pads=(0,) * (2 * last + 1) + (1,)), filter)
     picked = rw.add(ops.Gather(axis=last), with_zero, rw.const(conv.taps, DType.INT64))
     order = (0, last, 1, last + 1, *range(2, last), last + 2)
     filter = rw.reshape(rw.transpose(picked, order), conv.filter.shape, conv.filter.format)
-    return rw.add(conv.op, _fold(rw, x, x.type, inputs), filter, _repeated(rw, bias, outputs))
+    x, residual = _fold(rw, x, x.type, inputs), residual and _fold(rw, residual, node.type, outputs)
+    return rw.add(conv.op, x, filter, _repeated(rw, bias, outputs), residual)
 
 
 def _repeated(rw: Rewriter, vector: AnyNode | None, factor: int) -> AnyNode | None:
@@ -158,41 +231,36 @@ def _repeated(rw: Rewriter, vector: AnyNode | None, factor: int) -> AnyNode | No
     )
 
 
-def _norm(rw: Rewriter, node: AnyNode, factor: int) -> AnyNode:
-    groups = node.op.group_count(node.type)
-    op = ops.GroupNorm(groups=groups, epsilon=node.op.epsilon, centred=node.op.centred)
-    parameters = (_repeated(rw, each, factor) for each in rw.inputs(node)[1:])
-    return rw.add(op, _fold(rw, rw.input(node), node.type, factor), *parameters)
+def _operands(rw: Rewriter, node: AnyNode, factor: int) -> list[AnyNode | None]:
+    x, *others = (rw.graph[name] for name in node.operands)
+    if isinstance(node.op, ChannelNorm):
+        parameters = (_repeated(rw, each, factor) for each in rw.inputs(node)[1:])
+        return [_fold(rw, x, x.type, factor), *parameters]
+    if isinstance(node.op, ops.PRelu):
+        others = [rw.reshape(others[0], node.op.slope_shape(node.type, others[0].type))]
+    broadcasts = isinstance(node.op, Elementwise)
+    return [_fold(rw, y, node.type if broadcasts else y.type, factor) for y in (x, *others)]
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    if context.options.precision is Precision.INT8:
-        return graph
-    planner = _Planner(graph, context)
-    factors: dict[str, int] = {}
-    for group in planner.groups.values():
-        if (factor := planner.factor(group)) > 1:
-            factors |= {node.name: factor for node in group}
-    facts = {}
+    planner, facts = _Planner(graph, context), {}
 
-    @lowering_rule(on=(npu.Conv, Elementwise, ChannelNorm))
+    @lowering_rule(on=Op)
     def fold(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-        if not (factor := factors.get(node.name)):
+        factor = planner.factors.get(node.name, 1)
+        inputs = planner.read_as(graph[node.name], planner.factors)
+        if inputs == factor == 1:
             return None
         if isinstance(node.op, npu.Conv):
-            y = _convolution(rw, node, factors.get(graph[node.name].operands[0], 1), factor)
-        elif isinstance(node.op, ChannelNorm):
-            y = _norm(rw, node, factor)
+            y = _convolution(rw, node, inputs, factor)
         else:
-            operands = [rw.graph[name] for name in node.operands]
-            if isinstance(node.op, ops.PRelu):
-                shape = node.op.slope_shape(node.type, operands[1].type)
-                operands[1] = rw.reshape(operands[1], shape)
-            y = rw.add(node.op, *(_fold(rw, x, node.type, factor) for x in operands))
-        facts[y.name] = Facts(layout=f"{factor} pixels in the channels, as it is narrow")
+            y = rw.add(_folded_op(rw.graph, node, factor), *_operands(rw, node, factor))
+        if factor == 1:
+            return y
+        facts[y.name] = Facts(layout=f"{factor} pixels in the channels, to fill their padding")
         return _unfold(rw, y, node.type, factor)
 
-    return rewriting(fold)(graph, context).with_facts(facts) if factors else graph
+    return rewriting(fold)(graph, context).with_facts(facts)
 
 
 fold_pixels = Pass(
@@ -200,4 +268,5 @@ fold_pixels = Pass(
     "Put neighbouring pixels of narrow tensors into their channels.",
     _run,
     requires=(lower_convolutions,),
+    after=("lower-quantized",),
 )

@@ -4,6 +4,7 @@ Exporters spell a nearest resize, a strided view or a space-to-depth so.
 """
 
 import math
+from itertools import groupby
 
 import numpy as np
 
@@ -28,20 +29,36 @@ def regular_gather(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return moved(rw, x, IndexMap.of(loops, along.offset), node.type.shape, node.type.format)
 
 
-@lowering_rule(on=Concat)
-def regular_concat(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """Parts that are the same move of one value, from evenly spaced starts."""
-    parts = [rw.graph[name] for name in node.operands]
-    sources, maps = zip(*(traced(rw.graph, part) for part in parts), strict=True)
-    if len({(x.name, map.loops) for x, map in zip(sources, maps, strict=True)}) > 1:
-        return None
-    outer = math.prod(node.type.shape[: node.op.axis % node.type.rank])
+def _joined_map(rw: Rewriter, parts: list[AnyNode], axis: int) -> IndexMap | None:
+    """The map of a Concat of parts that are the same move of one value, evenly spaced."""
+    maps = [traced(rw.graph, part)[1] for part in parts]
+    outer = math.prod(parts[0].type.shape[:axis])
     halves = maps[0].by_axis((outer, maps[0].size // outer))
     along = IndexMap.fitting(np.array([map.offset for map in maps]))
-    if not (halves and along):
+    if not (halves and along) or len({map.loops for map in maps}) > 1:
         return None
-    map = IndexMap.of((*halves[0], *along.loops, *halves[1]), along.offset)
-    return moved(rw, sources[0], map, node.type.shape, node.type.format)
+    return IndexMap.of((*halves[0], *along.loops, *halves[1]), along.offset)
+
+
+@lowering_rule(on=Concat)
+def regular_concat(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """A regular Concat becomes one move, and parts that put a split value together become it.
+
+    YOLO's C2f block concatenates both halves of a layer's result with more. Once they are that
+    result again, the layer can write it in place.
+    """
+    axis, given = node.op.axis % node.type.rank, [rw.graph[name] for name in node.operands]
+    parts = []
+    for name, group in groupby(given, lambda part: traced(rw.graph, part)[0].name):
+        source, run = rw.graph[name], list(group)
+        map = _joined_map(rw, run, axis)
+        if map and len(run) == len(given):
+            return moved(rw, source, map, node.type.shape, node.type.format)
+        shape = [*node.type.shape]
+        shape[axis] = sum(part.type.shape[axis] for part in run)
+        is_whole = [*source.type.shape] == shape and map == IndexMap.identity(source.type.size)
+        parts += [source] if is_whole else run
+    return rw.add(node.op, *parts) if len(parts) < len(given) else None
 
 
 fold_repeats = Pass(
