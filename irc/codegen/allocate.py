@@ -18,6 +18,7 @@ from irc.program.steps import Address, Region, RegionKind, Unpack
 from irc.tensor import Array, round_up
 
 ALIGNMENT = 64
+_STEPS_HELD, _LARGEST_HELD = 4, 4 << 20
 
 
 @dataclass
@@ -59,7 +60,7 @@ def allocate(plan: Plan, cores: int) -> Memory:
         if kind is RegionKind.CONSTANTS:
             constants = _store_constants(members)
         else:
-            _assign_offsets(members)
+            _assign_offsets(members, cores)
             allocations += [
                 Allocation(
                     m.buffer.name, len(regions), m.offset, m.size, m.first_layer, m.last_layer
@@ -144,12 +145,22 @@ def _store_constants(lives: list[_LiveRange]) -> Array:
     return memory[:end]
 
 
-def _assign_offsets(lives: list[_LiveRange]) -> None:
+def _held_until(life: _LiveRange, cores: int) -> int:
+    """Return the last step in which no other buffer may take this one's memory.
+
+    A core that overwrites what another core has just read must first wait at a barrier. So with
+    several cores a buffer is held for a few more steps, unless it is so large that its layers
+    hardly notice a barrier.
+    """
+    return life.last + (_STEPS_HELD if cores > 1 and life.size <= _LARGEST_HELD else 0)
+
+
+def _assign_offsets(lives: list[_LiveRange], cores: int) -> None:
     """Place the buffers, largest first, each at the lowest offset that is free while it is live."""
     conflicts: list[list[int]] = [[] for _ in lives]
     alive: list[int] = []
     for index, life in enumerate(lives):
-        alive = [other for other in alive if lives[other].last >= life.first]
+        alive = [other for other in alive if _held_until(lives[other], cores) >= life.first]
         for other in alive:
             larger, smaller = (other, index) if lives[other].size >= life.size else (index, other)
             conflicts[smaller].append(larger)

@@ -4,7 +4,7 @@ Routes and tiles are chosen for one core. This module splits chains only along t
 weights, the sums and their rounding are the same on any number of cores.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import NamedTuple, TypeAlias
@@ -13,96 +13,84 @@ from irc.codegen.evidence import unproven
 from irc.codegen.reuse import reusing
 from irc.codegen.routes import Phase, chain_time
 from irc.npu.cost import TIMINGS, Timing, planned_work
+from irc.npu.layout import ATOM, lanes
 from irc.npu.split_task import Along, cuts, grids, piece, with_grids, without_gaps
-from irc.npu.tasks import Chain, TaskDescription
+from irc.npu.tasks import Chain, Port, TaskDescription
+from irc.npu.weights import depthwise_group
 from irc.options import Options
 
 _FINE_GRAIN = 200
 Shares: TypeAlias = list[list[TaskDescription]]  # Shares list the tasks of each core, in order.
 
 
-def share_out(phases: Sequence[Phase], options: Options) -> list[Shares]:
-    """Assign each phase's tasks to cores.
+class Spread(NamedTuple):
+    """One way to share a phase's tasks among the cores."""
 
-    A small phase stays on the first core if the barriers around it would cost more than spreading
-    it saves.
-    """
-    alone: list[Shares] = [[[task for chain in phase for task in chain]] for phase in phases]
-    if options.cores_per_layer == 1:
-        return alone
-    timing = TIMINGS[options.target]
-    spread = [_fastest_spread(phase, options) for phase in phases]
-    alone_us = [_timed(shares, timing).microseconds for shares in alone]
-    spreads = worth_spreading(alone_us, [many.microseconds for many in spread], timing)
-    return [
-        many.shares if is_spread else one
-        for one, many, is_spread in zip(alone, spread, spreads, strict=True)
-    ]
-
-
-class _Totals(NamedTuple):
-    """The best total time up to the end of a phase, if it runs on one core and if it is spread."""
-
-    alone: float
-    spread: float
-
-
-def worth_spreading(
-    alone_us: Sequence[float], spread_us: Sequence[float], timing: Timing
-) -> list[bool]:
-    """Decide by dynamic programming which phases to spread over the cores.
-
-    A barrier is needed between two consecutive phases unless both run on the first core alone.
-    """
-    totals: list[_Totals] = []
-    barrier_us = timing.barrier_us
-    # The earliest start of the next phase, for each choice.
-    before = _Totals(timing.submit_us, barrier_us)
-    for alone, spread in zip(alone_us, spread_us, strict=True):
-        totals.append(_Totals(before.alone + alone, before.spread + spread))
-        past_barrier = min(totals[-1]) + barrier_us
-        before = _Totals(min(totals[-1].alone, past_barrier), past_barrier)
-    backwards: list[bool] = []
-    for total in reversed(totals):
-        next_is_alone = bool(backwards) and not backwards[-1]
-        backwards.append(total.spread + barrier_us * next_is_alone < total.alone)
-    return backwards[::-1]
-
-
-class _Spread(NamedTuple):
     shares: Shares
     busy: list[float]  # each core's microseconds, ignoring contention for the DRAM
+    traffic: int
     microseconds: float
 
 
-def _timed(shares: Shares, timing: Timing) -> _Spread:
-    works = [[planned_work(spec) for spec in reusing(tasks)] for tasks in shares]
-    busy = [sum(map(timing.task, core)) for core in works]
-    traffic = sum(work.traffic for core in works for work in core)
-    return _Spread(shares, busy, timing.together(busy, traffic))
+def spreads(phase: Phase, options: Options) -> list[Spread]:
+    """Return the ways to run a phase that may be the fastest once barriers are counted.
 
-
-def _fastest_spread(phase: Phase, options: Options) -> _Spread:
+    They are the first core alone, the split that is fastest in itself, and the even splits of the
+    rows and of the channels. An even split is the same for consecutive layers, so a layer that
+    reads only its own rows or channels needs no barrier before it.
+    """
     timing, cores = TIMINGS[options.target], options.cores_per_layer
+    alone = _timed([[task for chain in phase for task in chain], *[[]] * (cores - 1)], timing)
     times = [chain_time(chain, timing) for chain in phase]
     allowed = unproven((task.spec for chain in phase for task in chain), options)
 
-    def is_as_proven(spread: _Spread) -> bool:
+    def is_as_proven(spread: Spread) -> bool:
         found = unproven((task.spec for tasks in spread.shares for task in tasks), options)
         return found.forbidden <= allowed.forbidden and found.inferred <= allowed.inferred
 
-    spreads = []
     # If every chain is a tiny part of the phase, whole chains balance well and none needs
     # splitting.
-    is_fine = max(times, default=0) * _FINE_GRAIN < sum(times)
-    for along in (None,) if is_fine else (None, Along.ROWS, Along.CHANNELS):
+    is_fine = max(times, default=0) * _FINE_GRAIN <= sum(times)
+    axes, balanced = [] if is_fine else [Along.ROWS, Along.CHANNELS], []
+    for along in (None, *axes):
         portions = [sum(times) / cores] * cores
         # Splitting and CBUF reuse change the times, so a second round corrects the portions.
         for _ in range(2):
-            spreads.append(_timed(_assign_chains(phase, times, portions, along), timing))
-            busy = spreads[-1].busy
+            balanced.append(_timed(_assign_chains(phase, times, portions, along), timing))
+            busy = balanced[-1].busy
             portions = [max(0, p + fmean(busy) - t) for p, t in zip(portions, busy, strict=True)]
-    return next(filter(is_as_proven, sorted(spreads, key=lambda spread: spread.microseconds)))
+    fastest = next(filter(is_as_proven, sorted(balanced, key=lambda spread: spread.microseconds)))
+    even = (_timed(_split_evenly(phase, along, cores), timing) for along in axes)
+    limit = fastest.microseconds + 2 * timing.barrier_us  # At best a split saves two barriers.
+    return [x for x in (alone, fastest, *even) if x.microseconds <= limit and is_as_proven(x)]
+
+
+def _timed(shares: Shares, timing: Timing) -> Spread:
+    works = [[planned_work(spec) for spec in reusing(tasks)] for tasks in shares]
+    busy = [sum(map(timing.task, core)) for core in works]
+    traffic = sum(work.traffic for core in works for work in core)
+    return Spread(shares, busy, traffic, timing.together(busy, traffic))
+
+
+def _split_evenly(phase: Phase, along: Along, cores: int) -> Shares:
+    """Give each core the same rows or channels of the result, however the result is tiled.
+
+    Of 14 rows, three cores take 0 to 4, 5 to 8 and 9 to 13.
+    """
+    spans = [_span(chain[-1], along) for chain in phase]
+    low, high = min(span.start for span in spans), max(span.stop for span in spans)
+    unit = 1 if along is Along.ROWS else depthwise_group(phase[0][-1].spec.output.dtype)
+    limits = [low + unit * round((high - low) * n / cores / unit) for n in range(1, cores)]
+    borders = ([(limit - span.start) / len(span) for limit in limits] for span in spans)
+    return _shares(phase, borders, along, cores)
+
+
+def _span(task: TaskDescription, along: Along) -> range:
+    """Return the rows or the channels of its buffer that a task writes, judging by its address."""
+    grid = task.spec.output
+    surface, atom = divmod(task.refs[Port.OUTPUT].offset // ATOM, grid.surface_pitch)
+    start = atom // grid.row_pitch if along is Along.ROWS else surface * lanes(grid.dtype)
+    return range(start, start + along.length(grid))
 
 
 def _assign_chains(
@@ -113,11 +101,18 @@ def _assign_chains(
     Neighbouring chains tend to share weights and inputs. A chain on a boundary is split along
     `along`.
     """
-    shares: Shares = [[] for _ in portions]
-    limits = list(accumulate(portions[:-1]))
-    for chain, time, end in zip(phase, times, accumulate(times), strict=True):
-        borders = [min(max((limit - end) / time + 1, 0), 1) for limit in limits]
-        for core, part in _parts(chain, borders, along):
+    limits, ends = list(accumulate(portions[:-1])), zip(times, accumulate(times), strict=True)
+    borders = ([(limit - end) / time + 1 for limit in limits] for time, end in ends)
+    return _shares(phase, borders, along, len(portions))
+
+
+def _shares(
+    phase: Phase, borders: Iterable[list[float]], along: Along | None, cores: int
+) -> Shares:
+    """Split each chain at its borders, which are fractions of it and may lie outside it."""
+    shares: Shares = [[] for _ in range(cores)]
+    for chain, fractions in zip(phase, borders, strict=True):
+        for core, part in _parts(chain, [min(max(b, 0), 1) for b in fractions], along):
             shares[core] += part
     return shares
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain, permutations
+from operator import add
 from typing import NamedTuple
 
 import numpy as np
 
 from irc.codegen.allocate import Memory
 from irc.codegen.intervals import RunSet, Span
-from irc.codegen.multicore import share_out
+from irc.codegen.multicore import Spread, spreads
 from irc.codegen.plan import LayerPhase
+from irc.npu.cost import TIMINGS, Timing
 from irc.npu.cubes import Grid
 from irc.npu.layout import ATOM
 from irc.npu.split_task import grids
@@ -67,25 +69,67 @@ def schedule(
     """Assign the phases' tasks to cores and split them into batches.
 
     Each batch lists its tasks in an order that would also be valid on a single core.
+
+    Whether a phase needs a barrier depends on how it and the phases before it are split. As in the
+    Viterbi algorithm, each way to split the current phase keeps the fastest schedule that ends in
+    it.
     """
+    if options.cores_per_layer == 1:
+        tasks = ((p.layer, task) for p in phases for chain in p.chains for task in chain)
+        return [[Scheduled.placed(0, layer, task, memory) for layer, task in tasks]]
+    timing = TIMINGS[options.target]
+    paths = [_Path()]
+    for phase in phases:
+        ways = spreads(phase.chains, options)
+        paths = [_fastest_with(paths, way, phase.layer, memory, timing) for way in ways]
+    path, backwards = min(paths, key=lambda path: path.microseconds), []
+    while path.before:
+        backwards.append(path)
+        path = path.before
     batches: list[list[Scheduled]] = []
-    cores = options.cores_per_layer
-    touched: list[_Touched] = []  # the bytes that each core has accessed since the last barrier
-    for phase, shares in zip(phases, share_out([p.chains for p in phases], options), strict=True):
-        placed = [
-            [Scheduled.placed(core, phase.layer, task, memory) for task in share]
-            for core, share in enumerate(shares)
-        ]
-        placed += [[]] * (cores - len(placed))
-        now = list(map(_Touched.by, placed)) if cores > 1 else []
-        pairs = permutations(range(len(touched)), 2)
-        if not batches or any(now[core].meets(touched[other]) for core, other in pairs):
-            batches.append([])
-            touched = now
-        else:
-            touched = list(map(_Touched.joined, touched, now))
-        batches[-1] += chain.from_iterable(placed)
+    for path in reversed(backwards):
+        batches += [[]] * path.opens_batch
+        batches[-1] += path.tasks
     return batches
+
+
+class _Path(NamedTuple):
+    """A schedule up to some phase. `tasks` are that phase's, and `before` leads to the others."""
+
+    microseconds: float = 0
+    before: _Path | None = None
+    tasks: Sequence[Scheduled] = ()
+    opens_batch: bool = False
+    # The remaining fields describe the last batch, which later phases may still join.
+    start_us: float = 0
+    busy: Sequence[float] = ()
+    traffic: int = 0
+    touched: Sequence[_Touched] = ()
+
+
+def _fastest_with(
+    paths: list[_Path], spread: Spread, layer: int, memory: Memory, timing: Timing
+) -> _Path:
+    """Append a phase to each of the schedules, and return the fastest result."""
+    placed = [
+        [Scheduled.placed(core, layer, task, memory) for task in share]
+        for core, share in enumerate(spread.shares)
+    ]
+    tasks, now = list(chain.from_iterable(placed)), list(map(_Touched.by, placed))
+
+    def extended(path: _Path) -> _Path:
+        pairs = permutations(range(len(path.touched)), 2)
+        opens = not path.before or any(now[core].meets(path.touched[n]) for core, n in pairs)
+        start, busy, traffic, touched = path.microseconds, spread.busy, spread.traffic, now
+        if not opens:
+            start, traffic = path.start_us, path.traffic + traffic
+            busy = list(map(add, path.busy, busy))
+            touched = list(map(_Touched.joined, path.touched, now))
+        submit_us = timing.barrier_us if sum(map(bool, busy)) > 1 else timing.submit_us
+        end = start + submit_us + timing.together(busy, traffic)
+        return _Path(end, path, tasks, opens, start, busy, traffic, touched)
+
+    return min(map(extended, paths), key=lambda path: path.microseconds)
 
 
 class _Touched(NamedTuple):

@@ -1,12 +1,9 @@
 """Several cores give the bits of one, and wait for each other only where they must."""
 
-from itertools import pairwise, product
-
 import numpy as np
 import pytest
 
 import irc
-from irc.codegen.multicore import worth_spreading
 from irc.data.arrays import random_inputs
 from irc.npu.cost import TIMINGS, Timing
 from irc.options import Driver
@@ -105,15 +102,14 @@ def test_layers_too_small_to_pay_for_barriers_stay_on_one_core():
     assert program.summary()["batches"] == 1
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_no_choice_of_phases_to_spread_is_faster(seed):
-    times = np.random.default_rng(seed).integers(1, 30, (seed % 8, 2))
-
-    def total(choice):
-        barriers = sum(first or second for first, second in pairwise(choice))
-        return (
-            sum(row[int(spread)] for row, spread in zip(times, choice, strict=True)) + 7 * barriers
-        )
-
-    best = min(map(total, product([False, True], repeat=len(times))))
-    assert total(worth_spreading(*times.T.tolist(), Timing(submit_us=7, barrier_us=7))) == best
+def test_a_bottleneck_block_needs_one_barrier_however_its_layers_are_tiled():
+    """Only the 3 x 3 layer reads rows of another core, if no buffer is reused too early."""
+    statements = ["w = Const(seed=1) : float16[256, 64, 1, 1] NCHW h0 = Identity(x)"]
+    statements += ["v = Const(seed=2) : float16[64, 256, 1, 1] NCHW"]
+    statements += ["u = Const(seed=3) : float16[64, 64, 3, 3] NCHW"]
+    same = 'strides=[1, 1, 1, 1], padding="SAME", data_format="NCHW"'
+    for n in range(3):
+        statements += [f"a{n} = Conv2D(h{n}, u, {same}) b{n} = Conv2D(a{n}, w, {same})"]
+        statements += [f"r{n} = Relu(b{n}) h{n + 1} = Conv2D(r{n}, v, {same})"]
+    source = unary("[1, 64, 40, 40] NCHW", *statements, "y = Relu(h3)")
+    assert matching_program(source, cores=3).summary()["batches"] == 3

@@ -44,10 +44,10 @@ def test_each_barrier_of_a_program_is_needed():
 def test_a_buffer_freed_before_its_last_read_is_found(monkeypatch, window):
     share = allocate._assign_offsets
 
-    def forgetful(lives):
+    def forgetful(lives, cores):
         for life in lives:
             life.last = min(life.last, life.first + 1)
-        share(lives)
+        share(lives, cores)
 
     monkeypatch.setattr(allocate, "_assign_offsets", forgetful)
     with refused("live-overlap"):

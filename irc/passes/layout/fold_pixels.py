@@ -14,6 +14,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 from networkx.utils import UnionFind
@@ -65,7 +66,7 @@ def _stored(type: TensorType, factor: int) -> TensorType:
     return type.with_shape(_folded(type.shape, factor).shape) if factor > 1 else type
 
 
-def _folded_op(graph: Graph, node: AnyNode, factor: int) -> Op:
+def _folded_op(graph: Graph, node: AnyNode, factor: int) -> Any:
     """The node's operator, with its per-channel attributes given for the folded channels."""
     op: Op = node.op
     if isinstance(op, ops.Slice):
@@ -74,6 +75,8 @@ def _folded_op(graph: Graph, node: AnyNode, factor: int) -> Op:
     if isinstance(op, ChannelNorm):
         groups = op.group_count(node.type)
         return ops.GroupNorm(groups=groups, epsilon=op.epsilon, centred=op.centred)
+    if isinstance(op, npu.Conv):  # Only weights without zero points are folded.
+        op = replace(op, filter_zero_points=(0,))
     if isinstance(op, npu.Epilogue) and op.multipliers[1:]:
         return replace(op, multipliers=tuple(np.repeat(op.multipliers, factor).tolist()))
     return op
@@ -96,7 +99,7 @@ class _Convolution:
             self.filter = filter.with_shape(shape)
             slidings = [*others, Sliding(axis.outputs, axis.stride, before=axis.before)]
             window = geometry(self.x.shape[2:], shape[2:], slidings)
-            self.op = replace(_folded_op(graph, node, outputs), filter_zero_points=(0,), **window)
+            self.op: npu.Conv = replace(_folded_op(graph, node, outputs), **window)
 
 
 def _is_narrow(node: AnyNode) -> bool:
