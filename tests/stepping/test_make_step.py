@@ -117,3 +117,17 @@ def test_what_needs_all_the_frames_is_refused_by_name(body, advice):
 def test_bad_options(keywords, rule):
     graph = irc.parse("graph g(x: float32[4, 8]) { y = Transpose(x, perm=[1, 0]) return y }")
     assert rules(irc.compile, graph, **keywords) == [rule]
+
+
+def test_a_clip_of_one_frame_that_merges_into_the_batch():
+    text = """graph g(x: float32[3, {0}, 7, 8]) {{
+      frames = Reshape(x, shape=[-1, 7, 8])
+      p = Softmax(frames, axis=1)
+      y = Reshape(p, shape=[3, -1, 7, 8])
+      return y
+    }}"""
+    inputs = {"x": np.random.default_rng(0).normal(size=(3, 4, 7, 8)).astype(np.float32)}
+    program = irc.compile(irc.parse(text.format(1)), step=2, time_axis=1)
+    with irc.Session(program) as session:
+        got = session.feed().push(inputs)["y"]
+    np.testing.assert_allclose(got, irc.evaluate(irc.parse(text.format(4)), inputs)["y"], atol=2e-3)

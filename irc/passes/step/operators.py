@@ -19,7 +19,7 @@ from irc.ops.window import spatial_index
 from irc.passes.step.frames import Frames, NeedsAllFrames, Padding, StepBuilder, rate_after, resized
 from irc.passes.step.time_axes import TimeAxis, reshaped
 from irc.stepping.timing import Cadence
-from irc.tensor import TensorType
+from irc.tensor import Shape, TensorType
 
 Operand: TypeAlias = Frames | AnyNode | None  # A plain node has no time axis.
 ALL_AT_ONCE = "needs all of time at once"
@@ -36,7 +36,7 @@ def stepped(b: StepBuilder, op: Op, *operands: Operand) -> Frames:
     if not isinstance(op, Steppable):
         raise NeedsAllFrames(ALL_AT_ONCE)
     if isinstance(op, Reshape) and isinstance(x, Frames):
-        return _reshaped(b, x, op.infer(x.clip))
+        return _reshaped(b, x, op.infer(x.clip), op.shape)
     given = enumerate(filter(None, operands))
     timed = [(position, x) for position, x in given if isinstance(x, Frames)]
     times = {(op.result_axis(x.time.axis, p, types), x.time.sequences) for p, x in timed}
@@ -116,13 +116,13 @@ def _fitted_to_step(b: StepBuilder, op: Op, x: AnyNode, axis: int, size: int) ->
     return x
 
 
-def _reshaped(b: StepBuilder, x: Frames, clip: TensorType) -> Frames:
+def _reshaped(b: StepBuilder, x: Frames, clip: TensorType, written: Shape) -> Frames:
     """Apply a Reshape, whose result has the type `clip` in the graph of whole sequences.
 
     Merging time with the axes after it multiplies the frames of a step, and splitting time divides
     them.
     """
-    time = reshaped(x.time, x.clip.shape, clip.shape)
+    time = reshaped(x.time, x.clip.shape, clip.shape, written)
     if time is None:
         raise NeedsAllFrames("mixes the time axis with other axes")
     old, new = (

@@ -29,10 +29,11 @@ class TimeAxis(NamedTuple):
     sequences: int = 1
 
 
-def reshaped(time: TimeAxis, old: Shape, new: Shape) -> TimeAxis | None:
+def reshaped(time: TimeAxis, old: Shape, new: Shape, written: Shape = ()) -> TimeAxis | None:
     """The time axis after a reshape from `old` to `new`, or None if time is mixed with other axes.
 
     If [2, 8, 5] has time on axis 1, then [16, 5] has it on axis 0, which holds 2 sequences.
+    A single frame could merge with either neighbour, so a -1 in the `written` shape decides.
     """
     outer = math.prod(old[: time.axis]) * time.sequences
     starts = [math.prod(new[:axis]) for axis in range(len(new) + 1)]
@@ -40,6 +41,8 @@ def reshaped(time: TimeAxis, old: Shape, new: Shape) -> TimeAxis | None:
         ones = [axis for axis, dim in enumerate(new) if (starts[axis], dim) == (outer, 1)]
         if ones:
             return TimeAxis(time.axis if len(old) == len(new) and time.axis in ones else ones[-1])
+        if -1 in written and starts[(free := written.index(-1)) + 1] == outer:
+            return TimeAxis(free, new[free])
     for axis in range(len(new)):
         if outer % starts[axis] == 0 and starts[axis + 1] % outer == 0 and starts[axis + 1] > outer:
             return TimeAxis(axis, outer // starts[axis])
@@ -49,7 +52,7 @@ def reshaped(time: TimeAxis, old: Shape, new: Shape) -> TimeAxis | None:
 def time_of_result(op: Op, time: TimeAxis, position: int, types: Types) -> TimeAxis | None:
     """The time axis of the result, given that of operand number `position`, if it has one."""
     if isinstance(op, Reshape):
-        return reshaped(time, types[0].shape, op.infer(types[0]).shape)
+        return reshaped(time, types[0].shape, op.infer(types[0]).shape, op.shape)
     if isinstance(op, npu.Ring | CumSum) or (
         isinstance(op, Recurrent) and time.axis == position == 0
     ):
