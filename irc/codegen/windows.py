@@ -18,6 +18,8 @@ from irc.npu.tiling import ConvLayer, Tiling
 from irc.npu.weights import WeightBlock
 from irc.tensor import Array
 
+_LONG_ROW = 256  # pixels
+
 
 def constant_filter(name: str, values: Callable[[], Array]) -> Filter:
     """Return a `Filter` for weights that the compiler generates, as for a pool or a copy."""
@@ -47,6 +49,16 @@ def _views(layer: ConvLayer, operands: Operands) -> Iterator[tuple[ConvLayer, Op
         layer = replace(layer, batch=1, depth=Axis(1, 1), height=tall)
         operands = operands.viewed(lambda volume: volume.stacked(frames))
     yield layer, operands
+    # A residual's tiles must be whole rows, so a 1 x 1 layer also sees long rows as shorter ones.
+    is_long = (
+        layer.width.size > _LONG_ROW and layer.width.is_pointwise and layer.height.is_pointwise
+    )
+    if is_long and all(volume.grid.has_dense_rows for volume in operands.volumes):
+        area = layer.height.size * layer.width.size
+        width = max(n for n in range(1, _LONG_ROW + 1) if area % n == 0)
+        tall, short = (Axis(size, size) for size in (area // width, width))
+        planes = operands.viewed(lambda volume: volume.with_plane(tall.size, width))
+        yield replace(layer, height=tall, width=short), planes
 
 
 def _fused_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
