@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 import runpy
 
 import numpy as np
@@ -58,7 +59,7 @@ MODELLED_MS = {
     "vae_rms": 59.880,
     "videomae": 82.000,
     "x3d_s": 36.263,
-    "yolov8n": 31.113,
+    "yolov8n": 27.415,
     "yolox_csp": 7.485,
 }
 # The yardstick says nothing of rocket, so that is held to its cycles by the vendor's formula.
@@ -196,3 +197,31 @@ def test_the_zoo_in_int8(name, target):
     summary = program.summary()
     assert name == "x3d_s" or summary["host_ops"] == []
     assert name != "r3d_18" or summary["vendor_formula_cycles"] <= 46e6
+
+
+# Milliseconds in int8 by the yardstick, on one core and on three. No change may add more than 2%.
+INT8_MS = {
+    "mobilenet_v2": (1.967, 1.343),
+    "int8/resnet50_v2": (6.998, 4.291),
+    "int8/yolov8n_headless": (11.34, 5.257),
+    "recent/yolov8n": (14.94, 7.232),
+    "unet3d_bn": (7.002, 3.58),
+}
+
+
+@needs_shared
+@pytest.mark.filterwarnings("ignore::irc.IrcWarning")
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in INT8_MS]
+)
+def test_int8_keeps_its_speed_and_its_bits_on_one_core_and_on_three(name):
+    graph, inputs, expected = zoo_case(name)
+    options = {"precision": "int8", "calibration": [inputs], "max_error": math.inf}
+    (one, outputs), (three, again) = (run(graph, inputs, cores=n, **options) for n in (1, 3))
+    for program, held in zip((one, three), INT8_MS[name], strict=True):
+        assert yardstick()(program)["ms"] <= 1.02 * held
+        assert program.summary()["host_ops"] == []
+        assert_within_board_limits(program)
+    for output, values in expected.items():
+        assert relative_error(outputs[output], values) < 0.12  # The weights are random.
+        np.testing.assert_array_equal(again[output], outputs[output])

@@ -176,6 +176,7 @@ def between_layers(op, shape):
     ("shape", "axis"),
     [
         ([1, 81, 40, 40], 1),
+        ([1, 48, 30, 40], 1),
         ([2, 64, 3, 16, 16], 1),
         ([600, 300], 1),
         ([1, 8, 256, 64], 2),
@@ -185,6 +186,19 @@ def between_layers(op, shape):
 )
 def test_a_softmax_on_any_axis(shape, axis):
     resident(between_layers(f"Softmax(a, axis={axis})", shape), 2e-3)
+
+
+def test_the_expected_bin_of_a_box_decoder_takes_nine_passes():
+    graph = irc.parse("""graph g(x: float32[1, 16, 4, 2100] NCHW) {
+        a = Neg(x)  p = Softmax(a, axis=1)
+        counts = Const(value=[0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15]) : float32[16]
+        bins = Reshape(counts, shape=[1, 16, 1, 1], format="NCHW")
+        y = Conv2D(p, bins, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
+        return y
+    }""")
+    program = matching_program(graph, 2e-3, {"x": 6 * normal_inputs(graph)["x"]})
+    assert program.summary()["host_ops"] == []
+    assert len({task.layer for task in program.tasks} - {program.tasks[0].layer}) == 9
 
 
 def test_a_long_tail_of_small_probabilities_keeps_its_weight():

@@ -8,19 +8,23 @@ from irc import ops
 from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
+from irc.npu.layout import lanes
 from irc.ops import npu
 from irc.ops.traits import Operand
 from irc.passes.analysis.moves import moved
 from irc.passes.expand.expansion import expansion
-from irc.passes.expand.parts import Ladder, as_maps, broadcast, channel_maximum, with_number
+from irc.passes.expand.parts import Ladder, as_maps, broadcast, channel_maximum, mixed, with_number
+from irc.passes.layout.arrangement import Arrangement, Part
 from irc.passes.rewrite import Pass, Rewriter, rewriting
-from irc.tensor import Format
+from irc.tensor import DType, Format
 
 # A rounded maximum leaves a difference a little above or below 0, so the greatest term is near 1.
 _HEADROOM, LEAST_SUM = 0.25, 2.0**-4
 _TABLE_SPAN = 16  # of the exponent; the table's least step is reached after 10.4
 _FLOOR = -(2.0**15)  # for a score that is masked by minus infinity
 _WIDEST_ROW = 8  # of pixels that have no shape of their own; a task takes under 1,000 rows
+_FEW_TERMS, _ATOM = 16, lanes(DType.FLOAT16)
+_BANDED_COUNTS = range(16, 129, 16)  # With more terms, the rotations take under 5% of the time.
 MOST_TERMS = 1 << 16  # of a sum that the ladder inverts
 
 
@@ -46,9 +50,33 @@ def _finite(rw: Rewriter, x: AnyNode) -> AnyNode:
     return rw.add(ops.Clip(min=_FLOOR), x) if rw.ranges.may_be_masked(x) else x
 
 
+def _below_peak_in_bands(rw: Rewriter, x: AnyNode) -> AnyNode:
+    """`below_peak` with half the pixels, for an even number of rows and whole groups of channels.
+
+    A frame is stored as surfaces of 8 channels. With the top and the bottom band of each surface
+    seen as two surfaces, the same bytes hold twice the channels at half the height. Sweeps then
+    take the maximum down to 8 lanes a band, and the rotations have half as much to read.
+    """
+    (_, count, *_, height, _), rows = x.type.shape, x.type.rank - 2
+    slots = list(Arrangement.identity(x.type.rank).slots)
+    slots[1] = (Part(1, count // _ATOM, _ATOM), Part(rows, 2, height // 2), Part(1, _ATOM))
+    slots[rows] = (Part(rows, height // 2),)
+    stored = Arrangement(tuple(slots)).stored(x.type.shape)
+    bands = moved(rw, _finite(rw, x), stored.map, stored.shape, x.type.format)
+    peaks = mixed(
+        rw, channel_maximum(rw, bands, 2), -np.tile(np.eye(2 * _ATOM), (count // _ATOM, 1))
+    )
+    return moved(rw, rw.add(ops.Add(), peaks, bands), stored.back, x.type.shape, x.type.format)
+
+
 def _along_channels(rw: Rewriter, x: AnyNode) -> AnyNode:
-    count = x.type.shape[1]
-    powers = exponentials(rw, below_peak(rw, x), squared=True)
+    count, readers = x.type.shape[1], rw.source.users(rw.current.name)
+    has_bands = count in _BANDED_COUNTS and x.type.shape[-2] % 2 == 0
+    # What one table loses of a few terms is below the rounding of a weighted sum of them.
+    are_weights = all(isinstance(reader.op, npu.Conv) for reader in readers)
+    is_short = count <= _FEW_TERMS and are_weights and not rw.source.is_output(rw.current.name)
+    differences = _below_peak_in_bands(rw, x) if has_bands else below_peak(rw, x)
+    powers = exponentials(rw, differences, squared=not is_short)
     inverse = Ladder.of(rw, powers, -1, (LEAST_SUM, count))
     return rw.add(ops.Mul(), inverse.broadcast(rw, np.ones(count)), powers)
 

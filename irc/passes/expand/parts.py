@@ -96,11 +96,12 @@ def broadcast_mean(rw: Rewriter, x: AnyNode, groups: int = 1, factor: float = 1)
     return mixed(rw, lanes, np.tile(factor / (_LANES * size * weights), (groups * size, 1)))
 
 
-def channel_maximum(rw: Rewriter, x: AnyNode) -> AnyNode:
+def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
     """The greatest of x's channels, which must be finite, in each of up to 16 channels.
 
     Halves meet until 16 are left: 80 channels become 48, as 0..47 against 32..79, then 32, then
-    16. Those meet themselves, rotated by 1, 2, 4 and 8.
+    16. Those meet themselves, rotated by 1, 2, 4 and 8. With two `bands`, each half of the 16 gets
+    a maximum of its own.
     """
 
     def channels(x: AnyNode, start: int, count: int) -> AnyNode:
@@ -118,9 +119,10 @@ def channel_maximum(rw: Rewriter, x: AnyNode) -> AnyNode:
     if blocks and strays:
         last = channels(x, x.type.shape[1] - _LANES, _LANES)
         peak = rw.add(ops.Maximum(), channels(peak, 0, _LANES), last)
-    count = peak.type.shape[1]
+    count = peak.type.shape[1] // bands
     for step in range((count - 1).bit_length()):
-        peak = rw.add(ops.Maximum(), mixed(rw, peak, np.roll(np.eye(count), 1 << step, 1)), peak)
+        rotation = np.kron(np.eye(bands), np.roll(np.eye(count), 1 << step, 1))
+        peak = rw.add(ops.Maximum(), mixed(rw, peak, rotation), peak)
     return peak
 
 
