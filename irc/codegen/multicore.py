@@ -109,7 +109,10 @@ def _assign_chains(
 def _shares(
     phase: Phase, borders: Iterable[list[float]], along: Along | None, cores: int
 ) -> Shares:
-    """Split each chain at its borders, which are fractions of it and may lie outside it."""
+    """Split each chain at its `borders`, and give each core its part.
+
+    A border is a fraction of the chain. One below 0 or above 1 lies in another chain.
+    """
     shares: Shares = [[] for _ in range(cores)]
     for chain, fractions in zip(phase, borders, strict=True):
         for core, part in _parts(chain, [min(max(b, 0), 1) for b in fractions], along):

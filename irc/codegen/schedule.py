@@ -94,7 +94,9 @@ def schedule(
 
 
 class _Path(NamedTuple):
-    """A schedule up to some phase. `tasks` are that phase's, and `before` leads to the others."""
+    """A partial schedule, which ends with one phase's `tasks` and continues back through
+    `before`.
+    """
 
     microseconds: float = 0
     before: _Path | None = None

@@ -18,7 +18,7 @@ from irc.npu.tiling import ConvLayer, Tiling
 from irc.npu.weights import WeightBlock
 from irc.tensor import Array
 
-_LONG_ROW = 256  # pixels
+_LONG_ROW = 256  # A row of more pixels than this counts as long.
 
 
 def constant_filter(name: str, values: Callable[[], Array]) -> Filter:
@@ -49,7 +49,8 @@ def _views(layer: ConvLayer, operands: Operands) -> Iterator[tuple[ConvLayer, Op
         layer = replace(layer, batch=1, depth=Axis(1, 1), height=tall)
         operands = operands.viewed(lambda volume: volume.stacked(frames))
     yield layer, operands
-    # A residual's tiles must be whole rows, so a 1 x 1 layer also sees long rows as shorter ones.
+    # A residual's tiles must be whole rows, so a 1x1 layer with long rows is also tried with them
+    # reshaped into shorter ones.
     is_long = (
         layer.width.size > _LONG_ROW and layer.width.is_pointwise and layer.height.is_pointwise
     )
