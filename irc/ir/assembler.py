@@ -1,4 +1,4 @@
-"""Putting a user's graph together, going on past each error to find the independent ones."""
+"""Builds a user's graph, and continues after an error so that independent errors are found too."""
 
 from __future__ import annotations
 
@@ -19,14 +19,17 @@ def _unreadable(*_: object) -> NoReturn:
 
 
 class _PoisonType:
-    """Stands for the type of a value that was refused. A rule that looks at it is skipped."""
+    """A placeholder type for a value that had an error. A constraint that reads it is skipped."""
 
     __getattr__ = __eq__ = __hash__ = __str__ = __repr__ = _unreadable
 
 
 @dataclass(frozen=True)
 class Incomplete:
-    """An operator with some attributes refused. The rules that do not read those still run."""
+    """An operator with some invalid attributes.
+
+    Constraints that do not read them are still checked.
+    """
 
     operator: type[Op]
     attributes: Attributes
@@ -40,7 +43,7 @@ class Incomplete:
 
 
 def warnings_of(graph: Graph, name: str) -> list[Diagnostic]:
-    """The warnings about one node, at its location. A node that was refused has none."""
+    """Return the warnings for one node, with its location. A node that was rejected has none."""
     if name not in graph:
         return []
     node = graph[name]
@@ -49,14 +52,19 @@ def warnings_of(graph: Graph, name: str) -> list[Diagnostic]:
 
 
 class Assembler:
-    """Collects diagnostics instead of raising them; `finish` raises them all, in source order."""
+    """Builds a graph and collects its errors.
+
+    `finish` raises them all together, in source order.
+    """
 
     def __init__(self, name: str, add_node: Callable[..., Node[Any]] = Graph.add) -> None:
         self.graph = Graph(name)
         self._add_node = add_node
         self.diagnostics: list[Diagnostic] = []
-        self._stand_ins: dict[str, TensorType] = {}  # what refused values were declared to be
-        self._malformed: dict[str, Diagnostic] = {}  # reported unless an operator says it better
+        self._stand_ins: dict[str, TensorType] = {}  # the declared types of rejected values
+        # A value whose type is malformed is reported here, unless a consumer reports a better
+        # error.
+        self._malformed: dict[str, Diagnostic] = {}
         self._explained: set[str] = set()
         self._poisoned: set[str] = set()
 
@@ -69,9 +77,10 @@ class Assembler:
         origin: str | None = None,
         declared: TensorType | None = None,
     ) -> list[Diagnostic]:
-        """Add a node if it is sound, and return what is wrong with it for the caller to report.
+        """Add a node if it is valid. Otherwise return its errors, which the caller must report.
 
-        `op` is None, and an input is not in the graph, after an error that is already reported.
+        After an error that has already been reported, `op` may be None or an input may be missing
+        from the graph.
         """
         operands = [operand for operand in inputs if operand is not None]
         sound = all(n in self.graph and n not in self._poisoned for n in operands)
@@ -92,17 +101,17 @@ class Assembler:
         return IrcError(*found).at(location).diagnostics
 
     def poison(self, name: str) -> None:
-        """Keep later rules from reading the type of a value, which may be the mistake."""
+        """Hide a value's type from later checks, because that type may itself be the mistake."""
         self._poisoned.add(name)
 
     def type_of(self, name: str) -> TensorType | None:
-        """The type of a value, unless an error has left it in doubt."""
+        """Return the type of a value, or None if an earlier error makes it unreliable."""
         if name in self._poisoned:
             return None
         return self.graph[name].type if name in self.graph else self._stand_ins.get(name)
 
     def flaws(self, names: Iterable[str | None]) -> list[Diagnostic]:
-        """What is malformed in the types of these values."""
+        """Return the errors of those named values whose types are malformed."""
         return [self._malformed[name] for name in names if name in self._malformed]
 
     def finish(self, outputs: Iterable[str]) -> Graph:

@@ -1,4 +1,4 @@
-"""Any element-wise node, seen as a chain of links that starts from one of its operands."""
+"""Views any element-wise node as a chain of links that is applied to one of its operands."""
 
 from typing import NamedTuple
 
@@ -15,9 +15,9 @@ class LinkChain(NamedTuple):
 
 
 def chains_of(graph: Graph, node: AnyNode) -> list[LinkChain]:
-    """One for each operand that is of the result's shape and no constant. `Sub(a, b)` has two.
+    """Return a chain for each non-constant operand that has the result's shape and dtype.
 
-    They are `Sub(y, b)` from a, and `Sub(a, y)` from b.
+    For example, `Sub(a, b)` has two: `Sub(y, b)` applied to a, and `Sub(a, y)` applied to b.
     """
     op, (x, *others) = node.op, (graph[name] for name in node.operands)
     found = []

@@ -1,4 +1,4 @@
-"""Building a graph from another one, node by node."""
+"""Builds a new graph from an existing one, node by node."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -33,7 +33,7 @@ class Copier:
     def __init__(self, source: Graph) -> None:
         self.source = source
         self.graph = Graph(source.name)
-        self.aliases: dict[str | None, str] = {}  # what later nodes read in place of a value
+        self.aliases: dict[str | None, str] = {}  # maps a replaced value to its replacement
         self.names = FreshNames(source.names)
         self.current: AnyNode
         self.inherited = NO_FACTS
@@ -51,21 +51,25 @@ class Copier:
         return node
 
     def credit(self, node: AnyNode) -> None:
-        """Attribute the nodes that are added next to `node`, which absorbs the current one."""
+        """Give the nodes that are added next the source location, origin and facts of `node`.
+
+        A rule calls this when it folds the current node into `node`, such as a scale into a
+        convolution.
+        """
         self.current, self.inherited = node, node.facts.inherited().over(self.inherited)
 
     def keep(self, node: AnyNode) -> AnyNode:
-        """Copy a node whose inputs still have the types that they had."""
+        """Copy a node without checking it again. The types of its inputs must not have changed."""
         return self.graph.append(node)
 
     def define(self, name: str, op: Op, *inputs: str | None) -> AnyNode:
-        """Add a node under exactly this name. A name of the source keeps that node's facts."""
+        """Add a node named `name`. If the source has a node of that name, its facts are kept."""
         is_constant = all(self.graph.is_constant(x) for x in inputs if x)
         facts = (NO_FACTS if is_constant else self.inherited).over(self._facts_of(name))
         return self.graph.add(name, op, inputs, self.current.location, self.current.origin, facts)
 
     def rename_newest(self, name: str) -> AnyNode:
-        """Let the node that `add` has just made stand for the source's node of this name."""
+        """Give the node that `add` just made the name and the facts of a node of the source."""
         assert self.newest
         return self.graph.rename_last(name, self.newest.facts.over(self._facts_of(name)))
 
@@ -98,13 +102,16 @@ class Copier:
         return self.add(Transpose(perm=tuple(perm), format=format), x)
 
     def part(self, x: AnyNode, axis: int, first: int, count: int) -> AnyNode:
-        """`count` entries of x along an axis, starting at entry number `first`."""
+        """Return a slice of x along `axis`: `count` entries, starting at index `first`."""
         if count == x.type.shape[axis]:
             return x
         return self.add(Slice(starts=(first,), ends=(first + count,), axes=(axis,)), x)
 
     def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
-        """The copy, by default with the source's outputs; if `pruned`, with only what they need."""
+        """Return the new graph.
+
+        Its outputs default to the source's, and `pruned` drops dead nodes.
+        """
         self.graph.set_outputs(self.source.outputs if outputs is None else outputs)
         self.graph.stepping = self.source.stepping
         return self.graph.pruned() if pruned else self.graph

@@ -1,4 +1,4 @@
-"""Adding nodes so that operators that were waiting for shapes become plain ones."""
+"""Replaces deferred operators with ordinary ones, once the shapes that they depend on are known."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +19,7 @@ def add_resolved(
     location: Location = NOWHERE,
     origin: str | None = None,
 ) -> Node[Any]:
-    """`Graph.add`, but a deferred operator gives way to its plain form if enough is known."""
+    """Like `Graph.add`, but add a deferred operator's static form if its operands determine it."""
     if isinstance(op, Deferred):
         try:
             resolved = _resolved(graph, op, inputs)
@@ -33,20 +33,21 @@ def add_resolved(
 def with_sources(
     graph: Graph, sources: Mapping[str, Op], faults: Sequence[Diagnostic] = ()
 ) -> Graph:
-    """The graph with some inputs redefined, and every node checked and settled again.
+    """Rebuild the graph with the operators in `sources` in place of the inputs of those names.
 
-    All that no longer fits is raised at once, with any `faults` that the caller has found.
+    Every node is checked and its type inferred again. All errors are raised together, along with
+    the `faults` that the caller has already found.
     """
     assembler = Assembler(graph.name, add_resolved)
     assembler.diagnostics += faults
     for node in graph:
         op = sources.get(node.name, node.op)
         for found in assembler.add(node.name, op, node.inputs, node.location, node.origin):
-            # A model with no lines has only its nodes' names to go by.
+            # An ONNX model has no line numbers, so its errors are located by the node's name.
             named = replace(found, message=f"node {node.origin!r}: {found.message}")
             assembler.diagnostics.append(found if found.line else named)
         for warning in warnings_of(assembler.graph, node.name):
-            if warning not in warnings_of(graph, node.name):  # The new shapes have revealed it.
+            if warning not in warnings_of(graph, node.name):  # Report only the new warnings.
                 warn(warning)
     return assembler.finish(graph.outputs)
 

@@ -24,22 +24,22 @@ from irc.tensor import Tensor, TensorType
 
 
 class Graph:
-    """Nodes are only ever appended, after their inputs, so every graph is typed and acyclic.
+    """A dataflow graph. Nodes are only appended, after their inputs, so it is typed and acyclic.
 
     A finished graph does not change: a pass builds a new one.
     """
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.side_files: set[Path] = set()  # read with the model, and named by none of its nodes
-        self.stepping: Stepping | None = None  # if the graph is one step of a sequence
+        self.side_files: set[Path] = set()  # other files that were read to load the model
+        self.stepping: Stepping | None = None  # set if the graph is one step of a sequence
         self._nodes: dict[str, Node[Any]] = {}
         self._constants: set[str] = set()
         self._outputs: dict[str, None] = {}
 
     @cached_property
     def _uses(self) -> nx.MultiDiGraph[str]:
-        """An edge from each value to each use. Many graphs are never asked, so it is made late."""
+        """A graph with an edge from each value to each of its users. It is built on first use."""
         uses: nx.MultiDiGraph[str] = nx.MultiDiGraph()
         for node in self:
             _add_uses(uses, node)
@@ -81,7 +81,7 @@ class Graph:
         return self.to_text()
 
     def to_text(self, constants: Callable[[Const], str] = format_constant) -> str:
-        """The text that parses back to it. `constants` spells the arguments of each `Const`."""
+        """Return the graph as `.ir` text. `constants` formats the arguments of each `Const`."""
         body = (
             format_node(node, constants) + format_facts(node.facts)
             for node in self
@@ -93,7 +93,7 @@ class Graph:
         return f"<Graph {self.name} of {len(self)} nodes>"
 
     def __eq__(self, other: object) -> bool:
-        """The same name, interface and nodes; where the nodes were written plays no part."""
+        """Compare the name, the inputs, the outputs and the nodes. Source locations are ignored."""
         return isinstance(other, Graph) and self._identity() == other._identity()
 
     def __hash__(self) -> int:
@@ -124,7 +124,7 @@ class Graph:
         return self.append(Node(name, op, tuple(given), type, location, origin or name, facts))
 
     def append(self, node: Node[Any]) -> Node[Any]:
-        """Append a node that is known to be well typed here."""
+        """Append a node without checking it. The caller guarantees that it is well typed."""
         self._nodes[node.name] = node
         if "_uses" in vars(self):
             _add_uses(self._uses, node)
@@ -133,7 +133,7 @@ class Graph:
         return node
 
     def rename_last(self, name: str, facts: Facts | None = None) -> Node[Any]:
-        """Rename the newest node, which nothing can be using yet."""
+        """Rename the last node that was added, which cannot have any users yet."""
         old_name, node = self._nodes.popitem()
         if "_uses" in vars(self):
             self._uses.remove_node(old_name)
@@ -144,7 +144,7 @@ class Graph:
         self._outputs = dict.fromkeys(names)
 
     def with_facts(self, decided: Mapping[str, Facts]) -> Graph:
-        """The same nodes with these facts added, by name. Unknown names are passed over."""
+        """Return a graph with facts added to the named nodes. Names that it lacks are ignored."""
         changed = {
             name: replace(node, facts=merged)
             for name, facts in decided.items()
@@ -157,7 +157,7 @@ class Graph:
         return graph
 
     def as_step(self, stepping: Stepping | None) -> Graph:
-        """The same nodes as one step of a sequence, unless they already are one."""
+        """Return the graph with `stepping` attached, unless it already has its own."""
         if self.stepping or not stepping:
             return self
         graph = copy.copy(self)
@@ -171,7 +171,7 @@ class Graph:
         return [self._nodes[user] for user in self._uses.successors(name)]
 
     def use_count(self, name: str) -> int:
-        """How many inputs of nodes and outputs of the graph are this value."""
+        """Count the uses of a value: each node input that reads it, plus one if it is an output."""
         return sum(map(len, self._uses.succ[name].values())) + self.is_output(name)
 
     def is_output(self, name: str) -> bool:
@@ -182,11 +182,11 @@ class Graph:
         return name in self._constants
 
     def has_constant_weights(self, convolution: Node[Any]) -> bool:
-        """Whether the filter and any bias are known now."""
+        """Whether a convolution's filter and its bias, if it has one, are constants."""
         return all(self.is_constant(name) for name in convolution.inputs[1:3] if name)
 
     def constant(self, name: str) -> Tensor:
-        """Compute a constant value. Nothing is kept, so weights take memory only while in use."""
+        """Compute a constant value. It is not cached, so weights take memory only while in use."""
         order = TopologicalSorter({n: self[n].operands for n in self.ancestry([name])})
         nodes = [self[n] for n in order.static_order()]
         last_user = {operand: node for node in nodes for operand in node.operands}
@@ -199,7 +199,10 @@ class Graph:
         return tensors[name]
 
     def ancestry(self, names: Iterable[str], stop: Container[str] = ()) -> set[str]:
-        """These values and all that they are computed from, back to but without those in `stop`."""
+        """Return `names` and all their transitive operands.
+
+        The search excludes and ends at `stop`.
+        """
         found, newest = set[str](), set(names)
         while newest:
             newest = {name for name in newest if name not in stop}
@@ -208,7 +211,10 @@ class Graph:
         return found
 
     def pruned(self, outputs: Iterable[str] | None = None) -> Graph:
-        """The inputs and what `outputs` need; by default, the graph's own outputs."""
+        """Return the graph without the nodes that `outputs` do not need. The inputs always stay.
+
+        `outputs` defaults to the graph's own outputs.
+        """
         names = list(self._outputs if outputs is None else outputs)
         needed = self.ancestry(names).union(self.inputs)
         if outputs is None and len(needed) == len(self):
@@ -216,7 +222,7 @@ class Graph:
         return self.subgraph(needed, names)
 
     def subgraph(self, names: Container[str], outputs: Iterable[str]) -> Graph:
-        """These nodes alone, which must include their own operands."""
+        """Return a graph of just the named nodes. `names` must include all their operands."""
         graph = Graph(self.name)
         for node in self:
             if node.name in names:

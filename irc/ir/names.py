@@ -1,4 +1,4 @@
-"""What a name may hold, and names for the values that users leave unnamed."""
+"""Generates unique names for values, and checks that a name can be written to a file."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -10,11 +10,11 @@ class FreshNames:
         self._tries: Counter[str] = Counter()
 
     def take(self, stem: str) -> str:
-        """`stem`, or else `stem_2`, `stem_3` and so on."""
+        """Reserve and return the first unused name among `stem`, `stem_2`, `stem_3` and so on."""
         return self._first_free(stem, stem)
 
     def take_numbered(self, stem: str) -> str:
-        """`stem_1`, `stem_2` and so on, which leaves `stem` itself to the user."""
+        """Reserve and return the first unused name among `stem_1`, `stem_2` and so on."""
         return self._first_free(f"{stem}_1", stem)
 
     def _first_free(self, name: str, stem: str) -> str:
@@ -26,5 +26,5 @@ class FreshNames:
 
 
 def is_unicode(name: str) -> bool:
-    """Python's strings may also hold surrogates, which no file can."""
+    """Whether the name has no surrogates, which a Python string can hold but UTF-8 cannot."""
     return name.isascii() or not any("\ud800" <= character <= "\udfff" for character in name)

@@ -1,4 +1,4 @@
-"""The dtypes in which the NPU computes a node that is declared in others."""
+"""Maps a node's declared dtypes to the dtypes in which the NPU computes it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,9 +20,10 @@ _MULTIPLIES_IN = {
 def narrowed(
     op: Op, types: Sequence[TensorType | None], options: Options, float32: bool = False
 ) -> tuple[Op, list[DType | None]]:
-    """The operator, and a dtype for each input. None takes that input as it comes.
+    """Return the operator as the NPU would run it, and the dtype to cast each input to.
 
-    A node that must stay in `float32` is not narrowed, and multiplies in tf32 if it is a layer.
+    A dtype of None means that the input needs no cast. With `float32`, the node is not narrowed to
+    float16, and a convolution multiplies in tf32.
     """
 
     def narrow(dtype: DType) -> DType:
@@ -31,9 +32,10 @@ def narrowed(
     if isinstance(op, npu.Conv) and (x := types[0]):
         operands = {
             DType.FLOAT32: DType.FLOAT32 if float32 else _MULTIPLIES_IN[options.precision],
-            DType.HIFLOAT8: DType.FLOAT16,  # which holds every hifloat8 value exactly
+            DType.HIFLOAT8: DType.FLOAT16,  # float16 holds every hifloat8 value exactly
         }.get(x.dtype, x.dtype)
-        # The chip rounds to float16 itself. Other floats leave as float32, for the host to round.
+        # The chip can only round a float result to float16. For any other float dtype, it writes
+        # float32 and the host rounds that.
         result = narrow(op.dtype)
         result = DType.FLOAT32 if result.is_float and result is not DType.FLOAT16 else result
         return replace(op, dtype=result), [operands, operands, None, result][: len(types)]

@@ -20,7 +20,7 @@ class Node(Generic[OpT]):
     inputs: tuple[str | None, ...]  # None stands for an optional input that is left out
     type: TensorType
     location: Location = field(default=NOWHERE, compare=False)
-    origin: str = field(default="", compare=False)  # the user's node that this one came from
+    origin: str = field(default="", compare=False)  # the name of the user's node that it came from
     facts: Facts = field(default=NO_FACTS, compare=False)
 
     @property
@@ -28,7 +28,7 @@ class Node(Generic[OpT]):
         return [name for name in self.inputs if name is not None]
 
     def input_name(self, position: int) -> str | None:
-        """None for an optional input that is left out, at the end or before another."""
+        """Return the name of the input at `position`, or None if that optional input is omitted."""
         return self.inputs[position] if position < len(self.inputs) else None
 
 

@@ -1,4 +1,4 @@
-"""The parts of a graph, as the text that parses back to them."""
+"""Formats the parts of a graph as `.ir` text, which parses back to the same graph."""
 
 from __future__ import annotations
 
@@ -16,17 +16,17 @@ from irc.ops.sources import Const, Seeded
 from irc.ops.values import Textual, field_kinds
 from irc.tensor import Array, DType, TensorType
 
-MAX_LISTED_ELEMENTS = 256  # a larger constant is not for reading
+MAX_LISTED_ELEMENTS = 256  # Nobody would read a longer list of numbers.
 _KEYWORDS = ("graph", "op", "return")
 
 
 def is_short(const: Const) -> bool:
-    """Whether its elements, listed or as one number, belong in the text."""
+    """Whether a constant is printed inline: it is small, or all its elements are equal."""
     return const.type.size <= MAX_LISTED_ELEMENTS or const.fill is not None
 
 
 def format_constant(const: Const) -> str:
-    """The arguments of a `Const` that make it again, from any working directory."""
+    """Format the arguments of a `Const`, so that it parses back from any working directory."""
     source = const.source
     if isinstance(source, Seeded):
         return f"seed={source.seed}"
@@ -55,7 +55,7 @@ def format_node(node: Node[Any], constants: Callable[[Const], str] = format_cons
 
 
 def format_facts(facts: Facts) -> str:
-    """A comment, as passes decide these anew in any graph that they are given."""
+    """Format facts as a trailing comment. They need not parse, as the passes recompute them."""
     return f"  // {printable(str(facts))}" if str(facts) else ""
 
 
@@ -79,7 +79,10 @@ def format_value(value: object) -> str:
 
 
 def _arguments(node: Node[Any]) -> str:
-    """Inputs by position up to the first that is left out, then by name, then the attributes."""
+    """Format a node's inputs, then its attributes.
+
+    Inputs after an omitted one are given by name.
+    """
     gap = node.inputs.index(None) if None in node.inputs else len(node.inputs)
     named = zip(node.op.signature.names[gap:], node.inputs[gap:], strict=False)
     return ", ".join(
@@ -96,11 +99,12 @@ def _quoted(text: str, quote: str) -> str:
 
 
 def _decimals(array: Array, dtype: DType) -> Any:
-    """The elements as short Python numbers, or None if those would read back as other bits."""
+    """Return the elements as short decimals, or None if those would not parse back bit for bit."""
     if not dtype.is_float:
         return array.tolist()
     values = array if dtype is DType.FLOAT16 else dtype.widen(array)
-    # A whole float16 is written out, since its shortest form (65500 for 65504) would mislead.
+    # Integers are printed in full, because the shortest form of the float16 65504 is a misleading
+    # 65500.
     short = [
         float(v if abs(float(v)) < 1e5 and float(v).is_integer() else str(v)) for v in values.flat
     ]

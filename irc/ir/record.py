@@ -1,4 +1,4 @@
-"""What is known of a pass once it has run."""
+"""The record of one run of a pass: its time, and the graph before and after it."""
 
 from dataclasses import dataclass
 
@@ -7,9 +7,9 @@ from irc.tensor import NamedEnum
 
 
 class Accuracy(NamedEnum):
-    """How far a pass may move the graph's results."""
+    """How much a pass may change the graph's numerical results."""
 
-    EXACT = "exact"  # but for the order of a sum
+    EXACT = "exact"  # apart from the order in which sums are added up
     ROUNDING = "rounds differently"
     LOSSY = "lossy"
 

@@ -1,4 +1,4 @@
-"""Writing a graph as a .ir file, with its large constants in safetensors files near it."""
+"""Writes a graph as a .ir file, and its large constants to safetensors files nearby."""
 
 import os
 from pathlib import Path
@@ -20,7 +20,7 @@ class WeightStore:
         self._written: set[Path] = set()
 
     def put(self, const: Const) -> Path:
-        """The file that holds `const` under its digest."""
+        """Store `const` in a file named after its digest, and return the file's path."""
         path = self.folder / f"{const.digest}.safetensors"
         if path not in self._written:
             make_folder(self.folder)
@@ -30,7 +30,7 @@ class WeightStore:
 
 
 def weights_path(path: PathLike) -> Path:
-    """Where `save` puts the weights of a graph that it writes to `path`."""
+    """Return the file in which `save` puts the weights of a graph that it writes to `path`."""
     target = Path(os.path.realpath(path))
     return target.parent / f"{target.stem}.weights.safetensors"
 
@@ -38,7 +38,7 @@ def weights_path(path: PathLike) -> Path:
 def save(graph: Graph, path: PathLike, store: WeightStore | None = None) -> None:
     """Write `graph`. Its weights go to `store`, or else to `NAME.weights.safetensors` beside it.
 
-    The text names them by relative paths and names no other file, so the whole can be moved.
+    The text refers only to those files, by relative paths, so they can all be moved together.
     """
     beside = weights_path(path)
     weights: list[Const] = []

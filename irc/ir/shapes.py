@@ -1,4 +1,4 @@
-"""Giving sizes to the unknown dims of a graph's inputs."""
+"""Binds the unknown dims of a graph's inputs to sizes."""
 
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,10 @@ from irc.tensor import UNKNOWN_DIM, Format, TensorType
 
 
 def bind_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
-    """The graph with these input shapes, after running every rule again. -1 leaves a dim as is."""
+    """Return the graph with these input shapes, checked again.
+
+    A size of -1 leaves that dim as is.
+    """
     if not isinstance(shapes, Mapping):
         raise error("shape-value", f"shapes go in a dict by input name, not {shown(shapes)}")
     inputs = graph.inputs
@@ -34,7 +37,10 @@ def bind_shapes(graph: Graph, shapes: Mapping[str, Sequence[int]]) -> Graph:
 
 
 def require_static(graph: Graph) -> None:
-    """Raise if any shape is unknown in a graph that is bound, naming the flag for each input."""
+    """Raise if any shape is still unknown.
+
+    The error shows the `--shape` flag that would bind it.
+    """
     found = []
     for name, type in graph.inputs.items():
         if not type.is_static:
@@ -55,7 +61,7 @@ def _run_time_shapes(graph: Graph) -> Iterator[Diagnostic]:
 
 
 def shape_flag(name: str, type: TensorType) -> str:
-    """The flag that binds an input, with a letter for each size that is to be filled in."""
+    """Return the `--shape` flag for an input, with a letter in place of each unknown size."""
     return f"--shape {shlex.quote(f'{name}={_dims_to_fill(type)}')}"
 
 

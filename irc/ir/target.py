@@ -14,15 +14,15 @@ from irc.tensor import TensorType
 
 @dataclass(frozen=True)
 class Assessment:
-    """What the NPU makes of a node, given dense operands in its own memory."""
+    """The target's verdict on one node, assuming that its operands are dense and in NPU memory."""
 
     microseconds: float = math.inf
-    refusal: str | None = None  # why it cannot run the node
+    refusal: str | None = None  # the reason, if the NPU cannot run the node
     host_inputs: tuple[int, ...] = ()  # the positions of the inputs that only the host can pack
 
 
 class Target(ABC):
-    """The chip under one driver, in the modes that the user and the board's profile allow."""
+    """The chip under one driver, limited to the modes that the options and board profile allow."""
 
     has_pooling_unit: bool
 
@@ -30,9 +30,11 @@ class Target(ABC):
     def assess(
         self, graph: Graph, node: AnyNode, *, narrowed: bool = False, finite: bool = True
     ) -> Assessment:
-        """With `narrowed`, float32 counts as what the precision will make of it.
+        """Return whether the NPU can run `node`, and its estimated time.
 
-        Unless `finite`, the operands may hold infinities, which some routes would spread.
+        With `narrowed`, float32 values are assumed to get the dtypes that choose-precision would
+        give them. Without `finite`, the operands may hold infinities, which rules out routes that
+        would spread them to other elements.
         """
 
     @abstractmethod
@@ -45,19 +47,19 @@ class Target(ABC):
 
     @abstractmethod
     def transfer_us(self, type: TensorType) -> float:
-        """The estimated time to take a value from the host to the NPU, or back."""
+        """The estimated time to transfer a value from the host to the NPU, or back."""
 
     def supports(self, graph: Graph, node: AnyNode) -> bool:
         return self.assess(graph, node, narrowed=True).refusal is None
 
     def estimate(self, op: Op, *operands: TensorType | Const | None) -> float:
-        """The time of a node that is in no graph yet; infinite if the NPU cannot run it."""
+        """Estimate the NPU's time for `op` on these operands. It is infinite if `op` cannot run."""
         graph = question(op, *operands)
         return self.assess(graph, graph["result"], narrowed=True).microseconds
 
 
 def question(op: Op, *operands: TensorType | Const | None) -> Graph:
-    """A graph of one operator, whose output is named "result"."""
+    """Build a graph that applies just `op` to these operands. Its output is named "result"."""
     graph = Graph("question")
     sources = (Data(type=x) if isinstance(x, TensorType) else x for x in operands)
     names = [graph.add(str(i), x).name if x else None for i, x in enumerate(sources)]

@@ -1,4 +1,4 @@
-"""Checking a finished graph again, since a pass may append nodes on trust."""
+"""Verifies a finished graph. Passes may append nodes unchecked, so it runs after each pass."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from irc.tensor import INT64_MAX, UNKNOWN_DIM, Format, TensorType
 
 
 def verify(graph: Graph) -> None:
-    """Raise unless each node follows its inputs, meets its rules and is soundly typed."""
+    """Raise unless each node follows its inputs, meets its constraints and has the right type."""
     types: dict[str | None, TensorType | None] = {None: None}
     found: list[Diagnostic] = []
     for node in graph:
@@ -33,7 +33,7 @@ def verify(graph: Graph) -> None:
 
 
 def type_flaw(name: str, type: TensorType) -> Diagnostic | None:
-    """What makes a type one that no tensor can have."""
+    """Return an error if no tensor can have this type, for example because it has too many dims."""
     if not type.has_rank:
         return None
     if type.rank > MAX_NESTING:

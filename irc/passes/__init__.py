@@ -1,1 +1,1 @@
-"""Rewrites from graph to graph, a file a pass."""
+"""The passes, which rewrite a graph into another. Each pass has its own file."""

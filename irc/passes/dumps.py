@@ -1,4 +1,4 @@
-"""The graph after each pass, as files that are themselves valid input, and an index of them."""
+"""Dumps the graph after each pass as a `.ir` file that irc can read again, with an index."""
 
 import re
 from collections import Counter
@@ -15,7 +15,7 @@ _NO_CHANGE = "no change"
 
 
 class Dumps:
-    """Writes `NN-name.ir` in turn. All of them share one copy of each weight, under `weights/`."""
+    """Writes numbered `NN-name.ir` files. They share one copy of each weight, under `weights/`."""
 
     def __init__(self, folder: PathLike, changed_only: bool = False) -> None:
         make_folder(folder)
@@ -26,7 +26,7 @@ class Dumps:
         self._index: list[str] = []
 
     def write(self, name: str, graph: Graph) -> None:
-        """The index is written each time, so that it is whole if the next pass fails."""
+        """Dump the graph, and rewrite the index so that it is complete even if the next pass fails."""
         stem = f"{len(self._index):02}-{name}"
         change = "" if self._last is None else _change(self._last, graph)
         is_written = change != _NO_CHANGE or not self._changed_only
@@ -41,7 +41,10 @@ class Dumps:
 
 
 def _change(before: Graph, after: Graph) -> str:
-    """Such as `removed 2 Relu; changed 1 Conv3D`. Nodes are matched by name and operator."""
+    """Summarize what a pass changed, such as `removed 2 Relu; changed 1 Conv3D`.
+
+    Nodes are matched by name and operator.
+    """
     if after is before:
         return _NO_CHANGE
     if after == before:
@@ -62,7 +65,7 @@ def _change(before: Graph, after: Graph) -> str:
 
 
 def _new_facts(before: Graph, after: Graph) -> str:
-    """Describe a pass that changed no node, and at most the comments that a dump shows."""
+    """Summarize a pass that left every node as it was, but may have changed their facts."""
     pairs = ((node, before[node.name].facts, node.facts) for node in after)
     changed = [(n, old, new) for n, old, new in pairs if format_facts(old) != format_facts(new)]
     places = Counter(new.side for _, old, new in changed if new.side != old.side)
@@ -74,7 +77,7 @@ def _new_facts(before: Graph, after: Graph) -> str:
 
 
 def could_replace(folder: Path, file: Path) -> bool:
-    """Whether dumps to `folder` could be written over `file`."""
+    """Whether dumping to `folder` could overwrite `file`."""
     file = file.resolve()
     is_ours = file.name == INDEX or bool(re.fullmatch(r"\d\d-.*\.ir", file.name))
     return file.parent == folder.resolve() and is_ours

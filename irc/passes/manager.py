@@ -1,4 +1,4 @@
-"""Running passes: each is timed, its result verified, and on request dumped."""
+"""Runs passes: times each one, verifies its result, and dumps it on request."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,7 +17,7 @@ from irc.passes.rewrite import Pass, PassContext, Stage
 
 
 class PassFailure(Exception):
-    """A fault in irc itself: the pass `name` broke on `graph`."""
+    """An internal error: the pass `name` crashed on `graph`, or made an invalid graph of it."""
 
     def __init__(self, name: str, graph: Graph) -> None:
         super().__init__(f"the pass {name} failed")
@@ -28,7 +28,10 @@ class PassFailure(Exception):
 def run_passes(
     graph: Graph, stages: Iterable[Stage], context: PassContext, dump_dir: PathLike | None = None
 ) -> Iterator[PassRecord]:
-    """Yield a record for every pass. Those of a stage that does not apply change nothing."""
+    """Run the stages, and yield a record for every pass.
+
+    A skipped pass is recorded as unchanged.
+    """
     dumps = None if dump_dir is None else Dumps(dump_dir, context.options.dump_changed)
     graph = with_kept_layers(graph, context.options)
     if dumps:
@@ -66,9 +69,9 @@ def passes_of(stages: Iterable[Stage]) -> list[Pass]:
 
 
 def select(names: Iterable[str], stages: Sequence[Stage]) -> list[Stage]:
-    """The passes of these names in this order, each after those that it requires.
+    """Return the named passes in the given order, each preceded by the passes that it requires.
 
-    Each is returned as a stage of its own, with the condition of the first stage that has it.
+    Each is returned as a stage of its own, with the condition of the first stage that contains it.
     """
     alone = {p.name: replace(stage, passes=[p]) for stage in stages[::-1] for p in stage.passes}
     needs: nx.Graph[str] = nx.from_dict_of_lists(

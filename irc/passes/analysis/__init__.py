@@ -1,1 +1,1 @@
-"""What several passes need to know of a graph. Nothing here is a pass."""
+"""Analyses and helpers that several passes share. Nothing here is a pass."""

@@ -1,4 +1,4 @@
-"""The nodes that only convert a graph's inputs and outputs, which packing and unpacking do."""
+"""Finds a graph's edges: the casts and moves that the host does as it packs and unpacks data."""
 
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import BroadcastTo, npu
@@ -7,7 +7,7 @@ from irc.ops.traits import Conversion, Move, is_move
 
 
 def converts(graph: Graph, node: AnyNode) -> bool:
-    """Whether the node changes only the dtype or the places of elements, in a way known now."""
+    """Whether the node is a dtype conversion, or a move whose indices are all constant."""
     if not isinstance(node.op, Move):
         return isinstance(node.op, Conversion)
     indices = node.operands[len(node.op.moved_inputs(len(node.operands))) :]
@@ -15,7 +15,7 @@ def converts(graph: Graph, node: AnyNode) -> bool:
 
 
 def sources(graph: Graph, x: AnyNode) -> list[AnyNode]:
-    """x, and each value in turn of which the one before is only a conversion."""
+    """Return x, then its operand, and so on, for as long as each is a cast or a move of the next."""
     chain = [x]
     while len(chain[-1].operands) == 1 and converts(graph, chain[-1]):
         chain.append(graph[chain[-1].operands[0]])
@@ -23,13 +23,13 @@ def sources(graph: Graph, x: AnyNode) -> list[AnyNode]:
 
 
 def _grows(graph: Graph, node: AnyNode) -> bool:
-    """Copies are better made behind a transfer than sent through it."""
+    """Whether the node makes its data larger, so that it is cheaper to run it after the transfer."""
     given = sum(graph[name].type.size for name in node.operands)
     return node.type.size > given and not isinstance(node.op, npu.Unfold | BroadcastTo)
 
 
 def input_edge(graph: Graph) -> set[str]:
-    """The graph's inputs, and what packing makes of them."""
+    """Return the graph's inputs, and the casts and moves of them that packing can perform."""
     edge: set[str] = set()
     for node in graph:
         if isinstance(node.op, Data) or (
@@ -43,7 +43,7 @@ def input_edge(graph: Graph) -> set[str]:
 
 
 def output_edge(graph: Graph) -> set[str]:
-    """The conversions of one value each that lead only to outputs."""
+    """Return the single-operand casts and moves that lead only to outputs. Unpacking does them."""
     edge: set[str] = set()
     for node in reversed(list(graph)):
         lone = len(node.operands) == 1 and converts(graph, node) and not _grows(graph, node)

@@ -1,4 +1,4 @@
-"""Chains of moves as one index map, and an index map as the plainest operator that spells it."""
+"""Composes chains of moves into one index map, and turns an index map back into an operator."""
 
 from collections.abc import Iterator
 
@@ -12,11 +12,11 @@ from irc.ops.traits import Move
 from irc.passes.rewrite import Rewriter
 from irc.tensor import Format, Shape, TensorType
 
-_LONGEST_CHAIN = 16  # moves that are looked back through, which keeps every pass linear
+_LONGEST_CHAIN = 16  # Looking back through no more moves than this keeps every pass linear.
 
 
 def index_map(graph: Graph, node: AnyNode) -> IndexMap | None:
-    """How the node reads its one input, if it is a regular move of a known shape."""
+    """Return the node's index map, or None unless it is a regular move with known shapes."""
     if not isinstance(node.op, Move):
         return None
     x = graph[node.operands[0]].type
@@ -24,7 +24,10 @@ def index_map(graph: Graph, node: AnyNode) -> IndexMap | None:
 
 
 def traced(graph: Graph, x: AnyNode, map: IndexMap | None = None) -> tuple[AnyNode, IndexMap]:
-    """Skip the moves that produce x. Return their input, and `map` of x as a map of that."""
+    """Look back through the moves that produce x, and return their source and one composed map.
+
+    The map reads x from that source. If `map` is given, it reads `map` of x from that source.
+    """
     map = map or IndexMap.identity(x.type.size)
     for _ in range(_LONGEST_CHAIN):
         if not ((inner := index_map(graph, x)) and (composed := map.through(inner))):
@@ -36,13 +39,13 @@ def traced(graph: Graph, x: AnyNode, map: IndexMap | None = None) -> tuple[AnyNo
 def moved(
     rw: Rewriter, x: AnyNode, map: IndexMap, shape: Shape, format: Format = Format.ND
 ) -> AnyNode:
-    """x moved by `map`, in at most one operator on the value behind x."""
+    """Add a single move that applies `map` to x, merged with the moves that produce x."""
     if not rw.is_constant(x):
         x, map = traced(rw.graph, x, map)
     if map == IndexMap.identity(x.type.size):
         return rw.reshape(x, shape, format)
     wanted = TensorType(x.type.dtype, shape, format)
-    for op in _spellings(x.type, map, wanted):
+    for op in _candidate_operators(x.type, map, wanted):
         if (
             not op.violations([x.type])
             and op.infer(x.type) == wanted
@@ -52,8 +55,11 @@ def moved(
     return rw.add(npu.Strided.of(map, shape, format), x)
 
 
-def _spellings(x: TensorType, map: IndexMap, y: TensorType) -> Iterator[Move]:
-    """Guesses at a familiar operator, for dumps that are easy to read."""
+def _candidate_operators(x: TensorType, map: IndexMap, y: TensorType) -> Iterator[Move]:
+    """Yield familiar operators that might equal `map`.
+
+    They read better in dumps than npu.Strided.
+    """
     yield ops.BroadcastTo(shape=y.shape)
     axes = map.by_axis(y.shape)
     if x.rank != y.rank or axes is None or any(len(loops) > 1 for loops in axes):

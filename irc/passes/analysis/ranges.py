@@ -22,7 +22,7 @@ from irc.tensor import FLOAT16_MAX
 
 
 class Ranges:
-    """Each is worked out when it is first asked for, so the graph may still be growing."""
+    """Computes each value's range on first request, so nodes may still be added to the graph."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -39,12 +39,16 @@ class Ranges:
         return self._known[name]
 
     def not_finite(self) -> set[str]:
-        """The computed values that may hold an infinity or a NaN, though the inputs hold none."""
+        """Return the non-constant values that may hold an infinity or a NaN even for finite inputs."""
         computed = (node.name for node in self.graph if not self.graph.is_constant(node.name))
         return {name for name in computed if not self[name].finite}
 
     def may_be_masked(self, x: AnyNode) -> bool:
-        """Whether x may be infinite, or an input or a huge constant reaches it through no layer."""
+        """Whether x may contain an attention mask, that is, values too negative for float16.
+
+        It may if it can be infinite, or if an input or a hugely negative constant reaches it
+        through only moves and element-wise operators.
+        """
         waiting, seen = [x], set[str]()
         while waiting:
             node = waiting.pop()
@@ -72,14 +76,16 @@ class Ranges:
 
 
 def result_range(graph: Graph, node: AnyNode, range_of: Callable[[str], Interval]) -> Interval:
-    """Bounds on a node's result, given those on its operands.
+    """Return bounds on a node's result, given the bounds on its operands.
 
-    An operator that declares none may give any number, and is as finite as its operands.
+    If the operator declares no bounds, the result may be any number, and is finite if the operands
+    are.
     """
     op, dtype = node.op, node.type.dtype
     limits = Interval.of_dtype(dtype)
-    if isinstance(op, Product):  # bounds from weights are too loose to use, and slow to find
-        added = [range_of(name) for name in node.operands[2:]]  # a bias or a residual: a mask?
+    if isinstance(op, Product):  # Bounds from the weights would be loose and slow to compute.
+        # A bias or a residual may be a mask.
+        added = [range_of(name) for name in node.operands[2:]]
         return replace(
             limits, infinite=any(x.infinite for x in added), nan=any(x.nan for x in added)
         )

@@ -14,7 +14,7 @@ from irc.tensor import Array, Shape
 
 
 class Scaling(NamedTuple):
-    """A node computes `x * factors + offsets`, and then applies the links in `rest`."""
+    """Describes a node that computes `x * factors + offsets`, then applies the links in `rest`."""
 
     x: AnyNode
     factors: Array
@@ -23,7 +23,7 @@ class Scaling(NamedTuple):
 
 
 def by_channel(graph: Graph, node: AnyNode, shape: Shape) -> Array | None:
-    """A finite constant's values, if in this shape there is one, or one for each channel."""
+    """Return a finite constant's values as a vector, if `shape` makes it scalar or per-channel."""
     if not graph.is_constant(node.name) or math.prod(shape) not in (1, *shape[1:2]):
         return None
     values = graph.constant(node.name).values.astype(np.float64).ravel()
@@ -31,9 +31,10 @@ def by_channel(graph: Graph, node: AnyNode, shape: Shape) -> Array | None:
 
 
 def scaling_of(graph: Graph, node: AnyNode) -> Scaling | None:
-    """The scaling that an element-wise node starts with, if its other operands are all by channel.
+    """Return the per-channel factor and offset that an element-wise node applies first, if any.
 
-    `Sub(y, 2); Mul(y, 3); Relu(y)` has the factor 3 and the offset -6, and leaves the Relu.
+    All its other operands must be per-channel constants. `Sub(y, 2); Mul(y, 3); Relu(y)` has the
+    factor 3 and the offset -6, and the Relu is the rest.
     """
     for x, links, others in chains_of(graph, node) if node.operands and node.type.rank > 1 else ():
         found = (by_channel(graph, k, padded(k.type.shape, x.type.rank)) for k in others)

@@ -1,1 +1,1 @@
-"""Operators that exporters wrote in parts become one again."""
+"""Passes that fuse the subgraphs into which exporters decompose an operator."""

@@ -1,4 +1,4 @@
-"""Finding the values that standardize a tensor, by following the arithmetic on its moments."""
+"""Finds decomposed norms, by evaluating the arithmetic on a tensor's moments symbolically."""
 
 import math
 from collections import deque
@@ -16,7 +16,7 @@ from irc.passes.analysis.moves import index_map
 from irc.passes.recognize.norm_polynomials import Polynomial, standardized
 from irc.tensor import Array, Shape
 
-_MOST_VALUES = 64  # that are followed from one tensor; the longest norms have under 30
+_MOST_VALUES = 64  # The search from one tensor stops here. The longest norms have under 30 values.
 _MOST_TERMS = 8
 _SUMS = (ops.ReduceMean, ops.ReduceSum)
 _EXPONENTS: dict[type[Op], float] = {
@@ -28,14 +28,18 @@ _EXPONENTS: dict[type[Op], float] = {
 _ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Div, ops.Neg, ops.Pow, ops.Abs, ops.BroadcastTo)
 _BY_CHANNEL = (ops.BatchNorm, ops.InstanceNorm)
 _FLOORS = (ops.Maximum, ops.Relu, ops.Clip)
-# A length that keeps a division from 0, as a floor or an addend, counts as an epsilon up to this.
-# The two differ only for tensors of about that length, which float16 could not hold.
-_LONGEST_GUARD = 1.001e-6
+# Some norms avoid dividing by 0 by clamping the deviation or adding a constant to it. A constant up
+# to this size is treated as an epsilon. The results differ only for tensors of about that
+# magnitude, which float16 could not hold.
+_LARGEST_GUARD = 1.001e-6
 
 
 @dataclass(frozen=True)
 class Norm:
-    """x at mean 0 and variance 1 along `axes`, times gamma, plus beta, which broadcast to it."""
+    """Describes `gamma * standardized(x) + beta`, where x is standardized along `axes`.
+
+    `gamma` and `beta` broadcast against x. If the norm is not `centred`, no mean is subtracted.
+    """
 
     x: str
     axes: Shape
@@ -46,24 +50,26 @@ class Norm:
 
 
 def find_norms(graph: Graph) -> dict[str, Norm]:
-    """What each value that is a norm computes."""
+    """Return a description of each value that is a norm of some other value, by name."""
     starts: dict[tuple[str, Shape], None] = {}
     for node in graph:
         for x, axes in () if graph.is_constant(node.name) else _starts(graph, node):
             if axes and x.type.dtype.is_float and x.type.is_static:
                 starts[x.name, axes] = None
-    # A later start may be x less its mean, and then the norm of x itself leaves less to compute.
+    # A later start may be `x - mean(x)`. The norm of x itself absorbs more nodes, so earlier starts
+    # are walked last and overwrite the later ones.
     walks = (_Walk(graph, graph[x], axes).norms() for x, axes in reversed(starts))
     return dict(found for walk in walks for found in walk)
 
 
 def _starts(graph: Graph, node: AnyNode) -> Iterator[tuple[AnyNode, Shape]]:
-    """The tensors of which the node may take a moment, and along which axes."""
+    """Yield each tensor whose mean or mean square the node may compute, with the reduced axes."""
     if not isinstance(node.op, (*_SUMS, ops.InstanceNorm)):
         return
     x = graph[node.operands[0]]
     if isinstance(node.op, ops.InstanceNorm) and not isinstance(x.op, ops.Reshape):
-        return  # PyTorch exports a group norm as one behind a reshape; any other is whole already
+        # Only an InstanceNorm after a Reshape is part of a larger norm: PyTorch's group norm.
+        return
     axes = _summed_axes(graph, node)
     if _is_square(graph, x):
         base = graph[x.operands[0]]
@@ -91,22 +97,27 @@ def _keeps_order(graph: Graph, node: AnyNode) -> bool:
 
 @dataclass(frozen=True)
 class _Value:
-    """`placed` says that it broadcasts against x as it should. A reshaped statistic may not."""
+    """A value as a polynomial in x and its moments.
+
+    `aligned` is False for a statistic that was reshaped and no longer broadcasts correctly against
+    x.
+    """
 
     polynomial: Polynomial
-    placed: bool = True
+    aligned: bool = True
 
 
 class _Walk:
-    """From x, through the operators that keep to polynomials in its moments."""
+    """Walks forward from x for as long as the values are polynomials in x and its moments."""
 
     def __init__(self, graph: Graph, x: AnyNode, axes: Shape) -> None:
         self._graph, self._x, self._axes = graph, x, axes
         self._statistic = with_dims(x.type, ((axis, 1) for axis in axes))
         self._values = {x.name: _Value(Polynomial.term(x=1))}
-        self._deviation: tuple[float, bool] | None = None  # its epsilon, and whether it is centred
-        self._guard = 0.0  # more epsilon
-        self._largest_constant = 1  # in elements, past which no coefficient may grow
+        # The epsilon of the deviation, and whether it is centred, once the walk has met one.
+        self._deviation: tuple[float, bool] | None = None
+        self._guard = 0.0  # extra epsilon, from a guard against division by 0
+        self._largest_constant = 1  # No coefficient may have more elements than this.
 
     def norms(self) -> Iterator[tuple[str, Norm]]:
         waiting = deque(self._graph.users(self._x.name))
@@ -118,7 +129,7 @@ class _Walk:
             if norm := self._norm(node, value.polynomial):
                 yield node.name, norm
                 if self._graph.use_count(node.name) > 1:
-                    continue  # its users share it, where each would else get a norm of its own
+                    continue  # Stop here, or each user would get its own copy of the norm.
             self._values[node.name] = value
             waiting += self._graph.users(node.name)
 
@@ -158,7 +169,7 @@ class _Walk:
     def _sum(self, node: AnyNode) -> _Value | None:
         operand, x = self._values[node.operands[0]], self._x.type
         alike = self._shape(node) == x.shape and _summed_axes(self._graph, node) == self._axes
-        if not (alike and operand.placed and (mean := operand.polynomial.mean(self._axes))):
+        if not (alike and operand.aligned and (mean := operand.polynomial.mean(self._axes))):
             return None
         count = x.size // self._statistic.size if isinstance(node.op, ops.ReduceSum) else 1
         return self._reshaped(
@@ -169,7 +180,7 @@ class _Walk:
         rank = self._x.type.rank
         if padded(old, rank) == padded(shape, rank):
             return value
-        is_statistic = padded(old, rank) == self._statistic.shape or not value.placed
+        is_statistic = padded(old, rank) == self._statistic.shape or not value.aligned
         if not (is_statistic and value.polynomial.is_uniform):
             return None
         return _Value(value.polynomial, padded(shape, rank) == self._statistic.shape)
@@ -181,13 +192,13 @@ class _Walk:
             return None
         shape = node.type.shape
         varying = [p for p, name in enumerate(node.operands) if name in self._values]
-        if placed := all(value.placed for value in values):
+        if aligned := all(value.aligned for value in values):
             fits = stretches_to(shape, self._x.type.shape)
-        else:  # statistics that are all reshaped alike, and numbers
-            fits = all(self._shape(node, p) == shape and not values[p].placed for p in varying)
+        else:  # The operands must be scalars, or statistics that were all reshaped the same way.
+            fits = all(self._shape(node, p) == shape and not values[p].aligned for p in varying)
             fits = fits and all(value.polynomial.is_uniform for value in values)
         result = self._applied(node, [value.polynomial for value in values]) if fits else None
-        return _Value(result, placed) if result else None
+        return _Value(result, aligned) if result else None
 
     def _operand(self, node: AnyNode, position: int) -> _Value | None:
         name = node.operands[position]
@@ -239,28 +250,28 @@ class _Walk:
 
     def _instance_norm(self, node: AnyNode, operands: list[Polynomial]) -> Polynomial | None:
         is_ours = node.operands[0] == self._x.name and _summed_axes(self._graph, node) == self._axes
-        if not (is_ours and self._settles(node.op.epsilon, node.op.centred)):
+        if not (is_ours and self._accepts_deviation(node.op.epsilon, node.op.centred)):
             return None
         y = standardized(node.op.centred)
         y = y * operands[1] if node.input_name(1) else y
         return y + operands[-1] if node.input_name(2) else y
 
     def _floored(self, value: Polynomial, floor: Polynomial) -> Polynomial | None:
-        """A variance is never negative, so a floor near 0 is only a guard."""
+        """Return `max(value, floor)` as a polynomial, if the floor is tiny and acts as an epsilon."""
         if not value.as_variance():
             return self._guarded(value, floor)
-        is_guard = floor.number is not None and 0 <= floor.number <= _LONGEST_GUARD**2
+        is_guard = floor.number is not None and 0 <= floor.number <= _LARGEST_GUARD**2
         return value + floor if is_guard else None
 
     def _guarded(self, value: Polynomial, guard: Polynomial) -> Polynomial | None:
         factor, length = value.as_deviation(), guard.number
-        if not (factor and length is not None and 0 <= length <= _LONGEST_GUARD):
+        if not (factor and length is not None and 0 <= length <= _LARGEST_GUARD):
             return None
         self._guard = (length / factor) ** 2
         return value
 
-    def _settles(self, epsilon: float, centred: bool) -> bool:
-        """The first deviation that is met is the walk's only one."""
+    def _accepts_deviation(self, epsilon: float, centred: bool) -> bool:
+        """Record the first deviation that the walk meets, and return whether this one equals it."""
         self._deviation = self._deviation or (epsilon, centred)
         return self._deviation == (epsilon, centred)
 
@@ -268,13 +279,13 @@ class _Walk:
         if exponent in (2, -1):
             return base * base if exponent == 2 else base.reciprocal()
         variance = base.as_variance() if abs(exponent) == 0.5 else None
-        if not (variance and self._settles(variance.epsilon, variance.centred)):
+        if not (variance and self._accepts_deviation(variance.epsilon, variance.centred)):
             return None
         return Polynomial.term(variance.factor**exponent, deviation=round(2 * exponent))
 
 
 def _compacted(numbers: Array) -> Array:
-    """With size 1 on each axis along which nothing changes; one number has no axes."""
+    """Shrink each axis along which the array is constant to size 1. A single number gets rank 0."""
     for axis in range(numbers.ndim):
         first = numbers.take([0], axis)
         numbers = first if (numbers == first).all() else numbers

@@ -1,7 +1,7 @@
-"""Arithmetic on a tensor and its moments as polynomials, in which all spellings of a norm agree.
+"""Polynomials in a tensor and its moments, in which all ways of writing a norm are equal.
 
-The variables are x, its mean and the mean of its square along some axes, and its deviation there.
-The deviation is measured from the mean if the norm is centred, and from 0 in an RMS or L2 norm.
+The variables are x, and its mean, mean square and deviation along some axes. The deviation is
+measured from the mean if the norm is centred, and from 0 in an RMS or L2 norm.
 """
 
 from __future__ import annotations
@@ -13,18 +13,18 @@ import numpy as np
 
 from irc.tensor import Array, Shape
 
-_TOLERANCE = 1e-6  # a mean may be a sum times a reciprocal that float32 has rounded
+_TOLERANCE = 1e-6  # A mean may be exported as a sum times 1/n, with 1/n rounded to float32.
 
 
 class Powers(NamedTuple):
     x: int = 0
     mean: int = 0
     mean_square: int = 0
-    deviation: int = 0  # the root of the variance plus epsilon
+    deviation: int = 0  # the deviation is sqrt(variance + epsilon)
 
 
 class Variance(NamedTuple):
-    """`factor * (variance + epsilon)`, with a positive factor."""
+    """Describes `factor * (variance + epsilon)`, where the factor is positive."""
 
     factor: float
     epsilon: float
@@ -33,7 +33,7 @@ class Variance(NamedTuple):
 
 @dataclass(frozen=True)
 class Polynomial:
-    """Each coefficient is a number, or an array of x's rank that broadcasts against it."""
+    """A sum of terms. Each coefficient is a number, or an array that broadcasts against x."""
 
     terms: dict[Powers, Array]
 
@@ -65,24 +65,24 @@ class Polynomial:
 
     @property
     def is_uniform(self) -> bool:
-        """Whether every coefficient is one number."""
+        """Whether every coefficient is a scalar."""
         return all(coefficient.size == 1 for coefficient in self.terms.values())
 
     @property
     def number(self) -> float | None:
-        """Its value, if that is one constant."""
+        """The polynomial's value if it is a scalar constant, and otherwise None."""
         constant = self.is_uniform and self.terms.keys() <= {Powers()}
         return self[Powers()].item() if constant else None
 
     def reciprocal(self) -> Polynomial | None:
-        """Of a multiple of a power of the deviation, as nothing else has one."""
+        """Return 1 / self, or None unless self is a multiple of a power of the deviation."""
         match list(self.terms.items()):
             case [(Powers(0, 0, 0, power), coefficient)] if coefficient.all():
                 return Polynomial.term(1 / coefficient, deviation=-power)
         return None
 
     def mean(self, axes: Shape) -> Polynomial | None:
-        """Along the moments' axes, on which the coefficients must not vary."""
+        """Return the mean along `axes`, or None if a coefficient varies along them or x is cubed."""
         total = Polynomial({})
         for powers, coefficient in self.terms.items():
             if powers.x > 2 or (coefficient.ndim and any(coefficient.shape[a] > 1 for a in axes)):
@@ -99,18 +99,23 @@ class Polynomial:
         return None
 
     def as_deviation(self) -> float | None:
-        """The positive multiple of the deviation that this is."""
+        """Return c if this polynomial is `c * deviation` for a positive scalar c, and otherwise
+        None.
+        """
         factor = self[Powers(deviation=1)]
         alone = len(self.terms) == 1 and self.is_uniform
         return factor.item() if alone and factor > 0 else None
 
     def as_norm(self, centred: bool) -> tuple[Array, Array] | None:
-        """The `gamma` and `beta` for which this is `gamma * (x - mean) / deviation + beta`."""
+        """Return `gamma` and `beta` if this polynomial is `gamma * (x - mean) / deviation + beta`."""
         gamma, beta = self._split(standardized(centred), Powers(x=1, deviation=-1))
         return None if beta is None or not gamma.any() else (gamma, beta)
 
     def _split(self, form: Polynomial, leading: Powers) -> tuple[Array, Array | None]:
-        """The multiple of `form` that this holds, and the rest if that is a constant."""
+        """Write self as `factor * form + rest`, taking the factor from the `leading` term.
+
+        Return both. `rest` is None if it is not a constant.
+        """
         factor = self[leading]
         rest = self - form * Polynomial.term(factor)
         fits = all(

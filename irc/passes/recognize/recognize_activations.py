@@ -18,13 +18,13 @@ from irc.ops.npu.epilogue import ceiling_of
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 from irc.tensor import Array, DType
 
-_DEPTH = 6  # of the arithmetic around a gate
+_DEPTH = 6  # how many operators deep the matching looks around a gate
 _ROOT_2_OVER_PI = math.sqrt(2 / math.pi)
 
 
 @dataclass(frozen=True)
 class _Gated:
-    """`activation(x) = x * factor * (offset + gate(p(x)))`, where p has the given coefficients."""
+    """A pattern: `activation(x) = x * factor * (offset + gate(p(x)))`, for a polynomial p."""
 
     activation: Op
     gate: Op
@@ -73,7 +73,7 @@ def gated(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @rule(on=(ops.Mul, ops.Div))
 def hard_sigmoid(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """`relu6(x + 3) / 6`."""
+    """Replace `relu6(x + 3) / 6` with HardSigmoid."""
     *_, (factor, gate) = _scalings(rw, node)
     if not (node.type.dtype.is_float and isinstance(gate.op, ops.Relu6)):
         return None
@@ -85,12 +85,12 @@ def hard_sigmoid(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _same_function(op: Op, other: Op) -> bool:
-    """Whether they are equal, but for the rounding of their attributes to float32."""
+    """Whether two operators are equal, allowing for the rounding of their attributes to float32."""
     return type(op) is type(other) and np.allclose(astuple(op), astuple(other))
 
 
 def _agree(node: AnyNode, x: AnyNode, found: list[float], wanted: list[float]) -> bool:
-    """Whether a function of x can replace the node, given that constants come rounded."""
+    """Whether x has the node's shape, and the constants `found` match `wanted` within rounding."""
     exact = node.type.dtype in (DType.FLOAT32, DType.FLOAT64)
     comparable = len(found) == len(wanted) and x.type.shape == node.type.shape
     return comparable and np.allclose(found, wanted, rtol=1e-4 if exact else 2e-3, atol=0)
@@ -106,7 +106,7 @@ def _number(rw: Rewriter, node: AnyNode) -> float | None:
 
 
 def _with_number(rw: Rewriter, node: AnyNode, kind: type[Op]) -> tuple[float, AnyNode] | None:
-    """The number and the other operand, if the node combines the two by `kind`."""
+    """If the node is a `kind` operator with a non-zero scalar, return that and the other operand."""
     if isinstance(node.op, kind):
         for position in (1,) if kind is ops.Div else (1, 0):
             if number := _number(rw, rw.input(node, position)):
@@ -115,7 +115,7 @@ def _with_number(rw: Rewriter, node: AnyNode, kind: type[Op]) -> tuple[float, An
 
 
 def _scalings(rw: Rewriter, node: AnyNode) -> Iterator[tuple[float, AnyNode]]:
-    """Each way to see the node as a number times a value, starting with 1 times itself."""
+    """Yield each (factor, value) whose product is the node, starting with (1, node)."""
     factor = 1.0
     for _ in range(_DEPTH):
         yield factor, node
@@ -128,7 +128,7 @@ def _scalings(rw: Rewriter, node: AnyNode) -> Iterator[tuple[float, AnyNode]]:
 
 
 def _polynomial(rw: Rewriter, node: AnyNode, x: AnyNode, depth: int = _DEPTH) -> Array:
-    """The node's coefficients as a polynomial in x, lowest first; NaN if it is none."""
+    """Return the node's coefficients as a polynomial in x, lowest first, or NaN if it is not one."""
     if node.name == x.name:
         return np.array([0.0, 1.0])
     if (number := _number(rw, node)) is not None:

@@ -1,11 +1,13 @@
-"""recognize-guards: the zeros that PyTorch gives a softmax's row when a mask hides all of it.
+"""recognize-guards: rewrites PyTorch's guard that zeroes the fully masked rows of a softmax.
 
-It finds such rows by their NaNs, which the NPU does not make. The mask tells them as well:
+The guard finds those rows by their NaNs, which the NPU does not produce. The rewrite finds them
+from the mask instead:
 
     p = Softmax(scores + mask)              seen = ReduceMax(mask) > -inf
     y = Select(p != p, 0, p) @ v            y = (Softmax(scores + Select(seen, mask, 0)) @ v) * seen
 
-So the softmax and its product stay together, and fold-constants settles a constant mask.
+The softmax then feeds its product directly, and fold-constants removes the guard of a constant
+mask.
 """
 
 import numpy as np
@@ -25,7 +27,8 @@ def nan_guard(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     masked = rw.input(softmax)
     if not rw.ranges.may_be_masked(masked):
         return softmax
-    axis = softmax.op.axis % masked.type.rank - masked.type.rank  # from the end, as broadcasts go
+    # negative, as broadcasts align the last axes
+    axis = softmax.op.axis % masked.type.rank - masked.type.rank
     scores, mask = _scores_and_mask(rw, masked, axis)
     peak = rw.add(ops.ReduceMax(axes=(axis,), keep_dims=True), mask)
     seen = rw.add(ops.Greater(), peak, rw.const(np.array(-np.inf), mask.type.dtype))
@@ -36,7 +39,7 @@ def nan_guard(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _scores_and_mask(rw: Rewriter, x: AnyNode, axis: int) -> tuple[AnyNode | None, AnyNode]:
-    """The finite term of a sum and the other one; else all of x counts as the mask."""
+    """Split the sum x into the scores and the mask. If that fails, all of x counts as the mask."""
     if isinstance(x.op, ops.Add):
         for position in (0, 1):
             scores, mask = rw.input(x, position), rw.input(x, 1 - position)
@@ -60,6 +63,6 @@ def zero_rows_of_the_product(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 recognize_guards = Pass(
     "recognize-guards",
-    "Find the rows of a softmax that are masked whole from the mask, not from their NaNs.",
+    "Detect a softmax's fully masked rows from the mask instead of from their NaNs.",
     rewriting(nan_guard, zero_rows_of_the_product),
 )

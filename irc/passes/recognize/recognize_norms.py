@@ -1,6 +1,6 @@
 """recognize-norms: a norm that was exported in parts becomes one operator.
 
-In parts, its sums and squares would overflow float16 on ordinary activations.
+Left in parts, the norm's sums and squares would overflow float16 on ordinary activations.
 """
 
 import itertools
@@ -22,7 +22,8 @@ _Runs = list[tuple[int, bool]]
 
 def _run(graph: Graph, context: PassContext) -> Graph:
     norms = find_norms(graph)
-    # Only the last of a chain is wanted, which has all of its scales and shifts.
+    # Each scale or shift after a norm is a norm too. Only the last is replaced, as it includes the
+    # rest.
     last = {
         name: norm
         for name, norm in norms.items()
@@ -32,13 +33,13 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     @rule()
     def whole(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         norm = last.get(node.name)
-        return rw.reshape(_added(rw, norm), node.type.shape, node.type.format) if norm else None
+        return rw.reshape(_add_norm(rw, norm), node.type.shape, node.type.format) if norm else None
 
     return rewriting(whole)(graph, context)
 
 
-def _added(rw: Rewriter, norm: Norm) -> AnyNode:
-    """The norm, on the value behind x where exporters have reshaped that to show its groups."""
+def _add_norm(rw: Rewriter, norm: Norm) -> AnyNode:
+    """Add the operator for `norm`. If x is a reshape into groups, prefer the tensor before that."""
     x = source = rw.rewritten(norm.x)
     rw.absorb_back_to(x)
     while isinstance(source.op, ops.Identity | ops.Reshape):
@@ -51,19 +52,19 @@ def _added(rw: Rewriter, norm: Norm) -> AnyNode:
 
 
 class _View:
-    """A norm of a tensor of shape `own`, seen on the same elements in another `shape`."""
+    """Views a norm of a tensor of shape `own` as a norm of the same elements reshaped to `shape`."""
 
     def __init__(self, norm: Norm, own: Shape, shape: Shape) -> None:
         self.norm, self._own, self._shape = norm, own, shape
         self.count = math.prod(own[axis] for axis in norm.axes)
 
     def sums_as(self, *runs: tuple[int, bool]) -> bool:
-        """Whether it is the norm of a tensor with these dims, along those that are marked."""
+        """Whether the norm reduces the same elements as `runs`, a list of (size, is reduced) axes."""
         own = ((dim, axis in self.norm.axes) for axis, dim in enumerate(self._own))
         return _merged(own) == _merged(runs)
 
     def parameters(self, axis: int) -> list[Array] | None:
-        """gamma and beta as vectors along an axis of the view, if they vary along no other."""
+        """Return gamma and beta as vectors along `axis`, or None if they vary along another axis."""
         step = math.prod(self._shape[axis:][1:])
         period = step * self._shape[axis]
         places = np.unravel_index(np.arange(0, period, step), self._own)
@@ -128,7 +129,7 @@ def _over_any_axes(rw: Rewriter, norm: Norm, x: AnyNode) -> AnyNode:
 
 
 def _constants(rw: Rewriter, parameters: list[Array], x: AnyNode) -> list[AnyNode | None]:
-    """gamma and beta, each left out if it does nothing."""
+    """Add constants for gamma and beta. A gamma of all 1 or a beta of all 0 is omitted, as None."""
     given = zip(parameters, (1, 0), strict=True)
     return [None if (p == neutral).all() else rw.const(p, x.type.dtype) for p, neutral in given]
 

@@ -1,1 +1,1 @@
-"""What a graph leaves implicit is written out."""
+"""Passes that write out what a graph leaves implicit, such as pads and group counts."""

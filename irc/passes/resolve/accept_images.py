@@ -36,7 +36,7 @@ def _run(source: Graph, context: PassContext) -> Graph:
 
 
 def _add_image(copier: Copier, node: AnyNode, image: ImageInput) -> AnyNode:
-    """Add the input under its own name, and return what the graph used to be given."""
+    """Add a uint8 input in place of `node`, and return the normalized value that replaces it."""
     declared, channel = node.type, image_channel_axis(copier.source, node.name, image)
     order = [*(axis for axis in range(declared.rank) if axis != channel), channel]
     format = channels_last(declared.rank) if declared.rank in (4, 5) else Format.ND

@@ -42,7 +42,7 @@ _NO_AXES = frozenset[int]()
 
 
 def image_channel_axis(graph: Graph, name: str, image: ImageInput) -> int:
-    """The axis that `image` names, or else the one that the graph takes for the channels."""
+    """Return the channel axis of an image input: the one that `image` gives, or else inferred."""
     x = graph[name].type
     if image.channel_axis is not None:
         if not -x.rank <= image.channel_axis < x.rank:
@@ -56,10 +56,10 @@ def image_channel_axis(graph: Graph, name: str, image: ImageInput) -> int:
         declared = x.format is not Format.ND
         found = {channel_axis(x)} if declared else set(_likely(x, _past_the_batch(x), image))
     if len(found) != 1:
-        doubt = f"they could be axis {listing(sorted(found))}" if found else "no layer shows them"
+        detail = f"they could be axis {listing(sorted(found))}" if found else "no layer shows them"
         raise error(
             "image-channel-axis",
-            f"{name} is {x}, and it is unclear where its channels are: {doubt}; give "
+            f"{name} is {x}, and it is unclear where its channels are: {detail}; give "
             f"--channel-axis {name}=AXIS, or channel_axis to irc.ImageInput",
             graph[name].location,
         )
@@ -72,19 +72,19 @@ def _past_the_batch(x: TensorType) -> list[int]:
 
 
 def _likely(x: TensorType, axes: list[int], image: ImageInput) -> list[int]:
-    """Those of `axes` that are as long as the statistics, or else short enough for colours."""
+    """Return the `axes` that could be channels: as long as the mean and std lists, or at most 4."""
     count = max(len(image.mean), len(image.std))
     sizes = [count] if count > 1 else range(1, _MOST_COLOURS + 1)
     likely = [axis for axis in axes if x.shape[axis] in sizes]
-    # Whichever axis of size 1 goes last, the pixels are in the same order.
+    # If all the candidates have size 1, any of them gives the same order of pixels.
     return likely[:1] if all(x.shape[axis] == 1 for axis in likely) else likely
 
 
 def _taken_for_channels(x: TensorType, labels: Labels, channel: int) -> list[int]:
-    """The axes of x that a layer sees along its channels, and along nothing else.
+    """Return the axes of the input x that end up in a layer's channel axis and in no other.
 
-    Channels that were taken apart and joined again have lost their label. They are then among the
-    axes of x that the layer does not see at all.
+    Channels that were split and concatenated again have lost their label. In that case, return the
+    axes of x that appear in none of the layer's other axes.
     """
     elsewhere = _NO_AXES.union(*labels[:channel], *labels[channel + 1 :])
     unseen = [axis for axis in _past_the_batch(x) if axis not in elsewhere]
@@ -92,7 +92,9 @@ def _taken_for_channels(x: TensorType, labels: Labels, channel: int) -> list[int
 
 
 def _first_layers(graph: Graph, name: str) -> Iterator[tuple[AnyNode, Labels]]:
-    """Each layer with a channel axis that the input reaches first, and its operand's labels."""
+    """Yield the first layers with a channel axis that the input reaches, and their operand's
+    labels.
+    """
     labelled = {name: tuple(frozenset([axis]) for axis in range(graph[name].type.rank))}
     for node in graph:
         operands = node.operands if isinstance(node.op, Elementwise | Concat) else node.operands[:1]
@@ -108,7 +110,10 @@ def _first_layers(graph: Graph, name: str) -> Iterator[tuple[AnyNode, Labels]]:
 
 
 def _moved(node: AnyNode, x: TensorType, labels: Labels) -> Labels | None:
-    """The labels of the node's result, given those of its operand x. None where the trail ends."""
+    """Propagate the labels of the operand x to the node's result.
+
+    Return None if that is impossible.
+    """
     op, added = node.op, node.type.rank - x.rank
     if isinstance(op, Transpose):
         return tuple(labels[axis] for axis in op.perm)
@@ -128,5 +133,8 @@ def _moved(node: AnyNode, x: TensorType, labels: Labels) -> Labels | None:
 
 
 def _stride_ranges(shape: Shape) -> list[tuple[int, int]]:
-    """Each axis's stride, and that of the axis before it. A reshape mixes axes that overlap."""
+    """Return each axis's stride and its stride times its size.
+
+    A reshape mixes an old axis into a new one if these ranges overlap.
+    """
     return [(math.prod(shape[axis + 1 :]), math.prod(shape[axis:])) for axis in range(len(shape))]

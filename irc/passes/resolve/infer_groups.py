@@ -1,4 +1,4 @@
-"""infer-groups: a filter with fewer channels than its input implies groups."""
+"""infer-groups: sets `groups` on a convolution whose filter has fewer channels than its input."""
 
 from dataclasses import replace
 

@@ -1,4 +1,4 @@
-"""resolve-pads: one pad for each side, in place of SAME, VALID and the short forms."""
+"""resolve-pads: replaces SAME, VALID and the short forms of `pads` with one pad for each side."""
 
 from dataclasses import replace
 
@@ -11,7 +11,7 @@ from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 def write_out_pads(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, filter = rw.input(node, 0).type, rw.input(node, 1).type
     if node.op.padding == "SAME" and not all(w.is_known for w in node.op.windows(x, filter)):
-        return None  # the pads depend on sizes that are yet to be bound
+        return None  # The pads depend on sizes that are not bound yet.
     op = replace(node.op, pads=node.op.resolved_pads(x, filter), padding=None)
     return None if op == node.op else rw.add(op, *rw.inputs(node))
 

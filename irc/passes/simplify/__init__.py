@@ -1,1 +1,1 @@
-"""Less work, in the same operators."""
+"""Passes that remove work from the graph without lowering its operators."""

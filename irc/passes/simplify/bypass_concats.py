@@ -1,4 +1,4 @@
-"""bypass-concats: a move that reads from just one part of a Concat reads that part itself."""
+"""bypass-concats: a move that reads from only one operand of a Concat reads it directly."""
 
 import math
 from bisect import bisect_right
@@ -14,7 +14,7 @@ from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewri
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    starts_of = cache(_starts)  # a Concat of many parts is sliced as many times
+    starts_of = cache(_starts)  # A Concat of n parts may be sliced n times.
 
     @lowering_rule(on=Move)
     def within_one_part(rw: Rewriter, node: AnyNode) -> AnyNode | None:
@@ -42,4 +42,4 @@ def _starts(rw: Rewriter, name: str) -> list[int]:
     return list(accumulate(sizes, initial=0))
 
 
-bypass_concats = Pass("bypass-concats", "Read a part of a Concat where it was made.", _run)
+bypass_concats = Pass("bypass-concats", "Read a Concat's operand instead of its slice.", _run)

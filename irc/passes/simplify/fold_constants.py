@@ -1,4 +1,4 @@
-"""fold-constants: what depends on no input is computed now."""
+"""fold-constants: computes the nodes that depend on no input, and removes trivial operations."""
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from irc.ops.recurrent import Recurrent
 from irc.ops.sources import Data
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
-_SMALL = 4096  # elements, which are always worth storing
+_SMALL = 4096  # A result with at most this many elements is always folded.
 _GREATEST_GROWTH = 4
 
 
@@ -25,7 +25,10 @@ def empty_result(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @rule()
 def constant_result(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """Dequantize stays, since its integers and scales are what a quantized layer is made from."""
+    """Evaluate a node whose operands are constants, unless its result is much larger than they are.
+
+    Dequantize is not folded, because a quantized layer is built from its integers and scales.
+    """
     operands = [rw.graph[name] for name in node.operands]
     if not operands or isinstance(node.op, Dequantize) or not node.type.is_static:
         return None
@@ -42,7 +45,7 @@ def constant_result(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 @rule(on=Concat)
-def concat_of_less(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+def drop_empty_parts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if not node.type.is_static:
         return None
     parts = [rw.graph[name] for name in node.operands if 0 not in rw.graph[name].type.shape]
@@ -81,14 +84,14 @@ def full_lengths(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _is_ones(rw: Rewriter, x: AnyNode) -> bool:
-    """Without computing a constant that was too large to fold."""
+    """Whether x is a constant of all ones. A large broadcast is checked without computing it."""
     while isinstance(x.op, BroadcastTo | Reshape) and rw.is_constant(x):
         x = rw.input(x)
     return isinstance(x.op, Const) and rw.is_all(x, 1)
 
 
 def _can_stand_for(x: AnyNode, node: AnyNode) -> bool:
-    """Whether the node does not broadcast it."""
+    """Whether x already has the node's shape, so that the node does not broadcast it."""
     return node.type.is_static and x.type.shape == node.type.shape
 
 
@@ -96,6 +99,6 @@ fold_constants = Pass(
     "fold-constants",
     "Compute what depends on no input.",
     rewriting(
-        empty_result, constant_result, concat_of_less, times_one, constant_choice, full_lengths
+        empty_result, constant_result, drop_empty_parts, times_one, constant_choice, full_lengths
     ),
 )

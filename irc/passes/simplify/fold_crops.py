@@ -1,4 +1,4 @@
-"""fold-crops: a convolution is not padded for outputs that are cut off afterwards."""
+"""fold-crops: removes a Slice after a convolution by reducing the convolution's pads."""
 
 from dataclasses import replace
 
@@ -32,5 +32,5 @@ def out_of_pads(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 fold_crops = Pass(
-    "fold-crops", "Take a crop out of the pads of the convolution before.", rewriting(out_of_pads)
+    "fold-crops", "Fold a crop into the pads of the preceding convolution.", rewriting(out_of_pads)
 )

@@ -1,7 +1,8 @@
-"""fold-dilations: a convolution between a space-to-batch and its inverse is a dilated one.
+"""fold-dilations: turns space-to-batch, convolution, batch-to-space into a dilated convolution.
 
-The batch then holds each phase of the map: the pixels that lie a block apart. With a block of 2,
-the convolution's columns are 2 apart in the source, and a digit of its batch counts the 2 phases.
+After a space-to-batch, each batch item holds one phase of the image: the pixels that are a block
+apart. With a block of 2, neighbouring columns of the convolution's input are 2 apart in the source,
+and one loop of its batch axis runs over the 2 phases.
 """
 
 import math
@@ -19,14 +20,15 @@ from irc.passes.lower.trials import stand_ins, trial_us
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Format, Shape
 
-_GREATEST_DILATION = min(MAX_DILATIONS.values())  # that every axis of a convolution allows
+_GREATEST_DILATION = min(MAX_DILATIONS.values())  # the limit that holds on every axis
 
 
 @lowering_rule(on=Move)
 def batch_to_space(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     users = rw.source.users(node.name)
     if not index_map(rw.graph, node) or any(isinstance(user.op, View) for user in users):
-        return None  # the last move shows whether the phases are put together again
+        # Match at the last move of the chain, which shows whether the phases are rejoined.
+        return None
     conv, after = traced(rw.graph, node)
     if not _is_plain_convolution(rw, conv):
         return None
@@ -67,11 +69,13 @@ def _is_plain_convolution(rw: Rewriter, node: AnyNode) -> bool:
     return channels_first and is_static and set(node.op.spatial_strides) == {1}
 
 
-_Batch = list[tuple[int, int]]  # each digit's size, and the axis whose phases it counts, or 0
+# The loops of the batch axis. Each has a size, and the spatial axis whose phases it runs over, or 0
+# if it runs over real batch items.
+_Batch = list[tuple[int, int]]
 
 
 def _phases(map: IndexMap, shape: Shape, source: Shape) -> tuple[Shape, _Batch] | None:
-    """The block of each spatial axis, and the digits of the batch, if that holds phases."""
+    """If `map` is a space-to-batch, return each spatial axis's block size and the batch's loops."""
     axes = map.on_axes(shape, source)
     if axes is None:
         return None
@@ -88,7 +92,7 @@ def _joined_shape(phases: Shape, blocks: Shape) -> Shape:
 
 
 def _phase_map(phases: Shape, blocks: Shape, batch: _Batch) -> IndexMap:
-    """How a tensor of phases reads the map that they make."""
+    """Return the index map that reads a tensor of shape `phases` from the rejoined image."""
     joined = _joined_shape(phases, blocks)
     steps, items, loops = row_major_steps(joined), joined[0], []
     for size, axis in batch:
@@ -100,7 +104,7 @@ def _phase_map(phases: Shape, blocks: Shape, batch: _Batch) -> IndexMap:
 
 fold_dilations = Pass(
     "fold-dilations",
-    "Make a dilated convolution of one between space-to-batch and batch-to-space.",
+    "Turn a convolution between space-to-batch and batch-to-space into a dilated one.",
     rewriting(batch_to_space),
     requires=(canonicalize_formats,),
 )

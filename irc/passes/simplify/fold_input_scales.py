@@ -1,12 +1,12 @@
-"""fold-input-scales: a batch norm or a mean and deviation on an input go into the first layer.
+"""fold-input-scales: folds a batch norm or a normalization of an input into the first layer.
 
-A pass over three channels costs as much as one over 16 or 32, and it keeps fold-stems from folding
-the layer's taps while the input is packed. Since a convolution is linear,
+A sweep over three channels costs as much as one over 16 or 32. It also keeps fold-stems from
+folding the layer's taps while the input is packed. Since a convolution is linear,
 
     conv(x * factors + offsets, w) = conv(x, w * factors) + conv(offsets, w)
 
-The last term is a bias, except where a window covers padding, which gets no offset. A constant map
-that is zero away from the border makes up the difference.
+The last term is a bias, except where a window covers padding, which gets no offset. A constant
+correction map, which is zero away from the border, makes up the difference.
 """
 
 import numpy as np
@@ -23,7 +23,7 @@ from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewri
 from irc.passes.simplify.fold_scales import fits_float16, is_plain
 from irc.tensor import DType
 
-_MOST_GROWTH = 8  # This limits the map's size, as a multiple of the input's.
+_MOST_GROWTH = 8  # the largest correction map, as a multiple of the input's size
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:

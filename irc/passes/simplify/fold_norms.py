@@ -1,8 +1,9 @@
-"""fold-norms: constants move between a norm and its neighbours, to where they cost nothing.
+"""fold-norms: moves constants between a norm and its neighbours, to where they cost nothing.
 
-A norm ignores an offset of all that it standardizes together, so the layer before need not add
-one, and float16 keeps its digits for the rest. A gain and a bias after the norm join its own. Its
-bias then joins those of the layers that read it, if nothing else does.
+A norm cancels any offset that is common to a group. That offset is removed from the preceding
+layer's bias, which leaves float16 more precision for the rest. A scale or a shift after the norm is
+folded into its gamma and beta. Its beta is then folded into the biases of the layers that read it,
+if it has no other users.
 """
 
 import math
@@ -25,7 +26,7 @@ NORMS = (ChannelNorm, npu.AxisNorm)
 
 
 def groups_of(norm: AnyNode) -> int | None:
-    """Of a norm whose parameters lie along the channels."""
+    """Return the group count of a norm whose gamma and beta are per channel, and otherwise None."""
     if isinstance(norm.op, ChannelNorm):
         return norm.op.group_count(norm.type)
     is_stored = isinstance(norm.op, npu.AxisNorm) and norm.op.axis == min(1, norm.type.rank - 1)
@@ -33,7 +34,7 @@ def groups_of(norm: AnyNode) -> int | None:
 
 
 def _has_plain_constants(rw: Rewriter, node: AnyNode) -> bool:
-    """Whether it has no further input, and the weights and the bias may be rewritten."""
+    """Whether the node has no residual, and its weights and bias are finite, unquantized constants."""
     given = [rw.graph[name] for name in node.operands[1:]]
     plain = not node.input_name(3) and all(is_plain(rw, x) for x in given)
     return plain and all(np.isfinite(rw.values(x)).all() for x in given)
@@ -44,14 +45,18 @@ def _numbers(rw: Rewriter, node: AnyNode, position: int, neutral: float) -> Arra
     return rw.values(given).astype(np.float64) if given else np.full(node.type.shape[1], neutral)
 
 
-def _less_mean(values: Array, groups: int) -> Array:
+def _minus_mean(values: Array, groups: int) -> Array:
     grouped = values.reshape(groups, len(values) // groups, -1)
     return np.asarray(grouped - grouped.mean(1, keepdims=True)).reshape(values.shape)
 
 
 @lowering_rule(on=NORMS)
 def centre_in_weights(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """Kernels that sum to zero leave a norm along the channels no mean to take."""
+    """Subtract the mean from the bias of the layer before a norm, and from its filter if possible.
+
+    If the kernels sum to zero, the layer's channels have a mean of zero, so the norm need not
+    compute it.
+    """
     (layer, *parameters), groups = rw.inputs(node), groups_of(node)
     if not (groups and node.op.centred and layer and isinstance(layer.op, npu.Conv)):
         return None
@@ -62,9 +67,9 @@ def centre_in_weights(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     op, filter, dtype = node.op, rw.input(layer, 1), layer.type.dtype
     if not rw.computes_in_float16(dtype):
         return None
-    bias = _less_mean(_numbers(rw, layer, 2, 0), groups)
+    bias = _minus_mean(_numbers(rw, layer, 2, 0), groups)
     if isinstance(op, npu.AxisNorm) and layer.op.groups == 1 and dtype is DType.FLOAT32:
-        filter = rw.const(_less_mean(rw.values(filter), 1), dtype, filter.type.format)
+        filter = rw.const(_minus_mean(rw.values(filter), 1), dtype, filter.type.format)
         op = replace(op, centred=False)
     elif not layer.input_name(2):
         return None
@@ -97,7 +102,7 @@ def arithmetic_into_norm(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _takes_a_bias(rw: Rewriter, layer: AnyNode, x: str) -> bool:
-    """Whether an offset of x adds the same to each pixel of the layer, as it would not at a pad."""
+    """Whether `layer` is a convolution of x without padding, so an offset of x folds into its bias."""
     if not (isinstance(layer.op, npu.Conv) and layer.operands[0] == x):
         return False
     constants = [rw.source[name] for name in layer.operands[1:]]
@@ -107,7 +112,10 @@ def _takes_a_bias(rw: Rewriter, layer: AnyNode, x: str) -> bool:
 
 @lowering_rule(on=npu.Conv)
 def bias_into_layer(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """Each reader gets a copy of the norm without its bias, and the copies are merged later."""
+    """Fold a norm's beta into the bias of a convolution that reads the norm.
+
+    Each reader gets its own copy of the norm without beta, and merge-duplicates merges the copies.
+    """
     norm = rw.input(node)
     if not (groups_of(norm) and norm.input_name(2) and norm.name in rw.source):
         return None

@@ -1,4 +1,4 @@
-"""fold-pads: a border that a convolution or a pool can supply itself is never stored."""
+"""fold-pads: folds a constant Pad into the pads of the convolution or pool that reads it."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -28,7 +28,7 @@ def merge_borders(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 @rule(on=Convolution)
 def into_convolution(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     pad = rw.input(node)
-    windows = _widened(rw, pad, node.op.windows(pad.type, rw.input(node, 1).type))
+    windows = _with_pad(rw, pad, node.op.windows(pad.type, rw.input(node, 1).type))
     if not windows or pad.op.value != 0:
         return None
     op = replace(node.op, pads=window.pads_of(windows), padding=None)
@@ -39,20 +39,20 @@ def into_convolution(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def into_average_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     pad = rw.input(node)
     own = node.op.windows(pad.type)
-    windows = _widened(rw, pad, own)
+    windows = _with_pad(rw, pad, own)
     if not windows or pad.op.value != 0 or node.op.overhangs(pad.type):
         return None
     if any(window.pads_of(own)) and not node.op.count_include_pad:
-        return None  # the border counts toward the mean and the pool's own pads do not
+        return None  # The Pad's zeros count toward the mean, but the pool's own pads do not.
     op = replace(node.op, pads=window.pads_of(windows), padding=None, count_include_pad=True)
     return rw.add(op, rw.input(pad))
 
 
 @rule(on=MaxPooling)
 def into_max_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """The border must be no greater than any element, and every window must meet an element."""
+    """Fold a Pad into a max pool, if its value never wins and no window covers only padding."""
     pad = rw.input(node)
-    windows = _widened(rw, pad, node.op.windows(pad.type))
+    windows = _with_pad(rw, pad, node.op.windows(pad.type))
     if not windows or node.op.overhangs(pad.type):
         return None
     x = rw.input(pad)
@@ -63,8 +63,8 @@ def into_max_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(replace(node.op, pads=window.pads_of(windows), padding=None), x)
 
 
-def _widened(rw: Rewriter, pad: AnyNode, windows: Sequence[Window]) -> list[Window] | None:
-    """The windows with the border in their pads, if `pad` puts a constant on spatial axes alone."""
+def _with_pad(rw: Rewriter, pad: AnyNode, windows: Sequence[Window]) -> list[Window] | None:
+    """Return `windows` with the Pad added to their pads, if it is constant and only spatial."""
     if not (isinstance(pad.op, Pad) and pad.op.mode == "constant" and pad.type.has_rank):
         return None
     borders = [pad.op.pairs[axis] for axis in spatial_axes(pad.type)]

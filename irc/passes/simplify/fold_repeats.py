@@ -1,6 +1,6 @@
-"""fold-repeats: a Gather or a Concat that reads one value in a regular way gets an index map.
+"""fold-repeats: turns a Gather or a Concat that reads one value at regular strides into a move.
 
-Exporters spell a nearest resize, a strided view or a space-to-depth so.
+Exporters write nearest-neighbour resizes, strided views and space-to-depth in this way.
 """
 
 import math
@@ -30,7 +30,7 @@ def regular_gather(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _joined_map(rw: Rewriter, parts: list[AnyNode], axis: int) -> IndexMap | None:
-    """The map of a Concat of parts that are the same move of one value, evenly spaced."""
+    """Return one index map for the Concat of `parts`, if they differ only by evenly spaced offsets."""
     maps = [traced(rw.graph, part)[1] for part in parts]
     outer = math.prod(parts[0].type.shape[:axis])
     halves = maps[0].by_axis((outer, maps[0].size // outer))
@@ -42,10 +42,10 @@ def _joined_map(rw: Rewriter, parts: list[AnyNode], axis: int) -> IndexMap | Non
 
 @lowering_rule(on=Concat)
 def regular_concat(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """A regular Concat becomes one move, and parts that put a split value together become it.
+    """Replace a regular Concat with one move, and adjacent slices of a whole value with that value.
 
-    YOLO's C2f block concatenates both halves of a layer's result with more. Once they are that
-    result again, the layer can write it in place.
+    YOLO's C2f block concatenates both halves of a layer's result with other values. Once the halves
+    are replaced with the result itself, the layer can write it in place.
     """
     axis, given = node.op.axis % node.type.rank, [rw.graph[name] for name in node.operands]
     parts = []

@@ -1,4 +1,4 @@
-"""fold-scales: a factor and an offset for each channel go into the layer that makes the channel."""
+"""fold-scales: folds per-channel factors and offsets into the preceding layer's weights and bias."""
 
 import math
 
@@ -53,7 +53,7 @@ def arithmetic(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @rule(on=Add)
 def two_addends(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """`(x + a) + b` is `x + (a + b)` for constants, such as an attention's bias and its mask."""
+    """Rewrite `(x + a) + b` as `x + (a + b)` for constants, such as attention's bias and mask."""
     inner, b = sorted((rw.input(node, 0), rw.input(node, 1)), key=rw.is_constant)
     if not (isinstance(inner.op, Add) and rw.is_constant(b) and rw.used_once(inner)):
         return None
@@ -68,7 +68,7 @@ def two_addends(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _output_axis(rw: Rewriter, layer: AnyNode) -> int | None:
-    """The axis of the output channels, if this is a layer whose weights may change."""
+    """Return the axis of a layer's output channels, or None if nothing can be folded into `layer`."""
     type = layer.type
     if not isinstance(layer.op, Convolution | TransposedConvolution | MatMul | npu.Conv):
         return None
@@ -83,7 +83,9 @@ def _output_axis(rw: Rewriter, layer: AnyNode) -> int | None:
 
 
 def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNode | None:
-    """The layer that gives `layer * factor + offset`, unless float16 could not hold its weights."""
+    """Add a layer that computes `layer * factor + offset`, unless its weights would not fit
+    float16.
+    """
     x, weights, bias, *rest = rw.inputs(layer)
     assert weights
     dtype, scales = layer.type.dtype, (factor != 1).any()
@@ -101,7 +103,7 @@ def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNo
         return None
     if scales and is_plain(rw, weights):
         weights = rw.const(new, dtype, weights.type.format)
-    elif scales:  # Rounded weights keep their integers: `integer_weights` sees through the Mul.
+    elif scales:  # Quantized weights keep their integers: `integer_weights` sees through the Mul.
         weights = rw.add(Mul(), weights, rw.const(factors, dtype))
     bias = rw.const(new_bias, dtype) if new_bias.any() else None
     rw.credit(layer)
@@ -109,7 +111,7 @@ def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNo
 
 
 def _against_weights(layer: AnyNode, weights: AnyNode, factor: Array) -> Array:
-    """The factors, shaped to broadcast against the layer's weights."""
+    """Reshape the per-channel factors so that they broadcast against the layer's weights."""
     op, type = layer.op, weights.type
     if isinstance(op, MatMul):
         return factor[:, None] if op.transpose_x2 else factor
@@ -121,14 +123,16 @@ def _against_weights(layer: AnyNode, weights: AnyNode, factor: Array) -> Array:
 
 
 def is_plain(rw: Rewriter, value: AnyNode) -> bool:
-    """Whether the value is constant, and no quantized one whose scales must be kept."""
+    """Whether the value is an unquantized constant, so that a pass may rewrite its elements."""
     while rw.is_constant(value) and value.inputs and not isinstance(value.op, Dequantize):
         value = rw.input(value)
     return rw.is_constant(value) and not value.inputs
 
 
 def fits_float16(old: Array, new: Array, bias: Array) -> bool:
-    """Whether float16 holds the bias, and holds the new weights as well as it held the old."""
+    """Whether the new weights and the bias fit float16, with no more underflow than the old
+    weights.
+    """
     least = min(FLOAT16_LEAST_NORMAL, _peak(old))
     return least <= _peak(new) <= FLOAT16_MAX and _peak(bias) <= FLOAT16_MAX
 

@@ -1,4 +1,4 @@
-"""merge-duplicates: a value that is computed twice is computed once."""
+"""merge-duplicates: common subexpression elimination, which also merges equal constants."""
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
@@ -30,7 +30,11 @@ def _run(graph: Graph, context: PassContext) -> Graph:
 
 
 def _content_keys(graph: Graph) -> dict[str, Hashable]:
-    """Keys that are equal for equal constants. Only look-alikes have all their elements read."""
+    """Return a key for each constant, such that equal constants have equal keys.
+
+    Hashing weights is slow, so a constant is hashed only if another has the same type and sampled
+    elements.
+    """
     constants = [node for node in graph if isinstance(node.op, Const)]
     types = Counter(node.type for node in constants)
     alike: dict[Hashable, list[AnyNode]] = defaultdict(list)

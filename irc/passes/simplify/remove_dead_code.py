@@ -1,4 +1,4 @@
-"""remove-dead-code: what no output needs goes. The inputs stay, as they are the interface."""
+"""remove-dead-code: drops the nodes that no output needs, apart from the graph's inputs."""
 
 from irc.passes.rewrite import Pass
 

@@ -1,4 +1,4 @@
-"""simplify-moves: each chain of moves becomes one, or none if its moves cancel."""
+"""simplify-moves: merges each chain of moves into one, or removes it if its moves cancel."""
 
 import numpy as np
 
@@ -25,11 +25,11 @@ def needless_cast(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return x if x.type.dtype is node.type.dtype else None
 
 
-def _holds(wide: DType, narrow: DType) -> bool:
-    """Whether every value of `narrow` is a value of `wide`."""
-    if narrow is DType.HIFLOAT8:
-        return wide in (DType.FLOAT32, DType.FLOAT64)
-    return wide.itemsize > narrow.itemsize and bool(np.can_cast(narrow.numpy, wide.numpy))
+def _holds(outer: DType, inner: DType) -> bool:
+    """Whether `outer` can represent every value of `inner` exactly."""
+    if inner is DType.HIFLOAT8:
+        return outer in (DType.FLOAT32, DType.FLOAT64)
+    return outer.itemsize > inner.itemsize and bool(np.can_cast(inner.numpy, outer.numpy))
 
 
 @rule(on=Move)
@@ -40,7 +40,7 @@ def merge_moves(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     source, map = traced(rw.graph, x, own)
     keeps_order = own == IndexMap.identity(x.type.size)
     if keeps_order and isinstance(node.op, Reshape) and not rw.used_once(x):
-        # The others need x made anyway, and a reshape of it is likelier to be free.
+        # x is computed anyway for its other users, and a reshape of x is more likely to be free.
         if map != IndexMap.identity(source.type.size):
             return None
     elif source is x and not keeps_order:
@@ -50,7 +50,7 @@ def merge_moves(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @rule(on=Transpose)
 def merge_transposes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """What can be done while some dims are unknown."""
+    """Merge consecutive transposes with unknown dims, for which `merge_moves` has no index map."""
     x, perm = rw.input(node), node.op.perm
     if node.type.is_static:
         return None
