@@ -1,7 +1,7 @@
-"""Nodes that were placed on the NPU, but turn out to have no route there, run on the host.
+"""Moves to the host any node that was placed on the NPU but turns out to have no route there.
 
-The target judges a node alone, on dense tensors. In the whole program its operands may be views
-with gaps, whose copies need a mode that is forbidden. The graph is then lowered again.
+The target assesses a node alone, on dense tensors. In the whole program its operands may be views
+with gaps, whose copies need a forbidden mode. The node is then moved, and the graph lowered again.
 """
 
 from collections.abc import Mapping

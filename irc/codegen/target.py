@@ -95,9 +95,7 @@ def _plain_inputs(graph: Graph, node: AnyNode) -> Hashable | None:
 
 
 class _Excerpt:
-    """A graph of just one node, with generic names and weights, so that similar nodes compare
-    equal.
-    """
+    """A graph of one node with generic names and weights, so that similar nodes compare equal."""
 
     def __init__(self, source: Graph, narrowing: Options | None) -> None:
         self.graph = Graph("excerpt")

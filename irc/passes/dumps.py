@@ -26,7 +26,7 @@ class Dumps:
         self._index: list[str] = []
 
     def write(self, name: str, graph: Graph) -> None:
-        """Dump the graph, and rewrite the index so that it is complete even if the next pass fails."""
+        """Dump the graph, and rewrite the index so it is complete even if the next pass fails."""
         stem = f"{len(self._index):02}-{name}"
         change = "" if self._last is None else _change(self._last, graph)
         is_written = change != _NO_CHANGE or not self._changed_only

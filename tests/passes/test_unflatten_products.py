@@ -27,7 +27,7 @@ def test_dense_layers_on_a_map_are_a_task_each(batch, dims):
 
 @pytest.mark.parametrize("batch", [1, 3])
 @pytest.mark.parametrize("channels_last", [False, True])
-def test_a_flattened_map_is_read_where_it_lies(batch, channels_last):
+def test_a_flattened_map_is_read_in_place(batch, channels_last):
     sketch = Sketch((batch, 4, 5, 3))
     y = sketch.add(ops.Relu(), sketch.conv(sketch.x, 12))
     rows = sketch.reshape(y if channels_last else sketch.transpose(y, 0, 3, 1, 2), batch, 240)

@@ -15,7 +15,7 @@ def converts(graph: Graph, node: AnyNode) -> bool:
 
 
 def sources(graph: Graph, x: AnyNode) -> list[AnyNode]:
-    """Return x, then its operand, and so on, for as long as each is a cast or a move of the next."""
+    """Return x, then its operand, and so on, while each is a cast or a move of the next."""
     chain = [x]
     while len(chain[-1].operands) == 1 and converts(graph, chain[-1]):
         chain.append(graph[chain[-1].operands[0]])
@@ -23,7 +23,7 @@ def sources(graph: Graph, x: AnyNode) -> list[AnyNode]:
 
 
 def _grows(graph: Graph, node: AnyNode) -> bool:
-    """Whether the node makes its data larger, so that it is cheaper to run it after the transfer."""
+    """Whether the node makes its data larger, so it is cheaper to run after the transfer."""
     given = sum(graph[name].type.size for name in node.operands)
     return node.type.size > given and not isinstance(node.op, npu.Unfold | BroadcastTo)
 

@@ -26,9 +26,7 @@ class Cut:
         self._link(FIRST, name, second_us)
 
     def add_value(self, name: str, touched_by: Iterable[Hashable], crossing_us: float) -> None:
-        """Add a cost of `crossing_us`, paid once, unless all the nodes in `touched_by` share a
-        side.
-        """
+        """Count `crossing_us` once, unless all the nodes in `touched_by` share a side."""
         members = set(touched_by)
         if len(members) > 1:
             self._link(("before", name), ("after", name), crossing_us)

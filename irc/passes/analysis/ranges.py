@@ -39,7 +39,7 @@ class Ranges:
         return self._known[name]
 
     def not_finite(self) -> set[str]:
-        """Return the non-constant values that may hold an infinity or a NaN even for finite inputs."""
+        """Return the non-constant values that may be infinite or NaN even for finite inputs."""
         computed = (node.name for node in self.graph if not self.graph.is_constant(node.name))
         return {name for name in computed if not self[name].finite}
 

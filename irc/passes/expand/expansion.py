@@ -10,9 +10,10 @@ from irc.passes.rewrite import OpClasses, Rewriter, Rule, RuleFunction, lowering
 
 
 def expansion(on: OpClasses) -> Callable[[RuleFunction], Rule]:
-    """A rule that expands a float16 operator, unless `place` has given it to the host.
+    """Declare a rule that expands a float16 operator, unless `place` has given it to the host.
 
-    The expansion is dropped if the NPU cannot run all of it, as when it needs a forbidden mode.
+    The expansion is discarded if the NPU cannot run all of it, for example because it needs a
+    forbidden mode.
     """
 
     def declare(expand: RuleFunction) -> Rule:

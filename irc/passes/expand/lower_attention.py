@@ -1,15 +1,16 @@
-"""lower-attention: a softmax between two products, with its sum and its division put off.
+"""lower-attention: expands a softmax between two products, and divides after the second product.
 
-Heads are frames, queries pixels and keys channels, so the exponentials are the second product's
-features as they lie. The values get kernels of ones, which make that product give each row's sum,
-and only its small result is divided:
+Heads are frames, queries are pixels and keys are channels, so the second product reads the
+exponentials in place. Kernels of ones are appended to the values, which makes that product also
+compute each row's sum. Only its small result is then divided:
 
     p = ExpTable(scores - channel_maximum(scores))
     o = npu.MatMul(p, Concat(v, ones))
     y = o[:, :64] * (1 / o[:, 64:])
 
-Where many scores are just a product, it is faster to compute them twice. The maximum joins the
-queries as more channels, and -1 the keys, so that the second time they come out with it subtracted.
+If there are many scores and they are a plain product, it is faster to compute them twice. The first
+product finds each row's maximum. That is appended to the queries as more channels, and -1 to the
+keys, so that the second product gives the scores with the maximum already subtracted.
 """
 
 import math
@@ -35,10 +36,13 @@ from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import Array, DType, Format, Shape, ceil_div, round_up
 
 _LANES = channel_alignment(DType.FLOAT16)
-_KEYS_OF_ONE_TABLE = 512  # with more, the terms that it loses could weigh 3%
-_WORTH_RECOMPUTING = 1 << 18  # scores of a head, past which two passes cost more than 20 tasks
+# With more keys, the terms that one table flushes to 0 could add up to 3%.
+_KEYS_OF_ONE_TABLE = 512
+# From this many scores in a head, the two sweeps that recomputing saves outweigh its 20 tasks.
+_WORTH_RECOMPUTING = 1 << 18
 _KEY_BLOCKS = 4
-_GREATEST_SUM = 64  # of a row, once scaled, so that values of up to 1,000 cannot overflow
+# Each row's sum is scaled to at most this, so that values up to 1,000 cannot overflow.
+_GREATEST_SUM = 64
 
 
 @expansion(on=npu.MatMul)
@@ -56,7 +60,7 @@ def attention(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _product_behind(rw: Rewriter, scores: AnyNode) -> tuple[AnyNode, float] | None:
-    """The product and the factor, if the scores are no more than that."""
+    """If the scores are just a matrix product times a scalar, return the product and the scalar."""
     factor = 1.0
     while isinstance(scores.op, ops.Mul) and rw.used_once(scores):
         scores, number = sorted((rw.input(scores, 0), rw.input(scores, 1)), key=rw.is_constant)
@@ -69,7 +73,7 @@ def _product_behind(rw: Rewriter, scores: AnyNode) -> tuple[AnyNode, float] | No
 
 
 def _recomputed(rw: Rewriter, product: AnyNode, factor: float) -> AnyNode:
-    """Each score less the greatest of its row, and never rounded before that."""
+    """Add a product that gives each score minus its row's maximum, with no rounding in between."""
     queries, keys = rw.input(product, 0), rw.input(product, 1)
     queries = queries if factor == 1 else with_number(rw, ops.Mul(), queries, factor)
     peak = channel_maximum(rw, _running_maximum(rw, queries, keys))
@@ -81,9 +85,9 @@ def _recomputed(rw: Rewriter, product: AnyNode, factor: float) -> AnyNode:
 
 
 def _running_maximum(rw: Rewriter, queries: AnyNode, keys: AnyNode) -> AnyNode:
-    """The greatest of the scores against a few blocks of keys, which each product takes in passing.
+    """Split the keys into a few blocks, and return the element-wise maximum of the blocks' scores.
 
-    The last block may overlap the one before.
+    Each maximum is later fused into its block's product. The last block may overlap the one before.
     """
     count = keys.type.shape[2]
     size = min(count, round_up(ceil_div(count, _KEY_BLOCKS), _LANES))

@@ -1,7 +1,7 @@
-"""lower-norms: norms in the NPU's parts, with no square that float16 could not hold.
+"""lower-norms: expands norms into NPU operators, without any square overflowing float16.
 
-Squares of 0.001 and of 1200 lie 40 octaves apart, and float16 has 30. So each set of values first
-gets a scale of its own, from a bound on their sizes. Any scale gives the same result:
+The squares of 0.001 and of 1200 are 2^40 apart, and float16 spans only 2^30. So each group of
+values is first scaled, using a bound on their magnitudes. Any scale gives the same result:
 
     c = x - mean(x)
     scale = 181 / max(1, bound on |c|)          then |c * scale| <= 181, whose square fits
@@ -40,27 +40,31 @@ from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewri
 from irc.passes.simplify.fold_norms import NORMS, groups_of
 from irc.tensor import FLOAT16_MAX, Array, DType
 
-_PEAK = 181  # the root of 2^15
-_LEAST_VARIANCE = 2.0**-27  # that is resolved: a deviation of 0.00009, near the least float16
-_LEAST_FOLDED_GAIN = 2.0**-6  # below which weights would be subnormal
-_FAR_BIAS = 16  # deviations; within so many, a bias fits float16 up to a deviation of 4,000
-_TASKS_FOR_A_BIAS = 5  # small ones, that move it before a slope
+_PEAK = 181  # the square root of 2^15
+# The least variance that is computed accurately. Its deviation, 0.00009, is near the least normal
+# float16.
+_LEAST_VARIANCE = 2.0**-27
+_LEAST_FOLDED_GAIN = 2.0**-6  # Folding a smaller gamma into weights would make them subnormal.
+# The largest |beta| / gamma that may be added before the scaling. Times a deviation of up to 4,000,
+# it still fits float16.
+_FAR_BIAS = 16
+_TASKS_FOR_A_BIAS = 5  # the number of small tasks that it takes to move beta before a slope
 
 
 class _Norm:
-    """The parts of one norm. Its statistics are taken for each pixel, or over them all."""
+    """Builds the expansion of one norm, whose statistics are per pixel or over all pixels."""
 
     def __init__(self, rw: Rewriter, node: AnyNode, groups: int) -> None:
         self._rw, self._op, self._groups = rw, node.op, groups
         self._x, (_, self._gamma, self._beta) = as_maps(rw, rw.input(node)), rw.inputs(node)
         self._channels = self._x.type.shape[1]
         self._size = self._channels // groups
-        self._pixels = self._frames = 1  # that are standardized together
+        self._pixels = self._frames = 1  # how many are standardized together
         if isinstance(node.op, ChannelNorm):
             self._x = with_square_planes(rw, self._x)
             sizes = self._x.type.shape[2:]
             self._pixels, self._frames = math.prod(sizes), math.prod(sizes[:-2])
-        self._epsilon = self._size * node.op.epsilon  # beside a sum over the group
+        self._epsilon = self._size * node.op.epsilon  # scaled, as it is added to a group's sum
 
     def expanded(self) -> AnyNode:
         if self._pixels == 1:
@@ -69,10 +73,10 @@ class _Norm:
         return _affine(self._rw, self._rw.add(ops.Mul(), centred, factor), gamma, self._beta)
 
     def through_slopes(self, activation: AnyNode) -> AnyNode | None:
-        """With a LeakyRelu or a PRelu after it, in the same sweep.
+        """Expand the norm together with the LeakyRelu or PRelu after it, in one sweep.
 
-        The DPU applies a slope only before it adds a second table. So the bias goes first:
-        `LeakyRelu(c * f + beta)` is `LeakyRelu(c + beta / f) * f`, as long as f is positive.
+        The DPU can apply a slope only before its second per-channel addition. So beta is added
+        first: `LeakyRelu(c * f + beta)` is `LeakyRelu(c + beta / f) * f`, as long as f is positive.
         """
         rw, gains, biases = self._rw, self._numbers(self._gamma, 1), self._numbers(self._beta, 0)
         if gains is None or biases is None or not (np.abs(biases) < _FAR_BIAS * gains).all():
@@ -98,7 +102,7 @@ class _Norm:
         return self._rw.values(parameter).astype(np.float64) if is_known else None
 
     def _in_each_pixel(self) -> AnyNode:
-        """A convolution broadcasts each statistic, and its epilogue applies it."""
+        """Expand a norm over each pixel's channels. Convolutions broadcast the statistics."""
         rw, centred = self._rw, self._x
         if self._op.centred:
             centred = rw.add(ops.Add(), broadcast_mean(rw, centred, self._groups, -1), centred)
@@ -108,27 +112,29 @@ class _Norm:
         return _affine(rw, rw.add(ops.Mul(), factor, scaled), gamma, self._beta)
 
     def _over_pixels(self, folds_gains: bool) -> tuple[AnyNode, AnyNode, AnyNode | None]:
-        """x less its mean, the factor for each channel, and gamma unless the factor holds it.
+        """Return x minus its mean, each channel's factor, and gamma unless the factor includes it.
 
-        The DPU subtracts and scales by channel as it reads, so those values are never stored.
+        The DPU subtracts and scales by channel as it reads, so the centred values are never stored.
         """
         rw, mul = self._rw, ops.Mul()
         mean, excess = self._mean() if self._op.centred else (None, None)
-        sizes = rw.add(ops.Abs(), self._less(mean))
+        sizes = rw.add(ops.Abs(), self._minus(mean))
         peaks = pooled(rw, sizes, averages=False, axes=range(sizes.type.rank)[-2:])
-        scale = self._scale(pooled(rw, peaks, averages=True))  # far fewer tasks than a maximum
+        # A mean over the frames takes far fewer tasks than a maximum.
+        scale = self._scale(pooled(rw, peaks, averages=True))
         scales = scale.broadcast(rw, np.ones(self._channels))
         squares = rw.add(mul, rw.add(mul, rw.add(mul, sizes, scales), scales), sizes)
         variances = pooled(rw, squares, averages=True)
         factor, gamma = self._factor(variances, scale, _PEAK, folds_gains)
-        centred = rw.add(ops.Add(), self._less(mean), excess) if excess else self._x
+        centred = rw.add(ops.Add(), self._minus(mean), excess) if excess else self._x
         return centred, rw.add(mul, factor, scales), gamma
 
     def _mean(self) -> tuple[AnyNode, AnyNode]:
-        """The mean, and by how much it is too large.
+        """Return an approximate mean, and a correction: the amount by which it is too large.
 
-        Pools round it, and their divisors too, which shows where it is far from 0. Blocks whose
-        sides are powers of two are divided exactly, and are enough to measure that against.
+        Pools round their results and their divisors, which matters when the mean is far from 0. The
+        correction is measured against the means of blocks with power-of-two sides, which divide
+        exactly.
         """
         rw = self._rw
 
@@ -140,11 +146,15 @@ class _Norm:
         rough = mean(blocks)
         return rough, mean(rw.add(ops.Sub(), rough, blocks))
 
-    def _less(self, mean: AnyNode | None) -> AnyNode:
+    def _minus(self, mean: AnyNode | None) -> AnyNode:
         return self._rw.add(ops.Sub(), self._x, mean) if mean else self._x
 
     def _scale(self, peaks: AnyNode) -> Ladder:
-        """The bound sums the greatest size in each plane, given their mean over the frames."""
+        """Return the ladder for the scale, which is `_PEAK` over a bound on a group's magnitudes.
+
+        The bound is the sum of every plane's largest magnitude. `peaks` is their mean over the
+        frames.
+        """
         frames = 1 << (self._frames - 1).bit_length()
         span = (max(1 / frames, WIDEST_SPAN[0]), min(FLOAT16_MAX * self._size, 2**26 / frames))
         offset = math.sqrt(self._epsilon) / frames
@@ -153,7 +163,10 @@ class _Norm:
     def _factor(
         self, squares: AnyNode, scale: Ladder, room: float, folds_gains: bool = True
     ) -> tuple[AnyNode, AnyNode | None]:
-        """One over the scaled deviation, with `room` to grow; and gamma, unless folded into it."""
+        """Return 1 / deviation of the scaled values, and gamma unless it was folded into that.
+
+        The factor must still fit float16 after it is multiplied by up to `room`.
+        """
         rw, groups = self._rw, self._groups
         least = self._least_sum(room)
         if self._op.epsilon > _LEAST_VARIANCE * 2**-10:
@@ -167,9 +180,13 @@ class _Norm:
         return ladder.broadcast(rw, np.ones(self._channels)), self._gamma
 
     def _least_sum(self, room: float) -> float:
-        """Of a group's scaled squares, as a power of two. Its factor must not overflow."""
+        """Return the least sum of a group's scaled squares that the ladder covers, a power of 2.
+
+        It is large enough that the resulting factor does not overflow.
+        """
         unscaled = self._size * max(self._op.epsilon, _LEAST_VARIANCE)
-        spikes = 1 / (4 * self._pixels * self._size * self._frames)  # if one stands in each plane
+        # The worst case is one non-zero element in each plane.
+        spikes = 1 / (4 * self._pixels * self._size * self._frames)
         least = max(_PEAK**2 * min(unscaled, spikes), self._size * (room / _PEAK**2) ** 2)
         return max(2.0 ** math.floor(math.log2(least)), WIDEST_SPAN[0])
 
@@ -190,7 +207,7 @@ def _parts_of(rw: Rewriter, node: AnyNode) -> _Norm | None:
     if not groups:
         return None
     if as_maps(rw, rw.input(node)).type.shape[1] > groups * DEEPEST_SUM:
-        return None  # a partial sum would be stored, and might overflow
+        return None  # A partial sum would be stored in float16, and might overflow.
     return _Norm(rw, node, groups)
 
 
@@ -227,7 +244,7 @@ def with_statistics_from_host(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if not (readers == {Place.NPU} and node.op.centred and rw.computes_in_float16(x.type.dtype)):
         return None
     if node.op.epsilon < FLOAT16_MAX**-2:
-        return None  # the scale of a constant channel would overflow
+        return None  # The scale of a constant channel would overflow float16.
     groups = node.op.group_count(x.type)
     mean = rw.add(npu.NormMean(groups=groups), x)
     scale = rw.add(npu.NormScale(groups=groups, epsilon=node.op.epsilon), x)
@@ -237,7 +254,7 @@ def with_statistics_from_host(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @lowering_rule(on=Unary)
 def before_reshape(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """An activation can join a norm's last sweep only in the shape of that."""
+    """Move an activation before the reshape that ends a norm, so that it fuses with the norm."""
     x, was = rw.input(node), rw.source[rw.source[node.name].operands[0]]
     if not (isinstance(was.op, NORMS) and isinstance(x.op, ops.Reshape) and rw.used_once(x)):
         return None
@@ -255,5 +272,6 @@ lower_norms = Pass(
     _run,
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),
-    after=("assign-layouts", "fold-norms", "lower-quantized"),  # no part may be rounded to int8
+    # These come first so that no part of the expansion is rounded to int8.
+    after=("assign-layouts", "fold-norms", "lower-quantized"),
 )

@@ -1,7 +1,7 @@
-"""lower-powers: reciprocals, roots and quotients of run-time values, from a ladder of tables.
+"""lower-powers: expands reciprocals, roots and divisions of run-time values into table lookups.
 
-A table has no infinity and no NaN to give, so the operand must be proven to avoid the pole. The
-narrower its proven range, the fewer rungs it takes.
+A table cannot return an infinity or a NaN, so the operand's proven range must avoid the pole. The
+narrower that range is, the fewer rungs the `Ladder` needs.
 """
 
 import math
@@ -46,7 +46,7 @@ def power(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     sizes = rw.add(ops.Neg(), x) if proven.low < 0 else x
     least = 2.0 ** math.floor(math.log2(max(proven.least, WIDEST_SPAN[0])))
     span = (least, max(least, min(proven.peak, FLOAT16_MAX)))
-    # x * rsqrt(x) is exactly 0 at 0, where a ladder for the root would be flat.
+    # sqrt(x) is computed as x * rsqrt(x), which is exactly 0 at 0. A ladder for sqrt would not be.
     ladder = Ladder.of(rw, sizes, -0.5 if from_zero else exponent, span, groups=shape[1])
     channels = shape[1] if from_zero else whole[1]
     y = ladder.broadcast(rw, np.full(channels, -1.0 if proven.low < 0 else 1.0))
@@ -68,5 +68,6 @@ lower_powers = Pass(
     rewriting(power),
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),
-    after=("lower-elementwise", "lower-quantized"),  # no rung may be rounded to int8
+    # These come first so that no part of the expansion is rounded to int8.
+    after=("lower-elementwise", "lower-quantized"),
 )

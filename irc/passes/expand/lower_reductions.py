@@ -1,7 +1,7 @@
-"""lower-reductions: the sums, means, maxima and minima that are more than a pool.
+"""lower-reductions: expands the sums, means, maxima and minima that a pool alone cannot compute.
 
-Pixels are pooled first, as that shrinks the most. A convolution then takes the channels, and the
-items of a batch, which lie as frames do, are pooled as a depth.
+Pixels are pooled first, as that shrinks the tensor the most. A convolution then reduces the
+channels. Batch items have the same layout as frames, so they are pooled as a depth axis.
 """
 
 import math

@@ -1,9 +1,9 @@
-"""lower-resizes: a resize that blends becomes a convolution along each axis in turn.
+"""lower-resizes: expands an interpolating resize into one convolution for each axis.
 
-A linear one by a whole factor repeats the edges, and is then a transposed convolution with a
-triangle: to double, with half-pixel centres, its taps are 1/4, 3/4, 3/4 and 1/4. Any other, such as
-one with aligned corners, has weights that differ from place to place. Its axis becomes the
-channels, and a matrix blends them.
+A linear resize by an integer factor repeats the edges, and then applies a transposed convolution
+with a triangular kernel. To double with half-pixel centres, the taps are 1/4, 3/4, 3/4 and 1/4. Any
+other resize, such as one with aligned corners, has different weights at each position. Its axis
+becomes the channels, and is multiplied by an interpolation matrix.
 """
 
 import math
@@ -23,8 +23,8 @@ from irc.passes.lower.lower_shuffles import picked
 from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import Array, TensorType
 
-_LARGEST_MATRIX = 1 << 22  # elements
-_DRIFT = 1e-3  # of an input's width, by which float32 may misplace a sample
+_LARGEST_MATRIX = 1 << 22  # in elements
+_DRIFT = 1e-3  # the float32 rounding error allowed in a sample's position, in input pixels
 
 
 def _is_periodic(op: ops.Resize, x: TensorType, axis: int) -> bool:
@@ -39,7 +39,8 @@ def _by_triangle(rw: Rewriter, x: AnyNode, axis: int, positions: Array) -> AnyNo
     _, channels, *sizes = x.type.shape
     size, outputs = x.type.shape[axis], len(positions)
     factor = outputs // size
-    steps = np.arange(2 * factor, -factor, -1)  # from an input's first output to those it reaches
+    # The offsets from an input's first output to the outputs that it contributes to.
+    steps = np.arange(2 * factor, -factor, -1)
     triangle = 1 - np.abs(positions[0] + steps / factor)
     steps, triangle = steps[triangle > _DRIFT], triangle[triangle > _DRIFT]
     filter = np.multiply.outer(
@@ -61,9 +62,9 @@ def _matrix(op: ops.Resize, x: TensorType, axis: int) -> Array:
 
 def _blended(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     op, given, y = node.op, rw.input(node).type, as_maps(rw, rw.input(node))
-    # The width costs the most to space out, so it goes while the tensor is small.
+    # Upsampling the width costs the most, so that is done first, while the tensor is small.
     named = {(3 if (axis, given.rank) == (2, 3) else axis): axis for axis in op.named_axes(given)}
-    order = list(range(y.type.rank))  # the axis of the maps that each of y's is
+    order = list(range(y.type.rank))  # for each axis of y, the original axis that it holds
     periodic = [axis for axis, own in named.items() if _is_periodic(op, given, own)]
     for axis in sorted(periodic, reverse=True):
         y = _by_triangle(rw, y, axis, op.positions(given, named[axis]))

@@ -1,4 +1,4 @@
-"""lower-softmax: softmaxes and exponentials, from a maximum, a table, a sum and a reciprocal."""
+"""lower-softmax: expands softmaxes and exponentials into maxima, table lookups and sums."""
 
 import math
 
@@ -18,27 +18,29 @@ from irc.passes.layout.arrangement import Arrangement, Part
 from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import DType, Format
 
-# A rounded maximum leaves a difference a little above or below 0, so the greatest term is near 1.
+# The maximum is rounded, so the largest difference is only near 0, and its exponential only near 1.
+# These two constants leave a margin for that.
 _HEADROOM, LEAST_SUM = 0.25, 2.0**-4
-_TABLE_SPAN = 16  # of the exponent; the table's least step is reached after 10.4
-_FLOOR = -(2.0**15)  # for a score that is masked by minus infinity
-_WIDEST_ROW = 8  # of pixels that have no shape of their own; a task takes under 1,000 rows
+_TABLE_SPAN = 16  # the range of exponents in a table; results below e^-10.4 round to 0
+_FLOOR = -(2.0**15)  # replaces the -inf of a masked score
+# the width of rows that are made from flattened pixels; a task takes under 1,000 rows
+_WIDEST_ROW = 8
 _FEW_TERMS, _ATOM = 16, lanes(DType.FLOAT16)
 _BANDED_COUNTS = range(16, 129, 16)  # With more terms, the rotations take under 5% of the time.
-MOST_TERMS = 1 << 16  # of a sum that the ladder inverts
+MOST_TERMS = 1 << 16  # the longest softmax whose sum a ladder can invert
 
 
 def below_peak(rw: Rewriter, x: AnyNode) -> AnyNode:
-    """Each channel of x less the greatest."""
+    """Return x minus its maximum over the channels."""
     x = _finite(rw, x)
     return rw.add(ops.Add(), broadcast(rw, channel_maximum(rw, x), x.type.shape[1], -1), x)
 
 
 def exponentials(rw: Rewriter, x: AnyNode, *, squared: bool) -> AnyNode:
-    """exp(x) for x up to about 0, times a constant below 1.
+    """Return exp(x) times a constant below 1, for x up to about 0.
 
-    The table counts in steps of 2^-15, so it loses the terms below e^-10. The square of a table of
-    exp(x / 2) takes one more pass, and keeps all that float16 can hold.
+    The table has steps of 2^-15, so it flushes terms below e^-10 to 0. With `squared`, a table of
+    exp(x / 2) is squared instead. That takes one more sweep, and keeps all that float16 can hold.
     """
     rate = 0.5 if squared else 1
     table = npu.ExpTable(low=_HEADROOM - _TABLE_SPAN / rate, high=_HEADROOM, rate=rate)
@@ -46,7 +48,7 @@ def exponentials(rw: Rewriter, x: AnyNode, *, squared: bool) -> AnyNode:
 
 
 def _finite(rw: Rewriter, x: AnyNode) -> AnyNode:
-    """The maximum's matrices would make NaNs of infinities: a mask's, or the logarithm of 0."""
+    """Clip the -inf of a mask or of log(0), which `channel_maximum` would turn into NaN."""
     return rw.add(ops.Clip(min=_FLOOR), x) if rw.ranges.may_be_masked(x) else x
 
 
@@ -90,7 +92,7 @@ def softmax(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if axis == 1 and (inner > 1 or outer == 1):
         y = _along_channels(rw, as_maps(rw, x))
-    else:  # the axis becomes the channels, and all the others the pixels
+    else:  # Transpose, so that the axis becomes the channels and all the others become pixels.
         count, width = shape[axis], math.gcd(outer * inner, _WIDEST_ROW)
         forth = IndexMap.transposing((outer, count, inner), (1, 0, 2))
         back = IndexMap.transposing((count, outer, inner), (1, 0, 2))
@@ -103,10 +105,11 @@ def softmax(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @expansion(on=ops.Exp)
 def exp(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """The fourth power of a table of exp(x / 4), which spans all of float16's range."""
+    """Expand exp(x) as the fourth power of a table of exp(x / 4), which covers float16's range."""
     x = rw.input(node)
     proven = ops.Exp().bounds(Operand(x.type, rw.ranges[x.name]))
-    # The table is finest at its top, so that is the least power of two that the root can reach.
+    # The table is most accurate at its top, so it ends at the least power of two that bounds exp(x
+    # / 4).
     greatest = next((top for top in (1, 2, 4, 8) if proven.high <= top**4), 16)
     high = 4 * math.log(greatest)
     table = npu.ExpTable(low=high - 32, high=high, rate=1 / 4)

@@ -1,7 +1,7 @@
-"""The parts of which norms, softmaxes and divisions are built: reduce, look up, broadcast.
+"""Building blocks for expanding norms, softmaxes and divisions: reduce, look up and broadcast.
 
-They take maps, [N, C, (D,) H, W], and add only nodes that the NPU has. A convolution with a 1 x 1
-kernel does most of the work, since it alone mixes channels, and it sums in float32.
+They take feature maps, [N, C, (D,) H, W], and add only nodes that the NPU can run. A 1 x 1
+convolution does most of the work, since only a convolution mixes channels, and it sums in float32.
 """
 
 import math
@@ -20,16 +20,17 @@ from irc.ops.npu.links import Link
 from irc.passes.rewrite import Rewriter
 from irc.tensor import Array, DType, Format, ceil_div
 
-_LANES = channel_alignment(DType.FLOAT16)  # a convolution writes this many channels anyway
-_RUNG = 16  # the ratio that one table covers within float16's rounding
+_LANES = channel_alignment(DType.FLOAT16)  # A convolution writes this many channels anyway.
+_RUNG = 16  # One table is accurate to float16's rounding over inputs that span this ratio.
 _LEAST_WEIGHT = 2.0**-14  # float16's least normal number
-DEEPEST_SUM = 4096  # channels that one task surely sums whole
-LONGEST_MEAN = 1 << 14  # channels, one over which is still a normal float16
-WIDEST_SPAN = (2.0**-15, 2.0**17)  # of a ladder whose weights are all normal
+DEEPEST_SUM = 4096  # the most channels that one task is sure to sum without a partial result
+LONGEST_MEAN = 1 << 14  # the most channels n for which 1 / n is a normal float16
+# the widest range for which a ladder's weights are all normal float16s
+WIDEST_SPAN = (2.0**-15, 2.0**17)
 
 
 def as_maps(rw: Rewriter, x: AnyNode) -> AnyNode:
-    """x with four or five axes, as it lies. A vector is one pixel's channels."""
+    """Reshape x to four or five axes without moving data. A vector becomes one pixel's channels."""
     shape = map_shape(x.type.shape if x.type.rank > 1 else (1, x.type.size))
     if len(shape) > 5:
         shape = (*shape[:2], math.prod(shape[2:-2]), *shape[-2:])
@@ -43,9 +44,10 @@ def with_number(rw: Rewriter, op: Op, x: AnyNode, number: float) -> AnyNode:
 def mixed(
     rw: Rewriter, x: AnyNode, matrix: Array, bias: Array | None = None, then: Unary | None = None
 ) -> AnyNode:
-    """Each pixel's channels times a matrix, plus a bias, and through a function.
+    """Add a 1 x 1 convolution that computes `then(matrix @ channels + bias)` for each pixel.
 
-    A matrix with fewer columns than x has channels is a stack of matrices, one for each group.
+    If the matrix has fewer columns than x has channels, it is a stack of matrices, one for each
+    group.
     """
     dtype, rank, (batch, channels, *sizes) = x.type.dtype, x.type.rank, x.type.shape
     bias = np.zeros(len(matrix)) if bias is None else bias
@@ -64,9 +66,10 @@ def mixed(
 
 
 def _alike_rows(channels: int, matrix: Array, bias: Array) -> int:
-    """Into how many runs of 16 like groups the channels fall, if they are all alike.
+    """Return n if a grouped matrix is n identical runs of 16 groups each, and otherwise 1.
 
-    As the rows of a narrow matrix, those take one task, and not one for each block of kernels.
+    The runs can then become n rows of one small product, which takes one task instead of one for
+    each block of kernels.
     """
     rows, strays = divmod(channels // matrix.shape[1], _LANES)
     if strays:
@@ -76,19 +79,20 @@ def _alike_rows(channels: int, matrix: Array, bias: Array) -> int:
 
 
 def channel_sum(rw: Rewriter, x: AnyNode, factor: float = 1, groups: int = 1) -> AnyNode:
-    """One channel for each group: the sum of its channels, times a factor."""
+    """Sum the channels of each group into one channel, and multiply by `factor`."""
     return mixed(rw, x, np.full((groups, x.type.shape[1] // groups), factor))
 
 
 def broadcast(rw: Rewriter, x: AnyNode, channels: int, factor: float = 1) -> AnyNode:
-    """The first channel of x, times a factor, in each of `channels`."""
+    """Copy the first channel of x, times `factor`, to `channels` channels."""
     return mixed(rw, x, np.outer(np.full(channels, factor), np.eye(1, x.type.shape[1])))
 
 
 def broadcast_mean(rw: Rewriter, x: AnyNode, groups: int = 1, factor: float = 1) -> AnyNode:
-    """In place of each channel, the mean of its group, times a factor.
+    """Replace each channel with the mean of its group, times `factor`.
 
-    Each of 16 lanes holds another multiple of the mean, so that their roundings average out.
+    The mean passes through 16 lanes, each scaled differently, so that their rounding errors average
+    out.
     """
     size = x.type.shape[1] // groups
     weights = (np.linspace(0.5, 1, _LANES, endpoint=False) / size).astype(np.float16).astype(float)
@@ -97,11 +101,11 @@ def broadcast_mean(rw: Rewriter, x: AnyNode, groups: int = 1, factor: float = 1)
 
 
 def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
-    """The greatest of x's channels, which must be finite, in each of up to 16 channels.
+    """Return the maximum over x's channels, repeated in up to 16 channels. x must be finite.
 
-    Halves meet until 16 are left: 80 channels become 48, as 0..47 against 32..79, then 32, then
-    16. Those meet themselves, rotated by 1, 2, 4 and 8. With two `bands`, each half of the 16 gets
-    a maximum of its own.
+    The two halves are compared until 16 channels are left: 80 become 48 (0..47 against 32..79),
+    then 32, then 16. Those are then compared with themselves, rotated by 1, 2, 4 and 8. With two
+    `bands`, each half of the 16 gets a maximum of its own.
     """
 
     def channels(x: AnyNode, start: int, count: int) -> AnyNode:
@@ -128,7 +132,7 @@ def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
 
 @dataclass(frozen=True)
 class Ladder:
-    """A power of a sum, over far more than one table's range, in one look-up.
+    """Computes a power of a sum with one lookup, over a range far larger than a table's.
 
     A convolution writes the sum v to several lanes, the rungs, each 16 times smaller than the
     last. One table then serves them all, and a second convolution adds up what each rung gives.
@@ -142,7 +146,7 @@ class Ladder:
     No term is negative, so nothing cancels. Outside the span, the result is that of the nearer end.
     """
 
-    rungs: AnyNode  # looked up
+    rungs: AnyNode  # the table's result for each rung
     weights: Array  # one for each rung
     bias: float
 
@@ -155,9 +159,10 @@ class Ladder:
         groups: int = 1,
         offset: float = 0,
     ) -> "Ladder":
-        """For the sum of each group of x's channels, plus an offset. It need not fit float16.
+        """Build the ladder for `(sum of each group of x's channels + offset) ** exponent`.
 
-        The span starts at a power of two, from 2^-15 on, and has a ratio of at most 2^32.
+        The sum need not fit float16. `span` is its range, which must start at a power of two no
+        less than 2^-15, and have a ratio of at most 2^32.
         """
         count = max(1, math.ceil(math.log2(span[1] / span[0]) / math.log2(_RUNG)))
         edges = span[0] * float(_RUNG) ** np.arange(count + 1)
@@ -176,13 +181,13 @@ class Ladder:
         return replace(self, weights=self.weights * gain, bias=self.bias * gain)
 
     def broadcast(self, rw: Rewriter, gains: Array) -> AnyNode:
-        """A channel for each gain: that times the power of its group."""
+        """Add up the rungs into one channel per gain, which holds `gain * its group's power`."""
         return mixed(rw, self.rungs, np.outer(gains, self.weights), gains * self.bias)
 
 
 def power(
     rw: Rewriter, x: AnyNode, exponent: float, span: Sequence[float] = WIDEST_SPAN
 ) -> AnyNode:
-    """Each element to a power from -1 to 1, within 0.1% over the span."""
+    """Raise each element to an exponent from -1 to 1. The error is within 0.1% over `span`."""
     channels = x.type.shape[1]
     return Ladder.of(rw, x, exponent, span, channels).broadcast(rw, np.ones(channels))

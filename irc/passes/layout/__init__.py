@@ -1,1 +1,1 @@
-"""How each value lies in the NPU's memory."""
+"""Passes that choose each value's layout in the NPU's memory."""

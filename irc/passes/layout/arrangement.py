@@ -1,8 +1,9 @@
-"""Layouts as values: which parts of a tensor's axes are its frames, its channels and its pixels.
+"""An arrangement says which parts of a tensor's axes are stored as frames, channels and pixels.
 
-The NPU reads any tensor as N, C, D, H, W. For tokens `[1, 196, 384]` that were a 14 x 14 map, the
-channels are axis 2, the rows are 14 places of axis 1 that lie 14 apart, and the columns are 14
-places that lie 1 apart. Work on the tokens in that arrangement reads the map where it lies.
+The NPU reads any tensor as N, C, D, H, W. Take tokens `[1, 196, 384]` that came from a 14 x 14
+feature map. The channels are axis 2, the rows are 14 indices of axis 1 with a step of 14, and the
+columns are 14 indices with a step of 1. An operator that takes the tokens in that arrangement reads
+the feature map in place.
 """
 
 from __future__ import annotations
@@ -17,11 +18,11 @@ from irc.index_map import IndexMap, row_major_steps
 from irc.npu.layout import BATCH, CHANNELS, DEPTH, HEIGHT, WIDTH, Layout
 from irc.tensor import DType, Shape
 
-_WHOLE = 0  # as a part's size: all of its axis, however long that is in the tensor at hand
+_WHOLE = 0  # As a part's size, this means the whole axis, whatever its length.
 
 
 class Part(NamedTuple):
-    """`size` places of an axis, `step` apart."""
+    """A part of one axis: `size` indices that are `step` apart."""
 
     axis: int
     size: int = _WHOLE
@@ -32,14 +33,14 @@ _Slots = Sequence[Sequence[Part]]
 
 
 class Stored(NamedTuple):
-    """A tensor as the NPU is to hold it."""
+    """The shape in which the NPU stores a tensor, and the move that produces that shape."""
 
     shape: Shape
-    map: IndexMap  # from the stored elements to the tensor's own
+    map: IndexMap  # reads the stored elements from the logical tensor
 
     @property
     def back(self) -> IndexMap:
-        """The move that restores the tensor, which must be stored whole and only once."""
+        """The move back to the logical tensor. Each element must be stored exactly once."""
         back = self.map.inverse(self.map.size)
         assert back
         return back
@@ -54,7 +55,10 @@ class Arrangement(NamedTuple):
 
     @staticmethod
     def with_channels(axis: int, shape: Shape) -> Arrangement:
-        """The other axes in order. A lone one becomes the rows of one frame."""
+        """Return the arrangement with `axis` as the channels, and the other axes in their order.
+
+        If only one other axis is longer than 1, it becomes the rows of a single frame.
+        """
         others = [Part(other) for other, dim in enumerate(shape) if other != axis and dim > 1]
         batch = [others.pop(0)] if len(others) > 1 and others[0].axis == 0 else []
         depth = [others.pop(0)] if len(others) > 2 else []
@@ -63,17 +67,18 @@ class Arrangement(NamedTuple):
 
     @staticmethod
     @lru_cache(maxsize=1024)
-    def where_it_lies(shape: Shape, map: IndexMap, source: Shape) -> Arrangement | None:
-        """The arrangement that reads a stored `source` in place, where `map` gives the tensor.
+    def of_view(shape: Shape, map: IndexMap, source: Shape) -> Arrangement | None:
+        """Return the arrangement in which a view of `source` is stored already, so needs no copy.
 
-        None if a part of one of the tensor's axes runs across several axes of the source.
+        The view has `shape`, and `map` reads it from a stored tensor of shape `source`. Return None
+        if one part of an axis of the view spans several axes of the source.
         """
         axes = map.on_axes(shape, Layout(DType.FLOAT16, source).volume)
         if axes is None:
             return None
         found: list[list[tuple[float, Part]]] = [[] for _ in range(5)]
         for axis, (walks, step) in enumerate(zip(axes, shape, strict=True)):
-            slot, order = HEIGHT, -math.inf  # copies go beside the part before them
+            slot, order = HEIGHT, -math.inf  # A repeat goes next to the preceding part.
             for size, stored_axis, stored_step in walks:
                 step //= size
                 if stored_axis is not None:
@@ -91,9 +96,10 @@ class Arrangement(NamedTuple):
 
     @lru_cache(maxsize=4096)  # noqa: B019 (arrangements are small values)
     def stored(self, shape: Shape, whole: Shape | None = None) -> Stored:
-        """A tensor so arranged, which may be one that broadcasts to `whole`.
+        """Return how a tensor of `shape` is stored in this arrangement.
 
-        A stored axis along which it only broadcasts has size 1.
+        The tensor may be one that broadcasts to `whole`. A stored axis along which it only
+        broadcasts then has size 1.
         """
         steps, dims, loops = row_major_steps(shape), [], []
         for parts in self.slots:
@@ -107,15 +113,19 @@ class Arrangement(NamedTuple):
         return Stored(tuple(dims), IndexMap.of(loops))
 
     def position(self, axis: int) -> int:
-        """The stored axis that an isolated axis is."""
+        """Return the index of the stored axis that consists of just the logical `axis`."""
         return self.slots.index((Part(axis),))
 
     def isolating(self, named: Collection[int], as_channels: bool) -> Arrangement | None:
-        """The nearest arrangement in which each named axis is, whole, a stored axis of its own."""
+        """Return the closest arrangement in which each `named` axis is a stored axis by itself.
+
+        With `as_channels`, the named axes must be the channels. Return None if five axes are too
+        few.
+        """
         alone = all((Part(axis),) in self.slots for axis in named)
         if alone and (not as_channels or all(Part(axis) in self.channels for axis in named)):
             return self
-        batch, channels, depth, height, width = _with_whole(self._five(), named)
+        batch, channels, depth, height, width = _with_axes_merged(self._five(), named)
         frames, pixels = [*batch, *depth], [*height, *width]
         if as_channels and (wanted := [Part(axis) for axis in named])[0] not in channels:
             frames, pixels = ([p for p in parts if p not in wanted] for parts in (frames, pixels))
@@ -124,13 +134,13 @@ class Arrangement(NamedTuple):
         kept = next((i for i, run in enumerate(channel_runs) if run[0].axis in named), 0)
         frames += _joined(channel_runs[:kept])
         pixels = _joined(channel_runs[kept + 1 :]) + pixels
-        plane = _pair(pixels, (height, width), named)
+        plane = _divided(pixels, (height, width), named)
         frames += _joined(plane[:-2])
-        stack = _pair(frames, (batch, depth), named)
+        stack = _divided(frames, (batch, depth), named)
         if len(stack) > 2:
             return None
         if len(stack) == 1 and stack[0][0].axis in named:
-            stack.insert(0, [])  # no layer works along the batch
+            stack.insert(0, [])  # No layer works along the batch, so use the depth.
         (batch, depth), (height, width) = [*stack, [], []][:2], [*plane[-2:], [], []][:2]
         return _of([batch, _joined(channel_runs[kept : kept + 1]), depth, height, width])
 
@@ -152,8 +162,8 @@ def _of(slots: _Slots, keeps_depth: bool = False) -> Arrangement:
     return Arrangement(tuple(tuple(s) for i, s in enumerate(slots) if i != DEPTH or has_depth))
 
 
-def _with_whole(slots: list[list[Part]], named: Iterable[int]) -> list[list[Part]]:
-    """Each named axis in one piece, where its innermost part was."""
+def _with_axes_merged(slots: list[list[Part]], named: Iterable[int]) -> list[list[Part]]:
+    """Merge the parts of each named axis into one, at the position of its innermost part."""
     for axis in named:
         parts = [part for slot in slots for part in slot if part.axis == axis]
         innermost = min(parts, key=lambda part: part.step, default=None)
@@ -161,21 +171,22 @@ def _with_whole(slots: list[list[Part]], named: Iterable[int]) -> list[list[Part
             [Part(axis) if p == innermost else p for p in slot if p == innermost or p.axis != axis]
             for slot in slots
         ]
-        if innermost is None:  # it has size 1 here, and may grow
+        if innermost is None:  # The axis has size 1 here, but the operator may grow it.
             slots[BATCH if slots[CHANNELS] else CHANNELS].insert(0, Part(axis))
     return slots
 
 
 def _runs(parts: Sequence[Part], named: Collection[int]) -> list[list[Part]]:
-    """Named axes by themselves, and the parts between them together."""
+    """Split `parts` into runs: one for each named axis, and one for the parts in between."""
     groups = groupby(parts, lambda part: part.axis if part.axis in named else None)
     return [list(run) for _, run in groups]
 
 
-def _pair(parts: list[Part], before: _Slots, named: Collection[int]) -> list[list[Part]]:
-    """Share `parts` among slots: as `before`, if that holds them and each named axis is alone.
+def _divided(parts: list[Part], before: _Slots, named: Collection[int]) -> list[list[Part]]:
+    """Divide `parts` among stored axes, so that each named axis has one to itself.
 
-    Otherwise each named axis gets a slot, and so does each run of parts between them.
+    The division `before` is kept if it has the same parts and already does so. Otherwise each named
+    axis gets a stored axis, and so does each run of parts between them.
     """
     if parts == _joined(before) and all(len(_runs(slot, named)) <= 1 for slot in before):
         return [list(slot) for slot in before]

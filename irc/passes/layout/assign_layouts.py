@@ -1,11 +1,12 @@
-"""assign-layouts: each operator that works in any order of axes gets the cheapest one.
+"""assign-layouts: gives the cheapest layout to each operator that works in any order of axes.
 
-Convolutions, pools and channel norms fix their layouts. A sweep backwards passes on what they wish
-for. A sweep forwards then gives each other node one of a few candidates: an operand's layout as
-it lies, or its users' wish. It is charged for each relayout, at the target's price.
+Convolutions, pools and channel norms require their layouts. A backward walk propagates these to
+their operands as preferences. A forward walk then chooses each other node's layout from a few
+candidates, such as an operand's current layout or its users' preference. The cost of a candidate
+includes the target's estimate for each relayout that it needs.
 
-The node is rewritten in its stored shape, between moves. Where neighbours agree, those moves
-cancel, and what simplify-moves leaves of them are the views and the relayouts.
+The node is rewritten to work on its stored shape, with moves before and after it. Where neighbours
+agree, those moves cancel in simplify-moves. The moves that remain are views and relayouts.
 """
 
 from __future__ import annotations
@@ -31,19 +32,24 @@ from irc.passes.layout.arrangement import Arrangement, Stored
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format, Shape, TensorType
 
-_GAIN_US = 1  # a later candidate wins only if it saves more than this
+_GAIN_US = 1  # A later candidate wins only if it saves more than this.
 
 
 @dataclass(frozen=True)
 class _Flexible:
-    """A node that works in any arrangement of `shape` in which its named axes stand alone."""
+    """A node that accepts any arrangement in which each `named` axis is a stored axis by itself.
 
-    shape: Shape  # of its result, with any axes that it reduces kept
-    tensors: dict[int, Shape]  # the inputs that are arranged with it, in its rank, by position
+    The named axes are those that the operator refers to, such as a reduction's or a Concat's.
+    """
+
+    shape: Shape  # the result's shape, with reduced axes kept as 1
+    # The shapes of the inputs that share the node's arrangement, by position and padded to its
+    # rank.
+    tensors: dict[int, Shape]
     named: Shape = ()
     along_channels: bool = False
     is_product: bool = False
-    is_ring: bool = False  # which does no work, and whose named axis cannot be the channels
+    is_ring: bool = False  # A ring does no work, and its named axis cannot be the channels.
 
     @staticmethod
     def of(graph: Graph, node: AnyNode) -> _Flexible | None:
@@ -61,7 +67,8 @@ class _Flexible:
         if isinstance(op, npu.Conv2D) and op.is_bare:
             pointwise = types[1].shape[2:] == (1, 1) and not node.input_name(3)
             return _Flexible(shape, {0: x.shape}, (1,), True, True) if pointwise else None
-        if isinstance(op, npu.Ring):  # one that holds a model's own state lies as that is declared
+        # A ring that holds a model's own state keeps its declared layout.
+        if isinstance(op, npu.Ring):
             return None if op.holds else _Flexible(shape, {0: x.shape}, (op.axis,), is_ring=True)
         if not isinstance(op, Permutable) or not x.rank:
             return None
@@ -88,10 +95,10 @@ class _Flexible:
 
 
 class _Preference(NamedTuple):
-    """How a value's users would have it stored. Unless `firm`, only its channels matter to them."""
+    """The layout that a value's users prefer. Unless it is `required`, only its channels matter."""
 
     shape: Shape
-    map: IndexMap  # from the value's elements to the stored ones
+    map: IndexMap  # reads the logical value from the stored tensor
     required: bool
 
     @staticmethod
@@ -101,14 +108,17 @@ class _Preference(NamedTuple):
         return _Preference(stored.shape, map, required) if map else None
 
     def arrangement(self, shape: Shape) -> Arrangement | None:
-        return Arrangement.where_it_lies(shape, self.map, self.shape)
+        return Arrangement.of_view(shape, self.map, self.shape)
 
 
 def _preferences(graph: Graph) -> dict[str, _Preference]:
-    """Each value's first user that cares decides, and a firm one before any other."""
+    """Return each value's preferred layout, which is that of its first user with a preference.
+
+    Required layouts win over preferred ones.
+    """
     preferences: dict[str, _Preference] = {}
     for node in reversed(list(graph)):
-        for name, preference in _passed_on(graph, node, preferences.get(node.name)):
+        for name, preference in _operand_preferences(graph, node, preferences.get(node.name)):
             if preference and (
                 name not in preferences or preference.required >= preferences[name].required
             ):
@@ -116,7 +126,7 @@ def _preferences(graph: Graph) -> dict[str, _Preference]:
     return preferences
 
 
-def _passed_on(
+def _operand_preferences(
     graph: Graph, node: AnyNode, preference: _Preference | None
 ) -> Iterator[tuple[str, _Preference | None]]:
     if not node.operands or graph.is_constant(node.name):
@@ -151,9 +161,8 @@ def _before_move(preference: _Preference, map: IndexMap, source: Shape) -> _Pref
         return None
     if found := _Preference.of(Stored(preference.shape, read), size, preference.required):
         return found
-    loops = read.on_axes(
-        preference.shape, source
-    )  # a slice or a repeat: just the channels carry over
+    # The move is a slice or a repeat, so only the choice of channels carries over.
+    loops = read.on_axes(preference.shape, source)
     axis = loops[1][-1].axis if loops and loops[1:] and loops[1] else None
     if axis is None:
         return None
@@ -170,7 +179,7 @@ class _Chooser:
     def rewrite(self, rw: Rewriter, node: AnyNode) -> AnyNode | None:
         if not (flexible := _Flexible.of(rw.graph, node)):
             return None
-        lying = {
+        fixed_inputs = {
             position: (source, map)
             for position in flexible.tensors
             for source, map in [traced(rw.graph, rw.input(node, position))]
@@ -178,15 +187,15 @@ class _Chooser:
         }
         preference = self._preferences.get(node.name)
         candidates: dict[Stored, tuple[Arrangement, str]] = {}
-        for arrangement, why in _candidates(flexible, lying, preference):
+        for arrangement, why in _candidates(flexible, fixed_inputs, preference):
             if fitted := flexible.fitted(arrangement):
                 candidates.setdefault(fitted.stored(flexible.shape), (fitted, why))
         if not candidates:
             return None
         (chosen, why), *others = candidates.values()
-        least = _cost(rw, flexible, chosen, lying, preference) if others else 0
+        least = _cost(rw, flexible, chosen, fixed_inputs, preference) if others else 0
         for other in others:
-            if (cost := _cost(rw, flexible, other[0], lying, preference)) < least - _GAIN_US:
+            if (cost := _cost(rw, flexible, other[0], fixed_inputs, preference)) < least - _GAIN_US:
                 (chosen, why), least = other, cost
         rank = len(flexible.shape)
         unmoved = Arrangement.identity(rank).stored(flexible.shape) == chosen.stored(flexible.shape)
@@ -198,27 +207,36 @@ class _Chooser:
         return moved(rw, result, back, node.type.shape, node.type.format)
 
 
-_Lying = dict[int, tuple[AnyNode, IndexMap]]  # for inputs that have a layout: how they read it
+# For each input with a fixed layout, by position: the stored node, and the map that reads it.
+_FixedInputs = dict[int, tuple[AnyNode, IndexMap]]
 
 
 def _is_laid_out(graph: Graph, node: AnyNode) -> bool:
-    """Whether its layout is already fixed. Constants and inputs are packed in any layout."""
+    """Whether the node's layout is already fixed.
+
+    Constants and inputs can be packed in any layout.
+    """
     has_layout = isinstance(node.op, ChannelsFirst | Elementwise | Permutable | ops.Cast)
     return has_layout and not graph.is_constant(node.name)
 
 
 def _candidates(
-    flexible: _Flexible, lying: _Lying, preference: _Preference | None
+    flexible: _Flexible, fixed_inputs: _FixedInputs, preference: _Preference | None
 ) -> Iterator[tuple[Arrangement | None, str]]:
-    """The earlier wins a tie, so that a node stays beside its producer, with which it may fuse."""
+    """Yield the arrangements to try, each with a reason to show to users.
+
+    Ties go to the earlier one. An operand's layout is first, so that the node can fuse with its
+    producer.
+    """
     shape, identity = flexible.shape, Arrangement.identity(len(flexible.shape))
-    for position, (source, map) in lying.items():
+    for position, (source, map) in fixed_inputs.items():
         own = flexible.tensors[position]
         if flexible.is_whole(position):
             unmoved = (source.type.shape, map) == (own, IndexMap.identity(map.size))
-            found = identity if unmoved else Arrangement.where_it_lies(own, map, source.type.shape)
-            yield found, "as its input lies"
-    if flexible.is_ring:  # a wish that came through a slice may have rows for columns
+            found = identity if unmoved else Arrangement.of_view(own, map, source.type.shape)
+            yield found, "as its input is stored"
+    # A preference that came through a slice may have rows and columns swapped.
+    if flexible.is_ring:
         yield identity, "as it is written"
     if preference:
         yield preference.arrangement(shape), "as a later layer needs"
@@ -236,25 +254,25 @@ def _cost(
     rw: Rewriter,
     flexible: _Flexible,
     arrangement: Arrangement,
-    lying: _Lying,
+    fixed_inputs: _FixedInputs,
     preference: _Preference | None,
 ) -> float:
-    """The time of the relayouts before and after the node, and of the node itself.
+    """Estimate the time of the node in this arrangement, plus the relayouts before and after it.
 
-    A multiplication by a value for each channel stands in for its work.
+    The node's own time is approximated by that of a per-channel multiplication.
     """
     shape, map = arrangement.stored(flexible.shape)
     tensor = TensorType(DType.FLOAT16, shape)
     factors = tensor.with_shape(along(1, shape[1], len(shape)) if shape[1:] else shape)
     if flexible.is_ring:
         cost = 0.0
-    elif flexible.is_product:  # which takes frames as rows, and so does not mind how many they are
+    elif flexible.is_product:  # A product takes frames as rows, so their number does not matter.
         cost = rw.target.estimate(ops.Relu(), tensor)
     else:
         cost = rw.target.estimate(ops.Mul(), tensor, ops.Const.filled(factors, 1))
-    for position, (source, read) in lying.items():
+    for position, (source, read) in fixed_inputs.items():
         stored = flexible.stored(arrangement, position)
-        cost += _relayout(rw, source.type.shape, stored.map.through(read), stored.shape)
+        cost += _relayout_us(rw, source.type.shape, stored.map.through(read), stored.shape)
     preferred = preference and preference.arrangement(flexible.shape)
     if (
         preference
@@ -262,7 +280,7 @@ def _cost(
         and (preference.required or _channel_axes(preferred) != _channel_axes(arrangement))
     ):
         back, forth = map.inverse(map.size), preference.map.inverse(map.size)
-        cost += _relayout(rw, shape, back and forth and forth.through(back), preference.shape)
+        cost += _relayout_us(rw, shape, back and forth and forth.through(back), preference.shape)
     return cost
 
 
@@ -270,7 +288,7 @@ def _channel_axes(arrangement: Arrangement) -> set[int]:
     return {part.axis for part in arrangement.channels}
 
 
-def _relayout(rw: Rewriter, source: Shape, map: IndexMap | None, shape: Shape) -> float:
+def _relayout_us(rw: Rewriter, source: Shape, map: IndexMap | None, shape: Shape) -> float:
     x = TensorType(DType.FLOAT16, source)
     through_host = rw.target.transfer_us(x) + rw.target.transfer_us(x.with_shape(shape))
     on_npu = rw.target.estimate(npu.Strided.of(map, shape), x) if map else math.inf

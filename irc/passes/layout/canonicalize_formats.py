@@ -1,4 +1,4 @@
-"""canonicalize-formats: operators work channels-first, between transposes that later cancel."""
+"""canonicalize-formats: makes every operator channels-first, between transposes that cancel."""
 
 from dataclasses import replace
 

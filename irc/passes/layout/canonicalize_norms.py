@@ -1,6 +1,6 @@
-"""canonicalize-norms: a layer norm becomes one along a single axis, or a norm of one group.
+"""canonicalize-norms: turns each layer norm into a single-axis norm or a one-group GroupNorm.
 
-Those are the two that the NPU has. Layouts can then make that axis the channels.
+Those are the two forms that lower-norms expands. assign-layouts then makes that axis the channels.
 """
 
 import math

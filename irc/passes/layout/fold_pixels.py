@@ -1,8 +1,9 @@
-"""fold-pixels: neighbouring pixels of a narrow tensor become its channels, where that is faster.
+"""fold-pixels: packs neighbouring pixels into the channels of a tensor that has few channels.
 
-With 2 channels, 14 of the 16 that a float16 frame holds are padding, and so is most of the MAC
-array. With 8 pixels folded in, all 16 are real, and a row is an eighth as long. int8 pads to 32
-channels, so even 16 channels send as much padding as data through the lookup table.
+With 2 channels, 14 of the 16 that a float16 frame stores are padding, and most of the MAC array is
+idle. With 8 pixels folded in, all 16 are real, and a row is an eighth as long. int8 pads to 32
+channels, so even 16 channels send as much padding as data through the lookup table. The pass folds
+only where the estimated time improves.
 
 A convolution reads or writes the folded layout with its weights rearranged. The channels are
 ordered (channel, pixel), so element-wise work, slices and concatenations of channels keep their
@@ -46,7 +47,10 @@ _NORM_SWEEPS = 5
 
 
 def _folded(whole: Shape, factor: int, shape: Shape | None = None) -> Stored:
-    """A tensor, or one of `shape` that broadcasts to it, with channels of (channel, pixel)."""
+    """Return how a tensor of shape `whole` is stored with `factor` pixels folded into its channels.
+
+    If `shape` is given, the result is for an operand of that shape, which broadcasts to `whole`.
+    """
     last = len(whole) - 1
     channels, columns = (Part(1), Part(last, factor)), (Part(last, whole[-1] // factor, factor),)
     slots = ((Part(0),), channels, *((Part(axis),) for axis in range(2, last)), columns)
@@ -67,7 +71,7 @@ def _stored(type: TensorType, factor: int) -> TensorType:
 
 
 def _folded_op(graph: Graph, node: AnyNode, factor: int) -> Any:
-    """The node's operator, with its per-channel attributes given for the folded channels."""
+    """Return the node's operator, with its per-channel attributes adapted to the folding."""
     op: Op = node.op
     if isinstance(op, ops.Slice):
         taken = op.places(graph[node.operands[0]].type)[1]
@@ -83,7 +87,10 @@ def _folded_op(graph: Graph, node: AnyNode, factor: int) -> Any:
 
 
 class _Convolution:
-    """A convolution from `inputs` pixels at a time to `outputs`, if there is one."""
+    """A convolution whose input has `inputs` pixels in its channels, and its result `outputs`.
+
+    `exists` is False if the convolution cannot be rewritten for those factors.
+    """
 
     def __init__(self, graph: Graph, node: AnyNode, inputs: int, outputs: int) -> None:
         x, filter = (graph[name].type for name in node.operands[:2])
@@ -109,10 +116,11 @@ def _is_narrow(node: AnyNode) -> bool:
 class _Planner:
     """Chooses `factors`, the number of pixels that each value holds in its channels.
 
-    A group starts at a convolution with a narrow result, and takes in the nodes that follow at the
-    same width. Wide results of 1 x 1 convolutions join too, as they cost little more when folded,
-    and may lead to a strided convolution, which unfolds for nothing. Each group in turn takes the
-    fastest factor for all its values or for just the narrow ones, given those of the other groups.
+    A group starts at a convolution whose result is narrow, meaning that at least half its stored
+    channels are padding. It includes the nodes that follow at the same width. 1 x 1 convolutions
+    join even if they have many channels: they cost little more when folded, and may lead to a
+    strided convolution, which unfolds for free. Each group in turn takes the fastest factor, for
+    all its values or for just the narrow ones, given the factors of the other groups.
     """
 
     def __init__(self, graph: Graph, context: PassContext) -> None:
@@ -167,7 +175,10 @@ class _Planner:
                 yield from (unfolded | {x.name: factor for x in nodes} for nodes in (narrow, group))
 
     def read_as(self, node: AnyNode, factors: Mapping[str, int]) -> int:
-        """The factor in which a node reads its first operand. Only a convolution can change it."""
+        """Return the fold factor of a node's first operand.
+
+        Only a convolution's can differ from its own.
+        """
         own = factors.get(node.name, 1)
         if not isinstance(node.op, npu.Conv):
             return own
@@ -178,7 +189,8 @@ class _Planner:
         graph, target, node = self._graph, self._target, self._graph[name]
         stored = _stored(node.type, outputs)
         if isinstance(node.op, Elementwise | ChannelNorm):
-            sweeps = _NORM_SWEEPS if isinstance(node.op, ChannelNorm) else 0.5  # if it fuses
+            # An element-wise node counts as half a sweep, since it may be fused.
+            sweeps = _NORM_SWEEPS if isinstance(node.op, ChannelNorm) else 0.5
             return sweeps * target.estimate(ops.Relu(), stored.with_dtype(DType.FLOAT16))
         if not isinstance(node.op, npu.Conv):
             operands = (_stored(graph[x].type, outputs) for x in node.operands)
@@ -192,7 +204,7 @@ class _Planner:
         return convolution_us(target, conv.op, conv.x, filter, None, stored if residual else None)
 
     def _microseconds(self, group: list[AnyNode], factors: Mapping[str, int]) -> float:
-        """The work of the group and its readers, with their relayouts and transfers."""
+        """Estimate the time of the group and its users, including relayouts and transfers."""
         graph, total = self._graph, 0.0
         nodes = {x.name: x for node in group for x in (node, *graph.users(node.name))}
         transfers = {(x.name, factors[x.name]) for x in group if graph.is_output(x.name)}

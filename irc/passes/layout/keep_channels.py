@@ -1,8 +1,9 @@
-"""keep-channels: between two moves that do not compose, a value keeps its channels in the atoms.
+"""keep-channels: stores the value between two moves so that neither move changes the channels.
 
-Windows that are put together and then rolled need two copies, since the roll cuts across windows.
-The value between them has the user's shape, say [1, 56, 56, 96]. Stored so, it has 56 channels,
-and both copies change lanes. As [1, 96, 3136, 1] it keeps the 96, and both copy whole atoms.
+Joining attention windows and then rolling the image takes two copies, since the roll cuts across
+windows. The value between them has the user's shape, say [1, 56, 56, 96]. Stored in that shape it
+has 56 channels, so both copies must move elements between lanes. Stored as [1, 96, 3136, 1] it
+keeps the 96 channels, and both copies move whole atoms.
 """
 
 import math
@@ -45,7 +46,7 @@ def second_move(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _keeps_channels(map: IndexMap, shape: Shape, source: Shape) -> bool:
-    """Whether the result's channels are some of the source's."""
+    """Whether the channel axis of the move's result reads only along the source's channel axis."""
     axes = map.on_axes(shape, source) if min(len(shape), len(source)) > 1 else None
     return axes is not None and {loop.axis for loop in axes[1]} == {1}
 

@@ -1,7 +1,7 @@
-"""unflatten-products: a product with a flattened map reads the map where it lies.
+"""unflatten-products: a matrix product of a flattened feature map reads the map in place.
 
-A product of [1, 32 * 7 * 7] becomes a 7x7 convolution of [1, 32, 7, 7]. The weights are moved to
-suit, once, so the activations need not be.
+A product of [1, 32 * 7 * 7] becomes a 7x7 convolution of [1, 32, 7, 7]. The weights are reordered
+once, at compile time, so that the activations need no copy at run time.
 """
 
 import math
@@ -49,7 +49,7 @@ def _as_rows(shape: Shape) -> IndexMap:
 
 unflatten_products = Pass(
     "unflatten-products",
-    "Let a matrix product read a flattened map where it lies.",
+    "Let a matrix product read a flattened feature map in place.",
     rewriting(over_the_map),
     requires=(lower_matmul, assign_layouts),
 )

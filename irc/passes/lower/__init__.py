@@ -1,1 +1,1 @@
-"""From the language's operators to the few that are close to a task."""
+"""Passes that lower the language's operators to the few `npu.` ones that are close to a task."""

@@ -1,4 +1,4 @@
-"""decompose-conv3d: a 3-D convolution is a 2-D one over each output frame's window of frames."""
+"""decompose-conv3d: turns a 3-D convolution into a 2-D one over windows of frames."""
 
 import dataclasses
 

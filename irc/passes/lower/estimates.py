@@ -1,4 +1,4 @@
-"""The estimated time of nodes that split-phases has yet to rewrite, for the passes before it."""
+"""Estimates times for the passes before split-phases, allowing for what that pass will do."""
 
 import math
 from collections.abc import Container
@@ -20,13 +20,13 @@ def convolution_us(
     filter: ops.Const,
     *rest: TensorType | ops.Const | None,
 ) -> float:
-    """The time of a convolution that is in no graph yet, in its fastest form."""
+    """Estimate the time of a convolution on these operands, in its fastest form."""
     ways = rewrites(op, x, filter.type)
     return min(trial_us(target, way, op, x, filter, *rest) for way in ways)
 
 
 def assess_lowered(target: Target, graph: Graph, node: AnyNode, finite: bool = True) -> Assessment:
-    """The target's answer for a node once its dtypes are chosen and its phases are split."""
+    """Assess a node as it will be after its dtypes are chosen and split-phases has rewritten it."""
     if isinstance(node.op, npu.Conv) and has_phases(node.op):
         ways = rewrites(node.op, *(graph[name].type for name in node.operands[:2]))
         if ways != [unchanged]:
@@ -37,11 +37,14 @@ def assess_lowered(target: Target, graph: Graph, node: AnyNode, finite: bool = T
 
 
 def eventual_us(rw: Rewriter, node: AnyNode) -> float:
-    """The NPU's time for a node, which is infinite if the NPU cannot run it."""
+    """Estimate the NPU's time for a node once it is fully lowered.
+
+    It is infinite if unsupported.
+    """
     return assess_lowered(rw.target, rw.graph, node).microseconds
 
 
 def subgraph_us(rw: Rewriter, result: AnyNode, given: Container[str]) -> float:
-    """The NPU's time for all the nodes between the `given` values and `result`."""
+    """Estimate the NPU's time for the nodes that compute `result` from the `given` values."""
     names = sorted(rw.graph.ancestry([result.name], stop=given))
     return sum(eventual_us(rw, rw.graph[name]) for name in names if not rw.graph.is_constant(name))

@@ -1,6 +1,6 @@
-"""fuse-elementwise: chains of the NPU's element-wise operators become the fewest sweeps of the DPU.
+"""fuse-elementwise: fuses chains of element-wise operators into as few DPU sweeps as possible.
 
-It runs once precisions are chosen, and leaves the host's operators as they are.
+It runs after the dtypes are chosen, and leaves the host's operators as they are.
 """
 
 from irc.ir.graph import AnyNode

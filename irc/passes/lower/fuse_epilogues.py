@@ -1,8 +1,8 @@
-"""Element-wise operators join the convolution or product before them, where that saves time.
+"""Fuses element-wise operators into the convolution or product before them, where that saves time.
 
-Both passes run before precisions are chosen, since a value inside a task is never rounded to
-float16. Products of two run-time tensors wait for the second pass, because lower-attention
-matches them unfused.
+Both passes run before the dtypes are chosen, since a value inside a task is never rounded to
+float16. Products of two run-time tensors are fused only by the second pass, because lower-attention
+must match them unfused.
 """
 
 from irc.ir.record import Accuracy

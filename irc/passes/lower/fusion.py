@@ -1,13 +1,13 @@
-"""How an element-wise node joins the node that computes its operand.
+"""Fuses an element-wise node into the node that computes its operand.
 
-Both are read as chains of links (`irc/ops/npu/links.py`), and the chains are joined:
+Both are viewed as chains of links (`irc/ops/npu/links.py`), and the chains are concatenated:
 
     a = Sub(x, mean)
     b = Mul(a, gain)    ->    y = npu.Fused(x, mean, gain, then="Sub(y, x1); Mul(y, x2); Relu(y)")
     y = Relu(b)
 
-A convolution's epilogue is such a chain too. Nothing here knows what the DPU can do: each pass
-says which joined nodes to keep, by asking the target.
+A convolution's epilogue is a chain of links too. This module does not know what the DPU can do:
+each pass asks the target whether a fused node is worth keeping.
 """
 
 from collections.abc import Callable
@@ -26,10 +26,10 @@ from irc.passes.lower.estimates import eventual_us
 from irc.passes.rewrite import Rewriter, Rule, lowering_rule
 from irc.tensor import DType
 
-_ROUNDING = 2.0**-11  # of a normal float16
-_TIE = 1e-9  # equal times, added in another order
+_ROUNDING = 2.0**-11  # the largest relative rounding error of a normal float16
+_TIE = 1e-9  # Times this close are equal sums that were added in different orders.
 
-# Given the producer, its user, and the node that would stand for both.
+# Decides whether to fuse, given the producer, its user, and the node that would replace both.
 Verdict: TypeAlias = Callable[[Rewriter, AnyNode, AnyNode, AnyNode], bool]
 
 
@@ -49,15 +49,23 @@ def fusing(may_absorb: Callable[[AnyNode], bool], is_better: Verdict) -> Rule:
 
 
 def saves_time(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNode) -> bool:
-    """By the target's estimates, which are infinite where a node needs a forbidden mode."""
+    """Whether the fused node is faster than the two apart.
+
+    An unsupported node takes infinite time.
+    """
     apart = eventual_us(rw, producer) + eventual_us(rw, user)
-    # A clamp or a residual joins in a tie too: the code generator can still do it from memory.
+    # A clamp or a residual is fused even in a tie, since the code generator can still apply it in a
+    # separate sweep.
     joins_in_a_tie = isinstance(fused.op, npu.Epilogue) and fused.op.is_plain
     return eventual_us(rw, fused) < apart * (1 + (_TIE if joins_in_a_tie else -_TIE))
 
 
 def _rectifies_sums(chain: LinkChain) -> bool:
-    """On integers nothing else joins: other arithmetic wraps around, where the DPU saturates."""
+    """Whether the chain is a Relu of a convolution's int32 sums.
+
+    No other integer operator is fused, because integer arithmetic wraps around and the DPU
+    saturates.
+    """
     is_sum = isinstance(chain.x.op, npu.Conv) and chain.x.type.dtype is DType.INT32
     is_plain = is_sum and not (chain.x.op.then or chain.x.input_name(3))
     return is_plain and clamp_of(chain.links[0].op) == ops.Relu()
@@ -83,7 +91,7 @@ def _joined(rw: Rewriter, second: LinkChain) -> AnyNode | None:
 
 
 def _in_sequence(rw: Rewriter, *chains: LinkChain) -> tuple[list[Link], list[AnyNode]]:
-    """Their links, with the operands renumbered and single numbers written out."""
+    """Concatenate the chains' links, renumbering their operands and inlining scalar constants."""
     in_epilogue = isinstance(chains[1].x.op, npu.Epilogue)
     links: list[Link] = []
     operands: list[AnyNode] = []
@@ -105,7 +113,10 @@ def _in_sequence(rw: Rewriter, *chains: LinkChain) -> tuple[list[Link], list[Any
 
 
 def _number(rw: Rewriter, x: AnyNode) -> float | None:
-    """A single constant, unless float16 loses it: choose-precision is yet to see those."""
+    """Return the value of a scalar constant, if float16 holds it accurately.
+
+    Any other constant must remain an operand, so that choose-precision sees it.
+    """
     if not rw.is_constant(x) or x.type.size > 1:
         return None
     number = float(rw.values(x).item())
@@ -114,7 +125,11 @@ def _number(rw: Rewriter, x: AnyNode) -> float | None:
 
 
 def _can_be_residual(rw: Rewriter, x: AnyNode, conv: AnyNode) -> bool:
-    """A constant is stored whole, unless a value for each channel is enough of it."""
+    """Whether x can be a convolution's residual.
+
+    It must have the result's shape, or be a constant to broadcast to that. A per-channel constant
+    is excluded, since broadcasting it would waste memory.
+    """
     by_channel = x.type.size == channel_count(padded(x.type.shape, conv.type.rank))
     return x.type.shape == conv.type.shape or (rw.is_constant(x) and not by_channel)
 

@@ -1,7 +1,7 @@
-"""A convolution with a stride that is too long for the chip, as a plain convolution of phases.
+"""Rewrites a convolution whose stride is too long for the chip as a stride-1 one over phases.
 
-With stride 8, tap 11 of output o reads position 8o + 11, which is position o + 1 of phase 3. So
-the 8 phases become channels, and 16 taps become 2 taps of stride 1.
+With stride 8, tap 11 of output o reads position 8o + 11, which is position o + 1 of phase 3. So the
+8 phases become channels, and 16 taps become 2 taps of stride 1.
 """
 
 from dataclasses import replace
@@ -24,14 +24,17 @@ def _zero_weights(op: npu.Conv, rank: int) -> Array:
 
 
 def picked_taps(rw: Rewriter, filter: AnyNode, axis: int, picks: Array, op: npu.Conv) -> AnyNode:
-    """The taps `picks` along an axis, where one past the last is a weight of zero."""
+    """Gather the filter's taps `picks` along `axis`.
+
+    The index after the last tap gives a zero weight.
+    """
     if picks.max() == filter.type.shape[axis]:
         filter = bordered(rw, filter, axis, (0, 1), _zero_weights(op, filter.type.rank))
     return rw.add(ops.Gather(axis=axis), filter, rw.const(picks, DType.INT64))
 
 
 def strides_as_channels(rw: Rewriter, node: AnyNode) -> AnyNode:
-    """The same move takes the phases of x and of the filter to their channels."""
+    """Apply a space-to-depth to both the input and the filter, which removes the long strides."""
     op, x, filter = node.op, rw.input(node, 0), rw.input(node, 1)
     taps = filter.type.shape[2:]
     x, axes = subsampled(rw, x, taps, op.slidings(x.type.shape[2:], taps))
@@ -43,7 +46,7 @@ def strides_as_channels(rw: Rewriter, node: AnyNode) -> AnyNode:
             continue
         span = (taps[index] - 1) * axis.dilation + 1
         factor, used, length = axis.stride, min(axis.stride, span), ceil_div(span, axis.stride)
-        # Whole blocks of padding stay the convolution's own, and the rest is written out.
+        # Whole blocks of padding remain the convolution's pads. The rest is stored in x.
         before, front = divmod(axis.before, factor)
         count = max(1, min(ceil_div(front + size, factor), axis.outputs + length - 1 - before))
         back = max(0, (count - 1) * factor + used - front - size)

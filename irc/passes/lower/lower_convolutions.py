@@ -1,4 +1,4 @@
-"""lower-convolutions: ordinary and transposed convolutions become the back end's one form."""
+"""lower-convolutions: turns ordinary and transposed convolutions into npu.Conv2D and npu.Conv3D."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def convolve(
     axes: Sequence[Sliding] | None = None,
     groups: int = 1,
 ) -> AnyNode:
-    """Add a lowered convolution; by default one with no stride and no padding."""
+    """Add an `npu.` convolution. Without `axes`, it has a stride of 1 and no padding."""
     op = npu.Conv3D if x.type.rank == 5 else npu.Conv2D
     dtype = x.type.dtype.of_products
     if axes is None:
@@ -38,7 +38,7 @@ def ordinary(rw: Rewriter, node: AnyNode) -> AnyNode:
 
 @lowering_rule(on=(Conv2DTranspose, Conv3DTranspose))
 def transposed(rw: Rewriter, node: AnyNode) -> AnyNode:
-    """A convolution of the upsampled input, with channel axes swapped and taps reversed."""
+    """Lower to a convolution of the upsampled input, with the filter transposed and flipped."""
     x, given, bias = rw.input(node, 0), rw.input(node, 1), rw.inputs(node)[2]
     groups, rank = node.op.groups, x.type.rank
     inputs, outputs, *taps = node.op.filter_shape(given.type)

@@ -1,6 +1,6 @@
-"""lower-elementwise: element-wise operators in the terms that the DPU has.
+"""lower-elementwise: rewrites element-wise operators in terms of the operations that the DPU has.
 
-It adds, multiplies and clamps, with a tensor, a value for each channel, or a number. It has no
+The DPU adds, multiplies and clamps, with a tensor, a per-channel vector or a scalar. It has no
 division, comparison or select.
 """
 
@@ -28,7 +28,9 @@ from irc.passes.rewrite import (
 from irc.tensor import DType
 
 _FLOAT16 = np.finfo(np.float16)
-_MOST_ROWS = 64  # of a matrix, which takes a task a row if given a run-time value for each column
+# Broadcasting a run-time vector over a matrix takes a task for each row. For more rows than this,
+# the vector is expanded to the matrix's shape instead.
+_MOST_ROWS = 64
 
 
 def _float16_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
@@ -92,7 +94,7 @@ def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @_float16_rule(on=ops.Select)
 def select(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """A blend by a mask of 0 and 1, which an infinity or a NaN on either side would spoil."""
+    """Lower Select to `a * mask + b * (1 - mask)`, which is right only if a and b are finite."""
     condition, chosen, other = (rw.input(node, position) for position in range(3))
     if any(not rw.ranges[x.name].finite or _is_past_float16(rw, x) for x in (chosen, other)):
         return None
@@ -105,7 +107,11 @@ def select(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @_float16_rule(on=(ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum))
 def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """One run-time operand must be whole, and any other whole or a value for each channel."""
+    """Insert explicit broadcasts until the DPU can read both operands.
+
+    One run-time operand must have the result's shape. The other must have it too, or be
+    per-channel.
+    """
     operands, whole = [rw.input(node, 0), rw.input(node, 1)], node.type.shape
     expanded = list(operands)
     for index, x in enumerate(operands):
@@ -124,7 +130,7 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 lower_elementwise = Pass(
     "lower-elementwise",
-    "Spell divisions, comparisons, selects and broadcasts in the DPU's operations.",
+    "Express divisions, comparisons, selects and broadcasts in the DPU's operations.",
     rewriting(divide_by_constant, square, prelu, compare, select, expand_broadcasts, repeat=True),
     Accuracy.ROUNDING,
     requires=(canonicalize_formats,),

@@ -1,11 +1,11 @@
-"""lower-matmul: a matrix product is a convolution whose kernels are the right operand's columns.
+"""lower-matmul: turns a matrix product into a convolution with the right operand as its kernels.
 
-Its rows are written as the batch here. assign-layouts then makes them frames or pixels, as the
-left operand lies.
+The product's rows become the batch here. assign-layouts later makes them frames or pixels, to match
+the layout of the left operand.
 
-A right operand that is known only at run time must be packed as weights on each run. npu.MatMul
-does that with tasks. A convolution leaves it to the host, which is the choice where that is
-far faster, or where tasks may not write weights.
+A right operand that is not constant must be packed as weights on each run. npu.MatMul packs it with
+tasks, and a convolution leaves that to the host. The convolution is chosen if it is faster, or if
+tasks may not write weights.
 """
 
 import math
@@ -35,12 +35,12 @@ def matmul(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     right = x2 if node.op.transpose_x2 or x2.type.rank == 1 else _swapped(rw, x2)
     *batches, depth, columns = right_shape
     if _npu_packs_best(rw, x1, x2, left_shape, right_shape):
-        y = _resident(
+        y = _as_npu_matmul(
             rw, rw.reshape(left, left_shape), rw.reshape(right, (*batches, columns, depth))
         )
         y = rw.add(Add(), y, bias) if bias else y
     elif math.prod(batches) > 1:
-        y = _batched(rw, rw.reshape(left, left_shape), right, bias)
+        y = _as_grouped_convolution(rw, rw.reshape(left, left_shape), right, bias)
     else:
         rows = rw.reshape(left, (left.type.size // depth, depth, 1, 1), Format.NCHW)
         y = convolve(rw, rows, rw.reshape(right, (columns, depth, 1, 1), Format.NCHW), bias)
@@ -48,9 +48,9 @@ def matmul(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _with_smaller_operand_scaled(rw: Rewriter, x1: AnyNode, x2: AnyNode) -> tuple[AnyNode, AnyNode]:
-    """Turn `q @ (k * s)` into `(q * s) @ k` if q is smaller, as one query is beside its keys.
+    """Turn `q @ (k * s)` into `(q * s) @ k` if q is smaller than k, as in a decoder's attention.
 
-    PyTorch exports attention in the first form, which would pass over all the keys once more.
+    PyTorch exports attention in the first form, which costs one more sweep over all the keys.
     """
     if isinstance(x2.op, Mul) and rw.used_once(x2) and x1.type.size < x2.type.size:
         keys, scale = sorted((rw.input(x2, 0), rw.input(x2, 1)), key=rw.is_constant)
@@ -70,8 +70,8 @@ def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: 
     if rw.is_constant(x2) or not rw.computes_in_float16(dtype):
         return False
     if all(any(isinstance(x.op, Dequantize) for x in chain) for chain in chains):
-        return False  # a convolution can multiply them as integers
-    if not chains[1][-1].operands:  # an input, which the host must pack in one order or another
+        return False  # Both are quantized, and a convolution can multiply them as integers.
+    if not chains[1][-1].operands:  # x2 is a graph input, which the host must pack anyway.
         return False
     *batches, depth, columns = right
     frames = math.prod(np.broadcast_shapes(left[:-2], batches)) if math.prod(batches) > 1 else 1
@@ -83,21 +83,24 @@ def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: 
     x, kernels = tensor(frames, depth, rows, 1), tensor(frames, depth, columns, 1)
     grouped = npu.Conv2D(groups=frames, dtype=dtype)
     merged = tensor(1, frames * depth, rows, 1), tensor(frames * columns, depth, 1, 1)
-    crossing = [kernels, kernels]  # to the host, and back
-    if frames > 1:  # groups lie as frames do only if their channels need no padding
+    crossing = [kernels, kernels]  # The kernels go to the host and come back.
+    if frames > 1:  # Groups have the same layout as frames only if their channels need no padding.
         sides = (x, tensor(frames, columns, rows, 1))
         crossing += [side for side in sides if side.shape[1] % channel_alignment(DType.FLOAT16)]
     by_host = rw.target.estimate(grouped, *merged) + sum(map(rw.target.transfer_us, crossing))
     return rw.target.estimate(npu.MatMul(), x, kernels) < by_host
 
 
-def _over(rw: Rewriter, x: AnyNode, batch: Shape) -> AnyNode:
+def _broadcast_to_batch(rw: Rewriter, x: AnyNode, batch: Shape) -> AnyNode:
     shape = batch + x.type.shape[-2:]
     return x if x.type.shape == shape else rw.add(BroadcastTo(shape=shape), x)
 
 
-def _resident(rw: Rewriter, left: AnyNode, kernels: AnyNode) -> AnyNode:
-    """Each pair of matrices is one frame, or all are if they share `kernels`, [..., N, K]."""
+def _as_npu_matmul(rw: Rewriter, left: AnyNode, kernels: AnyNode) -> AnyNode:
+    """Lower to npu.MatMul, with one frame for each pair of matrices. `kernels` is [..., N, K].
+
+    If the whole batch shares one matrix of kernels, all the rows form a single frame.
+    """
     columns, depth = kernels.type.shape[-2:]
     if kernels.type.size == columns * depth:
         left, kernels = (rw.reshape(x, (x.type.size // depth, depth)) for x in (left, kernels))
@@ -105,17 +108,22 @@ def _resident(rw: Rewriter, left: AnyNode, kernels: AnyNode) -> AnyNode:
 
     def as_frames(x: AnyNode) -> AnyNode:
         shape = (math.prod(batch), depth, x.type.shape[-2], 1)
-        return rw.reshape(_swapped(rw, _over(rw, x, batch)), shape, Format.NCHW)
+        return rw.reshape(_swapped(rw, _broadcast_to_batch(rw, x, batch)), shape, Format.NCHW)
 
     y = rw.add(npu.MatMul(), as_frames(left), as_frames(kernels))
     return _swapped(rw, rw.reshape(y, (*batch, columns, left.type.shape[-2])))
 
 
-def _batched(rw: Rewriter, left: AnyNode, kernels: AnyNode, bias: AnyNode | None) -> AnyNode:
-    """Each pair of matrices is one group. `kernels` is [..., N, K]."""
+def _as_grouped_convolution(
+    rw: Rewriter, left: AnyNode, kernels: AnyNode, bias: AnyNode | None
+) -> AnyNode:
+    """Lower to a grouped convolution, with one group per pair of matrices.
+
+    `kernels` is [..., N, K].
+    """
     batch: Shape = np.broadcast_shapes(left.type.shape[:-2], kernels.type.shape[:-2])
     (rows, depth), columns, groups = left.type.shape[-2:], kernels.type.shape[-2], math.prod(batch)
-    left, kernels = _over(rw, left, batch), _over(rw, kernels, batch)
+    left, kernels = _broadcast_to_batch(rw, left, batch), _broadcast_to_batch(rw, kernels, batch)
     x = rw.reshape(_swapped(rw, left), (1, groups * depth, rows, 1), Format.NCHW)
     filter = rw.reshape(kernels, (groups * columns, depth, 1, 1), Format.NCHW)
     if bias:

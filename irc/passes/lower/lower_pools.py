@@ -1,4 +1,4 @@
-"""lower-pools: pools and spatial reductions become chains of windows that the chip does well."""
+"""lower-pools: turns pools and spatial reductions into chains of windows that fit the chip."""
 
 import math
 from collections.abc import Collection, Iterator
@@ -22,15 +22,18 @@ from irc.passes.lower.trials import fastest
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format, ceil_div
 
-# The PPU's window; without it, windows go as far as a convolution's stride.
+# This is the PPU's longest window. Without the PPU, the limit is a convolution's longest stride.
 _PPU_WINDOW = 8
 _LONGEST_DEPTH_SUM = 64
-_PPU_OUTPUTS = 64  # in a row of one task
+_PPU_OUTPUTS = 64  # the most outputs in one row of a PPU task
 
 
 @dataclass(frozen=True)
 class _Stage:
-    """A window along one axis. A divisor makes it an average."""
+    """One pooling window along one axis.
+
+    It is an average if it has a divisor, and otherwise a max.
+    """
 
     taps: int
     sliding: Sliding
@@ -47,7 +50,11 @@ class _Stage:
 
 
 def _in_blocks(size: int, stage: _Stage, longest: int) -> list[_Stage]:
-    """Pool blocks that do not overlap, then the blocks, for as long as the windows align so."""
+    """Split a long window: pool non-overlapping blocks first, and then pool the blocks' results.
+
+    This repeats while the taps, the stride and the pad have a common factor to use as the block
+    size.
+    """
     taps, axis = stage.taps, stage.sliding
     covers_all = axis.outputs == 1 and axis.before == 0 and taps >= size
     common = math.gcd(taps, axis.before, 0 if axis.outputs == 1 else axis.stride)
@@ -62,10 +69,10 @@ def _in_blocks(size: int, stage: _Stage, longest: int) -> list[_Stage]:
 
 
 def _links(stage: _Stage, longest: int) -> Iterator[tuple[int, int]]:
-    """Short windows that add up to the stage's, each as its taps and how many taps apart they are.
+    """Yield short windows, as (taps, spacing), that together cover the stage's long window.
 
-    Maxima may overlap, so their reach doubles: 21 taps are (8, 1), (2, 8) and (6, 1). Sums may
-    not, so they go by factors: 21 taps are (7, 1) and (3, 7).
+    Windows of a maximum may overlap, so 21 taps become (8, 1), (2, 8) and (6, 1). Windows of a sum
+    may not, so the length is factorized: 21 taps become (7, 1) and (3, 7).
     """
     covered, is_dense = 1, stage.sliding.dilation == 1
     while left := stage.taps - covered:
@@ -81,13 +88,13 @@ def _links(stage: _Stage, longest: int) -> Iterator[tuple[int, int]]:
 
 
 def _cascaded(size: int, stage: _Stage, longest: int) -> Iterator[_Stage]:
-    """A long window as a chain of short ones. Only the last strides."""
+    """Split a long window into a chain of short ones. Only the last applies the stride."""
     axis, divisor = stage.sliding, stage.divisor
     if stage.taps <= longest or size < axis.dilation:
         yield stage
         return
     *links, (last_taps, last_spacing) = _links(stage, longest)
-    # The places at which a later link reads, without those whose windows would be all padding.
+    # [start, stop) are the positions that a later window reads, except those that are all padding.
     start, stop = 0, (axis.outputs - 1) * axis.stride + (stage.taps - 1) * axis.dilation + 1
     stop -= axis.before
     for taps, spacing in links:
@@ -102,7 +109,7 @@ def _cascaded(size: int, stage: _Stage, longest: int) -> Iterator[_Stage]:
 
 
 def _decimated(stage: _Stage, longest: int) -> list[_Stage]:
-    """With a stride of at most `longest`, and then a second step that skips outputs."""
+    """Split a stride above `longest` into a shorter one and a second stage that drops outputs."""
     axis = stage.sliding
     if stage.taps == 1 or axis.outputs == 1 or axis.stride <= longest:
         return [stage]
@@ -116,13 +123,17 @@ def _decimated(stage: _Stage, longest: int) -> list[_Stage]:
 
 
 def _chain(size: int, stage: _Stage, in_plane: bool, has_ppu: bool, dense: bool) -> list[_Stage]:
-    """The stages along one axis. `dense` computes outputs that nobody needs, to save tasks."""
+    """Return the stages that pool one axis.
+
+    With `dense`, unused outputs are computed to save tasks.
+    """
     longest = (_PPU_WINDOW if has_ppu else LONGEST_STRIDE) if in_plane else _LONGEST_DEPTH_SUM
     *chain, last = _in_blocks(size, stage, longest)
     if last.divisor is None or dense:
         size = chain[-1].sliding.outputs if chain else size
         *chain, last = *chain, *_cascaded(size, last, longest)
-    if in_plane and has_ppu and last.sliding.dilation == 1:  # its stride is at most its window
+    # The PPU's stride cannot exceed its window.
+    if in_plane and has_ppu and last.sliding.dilation == 1:
         *chain, last = *chain, *_decimated(last, last.taps)
     on_ppu = has_ppu and last.suits_ppu and last.taps <= _PPU_WINDOW
     return chain + (
@@ -131,12 +142,13 @@ def _chain(size: int, stage: _Stage, in_plane: bool, has_ppu: bool, dense: bool)
 
 
 def _steps(chains: list[list[_Stage]], has_ppu: bool, dense: bool) -> Iterator[dict[int, _Stage]]:
-    """The stages that run together, by axis: the plane first, which the PPU takes, then depth."""
+    """Yield the stages that run in one pool, by axis: height and width first, then depth."""
     *depth, height, width = range(len(chains))
     for axes in ([height, width], depth):
         while step := {axis: chains[axis][0] for axis in axes if chains[axis]}:
-            # Off the PPU, a maximum takes a task for each tap: rows and columns are better apart.
-            # So are dense stages, whose next stage shrinks what the other axis must read.
+            # Without the PPU, a maximum takes a task for each tap, so rows and columns run
+            # separately. Dense stages do too, since their next stage shrinks what the other axis
+            # must read.
             off_ppu = [a for a, s in step.items() if not (has_ppu and s.suits_ppu)]
             alone = [a for a in off_ppu if dense or step[a].divisor is None]
             yield {axis: chains[axis].pop(0) for axis in alone[:1] or step}
@@ -144,7 +156,7 @@ def _steps(chains: list[list[_Stage]], has_ppu: bool, dense: bool) -> Iterator[d
 
 def _pool(rw: Rewriter, x: AnyNode, stages: list[_Stage], dense: bool = False) -> AnyNode:
     averages = stages[0].divisor is not None
-    # No board has averaged along a single axis on the PPU, so a convolution does that.
+    # No board is known to average along a single axis on the PPU, so a convolution does that.
     along_one_axis = averages and min(stage.taps for stage in stages[-2:]) == 1
     has_ppu = rw.target.has_pooling_unit and not along_one_axis
     x, slidings = subsampled(rw, x, tuple(s.taps for s in stages), [s.sliding for s in stages])
@@ -176,7 +188,7 @@ def window_pool(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     windows = [window.trimmed() for window in node.op.windows(x.type)]
     if not (averages or all(w.live_taps().all() for w in windows)):
-        return None  # a dilated window can miss the input, and the chip has no -inf to give
+        return None  # A dilated window may cover only padding, and the chip cannot return -inf.
     if max(max(w.taps, w.stride) for w in windows) <= LONGEST_STRIDE:
         return _windows(rw, node, dense=False)
     return fastest(rw, node, [partial(_windows, dense=dense) for dense in (False, True)])
@@ -190,13 +202,13 @@ def _windows(rw: Rewriter, node: AnyNode, dense: bool) -> AnyNode:
     counts = node.op.divisors(x.type)
     stages = [_Stage(w.taps, w.sliding, n.max()) for w, n in zip(windows, counts, strict=True)]
     y = _pool(rw, x, stages, dense)
-    # The chip divides every window alike, so those that count fewer taps are corrected.
+    # The chip has one divisor for all windows, so those with fewer taps are rescaled.
     correction = reduce(np.multiply.outer, (n.max() / n for n in counts))
     return y if (correction == 1).all() else rw.add(Mul(), y, rw.const(correction, y.type.dtype))
 
 
 def pooled(rw: Rewriter, x: AnyNode, averages: bool, axes: Collection[int] = (2, 3, 4)) -> AnyNode:
-    """The mean or the maximum of maps along some spatial axes, which stay with size 1."""
+    """Add pools that take the mean or the maximum along spatial `axes`, which keep size 1."""
     if all(axis in axes or x.type.shape[axis] == 1 for axis in range(x.type.rank)[-2:]):
         x, axes = with_square_planes(rw, x), {*axes, *range(x.type.rank)[-2:]}
     stages = [
@@ -209,7 +221,7 @@ def pooled(rw: Rewriter, x: AnyNode, averages: bool, axes: Collection[int] = (2,
 
 
 def with_square_planes(rw: Rewriter, x: AnyNode) -> AnyNode:
-    """The same pixels in rows that suit a pool over all of them: whole windows, on both axes."""
+    """Reshape each plane for a global pool: nearly square, with sides that whole windows tile."""
     *outer, height, width = x.type.shape
     area = height * width
 
@@ -223,7 +235,7 @@ def with_square_planes(rw: Rewriter, x: AnyNode) -> AnyNode:
 
 
 def block_means(rw: Rewriter, x: AnyNode) -> AnyNode:
-    """The means of the largest blocks that tile each plane, in one step, with sides of 2^k."""
+    """Average the largest blocks that tile each plane and have power-of-2 sides."""
     longest = _PPU_WINDOW if rw.target.has_pooling_unit else _PPU_WINDOW // 2
     *depth, height, width = x.type.shape[2:]
     stages = [_Stage.keeping(size, averages=True) for size in depth]

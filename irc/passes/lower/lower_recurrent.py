@@ -31,7 +31,7 @@ MOST_UNROLLED_STEPS = 256  # Each step adds 10 to 20 tasks, which take time to c
 
 @dataclass(frozen=True)
 class _Value:
-    """A node with Python's arithmetic, so that a layer's equations add nodes to the graph."""
+    """Gives a node Python's arithmetic operators, so that a layer's equations add graph nodes."""
 
     rw: Rewriter
     node: AnyNode
@@ -59,7 +59,8 @@ def recurrent(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     is_short = node.type.shape[0] * node.type.shape[1] <= MOST_UNROLLED_STEPS
     has_weights = all(rw.is_constant(weights) for weights in (r, r_bias) if weights)
     if lengths or not (has_operators and is_short and has_weights and _npu_is_faster(rw, on_host)):
-        return rw.add(op, *rw.inputs(on_host))  # The newest node takes the layer's name.
+        # This is added again because the layer's name goes to the newest node.
+        return rw.add(op, *rw.inputs(on_host))
     directions = []
     for d, backward in enumerate(op.runs_backward):
         steps = list(_unrolled(rw, on_host, d))[:: -1 if backward else 1]
@@ -73,7 +74,7 @@ def _joined(rw: Rewriter, parts: list[AnyNode], axis: int) -> AnyNode:
 
 
 def _npu_is_faster(rw: Rewriter, layer: AnyNode) -> bool:
-    """Compare the host's kernel, and the transfers around it, with the time of unrolled steps."""
+    """Whether unrolled steps on the NPU beat the host's kernel plus the transfers around it."""
     if not rw.computes_in_float16(layer.type.dtype):
         return False
     graph, target, steps = rw.graph, rw.target, _unrolled(rw, layer, 0)

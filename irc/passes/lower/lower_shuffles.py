@@ -1,7 +1,8 @@
-"""lower-shuffles: moves that have no index map become strided pieces and their Concat.
+"""lower-shuffles: rewrites a move that has no index map as a Concat of strided moves.
 
-A reflected border on 4 places picks 1, 0, 1, 2, 3, 2, which is three runs: (1, 0), (1, 2, 3) and
-(2). Picks that make many runs stay a Gather along one axis, which a matrix does.
+A reflection pad of 4 elements picks the indices 1, 0, 1, 2, 3, 2, which form three evenly spaced
+runs: (1, 0), (1, 2, 3) and (2). If there are many runs, the move stays a Gather along one axis,
+which the NPU does as a matrix product.
 """
 
 import math
@@ -22,13 +23,13 @@ _MOST_RUNS = 8
 
 
 def _runs(picks: Array) -> Iterator[tuple[int, int, int]]:
-    """The first, the step and the length of each evenly spaced run, the longest from the front."""
+    """Split `picks` greedily into evenly spaced runs, and yield each as (first, step, length)."""
     gaps, start = np.diff(picks), 0
     while start < len(picks):
         own = gaps[start:]
         length = 1 + int(np.argmax(np.append(own != own[:1], True)))
         if length == 2 and len(own) > 2 and own[1] == own[2]:
-            length = 1  # its second place starts a longer run
+            length = 1  # The second index starts a longer run.
         yield int(picks[start]), int(own[0]) if length > 1 else 0, length
         start += length
 
@@ -74,7 +75,7 @@ def _is_moved_by_npu(rw: Rewriter, node: AnyNode) -> bool:
 
 @lowering_rule(on=ops.Pad)
 def pad(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """From the last axis outwards, so that each Concat is written inside the next."""
+    """Pad one axis at a time, last first, so that each Concat is written in place in the next."""
     x, op = rw.input(node), node.op
     if not _is_moved_by_npu(rw, node):
         return None
@@ -91,7 +92,7 @@ def resize(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, type = rw.input(node), rw.input(node).type
     if not node.op.only_moves or index_map(rw.graph, node) or not _is_moved_by_npu(rw, node):
         return None
-    # Shrinking goes first, and then the later axes, which cost more to pick along.
+    # Axes that shrink go first. Then the later axes do, as they cost more to gather along.
     for axis in sorted(
         node.op.named_axes(type), key=lambda a: (node.type.shape[a] > type.shape[a], -a)
     ):
@@ -113,6 +114,6 @@ def gather(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 lower_shuffles = Pass(
     "lower-shuffles",
-    "Spell borders, gathers and uneven resizes as strided moves and concatenations.",
+    "Express borders, gathers and uneven resizes as strided moves and concatenations.",
     rewriting(pad, resize, gather),
 )

@@ -1,4 +1,4 @@
-"""Moves between a spatial axis and its phases. Phase `p` of `f` is places p, p + f, p + 2f, ..."""
+"""Splits a spatial axis into phases. With factor f, phase p is the indices p, p + f, p + 2f, ..."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from irc.passes.analysis.moves import moved
 from irc.passes.rewrite import Rewriter
 from irc.tensor import Shape, ceil_div
 
-LONGEST_STRIDE = Limits().stride  # past it, a task could take only one output along the axis
+# With a longer stride, a task can compute only one output along the axis.
+LONGEST_STRIDE = Limits().stride
 
 
 def taken(rw: Rewriter, x: AnyNode, axis: int, places: range) -> AnyNode:
@@ -24,10 +25,10 @@ def taken(rw: Rewriter, x: AnyNode, axis: int, places: range) -> AnyNode:
 def subsampled(
     rw: Rewriter, x: AnyNode, taps: Shape, axes: Sequence[Sliding]
 ) -> tuple[AnyNode, list[Sliding]]:
-    """Keep the one phase of x that the taps meet, and say how they slide over that.
+    """If the taps read only one phase of x, slice that out. Return it, and the adjusted slidings.
 
-    With stride 10, dilation 15 and a pad of 2, the taps meet only x[3::5]. There the stride is 2,
-    the dilation 3 and the pad 1.
+    With stride 10, dilation 15 and a pad of 2, the taps read only x[3::5]. On that slice the stride
+    is 2, the dilation 3 and the pad 1.
     """
     slidings = list(axes)
     for index, (size, count, axis) in enumerate(zip(x.type.shape[2:], taps, axes, strict=True)):
@@ -53,9 +54,11 @@ def space_to_depth(
     blocks: Sequence[int],
     groups: int = 1,
 ) -> AnyNode:
-    """The first `phases` of `factors` along each spatial axis, `blocks` long, as more channels.
+    """Move the phases of each spatial axis into the channels.
 
-    The channels are in the order (group, phase, channel), so that each group stays together.
+    Axis i is split into `factors[i]` phases. The first `phases[i]` of them are kept, each
+    `blocks[i]` long. The channels are in the order (group, phase, channel), so that each group
+    stays together.
     """
     (batch, channels, *_), (whole, plane, *steps) = x.type.shape, row_major_steps(x.type.shape)
     own = channels // groups

@@ -18,8 +18,10 @@ from irc.passes.rewrite import Pass, Rewriter, RuleFunction, lowering_rule, rewr
 from irc.tensor import TensorType
 
 _MOST_PHASES = 4096
-_WIDEST_SPACING = 32  # of dilated taps, between which weights of zero are written out
-_FEW_TASKS = 32  # for a frame; past it, a task for each output of a long stride is not tried
+# The gaps between dilated taps are filled with zero weights, up to this spacing.
+_WIDEST_SPACING = 32
+# Unsplit, a long stride takes a task per output. That is tried only up to this many in a frame.
+_FEW_TASKS = 32
 
 
 def has_phases(op: npu.Conv) -> bool:
@@ -28,7 +30,7 @@ def has_phases(op: npu.Conv) -> bool:
 
 
 def rewrites(op: npu.Conv, x: TensorType, filter: TensorType) -> list[RuleFunction]:
-    """The forms of a convolution that are worth an estimate."""
+    """Return the candidate rewrites of a convolution, whose times are then compared."""
     width, atom = width_axis(op, x, filter), atom_channels(x)
     if max((width.upsampling, *op.strides[-2:])) > _MOST_PHASES:
         return [unchanged]
@@ -40,9 +42,9 @@ def rewrites(op: npu.Conv, x: TensorType, filter: TensorType) -> list[RuleFuncti
             return [unchanged]
         few = math.prod(axis.outputs for axis in far) <= _FEW_TASKS
         return [unchanged, strides_as_channels] if few else [strides_as_channels]
-    # The chip's deconvolution is known to insert only 0.
+    # The chip's deconvolution is only known to insert zeros, so it cannot handle a zero point.
     ways: list[RuleFunction] = [unchanged] if width.can_deconvolve and not op.x_zero_point else []
-    if op.groups > 1:  # stacked phases would tear its groups apart
+    if op.groups > 1:  # Stacking the phases as channels would split up the groups.
         return [*ways, partial(width_by_phases, stacked=False)]
     units = (atom, 1) if filter.shape[0] < atom else (atom,)
     return ways + [partial(width_by_phases, stacked=True, unit=unit) for unit in units]

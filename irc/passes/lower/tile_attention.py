@@ -1,7 +1,7 @@
-"""tile-attention: a few queries at a time, so that no buffer holds all of the scores.
+"""tile-attention: computes attention a few queries at a time, so no buffer holds all the scores.
 
-Queries are the pixels of every value from the first product to the second, and no node there
-mixes pixels. So each tile is that whole chain on a slice of the queries and of any bias:
+Queries are the pixels of every value from the first product to the second, and no node there mixes
+pixels. So each tile is that whole chain on a slice of the queries and of any bias:
 
     y = npu.MatMul(Softmax(Add(npu.MatMul(q, k), bias)), v)
     y = Concat(npu.MatMul(Softmax(Add(npu.MatMul(q[:784], k), bias[:784])), v), ...)
@@ -19,13 +19,13 @@ from irc.passes.lower.phases import taken
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import ceil_div
 
-_MOST_SCORES = 8 << 20  # of a tile; each tile costs some 20 small tasks of its own
-_FEWEST_QUERIES = 64  # below which fetching the weights again would outweigh a tile's work
-_QUERIES = 2  # the axis
+_MOST_SCORES = 8 << 20  # the most scores in a tile; each tile adds about 20 small tasks
+_FEWEST_QUERIES = 64  # A smaller tile would spend longer refetching weights than computing.
+_QUERIES = 2  # the axis of the queries
 
 
 def softmax_before(rw: Rewriter, product: AnyNode) -> AnyNode | None:
-    """The softmax over the keys whose only use is to weigh the values of this product."""
+    """Return the softmax over the keys that feeds `product`, if it has no other use."""
     x = rw.input(product)
     over_keys = isinstance(x.op, ops.Softmax) and x.op.axis % x.type.rank == 1
     is_plain = product.op == npu.MatMul() and not product.input_name(2)
@@ -46,7 +46,7 @@ def tile(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _rows(rw: Rewriter, product: AnyNode, weights: AnyNode, run: range) -> AnyNode:
-    """The product for some of the queries, from the earliest values that can be cut so."""
+    """Add the attention for the queries in `run`, slicing the operands as early as possible."""
 
     @cache
     def rows(name: str) -> AnyNode:

@@ -1,8 +1,8 @@
-"""transpose-by-products: an identity matrix, as the features of a product, transposes its kernels.
+"""transpose-by-products: transposes a matrix by multiplying an identity matrix with it.
 
-Attention needs its values with the keys as channels. A move does that in blocks of 8 x 8, and
-takes many tasks for a ragged edge; a product takes any size alike. It is used only for the kernels
-of another product, since both need tasks to write weights.
+Attention needs its values with the keys as channels. A move transposes in blocks of 8 x 8, and
+takes many tasks for a ragged edge, while a product handles any size equally well. Only the kernels
+of another npu.MatMul are transposed this way, since both products need tasks that write weights.
 """
 
 import numpy as np

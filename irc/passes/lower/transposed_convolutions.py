@@ -1,8 +1,8 @@
-"""A transposed convolution, as a plain convolution for each phase of its outputs.
+"""Rewrites a transposed convolution as one plain convolution for each phase of its outputs.
 
-With factor 3 and 7 taps, phase 0 of the outputs meets taps 0, 3 and 6, phase 1 taps 2 and 5, and
+With factor 3 and 7 taps, phase 0 of the outputs uses taps 0, 3 and 6, phase 1 taps 2 and 5, and
 phase 2 taps 1 and 4. A move then interleaves the phases. Only the width needs this, since a task
-can space out the rows that it writes.
+can write its rows with a stride.
 """
 
 import math
@@ -29,10 +29,10 @@ from irc.tensor import Array, DType, TensorType, ceil_div, round_up
 
 
 class _PhaseSet(NamedTuple):
-    """Neighbouring phases of the outputs that slide alike, and so can be one convolution."""
+    """Consecutive output phases with the same window, so that one convolution computes them."""
 
     first: int
-    taps: Array  # for each phase, the ones that meet inputs
+    taps: Array  # for each phase, the indices of the taps that it uses
     sliding: Sliding
 
 
@@ -52,11 +52,12 @@ def _phase_sets(width: Axis, *, stacked: bool) -> Iterator[_PhaseSet]:
 def _convolution_of(
     rw: Rewriter, node: AnyNode, alike: _PhaseSet, kernels: int, residual: AnyNode | None
 ) -> AnyNode:
-    """The filter is the kernels of each phase in turn, padded to `kernels` a phase."""
+    """Add the convolution for one set of phases. Each phase gets `kernels` output channels."""
     op, x, filter, bias = node.op, rw.input(node, 0), rw.input(node, 1), rw.inputs(node)[2]
     (phases, count), (real, channels, *taps) = alike.taps.shape, filter.type.shape
     axes = op.slidings(x.type.shape[2:], tuple(taps))
-    each = np.tile(np.minimum(np.arange(kernels), real - 1), phases)  # padding repeats the last
+    # Padding channels repeat the last real kernel.
+    each = np.tile(np.minimum(np.arange(kernels), real - 1), phases)
 
     def stacked(numbers: tuple[int, ...]) -> tuple[int, ...]:
         return tuple(numbers[kernel] for kernel in each) if numbers[1:] else numbers
@@ -84,12 +85,17 @@ def _convolution_of(
 
 
 def width_by_phases(rw: Rewriter, node: AnyNode, *, stacked: bool, unit: int = 1) -> AnyNode:
-    """Phases are `stacked` as channels, padded to a multiple of `unit`; or else as the batch."""
+    """Rewrite the upsampling of the width as a convolution per phase and an interleaving move.
+
+    If `stacked`, the phases are concatenated as channels, each padded to a multiple of `unit`.
+    Otherwise they are concatenated along the batch.
+    """
     batch, real, *plane, outputs = node.type.shape
     width = width_axis(node.op, rw.input(node, 0).type, rw.input(node, 1).type)
     phases, columns = min(width.upsampling, outputs), ceil_div(outputs, width.upsampling)
     kernels, rows, last = round_up(real, unit), math.prod(plane), node.type.rank - 1
-    if residual := rw.inputs(node)[3]:  # padded with ones, since an epilogue may divide by it
+    # The residual is padded with ones, since an epilogue may divide by it.
+    if residual := rw.inputs(node)[3]:
         residual = bordered(rw, residual, 1, (0, kernels - real), 1)
         residual = bordered(rw, residual, last, (0, columns * phases - outputs), 1)
         factors = (*[1] * len(plane), phases)

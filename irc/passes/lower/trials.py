@@ -1,4 +1,4 @@
-"""Choosing among rewrites of one operator, by trying each on a graph of that operator alone."""
+"""Chooses among rewrites of an operator, by timing each on a graph of that operator alone."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ def unchanged(rw: Rewriter, node: AnyNode) -> None:
 def trial_us(
     target: Target, rewrite: RuleFunction, op: Op, *operands: TensorType | Const | None
 ) -> float:
-    """The estimated time of all that `rewrite` makes of the operator."""
+    """Apply `rewrite` to a graph of just `op`, and return the estimated time of the result."""
     context = PassContext(Options(), target)
     graph = rewriting(Rule(type(op), rewrite))(question(op, *operands), context)
     work = (node for node in graph if node.inputs and not graph.is_constant(node.name))
@@ -29,7 +29,7 @@ def trial_us(
 
 
 def stand_ins(graph: Graph, node: AnyNode) -> list[TensorType | Const | None]:
-    """The node's operands, as a trial takes them."""
+    """Return placeholders for the node's operands: a type for each, or ones for a constant."""
     return [
         Const.filled(type, 1) if name and type and graph.is_constant(name) else type
         for name, type in zip(node.inputs, graph.types(node.inputs), strict=True)
@@ -37,13 +37,16 @@ def stand_ins(graph: Graph, node: AnyNode) -> list[TensorType | Const | None]:
 
 
 def fastest(rw: Rewriter, node: AnyNode, rewrites: Sequence[RuleFunction]) -> AnyNode | None:
-    """Apply the rewrite that is estimated fastest; of equals, the first."""
+    """Apply the rewrite with the least estimated time. Ties go to the first."""
     operands = stand_ins(rw.graph, node)
     return min(rewrites, key=lambda way: trial_us(rw.target, way, node.op, *operands))(rw, node)
 
 
 def atom_channels(type: TensorType) -> int:
-    """Moves are cheap if they keep this many channels together. Floats are moved as float16."""
+    """Return the number of channels in an atom. A move is cheap if it keeps them together.
+
+    Floats of any dtype are moved as float16.
+    """
     return lanes(DType.FLOAT16 if type.dtype.is_float else DType.INT8)
 
 
@@ -57,7 +60,10 @@ def _node_us(target: Target, graph: Graph, node: AnyNode) -> float:
 
 
 def _is_written_in_place(graph: Graph, node: AnyNode) -> bool:
-    """The target judges a node alone, so it would copy what a Concat's producers put there."""
+    """Whether the node is a Concat that its producers can write in place, so that it is free.
+
+    The target assesses a node alone, so it would count a copy.
+    """
     if not isinstance(node.op, Concat):
         return False
     channels = (graph[name].type.shape[1] for name in node.operands)

@@ -257,7 +257,7 @@ class _Walk:
         return y + operands[-1] if node.input_name(2) else y
 
     def _floored(self, value: Polynomial, floor: Polynomial) -> Polynomial | None:
-        """Return `max(value, floor)` as a polynomial, if the floor is tiny and acts as an epsilon."""
+        """Return `max(value, floor)` as a polynomial, if the floor is as tiny as an epsilon."""
         if not value.as_variance():
             return self._guarded(value, floor)
         is_guard = floor.number is not None and 0 <= floor.number <= _LARGEST_GUARD**2

@@ -82,7 +82,7 @@ class Polynomial:
         return None
 
     def mean(self, axes: Shape) -> Polynomial | None:
-        """Return the mean along `axes`, or None if a coefficient varies along them or x is cubed."""
+        """Return the mean along `axes`, or None if a coefficient varies there or x is cubed."""
         total = Polynomial({})
         for powers, coefficient in self.terms.items():
             if powers.x > 2 or (coefficient.ndim and any(coefficient.shape[a] > 1 for a in axes)):
@@ -99,15 +99,13 @@ class Polynomial:
         return None
 
     def as_deviation(self) -> float | None:
-        """Return c if this polynomial is `c * deviation` for a positive scalar c, and otherwise
-        None.
-        """
+        """Return c if this polynomial is `c * deviation` for a positive scalar c, or else None."""
         factor = self[Powers(deviation=1)]
         alone = len(self.terms) == 1 and self.is_uniform
         return factor.item() if alone and factor > 0 else None
 
     def as_norm(self, centred: bool) -> tuple[Array, Array] | None:
-        """Return `gamma` and `beta` if this polynomial is `gamma * (x - mean) / deviation + beta`."""
+        """Return `gamma` and `beta` if self is `gamma * (x - mean) / deviation + beta`."""
         gamma, beta = self._split(standardized(centred), Powers(x=1, deviation=-1))
         return None if beta is None or not gamma.any() else (gamma, beta)
 

@@ -106,7 +106,7 @@ def _number(rw: Rewriter, node: AnyNode) -> float | None:
 
 
 def _with_number(rw: Rewriter, node: AnyNode, kind: type[Op]) -> tuple[float, AnyNode] | None:
-    """If the node is a `kind` operator with a non-zero scalar, return that and the other operand."""
+    """If the node is a `kind` operator with a non-zero scalar, return it and the other operand."""
     if isinstance(node.op, kind):
         for position in (1,) if kind is ops.Div else (1, 0):
             if number := _number(rw, rw.input(node, position)):
@@ -128,7 +128,7 @@ def _scalings(rw: Rewriter, node: AnyNode) -> Iterator[tuple[float, AnyNode]]:
 
 
 def _polynomial(rw: Rewriter, node: AnyNode, x: AnyNode, depth: int = _DEPTH) -> Array:
-    """Return the node's coefficients as a polynomial in x, lowest first, or NaN if it is not one."""
+    """Return the node's coefficients as a polynomial in x, lowest first, or else NaN."""
     if node.name == x.name:
         return np.array([0.0, 1.0])
     if (number := _number(rw, node)) is not None:

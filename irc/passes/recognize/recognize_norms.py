@@ -52,19 +52,19 @@ def _add_norm(rw: Rewriter, norm: Norm) -> AnyNode:
 
 
 class _View:
-    """Views a norm of a tensor of shape `own` as a norm of the same elements reshaped to `shape`."""
+    """Views a norm of a tensor of shape `own` as a norm of the same elements in `shape`."""
 
     def __init__(self, norm: Norm, own: Shape, shape: Shape) -> None:
         self.norm, self._own, self._shape = norm, own, shape
         self.count = math.prod(own[axis] for axis in norm.axes)
 
     def sums_as(self, *runs: tuple[int, bool]) -> bool:
-        """Whether the norm reduces the same elements as `runs`, a list of (size, is reduced) axes."""
+        """Whether the norm reduces the same elements as `runs`, given as (size, is reduced)."""
         own = ((dim, axis in self.norm.axes) for axis, dim in enumerate(self._own))
         return _merged(own) == _merged(runs)
 
     def parameters(self, axis: int) -> list[Array] | None:
-        """Return gamma and beta as vectors along `axis`, or None if they vary along another axis."""
+        """Return gamma and beta as vectors along `axis`, or None if they vary along another."""
         step = math.prod(self._shape[axis:][1:])
         period = step * self._shape[axis]
         places = np.unravel_index(np.arange(0, period, step), self._own)

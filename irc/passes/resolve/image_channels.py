@@ -92,9 +92,7 @@ def _taken_for_channels(x: TensorType, labels: Labels, channel: int) -> list[int
 
 
 def _first_layers(graph: Graph, name: str) -> Iterator[tuple[AnyNode, Labels]]:
-    """Yield the first layers with a channel axis that the input reaches, and their operand's
-    labels.
-    """
+    """Yield each first layer with a channel axis that the input reaches, and the labels there."""
     labelled = {name: tuple(frozenset([axis]) for axis in range(graph[name].type.rank))}
     for node in graph:
         operands = node.operands if isinstance(node.op, Elementwise | Concat) else node.operands[:1]

@@ -34,7 +34,7 @@ def groups_of(norm: AnyNode) -> int | None:
 
 
 def _has_plain_constants(rw: Rewriter, node: AnyNode) -> bool:
-    """Whether the node has no residual, and its weights and bias are finite, unquantized constants."""
+    """Whether the node has no residual, and only finite, unquantized constants as weights."""
     given = [rw.graph[name] for name in node.operands[1:]]
     plain = not node.input_name(3) and all(is_plain(rw, x) for x in given)
     return plain and all(np.isfinite(rw.values(x)).all() for x in given)
@@ -102,7 +102,7 @@ def arithmetic_into_norm(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _takes_a_bias(rw: Rewriter, layer: AnyNode, x: str) -> bool:
-    """Whether `layer` is a convolution of x without padding, so an offset of x folds into its bias."""
+    """Whether `layer` is an unpadded convolution of x, so an offset of x folds into its bias."""
     if not (isinstance(layer.op, npu.Conv) and layer.operands[0] == x):
         return False
     constants = [rw.source[name] for name in layer.operands[1:]]

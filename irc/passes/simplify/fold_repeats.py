@@ -30,7 +30,7 @@ def regular_gather(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _joined_map(rw: Rewriter, parts: list[AnyNode], axis: int) -> IndexMap | None:
-    """Return one index map for the Concat of `parts`, if they differ only by evenly spaced offsets."""
+    """Return one index map for the Concat of `parts`, if only their offsets differ, evenly."""
     maps = [traced(rw.graph, part)[1] for part in parts]
     outer = math.prod(parts[0].type.shape[:axis])
     halves = maps[0].by_axis((outer, maps[0].size // outer))

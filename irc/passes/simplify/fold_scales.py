@@ -1,4 +1,4 @@
-"""fold-scales: folds per-channel factors and offsets into the preceding layer's weights and bias."""
+"""fold-scales: folds per-channel factors and offsets into the preceding layer's weights."""
 
 import math
 
@@ -68,7 +68,7 @@ def two_addends(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _output_axis(rw: Rewriter, layer: AnyNode) -> int | None:
-    """Return the axis of a layer's output channels, or None if nothing can be folded into `layer`."""
+    """Return the axis of a layer's output channels, or None if nothing can fold into the layer."""
     type = layer.type
     if not isinstance(layer.op, Convolution | TransposedConvolution | MatMul | npu.Conv):
         return None
@@ -83,9 +83,7 @@ def _output_axis(rw: Rewriter, layer: AnyNode) -> int | None:
 
 
 def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNode | None:
-    """Add a layer that computes `layer * factor + offset`, unless its weights would not fit
-    float16.
-    """
+    """Add a layer that computes `layer * factor + offset`, unless its weights leave float16."""
     x, weights, bias, *rest = rw.inputs(layer)
     assert weights
     dtype, scales = layer.type.dtype, (factor != 1).any()
@@ -130,9 +128,7 @@ def is_plain(rw: Rewriter, value: AnyNode) -> bool:
 
 
 def fits_float16(old: Array, new: Array, bias: Array) -> bool:
-    """Whether the new weights and the bias fit float16, with no more underflow than the old
-    weights.
-    """
+    """Whether the new weights and the bias fit float16, and underflow no more than the old."""
     least = min(FLOAT16_LEAST_NORMAL, _peak(old))
     return least <= _peak(new) <= FLOAT16_MAX and _peak(bias) <= FLOAT16_MAX
 
