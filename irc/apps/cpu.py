@@ -1,4 +1,4 @@
-"""onnxruntime, which runs what irc cannot, and whose exceptions its clients expect."""
+"""The fallback to onnxruntime, for the parts of a model that irc cannot compile."""
 
 import threading
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -17,12 +17,12 @@ from irc.frontend.onnx.model import names_defined, names_read, needed_nodes
 from irc.frontend.onnx.tensors import external_data
 
 PROVIDER = "IrcExecutionProvider"
-OVERRIDABLE_IR_VERSION = 4  # before it, every initializer had to be an input too
+OVERRIDABLE_IR_VERSION = 4  # Before this version, every initializer was also an input.
 _options_lock = threading.Lock()
 
 
 def as_onnxruntime_error(kind: str, refusal: IrcError) -> IrcError:
-    """The refusal, which a client can also catch as the exception of onnxruntime that is named."""
+    """Return `refusal` as an IrcError that is also the onnxruntime exception named `kind`."""
     return _error_class(kind)(*refusal.diagnostics)
 
 
@@ -46,16 +46,19 @@ def external_tensors(graph: GraphProto) -> Iterator[TensorProto]:
 
 @dataclass
 class Cpu:
-    """Opens sessions for pieces of `model`, with the options that the client gave for all of it."""
+    """Opens onnxruntime sessions for parts of `model`, with the client's session options."""
 
     model: ModelProto
     converted: ModelProto  # the model as irc reads it, with functions inlined and a newer opset
-    file: Path | None  # beside which its external data lies
+    file: Path | None  # External data is looked up next to this file.
     options: Any
     keywords: dict[str, Any]
 
     def set_providers(self, providers: Sequence[Any] | None, options: Sequence[Any] | None) -> None:
-        """Take the client's providers, less irc's own. Each is a name, or a name with options."""
+        """Store the client's providers, except irc's own.
+
+        Each is a name, or a name with options.
+        """
         pairs = zip(providers or (), options or repeat(None), strict=False)
         kept = [(name, own) if own else name for name, own in pairs if name != PROVIDER]
         self.keywords |= {"providers": kept or ["CPUExecutionProvider"], "provider_options": None}
@@ -66,7 +69,10 @@ class Cpu:
         return helper.tensor_dtype_to_np_dtype(declared.type.tensor_type.elem_type)
 
     def open(self, values: Mapping[str, Any], outputs: Sequence[str], reason: str) -> Any:
-        """A session that computes `outputs` from values like these. `reason` says why it must."""
+        """Return an onnxruntime session that computes `outputs` from inputs like `values`.
+
+        `reason` says why the NPU cannot, and appears in the error if onnxruntime is not installed.
+        """
         try:
             # An application may have put irc's class in place of `onnxruntime.InferenceSession`.
             module = import_module("onnxruntime.capi.onnxruntime_inference_collection")
@@ -77,7 +83,8 @@ class Cpu:
             raise error("missing-package", message) from None
         piece = self._piece(values, outputs).SerializeToString()
         options = self.options or module.C.SessionOptions()
-        with _options_lock:  # onnxruntime would save the piece where the client expects the model
+        # Clear the path, or onnxruntime would save this part as the client's optimized model.
+        with _options_lock:
             path, options.optimized_model_filepath = options.optimized_model_filepath, ""
             try:
                 return module.InferenceSession(piece, options, **self.keywords)
@@ -117,7 +124,7 @@ class Cpu:
 
 
 def _declared(name: str, value: Any) -> ValueInfoProto:
-    """An input of any shape, with the type of this array or list of arrays."""
+    """Declare an ONNX input of any shape, with the type of this array or list of arrays."""
     is_sequence = isinstance(value, list)
     array = (value or [np.float32(0)])[0] if is_sequence else value
     declare = (

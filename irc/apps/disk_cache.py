@@ -1,4 +1,4 @@
-"""Compiled programs on disk, so that a restart compiles nothing.
+"""Caches compiled programs on disk, so that a restart compiles nothing.
 
 An entry is named by a digest of everything that went into it, and is never changed. It is written
 under another name and then renamed, and it holds a checksum. So processes need no lock: the worst
@@ -29,13 +29,13 @@ T = TypeVar("T")
 
 DISK_BYTES = 4 << 30
 _ENTRY = re.compile(r"[0-9a-f]{64}\.(npu|note)")
-_DRAFT = re.compile(r"\.irc-[0-9a-f]+\.tmp")  # as `atomic_write` names a file that it is writing
-_DRAFT_SECONDS = 3600  # an older draft was left by a process that died
-_BLOCK_BYTES = 4096  # the least that a file takes
+_DRAFT = re.compile(r"\.irc-[0-9a-f]+\.tmp")  # the temporary files of `atomic_write`
+_DRAFT_SECONDS = 3600  # An older temporary file was left by a process that died.
+_BLOCK_BYTES = 4096  # the least disk space that a file takes
 
 
 def digest(*things: object) -> str:
-    """A name for these values that is the same in every process. A `Path` counts by its content."""
+    """Hash these values, identically in every process. A `Path` is hashed by its contents."""
     hashed = hashlib.sha256()
     for piece in _pieces(things):
         hashed.update(b"%d:" % len(piece))
@@ -70,14 +70,14 @@ def _pieces(thing: object) -> Iterator[bytes]:
 
 @cache
 def _compiler_digest() -> str:
-    """irc's own files count, and not its version, which stays the same while a clone changes."""
+    """Hash irc's source files, since its version number does not change when a clone is edited."""
     package = Path(__file__).parent.parent
     sources = sorted(file for file in package.rglob("*") if file.suffix in (".py", ".txt"))
     return digest(sources, version("numpy"), version("onnx"))
 
 
 class DiskCache:
-    """When the entries pass `limit` bytes, those that were used longest ago are deleted."""
+    """A folder of cached results. Past `limit` bytes, the least recently used are deleted."""
 
     def __init__(self, folder: PathLike | None, limit: int = DISK_BYTES) -> None:
         folder = platformdirs.user_cache_path("irc") if folder is None else folder
@@ -91,7 +91,7 @@ class DiskCache:
         return self._entry(key, "npu", make, Program.load, Program.save)
 
     def note(self, key: object, kind: type[T], make: Callable[[], T]) -> T:
-        """A small record of a decision, of a type that msgspec can store."""
+        """Return the small cached record for `key`, or `make` it. msgspec must support `kind`."""
 
         def load(path: Path) -> T:
             checksum, _, text = path.read_bytes().partition(b"\n")
@@ -115,13 +115,16 @@ class DiskCache:
         save: Callable[[T, Path], None],
     ) -> T:
         path = self._folder / f"{digest(_compiler_digest(), key)}.{suffix}"
-        with contextlib.suppress(OSError):  # a read-only cache is still read
+        # This fails in a read-only cache, which is still usable.
+        with contextlib.suppress(OSError):
             os.utime(path)
-        with contextlib.suppress(IrcError, OSError, msgspec.DecodeError):  # missing, or damaged
+        # The entry is missing or damaged.
+        with contextlib.suppress(IrcError, OSError, msgspec.DecodeError):
             return load(path)
         made = make()
         try:
-            self._folder.mkdir(0o700, parents=True, exist_ok=True)  # programs hold the weights
+            # private, as programs contain weights
+            self._folder.mkdir(0o700, parents=True, exist_ok=True)
             save(made, path)
             self._trim(path)
         except (IrcError, OSError) as failure:

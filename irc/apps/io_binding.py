@@ -14,7 +14,7 @@ from irc.tensor import Array
 
 
 class IOBinding:
-    """The inputs of a run, and the outputs that it is to give, each with any array to fill."""
+    """Holds a run's inputs, and the names of its outputs, each with an optional array to fill."""
 
     def __init__(self) -> None:
         self.inputs: dict[str, Any] = {}
@@ -82,7 +82,7 @@ class IOBinding:
 def _array_at(address: int, device: str, element_type: Any, shape: Sequence[int]) -> Array:
     if device != "cpu":
         raise invalid("input-device", f"only memory of the cpu can be bound, not of {device}")
-    is_code = isinstance(element_type, int)  # one of ONNX's, and not a type of numpy
+    is_code = isinstance(element_type, int)  # an ONNX type code instead of a numpy dtype
     dtype = np.dtype(helper.tensor_dtype_to_np_dtype(element_type) if is_code else element_type)
     memory = (ctypes.c_byte * (math.prod(shape) * dtype.itemsize)).from_address(address)
     return np.frombuffer(memoryview(memory), dtype).reshape(shape)

@@ -35,10 +35,11 @@ def jit(
     check: bool = True,
     **options: Any,
 ) -> Jitted:
-    """A function of input dicts that compiles `graph` for each new shape. Options are `compile`'s.
+    """Return a function that runs `graph` on a dict of inputs, compiling it for each new shape.
 
     It keeps at most `cache_size` programs loaded on `device`, and fewer if they are large. With a
-    `cache_dir` it keeps programs on disk as well. `check` is `Session`'s.
+    `cache_dir` it keeps programs on disk as well. `check` is passed to `Session`, and `options` to
+    `compile`.
     """
     check_is_graph(graph)
     if isinstance(options.get("calibration"), Iterator):  # each compilation reads it again
@@ -49,7 +50,7 @@ def jit(
 
 
 def shapes_of(graph: Graph, inputs: Mapping[str, Any], options: Options) -> dict[str, Shape]:
-    """The shapes that `options` give, with dims that are still unknown taken from the arrays."""
+    """Return the input shapes to compile for: those in `options`, completed from the arrays."""
     choices: dict[str, list[Shape]] = {}
     pixels = {}
     for name, type in bind_shapes(graph, options.shapes).inputs.items():
@@ -65,7 +66,9 @@ def shapes_of(graph: Graph, inputs: Mapping[str, Any], options: Options) -> dict
         {name: s for name, s in zip(choices, shapes, strict=True) if s != graph[name].type.shape}
         for shapes in itertools.product(*choices.values())
     ]
-    return bindings[0] if len(bindings) == 1 else _first_to_take(pixels, graph, bindings, options)
+    return (
+        bindings[0] if len(bindings) == 1 else _matching_binding(pixels, graph, bindings, options)
+    )
 
 
 def _with_channels_at(axis: int, pixels: Shape) -> Shape:
@@ -73,19 +76,22 @@ def _with_channels_at(axis: int, pixels: Shape) -> Shape:
 
 
 def _shapes_for_pixels(pixels: Shape, declared: TensorType) -> list[Shape]:
-    """The shapes that an image input could have, given that of its pixels. The usual is first."""
+    """Return the shapes that a graph input may have, given its channels-last image's shape.
+
+    There is one for each possible channel axis, and the usual one comes first.
+    """
     axes = [channel_axis(declared.with_shape(pixels)), *reversed(range(len(pixels)))]
     shapes = list(dict.fromkeys(_with_channels_at(axis, pixels) for axis in axes))
     return [shape for shape in shapes if all(map(agree, shape, declared.shape))] or shapes[:1]
 
 
-def _first_to_take(
+def _matching_binding(
     pixels: Mapping[str, Shape], graph: Graph, bindings: list[dict[str, Shape]], options: Options
 ) -> dict[str, Shape]:
-    """The binding under which the images have these shapes.
+    """Return the first of `bindings` under which the graph accepts images of the shapes `pixels`.
 
-    An image's channel axis is found in a graph whose shapes are known, so each binding is tried.
-    If none fits, the first is returned, and compiling it says what is wrong.
+    An image's channel axis can be inferred only when shapes are known, so each binding is tried. If
+    none fits, the first is returned, and compiling it reports the error.
     """
     for shapes in bindings:
         with contextlib.suppress(IrcError):
@@ -96,7 +102,7 @@ def _first_to_take(
 
 
 class Jitted:
-    """Any number of threads may call it. `close`, or `with`, releases the device."""
+    """The function that `jit` returns. It is thread-safe. `close` or `with` releases the device."""
 
     def __init__(
         self, graph: Graph, programs: Programs, disk: DiskCache | None, dump_dir: PathLike | None
@@ -106,7 +112,7 @@ class Jitted:
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         if not isinstance(inputs, Mapping) or inputs.keys() != self._inputs.keys():
-            conform(inputs, self._inputs)  # which says what is wrong
+            conform(inputs, self._inputs)  # This raises the right error.
         shapes = tuple(
             as_numbers(inputs[name], f"the input {name}", "input").shape
             for name, type in self._inputs.items()
@@ -135,5 +141,5 @@ class Jitted:
             )
             compiled = partial(self._disk.program, (text, options, samples), compiled)
         program = compiled()
-        conform(inputs, program.inputs)  # so that a refused call evicts nothing
+        conform(inputs, program.inputs)  # Check now, so that a bad call evicts no program.
         return program

@@ -1,11 +1,11 @@
-"""Splitting an ONNX model into parts that irc compiles, and parts that onnxruntime runs.
+"""Splits an ONNX model into parts that irc compiles, and parts that onnxruntime runs.
 
 A shape may depend on data, so the parts are found one at a time during the first run, each from
 the values that the earlier ones gave. "Heavy" nodes are convolutions, products and the like.
 
 1. Translate all the nodes that are left, and note those that irc refuses.
-2. If a refused node waits for no heavy node, the next part is onnxruntime's. It takes every node
-   that waits for no heavy node, as a light node is not worth a trip to the NPU.
+2. If a refused node depends on no heavy node, the next part is onnxruntime's. It takes every node
+   that depends on no heavy node, as a light node is not worth a trip to the NPU.
 3. Otherwise the next part is the NPU's, and takes every node that does not follow a refused one.
 
 So `Conv Relu NonZero Gather Sub MatMul Relu` has the parts `Conv Relu`, `NonZero Gather Sub` and
@@ -26,7 +26,8 @@ from irc.frontend.onnx.model import names_read, needed_nodes, node_label
 from irc.frontend.onnx.tensors import type_of_array
 from irc.frontend.onnx.translation import Model, Translation
 
-_HEAVY = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")  # parts of names
+# matched as substrings
+_HEAVY = ("Conv", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN")
 _READS_ONLY_DIMS = ("Shape", "Size")
 # The operands that set the size of a result, by operator.
 _SIZE_OPERANDS = {
@@ -37,7 +38,7 @@ _SIZE_OPERANDS = {
     **dict.fromkeys(["Resize", "Slice", "Squeeze", "Tile", "TopK", "Unsqueeze"], slice(1, None)),
     "Loop": slice(0, 1),
 }
-_LONGEST_SETTING = 16  # elements: the pads of a tensor of rank 8
+_LONGEST_SETTING = 16  # the most elements in a setting: the pads of a tensor of rank 8
 _MOST_EXACT_WEIGHTS = 2 / 3
 
 
@@ -45,7 +46,7 @@ class Part(NamedTuple):
     inputs: list[str]
     outputs: list[str]
     nodes: int
-    reasons: list[str]  # why it is onnxruntime's; empty if it is the NPU's
+    reasons: list[str]  # why onnxruntime runs the part; empty if the NPU does
     settings: list[str]  # the inputs that are compiled in as constants
     varies: bool  # whether the shapes of its inputs depend on data
 
@@ -60,11 +61,11 @@ class Partitioner:
         self._exact = self._layers_that_set_sizes(nodes)
 
     def _layers_that_set_sizes(self, nodes: Sequence[NodeProto]) -> set[str]:
-        """The results of heavy nodes that must be exact, because a size is rounded from them.
+        """Return the results of the heavy nodes that must be exact, as a size is rounded from them.
 
-        A speech model rounds up each phoneme's duration, and an error of float16's size would
-        change the length of the sentence. But a detector counts its boxes from all of its layers,
-        which would leave nothing for the NPU, so this gives up when they hold most of the weights.
+        A speech model rounds up each phoneme's duration, and a float16 error would change the
+        length of the sentence. But a detector's box count depends on all of its layers, which would
+        leave nothing for the NPU. So the set is empty if those nodes hold most of the weights.
         """
         sizes = (name for node in nodes for name in _sizes(node))
         sources = _ancestors(nodes, sizes, lambda node: node.op_type not in _READS_ONLY_DIMS)
@@ -80,7 +81,7 @@ class Partitioner:
         return before & _outputs(heavy) if is_minor else set()
 
     def next_part(self, values: Mapping[str, Any]) -> Part:
-        """The part to run next, given the model's inputs and the results of the earlier parts."""
+        """Return the part to run next, given the model's inputs and the earlier parts' results."""
         model = self._model
         wanted = [name for name in model.outputs if name not in values]
         types = {name: type for name in values if (type := type_of_array(values[name]))}
@@ -93,7 +94,7 @@ class Partitioner:
         waiting = _descendants(nodes, _outputs(n for n in heavy if _first(n) not in refused))
         results = {*wanted, *variable}.intersection(trial.edge() if refused else wanted)
         if not results and waiting.issuperset(refused):
-            waiting = set()  # the heavy nodes end in a sequence, which a program cannot give
+            waiting = set()  # The heavy nodes end in a sequence, which a program cannot output.
         if due := [n for n in nodes if _first(n) in refused and _first(n) not in waiting]:
             read = {name for node in nodes if _first(node) in waiting for name in names_read(node)}
             results = {*wanted, *(read & variable)} - waiting - values.keys()
@@ -106,7 +107,7 @@ class Partitioner:
         )
 
     def _refused(self, trial: Translation, foreign: Collection[str]) -> dict[str, str]:
-        """Why each node cannot be on the NPU, by the names of its results."""
+        """Return why each refused node cannot run on the NPU, keyed by its results' names."""
         refused = {n: fault.message for node, fault in trial.faults for n in _outputs([node])}
         for node in trial.nodes:
             results = _outputs([node])
@@ -119,7 +120,7 @@ class Partitioner:
 
 
 def _reasons(nodes: Sequence[NodeProto], refused: Mapping[str, str]) -> list[str]:
-    """A line for each reason, which names the first nodes that it holds for."""
+    """Return one line for each distinct reason, naming the first nodes to which it applies."""
     labels: dict[str, list[str]] = defaultdict(list)
     for node in nodes:
         labels[refused[_first(node)]].append(f"{node.op_type} {node_label(node)!r}")
@@ -127,13 +128,13 @@ def _reasons(nodes: Sequence[NodeProto], refused: Mapping[str, str]) -> list[str
 
 
 def could_be_setting(value: Any) -> bool:
-    """Whether the value is a few integers, which a program may be compiled for."""
+    """Whether the value is a few integers or booleans, which can be compiled in as a constant."""
     is_short = isinstance(value, np.ndarray) and value.ndim < 2 and value.size <= _LONGEST_SETTING
     return is_short and value.dtype.kind in "bi"
 
 
 def _settings(nodes: Sequence[NodeProto], values: Mapping[str, Any]) -> list[str]:
-    """The few integers among `values` that choose a branch or a size in these nodes."""
+    """Return the names of the small integer `values` that select a branch or a size in `nodes`."""
     operands = [n for node in nodes for n in (node.input if node.op_type == "If" else _sizes(node))]
     sources = _ancestors(
         nodes, operands, lambda n: not (n.op_type in _READS_ONLY_DIMS or _is_heavy(n))
@@ -160,7 +161,7 @@ def _outputs(nodes: Iterable[NodeProto]) -> set[str]:
 
 
 def _descendants(nodes: Iterable[NodeProto], names: Iterable[str]) -> set[str]:
-    """These values and all that are computed from them. The nodes are in running order."""
+    """Return `names` and all values computed from them. `nodes` must be in execution order."""
     found = set(names)
     for node in nodes:
         if not found.isdisjoint(names_read(node)):
@@ -173,7 +174,7 @@ def _ancestors(
     names: Iterable[str],
     passes: Callable[[NodeProto], bool] = lambda node: True,
 ) -> set[str]:
-    """These values and all that they are computed from, through the nodes that `passes` accepts."""
+    """Return `names` and all values that they depend on, through nodes that `passes` accepts."""
     found = set(names)
     for node in reversed(nodes):
         if not found.isdisjoint(node.output) and passes(node):

@@ -1,4 +1,4 @@
-"""The programs that one graph has been compiled to, each for its own shapes, loaded on a device."""
+"""An in-memory cache of one graph's programs, one for each set of shapes, loaded on a device."""
 
 import os
 import threading
@@ -17,11 +17,11 @@ from irc.runtime.session import Session, check_device
 from irc.tensor import Array
 
 LOADED_BYTES = 256 << 20
-_ALWAYS_KEPT = 2  # so that a model which alternates between two shapes is never loaded again
+_ALWAYS_KEPT = 2  # A model that alternates between two shapes is then never reloaded.
 
 
 class Loader:
-    """How programs are compiled and loaded, which includes what a board has got wrong so far."""
+    """The settings for compiling and loading programs, adjusted when a board computes wrongly."""
 
     def __init__(self, device: str, options: Options, cache_size: int, check: bool) -> None:
         check_device(device)
@@ -34,7 +34,10 @@ class Loader:
         return Session(program, self.device, chain=self._chain, check=self._check)
 
     def avoid(self, mismatch: DeviceMismatch) -> None:
-        """Change how later programs are made so that they do not meet this fault, or raise it."""
+        """Change the settings so that later programs avoid this fault.
+
+        Raise it if nothing can help.
+        """
         known = self.options.board_modes
         if failed := [mode for mode in mismatch.suspects if known.get(mode, True)]:
             self.options = replace(
@@ -52,7 +55,7 @@ class Loader:
 class _Entry:
     session: Session
     nbytes: int
-    holders: int = 2  # the cache, and each call under way
+    holders: int = 2  # a reference count: one for the cache, and one for each running call
 
     def release(self) -> None:
         self.holders -= 1
@@ -61,21 +64,21 @@ class _Entry:
 
 
 class Programs:
-    """Keeps those that were used last: at most `cache_size`, which take at most `LOADED_BYTES`.
+    """An LRU cache of loaded programs, limited to `cache_size` entries and to `LOADED_BYTES`.
 
-    Any number of threads may run them, and a compilation does not hold up those that are ready.
+    Any number of threads may run programs, and a compilation does not block those that are loaded.
     """
 
     def __init__(self, loader: Loader) -> None:
         self._loader = loader
         self._entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self._lock = threading.Lock()  # of the entries, and only ever held briefly
+        self._lock = threading.Lock()  # guards `_entries`, and is only held briefly
         self._compiling = threading.Lock()
 
     def run(
         self, shapes: Hashable, make: Callable[[Options], Program], inputs: Mapping[str, Any]
     ) -> dict[str, Array]:
-        """Run the program that `shapes` identifies. If it is not loaded, `make` gives it."""
+        """Run the program that `shapes` identifies. If it is not loaded, `make` builds it."""
         key = os.getpid(), shapes  # a forked child cannot use its parent's sessions
         while True:
             options = self._loader.options
@@ -84,7 +87,8 @@ class Programs:
                 return entry.session.run(inputs)
             except DeviceMismatch as mismatch:
                 with self._compiling:
-                    if self._entries.get(key) is entry:  # or another thread has seen to it
+                    # Otherwise another thread has dealt with the mismatch.
+                    if self._entries.get(key) is entry:
                         self._shrink(0, 0)
                         if options is self._loader.options:
                             self._loader.avoid(mismatch)
@@ -97,7 +101,7 @@ class Programs:
             return next((entry.session.program for entry in reversed(self._entries.values())), None)
 
     def close(self) -> None:
-        """Drop every program. A later run loads its own again."""
+        """Unload every program. A later run loads the one that it needs again."""
         with self._compiling:
             self._shrink(0, 0)
 

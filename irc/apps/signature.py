@@ -1,4 +1,4 @@
-"""A model's inputs and outputs as onnxruntime describes them, and its checks of a feed."""
+"""Describes a model's inputs and outputs, and checks a feed, in the same way as onnxruntime."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from irc.diagnostics import IrcError, error, listing, suggestion
 
 @dataclass
 class NodeArg:
-    """A dim is a size, the name of a symbolic one, or None."""
+    """Describes an input or an output. Each dim is a size, a symbolic name, or None."""
 
     name: str
     type: str
@@ -71,7 +71,7 @@ class Inputs:
         }
 
     def checked(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        """The feed with its tensors as arrays. Other values are left for onnxruntime to check."""
+        """Check the feed, and return it with tensors as arrays. onnxruntime checks other values."""
         if not isinstance(feed, Mapping):
             raise invalid("input-name", f"inputs go in a dict by name, not a {type(feed).__name__}")
         if missing := self._required - feed.keys():
@@ -90,7 +90,7 @@ class Inputs:
 
     def _tensor(self, name: str, value: Any) -> Any:
         declared, dtype = self._arguments[name], self._dtypes[name]
-        try:  # a list takes the declared dtype, and an `OrtValue` gives its own array
+        try:  # A list gets the declared dtype, and an `OrtValue` is unwrapped.
             x = np.asarray(value, dtype) if isinstance(value, list | tuple) else value
             x = np.asarray(x.numpy() if hasattr(x, "numpy") else x)
         except (ValueError, TypeError, OverflowError) as failure:

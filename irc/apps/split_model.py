@@ -1,4 +1,4 @@
-"""Running a model part by part, each on the NPU or on onnxruntime."""
+"""Runs a model part by part, each on the NPU or on onnxruntime."""
 
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -28,12 +28,13 @@ from irc.program.kernels import kernel_us
 
 Values = dict[str, Any]
 
-# A part whose shapes depend on data is compiled again and again, which only much work repays.
-# This much time on the host is about 80 million multiply-adds.
+# A part whose shapes depend on data is recompiled often, which pays off only if it does a lot of
+# work. This much time on the host is about 80 million multiply-adds.
 _LEAST_US_TO_RECOMPILE = 5000
 _TOO_LIGHT = "too-light"
-_MOST_REFUSALS = 1024  # that a part remembers
-# The starts of the rules that blame the call or the machine. Running on the CPU would hide them.
+_MOST_REFUSALS = 1024  # the most refused shapes that a part remembers
+# Errors whose rules start with these prefixes are faults in the call or the machine. They are
+# raised, since falling back to the CPU would hide them.
 _MISTAKES = ("option-", "calibration-", "image-", "unknown-layer", "file-", "wrong-", "driver-")
 
 
@@ -43,7 +44,7 @@ class Resources:
 
     model: Model | IrcError  # the error, if irc cannot read any of it
     outputs: Sequence[str]
-    digest: str  # of the model and its calibration data
+    digest: str  # a hash of the model and its calibration data
     loader: Loader
     disk: DiskCache
     cpu: Cpu
@@ -51,7 +52,7 @@ class Resources:
     dump_dir: PathLike | None
 
     def normalized(self, values: Values) -> Values:
-        """The values with each image as the model itself takes it, in place of its pixels."""
+        """Return `values` with each uint8 image converted to the floats that the model takes."""
         values = dict(values)
         for name, image in self.loader.options.images.items():
             if name in values:
@@ -88,7 +89,8 @@ class Stage:
                 if (refusal := raised.diagnostics[0]).rule.startswith(_MISTAKES):
                     raise
         self._reasons = [refusal.message]
-        outputs = self._run_on_cpu(values, run_options)  # which raises if the inputs are to blame
+        # This raises if the inputs themselves are wrong.
+        outputs = self._run_on_cpu(values, run_options)
         if refusal.rule != _TOO_LIGHT and not self._has_warned:
             self._has_warned = True
             results = listing(part.outputs, "and", most=3)
@@ -99,7 +101,7 @@ class Stage:
         return outputs
 
     def summary(self) -> dict[str, Any]:
-        """Where the part ran last, and why."""
+        """Report where the part last ran, and why."""
         program = None if self._reasons else self.programs.latest()
         return {
             "runs_on": "onnxruntime" if self._reasons else "npu",
@@ -151,7 +153,7 @@ class Stage:
             raise error("internal", f"{failure} ({failure.__cause__!r}), a fault in irc") from None
 
     def _samples(self, values: Values, graph: Graph, options: Options) -> list[Values] | None:
-        """What reaches this part from the calibration samples that give it these shapes."""
+        """Return this part's calibration inputs, from the samples that give it these shapes."""
         found = []
         for sample in map(dict, self._resources.samples):
             for stage in self._earlier:
@@ -165,7 +167,7 @@ class Stage:
 
 
 class SplitModel:
-    """Any number of threads may run it. Its parts are found in the first run that succeeds."""
+    """A model split into parts, which are found in its first successful run. It is thread-safe."""
 
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
@@ -210,7 +212,7 @@ def _host_us(graph: Graph) -> float:
 
 
 def _patterns_for(graph: Graph, patterns: Iterable[str], layers: Sequence[str]) -> frozenset[str]:
-    """The patterns of layers, less those that match only in other parts of the model."""
+    """Return the layer patterns, without those that match only in other parts of the model."""
     own = [name for node in graph if node.operands for name in (node.origin, node.name)]
 
     def matches(pattern: str, names: Sequence[str]) -> bool:

@@ -1,8 +1,8 @@
 """`torch.compile(module, backend="irc")`, which PyTorch finds through an entry point.
 
-PyTorch hands over each stretch of the module that it could trace, with the weights among its
-inputs. For each set of shapes, the stretch is exported with its weights as constants, and runs in
-an `InferenceSession`. A stretch that cannot be exported stays with PyTorch.
+PyTorch hands over each subgraph of the module that it could trace, with the weights among its
+inputs. For each set of shapes, the subgraph is exported with its weights as constants, and runs in
+an `InferenceSession`. A subgraph that cannot be exported stays with PyTorch.
 """
 
 import threading
@@ -20,26 +20,29 @@ from irc.frontend.pytorch import export_module
 
 torch: Any = import_module("torch")
 
-_KEPT_SESSIONS = 4  # each holds a copy of the weights
-_WATCHED_ELEMENTS = 8  # of each weight
-_device = cache(chosen_device)  # so that a module of many stretches warns once
+_KEPT_SESSIONS = 4  # Each session holds a copy of the weights.
+_WATCHED_ELEMENTS = 8  # how many elements of each weight are sampled to detect changes
+_device = cache(chosen_device)  # cached, so that a module of many subgraphs warns only once
 
 
 def backend(
     graph: Any, examples: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str = ""
 ) -> Callable[..., Any]:
-    """`options` are the keywords of `irc.InferenceSession`. `mode` is for PyTorch's own backend."""
+    """Compile one traced subgraph.
+
+    `options` are keywords of `InferenceSession`; `mode` is ignored.
+    """
     keywords = dict(options or {})
     keywords["device"] = _device(keywords.get("device"))
-    return _Stretch(graph, [_is_weight(example) for example in examples], keywords).run
+    return _Subgraph(graph, [_is_weight(example) for example in examples], keywords).run
 
 
 def _is_weight(value: Any) -> bool:
-    """PyTorch marks the parameters and buffers of a module as inputs that stay where they are."""
+    """Whether the value is a module's parameter or buffer, which PyTorch marks as static."""
     return isinstance(value, torch.nn.Parameter) or hasattr(value, "_dynamo_static_input_type")
 
 
-class _Stretch:
+class _Subgraph:
     def __init__(self, graph: Any, is_weight: Sequence[bool], keywords: Mapping[str, Any]) -> None:
         self._graph, self._is_weight, self._keywords = graph, is_weight, keywords
         self._exports: OrderedDict[Hashable, _Export] = OrderedDict()
@@ -70,7 +73,11 @@ class _Stretch:
 
 
 def _identity(value: Any, is_weight: bool) -> Hashable:
-    """What an export depends on. Two modules of one class share a stretch, but not weights."""
+    """Return an argument's part of the export's cache key.
+
+    A weight's address is included, because two modules of one class share a subgraph but not
+    weights.
+    """
     if not isinstance(value, torch.Tensor):
         return repr(value)
     return value.shape, value.dtype, value.data_ptr() if is_weight else None
@@ -81,7 +88,7 @@ def _fits_numpy(tensor: Any) -> bool:
 
 
 class _Export:
-    """A stretch for one set of shapes and weights."""
+    """A subgraph that was exported for one set of shapes and weights."""
 
     def __init__(
         self,
@@ -95,7 +102,7 @@ class _Export:
         if not all(map(_fits_numpy, tensors.values())):
             raise error("torch-export", "numpy cannot hold one of its tensors")
         self._fed = [i for i in tensors if i not in weights]
-        results = self._results = list[Any]()  # with `...` in place of each tensor
+        results = self._results = list[Any]()  # the subgraph's results, with `...` for each tensor
 
         def forward(*inputs: Any) -> list[Any]:
             given = {i: module.get_buffer(f"w{i}") for i in weights}
@@ -127,7 +134,11 @@ class _Export:
         return self._state == self._state_of_weights()
 
     def _state_of_weights(self) -> object:
-        """PyTorch counts the changes to a tensor, but not those made through `.data`."""
+        """Return a fingerprint that changes when the weights do.
+
+        PyTorch's version counter misses changes made through `.data`, so some elements are sampled
+        too.
+        """
         samples = [array.flat[places].tobytes() for array, places in self._watched]
         return [weight._version for weight in self._weights], samples
 
@@ -135,17 +146,17 @@ class _Export:
         arrays = (arguments[i].detach().numpy() for i in self._fed)
         outputs = self._session.run(None, dict(zip(self._names, arrays, strict=True)))
         tensors = (torch.from_numpy(output) for output in outputs)
-        learners = [x for x in arguments if getattr(x, "requires_grad", False)]
-        if learners and torch.is_grad_enabled():
-            tensors = (_NoGradient.apply(x, *learners) for x in tensors)
+        trainable = [x for x in arguments if getattr(x, "requires_grad", False)]
+        if trainable and torch.is_grad_enabled():
+            tensors = (_NoGradient.apply(x, *trainable) for x in tensors)
         return tuple(next(tensors) if result is ... else result for result in self._results)
 
 
 class _NoGradient(torch.autograd.Function):  # type: ignore[misc]
-    """Makes a backward pass fail, where it would otherwise leave some gradients out in silence."""
+    """Makes a backward pass raise an error, instead of silently omitting some gradients."""
 
     @staticmethod
-    def forward(context: Any, result: Any, *learners: Any) -> Any:
+    def forward(context: Any, result: Any, *trainable: Any) -> Any:
         return result.clone()
 
     @staticmethod

@@ -1,1 +1,1 @@
-"""Where each value is computed: on the NPU or on the host."""
+"""Passes that decide where each node runs: on the NPU or on the host."""

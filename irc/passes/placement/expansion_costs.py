@@ -1,7 +1,7 @@
-"""The NPU's time for the operators that it runs as expansions, such as norms and softmaxes.
+"""Estimates the NPU's time for the operators that it runs as expansions, such as norms.
 
-The real expansion and the real fusion are applied to a graph of the operator alone, and the
-target estimates what they leave.
+The real expansion and the real fusion are applied to a graph of the operator alone, and the target
+estimates the nodes that result.
 """
 
 from collections.abc import Hashable
@@ -24,19 +24,22 @@ _EXPANDED = tuple(rule.on for rule in _EXPANSIONS)
 
 
 def expansion_costs(ranges: Ranges, context: PassContext) -> dict[str, float]:
-    """The microseconds of each node that has an expansion which the NPU can run."""
+    """Return the time in microseconds, by name, of each node whose expansion the NPU can run."""
     graph, known, costs = ranges.graph, dict[Hashable, float | None](), {}
     for node in graph:
         if isinstance(node.op, _EXPANDED) and not graph.is_constant(node.name):
-            key = node.op, node.facts.float32, *(_summary(ranges, x) for x in node.operands)
+            key = node.op, node.facts.float32, *(_operand_key(ranges, x) for x in node.operands)
             if key not in known:
                 known[key] = _expanded_us(_alone(ranges, node), context)
             costs[node.name] = known[key]
     return {name: time for name, time in costs.items() if time is not None}
 
 
-def _summary(ranges: Ranges, name: str) -> Hashable:
-    """What an expansion depends on in an operand. A norm's gains do not change its time."""
+def _operand_key(ranges: Ranges, name: str) -> Hashable:
+    """Return a cache key for an operand, with just what an expansion's time depends on.
+
+    The values of a constant vector, such as a norm's gamma, do not affect that time.
+    """
     type, is_constant = ranges.graph[name].type, ranges.graph.is_constant(name)
     return type, is_constant, None if is_constant and type.size > 1 else ranges[name]
 

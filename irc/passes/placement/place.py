@@ -37,7 +37,10 @@ def computed_nodes(graph: Graph) -> list[AnyNode]:
 
 
 def is_layer(node: AnyNode) -> bool:
-    """Whether the node is a convolution, a pool or a state, which the NPU runs if it can."""
+    """Whether the node is a convolution, a pool or a state.
+
+    These always run on the NPU if they can.
+    """
     return isinstance(node.op, npu.Stateful | Slides) and not isinstance(node.op, npu.DepthWindow)
 
 
@@ -67,14 +70,14 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     return graph.with_facts(sides)
 
 
-def _undecided(graph: Graph, answers: dict[str, Assessment], hopeless: set[str]) -> set[str]:
-    """The nodes that could go to either side.
+def _undecided(graph: Graph, answers: dict[str, Assessment], too_slow: set[str]) -> set[str]:
+    """Return the nodes whose side the minimum cut must choose.
 
-    The NPU can run them, they are not layers, and a path of such nodes joins them to a node that
-    the NPU refuses, or that is `hopeless` there.
+    The NPU can run them, and they are not layers. A path of non-layer nodes joins them to a node
+    that the NPU refuses, or to one in `too_slow`, which is faster on the host even with transfers.
     """
     regions: UnionFind[str] = UnionFind()
-    packed, host_work, members = input_edge(graph), set(hopeless), set()
+    packed, host_work, members = input_edge(graph), set(too_slow), set()
     for name, answer in answers.items():
         node = graph[name]
         if name in packed:
@@ -84,7 +87,7 @@ def _undecided(graph: Graph, answers: dict[str, Assessment], hopeless: set[str])
         elif is_layer(node) and not answer.refusal:
             continue
         members.add(name)
-        # A statistic that comes from the host is no reason to take the whole tensor there.
+        # A small operand from the host, such as a mean, is no reason to move a large node there.
         least = node.type.size if isinstance(node.op, Elementwise) else 0
         joins = (x for x in node.operands if graph[x].type.size >= least)
         regions.union(name, *members.intersection(joins))
@@ -95,7 +98,7 @@ def _undecided(graph: Graph, answers: dict[str, Assessment], hopeless: set[str])
 
 
 def _round_trip_us(graph: Graph, target: Target, name: str) -> float:
-    """The node's time on the host if its operands come from the NPU and its result goes back."""
+    """Return the node's time on the host, plus the transfers of its operands and its result."""
     crossing = (x for x in (name, *graph[name].operands) if not graph.is_constant(x))
     return target.host_us(graph, graph[name]) + sum(
         target.transfer_us(graph[x].type) for x in crossing
@@ -105,19 +108,23 @@ def _round_trip_us(graph: Graph, target: Target, name: str) -> float:
 def _cheaper_on_host(
     graph: Graph, target: Target, answers: dict[str, Assessment], slow: set[str]
 ) -> list[str]:
-    """`slow` are the nodes whose expansion takes longer than the host's kernel."""
+    """Return the nodes that the NPU can run, but that a minimum cut assigns to the host.
+
+    `slow` holds the nodes whose expansion takes longer than the host's kernel.
+    """
     unpacked = output_edge(graph)
-    hopeless = {n for n in slow if answers[n].microseconds > _round_trip_us(graph, target, n)}
+    too_slow = {n for n in slow if answers[n].microseconds > _round_trip_us(graph, target, n)}
     free = (
         slow
-        | _undecided(graph, answers, hopeless)
+        | _undecided(graph, answers, too_slow)
         | {name for name in unpacked if name in answers and not answers[name].refusal}
     )
     cut = Cut()
     for name in free:
         node, on_npu = graph[name], answers[name].microseconds
         on_host = 0 if name in unpacked else target.host_us(graph, node)
-        # Plain arithmetic may yet be fused and cost nothing, so it moves only to save transfers.
+        # Plain arithmetic may still be fused for free, so it goes to the host only to save
+        # transfers.
         is_plain = not (converts(graph, node) or name in slow)
         cut.add_node(name, on_npu, max(on_host, on_npu) if is_plain else on_host)
 

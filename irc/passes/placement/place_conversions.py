@@ -1,8 +1,8 @@
-"""place-conversions: the last step of placement, which compares no times.
+"""place-conversions: places the nodes that were added after `place`, without comparing times.
 
 Since `place`, passes have added casts and windows, and have fixed every dtype. A cast runs on the
-NPU if its operand and a reader do. A node that the NPU cannot run in its final form falls back to
-the host. The host's conversions become part of packing and unpacking where they can.
+NPU if its operand and one of its users do. A node that the NPU cannot run in its final form falls
+back to the host. The host's conversions become part of packing and unpacking where they can.
 """
 
 from irc.ir.facts import Facts, Placement
@@ -32,7 +32,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     on_npu: set[str] = set()
 
     def leads_to_npu(node: AnyNode) -> bool:
-        """A cast that was added after `place` has no side yet, so its own readers decide."""
+        """Whether some user is not on the host, looking through casts that have no side yet."""
         return any(
             leads_to_npu(user)
             if isinstance(user.op, Cast) and not user.facts.side
@@ -41,7 +41,8 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         )
 
     def may_run_on_npu(node: AnyNode) -> bool:
-        if is_layer(node):  # One that the NPU refused at first may have a route since fold-stems.
+        # A layer that the NPU refused earlier may have a route after fold-stems.
+        if is_layer(node):
             return not needs_exact_products(node)
         follows_npu = node.operands[0] in on_npu
         if node.facts.side is Place.NPU:
@@ -65,7 +66,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         refusal = answers.get(node.name, Assessment()).refusal
         return Placement(Place.HOST, refusal or "it prepares a value that passes through the host")
 
-    # The code generator avoids the routes that multiply by 0 where a value may be infinite.
+    # Record the values that may be infinite, so that the code generator never multiplies them by 0.
     infinite = {name: ranges[name] for name in ranges.not_finite()}
     return graph.with_facts(
         {n.name: Facts(placement=placement(n), range=infinite.get(n.name)) for n in nodes}
@@ -77,7 +78,10 @@ def _is_window(node: AnyNode) -> bool:
 
 
 def _is_read_in_place(graph: Graph, window: AnyNode, answers: dict[str, Assessment]) -> bool:
-    """Overlapping windows of frames exist on the NPU only as the input of a convolution there."""
+    """Whether every user of a depth window is an NPU convolution that reads it as its input.
+
+    The NPU never stores overlapping windows of frames, so no other user could read them there.
+    """
 
     def reads(user: AnyNode) -> bool:
         answer = answers.get(user.name)
@@ -88,10 +92,10 @@ def _is_read_in_place(graph: Graph, window: AnyNode, answers: dict[str, Assessme
 
 
 def _packing(graph: Graph, on_npu: set[str], on_host: set[str]) -> set[str]:
-    """The host's nodes that become part of packing or unpacking, and so count as no operators.
+    """Return the host's nodes that merge into packing or unpacking, and need no step of their own.
 
     They convert the graph's inputs or outputs, or are strided copies. A strided copy from the NPU
-    straight back to it is not among them: it costs two transfers of its own.
+    straight back to the NPU is excluded, because it costs two transfers of its own.
     """
     plain = {name for name in on_host if _is_strided_copy(graph, graph[name])}
     from_npu, to_npu = set(on_npu), set(on_npu)

@@ -1,4 +1,4 @@
-"""Layers that exporters spell as moves run on the NPU, and give what onnxruntime gives."""
+"""Layers that exporters write as moves run on the NPU, and give what onnxruntime gives."""
 
 import numpy as np
 import pytest

@@ -1,4 +1,4 @@
-"""Powers, reductions and resizes that are spelled in the NPU's parts, between two of its steps."""
+"""Powers, reductions and resizes that are expanded into NPU operators, between two of its steps."""
 
 import numpy as np
 import pytest
