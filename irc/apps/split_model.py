@@ -206,8 +206,7 @@ def _next_part(model: Model, inputs: Sequence[str], values: Values) -> Part:
 
 def _host_us(graph: Graph) -> float:
     """The estimated time of the graph's arithmetic on the host, without the cost of each call."""
-    nodes = (node for node in graph if node.operands and not graph.is_constant(node.name))
-    times = [kernel_us(node.op, graph.types(node.inputs), node.type) for node in nodes]
+    times = [kernel_us(n.op, graph.types(n.inputs), n.type) for n in graph.computed_nodes()]
     return sum(times) - len(times) * host_us(0)
 
 

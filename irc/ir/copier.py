@@ -8,7 +8,7 @@ from irc.ir.facts import NO_FACTS, Facts
 from irc.ir.graph import AnyNode, Graph, Node
 from irc.ir.names import FreshNames
 from irc.ops.base import Op
-from irc.ops.indexing import Slice
+from irc.ops.indexing import Concat, Slice
 from irc.ops.moves import Cast, Reshape, Transpose
 from irc.ops.sources import Const
 from irc.tensor import Array, DType, Format
@@ -106,6 +106,9 @@ class Copier:
         if count == x.type.shape[axis]:
             return x
         return self.add(Slice(starts=(first,), ends=(first + count,), axes=(axis,)), x)
+
+    def concat(self, parts: Sequence[AnyNode], axis: int) -> AnyNode:
+        return self.add(Concat(axis=axis), *parts) if len(parts) > 1 else parts[0]
 
     def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
         """Return the new graph.

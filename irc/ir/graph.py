@@ -181,6 +181,10 @@ class Graph:
         """Whether the value depends on no input of the graph."""
         return name in self._constants
 
+    def computed_nodes(self) -> list[Node[Any]]:
+        """Return the nodes that do work on each run: all but the inputs and the constants."""
+        return [node for node in self if node.inputs and node.name not in self._constants]
+
     def has_constant_weights(self, convolution: Node[Any]) -> bool:
         """Whether a convolution's filter and its bias, if it has one, are constants."""
         return all(self.is_constant(name) for name in convolution.inputs[1:3] if name)

@@ -92,7 +92,7 @@ def _running_maximum(rw: Rewriter, queries: AnyNode, keys: AnyNode) -> AnyNode:
     count = keys.type.shape[2]
     size = min(count, round_up(ceil_div(count, _KEY_BLOCKS), _LANES))
     starts = (min(start, count - size) for start in range(0, count, size))
-    blocks = (rw.add(ops.Slice(starts=(n,), ends=(n + size,), axes=(2,)), keys) for n in starts)
+    blocks = (rw.part(keys, 2, start, size) for start in starts)
     peak: AnyNode = rw.add(npu.MatMul(), queries, next(blocks))
     for block in blocks:
         peak = rw.add(ops.Maximum(), rw.add(npu.MatMul(), queries, block), peak)
@@ -113,11 +113,9 @@ def _weighted(rw: Rewriter, values: AnyNode, differences: AnyNode) -> AnyNode:
     ones = _stretched(rw, np.array(scale / _LANES), values, shape)
     sums = rw.add(npu.MatMul(), powers, rw.add(ops.Concat(axis=2), values, ones))
 
-    def channels(start: int, count: int) -> AnyNode:
-        return rw.add(ops.Slice(starts=(start,), ends=(start + count,), axes=(1,)), sums)
-
-    inverse = Ladder.of(rw, channels(first_sum, _LANES), -1, (LEAST_SUM * scale, keys * scale))
-    return rw.add(ops.Mul(), inverse.broadcast(rw, np.ones(size)), channels(0, size))
+    span = (LEAST_SUM * scale, keys * scale)
+    inverse = Ladder.of(rw, rw.part(sums, 1, first_sum, _LANES), -1, span)
+    return rw.add(ops.Mul(), inverse.broadcast(rw, np.ones(size)), rw.part(sums, 1, 0, size))
 
 
 lower_attention = Pass(

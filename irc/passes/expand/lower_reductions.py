@@ -6,15 +6,20 @@ channels. Batch items have the same layout as frames, so they are pooled as a de
 
 import math
 
-import numpy as np
-
 from irc import ops
 from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.passes.analysis.moves import moved
 from irc.passes.expand.expansion import expansion
-from irc.passes.expand.parts import LONGEST_MEAN, as_maps, broadcast, channel_maximum, channel_sum
+from irc.passes.expand.parts import (
+    LONGEST_MEAN,
+    as_maps,
+    broadcast,
+    channel_maximum,
+    channel_sum,
+    with_number,
+)
 from irc.passes.lower.lower_pools import lower_pools, pooled
 from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import FLOAT16_MAX, Format
@@ -28,8 +33,11 @@ def _along_batch(rw: Rewriter, x: AnyNode, averages: bool) -> AnyNode:
     return pooled(rw, moved(rw, x, as_depth, shape, Format.NCDHW), averages, axes=[2])
 
 
-def _reduced(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+@expansion(on=(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin))
+def reduction(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     op, given = node.op, rw.input(node).type
+    if not (0 < given.rank < 6 and rw.ranges[node.operands[0]].finite):
+        return None
     averages, count = isinstance(op, ops.ReduceSum | ops.ReduceMean), given.size // node.type.size
     if isinstance(op, ops.ReduceSum) and count > FLOAT16_MAX:
         return None
@@ -48,14 +56,8 @@ def _reduced(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     elif 1 in axes:
         y = channel_sum(rw, y, 1 / y.type.shape[1])
     y = _along_batch(rw, y, averages) if 0 in axes else y
-    y = y if factor == 1 else rw.add(ops.Mul(), y, rw.const(np.array(factor), given.dtype))
+    y = y if factor == 1 else with_number(rw, ops.Mul(), y, factor)
     return rw.reshape(y, node.type.shape, node.type.format)
-
-
-@expansion(on=(ops.ReduceSum, ops.ReduceMean, ops.ReduceMax, ops.ReduceMin))
-def reduction(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    x = rw.input(node)
-    return _reduced(rw, node) if 0 < x.type.rank < 6 and rw.ranges[x.name].finite else None
 
 
 lower_reductions = Pass(

@@ -60,8 +60,12 @@ def _matrix(op: ops.Resize, x: TensorType, axis: int) -> Array:
     return matrix
 
 
-def _blended(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    op, given, y = node.op, rw.input(node).type, as_maps(rw, rw.input(node))
+@expansion(on=ops.Resize)
+def resize(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    op, x = node.op, rw.input(node)
+    if op.only_moves or not (1 < x.type.rank < 6 and rw.ranges[x.name].finite):
+        return None
+    given, y = x.type, as_maps(rw, x)
     # Upsampling the width costs the most, so that is done first, while the tensor is small.
     named = {(3 if (axis, given.rank) == (2, 3) else axis): axis for axis in op.named_axes(given)}
     order = list(range(y.type.rank))  # for each axis of y, the original axis that it holds
@@ -78,13 +82,6 @@ def _blended(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         order = [order[each] for each in swap]
     y = rw.transpose(y, np.argsort(order).tolist(), y.type.format)
     return rw.reshape(y, node.type.shape, node.type.format)
-
-
-@expansion(on=ops.Resize)
-def resize(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    x = rw.input(node)
-    blends = 1 < x.type.rank < 6 and not node.op.only_moves
-    return _blended(rw, node) if blends and rw.ranges[x.name].finite else None
 
 
 lower_resizes = Pass(

@@ -18,11 +18,10 @@ from irc.ops.base import Op
 from irc.ops.elementwise import Unary
 from irc.ops.npu.links import Link
 from irc.passes.rewrite import Rewriter
-from irc.tensor import Array, DType, Format, ceil_div
+from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Format, ceil_div
 
 _LANES = channel_alignment(DType.FLOAT16)  # A convolution writes this many channels anyway.
 _RUNG = 16  # One table is accurate to float16's rounding over inputs that span this ratio.
-_LEAST_WEIGHT = 2.0**-14  # float16's least normal number
 DEEPEST_SUM = 4096  # the most channels that one task is sure to sum without a partial result
 LONGEST_MEAN = 1 << 14  # the most channels n for which 1 / n is a normal float16
 # the widest range for which a ladder's weights are all normal float16s
@@ -108,21 +107,15 @@ def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
     `bands`, each half of the 16 gets a maximum of its own.
     """
 
-    def channels(x: AnyNode, start: int, count: int) -> AnyNode:
-        whole = count == x.type.shape[1]
-        return (
-            x if whole else rw.add(ops.Slice(starts=(start,), ends=(start + count,), axes=(1,)), x)
-        )
-
     blocks, strays = divmod(x.type.shape[1], _LANES)
     peak = x
     while blocks > 1:
         half = ceil_div(blocks, 2)
-        halves = (channels(peak, start * _LANES, half * _LANES) for start in (0, blocks - half))
+        halves = (rw.part(peak, 1, start * _LANES, half * _LANES) for start in (0, blocks - half))
         peak, blocks = rw.add(ops.Maximum(), *halves), half
     if blocks and strays:
-        last = channels(x, x.type.shape[1] - _LANES, _LANES)
-        peak = rw.add(ops.Maximum(), channels(peak, 0, _LANES), last)
+        last = rw.part(x, 1, x.type.shape[1] - _LANES, _LANES)
+        peak = rw.add(ops.Maximum(), rw.part(peak, 1, 0, _LANES), last)
     count = peak.type.shape[1] // bands
     for step in range((count - 1).bit_length()):
         rotation = np.kron(np.eye(bands), np.roll(np.eye(count), 1 << step, 1))
@@ -166,7 +159,7 @@ class Ladder:
         """
         count = max(1, math.ceil(math.log2(span[1] / span[0]) / math.log2(_RUNG)))
         edges = span[0] * float(_RUNG) ** np.arange(count + 1)
-        start = max(0.5, float(edges[-2]) * _LEAST_WEIGHT)
+        start = max(0.5, float(edges[-2]) * FLOAT16_LEAST_NORMAL)
         table = npu.PowerTable(low=start, high=start * _RUNG, exponent=exponent)
         scales = np.tile(start / edges[:-1], groups)
         matrix = np.outer(scales, np.ones(x.type.shape[1] // groups))

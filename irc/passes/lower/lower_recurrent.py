@@ -64,13 +64,9 @@ def recurrent(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     directions = []
     for d, backward in enumerate(op.runs_backward):
         steps = list(_unrolled(rw, on_host, d))[:: -1 if backward else 1]
-        parts = [_joined(rw, [states[i] for states in steps], 0) for i in range(op.shown_states)]
-        directions.append(rw.reshape(_joined(rw, parts, 1), (len(steps), 1, *node.type.shape[2:])))
-    return _joined(rw, directions, 1)
-
-
-def _joined(rw: Rewriter, parts: list[AnyNode], axis: int) -> AnyNode:
-    return rw.add(ops.Concat(axis=axis), *parts) if parts[1:] else parts[0]
+        parts = [rw.concat([states[i] for states in steps], 0) for i in range(op.shown_states)]
+        directions.append(rw.reshape(rw.concat(parts, 1), (len(steps), 1, *node.type.shape[2:])))
+    return rw.concat(directions, 1)
 
 
 def _npu_is_faster(rw: Rewriter, layer: AnyNode) -> bool:

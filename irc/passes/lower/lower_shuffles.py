@@ -54,7 +54,7 @@ def picked(rw: Rewriter, x: AnyNode, axis: int, picks: Array) -> AnyNode:
         )
         for walk in walks
     ]
-    return rw.add(ops.Concat(axis=axis), *parts) if parts[1:] else parts[0]
+    return rw.concat(parts, axis)
 
 
 def bordered(
@@ -66,7 +66,7 @@ def bordered(
         for size in pair
         for type in [with_dims(x.type, [(axis, size)])]
     )
-    return rw.add(ops.Concat(axis=axis), *before, x, *after) if any(pair) else x
+    return rw.concat([*before, x, *after], axis)
 
 
 def _is_moved_by_npu(rw: Rewriter, node: AnyNode) -> bool:

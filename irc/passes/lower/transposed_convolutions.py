@@ -102,7 +102,7 @@ def width_by_phases(rw: Rewriter, node: AnyNode, *, stacked: bool, unit: int = 1
         residual = space_to_depth(rw, residual, factors, factors, (*plane, columns))
     sets = _phase_sets(width, stacked=stacked)
     parts = [_convolution_of(rw, node, alike, kernels, residual) for alike in sets]
-    y = rw.add(ops.Concat(axis=int(stacked)), *parts) if parts[1:] else parts[0]
+    y = rw.concat(parts, axis=int(stacked))
     one = kernels * rows * columns  # the elements of one phase of one sample
     sample, phase = (phases * one, one) if stacked else (one, batch * one)
     interleaving = IndexMap.of([(batch, sample), (real * rows * columns, 1), (phases, phase)])

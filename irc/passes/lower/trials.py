@@ -24,8 +24,7 @@ def trial_us(
     """Apply `rewrite` to a graph of just `op`, and return the estimated time of the result."""
     context = PassContext(Options(), target)
     graph = rewriting(Rule(type(op), rewrite))(question(op, *operands), context)
-    work = (node for node in graph if node.inputs and not graph.is_constant(node.name))
-    return sum(_node_us(target, graph, node) for node in work)
+    return sum(_node_us(target, graph, node) for node in graph.computed_nodes())
 
 
 def stand_ins(graph: Graph, node: AnyNode) -> list[TensorType | Const | None]:

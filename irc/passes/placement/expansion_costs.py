@@ -26,8 +26,8 @@ _EXPANDED = tuple(rule.on for rule in _EXPANSIONS)
 def expansion_costs(ranges: Ranges, context: PassContext) -> dict[str, float]:
     """Return the time in microseconds, by name, of each node whose expansion the NPU can run."""
     graph, known, costs = ranges.graph, dict[Hashable, float | None](), {}
-    for node in graph:
-        if isinstance(node.op, _EXPANDED) and not graph.is_constant(node.name):
+    for node in graph.computed_nodes():
+        if isinstance(node.op, _EXPANDED):
             key = node.op, node.facts.float32, *(_operand_key(ranges, x) for x in node.operands)
             if key not in known:
                 known[key] = _expanded_us(_alone(ranges, node), context)
@@ -60,5 +60,5 @@ def _expanded_us(alone: Graph, context: PassContext) -> float | None:
     if (graph := rewriting(*_EXPANSIONS)(alone, context)) is alone:
         return None
     graph = rewriting(fusing(lambda producer: bool(producer.operands), saves_time))(graph, context)
-    work = (node for node in graph if node.operands and not graph.is_constant(node.name))
-    return sum(assess_lowered(context.target, graph, node).microseconds for node in work)
+    target = context.target
+    return sum(assess_lowered(target, graph, node).microseconds for node in graph.computed_nodes())

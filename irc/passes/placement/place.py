@@ -16,7 +16,6 @@ from irc.ir.target import Assessment, Target
 from irc.ops import npu
 from irc.ops.elementwise import Elementwise
 from irc.ops.npu.geometry import Slides
-from irc.ops.sources import Data
 from irc.ops.traits import Product
 from irc.options import Place
 from irc.passes.analysis.edges import converts, input_edge, output_edge
@@ -30,10 +29,6 @@ _NPU, _HOST = FIRST, SECOND
 ON_NPU = Placement(Place.NPU)
 PACKING = Placement(Place.EDGE, "it only converts a layout or a dtype")
 _HOST_IS_FASTER = "the NPU could run it, but the host is faster once transfers are counted"
-
-
-def computed_nodes(graph: Graph) -> list[AnyNode]:
-    return [n for n in graph if not (graph.is_constant(n.name) or isinstance(n.op, Data))]
 
 
 def is_layer(node: AnyNode) -> bool:
@@ -61,7 +56,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
             return Assessment(expanded[node.name])
         return assess_lowered(target, graph, node, ranges[node.name].finite)
 
-    answers = {node.name: assessed(node) for node in computed_nodes(graph)}
+    answers = {node.name: assessed(node) for node in graph.computed_nodes()}
     slow = {name for name, us in expanded.items() if us > target.host_us(graph, graph[name])}
     reasons = {name: answer.refusal for name, answer in answers.items() if answer.refusal}
     reasons |= dict.fromkeys(_cheaper_on_host(graph, target, answers, slow), _HOST_IS_FASTER)

@@ -16,7 +16,6 @@ from irc.passes.analysis.ranges import Ranges
 from irc.passes.placement.place import (
     ON_NPU,
     PACKING,
-    computed_nodes,
     is_layer,
     needs_exact_products,
     place,
@@ -26,7 +25,7 @@ from irc.tensor import DType
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    ranges, nodes = Ranges(graph), computed_nodes(graph)
+    ranges, nodes = Ranges(graph), graph.computed_nodes()
     packed, unpacked = input_edge(graph), output_edge(graph)
     answers: dict[str, Assessment] = {}
     on_npu: set[str] = set()
