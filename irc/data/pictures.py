@@ -24,8 +24,8 @@ _PICTURES = (
     *(".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
 )
 _VIDEOS = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".webm", ".wmv", ".y4m")
-# Both libraries go by a file's content. Some of their other formats start a program, as PostScript
-# does, or are lists of other files and addresses.
+# Both libraries detect the format from a file's content, so the formats must be limited. Some
+# others start a program, as PostScript does, or refer to other files and addresses.
 _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _VIDEO_FORMATS = "asf,avi,matroska,mov,mpeg,mpegts,mpegvideo,yuv4mpegpipe"
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's image mode for each number of channels.
@@ -41,7 +41,7 @@ def is_media(path: Path) -> bool:
 
 
 def read_pixels(path: Path, name: str, type: TensorType, is_bgr: bool = False) -> Pixels:
-    """The file as the input `name`, whose last three axes are the height, width and colours.
+    """Read a picture or a video as the input `name`, whose last axes are height, width and colour.
 
     The axes before those are filled with the first frames. If one is unknown it takes all of them,
     and an unknown height or width is the file's own.
@@ -53,7 +53,7 @@ def read_pixels(path: Path, name: str, type: TensorType, is_bgr: bool = False) -
     open_axis = max((axis for axis, dim in enumerate(outer) if dim < 0), default=None)
     outer = [max(dim, 1) for dim in outer]
     group, count, fitting = math.prod(outer), 0, ""
-    # A long video waits in a temporary file, so that it need not fit in memory.
+    # A long video is stored in a temporary file, so that it need not fit in memory.
     with reading(path), tempfile.TemporaryFile() as store, closing(_frames(path)) as frames:
         for frame in itertools.islice(frames, group if open_axis is None else None):
             width = frame.width if width < 0 else width
@@ -85,7 +85,8 @@ def _fitted(frame: Any, size: tuple[int, int], mode: str) -> Array:
     image = _library("PIL.Image", "pillow")
     if frame.mode.startswith("I"):  # 16-bit grey, which Pillow would clip to white
         frame = image.fromarray((np.asarray(frame) >> 8).clip(0, 255).astype(np.uint8))
-    if frame.has_transparency_data and mode != "RGBA":  # as a viewer shows it
+    # Blend transparent pixels as a viewer would.
+    if frame.has_transparency_data and mode != "RGBA":
         frame = image.alpha_composite(image.new("RGBA", frame.size, "white"), frame.convert("RGBA"))
     fit = import_module("PIL.ImageOps").fit
     return np.asarray(fit(frame.convert(mode), size, image.Resampling.BILINEAR))

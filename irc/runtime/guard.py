@@ -1,8 +1,8 @@
-"""Making sure that a board gives the right answer or an error.
+"""Ensures that a run on a board gives either the right answer or an error.
 
-The chip reports nothing: it overflows in silence, and a hardware mode that works differently from
-the simulator's model gives plausible values. So a run is replayed beside the simulator if it is
-the program's first, or if the host finds an infinity or a NaN in anything that the NPU wrote.
+The chip reports no faults: it overflows silently, and a hardware mode that works differently from
+the simulator's model gives plausible values. So a run is replayed beside the simulator if it is the
+program's first, or if the host finds an infinity or a NaN in anything that the NPU wrote.
 """
 
 import threading

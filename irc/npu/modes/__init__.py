@@ -17,7 +17,7 @@ from irc.npu.modes.shapes import SHAPES, shapes_of
 
 __all__ = ["MODES", "SHAPES", "WRITTEN_WEIGHTS", "Evidence", "Mode", "modes_of", "shapes_of"]
 
-# No task's words show this one. irc.program.modes finds it in a program's dataflow.
+# This mode cannot be read from a task's words. `task_modes` finds it in a program's dataflow.
 WRITTEN_WEIGHTS = Mode(
     "written-weights",
     Evidence.INFERRED,
@@ -34,7 +34,7 @@ MODES: dict[str, Mode] = {
 
 
 def modes_of(words: ArrayLike) -> frozenset[Mode]:
-    """The modes that one task's words show."""
+    """Return the modes that a task uses, as far as its words show them."""
     return _modes(decode(words).body)
 
 

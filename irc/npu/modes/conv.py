@@ -1,4 +1,4 @@
-"""The modes of a convolution's types, fetch and write-out."""
+"""The modes of a convolution: its dtypes, how it fetches operands and how it writes results."""
 
 from irc.npu.decode import ATOM, Conv, Cube, Element
 from irc.npu.decode.conv import Pixels
@@ -8,7 +8,7 @@ PATHS = Modes[[Conv, Cube]]()
 
 _FLOAT16, _FLOAT32, _INT8 = Element.FLOAT16, Element.FLOAT32, Element.INT8
 _BFLOAT16 = Element.BFLOAT16
-# Name: whether it is depthwise, the input's type and the output's, and who ran it.
+# For each mode's name: whether it is depthwise, its input and output types, and its source.
 _DATAPATHS = {
     "conv-float16": (
         False,
@@ -60,7 +60,7 @@ for _name in _DATAPATHS:
 
 
 def _is_matrix(cube: Cube) -> bool:
-    """Whether it is one pixel wide, with each pixel's atoms together."""
+    """Whether the input is one pixel wide and each pixel's atoms are contiguous, as in a matrix."""
     return cube.width == 1 and all(walk.plane_stride == ATOM for walk in cube.walks)
 
 

@@ -1,4 +1,4 @@
-"""The modes of the DPU's stages behind a convolution."""
+"""The modes of the DPU's stages when a convolution feeds them."""
 
 from irc.npu.decode import Alu, Conv, Dpu, Element, Operand
 from irc.npu.decode.dpu import MIN_OPERAND_PIXELS

@@ -10,7 +10,7 @@ ANY = Modes[[Dpu]]()
 LUT = Modes[[Dpu, TaskBody]]()
 
 _FLOAT16, _INT8 = Element.FLOAT16, Element.INT8
-_LUT_SPAN = 16384  # of each of the two tables, at the usual index step of 32
+_LUT_SPAN = 16384  # the inputs that each of the two tables covers, at the usual index step of 32
 _RELIABLE_LUT_VALUES = 4096
 _FLOAT_ZEROS = (0, 1 << 31)  # the bits of 0.0 and -0.0
 
@@ -51,7 +51,7 @@ def prelu_integer(dpu: Dpu) -> bool:
 def integer_late_arithmetic(dpu: Dpu) -> bool:
     step = dpu.ew.step
     shifts = isinstance(step, MulStep) and (step.shift or step.negative_shift)
-    # iree-rocket's softmax takes off each row's maximum so.
+    # iree-rocket's softmax subtracts each row's maximum in this way.
     offsets_lookup = dpu.source and dpu.ew.lut and dpu.bn.table and not dpu.bn.mul
     return not dpu.element.is_float and bool(shifts or (dpu.bn.steps and not offsets_lookup))
 
@@ -97,7 +97,7 @@ def table_other_layout(dpu: Dpu) -> bool:
     known: list[tuple[str, ...]] = [("alu",)]
     if dpu.element.is_float:
         known.append(("mul",))
-    elif not dpu.source:  # only a convolution takes the zero points, and an unused fetch can hang
+    elif not dpu.source:  # Only a convolution uses zero points, and an unused fetch can hang.
         known.append(("alu", "zero_point", "mul"))
     return any(stage.table and stage.table.columns not in known for stage in (dpu.bs, dpu.bn))
 

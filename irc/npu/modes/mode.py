@@ -1,4 +1,4 @@
-"""How a mode is declared: its evidence, and a test that is named for it."""
+"""Declares modes. Each has its evidence, and a predicate that is named after it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ Subject = ParamSpec("Subject")
 
 
 class Evidence(IntEnum):
-    """From the strongest to the weakest."""
+    """How well a mode is known to work on a board, from the strongest evidence to the weakest."""
 
-    REPORTED = 0  # a source reports it from a board
-    COMPOSED = 1  # its parts are reported, but the whole at most by one source that has no logs
-    INFERRED = 2  # only documented, or deduced
+    REPORTED = 0  # A source reports running it on a board.
+    COMPOSED = 1  # Its parts are reported, but the combination at most by one source without logs.
+    INFERRED = 2  # It is only documented, or deduced.
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -28,7 +28,7 @@ class Mode:
 
 
 class Modes(Generic[Subject]):
-    """The modes that can be told from the same parts of a task."""
+    """A table of modes whose predicates all examine the same parts of a task."""
 
     def __init__(self) -> None:
         self.modes: dict[Mode, Callable[Subject, object]] = {}

@@ -1,6 +1,6 @@
-"""Shapes that the rules allow, but that lie past any reported from a board, or at a limit's edge.
+"""Task shapes that are allowed, but exceed any reported from a board or lie at a limit's edge.
 
-They are no modes, and change no mode's evidence. The self-test probes them all the same.
+These are not modes, and do not affect any mode's evidence. The self-test probes them as well.
 """
 
 from collections.abc import Callable
@@ -25,12 +25,12 @@ def _has_large_kernel(conv: Conv) -> bool:
 
 
 def _has_widest_row(conv: Conv) -> bool:
-    """One pixel more would break `wide-row`."""
+    """Whether the row is so wide that one more pixel would break the rule `wide-row`."""
     return conv.row_offset + conv.pixel_entries - 1 > MAX_ROW_OFFSET
 
 
 def _fills_data_banks(conv: Conv) -> bool:
-    """To the last entry."""
+    """Whether the features fill their CBUF banks to the last entry."""
     filled = conv.y.size * conv.row_entries * ENTRY_BYTES
     return isinstance(conv.features, Cube) and filled == conv.data_banks * BANK_BYTES
 
@@ -73,7 +73,7 @@ SHAPES = (*_OF_CONVOLUTIONS, *_OF_POOLS, *_OF_TENSOR_OPERANDS)
 
 
 def shapes_of(words: ArrayLike) -> frozenset[str]:
-    """The names of the probed shapes that one task has."""
+    """Return the names of the probed shapes that a task has."""
     return _shapes(decode(words).body)
 
 

@@ -1,4 +1,4 @@
-"""Questions about the DPU's stages that several tables of modes ask."""
+"""Predicates on the DPU's stages that several tables of modes share."""
 
 from irc.npu.decode import Alu, Dpu, Element, Stage
 from irc.npu.decode.dpu import AluStep, MulStep
@@ -17,7 +17,7 @@ def keeps(dpu: Dpu, element: Element) -> bool:
 
 
 def ew_op(dpu: Dpu) -> AluStep | MulStep | None:
-    """EW's operation, unless it is the maximum with 0 that LUT streams leave on."""
+    """Return the EW stage's operation, ignoring the maximum with 0 that lookups leave on."""
     step = dpu.ew.step
     idle = isinstance(step, AluStep) and step.op is Alu.MAX and set(step.bits) == {0}
     return None if dpu.ew.lut and idle else step

@@ -171,7 +171,7 @@ class Epilogue(Op):
         return links.misfit(chain, y.with_dtype(DType.FLOAT32), int(bool(residual)))
 
     def _unscaled_misfit(self, y: TensorType, residual: TensorType | None) -> str | None:
-        """Floats and int32 sums take none of the attributes of fixed point."""
+        """Return why the epilogue is invalid for a float or int32 result, or else None."""
         allowed = {"then", "x_zero_point"} if y.dtype is DType.INT32 else {"then"}
         own = {field.name for field in dataclasses.fields(Epilogue)} - allowed
         if given := sorted(own & self.attributes().keys()):
@@ -207,5 +207,8 @@ class Epilogue(Op):
 
 @lru_cache(maxsize=4096)
 def _with_chain(op: Epilogue, chain: Chain) -> Epilogue:
-    """Fusion tries the same few chains on every layer, and checking a new operator is slow."""
+    """Return `op` with a new chain.
+
+    It is cached, since fusion tries the same chains on every layer.
+    """
     return replace(op, then=chain)

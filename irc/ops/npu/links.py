@@ -84,7 +84,7 @@ def _link(text: str) -> Link:
 
 
 def misfit(chain: Sequence[Link], y: TensorType, operands: int) -> str | None:
-    """Say why the chain cannot give y from all of so many further operands, or return None."""
+    """Return why the chain cannot be applied with this many further operands, or None if it can."""
     for link in chain:
         types = link.arguments(y, y)
         if link.op.violations(types) or link.op.result_type(types).dtype is not y.dtype:

@@ -28,7 +28,7 @@ class CacheWrite(NamedTuple):
 
     state: str
     node: AnyNode  # the IndexPut or the Select
-    map: IndexMap  # from that node's elements to the state's
+    map: IndexMap  # the index map between that node's elements and the state's
     operands: Callable[[StepBuilder], list[AnyNode]]  # adds the updates, and then the indices
 
     def replacement(self, b: StepBuilder) -> AnyNode:
@@ -45,7 +45,7 @@ class CacheWrite(NamedTuple):
 
 
 def cache_write(graph: Graph, state: str, following: str) -> CacheWrite | None:
-    """The write that makes `following` from `state`, if that state is a cache."""
+    """Return the write that computes `following` from `state`, if that state can be a cache."""
     node, back = traced(graph, graph[following])
     is_scatter, size = node.op == ops.IndexPut(), graph[state].type.size
     if not (size and node.type.size == size and (is_scatter or isinstance(node.op, ops.Select))):
@@ -63,7 +63,7 @@ def cache_write(graph: Graph, state: str, following: str) -> CacheWrite | None:
 
 
 def _as_scatter(graph: Graph, select: AnyNode) -> Callable[[StepBuilder], list[AnyNode]] | None:
-    """If the Select writes one entry of one axis, return what adds the operands of that IndexPut.
+    """If the Select writes one entry of one axis, return a function that adds IndexPut's operands.
 
     Its condition must compare a position with 0, 1, 2 and so on along that axis, and neither the
     position nor the new values may vary along it.
@@ -97,9 +97,9 @@ def _as_scatter(graph: Graph, select: AnyNode) -> Callable[[StepBuilder], list[A
 def _source(
     graph: Graph, name: str, map: IndexMap, shape: Shape
 ) -> tuple[AnyNode, IndexMap | None]:
-    """The value behind the moves that make an operand, and `map` as a map of that value.
+    """Look back through the moves that produce an operand, and return their source and one map.
 
-    `map` reads the operand after it is broadcast to `shape`.
+    `map` reads the operand after it is broadcast to `shape`, and is composed with those moves.
     """
     found = map.through(IndexMap.broadcasting(graph[name].type.shape, shape))
     return traced(graph, graph[name], found) if found else (graph[name], None)

@@ -132,8 +132,7 @@ class StepBuilder(Copier):
         return self.reshape(frames, type.shape, type.format)
 
     def window(self, x: Frames, reach: Reach) -> FrameWindow:
-        """The frames of x that a sliding operator must read to give its results without needless
-        delay.
+        """Return the frames of x that a sliding operator reads, with the least possible delay.
 
         Take a kernel of 3, a stride of 2, pads of 1 and four frames a step. The first step brings
         frames 0 to 3, which complete results 0 and 1. Those results read frames -1 to 3, so the
@@ -146,7 +145,8 @@ class StepBuilder(Copier):
         own, pads = x.cadence, max(before, after) >= up
         rate, lengths = rate_after(own.rate, up, stride), own.lengths_after(reach.results, stride)
         last_ready = ((own.rate - own.delay) * up + before - span) // stride
-        # A result is given once its inputs are in, and the sequence is known to be long enough.
+        # A result is computed once its inputs have arrived and the sequence is known to be long
+        # enough.
         delay = max(rate - 1 - last_ready, -lengths[0], 0)
         # An "edge" or "reflect" border is copied from real frames, which must have arrived.
         if before >= up and reach.border != "constant":

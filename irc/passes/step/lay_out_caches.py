@@ -17,7 +17,10 @@ from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 
 @lowering_rule(on=Move)
 def absorb_move(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """Copies that the move makes, as of the heads of grouped-query attention, stay a move."""
+    """Fold a move into the cache before it.
+
+    Any repeats, as in grouped-query attention, stay a move.
+    """
     cache, map = rw.input(node), index_map(rw.graph, node)
     if not (isinstance(cache.op, npu.Cache) and map and rw.used_once(cache)):
         return None
@@ -34,7 +37,7 @@ def absorb_move(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @lowering_rule(on=npu.Cache)
 def skip_reshapes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """The updates may have any shape, so they are read in the layout in which they were made."""
+    """Read a cache's updates from before any reshape, since their shape does not matter."""
     source, map = traced(rw.graph, updates := rw.input(node))
     if source is updates or map != IndexMap.identity(source.type.size):
         return None

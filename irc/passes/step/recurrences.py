@@ -86,7 +86,7 @@ def recurrent_layer(
 
 
 def _memory(graph: Graph, op: Recurrent, biases: Sequence[AnyNode | None]) -> float:
-    """The steps for which the layer's units keep their state, as far as its biases tell.
+    """Estimate from the layer's biases for how many steps its units keep their state.
 
     A gate with a bias of 7 keeps sigmoid(7) of the state in each step, so that lasts 1,100 steps.
     """
