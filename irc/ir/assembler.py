@@ -126,6 +126,7 @@ class Assembler:
     def _violations_despite_errors(
         self, op: Op | Incomplete, inputs: Sequence[str | None]
     ) -> list[Diagnostic]:
+        """Check whichever constraints can be checked despite a bad input or attribute."""
         judges = (op if isinstance(op, Op) else op.operator).judges_malformed_types
         judged = {name for name in inputs if judges and name in self._malformed and name}
 

@@ -104,6 +104,7 @@ def _stretched(rw: Rewriter, values: Array, like: AnyNode, shape: Shape) -> AnyN
 
 
 def _weighted(rw: Rewriter, values: AnyNode, differences: AnyNode) -> AnyNode:
+    """Add `softmax(scores) @ values`, given each score's difference from its row's maximum."""
     frames, keys, size, _ = values.type.shape
     powers = exponentials(rw, differences, squared=keys > _KEYS_OF_ONE_TABLE)
     first_sum = round_up(size, _LANES)
@@ -120,7 +121,7 @@ def _weighted(rw: Rewriter, values: AnyNode, differences: AnyNode) -> AnyNode:
 
 lower_attention = Pass(
     "lower-attention",
-    "Express a softmax and the product after it in the NPU's parts.",
+    "Expand a softmax together with the product after it, and divide after that product.",
     rewriting(attention),
     Accuracy.ROUNDING,
     after=("tile-attention", "lower-quantized"),

@@ -28,14 +28,16 @@ _DRIFT = 1e-3  # the float32 rounding error allowed in a sample's position, in i
 
 
 def _is_periodic(op: ops.Resize, x: TensorType, axis: int) -> bool:
+    """Whether the axis is upsampled linearly by an integer factor, so its weights repeat."""
     positions = op.positions(x, axis)
-    factor, strays = divmod(len(positions), x.shape[axis])
-    if op.mode != "linear" or axis < 2 or strays or not -1 < positions[0] <= 0:
+    factor, remainder = divmod(len(positions), x.shape[axis])
+    if op.mode != "linear" or axis < 2 or remainder or not -1 < positions[0] <= 0:
         return False
     return np.allclose(positions - positions[0], np.arange(len(positions)) / factor, 0, _DRIFT)
 
 
 def _by_triangle(rw: Rewriter, x: AnyNode, axis: int, positions: Array) -> AnyNode:
+    """Upsample one axis by a depthwise transposed convolution with a triangular kernel."""
     _, channels, *sizes = x.type.shape
     size, outputs = x.type.shape[axis], len(positions)
     factor = outputs // size
@@ -53,6 +55,7 @@ def _by_triangle(rw: Rewriter, x: AnyNode, axis: int, positions: Array) -> AnyNo
 
 
 def _matrix(op: ops.Resize, x: TensorType, axis: int) -> Array:
+    """Return the [outputs, inputs] matrix that interpolates along one axis."""
     outputs = np.arange(op.infer(x).shape[axis])
     matrix = np.zeros((len(outputs), x.shape[axis]))
     for indices, weights in op.taps(x, axis):

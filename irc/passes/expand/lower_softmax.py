@@ -74,7 +74,7 @@ def _below_peak_in_bands(rw: Rewriter, x: AnyNode) -> AnyNode:
 def _along_channels(rw: Rewriter, x: AnyNode) -> AnyNode:
     count, readers = x.type.shape[1], rw.source.users(rw.current.name)
     has_bands = count in _BANDED_COUNTS and x.type.shape[-2] % 2 == 0
-    # What one table loses of a few terms is below the rounding of a weighted sum of them.
+    # With few terms, one table's error is below the rounding of the weighted sum that follows.
     are_weights = all(isinstance(reader.op, npu.Conv) for reader in readers)
     is_short = count <= _FEW_TERMS and are_weights and not rw.source.is_output(rw.current.name)
     differences = _below_peak_in_bands(rw, x) if has_bands else below_peak(rw, x)
@@ -120,7 +120,7 @@ def exp(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 lower_softmax = Pass(
     "lower-softmax",
-    "Express softmaxes and exponentials in the NPU's parts.",
+    "Expand softmaxes and exponentials into maxima, table lookups and sums.",
     rewriting(softmax, exp),
     Accuracy.ROUNDING,
     after=("lower-attention", "lower-quantized"),

@@ -37,6 +37,7 @@ def as_maps(rw: Rewriter, x: AnyNode) -> AnyNode:
 
 
 def with_number(rw: Rewriter, op: Op, x: AnyNode, number: float) -> AnyNode:
+    """Add the binary operator `op`, applied to x and a scalar constant."""
     return rw.add(op, x, rw.const(np.array(number), x.type.dtype))
 
 
@@ -70,8 +71,8 @@ def _alike_rows(channels: int, matrix: Array, bias: Array) -> int:
     The runs can then become n rows of one small product, which takes one task instead of one for
     each block of kernels.
     """
-    rows, strays = divmod(channels // matrix.shape[1], _LANES)
-    if strays:
+    rows, remainder = divmod(channels // matrix.shape[1], _LANES)
+    if remainder:
         return 1
     runs = np.column_stack([matrix, bias]).reshape(rows, -1)
     return rows if (runs == runs[0]).all() else 1
@@ -107,13 +108,13 @@ def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
     `bands`, each half of the 16 gets a maximum of its own.
     """
 
-    blocks, strays = divmod(x.type.shape[1], _LANES)
+    blocks, remainder = divmod(x.type.shape[1], _LANES)
     peak = x
     while blocks > 1:
         half = ceil_div(blocks, 2)
         halves = (rw.part(peak, 1, start * _LANES, half * _LANES) for start in (0, blocks - half))
         peak, blocks = rw.add(ops.Maximum(), *halves), half
-    if blocks and strays:
+    if blocks and remainder:
         last = rw.part(x, 1, x.type.shape[1] - _LANES, _LANES)
         peak = rw.add(ops.Maximum(), rw.part(peak, 1, 0, _LANES), last)
     count = peak.type.shape[1] // bands

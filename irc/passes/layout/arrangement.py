@@ -145,6 +145,7 @@ class Arrangement(NamedTuple):
         return _of([batch, _joined(channel_runs[kept : kept + 1]), depth, height, width])
 
     def _five(self) -> list[list[Part]]:
+        """Return the parts of N, C, D, H and W, with an empty list for each absent axis."""
         slots = [list(slot) for slot in self.slots]
         slots = [[], *slots] if len(slots) == 1 else slots
         return slots[:2] + [[] for _ in range(5 - len(slots))] + slots[2:]

@@ -85,9 +85,11 @@ class _Flexible:
         return arrangement.stored(own, own if self.named else self.shape)
 
     def is_whole(self, position: int) -> bool:
+        """Whether the input at `position` spans the whole result, and is not broadcast."""
         return bool(self.named) or self.tensors[position] == self.shape
 
     def fitted(self, arrangement: Arrangement | None) -> Arrangement | None:
+        """Adapt an arrangement so that this node can work in it, or return None."""
         if arrangement is None or len(arrangement.slots) > MAX_RANK:
             return None
         fitted = arrangement.isolating(self.named, self.along_channels)
@@ -129,6 +131,7 @@ def _preferences(graph: Graph) -> dict[str, _Preference]:
 def _operand_preferences(
     graph: Graph, node: AnyNode, preference: _Preference | None
 ) -> Iterator[tuple[str, _Preference | None]]:
+    """Yield the layout that the node prefers for each operand, given its result's `preference`."""
     if not node.operands or graph.is_constant(node.name):
         return
     x = graph[node.operands[0]]
@@ -155,6 +158,7 @@ def _operand_preferences(
 
 
 def _before_move(preference: _Preference, map: IndexMap, source: Shape) -> _Preference | None:
+    """Propagate a preference backwards through the move `map`, to its source."""
     size, stored = math.prod(source), preference.map.inverse(map.size)
     read = stored and stored.through(map)
     if not read:
@@ -298,6 +302,7 @@ def _relayout_us(rw: Rewriter, source: Shape, map: IndexMap | None, shape: Shape
 def _stored_node(
     rw: Rewriter, node: AnyNode, flexible: _Flexible, arrangement: Arrangement
 ) -> AnyNode:
+    """Add the node in its stored shape, after moves that give its inputs that arrangement."""
     inputs, rank = rw.inputs(node), len(arrangement.slots)
     for position in flexible.tensors:
         shape, map = flexible.stored(arrangement, position)

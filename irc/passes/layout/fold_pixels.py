@@ -280,7 +280,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
 
 fold_pixels = Pass(
     "fold-pixels",
-    "Put neighbouring pixels of narrow tensors into their channels.",
+    "Fold neighbouring pixels into the channels of tensors that have few channels.",
     _run,
     requires=(lower_convolutions,),
     after=("lower-quantized",),

@@ -34,6 +34,8 @@ Verdict: TypeAlias = Callable[[Rewriter, AnyNode, AnyNode, AnyNode], bool]
 
 
 def fusing(may_absorb: Callable[[AnyNode], bool], is_better: Verdict) -> Rule:
+    """Build a rule that fuses a node into a producer that `may_absorb` it, if that `is_better`."""
+
     @lowering_rule(on=Elementwise)
     def into_producer(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         for chain in chains_of(rw.graph, node):

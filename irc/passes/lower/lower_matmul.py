@@ -66,6 +66,7 @@ def _swapped(rw: Rewriter, x: AnyNode) -> AnyNode:
 
 
 def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: Shape) -> bool:
+    """Whether tasks can pack x2 as weights faster than a trip through the host would."""
     dtype, chains = x1.type.dtype, [sources(rw.graph, x) for x in (x1, x2)]
     if rw.is_constant(x2) or not rw.computes_in_float16(dtype):
         return False

@@ -35,6 +35,7 @@ def _runs(picks: Array) -> Iterator[tuple[int, int, int]]:
 
 
 def picked(rw: Rewriter, x: AnyNode, axis: int, picks: Array) -> AnyNode:
+    """Add moves that select the indices `picks` along one axis of x."""
     shape = x.type.shape
     outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
     if regular := IndexMap.fitting(picks * inner):
@@ -60,6 +61,7 @@ def picked(rw: Rewriter, x: AnyNode, axis: int, picks: Array) -> AnyNode:
 def bordered(
     rw: Rewriter, x: AnyNode, axis: int, pair: tuple[int, int], value: float | Array
 ) -> AnyNode:
+    """Pad one axis of x with `value`, by `pair` = (before, after) elements, as a Concat."""
     filling = x.type.dtype.narrow(np.array(value))
     before, after = (
         [rw.const(np.broadcast_to(filling, type.shape), type.dtype, type.format)] if size else []

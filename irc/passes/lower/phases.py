@@ -17,6 +17,7 @@ LONGEST_STRIDE = Limits().stride
 
 
 def taken(rw: Rewriter, x: AnyNode, axis: int, places: range) -> AnyNode:
+    """Add a move that selects the range `places` along one axis of x."""
     ranges = [places if a == axis else range(dim) for a, dim in enumerate(x.type.shape)]
     shape = tuple(map(len, ranges))
     return moved(rw, x, IndexMap.slicing(x.type.shape, ranges), shape, x.type.format)

@@ -45,6 +45,7 @@ def _operand_key(ranges: Ranges, name: str) -> Hashable:
 
 
 def _alone(ranges: Ranges, node: AnyNode) -> Graph:
+    """Return a graph of just this node, whose inputs carry their ranges as facts."""
     graph, alone = ranges.graph, Graph("expansion")
     for name in dict.fromkeys(node.operands):
         type = graph[name].type

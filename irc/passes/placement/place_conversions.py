@@ -124,7 +124,7 @@ def _is_strided_copy(graph: Graph, node: AnyNode) -> bool:
 
 place_conversions = Pass(
     "place-conversions",
-    "Give the casts and windows their sides, and mark what packing and unpacking do.",
+    "Place the casts and windows, and mark the nodes that packing and unpacking perform.",
     _run,
     requires=(place,),
     after=("choose-precision", "decompose-conv3d"),

@@ -215,6 +215,7 @@ class _Walk:
         return _Value(Polynomial.term(numbers))
 
     def _applied(self, node: AnyNode, operands: list[Polynomial]) -> Polynomial | None:
+        """Apply the node's operator to polynomials. Return None if the result is not one."""
         match node.op, operands:
             case ops.Add(), [a, b]:
                 return self._guarded(a, b) or self._guarded(b, a) or a + b
@@ -264,6 +265,7 @@ class _Walk:
         return value + floor if is_guard else None
 
     def _guarded(self, value: Polynomial, guard: Polynomial) -> Polynomial | None:
+        """Return `value` if it is a deviation and `guard` is tiny, and count that as epsilon."""
         factor, length = value.as_deviation(), guard.number
         if not (factor and length is not None and 0 <= length <= _LARGEST_GUARD):
             return None

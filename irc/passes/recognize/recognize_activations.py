@@ -56,6 +56,7 @@ def rectifier(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @rule(on=(ops.Mul, ops.Div))
 def gated(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """Replace `x * gate(...)` with the activation in `_GATED` whose constants it matches."""
     *_, (outer, product) = _scalings(rw, node)
     if not (node.type.dtype.is_float and isinstance(product.op, ops.Mul)):
         return None
@@ -148,7 +149,7 @@ def _polynomial(rw: Rewriter, node: AnyNode, x: AnyNode, depth: int = _DEPTH) ->
 
 recognize_activations = Pass(
     "recognize-activations",
-    "Make one operator of SiLU, HardSwish, HardSigmoid, Gelu and Relu6 written in parts.",
+    "Fuse each decomposed SiLU, HardSwish, HardSigmoid, Gelu or Relu6 into one operator.",
     rewriting(rectifier, gated, hard_sigmoid),
     Accuracy.ROUNDING,
 )

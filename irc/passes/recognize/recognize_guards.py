@@ -50,6 +50,7 @@ def _scores_and_mask(rw: Rewriter, x: AnyNode, axis: int) -> tuple[AnyNode | Non
 
 @lowering_rule(on=ops.MatMul)
 def zero_rows_of_the_product(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """Rewrite `(softmax * seen) @ v` as `(softmax @ v) * seen`, so attention can be matched."""
     scaled, values = rw.input(node, 0), rw.input(node, 1)
     is_plain = node.op == ops.MatMul() and len(node.operands) == 2 and values.type.rank > 1
     if not (is_plain and isinstance(scaled.op, ops.Mul) and rw.used_once(scaled)):

@@ -79,6 +79,7 @@ class _View:
 
 
 def _merged(runs: Iterable[tuple[int, bool]]) -> _Runs:
+    """Merge adjacent (size, is reduced) axes of the same kind, and drop those of size 1."""
     long = (run for run in runs if run[0] > 1)
     groups = itertools.groupby(long, key=lambda run: run[1])
     return [(math.prod(dim for dim, _ in group), summed) for summed, group in groups]
@@ -97,8 +98,8 @@ def _over_last_axis(rw: Rewriter, view: _View, x: AnyNode) -> AnyNode | None:
 def _over_groups(rw: Rewriter, view: _View, x: AnyNode) -> AnyNode | None:
     shape, rank = x.type.shape, x.type.rank
     for axis in (1, rank - 1) if rank > 2 else ():
-        groups, strays = divmod(x.type.size, view.count * shape[0])
-        if strays or shape[axis] % groups:
+        groups, remainder = divmod(x.type.size, view.count * shape[0])
+        if remainder or shape[axis] % groups:
             continue
         before, after = math.prod(shape[1:axis]), math.prod(shape[axis + 1 :])
         runs = (
@@ -136,7 +137,7 @@ def _constants(rw: Rewriter, parameters: list[Array], x: AnyNode) -> list[AnyNod
 
 recognize_norms = Pass(
     "recognize-norms",
-    "Make one operator of a layer, RMS, L2, group or instance norm written in parts.",
+    "Fuse each decomposed layer, RMS, L2, group or instance norm into one operator.",
     _run,
     Accuracy.ROUNDING,
 )

@@ -78,7 +78,7 @@ def constant_choice(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def full_lengths(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """A recurrent layer needs no `lengths` if every sequence runs to the last step."""
     inputs, steps = rw.inputs(node), node.type.shape[0]
-    if (lengths := inputs[5]) and rw.is_constant(lengths) and rw.is_all(lengths, steps):
+    if (lengths := inputs[5]) and rw.is_all(lengths, steps):
         return rw.add(node.op, *inputs[:5], None, *inputs[6:])
     return None
 

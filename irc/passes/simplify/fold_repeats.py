@@ -63,6 +63,6 @@ def regular_concat(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 fold_repeats = Pass(
     "fold-repeats",
-    "Make one strided move of a gather or a concatenation that is regular.",
+    "Turn a gather or a concatenation that reads at regular strides into one move.",
     rewriting(regular_gather, regular_concat),
 )

@@ -61,7 +61,7 @@ def merge_transposes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 simplify_moves = Pass(
     "simplify-moves",
-    "Make one move of each chain of them, and cancel casts.",
+    "Merge each chain of moves into one, and cancel casts.",
     rewriting(identity, needless_cast, merge_moves, merge_transposes),
     requires=(assign_layouts,),
 )
