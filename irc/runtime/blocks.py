@@ -16,7 +16,8 @@ BLOCK = 1 << 16
 _LONG_LOOP = 256
 _ATOM = np.dtype((np.void, ATOM))
 
-Index = tuple[slice | EllipsisType, ...]
+Index = tuple[int | slice | EllipsisType, ...]
+Convert = Callable[[Array], Array] | None
 
 
 def blocks(shape: Shape, weight: int = 1) -> Iterator[Index]:
@@ -37,9 +38,9 @@ def blocks(shape: Shape, weight: int = 1) -> Iterator[Index]:
     return ((*index, ...) for index in product(*cuts))
 
 
-def copy(target: Array, source: Array, convert: Callable[[Array], Array] | None = None) -> None:
+def copy(target: Array, source: Array, convert: Convert = None) -> None:
     """Do `target[...] = convert(source)` block by block. Both arrays have the same shape."""
-    for index in blocks(target.shape):
+    for index in blocks(target.shape) if convert or _short_axis(target) is not None else [...]:
         block = source[index]
         if convert:
             if not block.flags.c_contiguous:

@@ -1,20 +1,17 @@
-"""Casts quickly to and from float16, for which numpy has no vectorized loops.
+"""Converts arrays with OpenCV's vectorized loops, where numpy works one element at a time.
 
-numpy's own cast is over twenty times slower for results below 2^-14, which are common in a softmax.
+That is ten times faster for a float16 cast or a table of bytes. OpenCV takes 60 ms to import, so
+it is imported by the first array that is large enough to need it.
 """
-
-from functools import cache
 
 import numpy as np
 
-from irc.runtime import blocks
 from irc.tensor import Array, DType
 
-_ROUNDS_TO_INFINITY = 65520
-_LEAST_EXPONENT = 127 - 14  # This is float16's smallest normal exponent, with float32's bias.
-# Multiplying an exponent by this puts it in both float32's and float16's exponent fields.
-_EXPONENT_TWICE = np.uint32((1 << 23) + (1 << 10))
-_BIASES = np.uint32((13 << 23) - (_LEAST_EXPONENT << 10))
+# numpy is as fast below this size, and OpenCV would take up to four elements for a colour.
+LEAST_FOR_OPENCV = 1 << 11
+_OPENCV_TYPES = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.int64}  # by their bytes
+_HALF_EXPONENT = 0x7C00  # A float16 with all these bits set is an infinity or a NaN.
 
 
 class Float16Overflow(Exception):
@@ -23,64 +20,54 @@ class Float16Overflow(Exception):
 
 def widened(array: Array, dtype: DType) -> Array:
     """Return `dtype.widen(array)`, using the fast cast for float16."""
-    if dtype is not DType.FLOAT16:
+    if dtype is not DType.FLOAT16 or array.size < LEAST_FOR_OPENCV:
         return dtype.widen(array)
-    return _by_blocks(array, DType.FLOAT32)
+    return _cast(array)
 
 
 def narrowed(values: Array, dtype: DType) -> Array:
     """Return `dtype.narrow(values)`, but raise `Float16Overflow` if a value overflows float16."""
     if values.dtype == dtype.numpy:
         return values
-    return _by_blocks(values, dtype) if dtype is DType.FLOAT16 else dtype.narrow(values)
-
-
-def looked_up(table: Array, indices: Array) -> Array:
-    # "clip" is faster than the default mode, which first checks every index.
-    return np.asarray(table.take(indices, mode="clip"))
-
-
-def _by_blocks(array: Array, dtype: DType) -> Array:
-    cast = _to_float16 if dtype is DType.FLOAT16 else _from_float16
-    if array.size <= blocks.BLOCK:
-        return cast(np.atleast_1d(array)).reshape(array.shape)
-    result = np.empty(array.shape, dtype.numpy)
-    blocks.copy(result, array, cast)
+    if dtype is not DType.FLOAT16:
+        return dtype.narrow(values)
+    is_fast = values.dtype == np.float32 and values.size >= LEAST_FOR_OPENCV
+    result = _cast(values) if is_fast else dtype.narrow(values)
+    if not all_finite(result) and (lost := values[np.isinf(result) & np.isfinite(values)]).size:
+        raise Float16Overflow(float(lost[0]))
     return result
 
 
-@cache
-def _every_float16() -> Array:
-    return np.arange(1 << 16, dtype=np.uint16).view(np.float16).astype(np.float32)
+def all_finite(array: Array) -> bool:
+    if array.dtype == np.float16:
+        # As integers, the largest positive value is the signed maximum, and the largest negative
+        # one is the unsigned maximum.
+        positive, negative = (array.view(bits).max(initial=0) for bits in (np.int16, np.uint16))
+        return bool(positive < _HALF_EXPONENT and negative < 0x8000 | _HALF_EXPONENT)
+    return array.dtype.kind in "biu" or bool(np.isfinite(array).all())
 
 
-def _from_float16(block: Array) -> Array:
-    return looked_up(_every_float16(), block.view(np.uint16))
+def looked_up(table: Array, indices: Array, out: Array | None = None) -> Array:
+    """Return `table[indices]` for a contiguous table of 256 entries. `out` must be contiguous."""
+    if indices.size < LEAST_FOR_OPENCV:
+        return table.take(indices.view(np.uint8), out=out)
+    import cv2
+
+    out = np.empty(indices.shape, table.dtype) if out is None else out
+    cv2.LUT(as_matrix(indices), as_matrix(table), as_matrix(out))
+    return out
 
 
-def _to_float16(block: Array) -> Array:
-    """Round to float16 with vectorized float32 arithmetic.
+def as_matrix(array: Array) -> Array:
+    """Return the same bits in a dtype that OpenCV has, and with the two axes that it expects."""
+    matrix = array if array.ndim == 2 else array.reshape(1, -1)
+    return matrix.view(_OPENCV_TYPES[array.itemsize])
 
-    float32 has 13 more mantissa bits than float16. Adding 2^13 times a value's leading power of two
-    therefore makes the FPU round the value to float16's precision, in the low bits of the sum.
 
-    For 1.5 the sum is 8193.5, whose low bits hold 1,536 steps of 2^-10. The addend's own low bits
-    hold float16's exponent minus one, so the low 16 bits come to 0x3800 + 1,536 = 0x3E00, which is
-    1.5.
-    """
-    sizes = np.abs(block)
-    if block.dtype != np.float32 or not sizes.max(initial=0) < _ROUNDS_TO_INFINITY:
-        result = DType.FLOAT16.narrow(block)
-        if (lost := block[np.isinf(result) & np.isfinite(block)]).size:
-            raise Float16Overflow(float(lost[0]))
-        return result
-    bits = sizes.view(np.uint32)
-    addend = bits >> 23
-    addend.clip(np.uint32(_LEAST_EXPONENT), np.uint32(255), out=addend)
-    addend *= _EXPONENT_TWICE
-    addend += _BIASES
-    sizes += addend.view(np.float32)
-    signs = np.right_shift(block.view(np.uint32), 16, out=addend)
-    signs &= 0x8000
-    bits |= signs
-    return bits.astype(np.uint16).view(np.float16)
+def _cast(array: Array) -> Array:
+    """Convert float32 to float16, or the reverse. The bits are those that numpy would give."""
+    import cv2
+
+    depth = cv2.CV_32F if array.dtype == np.float16 else cv2.CV_16F
+    matrix = array if array.ndim == 2 else array.reshape(1, -1)
+    return np.asarray(cv2.multiply(matrix, (1,), dtype=depth)).reshape(array.shape)

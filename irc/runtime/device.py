@@ -39,24 +39,33 @@ class Buffer:
         self.address = address
         self.size = len(data)
         self._data = data
-        self._with_cpu = False
+        self.with_cpu: list[range] = []  # The spans of bytes that the CPU owns.
 
-    def for_cpu(self) -> Array:
-        """Give the buffer to the CPU and return its bytes, which are valid until `for_device`."""
-        if not self._with_cpu:
-            self._sync_for_cpu()
-            self._with_cpu = True
-        return np.frombuffer(self._data, np.uint8)
+    def for_cpu(self, start: int = 0, size: int | None = None) -> Array:
+        """Give some bytes to the CPU and return them. They are valid until `for_device`."""
+        stop = self.size if size is None else start + size
+        span = self._synced_span(start, stop)
+        met = [held for held in self.with_cpu if held.start < span.stop and span.start < held.stop]
+        if not any(held.start <= span.start and span.stop <= held.stop for held in met):
+            if met:  # Syncing these bytes again would discard what the CPU has written to them.
+                self.for_device()
+            self._sync_for_cpu(span)
+            self.with_cpu.append(span)
+        return np.frombuffer(self._data, np.uint8)[start:stop]
 
     def for_device(self) -> None:
-        if self._with_cpu:
-            self._sync_for_device()
-            self._with_cpu = False
+        while self.with_cpu:
+            self._sync_for_device(self.with_cpu[-1])
+            self.with_cpu.pop()
 
-    def _sync_for_cpu(self) -> None:
+    def _synced_span(self, start: int, stop: int) -> range:
+        """Return the bytes that the driver must sync for the sake of these."""
+        return range(self.size)
+
+    def _sync_for_cpu(self, span: range) -> None:
         """Make the NPU's writes visible to the CPU."""
 
-    def _sync_for_device(self) -> None:
+    def _sync_for_device(self, span: range) -> None:
         """Make the CPU's writes visible to the NPU."""
 
 

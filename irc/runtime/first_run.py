@@ -10,7 +10,7 @@ import platformdirs
 
 from irc.program.program import Program
 from irc.program.steps import Batch
-from irc.runtime.host import all_finite
+from irc.runtime.casts import all_finite
 from irc.tensor import Array
 
 _ENOUGH_PLAIN_INPUTS = 8  # so many different plain inputs show that a program gets no others

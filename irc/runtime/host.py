@@ -3,20 +3,11 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-import numpy as np
-
 from irc.diagnostics import error
 from irc.program.steps import Compute, Pack, Unpack
 from irc.runtime import kernels, transfers
 from irc.runtime.casts import Float16Overflow
 from irc.tensor import FLOAT16_MAX, Array, Tensor
-
-
-def all_finite(array: Array) -> bool:
-    # Test the exponent bits, because numpy's float16 loops are many times slower.
-    if array.dtype == np.float16:
-        return int((array.view(np.uint16) & 0x7FFF).max(initial=0)) < 0x7C00
-    return array.dtype.kind in "biu" or bool(np.isfinite(array).all())
 
 
 def operands(step: Compute, values: Mapping[str, Array]) -> list[Tensor | None]:

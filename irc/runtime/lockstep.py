@@ -125,5 +125,5 @@ class _Mirror:
                 targets[walk][...] = sources[walk]
 
     def _board(self) -> Memory:
-        mapped = {buffer.address: buffer.for_cpu()[: buffer.size] for buffer in self._buffers}
+        mapped = {buffer.address: buffer.for_cpu() for buffer in self._buffers}
         return Memory(mapped | self._constants)

@@ -22,7 +22,7 @@ from irc.runtime import receipt
 from irc.runtime.cores import FEWEST_CORES, Cores
 from irc.runtime.device import TOO_FEW_CORES, Buffer, Device, JobLimits, Launch, Submission, Tick
 from irc.runtime.drm import WORD, Commands, MappedBuffer, Node, Request, fields, hang
-from irc.tensor import Array
+from irc.tensor import Array, round_up
 
 _NON_CONTIGUOUS, _CACHEABLE, _KERNEL_MAPPING = 1, 2, 8
 # Without this flag, the addresses of freed buffers are not available to other processes. Drivers
@@ -30,6 +30,7 @@ _NON_CONTIGUOUS, _CACHEABLE, _KERNEL_MAPPING = 1, 2, 8
 _LIMIT_IOVA_ALIGNMENT = 0x400
 _MEMORY_FLAGS = _NON_CONTIGUOUS | _CACHEABLE | _LIMIT_IOVA_ALIGNMENT
 _TO_DEVICE, _FROM_DEVICE = 1, 2
+_CACHE_LINE = 64
 _PC_MODE, _PING_PONG = 1, 4
 _DPU_DONE, _PPU_DONE, _ALL_INTERRUPTS = 0x300, 0xC00, 0x1FFFF
 _TIMEOUT_MS = 6000
@@ -109,15 +110,19 @@ class _Object(MappedBuffer):
         super().__init__(node, created.dma_addr, mapping)
         self.kernel_pointer: int = created.obj_addr
 
-    def _sync_for_cpu(self) -> None:
-        self._sync(_FROM_DEVICE)
+    def _synced_span(self, start: int, stop: int) -> range:
+        return range(start - start % _CACHE_LINE, round_up(stop, _CACHE_LINE))
 
-    def _sync_for_device(self) -> None:
-        self._sync(_TO_DEVICE)
+    def _sync_for_cpu(self, span: range) -> None:
+        self._sync(_FROM_DEVICE, span)
 
-    def _sync(self, direction: int) -> None:
+    def _sync_for_device(self, span: range) -> None:
+        self._sync(_TO_DEVICE, span)
+
+    def _sync(self, direction: int, span: range) -> None:
+        request = MemSync(direction, self.kernel_pointer, span.start, len(span))
         with self.node.failing_to("sync a buffer"):
-            self.node.call(MemSync(flags=direction, obj_addr=self.kernel_pointer, size=self.size))
+            self.node.call(request)
 
 
 class Rknpu(Device):

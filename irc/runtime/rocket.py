@@ -78,7 +78,7 @@ class _Object(MappedBuffer):
         deadline = time.clock_gettime_ns(time.CLOCK_MONOTONIC) + _PATIENCE_SECONDS * 10**9
         return PrepBo(handle=self.handle, timeout_ns=deadline)
 
-    def _sync_for_cpu(self) -> None:
+    def _sync_for_cpu(self, span: range) -> None:
         with self.node.failing_to("wait for a buffer"):
             try:
                 self.node.call(self.wait_request())
@@ -92,7 +92,7 @@ class _Object(MappedBuffer):
                     raise error(HANG, message) from None
                 raise
 
-    def _sync_for_device(self) -> None:
+    def _sync_for_device(self, span: range) -> None:
         with self.node.failing_to("sync a buffer"):
             self.node.call(FiniBo(handle=self.handle))
 

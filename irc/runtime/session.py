@@ -18,6 +18,7 @@ from irc.program.sharing import with_room_for_variants
 from irc.program.steps import Batch, Pack
 from irc.runtime import host
 from irc.runtime.boards import find, open_board
+from irc.runtime.casts import all_finite
 from irc.runtime.device import HANG, OUT_OF_MEMORY, Device
 from irc.runtime.feed import Feed
 from irc.runtime.first_run import FirstRuns
@@ -217,7 +218,7 @@ class Session:
                 return slot.run(script, inputs, stop_if_unusable, trace=trace)
             return slot.run(script, inputs, tick, times, trace)
 
-        not_finite = {name for name, array in inputs.items() if not host.all_finite(array)}
+        not_finite = {name for name, array in inputs.items() if not all_finite(array)}
         if not_finite and self._warns_of_inputs:
             self._warns_of_inputs = False
             warn("an input holds an infinity or a NaN; the NPU's results for those can be anything")

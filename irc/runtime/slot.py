@@ -2,6 +2,7 @@
 the run.
 """
 
+import math
 import time
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -214,8 +215,9 @@ class Slot:
             submit()
 
     def _submit(self, part: Part, tick: Tick, times: Sequence[LayerTime] | None) -> None:
+        held = [buffer for buffer in self._buffers.values() if buffer.with_cpu]
         start = time.perf_counter()
-        for buffer in self._buffers.values():
+        for buffer in held:
             buffer.for_device()
         synced = time.perf_counter()
         part.launch(tick)
@@ -233,10 +235,12 @@ class Slot:
             array, layout = values[step.value], step.layout
             if trace.compares:
                 trace.unpacked[step.value] = array
-            # Quantizing on the way out hides an infinity, so the memory itself is read.
-            if layout.dtype.is_float and not DType.of(array).is_float:
+            # A copy that crops or quantizes hides infinities, so the memory is read instead.
+            is_whole = array.size >= math.prod(layout.shape) and DType.of(array).is_float
+            if layout.dtype.is_float and not is_whole:
                 array = self._memory(step.address, layout.nbytes).view(layout.dtype.numpy)
-            trace.note_result(step.value, array)
+            if layout.dtype.is_float:
+                trace.note_result(step.value, array)
 
     def _run_on_host(self, line: Line, values: dict[str, Array], origin: str) -> None:
         match line.step:
@@ -260,4 +264,4 @@ class Slot:
         if not size:
             return np.empty(0, np.uint8)
         start = address.offset + self._shift(address.region)
-        return self._buffers[address.region].for_cpu()[start : start + size]
+        return self._buffers[address.region].for_cpu(start, size)

@@ -25,9 +25,10 @@ from irc.ops.shapes import with_dims
 from irc.program.program import Program
 from irc.program.reach import last_writers
 from irc.program.rings import RingBuffer
-from irc.program.steps import ON_DEMAND, Batch, Compute, Relocation, Task, operands
+from irc.program.steps import ON_DEMAND, Address, Batch, Compute, Relocation, Task, operands
 from irc.program.templates import writes_to
 from irc.runtime import host, jobs
+from irc.runtime.casts import all_finite
 from irc.runtime.device import Buffer, Device, Launch, Tick
 from irc.runtime.script import Script
 from irc.runtime.slot import Part, Plan, Slot
@@ -46,6 +47,12 @@ class StateSlot(Slot):
         self._on_host = Memory()
         self.is_mid_step = False  # whether an unfinished step may have changed the state
         self._rings = {ring.region: ring for ring in program.rings}
+        # These rings hold one value that each step replaces, as opposed to a window of frames.
+        self._carried = [
+            ring
+            for ring in program.rings
+            if ring.op.holds and (ring.op.keep, ring.rows) == (ring.rate, 1)
+        ]
         self._period = max((ring.period for ring in program.rings), default=1)
         self._padded = [ring for ring in program.rings if ring.op.border]
         self._last_writer = last_writers(program.tasks) if self._padded else {}
@@ -95,7 +102,7 @@ class StateSlot(Slot):
     def not_finite_state(self) -> str | None:
         for ring in self._rings.values():
             kept = self._window(ring)[: ring.op.keep]
-            if not host.all_finite(kept[kept != ring.op.filling(ring.frames.dtype)]):
+            if not all_finite(kept[kept != ring.op.filling(ring.frames.dtype)]):
                 return ring.op.holds or ring.op.state
         return None
 
@@ -109,9 +116,12 @@ class StateSlot(Slot):
     ) -> dict[str, Array]:
         outputs = super()._run(script, inputs, tick, times, plan)
         # An infinity in a recurrent state would stay for ever, and may never reach an output.
-        for ring in self._rings.values():
-            if self._trace and ring.op.holds and ring.frames.dtype.is_float:
-                self._trace.note_result(ring.op.holds, self._window(ring)[ring.op.keep :])
+        if not (trace := self._trace):
+            return outputs
+        for ring in self._carried:
+            size = ring.rate * ring.frame_bytes
+            new = self._memory(Address(ring.region, size), size).view(ring.frames.dtype.numpy)
+            trace.note_result(ring.op.holds, new)
         return outputs
 
     def _window(self, ring: RingBuffer) -> Array:

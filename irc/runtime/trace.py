@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from irc.runtime.host import all_finite
+from irc.runtime.casts import all_finite
 from irc.tensor import Array
 
 

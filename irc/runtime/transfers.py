@@ -1,6 +1,7 @@
 """Packs and unpacks arrays, applying a step's strided copy directly to or from the NPU's memory."""
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from typing import NamedTuple
 
@@ -11,13 +12,11 @@ from irc.npu.layout import Layout, lanes
 from irc.program.steps import Pack, Unpack
 from irc.program.strided_copy import StridedCopy
 from irc.runtime import blocks
-from irc.runtime.casts import looked_up
+from irc.runtime.blocks import Convert
+from irc.runtime.casts import LEAST_FOR_OPENCV, looked_up
 from irc.runtime.kernels import converted
+from irc.runtime.planes import SLACK, Planes
 from irc.tensor import Array, DType, TensorType
-
-_Convert = Callable[[Array], Array] | None
-# Copying channel by channel is worthwhile only if each channel has this many elements.
-_LEAST_PLANE = 1 << 10
 
 
 class _Piece(NamedTuple):
@@ -37,12 +36,14 @@ def pack(step: Pack, array: Array, memory: Array) -> None:
         return
     copy = step.copy or StridedCopy.plain(TensorType(DType.of(array), layout.shape))
     array, map, convert = _prepared(copy, array)
-    if not (pieces := _pieces(layout, map)):
+    if not (Planes.of(layout, map) or _pieces(layout, map)):
         array, map, convert = _gathered(array, map, convert, copy.dtype)
-        pieces = _pieces(layout, map)
+    if planes := Planes.of(layout, map):
+        planes.pack(array, memory, convert)
+        return
     stored = layout.by_channel(memory)
     stored[:, layout.channels // lanes(layout.dtype) :] = 0
-    for host, device in _views(pieces, array, stored):
+    for host, device in _views(_pieces(layout, map), array, stored):
         blocks.copy(device, host, convert)
 
 
@@ -53,10 +54,13 @@ def unpack(step: Unpack, memory: Array) -> Array:
     if not copy.source.size:
         return np.empty(layout.shape, copy.dtype.numpy)
     back = None if copy.border or _has_columns(copy) else copy.map.inverse(copy.source.size)
-    if not (back and (pieces := _pieces(layout, back))):
+    if not (back and (Planes.of(layout, back) or _pieces(layout, back))):
         return _gathered(*_prepared(copy, layout.unpack(memory)), copy.dtype)[0]
     result, convert = np.empty(copy.source.size, copy.dtype.numpy), _converter(copy)
-    for host, device in _views(pieces, result, layout.by_channel(memory)):
+    if planes := Planes.of(layout, back):
+        planes.unpack(result, memory, convert)
+        return result
+    for host, device in _views(_pieces(layout, back), result, layout.by_channel(memory)):
         blocks.copy(host, device, convert)
     return result
 
@@ -65,49 +69,57 @@ def _has_columns(copy: StridedCopy) -> bool:
     return bool(copy.table) and copy.entries.shape[1] > 1
 
 
-def _converter(copy: StridedCopy) -> _Convert:
+def _converter(copy: StridedCopy) -> Convert:
     if copy.table:
-        column = copy.entries.ravel()
-        return lambda block: looked_up(column, block.view(np.uint8))
+        return partial(looked_up, copy.entries.ravel())
     if copy.dtype is copy.source.dtype:
         return None
     return partial(converted, copy.conversion, copy.source.dtype, copy.dtype)
 
 
-def _prepared(copy: StridedCopy, array: Array) -> tuple[Array, IndexMap, _Convert]:
+def _prepared(copy: StridedCopy, array: Array) -> tuple[Array, IndexMap, Convert]:
     """Do the stages of a copy that need a pass of their own, and return the remaining work.
 
     Those stages are a per-column table, a border, and a conversion of elements that would be read
     more than once. The result is an array, the map to read it through, and any conversion still to
     apply.
     """
-    array, convert = array.ravel(), _converter(copy)
+    array, map, convert = array.ravel(), copy.map, _converter(copy)
     if _has_columns(copy):
-        array, convert = _looked_up_by_column(copy.entries, array), None
-    elif convert and copy.map.size > array.size:
+        (array, map), convert = _looked_up_by_column(copy.entries, array, map), None
+    elif convert and map.size > array.size:
         array, _, convert = _gathered(array, IndexMap.identity(array.size), convert, copy.dtype)
     if not (border := copy.border):
-        return array, copy.map, convert
-    padded = np.full(border.padded_shape, border.value, copy.dtype.numpy)
+        return array, map, convert
+    padded = np.full(math.prod(border.padded_shape) + SLACK, border.value, copy.dtype.numpy)
     spans = zip(border.pads, border.shape, strict=True)
-    inside = padded[tuple(slice(before, before + dim) for (before, _), dim in spans)]
-    blocks.copy(inside, copy.map.view(array).reshape(border.shape), convert)
-    return padded.ravel(), border.map, None
+    inside = tuple(slice(before, before + dim) for (before, _), dim in spans)
+    source = map.view(array).reshape(border.shape)
+    blocks.copy(padded[:-SLACK].reshape(border.padded_shape)[inside], source, convert)
+    return padded, border.map, None
 
 
-def _looked_up_by_column(entries: Array, array: Array) -> Array:
-    columns, table = entries.shape[1], entries.T.ravel()
-    rows = array.view(np.uint8).reshape(-1, columns)
-    result = np.empty(rows.shape, entries.dtype)
-    starts = np.tile(np.arange(columns) * 256, (min(blocks.BLOCK // columns + 1, len(rows)), 1))
-    for index in blocks.blocks(rows.shape[:1], columns):
-        result[index] = looked_up(table, rows[index] + starts[: len(rows[index])])
-    return result.ravel()
+def _looked_up_by_column(entries: Array, array: Array, map: IndexMap) -> tuple[Array, IndexMap]:
+    """Look each channel of some pixels up in its own table. Return `map` for the result too.
+
+    The result has a plane for each channel, which is the order that packing reads fastest.
+    """
+    import cv2
+
+    pixels = array.view(np.uint8).reshape(1, -1, entries.shape[1])
+    is_image = pixels.shape[2] <= 4 and array.size >= LEAST_FOR_OPENCV
+    channels = cv2.split(pixels) if is_image else pixels.T
+    planes = np.empty(pixels.shape[:0:-1], entries.dtype)
+    for table, channel, plane in zip(entries.T.copy(), channels, planes, strict=True):
+        looked_up(table, channel.ravel(), plane)
+    if through_planes := map.through(IndexMap.transposing(planes.shape, (1, 0))):
+        return planes.ravel(), through_planes
+    return planes.T.ravel(), map
 
 
 def _gathered(
-    array: Array, map: IndexMap, convert: _Convert, dtype: DType
-) -> tuple[Array, IndexMap, _Convert]:
+    array: Array, map: IndexMap, convert: Convert, dtype: DType
+) -> tuple[Array, IndexMap, Convert]:
     """Perform a copy into a new array. Return it with an identity map and no conversion."""
     source = map.view(array)
     result = np.empty(source.shape, dtype.numpy)
@@ -120,8 +132,6 @@ def _pieces(layout: Layout, map: IndexMap) -> list[_Piece]:
     """Split the layout into boxes that `map` can read as strided views, or return [] if it cannot.
 
     For example, 20 float16 channels are two boxes: two whole surfaces, and four lanes of a third.
-    The 27 channels of 3x3 windows on RGB come from three loops of size 3, which do not line up with
-    8 lanes, so each channel is a box of its own.
     """
     batch, channels, depth, _, _ = layout.volume
     width = lanes(layout.dtype)
@@ -137,8 +147,6 @@ def _pieces(layout: Layout, map: IndexMap) -> list[_Piece]:
         return _Piece(slice(surface, surface + surfaces), slice(lane, lane + count), loops)
 
     found = [piece(*box) for box in [(0, whole, width), (whole * width, 1, rest)] if all(box[1:])]
-    if not all(found) and map.size >= channels * _LEAST_PLANE:
-        found = [piece(channel, 1, 1) for channel in range(channels)]
     return list(filter(None, found)) if all(found) else []
 
 

@@ -16,7 +16,9 @@ EVERY_FLOAT16 = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
 
 
 def test_every_float16_widens_as_in_numpy():
-    assert casts.widened(EVERY_FLOAT16, F16).tobytes() == EVERY_FLOAT16.astype("f4").tobytes()
+    found, is_number = casts.widened(EVERY_FLOAT16, F16), ~np.isnan(EVERY_FLOAT16)
+    assert found[is_number].tobytes() == EVERY_FLOAT16[is_number].astype("f4").tobytes()
+    assert np.isnan(found[~is_number]).all()
 
 
 def test_narrowing_rounds_as_numpy_does_around_every_tie():

@@ -14,7 +14,7 @@ from irc.ops import npu
 from irc.options import Place
 from irc.program.folding import folded
 from irc.program.steps import Address, Compute, Pack, Region, RegionKind, Unpack
-from irc.runtime import blocks, transfers
+from irc.runtime import blocks, casts, planes
 from irc.tensor import DType, Tensor, TensorType
 from tests.runtime.programs import F16, F32, layer, program, refused
 
@@ -81,7 +81,9 @@ def through_memory(x, y, steps, stored):
 @pytest.mark.parametrize("packs", [True, False])
 def test_random_chains(packs, monkeypatch, tmp_path):
     monkeypatch.setattr(blocks, "BLOCK", 200)
-    monkeypatch.setattr(transfers, "_LEAST_PLANE", 20)
+    monkeypatch.setattr(planes, "_LEAST_AREA", 8)
+    monkeypatch.setattr(casts, "LEAST_FOR_OPENCV", 8)
+    planes.Planes.of.cache_clear()
     whole, parts = 0, set()
     for seed in range(150):
         x, chain, y = random_chain(np.random.default_rng(seed))
