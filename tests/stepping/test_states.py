@@ -264,3 +264,35 @@ def test_with_a_step_a_push_takes_any_number_of_frames(text, axis):
     np.testing.assert_array_equal(got, expected, strict=True)
     with irc.testing.refused("step-stride"):
         irc.compile(graph, states=states_of(graph), step=2, time_axis={"x": axis})
+
+
+@pytest.mark.parametrize(
+    "reader",
+    [
+        'MaxPool3D(c, ksize=[1, 1, 3, 3, 3], strides=[1, 1, 1, 1, 1], padding="VALID", {order})',
+        "Slice(c, starts=[0], ends=[32], axes=[1])",
+    ],
+    ids=["maximum", "slice"],
+)
+def test_an_int8_state_is_not_clipped_to_the_range_of_its_reader(reader):
+    order = 'data_format="NCDHW"'
+    channels = 32 if reader.startswith("Slice") else 64
+    graph = irc.parse(f"""graph g(
+      x: float32[1, 64, 1, 32, 32] NCDHW, h: float32[1, 64, 2, 32, 32] NCDHW
+    ) {{
+      w = Const(seed=1) : float32[64, {channels}, 1, 3, 3] NCDHW
+      c = Concat(h, x, axis=2)
+      read = {reader.format(order=order)}
+      y = Conv3D(read, w, strides=[1, 1, 1, 1, 1], pads=[0], {order})
+      h_next = Slice(c, starts=[1], ends=[3], axes=[2])
+      return y, h_next
+    }}""")
+    samples = [random_inputs({"x": graph.inputs["x"]}, seed) for seed in range(3)]
+    for sample in samples:
+        sample["x"][:, 32:] *= 3
+    program = irc.compile(graph, "int8", calibration=samples, states={"h": "h_next"})
+    with irc.Session(program) as session, session.feed() as feed:
+        for sample in samples:
+            feed.push(sample)
+        expected = np.concatenate([sample["x"] for sample in samples[1:]], 2)
+        np.testing.assert_allclose(feed.state()["h"], expected, atol=0.03)

@@ -6,6 +6,7 @@ from irc import ops
 from irc.ir.graph import AnyNode
 from irc.ops import npu
 from irc.ops.base import Op
+from irc.ops.traits import is_move
 from irc.passes.quantization.encoding import Encoding, Quantized
 from irc.passes.quantization.forms import Selection, form_of
 from irc.passes.quantization.fuse import fuse_integer_epilogues
@@ -46,6 +47,24 @@ def _with_operands(rw: Rewriter, node: AnyNode, operands: list[AnyNode], y: Enco
     return rw.add(op, *operands, *rw.inputs(node)[len(operands) :])
 
 
+def clips_a_state(rw: Rewriter, x: AnyNode) -> bool:
+    """Whether x is a maximum, a clamp or a slice of a ring that holds one of the user's states.
+
+    x's encoding covers only the values that x keeps, and `feed.state()` returns all of them.
+    """
+    waiting, narrows = [x], False
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node.op, npu.Ring):
+            if narrows and node.op.holds:
+                return True
+        elif isinstance(node.op, ops.Relu | ops.Clip | npu.Pool) or is_move(node.op):
+            sources = [rw.graph[name] for name in node.operands]
+            narrows |= not is_move(node.op) or node.type.size < sources[0].type.size
+            waiting += filter(rw.used_once, sources)
+    return False
+
+
 @lowering_rule(on=ops.Quantize)
 def rise(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, y = rw.input(node), Encoding.of(node.op, node.type.dtype)
@@ -53,6 +72,8 @@ def rise(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     if (behind := quantized(rw, x.name)) and behind[0].encoding == y:
         return behind[0].node
+    if clips_a_state(rw, x):
+        return None
     bounds = (x.op.min, x.op.max) if isinstance(x.op, ops.Clip) else (0, None)
     if isinstance(x.op, ops.Relu | ops.Clip) and y.saturates_at(*bounds):
         return rw.add(node.op, rw.input(x))

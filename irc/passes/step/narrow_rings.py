@@ -9,6 +9,7 @@ from irc.ir.graph import AnyNode
 from irc.ops import Cast, Quantize, npu
 from irc.passes.analysis.moves import index_map
 from irc.passes.quantization.encoding import Encoding
+from irc.passes.quantization.marks import clips_a_state
 from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
 
 
@@ -20,6 +21,8 @@ def narrow_before_ring(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         moves.append(x)
         x = rw.input(x)
     if not isinstance(ring := x.op, npu.Ring) or dtype.itemsize >= x.type.dtype.itemsize:
+        return None
+    if isinstance(node.op, Quantize) and clips_a_state(rw, rw.input(node)):
         return None
     state = f"{ring.state} in {dtype}"
     if isinstance(node.op, Quantize) and (to := Encoding.of(node.op, dtype)) and not ring.value:
