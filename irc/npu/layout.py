@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -53,7 +54,7 @@ class Layout:
     dtype: DType
     shape: Shape
 
-    @property
+    @cached_property
     def volume(self) -> tuple[int, int, int, int, int]:
         """The shape, normalized to the five axes N, C, D, H, W."""
         batch = self.shape[0] if len(self.shape) > 1 else 1
@@ -61,32 +62,32 @@ class Layout:
         depth = math.prod(outer)
         return batch, self.channels, depth, height, width
 
-    @property
+    @cached_property
     def frames(self) -> int:
         return self.volume[0] * self.volume[2]
 
-    @property
+    @cached_property
     def channels(self) -> int:
         return channel_count(self.shape)
 
-    @property
+    @cached_property
     def padded_channels(self) -> int:
         return round_up(self.channels, channel_alignment(self.dtype))
 
-    @property
+    @cached_property
     def surfaces(self) -> int:
         """C1, the number of planes of atoms in one frame."""
         return self.padded_channels // lanes(self.dtype)
 
-    @property
+    @cached_property
     def area(self) -> int:
         return math.prod(self.volume[3:])
 
-    @property
+    @cached_property
     def frame_bytes(self) -> int:
         return self.surfaces * self.area * ATOM
 
-    @property
+    @cached_property
     def nbytes(self) -> int:
         return self.frames * self.frame_bytes
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -80,11 +81,11 @@ class StridedCopy:
         """The result's type, as a flat vector. Each step that reads the result gives it a shape."""
         return TensorType(self.dtype, ((self.border or self).map.size,))
 
-    @property
+    @cached_property
     def entries(self) -> Array:
         return np.frombuffer(self.table, self.dtype.numpy).reshape(256, -1)
 
-    @property
+    @cached_property
     def conversion(self) -> Op:
         """The operator that converts each element when there is no table."""
         if self.affine is None:
@@ -92,6 +93,16 @@ class StridedCopy:
         kind = Dequantize if self.dtype.is_float else Quantize
         scale, zero_point = self.affine
         return kind(scale=(scale,), zero_point=(zero_point,), dtype=self.dtype)
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether each channel has a table of its own."""
+        return bool(self.table) and self.entries.shape[1] > 1
+
+    @cached_property
+    def inverse(self) -> IndexMap | None:
+        """The map from the source to the result, if the copy only reorders and converts."""
+        return None if self.border or self.has_columns else self.map.inverse(self.source.size)
 
     def then(self, op: Op, x: TensorType) -> StridedCopy | None:
         """Return this copy with `op` fused after it, or None if one copy cannot do both.

@@ -40,7 +40,8 @@ def blocks(shape: Shape, weight: int = 1) -> Iterator[Index]:
 
 def copy(target: Array, source: Array, convert: Convert = None) -> None:
     """Do `target[...] = convert(source)` block by block. Both arrays have the same shape."""
-    for index in blocks(target.shape) if convert or _short_axis(target) is not None else [...]:
+    is_one_pass = target.size <= BLOCK or not (convert or _short_axis(target) is not None)
+    for index in [...] if is_one_pass else blocks(target.shape):
         block = source[index]
         if convert:
             if not block.flags.c_contiguous:

@@ -53,7 +53,7 @@ def unpack(step: Unpack, memory: Array) -> Array:
     copy = step.copy or StridedCopy.plain(TensorType(layout.dtype, layout.shape))
     if not copy.source.size:
         return np.empty(layout.shape, copy.dtype.numpy)
-    back = None if copy.border or _has_columns(copy) else copy.map.inverse(copy.source.size)
+    back = copy.inverse
     if not (back and (Planes.of(layout, back) or _pieces(layout, back))):
         return _gathered(*_prepared(copy, layout.unpack(memory)), copy.dtype)[0]
     result, convert = np.empty(copy.source.size, copy.dtype.numpy), _converter(copy)
@@ -63,10 +63,6 @@ def unpack(step: Unpack, memory: Array) -> Array:
     for host, device in _views(_pieces(layout, back), result, layout.by_channel(memory)):
         blocks.copy(host, device, convert)
     return result
-
-
-def _has_columns(copy: StridedCopy) -> bool:
-    return bool(copy.table) and copy.entries.shape[1] > 1
 
 
 def _converter(copy: StridedCopy) -> Convert:
@@ -85,7 +81,7 @@ def _prepared(copy: StridedCopy, array: Array) -> tuple[Array, IndexMap, Convert
     apply.
     """
     array, map, convert = array.ravel(), copy.map, _converter(copy)
-    if _has_columns(copy):
+    if copy.has_columns:
         (array, map), convert = _looked_up_by_column(copy.entries, array, map), None
     elif convert and map.size > array.size:
         array, _, convert = _gathered(array, IndexMap.identity(array.size), convert, copy.dtype)

@@ -35,7 +35,9 @@ class UnderflowWatch:
     def check(self, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
             is_watched = name in self._watched and array.dtype == np.float32 and array.size
-            if is_watched and (fault := _too_small(array) or _too_far_from_zero(array)):
+            if not is_watched or _is_plainly_fine(array):
+                continue
+            if fault := _too_small(array) or _too_far_from_zero(array):
                 self._watched = self._watched - {name}
                 warn(
                     f"{name} {fault}, which float16 holds coarsely; if that is "
@@ -45,6 +47,13 @@ class UnderflowWatch:
 
 def _sample(array: Array) -> Array:
     return np.asarray(array.flat[:: array.size // _SAMPLE_SIZE + 1])
+
+
+def _is_plainly_fine(array: Array) -> bool:
+    """A quick test for the usual case: a sample that spans most of the way to zero, or past it."""
+    sample = _sample(array).tolist()
+    low, high = min(sample), max(sample)
+    return bool(high - low > 0.6 * max(high, -low) >= _LEAST_PEAK)
 
 
 def _too_small(array: Array) -> str | None:

@@ -96,9 +96,9 @@ class Sequencer:
         for turn in turns:
             outputs = run(turn)
             for name, track in tracks.items():
-                frames = np.array(track.cadence.frames(turn.clock))
-                real = (frames >= 0) & (frames < track.cadence.real(turn.clock).stop)
-                parts[name].append(outputs[name].compress(real, track.axis))
+                first = track.cadence.frames(turn.clock).start
+                stop = max(track.cadence.real(turn.clock).stop - first, 0)
+                parts[name].append(_frames(outputs[name], track.axis, max(-first, 0), stop))
         return {name: np.concatenate(parts[name], track.axis) for name, track in tracks.items()}
 
     def _turn(self, inputs: Arrays, total: int = OPEN) -> Turn:
@@ -111,10 +111,16 @@ class Sequencer:
 
         Inputs with no time axis are copied too, because the caller may reuse its arrays.
         """
-        frames = np.arange(first, first + count)
+
+        def cut(array: Array, axis: int) -> Array:
+            if first + count <= array.shape[axis]:  # A slice is several times faster than `take`.
+                return _frames(array, axis, first, first + count).copy()
+            return array.take(range(first, first + count), axis, mode="clip")
+
         return {
-            name: array.take(frames, self._axes[name], mode="clip")
-            if name in self._axes
-            else array.copy()
-            for name, array in arrays.items()
+            n: cut(x, self._axes[n]) if n in self._axes else x.copy() for n, x in arrays.items()
         }
+
+
+def _frames(array: Array, axis: int, first: int, stop: int) -> Array:
+    return array[(*[slice(None)] * axis, slice(first, stop))]
