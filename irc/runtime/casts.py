@@ -4,6 +4,8 @@ That is ten times faster for a float16 cast or a table of bytes. OpenCV takes 60
 it is imported by the first array that is large enough to need it.
 """
 
+from functools import lru_cache
+
 import numpy as np
 
 from irc.tensor import Array, DType
@@ -54,8 +56,34 @@ def looked_up(table: Array, indices: Array, out: Array | None = None) -> Array:
     import cv2
 
     out = np.empty(indices.shape, table.dtype) if out is None else out
-    cv2.LUT(as_matrix(indices), as_matrix(table), as_matrix(out))
+    if table.dtype == np.int8 and (line := _as_line(table.tobytes())):
+        pixels = as_matrix(indices)
+        cv2.addWeighted(
+            pixels, line[0], pixels, 0, line[1], as_matrix(out).view(np.int8), cv2.CV_8S
+        )
+    else:
+        cv2.LUT(as_matrix(indices), as_matrix(table), as_matrix(out))
     return out
+
+
+@lru_cache(maxsize=256)
+def _as_line(entries: bytes) -> tuple[float, float] | None:
+    """Return a slope and an offset that give exactly this int8 table, once rounded and saturated.
+
+    Normalizing and quantizing a pixel is such a line, and computing it is three times faster than
+    looking it up. The best slope is the one whose residuals have the least spread. It must keep
+    every entry clear of a tie, so that float32 arithmetic cannot round it the other way.
+    """
+    table, every_byte = np.frombuffer(entries, np.int8), np.arange(256)
+    inside = np.flatnonzero((table > -128) & (table < 127))
+    if len(inside) < 2:
+        return None
+    slopes = np.polyfit(inside, table[inside], 1)[0] + np.linspace(-0.002, 0.002, 1001)
+    slope = slopes[np.ptp(table[inside] - np.outer(slopes, inside), axis=1).argmin()]
+    residuals = table[inside] - slope * inside
+    offset = (residuals.min() + residuals.max()) / 2
+    errors = np.abs(np.clip(slope * every_byte + offset, -128, 127) - table)
+    return (float(slope), float(offset)) if errors.max() < 0.4999 else None
 
 
 def as_matrix(array: Array) -> Array:

@@ -33,6 +33,16 @@ def test_narrowing_rounds_as_numpy_does_around_every_tie():
         casts.narrowed(np.float32([np.nan, 65520]), F16)
 
 
+def test_a_table_gives_its_own_entries_whether_or_not_it_is_a_line():
+    dice, pixels, lines = np.random.default_rng(0), np.arange(4099).astype(np.uint8), 0
+    for _ in range(60):
+        curve = np.arange(256) ** dice.choice([1, 1, 1.01]) * dice.uniform(-2, 2)
+        table = np.rint(curve - curve[dice.integers(256)]).clip(-128, 127).astype(np.int8)
+        assert_array_equal(casts.looked_up(table, pixels), table[pixels], strict=True)
+        lines += bool(casts._as_line(table.tobytes()))
+    assert 25 < lines < 55
+
+
 def tensor(values, dtype, format=Format.ND):
     return Tensor(TensorType(dtype, np.shape(values), format), dtype.narrow(values))
 
