@@ -1,4 +1,6 @@
-"""Which runs on a board are still to be compared with the simulator, and the record of passes."""
+"""Decides which runs on a board must be compared with the simulator, and records those that
+pass.
+"""
 
 import hashlib
 import platform
@@ -13,7 +15,9 @@ from irc.program.steps import Batch
 from irc.runtime.casts import all_finite
 from irc.tensor import Array
 
-_ENOUGH_PLAIN_INPUTS = 8  # so many different plain inputs show that a program gets no others
+# Plain inputs, such as constants, prove little. But after this many different ones they count,
+# since the program may never get others.
+_ENOUGH_PLAIN_INPUTS = 8
 
 
 class FirstRuns:
@@ -29,7 +33,8 @@ class FirstRuns:
         self._path = platformdirs.user_cache_path("irc") / "checked" / _key(program, driver)
         self._needed = 1 + max((ring.period for ring in program.rings), default=0)
         self._needed += bool(program.stepping and not program.rings)
-        self._plain: set[tuple[bytes, int]] = set()  # the plain inputs that agreed, and their steps
+        # The (digest, step) of each plain input that agreed.
+        self._plain: set[tuple[bytes, int]] = set()
         self._passes = 0
         with suppress(OSError):
             self._passes = self._path.stat().st_size
@@ -41,7 +46,11 @@ class FirstRuns:
         return not self._plain or self._fingerprint(inputs, step) not in self._plain
 
     def record_pass(self, inputs: Mapping[str, Array], step: int) -> None:
-        """Note that a run agreed. A plain input only spares the same input another comparison."""
+        """Record that a run agreed with the simulator.
+
+        A plain input does not count as a pass. It only exempts that same input from another
+        comparison.
+        """
         if self._are_plain(inputs):
             self._plain.add(self._fingerprint(inputs, step))
             if len({digest for digest, _ in self._plain}) < _ENOUGH_PLAIN_INPUTS:
@@ -66,7 +75,9 @@ class FirstRuns:
         return digest.digest(), min(step, self._needed)
 
     def _are_plain(self, inputs: Mapping[str, Array]) -> bool:
-        """Whether wrong hardware could well give the right answer for these inputs."""
+        """Whether these inputs are so uniform, or not finite, that faulty hardware might still
+        pass.
+        """
         arrays = self._given(inputs)
         largest = max((array.size for array in arrays), default=0)
         main = [array for array in arrays if array.size == largest > 0]
@@ -78,7 +89,7 @@ class FirstRuns:
 
 
 def _varies(array: Array) -> bool:
-    """False for a constant, a single impulse or an image of one colour.
+    """Whether an array has real variation, unlike a constant, an impulse or a one-colour image.
 
     Elements are compared 12 apart, which is a whole number of pixels of up to four channels.
     """
@@ -90,7 +101,7 @@ def _varies(array: Array) -> bool:
 
 
 def _key(program: Program, driver: str) -> str:
-    """A digest of all that the chip is given, and of the software that gives it."""
+    """Return a digest of the program's commands and constants, the driver and the kernel."""
     batches = [(len(s.tasks), s.every) for s in program.steps if isinstance(s, Batch)]
     tasks = [(task.core, task.relocations) for task in program.tasks]
     facts = driver, platform.release(), platform.version(), program.regions, batches, tasks

@@ -60,7 +60,7 @@ class Session:
             raise error("not-a-program", message)
         self.program = program
         self._edges = Edges(program)
-        # Each of these has an entry for every shape that the program takes.
+        # These attributes have an entry for each input shape that the program accepts.
         edges = {program: self._edges, **{each: Edges(each) for each in program.variants}}
         self._scripts = cache(lambda native: [Script(*pair, native) for pair in edges.items()])
         self._underflows = {each: UnderflowWatch(each) for each in edges}
@@ -74,7 +74,8 @@ class Session:
         weakref.finalize(self, self._pool.close)
         self.device = devices[0].name
         self._warns_of_inputs = any(each.tasks for each in edges)
-        if self.device != SimulatedDevice.name:  # which traps overflows itself, and needs no check
+        # The simulator needs no guard, because it reports overflows itself.
+        if self.device != SimulatedDevice.name:
             driver = f"{self.device} {devices[0].version} {chain=}"
             for each in (each for each in edges if each.tasks):
                 self._guards[each] = Guard(each, FirstRuns(each, driver) if check else None)
@@ -214,7 +215,8 @@ class Session:
                 progress(done, total)
 
         def run(trace: Trace | None) -> dict[str, Array]:
-            if trace and trace.is_replay:  # neither the progress nor the profile counts it
+            # A replay does not count towards the progress or the profile.
+            if trace and trace.is_replay:
                 return slot.run(script, inputs, stop_if_unusable, trace=trace)
             return slot.run(script, inputs, tick, times, trace)
 

@@ -66,7 +66,7 @@ class StateSlot(Slot):
         super().__init__(program, device, constants, owner)
 
     def reset(self, terms: Sequence[tuple[Store, Array]] = ()) -> None:
-        """Start a sequence. The states are zero, but for the given result of `first_terms`."""
+        """Start a sequence. The states are zero unless `terms`, from `first_terms`, sets them."""
         self.clock, self._on_host, self.is_mid_step = Clock(), Memory(), False
         self.explained, self.was_given_not_finite = set(), False
         for ring in self._rings.values():
@@ -79,7 +79,7 @@ class StateSlot(Slot):
             self.was_given_not_finite |= not np.isfinite(term).all()
 
     def first_terms(self, states: Mapping[str, Array]) -> list[tuple[Store, Array]]:
-        """Convert the states to start from. This may raise, and changes nothing."""
+        """Convert initial states to their stored form. This may raise, but modifies nothing."""
         return stored_terms(self._stores(0), states)
 
     def end_step(self) -> None:
@@ -129,7 +129,7 @@ class StateSlot(Slot):
         return self._frames(ring)[ring.first(self.clock.step) :][: ring.op.keep + ring.rate]
 
     def _stores(self, next_step: int) -> list[Store]:
-        """Where the model's own states lie just before the step of this number."""
+        """Return where each term of the model's states is stored just before step `next_step`."""
         stores = []
         for ring in (ring for ring in self._rings.values() if ring.op.holds):
             first, keep = ring.first(next_step - 1) + ring.rate, ring.op.keep

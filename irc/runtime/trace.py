@@ -1,4 +1,4 @@
-"""What the host sees of the NPU's work during one run on a board."""
+"""Records the values that cross between the host and the NPU during one run on a board."""
 
 from dataclasses import dataclass, field
 
@@ -10,7 +10,7 @@ from irc.tensor import Array
 
 @dataclass
 class Trace:
-    """A slot fills this in as it runs.
+    """The record of one run, which the slot fills in as it goes.
 
     If `compares`, the run is one of a pair that is checked against the simulator. The first is an
     ordinary run. The second `is_replay`, and runs each layer alone, beside the simulator. Copies
@@ -19,10 +19,12 @@ class Trace:
 
     compares: bool = False
     is_replay: bool = False
-    unpacked: dict[str, Array] = field(default_factory=dict)  # kept only if `compares`
+    # The unpacked values are kept only if `compares` is set.
+    unpacked: dict[str, Array] = field(default_factory=dict)
     # The name of each value from the NPU that is not finite, with "inf", "-inf" or "nan".
     not_finite: set[tuple[str, str]] = field(default_factory=set)
-    given_not_finite: set[str] = field(default_factory=set)  # the same for values from the host
+    # The names of the host's values that are not finite.
+    given_not_finite: set[str] = field(default_factory=set)
 
     def note_given(self, name: str, array: Array) -> None:
         if not all_finite(array):
