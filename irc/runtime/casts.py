@@ -10,9 +10,11 @@ import numpy as np
 
 from irc.tensor import Array, DType
 
-# numpy is as fast below this size, and OpenCV would take up to four elements for a colour.
+# Below this size numpy is as fast. OpenCV would also mistake an array of up to four elements for a
+# scalar colour.
 LEAST_FOR_OPENCV = 1 << 11
-_OPENCV_TYPES = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.int64}  # by their bytes
+# keyed by the element's size in bytes.
+_OPENCV_TYPES = {1: np.uint8, 2: np.uint16, 4: np.int32, 8: np.int64}
 _HALF_EXPONENT = 0x7C00  # A float16 with all these bits set is an infinity or a NaN.
 
 

@@ -59,7 +59,7 @@ class Buffer:
             self.with_cpu.pop()
 
     def _synced_span(self, start: int, stop: int) -> range:
-        """Return the bytes that the driver must sync for the sake of these."""
+        """Return the range of bytes that the driver must sync to cover `start` to `stop`."""
         return range(self.size)
 
     def _sync_for_cpu(self, span: range) -> None:

@@ -32,12 +32,15 @@ class Planes(NamedTuple):
 
     layout: Layout
     map: IndexMap
-    bands: list[tuple[Index, int, slice]]  # The index in the view, the frame, the pixels.
+    bands: list[tuple[Index, int, slice]]  # each band's (index in the view, frame, pixels)
 
     @staticmethod
     @lru_cache(maxsize=1024)
     def of(layout: Layout, map: IndexMap) -> "Planes | None":
-        """Return None if the frames are small, or if whole atoms can be copied as they are."""
+        """Plan the transposes for `layout`, or return None if a plain strided copy is better.
+
+        That is so if the frames are small, or if whole atoms are contiguous in the host's array.
+        """
         axes = map.by_axis((*layout.volume[:3], layout.area))
         if axes is None or layout.area < _LEAST_AREA:
             return None

@@ -96,7 +96,9 @@ def _prepared(copy: StridedCopy, array: Array) -> tuple[Array, IndexMap, Convert
 
 
 def _looked_up_by_column(entries: Array, array: Array, map: IndexMap) -> tuple[Array, IndexMap]:
-    """Look each channel of some pixels up in its own table. Return `map` for the result too.
+    """Look up each channel of some pixels in its own table.
+
+    Return the result, and `map` adjusted to read it.
 
     The result has a plane for each channel, which is the order that packing reads fastest.
     """

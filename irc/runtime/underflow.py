@@ -50,7 +50,9 @@ def _sample(array: Array) -> Array:
 
 
 def _is_plainly_fine(array: Array) -> bool:
-    """A quick test for the usual case: a sample that spans most of the way to zero, or past it."""
+    """Whether a quick sample shows the array to be safe, by varying widely compared with
+    its peak.
+    """
     sample = _sample(array).tolist()
     low, high = min(sample), max(sample)
     return bool(high - low > 0.6 * max(high, -low) >= _LEAST_PEAK)
