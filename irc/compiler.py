@@ -1,6 +1,8 @@
 """The compiler's driver: binds a graph's shapes, runs the passes and generates the program."""
 
 import inspect
+import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +11,7 @@ from typing import Any, TypeAlias
 from irc.codegen.assemble import generate
 from irc.codegen.target import Rk3588
 from irc.data.files import PathLike
-from irc.diagnostics import error, suggestion
+from irc.diagnostics import IrcWarning, error, suggestion, warn
 from irc.ir.evaluate import check_tensor_sizes
 from irc.ir.graph import Graph, check_is_graph
 from irc.ir.record import PassRecord
@@ -18,12 +20,17 @@ from irc.npu.board_profile import read_board_modes
 from irc.options import ADDRESS_WINDOW, Calibration, ImageInput, Options, Precision, checked_options
 from irc.passes.manager import run_passes
 from irc.passes.pipeline import PIPELINE
+from irc.passes.precision.samples import rereadable
 from irc.passes.quantization.encoding import has_quantized_values
 from irc.passes.rewrite import PassContext
 from irc.passes.step.time_axes import with_a_length
 from irc.program import Program
+from irc.program.estimate import timeline
 from irc.program.sharing import combined
 from irc.tensor import DType
+
+_UNRESOLVED_US = 25  # The estimates cannot tell two programs apart by less than about one barrier.
+_LITTLE_GAIN, _SHORT_US = 0.9, 1000  # No warning is worth giving for a program under a millisecond.
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
 
@@ -38,7 +45,7 @@ def compile(
     dump_dir: PathLike | None = None,
     *,
     max_error: float | None = None,
-    ranges: str = "minmax",
+    ranges: str | None = None,
     keep_float: Iterable[str] = (),
     keep_float32: Iterable[str] = (),
     images: Mapping[str, ImageInput] | None = None,
@@ -63,6 +70,7 @@ def compile(
     max_error: the relative L2 error allowed to each output: by default 0.01, and 0.05 in "int8"
         or "bfloat16". `math.inf` takes the fastest choice.
     ranges: how "int8" sets a range from what it has seen: "minmax", "percentile" or "mse".
+        By default it takes the one with the least measured effect.
     keep_float: the layers that "int8" leaves in float16, by name or by shell pattern.
     keep_float32: the layers that stay in float32 whatever the precision, named likewise.
     images: the inputs that are fed as uint8 pixels with their channels last, by name.
@@ -106,8 +114,7 @@ def _for_each_shape(
     """Compile for each choice of shapes. The dumps go to `shape1`, `shape2` and so on."""
     if len(choices) > 1 and (options.step or options.states):
         raise error("option-value", "a program with a step or states takes only one shape")
-    if isinstance(options.calibration, Iterator):  # each compilation reads it again
-        options = replace(options, calibration=list(options.calibration))
+    options = rereadable(options)
     for number, shapes in enumerate(choices, 1):
         folder = dump_dir and Path(dump_dir, f"shape{number}")
         yield compile_with(graph, replace(options, shapes=shapes), folder)
@@ -125,7 +132,7 @@ def options_of(keywords: Mapping[str, Any]) -> Options:
 
 
 def pass_context(options: Options) -> PassContext:
-    return PassContext(options, Rk3588(options))
+    return PassContext(rereadable(options), Rk3588(options))
 
 
 def compile_with(
@@ -134,16 +141,50 @@ def compile_with(
     dump_dir: PathLike | None = None,
     observe: Callable[[PassRecord], None] = lambda record: None,
 ) -> Program:
-    graph = bound(graph, options)
+    """Compile `graph`. If int8 turns out slower than float16, the passes run again for that."""
+    graph, options = bound(graph, options), rereadable(options)
+    program = compile_once(graph, options, dump_dir, observe)
+    if not (program.measurement and program.precision is Precision.INT8):
+        return program
+    if has_quantized_values(graph):
+        return program
+    in_float16 = replace(options, precision=Precision.FLOAT16, max_error=options.error_budget)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", IrcWarning)
+        rival = compile_once(graph, replace(in_float16, calibration=None, max_error=math.inf))
+        if _microseconds(program) > _microseconds(rival) + _UNRESOLVED_US:
+            rival = compile_once(graph, in_float16)
+    ours, theirs = _microseconds(program), _microseconds(rival)
+    times = f"an estimated {ours / 1000:.3g} ms, and float16 {theirs / 1000:.3g} ms"
+    if ours > theirs + _UNRESOLVED_US:
+        warn(f"int8 would take {times}, so the program is in float16")
+        return compile_once(graph, in_float16, dump_dir, observe)
+    if ours > max(_LITTLE_GAIN * theirs, _SHORT_US):
+        warn(f"int8 gains little here: it takes {times}")
+    program.measurement.float16_microseconds = theirs or None
+    return program
+
+
+def _microseconds(program: Program) -> float:
+    return round(max((event.end for event in timeline(program)), default=0.0), 1)
+
+
+def compile_once(
+    graph: Graph,
+    options: Options,
+    dump_dir: PathLike | None = None,
+    observe: Callable[[PassRecord], None] = lambda record: None,
+) -> Program:
+    """Run the passes and the code generator on a graph whose shapes are bound."""
     has_float32 = any(node.type.dtype is DType.FLOAT32 for node in graph if node.inputs)
-    precision = options.precision
+    precision, context = options.precision, pass_context(options)
     if has_quantized_values(graph):
         precision = Precision.INT8 if precision is Precision.FLOAT16 else precision
-    for record in run_passes(graph, PIPELINE, pass_context(options), dump_dir):
+    for record in run_passes(graph, PIPELINE, context, dump_dir):
         graph = record.after
         observe(record)
     program = generate(graph, options, precision if has_float32 else None)
-    return replace(program, bgr_inputs=options.bgr_inputs)
+    return replace(program, bgr_inputs=options.bgr_inputs, measurement=context.measurement)
 
 
 def bound(graph: Graph, options: Options) -> Graph:

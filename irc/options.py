@@ -100,7 +100,7 @@ class Options:
     images: Mapping[str, ImageInput] = field(default_factory=dict)
     calibration: Calibration | None = None
     max_error: float | None = None  # None selects the precision's default; see `error_budget`.
-    ranges: RangeMethod = RangeMethod.MINMAX
+    ranges: RangeMethod | None = None  # None lets each value's measured effect decide.
     # The user gives name patterns. Before the passes run, they are replaced by the matching nodes'
     # names.
     keep_float: frozenset[str] = frozenset()
@@ -151,8 +151,10 @@ def checked_options(**given: Any) -> Options:
     """Validate a user's option values and return them as `Options`. None selects the default."""
     given = {name: value for name, value in given.items() if value is not None}
     for name, kind in (("precision", Precision), ("target", Driver), ("ranges", RangeMethod)):
+        if name not in given:
+            continue
         choices: list[NamedEnum] = list(kind)
-        spelling = str(given.get(name, choices[0]))
+        spelling = str(given[name])
         given[name] = kind.named(spelling)
         if given[name] is None:
             message = f"{name} must be {listing(choices)}, not {spelling!r}"

@@ -9,10 +9,10 @@ from irc.apps.jit import shapes_of
 from irc.compiler import compile_with, options_of
 from irc.diagnostics import Diagnostic, IrcError, listing
 from irc.ir.graph import Graph, check_is_graph
+from irc.passes.precision.input_kinds import expected_inputs
 from irc.runtime.session import Session, check_device
 from irc.tensor import Array
 from irc.verification.compare import Reference
-from irc.verification.input_kinds import expected_inputs
 
 __all__ = ["assert_matches_reference", "refused"]
 __tracebackhide__ = True  # This hides our frames from pytest's tracebacks.

@@ -6,6 +6,7 @@ import runpy
 import numpy as np
 
 import irc
+from irc.compiler import bound, compile_once, options_of
 from irc.data.arrays import random_inputs
 from irc.program.checks import check
 from irc.program.outdated import outdated_tasks
@@ -19,8 +20,12 @@ def relative_error(got, expected):
 
 
 def run(graph, inputs, **options):
-    """The program and its outputs."""
-    program = irc.compile(graph, **options)
+    """The program and its outputs. int8 is kept even where irc.compile would take float16."""
+    if options.get("precision") == "int8":
+        checked = options_of(options)
+        program = compile_once(bound(graph, checked), checked)
+    else:
+        program = irc.compile(graph, **options)
     check(program)
     assert not outdated_tasks(program)  # which a session would let the simulator run
     with irc.Session(program) as session:

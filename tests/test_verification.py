@@ -7,10 +7,10 @@ import pytest
 
 import irc
 from irc.options import Options, Precision
+from irc.passes.precision.input_kinds import expected_inputs
 from irc.tensor import DType
 from irc.testing import assert_matches_reference, refused
 from irc.verification.compare import Reference, compare, default_tolerances
-from irc.verification.input_kinds import expected_inputs
 from tests.faults import CHAIN, break_pass, negating
 
 NAN, INF = math.nan, math.inf

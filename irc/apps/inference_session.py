@@ -33,7 +33,7 @@ from irc.frontend.onnx.tensors import external_data, type_of
 from irc.frontend.onnx.translation import Model, Translation
 from irc.ir.shapes import check_is_input
 from irc.options import Options
-from irc.passes.quantization.samples import Samples
+from irc.passes.precision.samples import Samples
 from irc.passes.resolve.image_channels import image_channel_axis
 from irc.runtime.session import resolve_device
 

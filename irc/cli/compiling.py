@@ -130,12 +130,12 @@ class ModelFile:
 
             def observe(record: PassRecord) -> None:
                 nonlocal done
-                done += 1
+                done = done % len(passes_of(PIPELINE)) + 1  # The passes may run a second time.
                 advance(done, len(passes_of(PIPELINE)) + 1)
                 if records is not None:
-                    records.append(record)
+                    records[done - 1 :] = [record]
 
-            # Calibration also reports to the progress bar.
+            # Calibrating and measuring also report to the progress bar.
             options = replace(self.options, progress=advance)
             return compile_with(self.graph, options, self.flags.dump_dir, observe)
 

@@ -77,6 +77,9 @@ class CompileFlags:
     calibration: Annotated[
         Path | None, _option("PATH", "Typical inputs: a folder, or a stacked array.")
     ] = None
+    max_error: Annotated[
+        float | None, _option("E", "Each output's relative error: 0.01, or 0.05 in int8. Or inf.")
+    ] = None
     keep_float: Annotated[
         list[str] | None, _option("LAYER", "For int8: a layer, or a pattern, to keep in float16.")
     ] = None
@@ -169,6 +172,7 @@ class CompileFlags:
             "shapes": shapes_from(self.shape),
             "images": self._images(),
             "calibration": self.calibration,
+            "max_error": self.max_error,
             "keep_float": self.keep_float,
             "keep_float32": self.keep_float32,
             "ranges": self.ranges,

@@ -184,7 +184,7 @@ def _random(
 ) -> dict[str, Array]:
     if not source:
         return random_inputs(types, seed)
-    from irc.verification.input_kinds import expected_inputs
+    from irc.passes.precision.input_kinds import expected_inputs
 
     return expected_inputs(source.graph, types, seed)
 

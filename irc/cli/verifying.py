@@ -13,7 +13,7 @@ from irc.cli.terminal import progress
 from irc.diagnostics import Location, error
 from irc.ir.record import PassRecord
 from irc.ir.steps import interface
-from irc.passes.quantization.accuracy import layer_errors
+from irc.passes.quantization.layer_errors import layer_errors
 from irc.program import Program
 from irc.report.text import Cell, plain
 from irc.tensor import Array

@@ -33,9 +33,9 @@ class Facts(NamedTuple):
     track: Track | None = None  # make-step: the frames that a step computes, and their latency
     layout: str | None = None  # assign-layouts: a note for users on the layout that it chose
     range: Interval | None = None  # find-ranges: proven bounds on the elements
-    seen: Interval | None = None  # find-ranges: the bounds that the samples reached
+    seen: Interval | None = None  # meet-budget: the bounds that probes and samples reached
     kept_in: DType | None = None  # the user named this layer in `keep_float` or `keep_float32`
-    float32: Float32 | None = None  # find-ranges
+    float32: Float32 | None = None  # require-float32 and meet-budget
     placement: Placement | None = None  # place
 
     def over(self, earlier: Facts) -> Facts:

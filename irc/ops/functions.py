@@ -162,11 +162,33 @@ class Atan(FloatUnary, Monotonic):
         return np.arctan(x)
 
 
+# These coefficients give atanh(erf(x)) / x as a polynomial in x * x, highest power first. They are
+# a minimax fit of erf's relative error up to x = 4, where it is 1e-7 before rounding. For larger x
+# the polynomial keeps growing, so erf saturates.
+_ERF = (
+    *(1.41851949e-07, -5.66847061e-06, 8.76372952e-05, -6.19784569e-04),
+    *(-1.91830914e-04, 1.02769056e-01, 1.12837927),
+)
+
+
+def atanh_of_erf(x: Array) -> Array:
+    square = x * x
+    result: Array = square * _ERF[0]
+    for coefficient in _ERF[1:-1]:
+        result += coefficient
+        result *= square
+    result += _ERF[-1]
+    result *= x
+    return result
+
+
 @operator
 class Erf(FloatUnary, Monotonic):
     """The error function."""
 
     def apply(self, x: Array) -> Array:
+        if x.dtype == np.float32:  # The polynomial is as accurate as float32, and 20 times as fast.
+            return np.asarray(np.tanh(atanh_of_erf(x)))
         return np.fromiter(map(math.erf, x.flat), x.dtype, x.size).reshape(x.shape)
 
 

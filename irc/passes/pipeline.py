@@ -32,11 +32,16 @@ from irc.passes.placement.place import place
 from irc.passes.placement.place_conversions import place_conversions
 from irc.passes.precision.choose_precision import choose_precision
 from irc.passes.precision.find_ranges import find_ranges
-from irc.passes.quantization.calibrate import quantize
+from irc.passes.precision.masks import clamp_masks
+from irc.passes.precision.meet_budget import meet_budget
+from irc.passes.precision.proofs import require_float32
+from irc.passes.precision.slow_states import find_slow_states
+from irc.passes.precision.sum_in_float32 import sum_in_float32
 from irc.passes.quantization.fuse import fuse_integer_epilogues
 from irc.passes.quantization.hoist import hoist_rounding
 from irc.passes.quantization.lower import lower_quantized
 from irc.passes.quantization.marks import gather_quantization
+from irc.passes.quantization.quantize import quantize
 from irc.passes.quantization.split_depth import split_depthwise_taps
 from irc.passes.recognize.recognize_activations import recognize_activations
 from irc.passes.recognize.recognize_guards import recognize_guards
@@ -96,9 +101,9 @@ PIPELINE = [
             merge_duplicates,
         ],
     ),
-    Stage("step", _runs_in_steps, [carry_states, make_step]),
+    Stage("step", _runs_in_steps, [find_slow_states, carry_states, make_step]),
     Stage("recognize", _always, [hoist_rounding, recognize_activations, recognize_norms]),
-    Stage("analyse", _has_shapes, [find_ranges]),
+    Stage("analyse", _has_shapes, [clamp_masks, find_ranges, require_float32, meet_budget]),
     Stage(
         "canonicalize",
         _always,
@@ -143,7 +148,7 @@ PIPELINE = [
     Stage(
         "place",
         _has_shapes,
-        [fold_pixels, transpose_by_products, tile_attention, fuse_epilogues, place],
+        [sum_in_float32, fold_pixels, transpose_by_products, tile_attention, fuse_epilogues, place],
     ),
     Stage(
         "expand",

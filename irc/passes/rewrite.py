@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import TypeAlias
 
@@ -19,6 +19,7 @@ from irc.ops.sources import Const
 from irc.ops.traits import is_move
 from irc.options import Options
 from irc.passes.analysis.ranges import Ranges
+from irc.program.measurement import Measurement
 from irc.tensor import Array, DType
 
 OpClasses: TypeAlias = type[Op] | tuple[type[Op], ...]
@@ -31,6 +32,7 @@ class PassContext:
 
     options: Options
     target: Target
+    measurement: Measurement = field(default_factory=Measurement)  # The passes add to this.
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from irc.options import Driver, Place, Precision
+from irc.program.measurement import Measurement
 from irc.program.rings import RingBuffer
 from irc.program.steps import Batch, Region, Step, Task
 from irc.stepping.timing import Stepping
@@ -59,6 +60,7 @@ class Contents:
     stepping: Stepping | None = None  # the frame timing, if a run is one step of a sequence
     rings: tuple[RingBuffer, ...] = ()
     bgr_inputs: tuple[str, ...] = ()  # the image inputs that are fed in BGR order
+    measurement: Measurement | None = None  # Files from before version 3 have none.
     # The programs for other input shapes. They share `constants`, and one buffer of each kind.
     variants: tuple["Contents", ...] = ()
 

@@ -23,6 +23,7 @@ from irc.program.container import damaged
 from irc.program.contents import Allocation, Contents, Layer
 from irc.program.folding import folded
 from irc.program.kernels import kernel_of
+from irc.program.measurement import Measurement
 from irc.program.outdated import outdated_tasks
 from irc.program.rings import RingBuffer
 from irc.program.runs import from_runs
@@ -136,6 +137,7 @@ def _program(manifest: schema.Manifest, arrays: dict[str, Array]) -> Contents:
             for ring in manifest.rings
         ),
         bgr_inputs=manifest.bgr_inputs,
+        measurement=msgspec.convert(manifest.measurement, Measurement | None, from_attributes=True),
     )
 
 

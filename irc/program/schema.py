@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from irc.options import Driver, Place, Precision
 from irc.program.kernels import Kernel
+from irc.program.measurement import RemedyKind
 from irc.program.steps import RegionKind
 from irc.tensor import DType, Format
 
@@ -168,6 +169,20 @@ class Ring(Record, frozen=True):
     attributes: dict[str, Any]  # the attributes of the npu.Ring operator
 
 
+class Remedy(Record, frozen=True):
+    kind: RemedyKind
+    layers: tuple[str, ...]
+    microseconds: float
+
+
+class Measurement(Record, frozen=True):
+    errors: dict[str, Annotated[float, Meta(ge=0)]]
+    probes: Count
+    samples: Count
+    remedies: list[Remedy]
+    float16_microseconds: Annotated[float, Meta(gt=0)] | None = None
+
+
 class Manifest(Record, frozen=True):
     producer: str
     name: str
@@ -187,5 +202,6 @@ class Manifest(Record, frozen=True):
     stepping: Stepping | None = None
     rings: tuple[Ring, ...] = ()
     bgr_inputs: tuple[str, ...] = ()
+    measurement: Measurement | None = None
     variants: Count = 0
     shared_constants: dict[str, str] = {}

@@ -16,6 +16,7 @@ from irc.program.contents import Contents
 from irc.program.dataflow import task_modes
 from irc.program.estimate import Event, timeline
 from irc.program.fixed import fixed_steps
+from irc.program.measurement import Measurement
 from irc.program.steps import Batch, Compute, RegionKind, Task
 from irc.stepping.timing import Stepping
 
@@ -49,6 +50,7 @@ def summarize(program: Contents, fixed: Collection[str] = ()) -> dict[str, Any]:
         "wide_layers": [
             {"name": name, "reason": reason} for name, reason in _float32_layers(program).items()
         ],
+        **_accuracy(program.measurement or Measurement()),
         "weight_bytes": sizes[RegionKind.CONSTANTS] + host_weights,
         "scratch_bytes": sizes[RegionKind.SCRATCH] + sizes[RegionKind.EXCHANGE],
         "packed_input_bytes": sizes[RegionKind.INPUTS],
@@ -65,6 +67,18 @@ def summarize(program: Contents, fixed: Collection[str] = ()) -> dict[str, Any]:
             for mode, tasks in sorted(modes.items(), key=lambda item: item[0].name)
             if mode.evidence is not Evidence.REPORTED
         },
+    }
+
+
+def _accuracy(measurement: Measurement) -> dict[str, Any]:
+    return {
+        "measured_error": dict(measurement.errors),
+        "measured_on": {"samples": measurement.samples, "probes": measurement.probes},
+        "remedies": [
+            {"remedy": str(x.kind), "layers": list(x.layers), "estimated_us": x.microseconds}
+            for x in measurement.remedies
+        ],
+        "float16_estimated_us": measurement.float16_microseconds,
     }
 
 

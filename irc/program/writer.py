@@ -96,6 +96,9 @@ def _manifest(
             for ring in program.rings
         ),
         bgr_inputs=program.bgr_inputs,
+        measurement=msgspec.convert(
+            program.measurement, schema.Measurement | None, from_attributes=True
+        ),
         variants=len(program.variants),
         shared_constants=shared,
     )

@@ -10,7 +10,7 @@ from rich.text import Text
 from irc.diagnostics import listing
 from irc.npu.modes import MODES
 from irc.report.text import Cell, facts, plain
-from irc.report.units import count, duration, plural, size
+from irc.report.units import count, duration, plural, ratio, size
 
 _PRECISIONS = {
     "float16": "float32 computes in float16; --precision tf32 or bfloat16 keeps its range",
@@ -30,13 +30,15 @@ def summary_view(summary: Mapping[str, Any]) -> Group:
         *(_stepping(summary) if "step" in summary else ()),
         ("also takes", list(map(_variant, summary.get("variants", ())))),
         ("precision", [computes] if precision else []),
+        ("error", [f"{name}: {error}" for name, error in measured_errors(summary)]),
+        ("remedies", [f"{what}: {layers}" for what, layers in remedies(summary)]),
         ("float32", list(_float32_layers(summary))),
         ("work", [_work(summary)]),
         ("memory", [f"{memory}, {size(summary['traffic_bytes'])} of traffic"]),
         ("cores", list(_cores(summary)) if summary["cores"] > 1 else []),
         ("host", list(_host_steps(summary)) or ["no operator runs on the host"]),
         ("unproven", list(_unproven(summary))),
-        ("time", [_time(summary)]),
+        ("time", [_time(summary), *_gain(summary)]),
     ]
     return Group(plain(summary["name"], "bold").append(target, "not bold"), facts(rows))
 
@@ -97,6 +99,27 @@ def _host_steps(summary: Mapping[str, Any]) -> Iterator[Text]:
         yield Text.assemble(
             plain(operator, "yellow"), plain(f" in {listing(group, 'and', most=8)}: {reason}")
         )
+
+
+def measured_errors(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each output's name, and its error with what that was measured on."""
+    samples, probes = (summary["measured_on"][kind] for kind in ("samples", "probes"))
+    inputs = plural(samples, "sample") if samples else plural(probes, "seeded probe")
+    for name, error in summary["measured_error"].items():
+        yield name, f"at most {ratio(error)} on {inputs}, with the chip's rounding modelled"
+
+
+def remedies(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each remedy with its cost, and the layers that it applies to."""
+    for remedy in summary["remedies"]:
+        cost = remedy["estimated_us"]
+        price = f"an estimated {duration(cost)} more" if cost > 0 else "no extra time"
+        yield f"{remedy['remedy']}, for {price}", listing(remedy["layers"], "and", most=6)
+
+
+def _gain(summary: Mapping[str, Any]) -> list[str]:
+    in_float16 = summary["float16_estimated_us"]
+    return [f"in float16 it would take an estimated {duration(in_float16)}"] if in_float16 else []
 
 
 def _float32_layers(summary: Mapping[str, Any]) -> Iterator[Text]:

@@ -67,9 +67,10 @@ def profile_table(rows: Sequence[Mapping[str, Any]]) -> Table:
 
 
 def accuracy_table(rows: Sequence[Mapping[str, Any]]) -> Table:
-    keys = ("alone", "accumulated", "clipped")
+    keys = ("effect", "alone", "accumulated", "clipped")
     cells = ([row["name"], row["operator"], *(ratio(row[key]) for key in keys)] for row in rows)
-    return Table(("layer", "operator", ">error alone", ">accumulated", ">clipped"), cells)
+    headings = ("layer", "operator", ">effect", ">error alone", ">accumulated", ">clipped")
+    return Table(headings, cells)
 
 
 def _time(microseconds: float) -> str:

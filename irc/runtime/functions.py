@@ -9,15 +9,9 @@ import numpy as np
 
 from irc import ops
 from irc.ops.elementwise import Binary, Unary
+from irc.ops.functions import atanh_of_erf
 from irc.tensor import Array
 
-# These coefficients give atanh(erf(x)) / x as a polynomial in x * x, highest power first. They are
-# a minimax fit of erf's relative error up to x = 4, where it is 1e-7 before rounding. For larger x
-# the polynomial keeps growing, so erf saturates.
-_ERF = (
-    *(1.41851949e-07, -5.66847061e-06, 8.76372952e-05, -6.19784569e-04),
-    *(-1.91830914e-04, 1.02769056e-01, 1.12837927),
-)
 # If a sum of exponentials lies in this range, no term has overflowed and no significant term has
 # underflowed.
 _USABLE_SUMS = 1e-4, 1e38
@@ -29,26 +23,13 @@ _ONES = np.ones(_LONGEST_PRODUCT, np.float32)
 
 def elementwise(op: Unary | Binary) -> Callable[..., Array]:
     match op:
-        case ops.Erf():
-            return lambda x: np.tanh(_atanh_of_erf(x))
         case ops.Gelu(approximate="none"):  # This uses (1 + tanh(u)) / 2 = sigmoid(2 * u).
-            return lambda x: _over_one_plus_exp(x, -2 * _atanh_of_erf(x * math.sqrt(0.5)))
+            return lambda x: _over_one_plus_exp(x, -2 * atanh_of_erf(x * math.sqrt(0.5)))
         case ops.Sigmoid():
             return lambda x: _over_one_plus_exp(1, -x)
         case ops.SiLU():
             return lambda x: _over_one_plus_exp(x, -x)
     return op.apply
-
-
-def _atanh_of_erf(x: Array) -> Array:
-    square = x * x
-    result: Array = square * _ERF[0]
-    for coefficient in _ERF[1:-1]:
-        result += coefficient
-        result *= square
-    result += _ERF[-1]
-    result *= x
-    return result
 
 
 def _over_one_plus_exp(numerator: Array | int, exponent: Array) -> Array:

@@ -22,24 +22,19 @@ from irc.ir.steps import Stepper, interface
 from irc.ops import Quantize
 from irc.ops.sources import Data
 from irc.options import Options, Precision
+from irc.passes.precision.errors import CHANNEL_SLACK, worst_channel
+from irc.passes.precision.input_kinds import expected_inputs
 from irc.passes.resolve.accept_images import accept_images
 from irc.passes.step.carry_states import carry_states
 from irc.passes.step.make_step import make_step
 from irc.runtime.session import Session
 from irc.tensor import Array, DType
-from irc.verification.input_kinds import expected_inputs
 from irc.verification.near_ties import Decision
 
 # The relative L2 error that is allowed in a float result, by the coarsest number format that went
 # into it. docs/reference/commands.md has the measurements behind these.
 TOLERANCES = {"float16": 0.01, "tf32": 0.01, "bfloat16": 0.05, "hifloat8": 0.05, "int8": 0.1}
 _FLOAT32_TOLERANCE = 1e-4  # This applies while the graph still computes in float32.
-# One channel may have this many times the tolerance, as the worst of many exceeds their mean.
-_CHANNEL_SLACK = 3
-_FEWEST_IN_A_CHANNEL = 8
-# A channel's error is relative to its RMS, but to no less than this fraction of min(1, the whole
-# tensor's RMS), so that near-zero channels do not fail on noise.
-_SMALLEST_CHANNEL_SCALE = 0.01
 # An exact pass gets this share of the tolerance, since reordering a sum changes its rounding.
 _REORDERED_SHARE = 0.25
 
@@ -101,28 +96,13 @@ def compare(name: str, got: Array, expected: Array, dtype: DType, tolerance: flo
 
 
 def _by_channel(whole: Comparison, got: Array, expected: Array) -> Comparison:
-    """Return the worst channel's comparison if that channel fails, and otherwise `whole`.
-
-    Large channels can hide a wrong small one in the overall error. Both axis 1 and the last axis
-    are tried as the channels. A channel that is mostly zeros, as after a Relu, is skipped.
-    """
-    finite = np.isfinite(expected)
-    got, expected = (np.where(finite, x, 0).astype(np.float64) for x in (got, expected))
-    least = _SMALLEST_CHANNEL_SCALE**2 * min(np.square(expected).mean(), 1)
-    allowed, worst = whole.tolerance * _CHANNEL_SLACK, whole
-    for axis in sorted({1, expected.ndim - 1}):
-        others = tuple(other for other in range(expected.ndim) if other != axis)
-        sizes = np.maximum(np.square(expected).mean(others), least)
-        errors = np.sqrt(np.square(got - expected).mean(others) / sizes)
-        counts = np.count_nonzero(expected, others)
-        errors[(counts < _FEWEST_IN_A_CHANNEL) | (2 * counts * errors.size < expected.size)] = 0
-        if errors.max() > max(allowed, worst.error):
-            detail = (
-                f"that is channel {errors.argmax()} of axis {axis}, and the whole is off by only "
-                f"{whole.error * 100:.3g}%"
-            )
-            worst = Comparison(whole.name, float(errors.max()), allowed, detail)
-    return worst
+    """Return the worst channel's comparison if that channel fails, and otherwise `whole`."""
+    (error, axis, index), allowed = worst_channel(got, expected), whole.tolerance * CHANNEL_SLACK
+    detail = (
+        f"that is channel {index} of axis {axis}, and the whole is off by only "
+        f"{whole.error * 100:.3g}%"
+    )
+    return Comparison(whole.name, error, allowed, detail) if error > allowed else whole
 
 
 def _by_agreement(name: str, got: Array, expected: Array, near_ties: Array) -> Comparison:
@@ -181,6 +161,8 @@ class Reference:
         self.graph = accept_images.run(bound(graph, options), pass_context(options))
         self._options = replace(options, shapes={}, images={})
         self._allowed = default_tolerances(self.graph, options.precision)
+        if tolerance is None and options.error_budget < math.inf:
+            tolerance = options.max_error
         if tolerance is not None:
             self._allowed = dict.fromkeys(self._allowed, tolerance)
 

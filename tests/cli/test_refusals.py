@@ -34,7 +34,7 @@ def test_an_int8_model_with_nans_is_still_reported(tmp_path):
         y = Log(c)  return y }"""
     np.save(tmp_path / "x.npy", random(1, 8, 4, 4))
     flags = "--precision", "int8", "--calibration", tmp_path / "x.npy", "--verify", "--json"
-    found = command("run", model(tmp_path, text), *flags, status=None).json
+    found = command("run", model(tmp_path, text), *flags, "--max-error", "inf", status=None).json
     assert found["outputs"]["y"]["not_finite"]
     rows = {row["name"]: row for row in found["verification"]["accuracy"]}
     assert "y" in rows and 0 < rows["c"]["alone"] < 0.05

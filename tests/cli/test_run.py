@@ -112,8 +112,8 @@ def test_int8_is_verified_with_a_table_by_layer(tmp_path):
     out = command("run", path, *flags, "--ranges", "mse", "--report", "r.html").out
     assert "quantized to int8" in out and "error alone" in out
     quantized = command("run", path, *flags, "--json").json["verification"]
-    alone = [row["alone"] for row in quantized["accuracy"]]
-    assert len(alone) > 1 and alone == sorted(alone, reverse=True)
+    effects = [row["effect"] for row in quantized["accuracy"]]
+    assert len(effects) > 1 and effects == sorted(effects, reverse=True)
     kept = command("run", path, *flags, "--keep-float", "*", "--json").json["verification"]
     assert kept["outputs"]["y"]["error"] < 1e-3 < quantized["outputs"]["y"]["error"] < 0.03
     command("opt", path, *flags[:-1], "--verify-each")

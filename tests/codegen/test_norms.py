@@ -53,7 +53,9 @@ def graph_of(kind, epsilon=1e-5):
 )
 def test_a_norm_holds_over_the_range_of_float16(kind, epsilon):
     _, shape, axis, view, axes = NORMS[kind]
-    program = irc.compile(graph_of(kind, epsilon))
+    program = irc.compile(
+        graph_of(kind, epsilon), max_error=np.inf
+    )  # or an input's norm is float32
     assert program.summary()["host_ops"] == []
     assert_within_board_limits(program)
     with irc.Session(program) as session:
@@ -93,7 +95,8 @@ def test_a_rectifier_after_a_norm_shares_its_sweep_if_the_gains_are_positive(
             n = {norm}
             y = {activation}
             return y
-        }}""")
+        }}"""),
+        max_error=np.inf,
     )
     assert_within_board_limits(program)
     sweeps = sum(each.route.count("a sweep") for each in program.layers if each.type.shape == shape)
@@ -168,7 +171,7 @@ def test_a_norm_between_int8_layers_stays_in_float16(call):
 
 def test_a_lone_row_is_left_to_the_host():
     graph = irc.parse("graph g(x: float32[1, 768]) { a = Relu(x) y = LayerNorm(a) return y }")
-    assert "npu.AxisNorm" in irc.compile(graph).summary()["host_ops"]
+    assert "npu.AxisNorm" in irc.compile(graph, max_error=np.inf).summary()["host_ops"]
 
 
 @pytest.mark.parametrize("call", ["InstanceNorm(a, g, b)", "GroupNorm(a, g, b, groups=1)"])

@@ -1,1 +1,1 @@
-"""Which dtype each value is computed in."""
+"""Choosing the dtype of each value, so that the outputs stay within the error budget."""

@@ -1,7 +1,6 @@
 """choose-precision: operators get the dtypes that they compute in; the interface keeps its own.
 
-What the NPU will run becomes float16, unless find-ranges has marked it. The host's work stays in
-float32.
+A node on the NPU becomes float16, unless it has a `float32` fact. The host's nodes stay in float32.
 """
 
 from dataclasses import replace
@@ -20,7 +19,7 @@ from irc.ops.traits import Selecting, is_move
 from irc.options import Place
 from irc.passes.lower.fuse_epilogues import fuse_epilogues
 from irc.passes.placement.place import place
-from irc.passes.precision.find_ranges import find_ranges
+from irc.passes.precision.meet_budget import meet_budget
 from irc.passes.rewrite import Pass, PassContext
 from irc.tensor import DType
 
@@ -55,7 +54,7 @@ def _half(dtype: DType | None) -> DType | None:
 
 
 def _halved(graph: Graph) -> set[str]:
-    """The NPU's operators, and the moves that follow one or lead only to such."""
+    """The nodes that become float16: the NPU's, and the moves after them or only before them."""
     nodes = [n for n in graph if not (graph.is_constant(n.name) or n.facts.float32)]
     on_npu = {node.name for node in nodes if node.facts.side is Place.NPU}
     moves = [node for node in nodes if is_move(node.op)]
@@ -77,12 +76,12 @@ def _halved(graph: Graph) -> set[str]:
 
 
 def _repeats_an_input(graph: Graph, node: AnyNode, on_npu: set[str]) -> bool:
-    """A move takes the dtype of its neighbours, but a resize of an input is the NPU's work."""
+    """Whether the move is a Resize on the NPU. Other moves take their neighbours' dtype."""
     return node.name in on_npu and isinstance(node.op, ops.Resize)
 
 
 def _compared_with_rounded(nodes: list[AnyNode], halved: set[str]) -> set[str]:
-    """If one side of a comparison is rounded, the other must be: 0.1 is not its own float16."""
+    """The comparisons with a rounded side. The other must be too, or 0.1 would not equal 0.1."""
     rounded, found = set(halved), set[str]()
     for node in nodes:
         if not rounded.isdisjoint(node.operands):
@@ -109,7 +108,7 @@ class _Casts:
             self._copier.keep(replace(node, inputs=inputs))
             return
         declared, actual = node.type.dtype, op.result_type(types).dtype
-        # A wider result must be rounded now; a narrower one is widened only where that is needed.
+        # A result with more bits is rounded now. One with fewer is cast only where a user needs it.
         is_wider = actual.itemsize > declared.itemsize
         is_result = self._source.is_output(node.name) and not isinstance(op, npu.Carry)
         if actual is declared or not (is_wider or is_result):
@@ -121,7 +120,7 @@ class _Casts:
             self._copier.aliases[node.name] = computed.name
 
     def retype_cast(self, node: AnyNode) -> None:
-        """One of the graph's own casts, which may now have less to do, or nothing."""
+        """Copy one of the graph's own casts, which may have become needless."""
         operand = self._graph[node.operands[0]]
         if isinstance(operand.op, ops.Dequantize) and node.type.dtype is DType.FLOAT16:
             self._cast(operand, DType.FLOAT16, node.name)
@@ -140,7 +139,7 @@ class _Casts:
         return known or self._cast(node, dtype, self._copier.names.take(f"{name}_{dtype}"))
 
     def _cast(self, node: AnyNode, dtype: DType, name: str) -> str:
-        """The cast belongs to the value's own node, not to the one that first reads it."""
+        """Add a cast, with the origin of the value's producer and not that of its first reader."""
         self._made[node.name, dtype] = name
         op: Op = ops.Cast(dtype=dtype)
         inputs, facts = [node.name], NO_FACTS
@@ -155,5 +154,5 @@ choose_precision = Pass(
     "Give each operator the dtypes that it computes in.",
     _run,
     Accuracy.LOSSY,
-    requires=(find_ranges, fuse_epilogues, place),
+    requires=(meet_budget, fuse_epilogues, place),
 )

@@ -1,4 +1,4 @@
-"""A mask's huge negative becomes one that float16 holds, where the effect is the same.
+"""clamp-masks: a mask's huge negative becomes one that float16 holds, where the effect is the same.
 
 In `Softmax(scores + (1 - kept) * -3.4e38)` a masked score weighs nothing, and still weighs nothing
 at -32768. So the product is clamped there, and the sum and the softmax can be float16.
@@ -6,126 +6,149 @@ at -32768. So the product is clamped there, and the sum and the softmax can be f
 
 from collections import Counter
 from collections.abc import Iterator
+from itertools import chain, islice
 
 from irc import ops
 from irc.ir.facts import Facts, Float32
 from irc.ir.graph import AnyNode, Graph
+from irc.ir.record import Accuracy
+from irc.ops.interval import Interval
 from irc.ops.traits import is_move
 from irc.passes.analysis.ranges import Ranges
+from irc.passes.precision.baseline import finite_range, observe
+from irc.passes.precision.evaluator import Evaluator
+from irc.passes.precision.probes import probes
 from irc.passes.precision.producers import constant_operand, unrounded
-from irc.passes.precision.sizes import Sizes
-from irc.passes.rewrite import PassContext, Rewriter, lowering_rule, rewriting
+from irc.passes.precision.samples import sample_trials
+from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType
 
-# Shared by the masks that add up. It leaves room for the scores, and absorbs those from -16 to 8
-# as float32's does, so a row that is masked whole stays uniform.
+# Masks that add up share this floor. It leaves room for the scores, and absorbs those from -16 to
+# 8 as float32's lowest number does, so a row that is masked whole stays uniform.
 _FLOOR = -(2.0**15)
 _MOST_MASKS = 8
-_GREATEST_SCORE = 1024  # which a share of the floor still outweighs
-_LEAST_GAIN = 2.0**-7  # after which it still has an exponential of 0
+_GREATEST_SCORE = 1024  # One mask's share of the floor still outweighs such a score.
+_LEAST_GAIN = 2.0**-7  # After such a factor, the floor's exponential is still 0.
 _SATURATING = (ops.Softmax, ops.Exp, ops.Sigmoid)
 _JOINS = (ops.Add, ops.Sub, ops.Select, ops.Maximum, ops.Minimum)
 
 
-class Masks:
+def _carried(ranges: Ranges, node: AnyNode) -> list[str]:
+    """The operands whose huge negatives stay huge and negative in the node's result."""
+    if isinstance(node.op, ops.Mul | ops.Div) and (name := constant_operand(ranges.graph, node)):
+        divides, factors = isinstance(node.op, ops.Div), ranges[name]
+        is_mild = (factors.reciprocal() if divides else factors).within(_LEAST_GAIN, 1)
+        return node.operands if is_mild and not (divides and name == node.operands[0]) else []
+    if isinstance(node.op, ops.Sub):
+        return node.operands[:1]
+    return node.operands if isinstance(node.op, _JOINS) or is_move(node.op) else []
+
+
+def saturating_readers(ranges: Ranges) -> dict[str, str]:
+    """For each value whose huge negatives all have the same effect, a node that makes that so."""
+    graph, readers = ranges.graph, dict[str, str]()
+    for node in reversed(list(graph)) if any(isinstance(n.op, _SATURATING) for n in graph) else ():
+        found = [
+            user.name
+            if isinstance(user.op, _SATURATING)
+            else user.name in readers and node.name in _carried(ranges, user) and readers[user.name]
+            for user in graph.users(node.name)
+        ]
+        is_inner = node.type.dtype is DType.FLOAT32 and not graph.is_output(node.name)
+        if is_inner and found and all(found):
+            readers[node.name] = str(found[0])
+    return readers
+
+
+class _Masks:
     """The masks that meet a layer's scores. Others stay in float32, with all that they touch."""
 
-    def __init__(self, ranges: Ranges, sizes: Sizes) -> None:
-        self._graph, self._ranges, self._sizes = ranges.graph, ranges, sizes
-        self._unrounded, self._given = unrounded(ranges.graph), self._made_of_inputs()
-        self._ends = self._saturations()
-        self._joins = {
-            node.name: positions
-            for node in self._graph
-            if node.name in self._ends and (positions := list(self._positions(node)))
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._ranges, self._unrounded = graph, Ranges(graph), unrounded(graph)
+        self._readers = saturating_readers(self._ranges)
+        self._given = {name for name, type in graph.inputs.items() if type.dtype.is_float}
+        for node in graph if self._readers else ():
+            if not self._given.isdisjoint(_carried(self._ranges, node)):
+                self._given.add(node.name)
+        self.joins = {
+            name: positions
+            for name in self._readers
+            if (positions := list(self._mask_positions(graph[name])))
         }
-        self._counts = Counter(self._ends[name] for name, at in self._joins.items() for _ in at)
-        self._clamps: dict[tuple[str, ops.Clip], AnyNode] = {}
+
+    def scores(self, join: str) -> list[str]:
+        return [name for name in self._graph[join].operands if name not in self._unrounded]
+
+    def _mask_positions(self, node: AnyNode) -> Iterator[int]:
+        """The positions of the operands that are masks, if the node joins them with scores.
+
+        A float input that is added before a softmax may hold anything, so it counts as a mask.
+        """
+        if not (isinstance(node.op, _JOINS) and self.scores(node.name)):
+            return
+        before_softmax = isinstance(self._graph[self._readers[node.name]].op, ops.Softmax)
+        for position, name in enumerate(node.operands):
+            if name in self._unrounded and self._graph[name].type.dtype.is_float:
+                bounds = -self._ranges[name] if _subtracts(node, position) else self._ranges[name]
+                is_given = before_softmax and isinstance(node.op, ops.Add) and name in self._given
+                if is_given or (bounds.low < _FLOOR and self._has_a_huge_constant(name)):
+                    yield position
+
+    def _has_a_huge_constant(self, name: str) -> bool:
+        """Whether a finite float past the floor goes into the value. float16 holds an infinity."""
+        graph = self._graph
+        sources = [name] if graph.is_constant(name) else graph.ancestry([name])
+        constants = (x for x in sources if graph.is_constant(x) and graph[x].type.dtype.is_float)
+        return any(finite_range(graph.constant(x).values).peak > -_FLOOR for x in constants)
 
     def clamped(self, context: PassContext) -> Graph:
-        graph = rewriting(lowering_rule(on=_JOINS)(self._rewrite))(self._graph, context)
-        computed = (x.name for x in self._clamps.values() if not graph.is_constant(x.name))
+        counts = Counter(self._readers[name] for name, at in self.joins.items() for _ in at)
+        clamps: dict[tuple[str, ops.Clip], AnyNode] = {}
+
+        @lowering_rule(on=_JOINS)
+        def with_clamps(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+            if node.name not in self.joins or not rw.computes_in_float16(node.type.dtype):
+                return None
+            floor = _FLOOR / min(counts[self._readers[node.name]], _MOST_MASKS)
+            inputs = rw.inputs(node)
+            for position in self.joins[node.name]:
+                mask = rw.input(node, position)
+                clip = ops.Clip(max=-floor) if _subtracts(node, position) else ops.Clip(min=floor)
+                if (mask.name, clip) not in clamps:
+                    clamps[mask.name, clip] = (
+                        rw.const(clip.apply(rw.values(mask)), mask.type.dtype, mask.type.format)
+                        if rw.is_constant(mask)
+                        else rw.add(clip, mask)
+                    )
+                inputs[position] = clamps[mask.name, clip]
+            return rw.add(node.op, *inputs)
+
+        graph = rewriting(with_clamps)(self._graph, context)
+        computed = (x.name for x in clamps.values() if not graph.is_constant(x.name))
         facts = Facts(float32=Float32("it clamps a mask to float16's range"))
         return graph.with_facts(dict.fromkeys(computed, facts))
-
-    def changed(self) -> set[str]:
-        """The values that the clamps raise."""
-        found = set(self._joins)
-        for node in self._graph:
-            if node.name in self._ends and not found.isdisjoint(node.operands):
-                found.add(node.name)
-        return found
-
-    def _carried(self, node: AnyNode) -> list[str]:
-        """The operands whose huge negatives stay huge and negative in the result."""
-        if isinstance(node.op, ops.Mul | ops.Div) and (name := constant_operand(self._graph, node)):
-            divides, factors = isinstance(node.op, ops.Div), self._ranges[name]
-            is_mild = (factors.reciprocal() if divides else factors).within(_LEAST_GAIN, 1)
-            return node.operands if is_mild and not (divides and name == node.operands[0]) else []
-        if isinstance(node.op, ops.Sub):
-            return node.operands[:1]
-        return node.operands if isinstance(node.op, _JOINS) or is_move(node.op) else []
-
-    def _saturations(self) -> dict[str, str]:
-        """For each value whose users all treat huge negatives alike, a node that then does so."""
-        ends: dict[str, str] = {}
-        for node in reversed(list(self._graph)):
-            found = [
-                user.name
-                if isinstance(user.op, _SATURATING)
-                else user.name in ends and node.name in self._carried(user) and ends[user.name]
-                for user in self._graph.users(node.name)
-            ]
-            is_hidden = node.type.dtype is DType.FLOAT32 and not self._graph.is_output(node.name)
-            if is_hidden and found and all(found):
-                ends[node.name] = str(found[0])
-        return ends
-
-    def _made_of_inputs(self) -> set[str]:
-        """Float inputs and their moves and joins, which could hold anything."""
-        found = {name for name, type in self._graph.inputs.items() if type.dtype.is_float}
-        for node in self._graph:
-            if not found.isdisjoint(node.operands) and not found.isdisjoint(self._carried(node)):
-                found.add(node.name)
-        return found
-
-    def _positions(self, node: AnyNode) -> Iterator[int]:
-        """Those of the operands that are masks, if the node joins them with a layer's scores."""
-        scores = [name for name in node.operands if name not in self._unrounded]
-        if not (isinstance(node.op, _JOINS) and scores):
-            return
-        if any(self._sizes[name].high > _GREATEST_SCORE for name in scores):
-            return
-        before_softmax = isinstance(self._graph[self._ends[node.name]].op, ops.Softmax)
-        for position, name in enumerate(node.operands):
-            if name in scores or not self._graph[name].type.dtype.is_float:
-                continue
-            size = -self._sizes[name] if _subtracts(node, position) else self._sizes[name]
-            may_be_one = before_softmax and isinstance(node.op, ops.Add) and name in self._given
-            if size.low < _FLOOR or may_be_one:
-                yield position
-
-    def _rewrite(self, rw: Rewriter, node: AnyNode) -> AnyNode | None:
-        if node.name not in self._joins or not rw.computes_in_float16(node.type.dtype):
-            return None
-        floor, inputs = (
-            _FLOOR / min(self._counts[self._ends[node.name]], _MOST_MASKS),
-            rw.inputs(node),
-        )
-        for position in self._joins[node.name]:
-            clip = ops.Clip(max=-floor) if _subtracts(node, position) else ops.Clip(min=floor)
-            inputs[position] = self._clamp(rw, rw.input(node, position), clip)
-        return rw.add(node.op, *inputs)
-
-    def _clamp(self, rw: Rewriter, mask: AnyNode, clip: ops.Clip) -> AnyNode:
-        if (mask.name, clip) not in self._clamps:
-            self._clamps[mask.name, clip] = (
-                rw.const(clip.apply(rw.values(mask)), mask.type.dtype, mask.type.format)
-                if rw.is_constant(mask)
-                else rw.add(clip, mask)
-            )
-        return self._clamps[mask.name, clip]
 
 
 def _subtracts(node: AnyNode, position: int) -> bool:
     return isinstance(node.op, ops.Sub) and position == 1
+
+
+def _run(graph: Graph, context: PassContext) -> Graph:
+    """A mask is left alone if the first probe or a sample has scores that would outweigh it."""
+    if not (masks := _Masks(graph)).joins:
+        return graph
+    evaluator, seen = Evaluator(graph), dict[str, Interval]()
+    for trial in chain(islice(probes(graph), 1), sample_trials(graph, context.options)):
+        observe(evaluator, trial, seen)
+    for join in list(masks.joins):
+        if any(x in seen and seen[x].high > _GREATEST_SCORE for x in masks.scores(join)):
+            del masks.joins[join]
+    return masks.clamped(context)
+
+
+clamp_masks = Pass(
+    "clamp-masks",
+    "Raise the huge negatives of attention masks to a number that float16 holds.",
+    _run,
+    Accuracy.ROUNDING,
+)

@@ -1,25 +1,32 @@
 """Where values come from, which decides whether computing them in float32 gains anything."""
 
-import numpy as np
-
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
+from irc.ops.shapes import channel_axis
 from irc.ops.traits import Product
-from irc.passes.precision.sizes import terms_of
-from irc.tensor import Array, DType
+from irc.tensor import DType
 
-_FEW_TERMS = 4  # as in positions times frequencies, or coordinates times strides
+_FEW_TERMS = 4  # Positions times frequencies, or coordinates times strides, have no more.
+AFFINE = (ops.BatchNorm, ops.Add, ops.Sub, ops.Mul, ops.Div)
+
+
+def terms_of(graph: Graph, product: AnyNode) -> int:
+    """About how many terms each sum of a convolution or a matrix product has."""
+    x, weights = (graph[name].type for name in product.operands[:2])
+    if isinstance(product.op, ops.MatMul):
+        return product.op.matrix_shapes(x, weights)[0][-1]
+    return weights.size // max(product.type.shape[channel_axis(product.type)], 1)
 
 
 def is_layer(graph: Graph, node: AnyNode) -> bool:
-    """Whether it is a product that only the NPU is fast enough for, which keeps 11 bits at most."""
+    """Whether the node is a product that belongs on the NPU, which multiplies with 11 bits."""
     if not isinstance(node.op, Product):
         return False
     return not isinstance(node.op, ops.MatMul) or terms_of(graph, node) > _FEW_TERMS
 
 
 def unrounded(graph: Graph) -> set[str]:
-    """The values that no layer has rounded: inputs, constants, integers, and what they give."""
+    """The inputs, constants and integers, and the values computed from them without a layer."""
     found: set[str] = set()
     for node in graph:
         is_fresh = graph.is_constant(node.name) or not node.type.dtype.is_float
@@ -28,30 +35,45 @@ def unrounded(graph: Graph) -> set[str]:
     return found
 
 
-def computes_in_float32(graph: Graph, node: AnyNode) -> bool:
-    dtypes = {graph[name].type.dtype for name in (node.name, *node.operands)}
-    return DType.FLOAT32 in dtypes and bool(node.operands) and not graph.is_constant(node.name)
+def can_be_promoted(graph: Graph, node: AnyNode) -> bool:
+    """Whether the node computes on values that are declared as float32.
+
+    A node between a Dequantize and a Quantize does not, as it will compute on the integers.
+    """
+    if not node.operands or graph.is_constant(node.name):
+        return False
+    if isinstance(graph[node.operands[0]].op, ops.Dequantize):
+        users = graph.users(node.name)
+        if users and all(isinstance(user.op, ops.Quantize) for user in users):
+            return False
+    return any(graph[name].type.dtype is DType.FLOAT32 for name in (node.name, *node.operands))
 
 
 def constant_operand(graph: Graph, node: AnyNode) -> str | None:
     return next(filter(graph.is_constant, node.operands), None)
 
 
-def constant_affine(graph: Graph, node: AnyNode) -> tuple[Array, Array] | None:
-    """The factors and the offsets that a batch norm will become."""
-    if not (isinstance(node.op, ops.BatchNorm) and all(map(graph.is_constant, node.operands[1:]))):
-        return None
-    with np.errstate(all="ignore"):
-        return node.op.affine(*map(graph.constant, node.operands[1:]))
+def variable_operand(graph: Graph, node: AnyNode) -> str | None:
+    """The operand that is not a constant, if the node has exactly one."""
+    names = [name for name in node.operands if not graph.is_constant(name)]
+    return names[0] if len(names) == 1 else None
 
 
-def joins_a_layer(graph: Graph, node: AnyNode) -> bool:
-    """Whether it only scales or shifts a layer's sums, and so goes into that layer's weights."""
-    while isinstance(node.op, ops.BatchNorm | ops.Add | ops.Sub | ops.Mul | ops.Div):
-        computed = [name for name in node.operands if not graph.is_constant(name)]
-        if len(computed) != 1 or graph.use_count(computed[0]) > 1:
-            break
-        node = graph[computed[0]]
-        if isinstance(node.op, Product):
-            return True
-    return False
+def pole_operand(node: AnyNode) -> str | None:
+    """The operand near whose zero the node's result, or its slope, may be unbounded."""
+    if isinstance(node.op, ops.Div):
+        return node.operands[1]
+    has_pole = isinstance(node.op, ops.Reciprocal | ops.Rsqrt | ops.Sqrt | ops.Log | ops.Pow)
+    return node.operands[0] if has_pole else None
+
+
+def folded_into_layers(graph: Graph) -> set[str]:
+    """The nodes that only scale or shift a layer's sums, and so will join its weights and bias."""
+    found: set[str] = set()
+    for node in graph:
+        if isinstance(node.op, AFFINE) and (name := variable_operand(graph, node)):
+            follows = name in found or isinstance(graph[name].op, Product)
+            is_alike = bool(node.facts.float32) == bool(graph[name].facts.float32)
+            if follows and is_alike and graph.use_count(name) == 1:
+                found.add(node.name)
+    return found

@@ -1,101 +1,127 @@
-"""A graph run twice side by side: in float32, and rounded as the NPU would round it."""
+"""A model of the chip's rounding, for a graph that has not been lowered yet.
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+A node in float16 rounds its operands and its result. A convolution or a matrix product sums in
+float32, and takes the arithmetic that will be folded into its weights with it. Nodes that will be
+fused, or will run on the host, are rounded too, so the model leans to the high side.
+"""
+
+from collections.abc import Container, Sequence
 
 import numpy as np
 
-from irc.data.arrays import relative_error
-from irc.diagnostics import IrcError
-from irc.ir.facts import Float32
+from irc import ops
 from irc.ir.graph import AnyNode, Graph
-from irc.ir.steps import Stepper
-from irc.ops import BatchNorm
-from irc.ops.npu.state import Memory, Stateful
-from irc.ops.traits import Product
+from irc.ops.norms import Normalization
+from irc.ops.npu.state import Stateful
+from irc.ops.quantization import Quantization
+from irc.ops.traits import Product, is_move
 from irc.options import Precision
-from irc.passes.precision.producers import joins_a_layer, unrounded
-from irc.tensor import Array, DType, Tensor
+from irc.passes.analysis.ranges import Ranges
+from irc.passes.precision.masks import saturating_readers
+from irc.passes.precision.producers import can_be_promoted, folded_into_layers
+from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Tensor
 
-_TF32_DROPS = 13  # bits
+_MANTISSA_BITS = {Precision.FLOAT16: 10, Precision.TF32: 10, Precision.BFLOAT16: 7}
+_EXPONENT_MASK = np.uint32(0x7F80_0000)
+_MASKED = -16_000
+_CHUNK = 1 << 16  # So many elements stay in the processor's cache through five numpy calls.
+# The DPU's table counts in fixed steps. Each result here is a power of the table's value.
+_TABLES = {ops.Sigmoid: (1, 2.0**-15), ops.Softmax: (2, 2.0**-15), ops.Exp: (4, 2.0**-11)}
+_GATED = (ops.SiLU, ops.Gelu, ops.Mish)  # Each of these is x times the table's value.
 
 
-@dataclass(frozen=True)
+def rounded(x: Array, precision: Precision) -> Array:
+    """float32 numbers with the mantissa of `precision`, and for float16 with its subnormals too.
+
+    Adding a large number pushes the unwanted bits out, and subtracting it again leaves the rest.
+    Nothing overflows here, because the callers look for overflow in the values' ranges.
+    """
+    least = FLOAT16_LEAST_NORMAL if precision is Precision.FLOAT16 else 0
+    result = np.array(x, order="K")
+    flat = result.ravel("K")
+    for start in range(0, flat.size, _CHUNK):
+        part = flat[start : start + _CHUNK]
+        large = (part.view(np.uint32) & _EXPONENT_MASK).view(np.float32).clip(least, 2.0**100)
+        large *= 1.5 * 2 ** (23 - _MANTISSA_BITS[precision])
+        part += large
+        part -= large
+    return result
+
+
 class Rounding:
-    """Nodes round to `precision`, but for the `wide` ones. Those that the host will run or the
-    NPU fuse are rounded too, so the errors lean to the high side."""
+    """How each node computes under a floating-point precision, given its `float32` fact."""
 
-    graph: Graph
-    wide: Mapping[str, Float32]
-    precision: Precision
+    def __init__(self, graph: Graph, precision: Precision) -> None:
+        self.graph, self._precision = graph, precision
+        self._folded = folded_into_layers(graph)
+        self._unstored = {x for name in self._folded for x in graph[name].operands}
+        self._saturated = saturating_readers(Ranges(graph))
+        # For each node that loses anything, this is the precision that it computes in.
+        self.lossy = {node.name: found for node in graph if (found := self._precision_of(node))}
 
-    def errors(self, samples: Iterable[Mapping[str, Array]]) -> dict[str, float]:
-        """Each value's worst relative error.
+    def _precision_of(self, node: AnyNode) -> Precision | None:
+        if not can_be_promoted(self.graph, node) or isinstance(node.op, Quantization | Stateful):
+            return None
+        if isinstance(node.op, Product) and node.facts.float32:
+            return None if node.facts.float32.exact else Precision.TF32
+        if isinstance(node.op, Product):
+            return self._precision
+        is_half = self._precision is Precision.FLOAT16 and not node.facts.float32
+        return Precision.FLOAT16 if is_half else None
 
-        That of integers is the share that differ, since a few near ties always will; but before
-        any layer, none may.
+    def narrowed_operands(self, node: AnyNode) -> list[str]:
+        """The operands that a lossy node rounds.
+
+        A bias is added in float32, and an infinity will do for the constant bound of a maximum.
         """
-        errors: dict[str, float] = {}
-        exact = unrounded(self.graph)
-        for inputs in samples:
-            for node, got, expected in self._side_by_side(inputs):
-                if node.type.dtype.is_float:
-                    error = relative_error(got, expected)
-                else:
-                    error = float(np.mean(got != expected)) if got.size else 0.0
-                    error = float(error > 0) if exact.issuperset(node.operands) else error
-                errors[node.name] = max(error, errors.get(node.name, 0.0))
-        return errors
+        if node.name in self._folded:
+            return []
+        if isinstance(node.op, Product | Normalization):
+            return node.operands[: 1 if isinstance(node.op, ops.BatchNorm) else 2]
+        if isinstance(node.op, ops.Maximum | ops.Minimum):
+            return [name for name in node.operands if not self.graph.is_constant(name)]
+        return node.operands
 
-    def _side_by_side(self, inputs: Mapping[str, Array]) -> Iterator[tuple[AnyNode, Array, Array]]:
-        memory = Memory()
-        for values in Stepper(self.graph).steps(inputs):
-            yield from self._one_step(values, memory)
-            memory.end_step()
+    def evaluate(
+        self, node: AnyNode, operands: Sequence[Tensor | None], active: Container[str]
+    ) -> Tensor:
+        """Compute a lossy node as the chip would. Only the nodes in `active` round in this run."""
+        precision, narrowed = self.lossy[node.name], self.narrowed_operands(node)
+        keeps_masks = node.name in self._saturated or isinstance(node.op, ops.Softmax)
+        given = [
+            _rounded(x, precision, keeps_masks)
+            if x and name in narrowed and not (name in active and self._stores_float16(name))
+            else x
+            for name, x in zip(node.inputs, operands, strict=True)
+        ]
+        result: Tensor = node.op.evaluate(given)
+        if not self._stores_float16(node.name) or is_move(node.op) or isinstance(node.op, ops.Relu):
+            return result
+        return _rounded(_through_table(node, given[0], result), precision, keeps_masks)
 
-    def _one_step(
-        self, values: Iterable[tuple[AnyNode, Tensor]], memory: Memory
-    ) -> Iterator[tuple[AnyNode, Array, Array]]:
-        live: dict[str | None, Tensor] = {}
-        uses_left = Counter(name for node in self.graph for name in node.operands)
-        for node, expected in values:
-            got = expected
-            if isinstance(node.op, Stateful):
-                got = memory.evaluate(node.op, [live.get(name) for name in node.inputs])
-                yield node, got.values, expected.values
-            elif node.operands and not self.graph.is_constant(node.name):
-                try:
-                    got = self._rounded(node, [live.get(name) for name in node.inputs])
-                except IrcError:  # a rounded index left its table, which its own error shows
-                    got = expected
-                yield node, got.values, expected.values
-            live[node.name] = got
-            for name in node.operands:
-                uses_left[name] -= 1
-                if not uses_left[name]:
-                    del live[name]
-
-    def _rounded(self, node: AnyNode, operands: list[Tensor | None]) -> Tensor:
-        facts = self.wide.get(node.name)
-        precision = Precision.TF32 if facts else self.precision
-        is_half = precision is Precision.FLOAT16
-        if isinstance(node.op, Product):  # a bias is float32
-            count = 0 if facts and facts.exact else 2
-        elif is_half and not joins_a_layer(self.graph, node):
-            count = 1 if isinstance(node.op, BatchNorm) else len(operands)
-        else:
-            count = 0
-        operands[:count] = [x and _narrowed(x, precision) for x in operands[:count]]
-        result: Tensor = node.op.evaluate(operands)
-        is_fused = any(joins_a_layer(self.graph, user) for user in self.graph.users(node.name))
-        return _narrowed(result, precision) if is_half and not is_fused else result
+    def _stores_float16(self, name: str) -> bool:
+        return self.lossy.get(name) is Precision.FLOAT16 and name not in self._unstored
 
 
-def _narrowed(x: Tensor, precision: Precision) -> Tensor:
+def _rounded(x: Tensor, precision: Precision, keeps_masks: bool) -> Tensor:
+    """A clamped mask absorbs the scores in float16, as it did in float32 before it was clamped.
+
+    That is no error. So masked scores are left as the reference has them.
+    """
     if x.type.dtype is not DType.FLOAT32:
         return x
-    if precision is not Precision.TF32:
-        return Tensor(x.type, DType(str(precision)).narrow(x.array).astype(np.float32))
-    bits = np.array(x.array).view(np.uint32) + np.uint32(1 << _TF32_DROPS - 1)
-    return Tensor(x.type, np.asarray(bits >> _TF32_DROPS << _TF32_DROPS).view(np.float32))
+    values = rounded(x.array, precision)
+    return Tensor(x.type, np.where(x.array < _MASKED, x.array, values) if keeps_masks else values)
+
+
+def _through_table(node: AnyNode, x: Tensor | None, y: Tensor) -> Tensor:
+    """The result in the table's steps. `Sigmoid(-9)` is only four of them, for example."""
+    if y.type.dtype is not DType.FLOAT32:
+        return y
+    if isinstance(node.op, _GATED) and x:
+        step = np.maximum(np.abs(x.array), FLOAT16_LEAST_NORMAL) * _TABLES[ops.Sigmoid][1]
+        return Tensor(y.type, np.asarray(np.rint(y.array / step) * step))
+    if type(node.op) not in _TABLES:
+        return y
+    power, unit = _TABLES[type(node.op)]
+    return Tensor(y.type, np.asarray((np.rint(y.array ** (1 / power) / unit) * unit) ** power))

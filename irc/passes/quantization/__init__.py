@@ -1,4 +1,5 @@
-"""int8: one pass marks values with Quantize and Dequantize, and another makes integer operators.
+"""Quantization to int8.
 
-Models that come quantized already have the marks, and need only the second.
+One pass marks values with Quantize and Dequantize, and a later one turns the operators between the
+marks into integer ones. A model that comes quantized has the marks already.
 """

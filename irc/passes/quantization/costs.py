@@ -1,7 +1,7 @@
-"""What a node is charged in int8 and in float16, and what converting between the two is.
+"""The cost of a node in int8 and in float16, and of converting a value between the two.
 
-The times are the target's. But int8 was asked for, so a node that has a plain route in it is never
-charged more there than in float16. A charge is what the choice goes by, and is shown to nobody.
+The times are the target's. But the user asked for int8, so a node that has a plain route in it
+never costs more there than in float16. The compiler checks the time of the whole program later.
 """
 
 import math
@@ -17,18 +17,18 @@ from irc.passes.lower.estimates import convolution_us
 from irc.passes.quantization.forms import Form, Leaky, Linear, Pointwise, Tabled
 from irc.tensor import DType, TensorType
 
-_HOST_TRIPS = 4  # of a layer's int32 sums: unpacked, read, written as int8, and packed
+_HOST_TRIPS = 4  # The host unpacks a layer's int32 sums, reads them, writes int8 and packs that.
 
 
 class IntegerRoutes(NamedTuple):
-    """What a convolution is charged, in microseconds."""
+    """The cost of a convolution in int8, in microseconds, by where it is requantized."""
 
-    on_npu: float  # requantizing by itself: the estimate, or for a plain route at most float16's
-    through_host: float  # with int32 sums that the host requantizes: the estimate
+    on_npu: float  # For a plain route, this is at most the time in float16.
+    through_host: float  # The NPU writes int32 sums, and the host requantizes them.
 
 
 def _convolution(node: AnyNode, form: Linear, op: npu.Conv, target: Target) -> float:
-    """int32 sums leave the residual to the host."""
+    """The time of the form as `op`. If that writes int32 sums, the host adds any residual."""
     x = form.x.with_dtype(DType.FLOAT16 if op.dtype.is_float else DType.INT8)
     filter = x.with_shape((node.type.shape[1], x.shape[1] // op.groups, *form.taps))
     bias = TensorType(DType.FLOAT32 if op.dtype.is_float else DType.INT32, filter.shape[:1])
@@ -63,12 +63,12 @@ def integer_routes(
 
 
 def both_ways(node: AnyNode, form: Form, target: Target) -> tuple[float, float]:
-    """The charge in int8, and the estimate in float16."""
+    """The node's cost in int8, and its estimated time in float16."""
     as_floats, as_bytes = _in_float16(node, form, target), node.type.with_dtype(DType.INT8)
     if isinstance(form, Linear):
         return min(integer_routes(node, form, target)), as_floats
     if not isinstance(form, Pointwise | Leaky | Tabled):
-        return as_floats / 2, as_floats  # it moves half the bytes
+        return as_floats / 2, as_floats  # A move copies half as many bytes.
     operands = 2 if isinstance(form, Leaky) else len(form.activations)
     op = npu.Requantize(multipliers=(3,), shift=1, residual_multiplier=3, residual_shift=1)
     op = replace(op, then=form.then) if isinstance(form, Tabled) else op
@@ -92,12 +92,12 @@ def _in_float16(node: AnyNode, form: Form, target: Target) -> float:
 
 
 def as_float_island(node: AnyNode, form: Linear, target: Target) -> float:
-    """A convolution in float16 between int8 neighbours."""
+    """The time of a convolution in float16 between int8 neighbours, with its conversions."""
     conversions = conversion(form.x, target) + conversion(node.type, target)
     return _in_float16(node, form, target) + conversions
 
 
 def conversion(type: TensorType, target: Target) -> float:
-    """Either way, on the NPU if it may, and else through the host."""
+    """The time to convert a value either way: on the NPU if it may, and else through the host."""
     on_npu = target.estimate(ops.Quantize(scale=(1.0,)), type.with_dtype(DType.FLOAT16))
     return on_npu if on_npu < math.inf else 3 * target.transfer_us(type)

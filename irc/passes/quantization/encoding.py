@@ -16,14 +16,14 @@ LEAST_SCALE = float(np.finfo(np.float32).tiny)
 
 
 class Encoding(NamedTuple):
-    """`real = (q - zero_point) * scale`."""
+    """An integer q stands for `(q - zero_point) * scale`."""
 
     scale: float
     zero_point: int
 
     @staticmethod
     def covering(low: float, high: float, symmetric: bool = False) -> Encoding:
-        """The finest that holds this range, and zero exactly, as padding needs."""
+        """The finest encoding that covers this range and holds zero exactly, as padding needs."""
         low, high = min(low, 0.0), max(high, 0.0)
         step = max(-low, high) / GREATEST if symmetric else (high - low) / (GREATEST - LEAST)
         scale = float(np.float32(max(step or 1 / GREATEST, LEAST_SCALE)))
@@ -31,7 +31,7 @@ class Encoding(NamedTuple):
 
     @staticmethod
     def of(op: Quantize | Dequantize, integers: DType) -> Encoding | None:
-        """The operator's, if its integers are int8 and share one."""
+        """The operator's encoding, if its integers are int8 and all share one."""
         if integers is not DType.INT8 or len({*op.scale}) > 1 or len({*op.zero_point}) > 1:
             return None
         scale = float(np.float32(op.scale[0]))
@@ -50,12 +50,12 @@ class Encoding(NamedTuple):
 
 
 class Quantized(NamedTuple):
-    """A node of int8 values, and what they mean."""
+    """A node of int8 values, with their encoding."""
 
     node: AnyNode
     encoding: Encoding
 
 
 def has_quantized_values(graph: Graph) -> bool:
-    """Whether the graph came quantized, and so has its ranges."""
+    """Whether the graph came quantized, and so needs no calibration."""
     return any(isinstance(node.op, Quantize) and not graph.is_constant(node.name) for node in graph)

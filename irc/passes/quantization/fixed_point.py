@@ -1,4 +1,4 @@
-"""Real gains as the DPU's 16-bit multipliers and shifts."""
+"""Converting real gains to the DPU's 16-bit multipliers and shifts."""
 
 import math
 from dataclasses import replace
@@ -15,11 +15,11 @@ from irc.tensor import Array
 EpilogueT = TypeVar("EpilogueT", bound=npu.Epilogue)
 
 _LARGEST = 32767
-_MOST_FRACTION_BITS = 20  # so that values in flight can still reach 2048 steps of the result
-_TABLE_BITS = 7  # below the result's step: 255 steps of them fit a table's int16 entries
-_EXACT_GAIN = 64  # puts each of 255 steps, either way from the zero point, on an entry of the table
+_MOST_FRACTION_BITS = 20  # An int32 with these can still reach 2048 steps of the result.
+_TABLE_BITS = 7  # With so many bits below the result's step, 255 steps fit a table's int16 entries.
+_EXACT_GAIN = 64  # This puts every int8 value exactly on an entry of the table.
 _SIZES = 2.0 ** np.arange(-30, 20, 1 / 16)
-_PROBES = np.concatenate([-_SIZES[::-1], _SIZES])  # for finding the inputs that a table must cover
+_PROBES = np.concatenate([-_SIZES[::-1], _SIZES])  # These find the inputs that a table must cover.
 
 
 def _bits(gain: float) -> int:
@@ -29,19 +29,19 @@ def _bits(gain: float) -> int:
 
 
 def _multipliers(gains: Array, bits: int) -> Array:
-    """A gain of 0.3 takes 16 bits, and is 19,661 / 2^16."""
+    """The multipliers at this shift. At 16 bits, a gain of 0.3 is 19,661 / 2^16."""
     return np.asarray(np.clip(np.rint(gains * 2.0**bits), -_LARGEST, _LARGEST))
 
 
 def representable(op: npu.Epilogue, units: Array, y: Encoding) -> Array:
-    """The units that multipliers can give exactly, none of them 0. A bias is counted in these."""
+    """The nearest non-zero units that the multipliers give exactly. A bias is counted in these."""
     step = _index_unit(op, y) if op.needs_table else y.scale
     bits = _bits(float(units.max()) / step)
     return np.asarray(np.maximum(_multipliers(units / step, bits), 1) * 2.0**-bits * step)
 
 
 def _index_unit(op: npu.Epilogue, y: Encoding) -> float:
-    """The finest at which the table still covers the inputs that can give y's range.
+    """The finest unit of its index at which the table covers the inputs that can give y's range.
 
     A table ends where its curve leaves that range, or has settled. For SiLU from -0.28 to 20 that
     is at 20 and at -7; from -0.01 to 0.01 it is near 0, though the curve comes back far below.
@@ -51,7 +51,7 @@ def _index_unit(op: npu.Epilogue, y: Encoding) -> float:
     # A range that only shaves the dip of SiLU must not end the table there.
     runs = np.cumsum(outside := (steps < 2 * low - 1) | (steps > high + 1))
     nearest = np.where(outside, np.inf, np.abs(_PROBES)).argmin()
-    reached = np.flatnonzero(runs == runs[nearest])  # from the last outside, to before the next
+    reached = np.flatnonzero(runs == runs[nearest])
     reached = np.append(reached, min(reached[-1] + 1, len(_PROBES) - 1))
     inputs, steps = _PROBES[reached], steps[reached].clip(low, high)
     moving = np.where(inputs < 0, abs(steps - steps[0]), abs(steps - steps[-1])) > 1 / 16
@@ -71,7 +71,7 @@ def _through_table(op: EpilogueT, units: Array, index_unit: float, y: Encoding) 
 
 
 def tabled(then: Chain, x: Encoding, y: Encoding) -> npu.Requantize:
-    """A chain on int8 values, with no error but the result's rounding."""
+    """The operator that applies a chain to int8 values, with no error but the result's rounding."""
     op = npu.Requantize(then=then, x_zero_point=x.zero_point)
     return _through_table(op, np.array(x.scale), x.scale / _EXACT_GAIN, y)
 
@@ -82,7 +82,7 @@ def _shared(multipliers: Array) -> tuple[int, ...]:
 
 
 def requantizing(op: EpilogueT, units: Array, y: Encoding, residual: Encoding | None) -> EpilogueT:
-    """`op` in fixed point, for values of which one count is worth `units`, by channel.
+    """Convert `op` to fixed point. One count of each channel's sum is worth its entry of `units`.
 
     `op` comes with its clamp in real numbers, and with the operation that joins the residual.
     """

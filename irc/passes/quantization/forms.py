@@ -11,26 +11,26 @@ from irc.ir.graph import AnyNode, Graph
 from irc.ir.target import Target
 from irc.npu.layout import map_shape
 from irc.ops import npu, traits
-from irc.ops.elementwise import Curve
+from irc.ops.elementwise import Curve, Elementwise
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import clamp_of
 from irc.ops.npu.integers import for_each_channel
 from irc.ops.npu.links import Chain, Link
 from irc.passes.analysis.scaling import by_channel, scaling_of
-from irc.tensor import Array, Format, Shape, TensorType
+from irc.tensor import Array, DType, Format, Shape, TensorType
 
 _READERS_OF_SCORES = (ops.Softmax, ops.LogSoftmax, ops.ArgMax, ops.ArgMin)
-_FEW_SCORES = 1 << 14  # as int32, these cost the host about as much as the NPU one more task
+_FEW_SCORES = 1 << 14  # Unpacking so many int32 values takes about as long as one more task.
 
 
 @dataclass(frozen=True)
 class Form:
-    activations: tuple[str, ...]  # the operands that must be int8
+    activations: tuple[str, ...]  # These operands must be int8.
 
 
 @dataclass(frozen=True)
 class Selection(Form):
-    """It only selects values, so it takes them in any one encoding, and keeps that."""
+    """The node only moves or selects values, so its result has its operands' encoding."""
 
 
 class Factors(NamedTuple):
@@ -42,19 +42,19 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear(Form):
-    """It is the convolution `op` of the first activation, seen as `x`, with `taps`."""
+    """The node is the convolution `op`, with `taps`, of its first activation reshaped to `x`."""
 
     op: npu.Conv
     x: TensorType
     taps: Shape
-    factors: Factors | None = None  # for what is no convolution with a filter of its own
+    factors: Factors | None = None  # These stand for the filter of a node that has none.
 
     @property
     def depth_spacing(self) -> int:
         return self.op.dilations[0] if len(self.op.dilations) == 3 else 1
 
     def with_adjacent_frames(self) -> "Linear":
-        """With taps on the frames that a dilation skips, since one task reads them in one cube."""
+        """The form with no dilation in depth, since a task reads consecutive frames."""
         if self.depth_spacing == 1:
             return self
         op = replace(self.op, dilations=(1, *self.op.dilations[1:]))
@@ -65,23 +65,40 @@ class Linear(Form):
 
 @dataclass(frozen=True)
 class Pointwise(Form):
-    """It is the epilogue `op`, where a second activation is the residual."""
+    """The node is the epilogue `op`, in which a second activation is the residual."""
 
     op: npu.Requantize
 
 
 @dataclass(frozen=True)
 class Tabled(Form):
-    """It is the chain `then`, which a table holds at each of the 256 values that x can have."""
+    """The node is the chain `then`, which a table holds for all 256 values of its operand."""
 
     then: Chain
 
 
 @dataclass(frozen=True)
 class Leaky(Form):
-    """It multiplies what is negative by one slope, or by one for each channel."""
+    """The node multiplies negative values by one slope, or by a slope for each channel."""
 
     slopes: Array
+
+
+def integer_forms(graph: Graph) -> dict[str, Form]:
+    """The forms of the nodes that calibration may quantize.
+
+    Arithmetic on a state is left out, as the errors of int8 would add up from step to step.
+    """
+    on_state = {node.name for node in graph if isinstance(node.op, npu.Recall)}
+    forms = {}
+    for node in graph:
+        if not (isinstance(node.op, npu.Conv) or on_state.isdisjoint(node.operands)):
+            on_state.add(node.name)
+        stays_float = node.name in on_state and isinstance(node.op, Elementwise)
+        fits = node.type.dtype in (DType.FLOAT16, DType.FLOAT32) and not node.facts.float32
+        if fits and not stays_float and (form := form_of(graph, node)):
+            forms[node.name] = form
+    return forms
 
 
 def form_of(graph: Graph, node: AnyNode) -> Form | None:
@@ -130,10 +147,10 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
 
 
 def keeps_sums(graph: Graph, node: AnyNode, target: Target) -> bool:
-    """Whether a convolution gives a few scores to the host, which are better left unrounded."""
+    """Whether a convolution gives a few scores to the host, and so should write int32 sums."""
     if not isinstance(node.op, npu.Conv) or node.op.links(bool(node.input_name(3))):
         return False
-    if node.type.size > _FEW_SCORES or not target.allows("conv-wide-epilogue"):  # a bias on int32
+    if node.type.size > _FEW_SCORES or not target.allows("conv-wide-epilogue"):
         return False
     waiting = graph.users(node.name)
     while waiting:

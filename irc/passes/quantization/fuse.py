@@ -1,4 +1,4 @@
-"""fuse-integer-epilogues: what an int8 task can do is fused before ranges are taken.
+"""fuse-integer-epilogues: fuse the nodes that one int8 task can compute, before calibration.
 
 A value inside a task is never rounded to int8, so it needs no range and loses nothing.
 """
@@ -9,6 +9,7 @@ from dataclasses import replace
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
+from irc.ops.norms import Standardization
 from irc.passes.lower.estimates import eventual_us
 from irc.passes.lower.fold_stems import fold_wide_stems
 from irc.passes.lower.fusion import fusing
@@ -18,13 +19,21 @@ from irc.passes.rewrite import Pass, Rewriter, rewriting
 
 
 def _int8_has_task(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNode) -> bool:
-    """If a clamp's mode is forbidden, it stays apart, where saturation makes it needless."""
+    """Whether one int8 task can do both, and should.
+
+    A clamp whose mode is forbidden stays apart, where saturation makes it needless. So does the sum
+    that a norm reads, since such a residual stream may need float16 where its layers do not.
+    """
     form = form_of(rw.graph, fused)
     if form is None or eventual_us(rw, fused) == math.inf:
         return False
     if not isinstance(fused.op, npu.Conv):
         return True
     assert isinstance(form, Linear)
+    readers = rw.source.users(user.name) if fused.input_name(3) else []
+    is_stream = any(isinstance(reader.op, Standardization) for reader in readers)
+    if is_stream and rw.options.error_budget < math.inf:
+        return False
     if integer_routes(fused, form, rw.target).on_npu < math.inf:
         return True
     # A layer that has no int8 task even by itself loses nothing by taking a clamp.

@@ -11,7 +11,7 @@ from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 
 
 def _keeps_values(op: Op) -> bool:
-    """Every encoding holds the zeros of a border exactly."""
+    """Whether the operator only moves values or pads with zeros, which any encoding holds."""
     adds_zeros = isinstance(op, Pad) and op.mode == "constant" and op.value == 0
     return adds_zeros or isinstance(op, View)
 
@@ -29,7 +29,7 @@ def before_moves(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         source.op == node.op
         and (mark.op.scale, mark.op.zero_point) == (node.op.scale, node.op.zero_point)
         and rw.input(source).type.dtype is mark.type.dtype
-        and mark.type.dtype.itemsize == 1  # which any float gives back exactly
+        and mark.type.dtype.itemsize == 1  # Any float gives a byte back exactly.
     )
     if is_rounded:
         return rw.input(mark)

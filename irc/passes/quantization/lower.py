@@ -27,7 +27,7 @@ from irc.passes.quantization.weights import Weights, integer_weights
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, DType, Format, TensorType
 
-_BIAS_ROOM = 2.0**30  # half of int32; the rest is for the sum and the folded zero point
+_BIAS_ROOM = 2.0**30  # The other half of int32 is for the sum and the folded zero point.
 
 
 def _operands(rw: Rewriter, node: AnyNode, form: Form | None) -> list[Quantized]:
@@ -62,7 +62,7 @@ def between_marks(rw: Rewriter, mark: AnyNode) -> AnyNode | None:
 
 
 def _if_allowed(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """The real zero points and multipliers may need a mode that the estimates did not."""
+    """The node, unless its real zero points and multipliers need a mode that is forbidden."""
     return node if rw.target.supports(rw.graph, node) else None
 
 
@@ -86,8 +86,8 @@ def _pointwise(
 
 
 def _leaky(rw: Rewriter, slopes: Array, y: Encoding, x: Quantized) -> AnyNode:
-    """`x + (1 - slope) * relu(-x)`: no source has run the DPU's own PReLU on integers."""
-    if slopes.max() <= 1:  # then the factor can go inside the Relu
+    """Compute `x + (1 - slope) * relu(-x)`, as no source has run the DPU's PReLU on integers."""
+    if slopes.max() <= 1:  # Then the factor can go inside the Relu.
         return _pointwise(rw, npu.Requantize().with_links([Link(ops.Relu())]), slopes - 1, y, x, x)
     rectified = Encoding(x.encoding.scale, LEAST)
     negated = npu.Requantize(

@@ -1,42 +1,85 @@
 """Which nodes compute in int8: a minimum cut of their estimated times and of the conversions."""
 
-from collections.abc import Hashable, Mapping
+import math
+from collections.abc import Collection, Hashable, Mapping
 
 from irc.ir.graph import Graph
+from irc.ir.target import Target
 from irc.passes.analysis.edges import input_edge
 from irc.passes.analysis.min_cut import SECOND, Cut
 from irc.passes.quantization import costs
 from irc.passes.quantization.forms import Form, Selection, keeps_sums
-from irc.passes.rewrite import PassContext
+
+_BISECTIONS = 12
+_PRICES = (1e-3, 1e9)  # The price of the whole error allowance lies between these microseconds.
 
 
-def integer_nodes(graph: Graph, forms: Mapping[str, Form], context: PassContext) -> set[str]:
-    """Of the nodes in `forms`, those to quantize.
+class Partition:
+    """The times of the nodes in `forms` in int8 and in float16, and of converting their values.
 
     Only the NPU's own float operators count against their neighbours. The host converts whatever
     it packs anyway, and a layer that the user keeps in float16 must not take others with it.
     """
-    target, packed = context.target, input_edge(graph)
-    cut = Cut()
-    sides: dict[str, Hashable] = {}
-    for node in graph:
-        if node.name in packed or graph.is_constant(node.name) or node.facts.kept_in:
-            continue
-        if form := forms.get(node.name):
-            sides[node.name] = node.name
-            cut.add_node(node.name, *costs.both_ways(node, form, target))
-        elif target.supports(graph, node):
-            sides[node.name] = SECOND
-    for name, side in sides.items():
-        met = {side, *(sides[user.name] for user in graph.users(name) if user.name in sides)}
-        if len(met) > 1:
-            cut.add_value(name, met, costs.conversion(graph[name].type, target))
-    chosen = cut.first_side()
-    found: set[str] = set()  # without the moves that no int8 value reaches
-    for name, form in forms.items():
-        is_idle = isinstance(form, Selection) and all(
-            x not in found or keeps_sums(graph, graph[x], target) for x in form.activations
-        )
-        if name in chosen and not is_idle:
-            found.add(name)
-    return found
+
+    def __init__(self, graph: Graph, forms: Mapping[str, Form], target: Target) -> None:
+        self._graph, self._forms, self._target = graph, forms, target
+        self._times: dict[str, tuple[float, float]] = {}
+        sides: dict[str, Hashable] = {}
+        packed = input_edge(graph)
+        for node in graph:
+            if node.name in packed or graph.is_constant(node.name) or node.facts.kept_in:
+                continue
+            if form := forms.get(node.name):
+                sides[node.name] = node.name
+                self._times[node.name] = costs.both_ways(node, form, target)
+            elif target.supports(graph, node):
+                sides[node.name] = SECOND
+        self._values: list[tuple[str, set[Hashable], float]] = []
+        for name, side in sides.items():
+            met = {side, *(sides[user.name] for user in graph.users(name) if user.name in sides)}
+            if len(met) > 1:
+                self._values.append((name, met, costs.conversion(graph[name].type, target)))
+
+    def fastest(self, penalties: Mapping[str, float] | None = None) -> set[str]:
+        """The nodes to quantize, where a penalty adds so many microseconds to a node in int8."""
+        graph, cut = self._graph, Cut()
+        for name, (in_int8, in_float16) in self._times.items():
+            cut.add_node(name, in_int8 + (penalties or {}).get(name, 0), in_float16)
+        for value in self._values:
+            cut.add_value(*value)
+        chosen, found = cut.first_side(), set[str]()
+        for name, form in self._forms.items():
+            is_idle = isinstance(form, Selection) and all(  # No int8 value reaches such a move.
+                x not in found or keeps_sums(graph, graph[x], self._target)
+                for x in form.activations
+            )
+            if name in chosen and not is_idle:
+                found.add(name)
+        return found
+
+    def fastest_within(self, shares: Mapping[str, float]) -> set[str]:
+        """The fastest choice whose nodes' shares of the error allowance add up to less than 1.
+
+        Error is given a price in microseconds, which makes this a minimum cut again (a Lagrangian
+        relaxation). Bisection finds the lowest price at which the cut keeps to the allowance.
+        """
+        (low, high), best = _PRICES, set[str]()
+        for _ in range(_BISECTIONS):
+            price = math.sqrt(low * high)
+            chosen = self.fastest({name: share * price for name, share in shares.items()})
+            if sum(shares.get(name, 1) for name in sorted(chosen)) < 1:
+                high, best = price, chosen
+            else:
+                low = price
+        return best
+
+    def saving(self, name: str) -> float:
+        """The microseconds that int8 saves on one node."""
+        in_int8, in_float16 = self._times[name]
+        return in_float16 - in_int8
+
+    def microseconds(self, chosen: Collection[str]) -> float:
+        """The time of the nodes and the conversions, with these nodes in int8."""
+        nodes = (times[name not in chosen] for name, times in self._times.items())
+        crossed = (us for _, met, us in self._values if len({x in chosen for x in met}) > 1)
+        return sum(nodes) + sum(crossed)

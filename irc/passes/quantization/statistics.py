@@ -1,4 +1,4 @@
-"""What calibration keeps of a tensor, in bounded memory, and the range to take from it."""
+"""The statistics that calibration keeps of a value, and the int8 range that they give."""
 
 import numpy as np
 
@@ -10,21 +10,29 @@ from irc.tensor import Array
 _DROPPED_BITS = 18
 _BINS = 1 << 32 - _DROPPED_BITS
 _CHUNK = 1 << 18
-_TAIL = 1e-4  # of the values, which a percentile range leaves out at each end
+_TAIL = 1e-4  # A percentile range leaves out this share of the values at each end.
 _SHRINKINGS = np.geomspace(1, 1 / 64, 200)
 
 
 class Statistics:
-    def __init__(self, method: RangeMethod) -> None:
-        self.low, self.high, self._method = 0.0, 0.0, method
+    """One value's range, histogram, and the mean and the peak of each of its channels."""
+
+    def __init__(self, method: RangeMethod | None) -> None:
+        """With no `method`, the range is that of all that was seen until one is chosen."""
+        self.low, self.high, self.method = 0.0, 0.0, method or RangeMethod.MINMAX
+        self.channel_peaks: Array = np.zeros(())
         self._counts = None if method is RangeMethod.MINMAX else np.zeros(_BINS, np.int64)
         self._sums: Array | float = 0.0
         self._samples = 0
+        self._ranges: dict[RangeMethod, tuple[float, float]] = {}
 
     def add(self, values: Array) -> None:
-        self.low = float(np.minimum(self.low, values.min()))  # which keeps a NaN
-        self.high = float(np.maximum(self.high, values.max()))
-        self._sums += values.mean(tuple(a for a in range(values.ndim) if a != 1), np.float64)
+        others = tuple(axis for axis in range(values.ndim) if axis != 1)
+        lows, highs = values.min(others), values.max(others)
+        self.low = float(np.minimum(self.low, lows.min()))  # Unlike min, this keeps a NaN.
+        self.high = float(np.maximum(self.high, highs.max()))
+        self.channel_peaks = np.maximum(self.channel_peaks, np.maximum(-lows, highs))
+        self._sums += values.mean(others, np.float64)
         self._samples += 1
         if self._counts is not None:
             bits = values.astype(np.float32, copy=False).ravel("K").view(np.uint32)
@@ -41,15 +49,19 @@ class Statistics:
         return np.asarray(self._sums / self._samples)
 
     def range(self) -> tuple[float, float]:
-        if self._counts is None or self.low == self.high:
+        """The range that int8 is to cover, by `method`. Call it after the last `add`."""
+        if self._counts is None or self.method is RangeMethod.MINMAX or self.low == self.high:
             return self.low, self.high
-        bins = np.flatnonzero(self._counts)
-        bins = bins[bins % (_BINS // 2) > 0]  # zero is exact in any range
-        outer_bits = (bins.astype(np.uint32) + 1 << _DROPPED_BITS) - 1
-        values = outer_bits.view(np.float32).astype(np.float64).clip(self.low, self.high)
-        order = values.argsort()
-        choose = _percentiles if self._method is RangeMethod.PERCENTILE else _least_squared_error
-        return choose(values[order], self._counts[bins][order]) if bins.size else (0.0, 0.0)
+        if self.method not in self._ranges:
+            bins = np.flatnonzero(self._counts)
+            bins = bins[bins % (_BINS // 2) > 0]  # Zero is exact in any range.
+            outer_bits = (bins.astype(np.uint32) + 1 << _DROPPED_BITS) - 1
+            values = outer_bits.view(np.float32).astype(np.float64).clip(self.low, self.high)
+            order = values.argsort()
+            choose = _percentiles if self.method is RangeMethod.PERCENTILE else _least_squared_error
+            found = choose(values[order], self._counts[bins][order]) if bins.size else (0.0, 0.0)
+            self._ranges[self.method] = found
+        return self._ranges[self.method]
 
 
 def _percentiles(values: Array, counts: Array) -> tuple[float, float]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from irc import ops
+from irc.diagnostics import error
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.shapes import along
 from irc.passes.analysis.moves import index_map
@@ -21,8 +22,13 @@ class Weights(NamedTuple):
     scales: Array
     zero_points: Array
 
+    @property
+    def real(self) -> Array:
+        """The numbers that symmetric weights stand for."""
+        return np.asarray(self.values * self.scales.reshape(along(0, -1, self.values.ndim)))
+
     def spaced_in_depth(self, spacing: int) -> "Weights":
-        """With taps that count for nothing between its own."""
+        """The weights with taps of zero between their own, in place of a dilation in depth."""
         if spacing == 1:
             return self
         kernels, channels, depth, *plane = self.values.shape
@@ -30,6 +36,25 @@ class Weights(NamedTuple):
         values[:] = self.zero_points.reshape(along(0, -1, values.ndim))
         values[:, :, ::spacing] = self.values
         return self._replace(values=values)
+
+
+class RoundedLayer(NamedTuple):
+    weights: Weights
+    bias: Array  # This float32 bias makes up for the mean of the weights' rounding errors.
+
+
+def rounded_layer(graph: Graph, node: AnyNode, form: Linear, channel_means: Array) -> RoundedLayer:
+    """A float convolution's parameters for int8, given the mean of each of its input's channels."""
+    filter, bias = (
+        graph.constant(name).values if name else np.zeros(())
+        for name in map(node.input_name, (1, 2))
+    )
+    if not (np.isfinite(filter).all() and np.isfinite(bias).all()):
+        message = f"the weights of {node.origin} hold a NaN or an infinity"
+        raise error("calibration-value", message, node.location)
+    weights = symmetric(filter)
+    correction = mean_error(form, filter, weights, channel_means)
+    return RoundedLayer(weights, DType.FLOAT32.narrow(bias - correction))
 
 
 def symmetric(filter: Array) -> Weights:
@@ -49,7 +74,7 @@ def mean_error(form: Linear, filter: Array, weights: Weights, channel_means: Arr
         reaches = (axis.reach(tap, size) for tap in range(taps))
         met = [len(range(axis.outputs)[reach[0]]) if reach else 0 for reach in reaches]
         shares.append(np.array(met, np.float32) / axis.outputs)
-    errors = weights.values * weights.scales.reshape(along(0, -1, filter.ndim)) - filter
+    errors = weights.real - filter
     by_channel = errors.reshape(*filter.shape[:2], -1) @ reduce(np.multiply.outer, shares).ravel()
     grouped = by_channel.reshape(form.op.groups, -1, filter.shape[1])
     return np.asarray(grouped @ channel_means.reshape(form.op.groups, -1, 1)).ravel()
@@ -107,7 +132,7 @@ def _rescales(graph: Graph, node: AnyNode) -> bool:
 
 
 def _signed(values: Array, scales: Array, zero_points: Array) -> Weights:
-    """As int8, with zero points of 0 wherever the values leave room for that."""
+    """The weights as int8, with zero points of 0 wherever the values leave room for that."""
     if values.dtype == np.int8 and not zero_points.any():
         return Weights(values, scales, zero_points)
     rows = values.reshape(len(values), -1)

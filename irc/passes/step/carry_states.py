@@ -105,7 +105,8 @@ class _StateConverter:
         if not options.computes_in_float16(DType.FLOAT32):
             return dtype
         way = additions(self.source, name, following)
-        is_kept = any(self.source[x].facts.kept_in is DType.FLOAT32 for x in (*way, following))
+        facts = [self.source[x].facts for x in (*way, following)]
+        is_kept = any(x.float32 or x.kept_in is DType.FLOAT32 for x in facts)
         if not is_kept and (self.sums.admit(name, way) or (dtype is DType.FLOAT32 and not way)):
             return DType.FLOAT16
         self.wide.update([name, *way] if dtype is DType.FLOAT32 else [])

@@ -23,7 +23,7 @@ from irc.ir.graph import AnyNode, Graph
 from irc.ops.base import Op
 from irc.ops.elementwise import Unary
 from irc.ops.traits import Move, Product
-from irc.passes.precision.sizes import pole_operand
+from irc.passes.precision.producers import pole_operand
 from irc.passes.step.frames import StepBuilder
 from irc.tensor import DType
 
@@ -154,7 +154,7 @@ class Sums:
         if not node.operands:
             return None
         x = self.pairs.get(node.operands[at])
-        if isinstance(node.op, ops.Div):
+        if isinstance(node.op, ops.Div) and not node.facts.float32:
             count = self.pairs.get(node.operands[1])
             divides = count and count.least >= _LEAST_DIVISOR and node.type.dtype.is_float
             return count.dividing(b, x or b.graph[node.operands[0]]) if count and divides else None

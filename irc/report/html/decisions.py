@@ -11,6 +11,7 @@ from irc.report.html.estimated import EstimatedRun
 from irc.report.html.markup import Markup, tag
 from irc.report.html.widgets import note, section
 from irc.report.layers import LayerRow
+from irc.report.summary import measured_errors, remedies
 from irc.report.units import plural, size, tail
 
 MAX_DECISIONS = 40  # The most lines that are listed under one heading.
@@ -33,6 +34,10 @@ def decisions_section(run: EstimatedRun) -> str:
         "Placement": _grouped(run, _placement),
         "Layouts": _grouped(run, _layout),
         "Precision": _grouped(run, lambda layer: _precision(layer, f"Wider than {narrow}")),
+        "Measured error": [
+            *(_Decision(name, error) for name, error in measured_errors(run.summary)),
+            *(_Decision(what.capitalize(), layers) for what, layers in remedies(run.summary)),
+        ],
         "State": list(_state(run)),
     }
     shown = [_topic(run, title, found) for title, found in topics.items() if found]

@@ -18,7 +18,12 @@ from irc.report.units import count, duration, plural, ratio, share, size
 
 # Each row has "name", "operator" and the keys of `_ERRORS`.
 AccuracyRows = Sequence[Mapping[str, Any]]
-_ERRORS = {"alone": "Error alone", "accumulated": "Error accumulated", "clipped": "Clipped"}
+_ERRORS = {
+    "effect": "Effect on the outputs",
+    "alone": "Error alone",
+    "accumulated": "Error accumulated",
+    "clipped": "Clipped",
+}
 
 _LAYER_COLUMNS = {
     "#": True,
@@ -161,8 +166,9 @@ def accuracy_section(rows: AccuracyRows) -> Markup:
     omitted = f"These are the first {len(shown):,} of {len(rows):,} layers."
     return section(
         "Accuracy",
-        "The relative L2 error of each int8 layer against float: alone, and with all that the "
-        "layers before it add; and the share of its values that were clipped.",
+        "For each int8 layer: the outputs' relative L2 error if only its result is rounded; its "
+        "own error, alone and with all that the layers before it add; and the share of its values "
+        "that were clipped.",
         table(columns, body),
         note(omitted) if len(shown) < len(rows) else "",
     )

@@ -1,4 +1,4 @@
-"""What find-ranges keeps in float32, and what it leaves to the NPU."""
+"""What the accuracy passes keep in float32, and what it leaves to the NPU."""
 
 import warnings
 
@@ -287,17 +287,16 @@ def test_samples_move_a_small_product_to_the_host_under_any_precision(precision)
     n = Net()
     weights = n.normal(16, 16)
     y = n.MatMul(n.input(n.normal(8, 16, mean=500)), weights - weights.mean(0))
-    assert n.outcome(y, precision=precision).error > 0.05
+    assert n.outcome(y, precision=precision, max_error=np.inf).error > 0.05
     assert n.outcome(y, precision=precision, samples=True).error < 1e-3
 
 
 @pytest.mark.parametrize("samples", [False, True])
-def test_where_no_choice_is_safe_the_node_is_named(samples):
+def test_a_layer_is_made_exact_where_a_later_node_magnifies_its_rounding(samples):
     n = Net()
     layer = n.conv(n.input(n.normal(1, 64, 40, 40)), channels=64)
-    wave = n.Sin(n.Mul(n.Tanh(layer), 900.0))
-    [warning] = n.outcome(wave, samples=samples).warnings
-    assert wave in warning
+    outcome = n.outcome(n.Sin(n.Mul(n.Tanh(layer), 900.0)), samples=samples)
+    assert (outcome.error < 1e-3, outcome.warnings) == (True, [])
 
 
 def test_the_command_line_shows_ranges_and_reasons(tmp_path):
@@ -305,7 +304,8 @@ def test_the_command_line_shows_ranges_and_reasons(tmp_path):
     y = n.Log(n.Sigmoid(inner(n)))
     save(from_model(model_of(n.nodes, n.inputs, n.constants, [y])), path := tmp_path / "m.ir")
     assert (
-        "// range 0 to 1; float32: the Log" in command("opt", path, "--passes", "find-ranges").out
+        "// range 0 to 1; float32: the Log"
+        in command("opt", path, "--passes", "require-float32").out
     )
     compiled = command("compile", path, "-o", tmp_path / "m.npu", "--keep-float32", "conv0")
     assert "conv0: it was asked for by name" in compiled.out

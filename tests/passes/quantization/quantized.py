@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import irc
-from irc.compiler import compile_with, options_of
+from irc.compiler import bound, compile_once, options_of
 from irc.data.arrays import random_inputs
 from irc.program.checks import check
 from tests.compiling import relative_error
@@ -51,7 +51,8 @@ def compiled(source, **options):
     graph, records = irc.parse(source) if isinstance(source, str) else source, []
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        program = compile_with(graph, options_of(options), observe=records.append)
+        checked = options_of(options)  # irc.compile would take float16 for many such small graphs.
+        program = compile_once(bound(graph, checked), checked, observe=records.append)
     check(program)
     assert all(warning.category is irc.IrcWarning for warning in caught), caught[0]
     return Compiled(graph, program, records, [str(warning.message) for warning in caught])

@@ -9,7 +9,7 @@ from onnxruntime import quantization
 from onnxruntime.quantization import QuantType
 
 import irc
-from irc.passes.quantization.accuracy import layer_errors
+from irc.passes.quantization.layer_errors import layer_errors
 from tests.passes.quantization.quantized import compiled
 
 

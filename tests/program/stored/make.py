@@ -80,6 +80,14 @@ RECURRENT = """graph recurrent(x: float32[9, 2, 8]) {
   y = LSTM(x, w, r, b, b, direction="bidirectional", cell_states=true)
   return y
 }"""
+# Also new in version 3: the measured error, and a remedy.
+MEASURED = """graph measured(x: float32[4, 16]) {
+  mean = Const(value=1000) : float32[]
+  w = Const(seed=1) : float32[16, 16]
+  centred = Sub(x, mean)
+  y = MatMul(centred, w)
+  return y
+}"""
 POSITIONS = [3, 0, 15]
 
 # Two shapes that share weights and a host constant, BGR pixels, and an antialiased resize.
@@ -156,7 +164,15 @@ def store_recurrent():
         np.savez(path.with_suffix(".npz"), **inputs, **irc.evaluate(graph, inputs))
 
 
+def store_measurement():
+    if not (path := HERE / "version3_measured.npu").exists():
+        irc.compile(graph := irc.parse(MEASURED)).save(path)
+        inputs = {"x": random_inputs(graph.inputs)["x"] + 1000}
+        np.savez(path.with_suffix(".npz"), **inputs, **irc.evaluate(graph, inputs))
+
+
 def main():
+    store_measurement()
     store_cache()
     store_recurrent()
     store_feeds()

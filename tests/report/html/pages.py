@@ -15,8 +15,22 @@ RESIDUAL = """graph residual(x: float32[1, 64, 4, 28, 28] NCDHW) {
 }"""
 
 ACCURACY = [
-    {"name": "wide", "operator": "Conv3D", "alone": 0.0123, "accumulated": 0.5, "clipped": 0.0},
-    {"name": "sum", "operator": "Add", "alone": 0.2, "accumulated": float("inf"), "clipped": 1e-3},
+    {
+        "name": "wide",
+        "operator": "Conv3D",
+        "effect": 0.03,
+        "alone": 0.0123,
+        "accumulated": 0.5,
+        "clipped": 0.0,
+    },
+    {
+        "name": "sum",
+        "operator": "Add",
+        "effect": 0.004,
+        "alone": 0.2,
+        "accumulated": float("inf"),
+        "clipped": 1e-3,
+    },
 ]
 
 

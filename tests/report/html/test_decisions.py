@@ -63,8 +63,8 @@ def test_rings_say_what_they_keep():
     assert "on the NPU: a later layer reads 2 frames from earlier steps" in ring
 
 
-def test_a_plain_program_has_only_its_placement():
-    assert list(topics(irc.compile(irc.parse(VIDEO)))) == ["Placement"]
+def test_a_plain_program_has_only_its_placement_and_its_error():
+    assert list(topics(irc.compile(irc.parse(VIDEO)))) == ["Placement", "Measured error"]
 
 
 def test_a_long_list_says_what_it_leaves_out(mixed, monkeypatch):

@@ -138,8 +138,8 @@ def test_unproven_modes_come_first():
 
 def test_accuracy_is_in_percent(residual):
     assert texts(residual[2], ".//*[@id='accuracy']//td") == [
-        *("wide", "Conv3D", "1.23%", "50.00%", "0.00%"),
-        *("sum", "Add", "20.00%", "overflow", "0.10%"),
+        *("wide", "Conv3D", "3.00%", "1.23%", "50.00%", "0.00%"),
+        *("sum", "Add", "0.40%", "20.00%", "overflow", "0.10%"),
     ]
 
 

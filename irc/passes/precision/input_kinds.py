@@ -1,4 +1,4 @@
-"""Generates random inputs that suit a graph: indices that are in range, and plausible masks."""
+"""Random inputs of the kind that a graph expects: indices within their table, and masks."""
 
 from collections.abc import Iterator, Mapping
 
@@ -12,14 +12,14 @@ from irc.ops.points import AtPoints
 from irc.ops.traits import Move
 from irc.tensor import Array, DType, Shape, TensorType
 
-# The value of a masked position in an additive mask. Every float dtype can hold it.
-_MASKED = -10_000
+_MASKED = -10_000  # Every float dtype holds this.
+_SPECIAL_IDS = 4  # The first ids start, end and pad a text, and often have outliers.
 
 
 def expected_inputs(
     graph: Graph, types: Mapping[str, TensorType], seed: int = 0
 ) -> dict[str, Array]:
-    """Generate random inputs, with valid indices or masks where `graph` uses an input as one."""
+    """Random inputs, with indices and masks wherever their readers in `graph` expect those."""
     arrays, generator = random_inputs(types, seed), np.random.RandomState(seed)
     own = {
         name: t for name, t in types.items() if name in graph and graph[name].type.admits(t.shape)
@@ -27,34 +27,39 @@ def expected_inputs(
     graph = bind_shapes(graph, {name: type.shape for name, type in own.items()})
     for name, type in own.items():
         if type.size and type.dtype is graph[name].type.dtype:
-            values = _indices_or_mask(graph, name, generator)
+            values = of_its_kind(graph, name, generator)
             arrays[name] = arrays[name] if values is None else type.dtype.narrow(values)
     return arrays
 
 
-def _indices_or_mask(graph: Graph, name: str, generator: np.random.RandomState) -> Array | None:
+def of_its_kind(graph: Graph, name: str, generator: np.random.RandomState) -> Array | None:
+    """Values for an input of indices or for a mask, or None for any other input."""
     type, reads = graph[name].type, list(_reads(graph, name))
     if sizes := [size for read in reads if (size := _table_size(graph, *read)) > 0]:
-        return generator.randint(0, int(min(*sizes, type.dtype.bounds[1])), type.shape)
+        count = int(min(*sizes, type.dtype.bounds[1]))
+        ids = generator.randint(0, count, type.size)
+        special = min(count, _SPECIAL_IDS, type.size // 2)
+        ids[:special] = range(special)
+        return ids.reshape(type.shape)
     is_named = "mask" in name.lower()
     if type.dtype.is_float and any(_is_added_to_scores(graph, *read) for read in reads):
-        return np.where(_padding_mask(type.shape, generator), 0, _MASKED)
-    as_truth = any(_treats_as_boolean(graph, *read) for read in reads)
-    # Only int32 and int64 inputs are assumed to be masks, because pixels and quantized values are
-    # also inverted or compared with 0.
+        return np.where(padding_mask(type.shape, generator), 0, _MASKED)
+    as_truth = any(_takes_as_truth(graph, *read) for read in reads)
+    # Pixels and quantized values are inverted and tested for 0 too.
     is_sure = type.dtype in (DType.INT32, DType.INT64) and as_truth
-    return _padding_mask(type.shape, generator) if is_sure or is_named else None
+    is_sure |= type.dtype.is_float and any(_scales_to_a_mask(graph, read) for read, _ in reads)
+    return padding_mask(type.shape, generator) if is_sure or is_named else None
 
 
-def _padding_mask(shape: Shape, generator: np.random.RandomState) -> Array:
-    """Return a random padding mask, in which each row is true for at least its first half."""
+def padding_mask(shape: Shape, generator: np.random.RandomState) -> Array:
+    """A mask of padded sequences, in which each row keeps its first half, and not its end."""
     length = shape[-1] if shape else 1
-    ends = generator.randint((length + 1) // 2, length + 1, (*shape[:-1], 1))
+    ends = generator.randint((length + 1) // 2, max(length, 2), (*shape[:-1], 1))
     return np.reshape(np.arange(length) < ends, shape)
 
 
 def _reads(graph: Graph, name: str) -> Iterator[tuple[AnyNode, int]]:
-    """Yield the consumers of `name`, looking through moves and casts, with the input position."""
+    """The nodes that use a value's elements, after any moves and casts, and at which input."""
     waiting, met = [name], {name}
     while waiting:
         name = waiting.pop()
@@ -70,9 +75,11 @@ def _reads(graph: Graph, name: str) -> Iterator[tuple[AnyNode, int]]:
 
 
 def _table_size(graph: Graph, reader: AnyNode, position: int) -> int:
-    """Return the length of the axis that input `position` of `reader` indexes, or 0 if none."""
+    """The length of the axis that this input of the reader indexes; 0 if it is no index."""
     table = graph[reader.operands[0]].type
-    if not (position and table.has_rank and graph[reader.operands[position]].type.dtype.is_integer):
+    if not (
+        position and table.has_rank and graph[reader.inputs[position] or ""].type.dtype.is_integer
+    ):
         return 0
     if isinstance(reader.op, ops.Gather):
         return table.shape[reader.op.axis]
@@ -80,8 +87,8 @@ def _table_size(graph: Graph, reader: AnyNode, position: int) -> int:
     return table.shape[axis] if isinstance(reader.op, AtPoints) and axis >= 0 else 0
 
 
-def _treats_as_boolean(graph: Graph, reader: AnyNode, position: int) -> bool:
-    """Whether `reader` treats the input as Boolean, as in `1 - x`, `x == 0` or a cast to bool."""
+def _takes_as_truth(graph: Graph, reader: AnyNode, position: int) -> bool:
+    """Whether the reader treats its input as 0 or 1, as `1 - x`, `x == 0` and a cast to bool do."""
     if not isinstance(reader.op, ops.Sub | ops.Equal | ops.NotEqual):
         return isinstance(reader.op, ops.Cast)
     if not graph.is_constant(other := reader.operands[1 - position]):
@@ -91,10 +98,22 @@ def _treats_as_boolean(graph: Graph, reader: AnyNode, position: int) -> bool:
 
 
 def _is_added_to_scores(graph: Graph, reader: AnyNode, position: int) -> bool:
-    """Whether `reader` adds the input to scores that feed a Softmax, as with an attention mask."""
+    """Whether the input is added to a computed value for a softmax, as an attention mask is."""
     if not isinstance(reader.op, ops.Add):
         return False
     scores = graph[reader.operands[1 - position]]
     is_computed = bool(scores.operands) and not graph.is_constant(scores.name)
     later = (user for user, _ in _reads(graph, reader.name))
     return is_computed and any(isinstance(user.op, ops.Softmax) for user in later)
+
+
+def _scales_to_a_mask(graph: Graph, reader: AnyNode) -> bool:
+    """Whether the reader begins `x * -1e9` or `(1 - x) * -1e9`, which is then added or clamped."""
+    nodes = graph.users(reader.name) if isinstance(reader.op, ops.Sub) else [reader]
+    return any(
+        np.abs(graph.constant(factor).values).min(initial=np.inf) >= -_MASKED
+        and any(isinstance(x.op, ops.Add | ops.Sub | ops.Clip) for x, _ in _reads(graph, node.name))
+        for node in nodes
+        if isinstance(node.op, ops.Mul)
+        for factor in filter(graph.is_constant, node.operands)
+    )

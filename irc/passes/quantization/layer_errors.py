@@ -1,41 +1,47 @@
-"""Where a quantized graph loses accuracy, layer by layer."""
+"""The table that shows where a quantized graph loses accuracy, layer by layer."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from irc import ops
-from irc.data.arrays import relative_error
+from irc.data.arrays import conform, relative_error
 from irc.ir.copier import Copier
 from irc.ir.evaluate import trace
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import PassRecord
 from irc.ops.sources import Data
-from irc.passes.quantization import calibrate
+from irc.options import Options
+from irc.passes.precision.baseline import Baseline
+from irc.passes.precision.evaluator import Evaluator, Trial
 from irc.passes.quantization.forms import Selection, form_of
+from irc.passes.quantization.quantize import quantize
 from irc.tensor import Array, Tensor
+
+_SECONDS = 60  # Past about this much work, neighbouring layers share one measurement.
 
 
 @dataclass(frozen=True)
 class LayerError:
-    """The errors are relative L2 against float."""
+    """One rounded value. Each error is a relative L2 error against float."""
 
     name: str
     operator: str
-    alone: float  # when the layers before it give their float results, rounded once
-    accumulated: float
-    clipped: float  # the share of its values that lie beyond its range
+    effect: float  # This is the outputs' error if only this value is rounded.
+    alone: float  # This is its own error if the layers before it give their float results.
+    accumulated: float  # This is its own error in the whole quantized graph.
+    clipped: float  # This share of its elements lies beyond its range.
 
 
 def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> list[LayerError]:
-    """A row for each value that is rounded and each output, from a compilation's passes.
+    """A row for each value that is rounded and for each output, with the largest effect first.
 
-    The worst alone come first. A model that came quantized has no float original, so it is
-    compared with itself with values that are clipped but not rounded.
+    A model that came quantized has no float original, so it is compared with a copy of itself in
+    which values are clipped but not rounded.
     """
-    record = next((record for record in records if record.name == calibrate.NAME), None)
+    record = next((record for record in records if record.name == quantize.name), None)
     if record is None or not (marks := _marks(record.after)):
         return []
     graph = record.after
@@ -49,7 +55,7 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
     expected = {name: floats[twin] for name, twin in twins.items()}
     isolated, fed = _isolated(graph, {mark.name: expected[mark.name] for mark in marks})
     alone = {name: error for name, error, _ in _measured(isolated, {**inputs, **fed}, expected)}
-    rows = []
+    rows, effects = [], _effects(graph, inputs, keeps_clipping=not record.changed)
     for name, error, clipped in _measured(graph, inputs, expected):
         node = graph[name]
         layer = (
@@ -58,8 +64,35 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
             else _behind_moves(graph, name)
         )
         operator = "input" if isinstance(layer.op, Data) else layer.op.name
-        rows.append(LayerError(layer.origin, operator, alone[name], error, clipped))
-    return sorted(rows, key=lambda row: -row.alone)
+        effect = effects.get(name, 0.0)
+        rows.append(LayerError(layer.origin, operator, effect, alone[name], error, clipped))
+    return sorted(rows, key=lambda row: (-row.effect, -row.alone))
+
+
+@dataclass(frozen=True)
+class _MarkRounding:
+    """A model for the unrounded graph, in which a mark rounds as its Quantize did."""
+
+    lossy: Mapping[str, AnyNode]
+
+    def evaluate(
+        self, node: AnyNode, operands: Sequence[Tensor | None], active: Container[str]
+    ) -> Tensor:
+        mark = self.lossy[node.name]
+        values = _real(mark, mark.op.evaluate(operands).values)
+        return Tensor(node.type, node.type.dtype.narrow(values))
+
+
+def _effects(graph: Graph, inputs: Mapping[str, Any], keeps_clipping: bool) -> dict[str, float]:
+    model = _MarkRounding({mark.name: mark for mark in _marks(graph)})
+    trial = Trial("the input", [conform(inputs, graph.inputs)])
+    baseline = Baseline(Evaluator(_unrounded(graph, keeps_clipping)), trial, {}, Options())
+    return baseline.effects(model, list(model.lossy), seconds=_SECONDS)
+
+
+def _real(mark: AnyNode, integers: Array) -> Array:
+    scale, zero_point = mark.op.parameters(mark.type.rank)
+    return np.asarray((integers - zero_point) * scale)
 
 
 def _marks(graph: Graph) -> list[AnyNode]:
@@ -81,31 +114,30 @@ def _twin(graph: Graph, mark: AnyNode, original: Graph) -> str:
 
 
 def _bounds(mark: AnyNode) -> tuple[Array, Array]:
-    scale, zero_point = mark.op.parameters(mark.type.rank)
-    low, high = mark.type.dtype.bounds
-    return (low - zero_point) * scale, (high - zero_point) * scale
+    low, high = (_real(mark, np.array(end)) for end in mark.type.dtype.bounds)
+    return low, high
 
 
-def _unrounded(source: Graph) -> Graph:
-    """Clipping stays, since quantizers drop a Relu that saturation makes needless."""
+def _unrounded(source: Graph, keeps_clipping: bool = True) -> Graph:
+    """The graph without rounding. Other quantizers drop a Relu and rely on the clipping for it."""
     copier, marks = Copier(source), {mark.name for mark in _marks(source)}
     for node in copier:
         if node.name in marks:
             low, high = _bounds(node)
             clip = ops.Clip(min=low.min().item(), max=high.max().item())
-            copier.define(node.name, clip, *node.inputs)
+            copier.define(node.name, clip if keeps_clipping else ops.Identity(), *node.inputs)
         elif isinstance(node.op, ops.Dequantize) and node.operands[0] in marks:
             copier.define(node.name, ops.Cast(dtype=node.type.dtype), *node.inputs)
-        else:  # any other reader of a mark needs its integers
+        else:  # Any other reader of a mark needs its integers.
             inputs = (
                 copier.add_named(n, source[n].op, n).name if n in marks else n for n in node.inputs
             )
             copier.define(node.name, node.op, *inputs)
-    return copier.graph
+    return copier.finish(pruned=False)
 
 
 def _isolated(source: Graph, floats: Mapping[str, Tensor]) -> tuple[Graph, dict[str, Array]]:
-    """The graph in which what reads a mark reads the rounded float value instead, as an input."""
+    """A graph whose marks are replaced by new inputs, and the rounded float values to feed them."""
     copier, fed = Copier(source), {}
     for node in copier:
         copier.keep(node)
@@ -128,13 +160,11 @@ def _measured(
                 clipped[user.name] = _share_clipped(user, tensor.values)
         if node.name in expected:
             values, truth = tensor.values, expected[node.name].values.astype(np.float64)
-            if isinstance(node.op, ops.Quantize):
-                scale, zero_point = node.op.parameters(node.type.rank)
-                values = (values - zero_point) * scale
+            values = _real(node, values) if isinstance(node.op, ops.Quantize) else values
             yield node.name, relative_error(values, truth), clipped.get(node.name, 0.0)
 
 
 def _share_clipped(mark: AnyNode, values: Array) -> float:
-    """A range that starts at zero is taken for a Relu, whose work is no clipping."""
+    """Negatives below a range that starts at zero do not count, as a Relu would drop them."""
     (low, high), margin = _bounds(mark), mark.op.parameters(mark.type.rank)[0] / 2
     return float(((values > high + margin) | ((values < low - margin) & (low < 0))).mean())

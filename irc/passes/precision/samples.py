@@ -2,8 +2,12 @@
 
 import math
 import os
+import pickle
+import tempfile
+import weakref
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
-from itertools import zip_longest
+from dataclasses import replace
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,21 +16,81 @@ import numpy as np
 from irc.data.array_files import array_shapes, read_pieces
 from irc.data.arrays import conform
 from irc.diagnostics import Diagnostic, IrcError, error, listing
-from irc.options import Calibration
-from irc.tensor import Array, Shape, TensorType
+from irc.ir.graph import Graph
+from irc.ir.steps import interface, stepping_of
+from irc.options import Calibration, Options
+from irc.passes.precision.evaluator import Trial
+from irc.passes.quantization.encoding import has_quantized_values
+from irc.stepping.sequencer import Sequencer
+from irc.stepping.timing import Stepping
+from irc.tensor import Array, Shape, TensorType, ceil_div
 
 _SUFFIXES = (".npy", ".npz")
+_SEQUENCE = 256  # So many samples of a graph with states run in a row, from a state of zeros.
 
 
 class Sample(NamedTuple):
-    source: str  # for messages: a file, or a place in one or in the iterable
+    source: str  # Messages name this: a file, or a place in a file or in the iterable.
     inputs: dict[str, Array]
+
+
+class Spool:
+    """A one-shot iterator of samples that can be read again, from an unnamed temporary file."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source, self._ends = source, [0]
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in self._ends[:-1]:
+            self._file.seek(start)
+            yield pickle.load(self._file)
+        for item in self._source:
+            self._file.seek(self._ends[-1])
+            try:
+                pickle.dump(dict(item) if isinstance(item, Mapping) else item, self._file)
+            except (pickle.PicklingError, TypeError, AttributeError, OSError) as failure:
+                message = f"cannot keep calibration sample {len(self._ends) - 1}: {failure}"
+                raise error("calibration-type", message) from None
+            self._ends.append(self._file.tell())
+            yield item
+
+
+def rereadable(options: Options) -> Options:
+    """The options with samples that several passes can read, even if they come from a generator."""
+    if not isinstance(options.calibration, Iterator):
+        return options
+    return replace(options, calibration=Spool(options.calibration))
+
+
+def sample_trials(graph: Graph, options: Options) -> Iterator[Trial]:
+    """The user's samples, if there are any, as inputs for the steps of this graph.
+
+    For a graph that has states and no time axis, a run of samples makes one sequence.
+    """
+    if options.calibration is None or has_quantized_values(graph):
+        return
+    stepping, types = stepping_of(graph) or Stepping(), interface(graph)
+    samples = Samples(options.calibration, Sequencer(stepping, *types).types, stepping.states)
+    unread, length = iter(samples), _SEQUENCE if stepping.states and not stepping.tracks else 1
+    while run := list(islice(map(_copied, unread), length)):
+        sequencer = Sequencer(stepping, *types)
+        turns = [turn for x in run for turn in sequencer.push(sequencer.checked(x.inputs))]
+        if steps := [turn.inputs for turn in chain(turns, sequencer.finish())]:
+            total = samples.total and ceil_div(samples.total, length)
+            yield Trial(run[0].source, steps, total=total)
+
+
+def _copied(sample: Sample) -> Sample:
+    """An iterator may refill its arrays for the next sample."""
+    return Sample(sample.source, {name: x.copy() for name, x in sample.inputs.items()})
 
 
 class Samples:
     """Each sample is checked as it is read. Files are all checked for their shapes first.
 
-    An unknown dim is time, and may have any length. A sample may also hold what is `ignored`.
+    An unknown dim is time, and may have any length. A sample may also hold the `ignored` names.
     """
 
     def __init__(
@@ -71,7 +135,7 @@ class Samples:
             raise error("calibration-empty", "the calibration data holds no samples")
 
     def _keys(self, path: Path, held: Iterable[str]) -> dict[str, str]:
-        """For each input, its array's name in the file. A lone array needs no name."""
+        """The name of each input's array in the file. A lone array needs no name."""
         held = list(held)
         if len(held) == len(self._types) == 1:
             return dict(zip(self._types, held, strict=True))
@@ -125,7 +189,7 @@ def _files(path: Path) -> list[Path]:
 
 
 def _samples_in(held: Shape, wanted: Shape) -> int | None:
-    """One sample, with or without a batch axis of 1; or many, on a new axis or the batch axis."""
+    """How many samples an array holds, on a new axis or on the batch axis, which one may omit."""
     is_whole = held == wanted or (1, *held) == wanted or (held and held[1:] == wanted)
     on_batch = held and wanted and held[1:] == wanted[1:] and held[0] % max(wanted[0], 1) == 0
     return math.prod(held) // max(math.prod(wanted), 1) if is_whole or on_batch else None

@@ -1,0 +1,213 @@
+"""Probes: seeded inputs of the kinds on which floating point goes wrong.
+
+| Probe | Stands for | Shows |
+|---|---|---|
+| a smooth field | pictures and most features | overflow, underflow, a large common part |
+| a flat picture | a wall or a sky | cancellation in a norm or a variance |
+| a flat field | a sensor far from zero | the same, in the nodes before the first layers |
+| a shifted field | inputs near the mean that is subtracted | cancellation in that difference |
+| a tone | sound with nothing in some bands | a spectrum that needs more than 11 bits |
+| noise | features and textures | sensitivity to position, as in a warp |
+
+Indices and masks get values of their own kind in every probe.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import TypeAlias
+
+import numpy as np
+from numpy.random import Generator
+
+from irc import ops
+from irc.diagnostics import IrcError
+from irc.ir.graph import AnyNode, Graph
+from irc.ir.steps import clock_of
+from irc.ops.shapes import along, channel_axis
+from irc.ops.traits import View
+from irc.passes.precision.evaluator import Trial, evaluation_seconds, with_input_types
+from irc.passes.precision.input_kinds import of_its_kind, padding_mask
+from irc.passes.precision.producers import AFFINE, variable_operand
+from irc.stepping.timing import Clock
+from irc.tensor import Array, DType, Tensor, TensorType
+
+Pattern: TypeAlias = Callable[[Graph, str, Generator], Array | None]
+
+_SMALL_SECONDS, _SMALLEST_SIDE = 0.02, 28  # A graph is shrunk until it meets one of these.
+_PROBING_SECONDS, _MOST_SECONDS = 1.2, 20  # These limit one run of all probes, and of a single one.
+_STEPS = 8
+_LATE_STEP = 1 << 12  # A sequence is probed from here on, where no frame is padding.
+_FEW_CHANNELS, _SMALLEST_PICTURE = 4, 1024
+_FLAT_MEAN, _FLAT_DEVIATION = 1.6, 0.006
+_SLACK = 3  # A flat probe or a tone is purer than real inputs, so it gets this many budgets.
+_LOUD = 4
+_SHORTEST_WAVE = 256
+
+
+def _noise(graph: Graph, name: str, rng: Generator) -> Array:
+    return np.asarray(rng.standard_normal(graph[name].type.shape, np.float32))
+
+
+def _smooth_field(graph: Graph, name: str, rng: Generator) -> Array:
+    """Patches of 16 and of 4 elements a side, under a little noise. Its variance is about 1."""
+    shape, field = graph[name].type.shape, 0.4 * _noise(graph, name, rng)
+    for side in (16, 4) if shape else ():
+        patches = [np.arange(dim) // (side if dim > 4 * side else 1) for dim in shape]
+        coarse = rng.standard_normal([x.max(initial=0) + 1 for x in patches], np.float32)
+        field += 0.65 * coarse[np.ix_(*patches)]
+    return field
+
+
+def _loud_field(graph: Graph, name: str, rng: Generator) -> Array:
+    return _LOUD * _smooth_field(graph, name, rng)
+
+
+def _flat_field(graph: Graph, name: str, rng: Generator) -> Array:
+    """Each input has a level of its own, so that the difference of two is not flat."""
+    level = 2 + list(graph.inputs).index(name) % 4 / 2
+    return level * (_FLAT_MEAN + _FLAT_DEVIATION * _noise(graph, name, rng))
+
+
+def _flat_picture(graph: Graph, name: str, rng: Generator) -> Array | None:
+    type = graph[name].type
+    if type.rank < 4 or type.size < _SMALLEST_PICTURE:
+        return None
+    is_picture = min(type.shape[channel_axis(type)], type.shape[-1]) <= _FEW_CHANNELS
+    return _FLAT_MEAN + _FLAT_DEVIATION * _noise(graph, name, rng) if is_picture else None
+
+
+def _tone(graph: Graph, name: str, rng: Generator) -> Array | None:
+    """A sine with the noise of 16-bit samples, for an input that has the shape of a waveform."""
+    shape = graph[name].type.shape
+    length = max(shape, default=0)
+    is_batch = len(shape) > 1 and shape[0] == length
+    if length < _SHORTEST_WAVE or math.prod(shape) > 2 * _FEW_CHANNELS * length or is_batch:
+        return None
+    wave = np.sin(0.1234 * np.arange(length)).reshape(along(shape.index(length), -1, len(shape)))
+    return np.asarray(0.5 * wave + 3e-5 * _noise(graph, name, rng))
+
+
+def _shifted_field(graph: Graph, name: str, rng: Generator) -> Array | None:
+    """The input that the graph's first scalings and shifts turn into noise around zero.
+
+    For `(x - 1000) / 4` that is `1000 + 4 * noise`.
+    """
+    type, chain = graph[name].type, list(_affine_chain(graph, name))
+    if type.dtype is not DType.FLOAT32 or all(isinstance(node.op, View) for node in chain):
+        return None
+
+    def after(nodes: list[AnyNode], x: Array) -> Array:
+        value = Tensor(type.with_dtype(DType.of(x)), x.reshape(type.shape))
+        for node in nodes:
+            given = (graph.constant(n) if graph.is_constant(n) else value for n in node.operands)
+            value = node.op.evaluate(list(given))
+        return value.array.ravel()
+
+    places = after([node for node in chain if isinstance(node.op, View)], np.arange(type.size))
+    offset, far = (after(chain, np.full(type.size, x, np.float32)) for x in (0, 1024))
+    if not (offset.any() and np.isfinite([offset, far]).all() and (far != offset).all()):
+        return None
+    field = np.zeros(type.size, np.float32)
+    field[places] = (_noise(graph, name, rng).ravel() - offset) * 1024 / (far - offset)
+    return field.reshape(type.shape)
+
+
+def _affine_chain(graph: Graph, name: str) -> Iterator[AnyNode]:
+    """The views, scalings and shifts by constants that a value passes through in turn."""
+    for _ in range(_STEPS):
+        for user in graph.users(name):
+            inverts = isinstance(user.op, ops.Div) and user.operands[0] != name
+            fits = isinstance(user.op, (*AFFINE, View)) and user.type.size == graph[name].type.size
+            if fits and not inverts and variable_operand(graph, user) == name:
+                yield user
+                name = user.name
+                break
+
+
+_PATTERNS: dict[str, Pattern] = {
+    "a smooth field": _smooth_field,
+    "a shifted field": _shifted_field,
+    "a flat picture": _flat_picture,
+    "a tone": _tone,
+    "noise": _noise,
+}
+
+
+def probes(graph: Graph) -> Iterator[Trial]:
+    """The probes that suit the graph's inputs, as many as its size allows."""
+    seconds = evaluation_seconds(graph) * (_STEPS if clock_of(graph) else 1)
+    left = max(_PROBING_SECONDS // max(seconds, 1e-9), 1) if seconds < _MOST_SECONDS else 0
+    for name, pattern in _PATTERNS.items():
+        if left and (trial := _probe(graph, name, pattern)):
+            left -= 1
+            yield trial._replace(slack=_SLACK) if pattern in (_flat_picture, _tone) else trial
+
+
+def loud_probe(graph: Graph) -> Trial | None:
+    """A probe that is checked for overflow only, which leaves room for larger inputs."""
+    is_affordable = evaluation_seconds(graph) < _PROBING_SECONDS
+    return _probe(graph, "a loud field", _loud_field) if is_affordable else None
+
+
+def flat_probes(graph: Graph) -> list[Trial]:
+    """A probe for the nodes before the first layers. Real features are never this flat."""
+    is_affordable = evaluation_seconds(graph) < _PROBING_SECONDS
+    trial = _probe(graph, "a flat field", _flat_field) if is_affordable else None
+    return [trial._replace(slack=_SLACK)] if trial else []
+
+
+def _probe(graph: Graph, title: str, pattern: Pattern) -> Trial | None:
+    rng, clock = np.random.default_rng(list(title.encode())), clock_of(graph)
+    kinds, steps, applies = np.random.RandomState(rng.integers(1 << 32)), [], False
+    for step in range(_STEPS if clock else 1):
+        inputs = {clock: np.array(Clock(_LATE_STEP + step), np.int64)} if clock else {}
+        for name, type in graph.inputs.items():
+            if name != clock:
+                values = of_its_kind(graph, name, kinds) if type.size else np.zeros(type.shape)
+                if values is None:
+                    applies |= (values := pattern(graph, name, rng)) is not None
+                    values = _as_dtype(_noise(graph, name, rng) if values is None else values, type)
+                inputs[name] = type.dtype.narrow(
+                    padding_mask(type.shape, kinds) if values is None else values
+                )
+        steps.append(inputs)
+    is_new = applies or pattern in (_smooth_field, _noise)
+    return Trial(title, steps, is_probe=True) if is_new else None
+
+
+def _as_dtype(values: Array, type: TensorType) -> Array | None:
+    """Pixels and 16-bit samples fill their range. Other integers are most often masks."""
+    if type.dtype.is_float:
+        return values
+    if type.dtype is DType.BOOL or type.dtype.itemsize > 2:
+        return None
+    low, high = type.dtype.bounds
+    return np.asarray(np.rint((values + 4) * (high - low) / 8 + low).clip(low, high))
+
+
+def shrunk(graph: Graph) -> Graph:
+    """The same nodes on smaller maps, if the graph is slow to run and its operators allow that.
+
+    Rounding does not depend on a picture's size, but the size of a sum over the picture does.
+    """
+    if clock_of(graph) or any(isinstance(node.op, ops.ReduceSum | ops.CumSum) for node in graph):
+        return graph
+    with suppress(IrcError):
+        while evaluation_seconds(graph) > _SMALL_SECONDS:
+            types = {name: _halved(type) for name, type in graph.inputs.items()}
+            if types == graph.inputs:
+                break
+            smaller = with_input_types(graph, types)
+            if not all(node.type.size for node in smaller):
+                break
+            graph = smaller
+    return graph
+
+
+def _halved(type: TensorType) -> TensorType:
+    kept = (0, channel_axis(type))
+    dims = enumerate(type.shape)
+    return type.with_shape(
+        tuple(dim if axis in kept or dim < 2 * _SMALLEST_SIDE else dim // 2 for axis, dim in dims)
+    )

@@ -1,0 +1,191 @@
+"""The search for the remedies that bring each output within the error budget.
+
+Each probe or sample runs in float32 and with the chip's rounding. Where an output misses, the
+remedies are tried in the order of their cost: first an offset is subtracted, and then the nodes
+with the largest effect for their price are promoted to float32. A promoted product runs in tf32,
+and if that is too coarse it is made exact. With every node promoted the error is zero, so the
+search always ends.
+"""
+
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+
+from irc.ir.facts import Facts, Float32
+from irc.ir.graph import Graph
+from irc.ops.interval import Interval
+from irc.ops.traits import Product
+from irc.options import Precision
+from irc.passes.precision.baseline import Baseline, Model, finite_range, observe
+from irc.passes.precision.centre import centre_before_norms, centre_in_biases
+from irc.passes.precision.evaluator import Evaluator, Trial
+from irc.passes.precision.rounding import Rounding
+from irc.passes.rewrite import PassContext
+from irc.program.measurement import Remedy, RemedyKind
+from irc.tensor import FLOAT16_MAX
+
+ROOM = 0.8  # A trial may use this share of the budget. The rest is for inputs that were not seen.
+_HEADROOM = 1.5  # A value must fit float16 even when it is so much larger than any that was seen.
+_NOTABLE = 0.25  # On a probe, only a node whose own effect is this share of the budget is promoted.
+
+
+class Search:
+    """The remedies found so far. `graph` holds them, as rewrites and as `float32` facts."""
+
+    def __init__(self, graph: Graph, context: PassContext, budget: float) -> None:
+        self.context, self._options, self._budget = context, context.options, budget
+        is_int8 = self._options.precision is Precision.INT8
+        self._precision = Precision.FLOAT16 if is_int8 else self._options.precision
+        self.floats, self.seen = Rounding(graph, self._precision), dict[str, Interval]()
+        self._rewrites = [centre_before_norms, centre_in_biases]
+        self._evaluators: dict[object, Evaluator] = {}
+
+    @property
+    def graph(self) -> Graph:
+        return self.floats.graph
+
+    @property
+    def model(self) -> Model:
+        """How the chip would compute the graph, with the remedies so far."""
+        return self.floats
+
+    def run(self, trials: Callable[[], Iterable[Trial]]) -> list[dict[str, float]]:
+        """Meet the budget on each trial, and return the errors of each, by output.
+
+        A remedy changes the earlier trials' errors too, so those are measured again.
+        """
+        errors: dict[int, dict[str, float]] = {}
+        stale: int | None = None
+        while stale != 0:
+            count, stale = stale, 0
+            for index, trial in enumerate(islice(trials(), count)):
+                before, errors[index] = self.model, self._meet(trial)
+                stale = stale if self.model is before else index
+                self._options.progress(index + 1, trial.total)
+        return [found for found in errors.values() if found]
+
+    def _evaluator(self, trial: Trial) -> Evaluator:
+        shapes = tuple((name, x.shape) for name, x in trial.steps[0].items())
+        if shapes not in self._evaluators:
+            self._evaluators[shapes] = Evaluator.for_trial(self.graph, trial)
+        return self._evaluators[shapes]
+
+    def _meet(self, trial: Trial) -> dict[str, float]:
+        """Remedy one trial's errors, and return them. A probe that proves nothing gives none."""
+        baseline = Baseline(self._evaluator(trial), trial, self.seen, self._options)
+        errors = baseline.errors(self.model) if baseline else {}
+        limit = ROOM * self._budget * trial.slack
+        misses = max(errors.values(), default=0) > limit
+        if not baseline or (misses and trial.is_probe and not baseline.is_stable(limit)):
+            return {}
+        while max(errors.values()) > limit and self._remedy(baseline, errors):
+            if baseline.evaluator is not self._evaluator(trial):
+                baseline = Baseline(self._evaluator(trial), trial, self.seen, self._options)
+            errors = baseline.errors(self.model)
+        self.prevent_overflow(trial.name)
+        return baseline.evaluator.by_output(errors) if trial.slack == 1 else {}
+
+    def _remedy(self, baseline: Baseline, errors: Mapping[str, float]) -> bool:
+        """Apply the cheapest remedy that is left, and say whether there was one."""
+        return self._centre(baseline, max(errors.values())) or self._promote_causes(
+            baseline, errors
+        )
+
+    def _in_float16(self) -> Iterable[str]:
+        return (name for name, kind in self.floats.lossy.items() if kind is Precision.FLOAT16)
+
+    def prevent_overflow(self, inputs: str, trial: Trial | None = None) -> None:
+        """Promote the nodes whose constants, or whose values so far, are too large for float16."""
+        if trial:
+            observe(self._evaluator(trial), trial, self.seen)
+        graph, reasons = self.graph, {}
+        for name in self._in_float16():
+            for value in (*self.floats.narrowed_operands(graph[name]), name):
+                if value not in self.seen and graph.is_constant(value):
+                    self.seen[value] = finite_range(graph.constant(value).values)
+                peak = self.seen[value].peak if value in self.seen else 0
+                if graph.is_constant(value) and peak > FLOAT16_MAX:
+                    reasons[name] = f"{graph[value].origin} holds {peak:.3g}, beyond float16"
+                elif not graph.is_constant(value) and peak * _HEADROOM > FLOAT16_MAX:
+                    origin = graph[value].origin
+                    reason = f"{origin} reaches {peak:.3g} on {inputs}, too much for float16"
+                    reasons.setdefault(name, reason)
+        self._promote({name: Float32(reason) for name, reason in reasons.items()})
+
+    def _replace_graph(self, graph: Graph, remedy: Remedy) -> None:
+        self.floats, self._evaluators = Rounding(graph, self._precision), {}
+        self.seen.clear()
+        self.context.measurement.add(remedy)
+
+    def _centre(self, baseline: Baseline, error: float) -> bool:
+        """Keep a rewrite if it leaves the float32 results alone and clearly lowers the error."""
+        for rewrite in self._rewrites:
+            graph, layers = rewrite(self.graph, baseline)
+            if not layers:
+                continue
+            rewritten = baseline.of(graph)
+            is_same = baseline.distance(rewritten) < min(error, self._budget) / 10
+            if is_same and rewritten.error(Rounding(graph, self._precision)) < ROOM * error:
+                added = [x.name for x in graph if x.facts.float32 and x.name not in self.graph]
+                cost = self._price(graph, added)
+                self._replace_graph(graph, Remedy(RemedyKind.CENTRE, tuple(layers), cost))
+                self._rewrites.remove(rewrite)
+                return True
+        return False
+
+    def _promote_causes(self, baseline: Baseline, errors: Mapping[str, float]) -> bool:
+        """Promote nodes until the others' effects should fit the budget, and say if any was found.
+
+        A probe is no proof that real inputs suffer. So unless the user set the budget, an error
+        that is spread thinly over many nodes does not move them all to the host.
+        """
+        worst, error = max(sorted(errors.items()), key=lambda item: item[1])
+        is_lenient = baseline.trial.is_probe and self._options.max_error is None
+        budget = self._budget * baseline.trial.slack
+        least = _NOTABLE * budget if is_lenient else 0
+        effects = baseline.effects(self.floats, list(self.floats.lossy), least)
+        ranked = sorted(
+            effects, key=lambda name: -(effects[name] ** 2) / self._price(self.graph, [name])
+        )
+        left = sum(effect**2 for effect in effects.values())
+        allowed = min(left / min(error, 1) ** 2, 1) * (budget / 2) ** 2
+        amount = f"by {error:.1%}" if error < 1 else "altogether"
+        reason = f"{self.graph[worst].origin} would be off {amount} on {baseline.trial.name}"
+        chosen = {}
+        for name in ranked:
+            if effects[name] >= least and (is_lenient or left > allowed or not left):
+                left -= effects[name] ** 2
+                chosen[name] = Float32(reason, exact=self._needs_mantissa(baseline, name))
+        self._promote(chosen)
+        return bool(chosen)
+
+    def _needs_mantissa(self, baseline: Baseline, name: str) -> bool:
+        """Whether the node is a product for which tf32 would be no remedy."""
+        if not isinstance(self.graph[name].op, Product):
+            return False
+        if self.floats.lossy[name] is Precision.TF32:
+            return True
+        in_tf32 = self.graph.with_facts({name: Facts(float32=Float32(""))})
+        return baseline.error(Rounding(in_tf32, self._precision), [name]) > _NOTABLE * self._budget
+
+    def _promote(self, chosen: Mapping[str, Float32]) -> None:
+        if chosen:
+            graph = self.graph.with_facts({name: Facts(float32=x) for name, x in chosen.items()})
+            self.floats = Rounding(graph, self._precision)
+            layers = tuple(dict.fromkeys(graph[name].origin for name in chosen))
+            self.context.measurement.add(
+                Remedy(RemedyKind.FLOAT32, layers, self._price(graph, chosen))
+            )
+
+    def _price(self, graph: Graph, names: Iterable[str]) -> float:
+        """The microseconds that these nodes take on the host, with the transfers around them.
+
+        A product stays on the NPU. If it must be exact, `split-products` accounts for that.
+        """
+        target = self.context.target
+        nodes = [graph[name] for name in names if not graph.is_constant(name)]
+        read = {x for node in nodes for x in node.operands if not graph.is_constant(x)}
+        crossing = sorted(read.symmetric_difference(node.name for node in nodes))
+        computed = (node for node in nodes if not isinstance(node.op, Product))
+        return sum(target.host_us(graph, node) for node in computed) + sum(
+            target.transfer_us(graph[name].type) for name in crossing
+        )

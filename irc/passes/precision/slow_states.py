@@ -1,0 +1,95 @@
+"""find-slow-states: a state with a long memory stays in float32, and so does its update.
+
+In `state = 0.998 * state + 0.002 * x`, a step's rounding error takes 500 steps to fade. So errors
+of 2^-12 add up to 500 times that, and the state stalls 13% short of x.
+
+The memory is measured and not read from the formula. The graph runs on one probe and then on
+another. If an element's change shrinks by a factor g each step, its memory is 1 / (1 - g) steps.
+"""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from irc import ops
+from irc.diagnostics import IrcError
+from irc.ir.facts import Facts, Float32
+from irc.ir.graph import Graph
+from irc.ops.traits import Product
+from irc.passes.precision.evaluator import Evaluator
+from irc.passes.precision.probes import probes
+from irc.passes.rewrite import Pass, PassContext
+from irc.passes.step.sums import additions
+from irc.tensor import Array, DType
+
+_ROUNDING = 2.0**-12  # This is a typical relative error of float16.
+_SECONDS, _FEWEST_STEPS, _MOST_STEPS = 3, 8, 96
+_ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Div)
+
+
+def _update(graph: Graph, state: str, following: str) -> set[str]:
+    """The nodes on the paths from a state to its next value that pass through no layer."""
+    reached = {state}
+    for node in graph:
+        if not (isinstance(node.op, Product) or reached.isdisjoint(node.operands)):
+            reached.add(node.name)
+    found = {following} & reached
+    for node in reversed(list(graph)):
+        if node.name in found:
+            found |= reached.intersection(node.operands)
+    return found - {state}
+
+
+def _sequence(graph: Graph, states: Mapping[str, str]) -> Iterator[dict[str, Array]]:
+    """The states after each step, with the inputs of one probe and, from half way, of another."""
+    evaluator, trials = Evaluator(graph), list(probes(graph))
+    steps = int(np.clip(_SECONDS // evaluator.seconds, _FEWEST_STEPS, _MOST_STEPS))
+    held = {name: np.zeros(graph[name].type.shape, graph[name].type.dtype.numpy) for name in states}
+    for step in range(steps) if trials else ():
+        trial = trials[-1 if step < steps // 2 else 0]
+        run = evaluator.reference(trial._replace(steps=[{**trial.steps[0], **held}]))
+        values = {node.name: x.array for _, node, x in run if graph.is_output(node.name)}
+        yield (held := {name: values.get(states[name], held[name]) for name in states})
+
+
+def _accumulated_error(first: Array, second: Array, third: Array) -> float:
+    """The relative error that float16 would build up in a state with these successive values."""
+    earlier, later = (second - first).astype(float), (third - second).astype(float)
+    is_moving = (np.abs(later) > _ROUNDING * np.abs(third)) & (earlier != 0)
+    memory = np.where(is_moving, 1 / np.maximum(1 - later / earlier, _ROUNDING), 1)
+    return float(np.linalg.norm(memory * _ROUNDING * third) / np.linalg.norm(third))
+
+
+def _run(graph: Graph, context: PassContext) -> Graph:
+    states, inputs, outputs = context.options.states, graph.inputs, graph.outputs
+    fits = (
+        x in inputs and y in outputs and inputs[x].shape == outputs[y].shape
+        for x, y in states.items()
+    )
+    if not (all(fits) and context.options.computes_in_float16(DType.FLOAT32)):
+        return graph  # carry-states reports a state that does not fit.
+    updates = {}
+    for name, following in states.items():
+        nodes = _update(graph, name, following)
+        rounds = any(isinstance(graph[x].op, _ARITHMETIC) for x in nodes)
+        if rounds and inputs[name].dtype is DType.FLOAT32 and not additions(graph, name, following):
+            updates[name] = (
+                nodes  # A plain sum is left out, as it becomes a pair of float16 values.
+            )
+    last: deque[dict[str, Array]] = deque(maxlen=3)
+    with suppress(IrcError), np.errstate(all="ignore"):
+        last.extend(_sequence(graph, states) if updates else ())
+        for name, nodes in updates.items() if len(last) == 3 else ():
+            if _accumulated_error(*(x[name] for x in last)) > context.options.error_budget / 2:
+                reason = f"the state {name} settles so slowly that float16's errors would add up"
+                graph = graph.with_facts(dict.fromkeys(nodes, Facts(float32=Float32(reason))))
+    return graph
+
+
+find_slow_states = Pass(
+    "find-slow-states",
+    "Mark the updates of states with a long memory, which must stay in float32.",
+    _run,
+)

@@ -1,0 +1,42 @@
+"""Trained models that are hard on float16 and int8, against PyTorch. The benchmark has more."""
+
+import numpy as np
+import pytest
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def benchmark():
+    return pytest.importorskip("benchmarks.trained_accuracy")
+
+
+def loaded(make):
+    try:
+        return make()
+    except OSError as failure:
+        pytest.skip(f"Hugging Face is out of reach: {failure}")
+
+
+def test_flan_t5_does_not_overflow_without_samples(benchmark):
+    task = loaded(benchmark.flan_t5)
+    [score] = benchmark.scores(task._replace(tests=task.tests[:2]), ["float16"])
+    assert max(score.errors) < 0.01
+
+
+def test_wav2vec2_s_keys_are_centred(benchmark):
+    models = benchmark.transformers.AutoModelForCTC
+    model = loaded(lambda: models.from_pretrained("facebook/wav2vec2-base-960h"))
+    time = np.arange(8000) / 16000
+    vowel = sum(np.sin(2 * np.pi * 130 * k * time * (1 + time / 4)) / k for k in range(1, 25))
+    task = benchmark.Task(model, [], [(np.float32(vowel * np.sin(20 * time) ** 2)[None],)])
+    [score] = benchmark.scores(task, ["float16"])
+    assert max(score.errors) < 0.01
+    assert "subtracted offset" in [remedy["remedy"] for remedy in score.summary["remedies"]]
+
+
+def test_resnet_50_in_int8_is_within_its_budget_on_its_samples(benchmark):
+    task = loaded(lambda: benchmark.classifier("microsoft/resnet-50", 4, 6))
+    [score] = benchmark.scores(task._replace(tests=task.samples), ["int8"])
+    assert max(score.errors) < 0.05
+    assert score.summary["estimated_us"] < 0.7 * score.summary["float16_estimated_us"]
