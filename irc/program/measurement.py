@@ -8,6 +8,7 @@ from irc.tensor import NamedEnum
 class RemedyKind(NamedEnum):
     EQUALIZE = "equalized channels"
     CLIP = "clipped ranges"
+    SCALE = "scaled values"
     CENTRE = "subtracted offset"
     FLOAT16 = "float16 for int8"
     HALVES = "product in two halves"

@@ -10,7 +10,7 @@ from irc.ir.graph import Graph
 from irc.ir.record import Accuracy
 from irc.ops.norms import Standardization
 from irc.options import Precision
-from irc.passes.precision.probes import flat_probes, loud_probe, probes, shrunk
+from irc.passes.precision.probes import flat_probes, probes, shrunk
 from irc.passes.precision.producers import unrounded
 from irc.passes.precision.proofs import require_float32
 from irc.passes.precision.samples import sample_trials
@@ -47,11 +47,8 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     search = Search(graph, context, budget)
     if not (search.floats.lossy or any(node.facts.float32 for node in graph)):
         return graph  # Nothing is declared as float32, so the graph is computed as written.
-    small = shrunk(graph)
-    made = list(islice(probes(small), None if budget < math.inf else 1))
-    loud = loud_probe(small) if budget < math.inf else None
+    made = list(islice(probes(shrunk(graph)), None if budget < math.inf else 1))
     on_probes = search.run(lambda: made)
-    search.prevent_overflow(loud.name if loud else "", loud)
     count = _SAMPLES_UNDER_INT8 if is_int8 else None
     on_samples = search.run(lambda: islice(sample_trials(graph, options), count))
     measurement.record(on_samples or on_probes)

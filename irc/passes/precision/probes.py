@@ -8,6 +8,7 @@
 | a shifted field | inputs near the mean that is subtracted | cancellation in that difference |
 | a tone | sound with nothing in some bands | a spectrum that needs more than 11 bits |
 | noise | features and textures | sensitivity to position, as in a warp |
+| a loud field | larger inputs | overflow, and nothing else |
 
 Indices and masks get values of their own kind in every probe.
 """
@@ -137,17 +138,14 @@ _PATTERNS: dict[str, Pattern] = {
 def probes(graph: Graph) -> Iterator[Trial]:
     """The probes that suit the graph's inputs, as many as its size allows."""
     seconds = evaluation_seconds(graph) * (_STEPS if clock_of(graph) else 1)
+    is_quick = seconds < _PROBING_SECONDS
     left = max(_PROBING_SECONDS // max(seconds, 1e-9), 1) if seconds < _MOST_SECONDS else 0
     for name, pattern in _PATTERNS.items():
         if left and (trial := _probe(graph, name, pattern)):
             left -= 1
             yield trial._replace(slack=_SLACK) if pattern in (_flat_picture, _tone) else trial
-
-
-def loud_probe(graph: Graph) -> Trial | None:
-    """A probe that is checked for overflow only, which leaves room for larger inputs."""
-    is_affordable = evaluation_seconds(graph) < _PROBING_SECONDS
-    return _probe(graph, "a loud field", _loud_field) if is_affordable else None
+    if is_quick and (trial := _probe(graph, "a loud field", _loud_field)):
+        yield trial._replace(slack=math.inf)
 
 
 def flat_probes(graph: Graph) -> list[Trial]:

@@ -4,9 +4,10 @@ Each probe or sample runs in float32 and with the chip's rounding. Where an outp
 remedies are tried in the order of their cost: first an offset is subtracted, and then the nodes
 with the largest effect for their price are promoted to float32. A promoted product runs in tf32,
 and if that is too coarse it is made exact. With every node promoted the error is zero, so the
-search always ends.
+search always ends. A value that would overflow is scaled down, or else promoted.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 
@@ -15,9 +16,10 @@ from irc.ir.graph import Graph
 from irc.ops.interval import Interval
 from irc.ops.traits import Product
 from irc.options import Precision
-from irc.passes.precision.baseline import Baseline, Model, finite_range, observe
+from irc.passes.precision.baseline import Baseline, Model, finite_range
 from irc.passes.precision.centre import centre_before_norms, centre_in_biases
 from irc.passes.precision.evaluator import Evaluator, Trial
+from irc.passes.precision.rescale import scaled_down
 from irc.passes.precision.rounding import Rounding
 from irc.passes.rewrite import PassContext
 from irc.program.measurement import Remedy, RemedyKind
@@ -26,10 +28,13 @@ from irc.tensor import FLOAT16_MAX
 ROOM = 0.8  # A trial may use this share of the budget. The rest is for inputs that were not seen.
 _HEADROOM = 1.5  # A value must fit float16 even when it is so much larger than any that was seen.
 _NOTABLE = 0.25  # On a probe, only a node whose own effect is this share of the budget is promoted.
+_UNSEEN = Interval(0, 0)
 
 
 class Search:
     """The remedies found so far. `graph` holds them, as rewrites and as `float32` facts."""
+
+    can_scale = True
 
     def __init__(self, graph: Graph, context: PassContext, budget: float) -> None:
         self.context, self._options, self._budget = context, context.options, budget
@@ -55,6 +60,7 @@ class Search:
         """
         errors: dict[int, dict[str, float]] = {}
         stale: int | None = None
+        self._prevent_overflow("")  # Constants need no trial, and a huge graph may have none.
         while stale != 0:
             count, stale = stale, 0
             for index, trial in enumerate(islice(trials(), count)):
@@ -72,17 +78,19 @@ class Search:
     def _meet(self, trial: Trial) -> dict[str, float]:
         """Remedy one trial's errors, and return them. A probe that proves nothing gives none."""
         baseline = Baseline(self._evaluator(trial), trial, self.seen, self._options)
-        errors = baseline.errors(self.model) if baseline else {}
+        errors = baseline.errors(self.model) if baseline and trial.slack < math.inf else {}
         limit = ROOM * self._budget * trial.slack
         misses = max(errors.values(), default=0) > limit
-        if not baseline or (misses and trial.is_probe and not baseline.is_stable(limit)):
+        if misses and trial.is_probe and not baseline.is_stable(limit):
             return {}
-        while max(errors.values()) > limit and self._remedy(baseline, errors):
+        while misses and self._remedy(baseline, errors):
             if baseline.evaluator is not self._evaluator(trial):
                 baseline = Baseline(self._evaluator(trial), trial, self.seen, self._options)
             errors = baseline.errors(self.model)
-        self.prevent_overflow(trial.name)
-        return baseline.evaluator.by_output(errors) if trial.slack == 1 else {}
+            misses = max(errors.values()) > limit
+        if self._prevent_overflow(trial.name):
+            return self._meet(trial)
+        return baseline.evaluator.by_output(errors) if baseline and trial.slack == 1 else {}
 
     def _remedy(self, baseline: Baseline, errors: Mapping[str, float]) -> bool:
         """Apply the cheapest remedy that is left, and say whether there was one."""
@@ -93,23 +101,29 @@ class Search:
     def _in_float16(self) -> Iterable[str]:
         return (name for name, kind in self.floats.lossy.items() if kind is Precision.FLOAT16)
 
-    def prevent_overflow(self, inputs: str, trial: Trial | None = None) -> None:
-        """Promote the nodes whose constants, or whose values so far, are too large for float16."""
-        if trial:
-            observe(self._evaluator(trial), trial, self.seen)
-        graph, reasons = self.graph, {}
+    def _prevent_overflow(self, inputs: str) -> bool:
+        """Deal with constants and values that are too large for float16.
+
+        The values are scaled down if they can be, and the result is then True. Otherwise the nodes
+        that would hold them are promoted.
+        """
+        graph, reasons, large = self.graph, {}, set()
         for name in self._in_float16():
             for value in (*self.floats.narrowed_operands(graph[name]), name):
                 if value not in self.seen and graph.is_constant(value):
                     self.seen[value] = finite_range(graph.constant(value).values)
-                peak = self.seen[value].peak if value in self.seen else 0
+                peak, origin = self.seen.get(value, _UNSEEN).peak, graph[value].origin
                 if graph.is_constant(value) and peak > FLOAT16_MAX:
-                    reasons[name] = f"{graph[value].origin} holds {peak:.3g}, beyond float16"
+                    reasons[name] = f"{origin} holds {peak:.3g}, beyond float16"
                 elif not graph.is_constant(value) and peak * _HEADROOM > FLOAT16_MAX:
-                    origin = graph[value].origin
+                    large.add(value)
                     reason = f"{origin} reaches {peak:.3g} on {inputs}, too much for float16"
                     reasons.setdefault(name, reason)
+        if large and self.can_scale and (scaled := scaled_down(graph, large, self.seen)).layers:
+            self._replace_graph(scaled.graph, Remedy(RemedyKind.SCALE, tuple(scaled.layers)))
+            return True
         self._promote({name: Float32(reason) for name, reason in reasons.items()})
+        return False
 
     def _replace_graph(self, graph: Graph, remedy: Remedy) -> None:
         self.floats, self._evaluators = Rounding(graph, self._precision), {}

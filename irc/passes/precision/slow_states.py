@@ -44,7 +44,7 @@ def _update(graph: Graph, state: str, following: str) -> set[str]:
 
 def _sequence(graph: Graph, states: Mapping[str, str]) -> Iterator[dict[str, Array]]:
     """The states after each step, with the inputs of one probe and, from half way, of another."""
-    evaluator, trials = Evaluator(graph), list(probes(graph))
+    evaluator, trials = Evaluator(graph), [x for x in probes(graph) if x.slack == 1]
     steps = int(np.clip(_SECONDS // evaluator.seconds, _FEWEST_STEPS, _MOST_STEPS))
     held = {name: np.zeros(graph[name].type.shape, graph[name].type.dtype.numpy) for name in states}
     for step in range(steps) if trials else ():

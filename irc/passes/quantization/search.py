@@ -53,6 +53,8 @@ class _Calibrated:
 
 
 class IntegerSearch(Search):
+    can_scale = False  # The layers have epilogues by now, which a factor may not pass through.
+
     def __init__(self, graph: Graph, context: PassContext) -> None:
         super().__init__(graph, context, context.options.error_budget)
         self._calibrated = _Calibrated(graph, context)

@@ -143,6 +143,21 @@ def test_the_keys_common_part_is_dropped_at_no_cost(common, fused):
     assert outcome.summary["estimated_us"] <= fastest.summary["estimated_us"]
 
 
+@pytest.mark.parametrize("ends_in", ["a norm", "a layer", "an output"])
+def test_a_stream_that_overflows_is_scaled_down_if_its_readers_can_undo_that(ends_in):
+    n = Net()
+    x = n.Gather(n.normal(50, 32, scale=100), n.input(np.arange(16)))
+    normed = n.LayerNormalization(x, np.ones(32, "f"))
+    gate, value = (n.MatMul(normed, n.normal(32, 64, scale=gain)) for gain in (0.3, 9000))
+    y = n.Add(x, n.MatMul(n.Mul(n.Sigmoid(gate), value), n.normal(64, 32, scale=0.2)))
+    if ends_in == "a norm":
+        y = n.LayerNormalization(y, np.ones(32, "f"))
+    outcome = n.outcome(n.MatMul(y, n.normal(32, 32, scale=1e-3)) if ends_in != "an output" else y)
+    remedies = [remedy["remedy"] for remedy in outcome.summary["remedies"]]
+    assert outcome.error < 3e-3
+    assert remedies == ["float32" if ends_in == "an output" else "scaled values"]
+
+
 def test_keys_that_are_an_output_keep_their_offset():
     n = Net()
     outcome = n.outcome(*attention(n, 200, fused=False))
