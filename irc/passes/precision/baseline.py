@@ -20,7 +20,7 @@ from irc.tensor import Array, Tensor
 _FEW_ELEMENTS = 16  # A smaller output may be near zero by chance, as a single logit may.
 _FAINT_ON_A_PROBE = 0.1  # Averages of noise are nearly constant, and some are near zero by chance.
 _LARGEST_EFFECT = 1e3  # This stands for an infinite error, so that effects can be summed.
-_SEARCH_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 150, 32, 400
+_FEWEST_RUNS, _MOST_RUNS = 32, 400
 _PARTS = 4
 
 
@@ -140,7 +140,7 @@ class Baseline:
         return min(max(self.errors(model, active).values(), default=0.0), _LARGEST_EFFECT)
 
     def effects(
-        self, model: Model, names: Sequence[str], least: float = 0, seconds: float = _SEARCH_SECONDS
+        self, model: Model, names: Sequence[str], seconds: float, least: float = 0
     ) -> dict[str, float]:
         """For each of these nodes, the outputs' error when that node alone rounds.
 

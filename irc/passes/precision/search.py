@@ -28,6 +28,9 @@ from irc.tensor import FLOAT16_MAX
 ROOM = 0.8  # A trial may use this share of the budget. The rest is for inputs that were not seen.
 _HEADROOM = 1.5  # A value must fit float16 even when it is so much larger than any that was seen.
 _NOTABLE = 0.25  # On a probe, only a node whose own effect is this share of the budget is promoted.
+_GROSS = 3  # An error of more budgets than this is remedied however thinly it is spread.
+# Tracing an error to its nodes may take about so long, on a probe and on a sample.
+_PROBE_SECONDS, SAMPLE_SECONDS = 10, 150
 _UNSEEN = Interval(0, 0)
 
 
@@ -149,14 +152,17 @@ class Search:
     def _promote_causes(self, baseline: Baseline, errors: Mapping[str, float]) -> bool:
         """Promote nodes until the others' effects should fit the budget, and say if any was found.
 
-        A probe is no proof that real inputs suffer. So unless the user set the budget, an error
-        that is spread thinly over many nodes does not move them all to the host.
+        A probe is no proof that real inputs suffer. So unless the user set the budget, a mild
+        error that is spread thinly over many nodes does not move them all to the host.
         """
         worst, error = max(sorted(errors.items()), key=lambda item: item[1])
-        is_lenient = baseline.trial.is_probe and self._options.max_error is None
-        budget = self._budget * baseline.trial.slack
+        budget, is_probe = self._budget * baseline.trial.slack, baseline.trial.is_probe
+        is_lenient = is_probe and self._options.max_error is None
         least = _NOTABLE * budget if is_lenient else 0
-        effects = baseline.effects(self.floats, list(self.floats.lossy), least)
+        names, seconds = list(self.floats.lossy), _PROBE_SECONDS if is_probe else SAMPLE_SECONDS
+        effects = baseline.effects(self.floats, names, seconds, least)
+        if max(effects.values(), default=0) < least and error > _GROSS * budget:
+            is_lenient, least = False, 0
         ranked = sorted(
             effects, key=lambda name: -(effects[name] ** 2) / self._price(self.graph, [name])
         )

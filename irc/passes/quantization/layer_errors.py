@@ -87,7 +87,7 @@ def _effects(graph: Graph, inputs: Mapping[str, Any], keeps_clipping: bool) -> d
     model = _MarkRounding({mark.name: mark for mark in _marks(graph)})
     trial = Trial("the input", [conform(inputs, graph.inputs)])
     baseline = Baseline(Evaluator(_unrounded(graph, keeps_clipping)), trial, {}, Options())
-    return baseline.effects(model, list(model.lossy), seconds=_SECONDS)
+    return baseline.effects(model, list(model.lossy), _SECONDS)
 
 
 def _real(mark: AnyNode, integers: Array) -> Array:

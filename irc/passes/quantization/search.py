@@ -13,7 +13,7 @@ from irc.ir.graph import Graph
 from irc.ops import npu
 from irc.options import RangeMethod
 from irc.passes.precision.baseline import Baseline, Model
-from irc.passes.precision.search import ROOM, Search
+from irc.passes.precision.search import ROOM, SAMPLE_SECONDS, Search
 from irc.passes.quantization.calibrate import calibrate
 from irc.passes.quantization.equalize import equalized
 from irc.passes.quantization.forms import Linear, Selection, integer_forms
@@ -103,7 +103,7 @@ class IntegerSearch(Search):
             if self._equalize(baseline):
                 return True
         if not self._effects:
-            self._effects = baseline.effects(self._integers, list(chosen))
+            self._effects = baseline.effects(self._integers, list(chosen), SAMPLE_SECONDS)
             if self.context.options.ranges is None and self._clip(baseline):
                 return True
         squares = {name: effect**2 for name, effect in self._effects.items()}
