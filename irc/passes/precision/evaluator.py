@@ -22,7 +22,7 @@ MOST_CACHED_BYTES = 1 << 30
 
 # These rough speeds of numpy set how much measuring a graph gets. No clock is read, so that a
 # model always compiles to the same program.
-_NODE_SECONDS, _ELEMENT_SECONDS, _WEIGHT_SECONDS, _MAC_SECONDS = 3e-5, 3e-9, 1e-9, 3e-11
+_NODE_SECONDS, _ELEMENT_SECONDS, _WEIGHT_SECONDS, _MAC_SECONDS = 6e-5, 3e-9, 1e-9, 3e-11
 _INTERFACE_SECONDS = 2e-8  # An input's elements are drawn, and an output's are compared.
 
 
