@@ -52,20 +52,20 @@ def test_a_file_with_a_recurrent_kernel_runs():
         assert_allclose(session.run({"x": arrays["x"]})["y"], arrays["y"], atol=0.003, strict=True)
 
 
-def test_a_file_with_a_measurement_runs():
-    program = irc.Program.load(HERE / "version3_measured.npu")
-    assert 0 < program.summary()["measured_error"]["y"] < 0.001
-    assert program.summary()["remedies"][0]["layers"] == ["centred"]
-    with np.load(HERE / "version3_measured.npz") as arrays, irc.Session(program) as session:
-        assert_allclose(session.run({"x": arrays["x"]})["y"], arrays["y"], atol=0.003, strict=True)
-
-
 def test_the_newest_file_holds_every_kind_of_step():
     program = irc.Program.load(HERE / f"version{FORMAT_VERSION}.npu")
     assert set(map(type, program.steps)) == set(get_args(Step))
     assert program.host_constants and program.constants.size
     copies = [step.copy for step in program.steps if isinstance(step, Pack) and step.copy]
     assert any(copy.table and copy.border for copy in copies)
+
+
+def test_a_file_with_a_measurement_runs():
+    program = irc.Program.load(HERE / "version3_measured.npu")
+    assert 0 < program.summary()["measured_error"]["y"] < 0.001
+    assert program.summary()["remedies"][0]["layers"] == ["centred"]
+    with np.load(HERE / "version3_measured.npz") as arrays, irc.Session(program) as session:
+        assert_allclose(session.run({"x": arrays["x"]})["y"], arrays["y"], atol=0.003, strict=True)
 
 
 def test_version_1_is_folded_and_gives_the_same_bits(tmp_path, monkeypatch):

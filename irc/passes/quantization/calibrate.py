@@ -9,10 +9,29 @@ from irc.diagnostics import error
 from irc.ir.graph import Graph
 from irc.ir.steps import Stepper
 from irc.ops import npu
+from irc.ops.elementwise import Elementwise
 from irc.options import Options
 from irc.passes.precision.samples import Samples
-from irc.passes.quantization.forms import Form
+from irc.passes.quantization.forms import Form, form_of
 from irc.passes.quantization.statistics import Statistics
+from irc.tensor import DType
+
+
+def integer_forms(graph: Graph) -> dict[str, Form]:
+    """The forms of the nodes that calibration may quantize.
+
+    Arithmetic on a state is left out, as the errors of int8 would add up from step to step.
+    """
+    on_state = {node.name for node in graph if isinstance(node.op, npu.Recall)}
+    forms = {}
+    for node in graph:
+        if not (isinstance(node.op, npu.Conv) or on_state.isdisjoint(node.operands)):
+            on_state.add(node.name)
+        stays_float = node.name in on_state and isinstance(node.op, Elementwise)
+        fits = node.type.dtype in (DType.FLOAT16, DType.FLOAT32) and not node.facts.float32
+        if fits and not stays_float and (form := form_of(graph, node)):
+            forms[node.name] = form
+    return forms
 
 
 def calibrate(graph: Graph, forms: Mapping[str, Form], options: Options) -> dict[str, Statistics]:

@@ -11,13 +11,13 @@ from irc.ir.graph import AnyNode, Graph
 from irc.ir.target import Target
 from irc.npu.layout import map_shape
 from irc.ops import npu, traits
-from irc.ops.elementwise import Curve, Elementwise
+from irc.ops.elementwise import Curve
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import clamp_of
 from irc.ops.npu.integers import for_each_channel
 from irc.ops.npu.links import Chain, Link
 from irc.passes.analysis.scaling import by_channel, scaling_of
-from irc.tensor import Array, DType, Format, Shape, TensorType
+from irc.tensor import Array, Format, Shape, TensorType
 
 _READERS_OF_SCORES = (ops.Softmax, ops.LogSoftmax, ops.ArgMax, ops.ArgMin)
 _FEW_SCORES = 1 << 14  # Unpacking so many int32 values takes about as long as one more task.
@@ -82,23 +82,6 @@ class Leaky(Form):
     """The node multiplies negative values by one slope, or by a slope for each channel."""
 
     slopes: Array
-
-
-def integer_forms(graph: Graph) -> dict[str, Form]:
-    """The forms of the nodes that calibration may quantize.
-
-    Arithmetic on a state is left out, as the errors of int8 would add up from step to step.
-    """
-    on_state = {node.name for node in graph if isinstance(node.op, npu.Recall)}
-    forms = {}
-    for node in graph:
-        if not (isinstance(node.op, npu.Conv) or on_state.isdisjoint(node.operands)):
-            on_state.add(node.name)
-        stays_float = node.name in on_state and isinstance(node.op, Elementwise)
-        fits = node.type.dtype in (DType.FLOAT16, DType.FLOAT32) and not node.facts.float32
-        if fits and not stays_float and (form := form_of(graph, node)):
-            forms[node.name] = form
-    return forms
 
 
 def form_of(graph: Graph, node: AnyNode) -> Form | None:

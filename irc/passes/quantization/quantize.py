@@ -5,8 +5,9 @@ from irc.ir.graph import Graph
 from irc.ir.record import Accuracy
 from irc.options import Precision
 from irc.passes.precision.samples import sample_trials
+from irc.passes.quantization.calibrate import integer_forms
 from irc.passes.quantization.encoding import has_quantized_values
-from irc.passes.quantization.forms import Selection, integer_forms
+from irc.passes.quantization.forms import Selection
 from irc.passes.quantization.fuse import fuse_integer_epilogues
 from irc.passes.quantization.search import IntegerSearch
 from irc.passes.rewrite import Pass, PassContext

@@ -14,9 +14,9 @@ from irc.ops import npu
 from irc.options import RangeMethod
 from irc.passes.precision.baseline import Baseline, Model
 from irc.passes.precision.search import ROOM, SAMPLE_SECONDS, Search
-from irc.passes.quantization.calibrate import calibrate
+from irc.passes.quantization.calibrate import calibrate, integer_forms
 from irc.passes.quantization.equalize import equalized
-from irc.passes.quantization.forms import Linear, Selection, integer_forms
+from irc.passes.quantization.forms import Linear, Selection
 from irc.passes.quantization.marking import encodings_of, marked
 from irc.passes.quantization.partition import Partition
 from irc.passes.quantization.rounding import IntegerRounding

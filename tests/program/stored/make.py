@@ -80,14 +80,6 @@ RECURRENT = """graph recurrent(x: float32[9, 2, 8]) {
   y = LSTM(x, w, r, b, b, direction="bidirectional", cell_states=true)
   return y
 }"""
-# Also new in version 3: the measured error, and a remedy.
-MEASURED = """graph measured(x: float32[4, 16]) {
-  mean = Const(value=1000) : float32[]
-  w = Const(seed=1) : float32[16, 16]
-  centred = Sub(x, mean)
-  y = MatMul(centred, w)
-  return y
-}"""
 POSITIONS = [3, 0, 15]
 
 # Two shapes that share weights and a host constant, BGR pixels, and an antialiased resize.
@@ -98,6 +90,14 @@ SHAPES = """graph shapes(x: float32[1, 3, -1, 8] NCHW, ids: int32[2]) {
   rows = Gather(table, ids)
   z = Resize(rows, sizes=[2, 4], mode="linear", antialias=true)
   return y, z
+}"""
+# Also new in version 3: the measured error, and a remedy.
+MEASURED = """graph measured(x: float32[4, 16]) {
+  mean = Const(value=1000) : float32[]
+  w = Const(seed=1) : float32[16, 16]
+  centred = Sub(x, mean)
+  y = MatMul(centred, w)
+  return y
 }"""
 MEAN, STD = (120, 110, 100), (60, 50, 40)
 
@@ -146,6 +146,13 @@ def store_shapes():
         np.savez(path.with_suffix(".npz"), **arrays)
 
 
+def store_measurement():
+    if not (path := HERE / "version3_measured.npu").exists():
+        irc.compile(graph := irc.parse(MEASURED)).save(path)
+        inputs = {"x": random_inputs(graph.inputs)["x"] + 1000}
+        np.savez(path.with_suffix(".npz"), **inputs, **irc.evaluate(graph, inputs))
+
+
 def store_cache():
     if not (path := HERE / "version3_cache.npu").exists():
         graph, k, ys = irc.parse(CACHE), np.zeros((16, 16), np.float32), []
@@ -164,19 +171,12 @@ def store_recurrent():
         np.savez(path.with_suffix(".npz"), **inputs, **irc.evaluate(graph, inputs))
 
 
-def store_measurement():
-    if not (path := HERE / "version3_measured.npu").exists():
-        irc.compile(graph := irc.parse(MEASURED)).save(path)
-        inputs = {"x": random_inputs(graph.inputs)["x"] + 1000}
-        np.savez(path.with_suffix(".npz"), **inputs, **irc.evaluate(graph, inputs))
-
-
 def main():
-    store_measurement()
     store_cache()
     store_recurrent()
     store_feeds()
     store_shapes()
+    store_measurement()
     listed = HERE / "operators.txt"
     known = listed.read_text().splitlines() if listed.exists() else []
     listed.write_text("".join(f"{line}\n" for line in sorted({*known, *operator_facts()})))
