@@ -1,4 +1,4 @@
-"""`irc.InferenceSession`, which takes the place of onnxruntime's class of that name."""
+"""`irc.InferenceSession`, a drop-in replacement for onnxruntime's class of that name."""
 
 import contextlib
 import copy
@@ -66,7 +66,7 @@ class InferenceSession:
         check: bool = True,
         **keywords: Any,
     ) -> None:
-        if isinstance(device, list | tuple):  # onnxruntime's fourth argument
+        if isinstance(device, list | tuple):  # This is onnxruntime's fourth argument.
             keywords["provider_options"], device = device, None
         source = keywords.pop("path_or_bytes", model)
         for_cpu = {name: keywords.pop(name) for name in _CPU_KEYWORDS if name in keywords}
@@ -78,9 +78,8 @@ class InferenceSession:
             options = replace(options, target=options_of({"target": device}).target)
 
         self._proto, file = _read(source, sess_options)
-        self._model_path = (
-            None if isinstance(source, bytes) else os.fspath(source)
-        )  # clients read it
+        # Some clients read this private attribute of onnxruntime's class.
+        self._model_path = None if isinstance(source, bytes) else os.fspath(source)
         readable: Model | IrcError
         try:
             readable = Model(self._proto, file, NOWHERE)
@@ -111,7 +110,7 @@ class InferenceSession:
             samples,
             keywords.get("dump_dir"),
         )
-        self._models: dict[frozenset[str], SplitModel] = {}  # by the names that a feed gives
+        self._models: dict[frozenset[str], SplitModel] = {}  # keyed by the names in the feed
 
     def run(
         self,
@@ -119,7 +118,7 @@ class InferenceSession:
         input_feed: Mapping[str, Any],
         run_options: Any = None,
     ) -> list[Any]:
-        """The named outputs in that order, or all of them if none is named."""
+        """Return the named outputs in that order, or all outputs if none is named."""
         values, known = self._feeds.checked(input_feed), self._resources.outputs
         names = list(output_names or known)
         for name in names:
@@ -150,7 +149,7 @@ class InferenceSession:
         def work() -> None:
             try:
                 outputs, failure = self.run(output_names, input_feed, run_options), ""
-            except Exception as raised:  # the callback is the only way to report it
+            except Exception as raised:  # Only the callback can report the error.
                 outputs, failure = [], str(raised)
             callback(outputs, user_data, failure)
 
@@ -169,7 +168,10 @@ class InferenceSession:
         iobinding.take(self.run(list(iobinding.outputs), iobinding.inputs, run_options))
 
     def summary(self) -> list[dict[str, Any]]:
-        """Each part of the model, with where it ran last and why. It is empty before a run."""
+        """List each part of the model, with where it last ran and why.
+
+        The list is empty before a run.
+        """
         return [
             stage.summary() for model in list(self._models.values()) for stage in model.stages or ()
         ]
@@ -215,13 +217,13 @@ class InferenceSession:
         return self._resources.cpu.options or import_module("onnxruntime").SessionOptions()
 
     def disable_fallback(self) -> None:
-        """Accepted for onnxruntime's clients. It is about onnxruntime's own providers."""
+        """Do nothing. Clients call this, but it concerns only onnxruntime's own providers."""
 
     enable_fallback = disable_fallback
 
     @cached_property
     def _outputs(self) -> list[NodeArg]:
-        """As declared, and with the types and dims that follow from the nodes."""
+        """The model's outputs, with any dims that are not declared filled in by shape inference."""
         declared = [NodeArg.of(value) for value in self._proto.graph.output]
         if not all(
             arg.shape and all(isinstance(dim, int) for dim in arg.shape) for arg in declared
@@ -230,12 +232,15 @@ class InferenceSession:
                 inferred = shape_inference.infer_shapes(self._proto).graph.output
                 names = {dim for arg in declared + self.get_inputs() for dim in arg.shape}
                 declared = [NodeArg.of(value) for value in inferred]
-                for arg in declared:  # inference makes up a name for each dim that it cannot tell
+                for arg in declared:  # Drop the names that inference invents for unknown dims.
                     arg.shape = [d if isinstance(d, int) or d in names else None for d in arg.shape]
         return declared
 
     def _declare_inputs(self, model: Model | IrcError, options: Options) -> Options:
-        """Give the inputs the dims in `shapes` and the pixels in `images`, whose axes are found."""
+        """Update the declared inputs for the `shapes` and `images` options.
+
+        Return the options with each image's channel axis resolved.
+        """
         if not (options.shapes or options.images):
             return options
         if isinstance(model, IrcError):
@@ -271,7 +276,7 @@ def chosen_device(name: str | None) -> str:
 
 
 def _read(source: Any, sess_options: Any) -> tuple[ModelProto, Path | None]:
-    """The model, and a path beside which its external data lies."""
+    """Return the model, and the path next to which its external data is looked up."""
     if not isinstance(source, bytes | str | os.PathLike):
         raise TypeError(f"Unable to load from type '{type(source)}'")
     try:
@@ -288,7 +293,7 @@ def _read(source: Any, sess_options: Any) -> tuple[ModelProto, Path | None]:
 
 
 def _model_digest(model: ModelProto, file: Path | None) -> str:
-    """Taken from the model as it was read, as its file may have changed since."""
+    """Hash the model as it was loaded, since its file may have changed since then."""
     tensors = external_tensors(model.graph)
     weights = [digest(external_data(tensor, file, set())) for tensor in tensors]
     return digest(model.SerializeToString(deterministic=True), weights)

@@ -1,4 +1,4 @@
-"""Passes, stages of passes, and the walk that makes a pass out of small rules."""
+"""Defines passes and stages, and the rewriter that builds a pass out of small rules."""
 
 from __future__ import annotations
 
@@ -37,19 +37,19 @@ class PassContext:
 
 @dataclass(frozen=True)
 class Pass:
-    """`run` returns the graph that it was given if it has nothing to change."""
+    """A named graph rewrite. `run` must return the same graph object if it changes nothing."""
 
     name: str
     summary: str
     run: Callable[[Graph, PassContext], Graph]
     accuracy: Accuracy = Accuracy.EXACT
     requires: tuple[Pass, ...] = ()  # These run first when the pass is asked for by name.
-    after: tuple[str, ...] = ()  # The pass works without these, but they cannot follow it.
+    after: tuple[str, ...] = ()  # The pass does not need these, but must not run before them.
 
 
 @dataclass(frozen=True)
 class Stage:
-    """Passes that run in order if the graph and the options meet one condition, or not at all."""
+    """A list of passes that run in order if `applies` holds, and are otherwise all skipped."""
 
     name: str
     applies: Callable[[Graph, Options], bool]
@@ -58,7 +58,7 @@ class Stage:
 
 @dataclass(frozen=True)
 class Rule:
-    """Given a node of the operators `on`, `apply` returns what replaces it, or None."""
+    """A rewrite for nodes of the operators in `on`. `apply` returns the replacement, or None."""
 
     on: OpClasses
     apply: RuleFunction
@@ -69,7 +69,7 @@ def rule(on: OpClasses = Op) -> Callable[[RuleFunction], Rule]:
 
 
 def lowering_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
-    """A rule that skips constant nodes, and nodes with an unknown or empty shape."""
+    """Like `rule`, but the rule skips constant nodes and nodes with an unknown or empty shape."""
 
     def declare(apply: RuleFunction) -> Rule:
         def guarded(rw: Rewriter, node: AnyNode) -> AnyNode | None:
@@ -84,7 +84,10 @@ def lowering_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
 
 
 def rewriting(*rules: Rule, repeat: bool = False) -> Callable[[Graph, PassContext], Graph]:
-    """A pass's `run`: offer each node to the rules, and with `repeat` go on until none applies."""
+    """Build a pass's `run` from rules. The first rule that matches a node replaces it.
+
+    With `repeat`, the graph is rewritten again and again until no rule matches.
+    """
 
     def run(graph: Graph, context: PassContext) -> Graph:
         rewritten = Rewriter(graph, context).walk(rules)
@@ -117,7 +120,7 @@ class Rewriter(Copier):
         return narrows or dtype is DType.FLOAT16
 
     def input(self, node: AnyNode, position: int = 0) -> AnyNode:
-        """The producer of one input, which must not be left out."""
+        """Return the producer of the input at `position`, which must not be an omitted one."""
         return self.graph[node.inputs[position] or ""]
 
     def inputs(self, node: AnyNode) -> list[AnyNode | None]:
@@ -126,13 +129,13 @@ class Rewriter(Copier):
         return [None if name is None else self.graph[name] for name in (*node.inputs, *absent)]
 
     def rewritten(self, name: str) -> AnyNode:
-        """The node that now stands for an earlier node of the source."""
+        """Return the node that has replaced an earlier node of the source, or that node's copy."""
         return self.graph[self.aliases.get(name, name)]
 
     def used_once(self, node: AnyNode) -> bool:
-        """Whether absorbing `node` into its user would leave nobody else needing it.
+        """Whether `node` has a single use, so that the current node can absorb it.
 
-        A node that must stay in float32 and one that need not are never joined.
+        It is also False if just one of the two must stay in float32, since those must not be fused.
         """
         computes = node.name in self.source and not (is_move(node.op) or self.is_constant(node))
         if computes and bool(node.facts.float32) != bool(self.inherited.float32):
@@ -144,16 +147,17 @@ class Rewriter(Copier):
         return self.graph.is_constant(node.name)
 
     def values(self, node: AnyNode) -> Array:
-        """A constant's elements, as numbers to compute with."""
+        """Return a constant node's elements as an array that numpy can compute with."""
         return self.graph.constant(node.name).values
 
     def is_all(self, node: AnyNode, number: float) -> bool:
         return self.is_constant(node) and bool((self.values(node) == number).all())
 
     def absorb_back_to(self, x: AnyNode) -> None:
-        """Note that the replacement stands for all the nodes between x and the current one.
+        """Record that the replacement absorbs all the nodes between x and the current one.
 
-        If the user asked to keep any of those in float16 or float32, the replacement is kept too.
+        If the user asked to keep any of those in float16 or float32, that applies to the
+        replacement.
         """
         for name in self.graph.ancestry(self.current.operands, stop=[x.name]):
             self.inherited = self.inherited.over(Facts(kept_in=self.graph[name].facts.kept_in))
@@ -169,7 +173,7 @@ class Rewriter(Copier):
                 self.keep(node)
 
     def walk(self, rules: Sequence[Rule]) -> Graph:
-        """The rewritten graph, or the source itself if no rule changed anything."""
+        """Apply the rules once to each node. Return the source itself if nothing changed."""
         operators = {type(node.op) for node in self.source}
         rules_for = {op: [rule for rule in rules if issubclass(op, rule.on)] for op in operators}
         changed = False
@@ -185,12 +189,12 @@ class Rewriter(Copier):
         return self.finish() if changed else self.source
 
     def _substitute(self, node: AnyNode, replacement: AnyNode) -> bool:
-        """Let `replacement` stand for `node`, and say whether that differs from what was there."""
+        """Replace `node` with `replacement`, and return whether that changed the graph."""
         self._start_copying()
         wanted, got = node.type, replacement.type
         assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape), f"{got} replaces {wanted}"
         if got.format is not wanted.format:
-            keep_order = tuple(range(wanted.rank))  # Unlike a reshape, this suits unknown dims.
+            keep_order = tuple(range(wanted.rank))  # A transpose works with unknown dims too.
             retag = self.reshape if wanted.is_static else self.transpose
             shape = wanted.shape if wanted.is_static else keep_order
             replacement = retag(replacement, shape, wanted.format)

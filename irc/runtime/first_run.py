@@ -58,13 +58,13 @@ class FirstRuns:
         self._store(self._passes + 1)
 
     def revoke(self) -> None:
-        """Forget the passes, after a later run has shown that the board departs."""
+        """Forget all passes, because a later run has differed from the simulator."""
         self._plain.clear()
         self._store(0)
 
     def _store(self, passes: int) -> None:
         self._passes = passes
-        with suppress(OSError):  # without the record, the next session only compares again
+        with suppress(OSError):  # Without the record, the next session just compares again.
             self._path.parent.mkdir(parents=True, exist_ok=True)
             self._path.write_bytes(b"." * passes)
 
@@ -84,7 +84,7 @@ class FirstRuns:
         return bool(main) and not (all(map(all_finite, arrays)) and any(map(_varies, main)))
 
     def _given(self, inputs: Mapping[str, Array]) -> list[Array]:
-        """The user's arrays, without a feed's clock."""
+        """Return the user's input arrays, without a feed's clock."""
         return [inputs[name] for name in self._program.inputs if name in inputs]
 
 
