@@ -114,7 +114,7 @@ def _for_each_shape(
     """Compile for each choice of shapes. The dumps go to `shape1`, `shape2` and so on."""
     if len(choices) > 1 and (options.step or options.states):
         raise error("option-value", "a program with a step or states takes only one shape")
-    options = rereadable(options)
+    options = rereadable(replace(options, has_other_shapes=len(choices) > 1))
     for number, shapes in enumerate(choices, 1):
         folder = dump_dir and Path(dump_dir, f"shape{number}")
         yield compile_with(graph, replace(options, shapes=shapes), folder)

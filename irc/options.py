@@ -99,6 +99,7 @@ class Options:
     shapes: Mapping[str, Shape] = field(default_factory=dict)
     images: Mapping[str, ImageInput] = field(default_factory=dict)
     calibration: Calibration | None = None
+    has_other_shapes: bool = False  # If so, calibration skips the samples of the other shapes.
     max_error: float | None = None  # None selects the precision's default; see `error_budget`.
     ranges: RangeMethod | None = None  # None lets each value's measured effect decide.
     # The user gives name patterns. Before the passes run, they are replaced by the matching nodes'

@@ -207,6 +207,8 @@ def test_the_guide_to_applications(rknpu, monkeypatch):
     )
     onnx.save(model, "model.onnx")
     Image.effect_noise((64, 48), 50).save("photo.jpg")
+    Path("photos").mkdir()
+    shutil.copy("photo.jpg", "photos")
     follow_guide("applications")
 
 

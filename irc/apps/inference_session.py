@@ -98,7 +98,7 @@ class InferenceSession:
         samples = []
         if options.calibration is not None:
             types = {value.name: type_of(value) for value in self._inputs}
-            each = Samples(options.calibration, types)
+            each = Samples(options.calibration, types, (), options)
             samples = [{name: x.copy() for name, x in sample.inputs.items()} for sample in each]
         self._resources = Resources(
             readable,

@@ -25,7 +25,7 @@ def command(
     json: Json = False,
 ) -> None:
     """Compile a model to a .npu file."""
-    source, *others = (ModelFile.read(file, each) for each in flags.for_each_shape())
+    source, *others = ModelFile.read_each(file, flags)
     check_outputs([output, report], source.files())
     records: list[PassRecord] = []
     program = combined(
@@ -39,4 +39,7 @@ def command(
         show_json(program.summary())
     else:
         written = [str(path) for path in (output, report, flags.dump_dir) if path]
-        show(summary_view(program.summary()), facts([("wrote", written)]))
+        show(
+            summary_view(program.summary()),
+            facts([("fitted", source.fitted()), ("wrote", written)]),
+        )

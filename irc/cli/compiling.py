@@ -19,7 +19,7 @@ from irc.cli.flags import (
 from irc.cli.terminal import progress
 from irc.compiler import compile_with, options_of
 from irc.data.array_files import read_array
-from irc.data.pictures import is_media, read_pixels
+from irc.data.pictures import media_files, read_pixels
 from irc.diagnostics import IrcError
 from irc.frontend import load
 from irc.ir.graph import Graph
@@ -32,6 +32,7 @@ from irc.passes.pipeline import PIPELINE
 from irc.passes.resolve.image_channels import image_channel_axis
 from irc.passes.step.time_axes import time_axes, with_a_length
 from irc.program import Program
+from irc.report.units import plural
 from irc.tensor import Array, DType, TensorType
 
 
@@ -67,16 +68,26 @@ class ModelFile:
         left = {name: dims for name, dims in options.shapes.items() if name in graph.inputs}
         return ModelFile(file, flags, graph, replace(options, shapes=left))
 
+    @staticmethod
+    def read_each(file: Path, flags: CompileFlags) -> "list[ModelFile]":
+        """Read the model once for each of the shapes that the flags give."""
+        sources = [ModelFile.read(file, each) for each in flags.for_each_shape()]
+        for source in sources:
+            source.options = replace(source.options, has_other_shapes=len(sources) > 1)
+        return sources
+
+    def fitted(self) -> list[str]:
+        """Return a line that says how pictures for calibration are fitted, if there are any."""
+        count = len(media_files(self.flags.calibration)) if self.flags.calibration else 0
+        how = "each scaled to cover the input and cropped to the centre"
+        return [f"calibration: {plural(count, 'file')} of pixels, {how}"] if count else []
+
     def files(self) -> list[Path | None]:
         """Return every file that compiling reads, so that no output may overwrite one."""
         sources = (node.op.source for node in self.graph if isinstance(node.op, Const))
         weights = {source.file for source in sources if isinstance(source, Held)}
         calibration = self.flags.calibration
-        samples = (
-            [f for f in calibration.glob("*") if is_media(f) or f.suffix in (".npy", ".npz")]
-            if calibration
-            else ()
-        )
+        samples = [*calibration.glob("*.np[yz]"), *media_files(calibration)] if calibration else ()
         return [
             self.file,
             self.flags.board,

@@ -120,7 +120,16 @@ def command(
         written: list[Cell] = [str(path) for path in (output, report, flags.dump_dir) if path]
         verified = verdict.lines() if verdict else []
         show(summary_view(result["summary"]), "")
-        show(facts([*_facts(result), ("verify", verified), ("wrote", written)]))
+        show(
+            facts(
+                [
+                    *_facts(result),
+                    ("fitted", source.fitted() if source else []),
+                    ("verify", verified),
+                    ("wrote", written),
+                ]
+            )
+        )
         if verdict and verdict.accuracy:
             show("", accuracy_table(verdict.accuracy))
         if profile:
@@ -159,7 +168,7 @@ def _read(
 def _sources(file: Path, flags: CompileFlags) -> "list[ModelFile]":
     from irc.cli.compiling import ModelFile
 
-    return [ModelFile.read(file, each) for each in flags.for_each_shape()]
+    return ModelFile.read_each(file, flags)
 
 
 def _chosen(

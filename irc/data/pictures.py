@@ -7,7 +7,7 @@ centre. For a 224x224 input, a 640x480 photo is scaled to 299x224 and loses 37 c
 import itertools
 import math
 import tempfile
-from collections.abc import Generator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from importlib import import_module
 from pathlib import Path
@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from irc.data.files import open_regular, reading
-from irc.diagnostics import Location, error
-from irc.tensor import Array, DType, TensorType
+from irc.diagnostics import IrcError, Location, error
+from irc.tensor import Array, DType, TensorType, ceil_div
 
 _PICTURES = (
     *(".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg"),
@@ -28,6 +28,7 @@ _VIDEOS = (".avi", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".ts", ".web
 # others start a program, as PostScript does, or refer to other files and addresses.
 _PICTURE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _VIDEO_FORMATS = "asf,avi,matroska,mov,mpeg,mpegts,mpegvideo,yuv4mpegpipe"
+_CLIPS_OF_A_VIDEO = 32  # the most that calibration takes
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's image mode for each number of channels.
 
 
@@ -40,6 +41,51 @@ def is_media(path: Path) -> bool:
     return path.suffix.lower() in (*_PICTURES, *_VIDEOS)
 
 
+def media_files(path: Path) -> list[Path]:
+    """The picture or video at `path`, or those in that folder and its subfolders, in name order.
+
+    A folder that holds arrays is a folder of arrays, so it gives none.
+    """
+    with reading(path):
+        if not path.is_dir():
+            return [path] if is_media(path) else []
+        if any(file.suffix.lower() in (".npy", ".npz") for file in path.iterdir()):
+            return []
+        files = (file.relative_to(path) for file in path.rglob("*") if is_media(file))
+        return sorted(path / f for f in files if not any(part[0] == "." for part in f.parts))
+
+
+def pixel_samples(
+    files: Sequence[Path], name: str, type: TensorType, is_bgr: bool
+) -> Iterator[tuple[str, Array]]:
+    """Inputs for calibration, each with the file that it comes from.
+
+    A long video gives a few evenly spaced clips, unless the input takes a sequence of any length.
+    A batch is filled with consecutive pictures, and the last one by repeating them.
+    """
+    batch = type.shape[0] if type.rank > 3 and type.is_static else 0
+    one = type.shape[1:] if batch else type.shape
+    waiting: list[Array] = []
+    for file in files:
+        if not type.is_static:
+            yield str(file), read_pixels(file, name, type, is_bgr).array
+            continue
+        if type.dtype is not DType.UINT8:
+            raise _not_an_image(file, name, type)
+        clips = read_pixels(file, name, type.with_shape((-1, *one)), is_bgr).array
+        for clip in clips[:: ceil_div(len(clips), _CLIPS_OF_A_VIDEO)]:
+            if len(waiting := [*waiting, np.array(clip)]) >= batch:
+                yield str(file), np.reshape(waiting, type.shape)
+                waiting = []
+    if waiting:
+        yield str(files[-1]), np.resize(waiting, type.shape)
+
+
+def _not_an_image(path: Path, name: str, type: TensorType) -> IrcError:
+    message = f"the input {name} is {type}, and pixels need --image {name}=MEAN/STD"
+    return error("image-input", f"{message} when compiling (in Python, images=)", _at(path))
+
+
 def read_pixels(path: Path, name: str, type: TensorType, is_bgr: bool = False) -> Pixels:
     """Read a picture or a video as the input `name`, whose last axes are height, width and colour.
 
@@ -47,8 +93,7 @@ def read_pixels(path: Path, name: str, type: TensorType, is_bgr: bool = False) -
     and an unknown height or width is the file's own.
     """
     if type.dtype is not DType.UINT8 or type.rank < 3 or type.shape[-1] not in _MODES:
-        message = f"the input {name} is {type}, and pixels need --image {name}=MEAN/STD"
-        raise error("image-input", f"{message} when compiling (in Python, images=)", _at(path))
+        raise _not_an_image(path, name, type)
     *outer, height, width, channels = type.shape
     open_axis = max((axis for axis, dim in enumerate(outer) if dim < 0), default=None)
     outer = [max(dim, 1) for dim in outer]

@@ -9,6 +9,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+import irc
+from irc.options import checked_options
+from irc.passes.precision.samples import Samples
+from irc.tensor import DType
 from tests.commands import ROOT, command, model
 
 RED, GREEN, BLUE = (255, 0, 0), (0, 255, 0), (0, 0, 255)
@@ -136,3 +140,37 @@ main(["run", "tests/program/stored/version3_shapes.npu", "--seed", "1"])
 heavy = "av PIL onnx onnxruntime torch irc.apps irc.compiler irc.passes irc.frontend irc.codegen"
 print([name for name in heavy.split() if name in sys.modules])"""
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT).endswith(b"[]\n")
+
+
+def calibration_pixels(path, shape, **options):
+    types = {"x": irc.TensorType(DType.UINT8, shape)}
+    return [sample.inputs["x"] for sample in Samples(path, types, (), checked_options(**options))]
+
+
+def test_calibration_reads_folders_of_pictures_and_videos(tmp_path):
+    for name, colour in {"cats/a.png": RED, "b.PNG": BLUE, "dogs/c.png": GREEN}.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("RGB", (9, 5), colour).save(tmp_path / name)
+    (tmp_path / "._b.PNG").write_bytes(b"what macOS leaves")
+    (tmp_path / "labels.txt").touch()
+    batches = calibration_pixels(tmp_path, (2, 4, 4, 3))
+    np.testing.assert_array_equal(np.array(batches)[:, :, 0, 0], [[BLUE, RED], [GREEN, GREEN]])
+    bgr = calibration_pixels(
+        tmp_path / "cats", (4, 4, 3), images={"x": irc.ImageInput(order="BGR")}
+    )
+    assert [tuple(pixels[0, 0]) for pixels in bgr] == [BLUE]
+    video = save_video(tmp_path / "v.mp4", range(0, 192, 3))
+    levels = [x[0, 4, -1, 0] for x in calibration_pixels(video, (1, 8, 16, 3))]
+    np.testing.assert_allclose(levels, range(0, 192, 6), atol=6)
+    assert [x.shape for x in calibration_pixels(video, (1, -1, 8, 16, 3))] == [(1, 64, 8, 16, 3)]
+
+
+def test_int8_on_a_folder_of_pictures_for_two_shapes(tmp_path):
+    text = """graph g(x: float32[1, 3, -1, 8] NCHW) { w = Const(seed=1) : float32[8, 3, 3, 3] NCHW
+        y = Conv2D(x, w, strides=[1, 1, 1, 1], pads=[1], data_format="NCHW") return y }"""
+    (folder := tmp_path / "photos").mkdir()
+    stripes().save(folder / "a.jpg")
+    line = ["compile", model(tmp_path, text), "-o", tmp_path / "a.npu", "--calibration", folder]
+    line += ["--precision", "int8", "--shape", "x=1,3,4,8", "--shape", "x=1,3,6,8"]
+    assert "calibration: 1 file of pixels, each scaled" in command(*line, *IMAGE).out
+    assert "--image x=MEAN/STD" in command(*line, status=1).err

@@ -138,3 +138,18 @@ def test_the_stored_sample():
             outputs = session.run({"x": arrays[f"x{n}"], "ids": arrays["ids"]})
             for name, array in outputs.items():
                 np.testing.assert_allclose(array, arrays[name + n], atol=0.01)
+
+
+def test_each_shape_is_calibrated_on_its_own_samples(tmp_path):
+    graph = irc.parse("graph g(x: float32[1, 8, -1, 2] NCHW) { y = Relu(x) return y }")
+    shapes = [{"x": (1, 8, rows, 2)} for rows in (2, 3)]
+    samples = [{"x": np.full(each["x"], 9e4 * n + 1, np.float32)} for n, each in enumerate(shapes)]
+    for n, sample in enumerate(samples):
+        np.save(tmp_path / f"{n}.npy", sample["x"])
+    for calibration in (iter(samples), tmp_path):
+        session = irc.Session(irc.compile(graph, shapes=shapes, calibration=calibration))
+        for sample in samples:  # the second is past float16's range, which only its sample shows
+            np.testing.assert_allclose(session.run(sample)["y"], sample["x"], rtol=0.01)
+    assert rules(irc.compile, graph, shapes=shapes, calibration=samples[:1]) == [
+        "calibration-empty"
+    ]

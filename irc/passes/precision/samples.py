@@ -15,6 +15,7 @@ import numpy as np
 
 from irc.data.array_files import array_shapes, read_pieces
 from irc.data.arrays import conform
+from irc.data.pictures import media_files, pixel_samples
 from irc.diagnostics import Diagnostic, IrcError, error, listing
 from irc.ir.graph import Graph
 from irc.ir.steps import interface, stepping_of
@@ -72,7 +73,9 @@ def sample_trials(graph: Graph, options: Options) -> Iterator[Trial]:
     if options.calibration is None or has_quantized_values(graph):
         return
     stepping, types = stepping_of(graph) or Stepping(), interface(graph)
-    samples = Samples(options.calibration, Sequencer(stepping, *types).types, stepping.states)
+    samples = Samples(
+        options.calibration, Sequencer(stepping, *types).types, stepping.states, options
+    )
     unread, length = iter(samples), _SEQUENCE if stepping.states and not stepping.tracks else 1
     while run := list(islice(map(_copied, unread), length)):
         sequencer = Sequencer(stepping, *types)
@@ -98,12 +101,16 @@ class Samples:
         calibration: Calibration,
         types: Mapping[str, TensorType],
         ignored: Collection[str] = (),
+        options: Options | None = None,
     ) -> None:
-        self._types, self._ignored = types, ignored
+        self._types, self._ignored, self._options = types, ignored, options or Options()
         self._given: Iterable[tuple[str, Any]]
         self.total: int | None
-        if isinstance(calibration, str | os.PathLike):
-            files = {path: self._count(path) for path in _files(Path(calibration))}
+        if isinstance(calibration, str | os.PathLike) and (media := media_files(Path(calibration))):
+            self.total, self._given = None, self._pixels(media)
+        elif isinstance(calibration, str | os.PathLike):
+            counts = {path: self._count(path) for path in _files(Path(calibration))}
+            files = {path: count for path, count in counts.items() if count}
             self.total = sum(files.values())
             self._given = (each for file in files.items() for each in self._read(*file))
         elif isinstance(calibration, Mapping | np.ndarray) or not isinstance(calibration, Iterable):
@@ -117,22 +124,34 @@ class Samples:
             self._given = ((f"calibration sample {i}", x) for i, x in enumerate(calibration))
 
     def __iter__(self) -> Iterator[Sample]:
-        source = None
+        is_empty = True
         for source, given in self._given:
             if isinstance(given, Mapping):
                 given = {name: x for name, x in given.items() if name not in self._ignored}
             try:
                 inputs = conform(given, self._types)
             except IrcError as refusal:
+                if self._options.has_other_shapes and refusal.diagnostics[0].rule == "input-shape":
+                    continue
                 named = (Diagnostic(d.rule, f"{source}: {d.message}") for d in refusal.diagnostics)
                 raise IrcError(*named) from None
             for name, array in inputs.items():
                 if not np.isfinite(self._types[name].dtype.widen(array)).all():
                     message = f"{source}: the input {name} holds a NaN or an infinity"
                     raise error("calibration-value", message)
+            is_empty = False
             yield Sample(source, inputs)
-        if source is None:
-            raise error("calibration-empty", "the calibration data holds no samples")
+        if is_empty:
+            types = listing((f"{name}: {type}" for name, type in self._types.items()), "and")
+            raise error("calibration-empty", f"the calibration data holds no samples for {types}")
+
+    def _pixels(self, files: list[Path]) -> Iterator[tuple[str, dict[str, Array]]]:
+        if len(self._types) != 1:
+            message = f"pictures give one input, and the graph has {listing(self._types, 'and')}"
+            raise error("input-name", f"{message}; fix the others with --const, or use .npz files")
+        [(name, type)] = self._types.items()
+        for source, pixels in pixel_samples(files, name, type, name in self._options.bgr_inputs):
+            yield source, {name: pixels}
 
     def _keys(self, path: Path, held: Iterable[str]) -> dict[str, str]:
         """The name of each input's array in the file. A lone array needs no name."""
@@ -155,6 +174,8 @@ class Samples:
         counts = set()
         for name, key in self._keys(path, shapes).items():
             if (count := _samples_in(shapes[key], self._wanted(name, shapes[key]))) is None:
+                if self._options.has_other_shapes:
+                    return 0
                 message = f"{path}: the input {name} has the shape {list(shapes[key])}"
                 raise error("input-shape", f"{message}; expected {self._types[name]}, or a stack")
             counts.add(count)
@@ -184,7 +205,9 @@ def _files(path: Path) -> list[Path]:
     except OSError as failure:
         raise error("file-read", f"cannot read {path}: {failure.strerror}") from None
     if not files:
-        raise error("calibration-empty", f"the folder {path} holds no .npy or .npz file")
+        raise error(
+            "calibration-empty", f"the folder {path} holds no .npy or .npz file, picture or video"
+        )
     return sorted(files)
 
 

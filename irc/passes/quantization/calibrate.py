@@ -42,7 +42,7 @@ def calibrate(graph: Graph, forms: Mapping[str, Form], options: Options) -> dict
     watched = {*forms, *(name for form in forms.values() for name in form.activations)}
     statistics = {name: Statistics(options.ranges) for name in watched}
     stepper = Stepper(graph)
-    samples = Samples(options.calibration, stepper.inputs, stepper.stepping.states)
+    samples = Samples(options.calibration, stepper.inputs, stepper.stepping.states, options)
     masked: set[str] = set()  # These hold a constant's infinities, which are no fault of the data.
     for done, sample in enumerate(samples, 1):
         for node, tensor in stepper.trace(sample.inputs):
