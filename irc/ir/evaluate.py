@@ -11,6 +11,7 @@ from irc.data.limits import check_tensor_size
 from irc.diagnostics import IrcError, error
 from irc.ir.graph import Graph, Node, check_is_graph
 from irc.ir.shapes import bind_shapes
+from irc.ops.npu.host import CheckFinite
 from irc.ops.npu.state import Memory
 from irc.ops.sources import Const
 from irc.tensor import Array, Tensor
@@ -24,7 +25,7 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
         for node, tensor in trace(graph.pruned(), inputs)
         if graph.is_output(node.name)
     }
-    return {name: outputs[name] for name in graph.outputs}
+    return {n: outputs[n] for n in graph.outputs if not isinstance(graph[n].op, CheckFinite)}
 
 
 def trace(

@@ -39,11 +39,13 @@ def _states(graph: Graph) -> dict[str, TensorType]:
 
 
 def interface(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorType]]:
-    """The inputs and the outputs that a user sees, which are neither the clock nor state."""
+    """The inputs and the outputs that a user sees, which are not the clock, state or a check."""
     clock = (stepping_of(graph) or Stepping()).clock
     inputs = {name: type for name, type in graph.inputs.items() if name != clock}
     outputs = {
-        n: type for n, type in graph.outputs.items() if not isinstance(graph[n].op, npu.Carry)
+        n: type
+        for n, type in graph.outputs.items()
+        if not isinstance(graph[n].op, npu.Carry | npu.CheckFinite)
     }
     return inputs, outputs
 

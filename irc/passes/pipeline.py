@@ -28,6 +28,7 @@ from irc.passes.lower.lower_shuffles import lower_shuffles
 from irc.passes.lower.split_phases import split_phases
 from irc.passes.lower.tile_attention import tile_attention
 from irc.passes.lower.transpose_by_products import transpose_by_products
+from irc.passes.placement.check_overflow import check_overflow
 from irc.passes.placement.place import place
 from irc.passes.placement.place_conversions import place_conversions
 from irc.passes.precision.choose_precision import choose_precision
@@ -175,6 +176,7 @@ PIPELINE = [
             merge_duplicates,
             decompose_conv3d,
             place_conversions,
+            check_overflow,
         ],
     ),
 ]

@@ -234,7 +234,7 @@ class Slot:
         elif isinstance(step, Unpack):
             array, layout = values[step.value], step.layout
             if trace.compares:
-                trace.unpacked[step.value] = array
+                trace.unpacked[step.value] = array.copy()
             # A copy that crops or quantizes hides infinities, so the memory is read instead.
             is_whole = array.size >= math.prod(layout.shape) and DType.of(array).is_float
             if layout.dtype.is_float and not is_whole:
@@ -249,6 +249,9 @@ class Slot:
                 target.reshape(values[name].shape)[:] = values[name]
             case Unpack(name, layout, address) if line.native:
                 values[name] = self._memory(address, layout.nbytes).view(layout.dtype.numpy).copy()
+            case Unpack(name, layout, address) if name in line.frees:
+                # No step reads the value. It is there to be checked for an overflow.
+                values[name] = self._memory(address, layout.nbytes).view(layout.dtype.numpy)
             case Pack(name, layout, address) as step:
                 host.pack(step, values[name], self._memory(address, layout.nbytes), origin)
             case PackWeights(name, block, address):

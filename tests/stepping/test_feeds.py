@@ -19,6 +19,7 @@ from irc.program.steps import Batch
 from irc.testing import refused
 from tests.commands import ROOT, command, model
 from tests.program.files import opened, rewrite
+from tests.runtime.programs import affine
 from tests.stepping.sequences import Network, pushed
 from tests.stepping.test_states import GRU, MEAN
 
@@ -59,6 +60,8 @@ def test_three_feeds_at_once_give_their_own_results_in_flat_memory(board, frames
         return board.held, len(board.mappings), tracemalloc.get_traced_memory()[0]
 
     program = irc.compile(GRAPH, step=1, target=board.name, cores=3)
+    if board.name == "rknpu":  # Find the third core now, as the search for it takes buffers.
+        irc.Session(affine(cores=3), "auto").close()
     with irc.Session(program, board.name, check=False) as session, ThreadPoolExecutor(3) as threads:
         feeds = [session.feed() for _ in videos]
         memory_after(range(frames - 30))

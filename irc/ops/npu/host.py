@@ -90,3 +90,17 @@ class NormScale(NormStatistic):
 
     def of_groups(self, groups: Array) -> Array:
         return np.asarray(1 / np.sqrt(groups.var(-1) + self.epsilon))
+
+
+@operator
+class CheckFinite(Conversion):
+    """x, which the host reads back only to look for infinities and NaNs.
+
+    The graph lists the result among its outputs, but no caller is given it.
+    """
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x
+
+    def reference(self, x: Tensor) -> Array:
+        return x.array
