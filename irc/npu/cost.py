@@ -16,9 +16,10 @@ from irc.tensor import DType, ceil_div
 
 # The DPU's rates come from the vendor's profiler, and from Swish layers that others timed.
 _OUTPUTS_A_CYCLE, _LOOKUPS_A_CYCLE = 8, 2
-# On a core of a 2.6 GHz Xeon, packing, unpacking and float16 casts run at 1,200 to 3,200 bytes a
-# microsecond, and a tiny step takes 10 microseconds. The board's Cortex-A76 is assumed to be alike.
-_HOST_STEP_US, _HOST_BYTES_PER_US = 10, 2000
+# On a server's core, numpy's kernels run at about 2,000 bytes a microsecond, packing and unpacking
+# at 3,000 to 10,000, and a tiny step takes 10 microseconds. The board's Cortex-A76 is assumed to be
+# alike. `benchmarks/host.py` measures these.
+_HOST_STEP_US, _HOST_BYTES_PER_US, _PACKED_BYTES_PER_US = 10, 2000, 5000
 _HOST_OPERATIONS_PER_US = 4000  # the rate of numpy's float32 additions on data in the cache
 
 
@@ -145,3 +146,8 @@ TIMINGS = {
 def host_us(nbytes: int, operations: float = 0) -> float:
     """Estimate a host step's microseconds. `nbytes` is the larger of its input and output."""
     return _HOST_STEP_US + nbytes / _HOST_BYTES_PER_US + operations / _HOST_OPERATIONS_PER_US
+
+
+def packing_us(nbytes: int) -> float:
+    """Microseconds for one pack or unpack. `nbytes` is the larger of what it reads and writes."""
+    return _HOST_STEP_US + nbytes / _PACKED_BYTES_PER_US

@@ -50,6 +50,7 @@ from irc.passes.recognize.recognize_norms import recognize_norms
 from irc.passes.resolve.accept_images import accept_images
 from irc.passes.resolve.infer_groups import infer_groups
 from irc.passes.resolve.resolve_pads import resolve_pads
+from irc.passes.resolve.shrink_frames import shrink_frames
 from irc.passes.rewrite import Stage
 from irc.passes.simplify.bypass_concats import bypass_concats
 from irc.passes.simplify.fold_constants import fold_constants
@@ -109,6 +110,7 @@ PIPELINE = [
         "canonicalize",
         _always,
         [
+            shrink_frames,
             canonicalize_norms,
             canonicalize_formats,
             fold_repeats,

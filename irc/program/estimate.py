@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from irc.npu.cost import TIMINGS, Timing, Work, host_us
+from irc.npu.cost import TIMINGS, Timing, Work, host_us, packing_us
 from irc.npu.measure import work_of
 from irc.ops import IndexPut
 from irc.program.contents import Contents
@@ -92,7 +92,7 @@ def step_us(step: HostStep) -> float:
             return host_us(step.size)
         case PackWeights():
             return host_us(step.block.nbytes)
-    return host_us(_transferred_bytes(step))
+    return packing_us(_transferred_bytes(step))
 
 
 def _transferred_bytes(step: Pack | Unpack) -> int:

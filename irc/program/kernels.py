@@ -37,11 +37,11 @@ class Kernel(NamedEnum):
 # An operator uses the first kernel in this table that lists one of its base classes.
 _FUNCTIONS: dict[Kernel, tuple[type[Op], ...]] = {
     Kernel.STATE: (npu.Clocked,),
+    Kernel.SAMPLE: (ops.Resize, npu.ResizePixels, ops.GridSample, ops.RoiAlign),
     Kernel.MAP: (Elementwise, Conversion, npu.Requantize, ops.BatchNorm),
     Kernel.REDUCE: (Reduction, ArgReduction, GlobalPool, ops.CumSum),
     Kernel.NORMALIZE: (ops.Softmax, ops.LogSoftmax, Normalization, NormStatistic),
     Kernel.INDEX: (ops.Gather, AtPoints, ops.ArgTopK, npu.Places),
-    Kernel.SAMPLE: (ops.Resize, ops.GridSample, ops.RoiAlign),
     Kernel.WINDOW: (npu.Pool, WindowPool, Windows),
     Kernel.PRODUCT: (Product,),
     Kernel.RECURRENT: (Recurrent,),
@@ -69,6 +69,7 @@ _TRANSCENDENTAL = {
 }
 _OPERATIONS_OF_EXP = 8
 # A matrix product works in registers, so this many MACs cost as much as one addition in memory.
+_OPERATIONS_A_TAP = 5
 _MACS_AN_OPERATION = 4
 _OPERATIONS_A_GATE = 13_000  # the fixed cost of numpy's calls for one gate of one recurrent step
 
@@ -81,12 +82,23 @@ def kernel_of(op: type[Op]) -> Kernel:
 def kernel_us(op: Op, inputs: Sequence[TensorType | None], result: TensorType) -> float:
     """Estimate the microseconds that an operator takes on the host."""
     types = [*filter(None, inputs), result]
+    if isinstance(op, npu.ResizePixels):
+        return host_us(result.nbytes, _resizing_operations(op, types[0], result))
     # A gather reads only the elements that it picks, however large its table is.
     touched = types[1:] if isinstance(op, ops.Gather | ops.Index) else types
     elements = max(type.size for type in touched)
     each = _OPERATIONS[kernel_of(type(op))] + _OPERATIONS_OF_EXP * (type(op) in _TRANSCENDENTAL)
     operations = elements * each + _repeated_operations(op, types)
     return host_us(max(type.nbytes for type in touched), operations)
+
+
+def _resizing_operations(op: npu.ResizePixels, x: TensorType, result: TensorType) -> float:
+    """Each tap of each axis gathers, multiplies and adds a map that is already shrunk along it."""
+    size, operations = float(x.size), 0.0
+    for axis, taps in op.taps(x).items():
+        size *= result.shape[axis] / x.shape[axis]
+        operations += size * (len(taps) * _OPERATIONS_A_TAP if len(taps) > 1 else 1)
+    return operations
 
 
 def _repeated_operations(op: Op, types: Sequence[TensorType]) -> float:

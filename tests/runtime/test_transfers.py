@@ -125,7 +125,7 @@ def test_a_stem_is_one_pack_and_one_unpack(images):
 
 def test_a_folded_transfer_is_charged_as_one_pass():
     graph = irc.parse("graph g(x: float32[1, 16, 50, 50]) { y = Relu(x) return y }")
-    one_pass = irc.npu.cost.host_us(4 * math.prod(graph.inputs["x"].shape))
+    one_pass = irc.npu.cost.packing_us(4 * math.prod(graph.inputs["x"].shape))
     assert irc.compile(graph).summary()["estimated_host_us"] == 2 * one_pass
 
 

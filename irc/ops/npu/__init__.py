@@ -5,6 +5,7 @@ from irc.ops.npu.conv import Conv, Conv2D, Conv3D
 from irc.ops.npu.elementwise import Fused, Step
 from irc.ops.npu.epilogue import Epilogue
 from irc.ops.npu.host import CheckFinite, Normalize, NormMean, NormScale
+from irc.ops.npu.images import ResizePixels
 from irc.ops.npu.integers import Recentre, Requantize
 from irc.ops.npu.matmul import MatMul
 from irc.ops.npu.norms import AxisNorm
@@ -38,6 +39,7 @@ __all__ = [
     "Recall",
     "Recentre",
     "Requantize",
+    "ResizePixels",
     "Ring",
     "StackFrames",
     "Stateful",

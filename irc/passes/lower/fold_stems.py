@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from irc.ir.graph import AnyNode, Graph
-from irc.npu.cost import host_us
+from irc.npu.cost import packing_us
 from irc.npu.layout import Layout
 from irc.npu.weights import channel_group
 from irc.ops import Const, Slice, npu
@@ -62,7 +62,7 @@ def _microseconds(rw: Rewriter, fold: _Fold, node: AnyNode) -> float:
     filter = x.with_shape((node.type.shape[1], x.shape[1] // op.groups, *fold.taps))
     residual = node.type if node.input_name(3) else None
     on_npu = rw.target.estimate(op, x, Const.filled(filter, 1), None, residual)
-    return on_npu + host_us(_packed_bytes(x) + any(fold.axes) * x.nbytes)
+    return on_npu + packing_us(_packed_bytes(x) + any(fold.axes) * x.nbytes)
 
 
 def _left_to_slide(fold: _Fold, node: AnyNode) -> npu.Conv:
