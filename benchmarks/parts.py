@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import irc
-from benchmarks import models, scaling, tables
+from benchmarks import models, packing, scaling, tables
 from benchmarks.board_times import VENDOR_NETWORKS_US
 from benchmarks.levers import int8_options, levers
 from benchmarks.resnet50 import resnet50_v2
@@ -109,6 +109,11 @@ def _host(zoo: Zoo) -> Tables:
     return {"host": _measured_here(subprocess.check_output(command, cwd=ROOT, text=True).strip())}
 
 
+def _packing(zoo: Zoo) -> Tables:
+    files = {name: zoo.file(name) for name in packing.MODELS if name in zoo.models | zoo.recent}
+    return {"packing": _measured_here(packing.measure(files))} if files else {}
+
+
 def _measured_here(table: str) -> str:
     named = re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text())
     processor = f"{os.uname().machine}, {named[1]}" if named else os.uname().machine
@@ -124,5 +129,6 @@ PARTS: dict[str, Callable[[Zoo], Tables]] = {
     "growth": lambda zoo: {"growth": _measured_here(scaling.growth())},
     "cores": lambda zoo: {"cores": _measured_here(scaling.compile_time_by_cores())},
     "host": _host,
+    "packing": _packing,
     "errors": lambda zoo: {"errors": tables.model_errors()},
 }

@@ -52,6 +52,13 @@ def test_a_file_with_a_recurrent_kernel_runs():
         assert_allclose(session.run({"x": arrays["x"]})["y"], arrays["y"], atol=0.003, strict=True)
 
 
+def test_a_file_that_shrinks_pixels_and_checks_for_overflow_runs():
+    program = irc.Program.load(HERE / "version3_pixels.npu")
+    assert {"npu.ResizePixels", "npu.CheckFinite"} <= {layer.operator for layer in program.layers}
+    with np.load(HERE / "version3_pixels.npz") as arrays, irc.Session(program) as session:
+        assert_allclose(session.run({"x": arrays["x"]})["y"], arrays["y"], atol=0.003, strict=True)
+
+
 def test_the_newest_file_holds_every_kind_of_step():
     program = irc.Program.load(HERE / f"version{FORMAT_VERSION}.npu")
     assert set(map(type, program.steps)) == set(get_args(Step))

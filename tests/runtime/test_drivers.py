@@ -16,7 +16,7 @@ from irc.npu.pipeline import Combine, Lookup, Pipeline
 from irc.npu.registers import BY_NAME
 from irc.npu.tasks import ConvSpec, ElementwiseSpec, Pooling, PoolSpec, Port, WindowSpec
 from irc.options import Driver
-from irc.program.steps import Address, Batch, Region, RegionKind
+from irc.program.steps import Address, Batch, Pack, PackWeights, Region, RegionKind, Unpack
 from irc.runtime import drm, kernel, rknpu, rocket
 from tests.reference_data import SHARED, needs_shared
 from tests.runtime import programs
@@ -273,6 +273,25 @@ def test_a_session_runs_on_after_ctrl_c_in_a_wait(rocket):
         with pytest.raises(KeyboardInterrupt):
             session.run(whole_numbers(session.program, seed=1))
         runs_right(session)
+
+
+def test_rknpu_syncs_only_the_bytes_that_a_step_touches(rknpu):
+    graph = irc.parse("""graph g(x: float16[1, 64, 32, 32], w: float16[16, 64]) {
+      big = Relu(x)
+      indices = ArgMax(big, axis=1)
+      ones = Const(value=1) : float16[64, 16]
+      small = MatMul(w, ones)
+      sines = Sin(small)
+      y = MatMul(sines, w)
+      return indices, y
+    }""")
+    program, sync, sizes = irc.compile(graph), rknpu.sync, []
+    with irc.Session(program, "rknpu", check=False) as session:
+        rknpu.sync = lambda file, raw: sizes.append(raw.cast("Q")[-1]) or sync(file, raw)
+        session.run(whole_numbers(program))
+    transfers = [step for step in program.steps if isinstance(step, Pack | Unpack | PackWeights)]
+    touched = sum((getattr(step, "layout", None) or step.block).nbytes for step in transfers)
+    assert sum(sizes) <= 2 * touched  # once for the CPU, and once for the NPU
 
 
 def test_a_forgotten_session_is_released(board):

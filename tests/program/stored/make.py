@@ -80,6 +80,16 @@ RECURRENT = """graph recurrent(x: float32[9, 2, 8]) {
   y = LSTM(x, w, r, b, b, direction="bidirectional", cell_states=true)
   return y
 }"""
+# New in version 3 too: pixels that are shrunk as they are converted, and an overflow check.
+PIXELS = """graph pixels(x: float32[1, 3, 20, 30] NCHW) {
+  small = Resize(x, sizes=[8, 12], mode="cubic")
+  w = Const(seed=1) : float32[16, 3, 1, 1] NCHW
+  a = Conv2D(small, w, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
+  v = Const(seed=2) : float32[16, 16, 1, 1] NCHW
+  f = Conv2D(a, v, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
+  y = Sigmoid(f)
+  return y
+}"""
 POSITIONS = [3, 0, 15]
 
 # Two shapes that share weights and a host constant, BGR pixels, and an antialiased resize.
@@ -171,7 +181,17 @@ def store_recurrent():
         np.savez(path.with_suffix(".npz"), **inputs, **irc.evaluate(graph, inputs))
 
 
+def store_pixels():
+    if not (path := HERE / "version3_pixels.npu").exists():
+        graph = irc.parse(PIXELS)
+        (program := irc.compile(graph, images={"x": irc.ImageInput(MEAN, STD)})).save(path)
+        x = random_inputs(program.inputs)["x"]
+        normalized = ((x - np.float32(MEAN)) / np.float32(STD)).transpose(0, 3, 1, 2)
+        np.savez(path.with_suffix(".npz"), x=x, **irc.evaluate(graph, {"x": normalized}))
+
+
 def main():
+    store_pixels()
     store_cache()
     store_recurrent()
     store_feeds()
