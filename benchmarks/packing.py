@@ -1,12 +1,14 @@
 """Measure the host's time in a whole run, as a multiple of one plain copy of the run's data."""
 
 import math
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 import irc
-from benchmarks.models import best_seconds
+from benchmarks.models import best_cpu_seconds
 from benchmarks.tables import table
 from irc.data.arrays import random_inputs
 from irc.tensor import DType, TensorType
@@ -30,12 +32,13 @@ def row(name: str, path: Path) -> list[str]:
     graph = irc.load(path)
     program = _from_frames(graph) if MODELS[name] else irc.compile(graph)
     inputs = random_inputs(program.inputs)
-    with irc.Session(program) as session:
+    # The profile reads the CPU's clock here, which other work on the machine disturbs less.
+    with irc.Session(program) as session, patch("time.perf_counter", time.process_time):
         runs = [session.profile(inputs).layers for _ in range(_RUNS)]
     host_ms = min(sum(x.host_us + x.packing_us for x in layers) for layers in runs) / 1e3
     types = (*program.inputs.values(), *program.outputs.values())
     arrays = [np.ones(type.shape, np.float32) for type in types]
-    copy_ms = best_seconds(lambda: [array.copy() for array in arrays], 30) * 1e3
+    copy_ms = best_cpu_seconds(lambda: [array.copy() for array in arrays], 30) * 1e3
     times = (host_ms, program.summary()["estimated_host_us"] / 1e3, copy_ms)
     label = f"{name}, int8 from uint8" if MODELS[name] else name
     return [label, *(f"{ms:.2f}" for ms in times), f"{host_ms / copy_ms:.1f}"]

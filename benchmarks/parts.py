@@ -28,11 +28,12 @@ class Zoo:
 
     def __init__(self, folder: Path, vendor: dict[str, dict], scratch: Path, timed: bool) -> None:
         self.models, self.recent = models.found_in(folder), models.found_in(folder / "recent")
+        self.everything = models.found_in(folder / "int8") | self.recent | self.models
         self.vendor = vendor
         self._folder, self._scratch, self._timed = folder, scratch, timed
 
     def file(self, name: str) -> Path:
-        return models.with_weights((self.recent | self.models)[name], self._folder, self._scratch)
+        return models.with_weights(self.everything[name], self._folder, self._scratch)
 
     def each(self, named: dict[str, Path], measure: Callable[[Path], Result]) -> dict[str, Result]:
         results = {}
@@ -110,7 +111,7 @@ def _host(zoo: Zoo) -> Tables:
 
 
 def _packing(zoo: Zoo) -> Tables:
-    files = {name: zoo.file(name) for name in packing.MODELS if name in zoo.models | zoo.recent}
+    files = {name: zoo.file(name) for name in packing.MODELS if name in zoo.everything}
     return {"packing": _measured_here(packing.measure(files))} if files else {}
 
 

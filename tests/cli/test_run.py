@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
 
+import irc
 from tests.commands import STEM, command, model
 from tests.faults import CHAIN, break_pass, negating
+from tests.runtime.test_guard import network, spoil
 
 SUM = "graph g(a: float16[2, -1], `b=c`: float16[2, 1]) { file = Add(a, `b=c`) return file }"
 A, B = np.arange(6.0).reshape(2, 3), np.array([[10], [20]])
@@ -118,3 +120,10 @@ def test_int8_is_verified_with_a_table_by_layer(tmp_path):
     assert kept["outputs"]["y"]["error"] < 1e-3 < quantized["outputs"]["y"]["error"] < 0.03
     command("opt", path, *flags[:-1], "--verify-each")
     command("run", path, *flags, "-o", "samples.npy", status=2)
+
+
+def test_no_check_skips_the_comparison_of_a_boards_first_run(rknpu, tmp_path):
+    irc.compile(network()).save(path := tmp_path / "net.npu")
+    spoil(rknpu)
+    assert "device-mismatch" in command("run", path, "--device", "rknpu", status=1).err
+    command("run", path, "--device", "rknpu", "--no-check")
