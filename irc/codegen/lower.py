@@ -12,7 +12,7 @@ from irc.codegen.routes import Choice, Declined, Lowered, blaming, choose
 from irc.diagnostics import IrcError
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import interface
-from irc.ops import npu
+from irc.ops.npu.host import CheckFinite
 from irc.ops.sources import Data
 from irc.options import Options
 from irc.program.program import Layer, Place
@@ -33,7 +33,7 @@ def lower(graph: Graph, options: Options) -> Plan:
     for name in interface(graph)[1]:
         ctx.fetch(name)
     add_upkeep(ctx)
-    checked = [node.operands[0] for node in graph if isinstance(node.op, npu.CheckFinite)]
+    checked = [node.operands[0] for node in graph if isinstance(node.op, CheckFinite)]
     ctx.plan.drop_unread_values([*graph.outputs, *checked])
     return ctx.plan
 
@@ -44,7 +44,7 @@ def _layer(ctx: Context, node: AnyNode) -> Layer:
     facts = node.facts
     assert facts.placement
     notes = facts.layout or "", facts.float32.reason if facts.float32 else ""
-    if isinstance(node.op, npu.CheckFinite):  # A session checks every value that it unpacks.
+    if isinstance(node.op, CheckFinite):  # A session checks every value that it unpacks.
         ctx.fetch(node.operands[0])
         return Layer(*described, Place.EDGE, "overflow check", facts.placement.reason, 0, *notes)
     if facts.side is not Place.NPU:

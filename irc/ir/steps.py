@@ -7,6 +7,7 @@ from typing import Any
 from irc.ir.evaluate import trace
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
+from irc.ops.npu.host import CheckFinite
 from irc.ops.npu.state import Memory
 from irc.stepping.sequencer import Arrays, Sequencer, Turn
 from irc.stepping.timing import Stepping
@@ -45,7 +46,7 @@ def interface(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorType
     outputs = {
         n: type
         for n, type in graph.outputs.items()
-        if not isinstance(graph[n].op, npu.Carry | npu.CheckFinite)
+        if not isinstance(graph[n].op, npu.Carry | CheckFinite)
     }
     return inputs, outputs
 

@@ -9,7 +9,7 @@ from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.elementwise import Elementwise
 from irc.ops.norms import Normalization
-from irc.ops.npu.host import NormStatistic
+from irc.ops.npu.host import NormStatistic, ResizePixels
 from irc.ops.npu.windows import Windows
 from irc.ops.points import AtPoints
 from irc.ops.pools import WindowPool
@@ -37,7 +37,7 @@ class Kernel(NamedEnum):
 # An operator uses the first kernel in this table that lists one of its base classes.
 _FUNCTIONS: dict[Kernel, tuple[type[Op], ...]] = {
     Kernel.STATE: (npu.Clocked,),
-    Kernel.SAMPLE: (ops.Resize, npu.ResizePixels, ops.GridSample, ops.RoiAlign),
+    Kernel.SAMPLE: (ops.Resize, ResizePixels, ops.GridSample, ops.RoiAlign),
     Kernel.MAP: (Elementwise, Conversion, npu.Requantize, ops.BatchNorm),
     Kernel.REDUCE: (Reduction, ArgReduction, GlobalPool, ops.CumSum),
     Kernel.NORMALIZE: (ops.Softmax, ops.LogSoftmax, Normalization, NormStatistic),
@@ -82,7 +82,7 @@ def kernel_of(op: type[Op]) -> Kernel:
 def kernel_us(op: Op, inputs: Sequence[TensorType | None], result: TensorType) -> float:
     """Estimate the microseconds that an operator takes on the host."""
     types = [*filter(None, inputs), result]
-    if isinstance(op, npu.ResizePixels):
+    if isinstance(op, ResizePixels):
         return host_us(result.nbytes, _resizing_operations(op, types[0], result))
     # A gather reads only the elements that it picks, however large its table is.
     touched = types[1:] if isinstance(op, ops.Gather | ops.Index) else types
@@ -92,7 +92,7 @@ def kernel_us(op: Op, inputs: Sequence[TensorType | None], result: TensorType) -
     return host_us(max(type.nbytes for type in touched), operations)
 
 
-def _resizing_operations(op: npu.ResizePixels, x: TensorType, result: TensorType) -> float:
+def _resizing_operations(op: ResizePixels, x: TensorType, result: TensorType) -> float:
     """Each tap of each axis gathers, multiplies and adds a map that is already shrunk along it."""
     size, operations = float(x.size), 0.0
     for axis, taps in op.taps(x).items():

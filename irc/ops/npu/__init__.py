@@ -4,8 +4,7 @@ from irc.ops.npu.cache import Cache, Places
 from irc.ops.npu.conv import Conv, Conv2D, Conv3D
 from irc.ops.npu.elementwise import Fused, Step
 from irc.ops.npu.epilogue import Epilogue
-from irc.ops.npu.host import CheckFinite, Normalize, NormMean, NormScale
-from irc.ops.npu.images import ResizePixels
+from irc.ops.npu.host import Normalize, NormMean, NormScale
 from irc.ops.npu.integers import Recentre, Requantize
 from irc.ops.npu.matmul import MatMul
 from irc.ops.npu.norms import AxisNorm
@@ -19,7 +18,6 @@ __all__ = [
     "AxisNorm",
     "Cache",
     "Carry",
-    "CheckFinite",
     "Clocked",
     "Conv",
     "Conv2D",
@@ -39,7 +37,6 @@ __all__ = [
     "Recall",
     "Recentre",
     "Requantize",
-    "ResizePixels",
     "Ring",
     "StackFrames",
     "Stateful",

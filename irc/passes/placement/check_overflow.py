@@ -26,6 +26,7 @@ from irc.ir.target import Target
 from irc.ops import Reshape, npu
 from irc.ops.base import Op
 from irc.ops.npu.geometry import Slides
+from irc.ops.npu.host import CheckFinite
 from irc.ops.traits import Product, is_move
 from irc.options import Place
 from irc.passes.analysis.overflow import Sign, StoredRanges, chain_of, passed_on
@@ -158,7 +159,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
             for op in _shrinking(x.type, context.target):
                 x = copier.add(op, x)
             copier.inherited = Facts(placement=_CHECKED)
-            outputs.append(copier.add(npu.CheckFinite(), x).name)
+            outputs.append(copier.add(CheckFinite(), x).name)
     return copier.finish(outputs=outputs)
 
 

@@ -16,6 +16,7 @@ from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.base import Op
+from irc.ops.npu.host import ResizePixels
 from irc.ops.sources import Data
 from irc.passes.analysis.edges import sources
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
@@ -68,7 +69,7 @@ def before_converting(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if node.op.only_moves:
         y = rw.add(x.op, rw.add(op, pixels))
     else:  # It takes over the conversion's dtype, and its mean and std if it has them.
-        y = rw.add(npu.ResizePixels(**op.attributes(), **x.op.attributes()), pixels)
+        y = rw.add(ResizePixels(**op.attributes(), **x.op.attributes()), pixels)
     for later in reversed(passed):
         y = rw.add(later.op, y, *rw.inputs(later)[1:])
     return y
