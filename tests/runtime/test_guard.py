@@ -232,8 +232,8 @@ def past_its_first_run(board, graph, **options):
 
 
 def test_an_overflow_before_a_host_operator_is_an_error(board):
-    graph = irc.parse(f"""graph labels(x: float32[1, 16, 4, 4] NCHW) {{
-      big_w = Const(value=2) : float32[16, 16, 1, 1] NCHW
+    graph = irc.parse(f"""graph labels(x: float16[1, 16, 4, 4] NCHW) {{
+      big_w = Const(value=2) : float16[16, 16, 1, 1] NCHW
       big = Conv2D(x, big_w, {PLANAR})
       y = ArgMax(big, axis=1)
       return y
