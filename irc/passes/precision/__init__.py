@@ -1,1 +1,1 @@
-"""Choosing the dtype of each value, so that the outputs stay within the error budget."""
+"""Passes that choose each value's dtype, so that the outputs stay within the error budget."""

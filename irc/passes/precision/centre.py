@@ -1,7 +1,8 @@
 """Remedies that subtract an offset which a later operator cancels anyway.
 
-float16 spends its 11 bits on a value's size. Keys of 100 +- 1 keep only four bits of what tells
-them apart, yet a softmax ignores the part that all keys share. Without it, they keep all eleven.
+float16 has 11 significant bits. Attention keys of 100 +- 1 use seven of them for the offset, and
+only four for what tells them apart. A softmax ignores an offset that all keys share, so it can be
+subtracted, and the keys then keep all eleven bits.
 """
 
 import math
@@ -22,18 +23,21 @@ from irc.passes.precision.baseline import Baseline
 from irc.passes.precision.producers import folded_into_layers, unrounded, variable_operand
 from irc.tensor import Array, DType, Tensor
 
-_FAR_FROM_ZERO = 2  # An offset of fewer deviations than this costs about one bit, and is left.
+_FAR_FROM_ZERO = 2  # A mean within this many deviations of zero costs only about one bit.
 
 
 class Rewritten(NamedTuple):
-    """A graph that computes the same in another way, and the layers that were changed."""
+    """An equivalent graph, and the names of the layers that were rewritten."""
 
     graph: Graph
     layers: list[str]
 
 
 def _far_means(baseline: Baseline, axes: dict[str, int]) -> dict[str, Array]:
-    """The channels' means, along the given axis, of those values that are far from zero."""
+    """Return the per-channel means of each value in `axes` that has a channel far from zero.
+
+    `axes` maps a value's name to its channel axis.
+    """
     means = {}
     for _, node, value in baseline.evaluator.reference(baseline.trial) if axes else ():
         if node.name in axes and node.type.size:
@@ -66,9 +70,10 @@ def _keys_of(graph: Graph, softmax: AnyNode, masks: set[str]) -> AnyNode | None:
 
 
 def _offset_layers(graph: Graph) -> Iterator[tuple[str, int, Array]]:
-    """Each layer whose result is a softmax's keys or a norm's operand, and its channel axis.
+    """Yield (name, channel axis, channels) for each layer that feeds a softmax's keys or a norm.
 
-    With them come the channels that may lose an offset. Those in one row must lose the same.
+    `channels` is a matrix of the channel indices from which an offset may be subtracted. All the
+    channels in one row must get the same offset.
     """
     folded, masks = folded_into_layers(graph), unrounded(graph)
     for reader in graph:
@@ -95,9 +100,9 @@ def _offset_layers(graph: Graph) -> Iterator[tuple[str, int, Array]]:
 
 
 def centre_in_biases(graph: Graph, baseline: Baseline) -> Rewritten:
-    """Subtract a layer's measured mean. That joins the layer's bias, and so takes no time.
+    """Subtract a layer's measured mean from its result. That folds into its bias, so it is free.
 
-    This finds candidates by the graph's shape alone. The caller checks that the results agree.
+    Candidates are found from the graph's structure alone. The caller checks that the results agree.
     """
     found = {name: (axis, channels) for name, axis, channels in _offset_layers(graph)}
     means = _far_means(baseline, {name: axis for name, (axis, _) in found.items()})
@@ -115,7 +120,8 @@ def centre_in_biases(graph: Graph, baseline: Baseline) -> Rewritten:
 def centre_before_norms(graph: Graph, baseline: Baseline) -> Rewritten:
     """Subtract each channel's mean at run time, before a convolution that an instance norm reads.
 
-    Unless it pads with zeros, the convolution makes an offset of that mean, which the norm cancels.
+    Without zero padding, that changes the convolution's result only by an offset, which the norm
+    cancels.
     """
     folded, readers = folded_into_layers(graph), {}
     for norm in graph:

@@ -1,6 +1,7 @@
-"""choose-precision: operators get the dtypes that they compute in; the interface keeps its own.
+"""choose-precision: gives each operator the dtypes that it computes in, and inserts the casts.
 
-A node on the NPU becomes float16, unless it has a `float32` fact. The host's nodes stay in float32.
+A node on the NPU becomes float16, unless it has a `float32` fact. The host's nodes stay in float32,
+and the graph's inputs and outputs keep their declared dtypes.
 """
 
 from dataclasses import replace
@@ -54,12 +55,12 @@ def _half(dtype: DType | None) -> DType | None:
 
 
 def _halved(graph: Graph) -> set[str]:
-    """The nodes that become float16: the NPU's, and the moves after them or only before them."""
+    """Return the nodes that become float16: the NPU's, and moves that follow or only feed those."""
     nodes = [n for n in graph if not (graph.is_constant(n.name) or n.facts.float32)]
     on_npu = {node.name for node in nodes if node.facts.side is Place.NPU}
     moves = [node for node in nodes if is_move(node.op)]
     halved = {n.name for n in nodes if n.name in on_npu or isinstance(n.op, npu.Conv)}
-    halved -= {node.name for node in moves if not _repeats_an_input(graph, node, on_npu)}
+    halved -= {node.name for node in moves if not _is_npu_resize(graph, node, on_npu)}
     halved -= {node.name for node in nodes if isinstance(node.op, Quantization | ops.Cast)}
     # A Recall and its Carry need one dtype. carry-states has chosen it for a model's own states.
     ends = [node for node in graph if isinstance(node.op, npu.Recall | npu.Carry)]
@@ -75,13 +76,16 @@ def _halved(graph: Graph) -> set[str]:
     return halved | _compared_with_rounded(nodes, halved)
 
 
-def _repeats_an_input(graph: Graph, node: AnyNode, on_npu: set[str]) -> bool:
+def _is_npu_resize(graph: Graph, node: AnyNode, on_npu: set[str]) -> bool:
     """Whether the move is a Resize on the NPU. Other moves take their neighbours' dtype."""
     return node.name in on_npu and isinstance(node.op, ops.Resize)
 
 
 def _compared_with_rounded(nodes: list[AnyNode], halved: set[str]) -> set[str]:
-    """The comparisons with a rounded side. The other must be too, or 0.1 would not equal 0.1."""
+    """Return the comparisons that have an operand rounded to float16.
+
+    Their other operand must be rounded too, or 0.1 would not equal 0.1.
+    """
     rounded, found = set(halved), set[str]()
     for node in nodes:
         if not rounded.isdisjoint(node.operands):
@@ -93,14 +97,17 @@ def _compared_with_rounded(nodes: list[AnyNode], halved: set[str]) -> set[str]:
 
 
 class _Casts:
-    """Casts each operand to the dtype that is wanted of it, once."""
+    """Copies nodes with new dtypes. Each value is cast at most once to each dtype."""
 
     def __init__(self, copier: Copier) -> None:
         self._copier, self._source, self._graph = copier, copier.source, copier.graph
         self._made: dict[tuple[str, DType], str] = {}
 
     def retype(self, node: AnyNode, op: Op, dtypes: list[DType | None]) -> None:
-        """Copy `node` as `op`. A dtype of None takes that operand as it comes."""
+        """Copy `node` with the operator `op`, casting its inputs to `dtypes`.
+
+        None means no cast.
+        """
         wanted = zip(node.inputs, [*dtypes, *[None] * len(node.inputs)], strict=False)
         inputs = tuple(name and self._operand(name, dtype) for name, dtype in wanted)
         types = self._graph.types(inputs)
@@ -108,7 +115,8 @@ class _Casts:
             self._copier.keep(replace(node, inputs=inputs))
             return
         declared, actual = node.type.dtype, op.result_type(types).dtype
-        # A result with more bits is rounded now. One with fewer is cast only where a user needs it.
+        # A result that is wider than declared is rounded now. A narrower one is cast only where a
+        # user needs it.
         is_wider = actual.itemsize > declared.itemsize
         is_result = self._source.is_output(node.name) and not isinstance(op, npu.Carry)
         if actual is declared or not (is_wider or is_result):

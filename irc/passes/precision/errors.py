@@ -1,21 +1,24 @@
-"""How far a result is from its float32 reference. The compiler and `--verify` judge it alike."""
+"""Measures a result's error against its float32 reference, for the compiler and `--verify`."""
 
 import numpy as np
 
 from irc.data.arrays import relative_error
 from irc.tensor import Array
 
-# A channel may be off by this many times the budget, as the worst of many is worse than their mean.
+# One channel may be off by this many times the budget, as the worst of many exceeds their mean.
 CHANNEL_SLACK = 3
 _FEWEST_IN_A_CHANNEL = 8
-FAINT = 0.01  # A channel below this share of 1, and of the whole, is judged as if it were so large.
+# A channel's error is relative to its RMS, but to no less than this fraction of min(1, the whole
+# tensor's RMS).
+FAINT = 0.01
 
 
 def worst_channel(got: Array, expected: Array, faint: float = FAINT) -> tuple[float, int, int]:
-    """The largest relative error of one channel, with the axis and the index of that channel.
+    """Return the largest relative error of any one channel, with that channel's axis and index.
 
-    Large channels hide small ones in the error of the whole, as boxes hide scores. Channels lie
-    along the second axis or the last. One that is over three quarters zeros is passed over.
+    Large channels hide small ones in the overall error, as a detector's boxes hide its scores. Both
+    axis 1 and the last axis are tried as the channels. A channel that is over three quarters zeros
+    is skipped.
     """
     finite = np.isfinite(expected)
     got, expected = (np.where(finite, x, 0).astype(np.float64) for x in (got, expected))
@@ -31,10 +34,10 @@ def worst_channel(got: Array, expected: Array, faint: float = FAINT) -> tuple[fl
 
 
 def output_error(got: Array, expected: Array, faint: float | None, least_size: float = 0) -> float:
-    """The least budget that `got` meets. Elements that are not finite in `expected` do not count.
+    """Return the least error budget that `got` meets, ignoring non-finite elements of `expected`.
 
-    A reference whose elements are smaller than `least_size` is judged as if they were that large.
-    With no `faint`, the channels are not judged one by one.
+    The error is relative to the reference's RMS, or to `least_size` if that is larger. If `faint`
+    is None, the channels are not judged one by one.
     """
     finite = np.isfinite(expected)
     if not finite.all():

@@ -1,4 +1,4 @@
-"""Running one graph many times, with a chosen way to compute each node."""
+"""Evaluates one graph many times, with a callback that chooses how each node is computed."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
@@ -23,17 +23,17 @@ MOST_CACHED_BYTES = 1 << 30
 # These rough speeds of numpy set how much measuring a graph gets. No clock is read, so that a
 # model always compiles to the same program.
 _NODE_SECONDS, _ELEMENT_SECONDS, _WEIGHT_SECONDS, _MAC_SECONDS = 6e-5, 3e-9, 1e-9, 3e-11
-_INTERFACE_SECONDS = 2e-8  # An input's elements are drawn, and an output's are compared.
+_INTERFACE_SECONDS = 2e-8  # the time to generate an input's element, or compare an output's
 
 
 class Trial(NamedTuple):
-    """A probe or a sample, as the inputs of each step. Only a sequence has more than one step."""
+    """The inputs of a probe or a sample, for each step. Only a sequence has more than one step."""
 
     name: str
     steps: Sequence[Mapping[str, Array]]
     is_probe: bool = False
-    slack: float = 1  # An extreme probe gets so many budgets, and is not judged by channel.
-    total: int | None = None  # This is the number of trials of its kind, if that is known.
+    slack: float = 1  # A factor on the budget. Above 1, channels are not judged singly.
+    total: int | None = None  # how many trials of this kind there are, if that is known
 
 
 def evaluation_seconds(graph: Graph) -> float:
@@ -63,9 +63,9 @@ def with_input_types(source: Graph, types: Mapping[str, TensorType]) -> Graph:
 class Evaluator:
     """A graph, prepared for many runs.
 
-    A decision is a node that turns floats into integers or steps, as ArgMax and Floor do. Rounding
-    tips a few near ties whatever the precision, so the floats that a decision reads are judged in
-    its place, as if they were outputs.
+    A decision is a node that turns floats into discrete values, as ArgMax and Floor do. Rounding
+    flips a few near ties at any precision, so a decision's result is not judged. The floats that it
+    reads are judged instead, as if they were outputs.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -118,11 +118,11 @@ class Evaluator:
             memory.end_step()
 
     def reference(self, trial: Trial) -> Iterator[tuple[int, AnyNode, Tensor]]:
-        """The same, with every node computed as it is declared."""
+        """Like `run`, with every node computed exactly as it is declared."""
         return self.run(trial, lambda step, node, operands: node.op.evaluate(operands))
 
     def by_output(self, errors: Mapping[str, float]) -> dict[str, float]:
-        """For each output, its own error or the largest that a decision before it has read."""
+        """Return each output's error, including those of the floats that its decisions read."""
         found = {}
         for name in interface(self.graph)[1]:
             before = self.graph.ancestry([name]) & self.decisions.keys() if self.decisions else ()

@@ -1,4 +1,4 @@
-"""find-ranges: record what is proven of each value's range.
+"""find-ranges: records the proven range of each value as a fact.
 
 It runs before anything is lowered, while a softmax or a norm is still one node with known bounds.
 """

@@ -1,4 +1,4 @@
-"""The nodes that compute on integers, which float16 holds exactly only up to 2048."""
+"""Finds the nodes that compute on integers, which float16 holds exactly only up to 2048."""
 
 from collections.abc import Iterator
 
@@ -14,11 +14,12 @@ _WHOLE_IN_FLOAT32 = 2**24
 
 
 def large_integers(ranges: Ranges) -> Iterator[str]:
-    """The nodes that give or read integers that may pass 2048, or large numbers made from those.
+    """Yield the nodes that compute with integers that may exceed 2048, or with values from those.
 
-    An index has known bounds, and stays exact up to the next layer. Integers of unknown size are
-    often masks of 0 and 1, so they stay exact only until they meet a layer's values. A mask of 0
-    and -10,000 is whole too, but its exact value does not matter to the softmax that reads it.
+    An index has known bounds, and is kept exact up to the next layer. Integers of unknown size are
+    often masks of 0 and 1, so they are kept exact only until they are combined with a layer's
+    result. A mask of 0 and -10,000 also holds integers, but its exact value does not matter to a
+    softmax.
     """
     graph, exact = ranges.graph, unrounded(ranges.graph)
     saturated, large = saturating_readers(ranges), set[str]()
@@ -47,7 +48,7 @@ def _is_large_integer(ranges: Ranges, name: str) -> bool:
 
 
 def _multiplies_large_integers(ranges: Ranges, layer: AnyNode) -> bool:
-    """Whether the layer is like a one-hot vector times a list of positions."""
+    """Whether the layer is an integer product, such as a one-hot vector times large positions."""
     factors = layer.operands[:2]
     if not (isinstance(layer.op, ops.MatMul) and all(ranges[name].whole for name in factors)):
         return False

@@ -1,4 +1,4 @@
-"""Marking the layers that the user names in `keep_float` and `keep_float32`."""
+"""Marks the layers that the user names in `keep_float` and `keep_float32`."""
 
 from fnmatch import fnmatchcase
 

@@ -1,7 +1,7 @@
-"""clamp-masks: a mask's huge negative becomes one that float16 holds, where the effect is the same.
+"""clamp-masks: clamps an attention mask's huge negative values to a number that float16 holds.
 
-In `Softmax(scores + (1 - kept) * -3.4e38)` a masked score weighs nothing, and still weighs nothing
-at -32768. So the product is clamped there, and the sum and the softmax can be float16.
+In `Softmax(scores + (1 - kept) * -3.4e38)` a masked score gets a weight of 0, and still does at
+-32768. So the product is clamped there, and the sum and the softmax can be float16.
 """
 
 from collections import Counter
@@ -23,18 +23,19 @@ from irc.passes.precision.samples import sample_trials
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType
 
-# Masks that add up share this floor. It leaves room for the scores, and absorbs those from -16 to
-# 8 as float32's lowest number does, so a row that is masked whole stays uniform.
+# Masks that are added together divide this floor among them. It leaves room in float16 for the
+# scores. Scores from -16 to 8 vanish when added to it, as they do beside float32's lowest number,
+# so a fully masked row stays uniform.
 _FLOOR = -(2.0**15)
 _MOST_MASKS = 8
-_GREATEST_SCORE = 1024  # One mask's share of the floor still outweighs such a score.
-_LEAST_GAIN = 2.0**-7  # After such a factor, the floor's exponential is still 0.
+_GREATEST_SCORE = 1024  # A clamped mask still hides scores up to this.
+_LEAST_GAIN = 2.0**-7  # The floor times a factor down to this still has an exponential of 0.
 _SATURATING = (ops.Softmax, ops.Exp, ops.Sigmoid)
 _JOINS = (ops.Add, ops.Sub, ops.Select, ops.Maximum, ops.Minimum)
 
 
 def _carried(ranges: Ranges, node: AnyNode) -> list[str]:
-    """The operands whose huge negatives stay huge and negative in the node's result."""
+    """Return the operands whose huge negatives stay huge and negative in the node's result."""
     if isinstance(node.op, ops.Mul | ops.Div) and (name := constant_operand(ranges.graph, node)):
         divides, factors = isinstance(node.op, ops.Div), ranges[name]
         is_mild = (factors.reciprocal() if divides else factors).within(_LEAST_GAIN, 1)
@@ -45,7 +46,10 @@ def _carried(ranges: Ranges, node: AnyNode) -> list[str]:
 
 
 def saturating_readers(ranges: Ranges) -> dict[str, str]:
-    """For each value whose huge negatives all have the same effect, a node that makes that so."""
+    """Find the values for which every huge negative has the same effect, as before a Softmax.
+
+    Return a map from each one's name to a Softmax, Exp or Sigmoid that it leads to.
+    """
     graph, readers = ranges.graph, dict[str, str]()
     for node in reversed(list(graph)) if any(isinstance(n.op, _SATURATING) for n in graph) else ():
         found = [
@@ -61,7 +65,7 @@ def saturating_readers(ranges: Ranges) -> dict[str, str]:
 
 
 class _Masks:
-    """The masks that meet a layer's scores. Others stay in float32, with all that they touch."""
+    """Finds the masks that are combined with a layer's scores. Other masks stay in float32."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._ranges, self._unrounded = graph, Ranges(graph), unrounded(graph)
@@ -95,7 +99,10 @@ class _Masks:
                     yield position
 
     def _has_a_huge_constant(self, name: str) -> bool:
-        """Whether a finite float past the floor goes into the value. float16 holds an infinity."""
+        """Whether the value depends on a finite constant beyond the floor.
+
+        Infinities fit float16.
+        """
         graph = self._graph
         sources = [name] if graph.is_constant(name) else graph.ancestry([name])
         constants = (x for x in sources if graph.is_constant(x) and graph[x].type.dtype.is_float)
@@ -134,7 +141,7 @@ def _subtracts(node: AnyNode, position: int) -> bool:
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    """A mask is left alone if the first probe or a sample has scores that would outweigh it."""
+    """Clamp each mask, unless the first probe or a sample has scores too large for it to hide."""
     if not (masks := _Masks(graph)).joins:
         return graph
     evaluator, seen = Evaluator(graph), dict[str, Interval]()

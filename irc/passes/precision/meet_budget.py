@@ -1,4 +1,4 @@
-"""meet-budget: measure the outputs' error in floating point, and bring it within the budget."""
+"""meet-budget: measures the outputs' error in floating point, and brings it within the budget."""
 
 import math
 from itertools import islice
@@ -19,11 +19,11 @@ from irc.passes.rewrite import Pass, PassContext
 
 _CANCELLING = (ops.Add, ops.Sub, Standardization)
 _SHARE_UNDER_INT8 = 0.2  # Under int8, most of the budget is left for the integers.
-_SAMPLES_UNDER_INT8 = 2  # `quantize` goes on to measure all of them.
+_SAMPLES_UNDER_INT8 = 2  # Two suffice here, as `quantize` measures all the samples.
 
 
 def _with_exact_head(graph: Graph, context: PassContext, budget: float) -> Graph:
-    """Promote the nodes before the first layers that would lose an input far from zero."""
+    """Keep nodes before the first layers in float32 if they would spoil an input far from zero."""
     head = unrounded(graph)
     if not any(isinstance(graph[x].op, _CANCELLING) and not graph.is_constant(x) for x in head):
         return graph

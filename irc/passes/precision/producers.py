@@ -1,4 +1,4 @@
-"""Where values come from, which decides whether computing them in float32 gains anything."""
+"""Classifies values by their producers, which decides whether float32 would gain anything."""
 
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
@@ -6,7 +6,7 @@ from irc.ops.shapes import channel_axis
 from irc.ops.traits import Product
 from irc.tensor import DType
 
-_FEW_TERMS = 4  # Positions times frequencies, or coordinates times strides, have no more.
+_FEW_TERMS = 4  # A product this short is arithmetic, like positions times frequencies.
 AFFINE = (ops.BatchNorm, ops.Add, ops.Sub, ops.Mul, ops.Div)
 
 
@@ -26,7 +26,11 @@ def is_layer(graph: Graph, node: AnyNode) -> bool:
 
 
 def unrounded(graph: Graph) -> set[str]:
-    """The inputs, constants and integers, and the values computed from them without a layer."""
+    """Return the values that no layer has rounded.
+
+    They are the inputs, constants and integers, and all that is computed from those without a
+    layer.
+    """
     found: set[str] = set()
     for node in graph:
         is_fresh = graph.is_constant(node.name) or not node.type.dtype.is_float
@@ -60,7 +64,7 @@ def variable_operand(graph: Graph, node: AnyNode) -> str | None:
 
 
 def pole_operand(node: AnyNode) -> str | None:
-    """The operand near whose zero the node's result, or its slope, may be unbounded."""
+    """Return the operand near whose zero the node's result or slope may be unbounded, if any."""
     if isinstance(node.op, ops.Div):
         return node.operands[1]
     has_pole = isinstance(node.op, ops.Reciprocal | ops.Rsqrt | ops.Sqrt | ops.Log | ops.Pow)
@@ -68,7 +72,7 @@ def pole_operand(node: AnyNode) -> str | None:
 
 
 def folded_into_layers(graph: Graph) -> set[str]:
-    """The nodes that only scale or shift a layer's sums, and so will join its weights and bias."""
+    """Return the nodes that only scale or shift a layer's result, and fold into its weights."""
     found: set[str] = set()
     for node in graph:
         if isinstance(node.op, AFFINE) and (name := variable_operand(graph, node)):

@@ -1,10 +1,10 @@
-"""require-float32: the nodes that need float32 for reasons that take no data to see.
+"""require-float32: marks the nodes that need float32 for reasons that static analysis can show.
 
-Probes are of ordinary size, so they cannot show what a tiny value does at a pole, or a large one
-to an angle. Such an operator makes a demand on its operands, which is passed back to their
-producers. In `Log(Sigmoid(conv) + 1e-9)` even the least element must keep its relative precision,
-so the sum and the sigmoid stay in float32. The demand ends at the convolution, because signed sums
-have no such precision to keep.
+Probes have ordinary magnitudes, so they cannot show what a tiny value does near a pole, or a huge
+angle in a sine. Such an operator demands precision of its operands, and the demand is propagated
+back to their producers. In `Log(Sigmoid(conv) + 1e-9)` even the least element must keep its
+relative precision, so the sum and the sigmoid stay in float32. The demand ends at the convolution,
+because a sum of signed terms has no relative precision near zero anyway.
 """
 
 from collections.abc import Iterator
@@ -85,7 +85,7 @@ class _Demands:
     def _may_exceed_float16(self, product: AnyNode) -> bool:
         """Whether the product's results may span more than float16's range.
 
-        Those of a mel filter bank over squares do, and so may a product of two computed values.
+        A mel filter bank's over squared magnitudes do, and so may a product of two computed values.
         """
         factors = product.operands[:2]
         if not self._squared.isdisjoint(factors):
@@ -93,7 +93,7 @@ class _Demands:
         return not any(map(self._graph.is_constant, factors))
 
     def _squares(self) -> set[str]:
-        """The squares, and the values after them up to a root, a quotient or a layer."""
+        """Return the squares, and the values that follow them up to a root, division or layer."""
         found: set[str] = set()
         for node in self._graph:
             is_square = isinstance(node.op, ops.Square) or self._is_whole_power(node)
@@ -116,9 +116,9 @@ class _Demands:
             return
         if self._guards_against_nans(node):
             kind, reason = _Kind.MANTISSA, "guards against NaNs, which the NPU would spread"
-        elif self._reads_every_bit(node):
+        elif self._needs_every_bit(node):
             kind, reason = _Kind.MANTISSA, "needs more digits than float16 has"
-        elif self._reads_any_size(node):
+        elif self._needs_full_range(node):
             kind, reason = _Kind.RANGE, "needs values that float16 would flush or overflow"
         else:
             return
@@ -127,7 +127,7 @@ class _Demands:
         yield from ((name, demand) for name in operands)
 
     def _guards_against_nans(self, node: AnyNode) -> bool:
-        """Whether it is a Select on a test of an input for NaNs or infinities, such as `x != x`."""
+        """Whether the node selects on a test of an input for NaN or infinity, such as `x != x`."""
         if not (isinstance(node.op, ops.Select) and node.operands[0] in self._unrounded):
             return False
         waiting = [self._graph[node.operands[0]]]
@@ -144,7 +144,7 @@ class _Demands:
                     return any(map(self._is_computed, node.operands[1:]))
         return False
 
-    def _reads_any_size(self, node: AnyNode) -> bool:
+    def _needs_full_range(self, node: AnyNode) -> bool:
         if isinstance(node.op, ops.ReduceSum | Averaging):
             return node.operands[0] in self._squared
         name = pole_operand(node)
@@ -155,20 +155,21 @@ class _Demands:
         is_safe = x.least >= FLOAT16_LEAST_NORMAL and fits
         return not is_safe or isinstance(node.op, ops.Log)  # A logarithm is sensitive near 1 too.
 
-    def _reads_every_bit(self, node: AnyNode) -> bool:
+    def _needs_every_bit(self, node: AnyNode) -> bool:
         x = self._graph[node.operands[0]]
-        if isinstance(node.op, _EXPONENTIAL):  # One of two inputs that are added may be a mask.
+        if isinstance(node.op, _EXPONENTIAL):  # In a sum of two inputs, one may be a mask.
             is_sum = isinstance(x.op, ops.Add) and all(map(self._is_computed, x.operands))
             return is_sum and x.name in self._unrounded
         if isinstance(node.op, Comparison):
-            return self._unrounded.issuperset(node.operands) and not self._forgives_ties(node)
+            return self._unrounded.issuperset(node.operands) and not self._tolerates_rounding(node)
         truncates = isinstance(node.op, ops.Cast) and not node.type.dtype.is_float
         return truncates or isinstance(node.op, (*_READS_EVERY_BIT, ops.GridSample))
 
-    def _forgives_ties(self, comparison: AnyNode) -> bool:
-        """Whether rounding cannot change what the comparison leads to.
+    def _tolerates_rounding(self, comparison: AnyNode) -> bool:
+        """Whether rounding the comparison's operands cannot change the outcome.
 
-        Rounding keeps a sign. Where a Select picks one of the two sides, either of a tie will do.
+        That holds for a comparison with 0, since rounding keeps the sign. It also holds if a Select
+        picks one of the two operands, since they are equal in a tie.
         """
         users, sides = self._graph.users(comparison.name), set(comparison.operands)
         chooses = (isinstance(x.op, ops.Select) and set(x.operands[1:]) == sides for x in users)
@@ -184,7 +185,7 @@ def _rounds_nothing(node: AnyNode) -> bool:
 
 
 def _requirements(graph: Graph) -> Iterator[tuple[str, str, bool]]:
-    """Each node that needs float32, the reason, and whether it needs the mantissa too."""
+    """Yield (name, reason, whether the mantissa matters too) for each node that needs float32."""
     ranges = Ranges(graph)
     for node in graph:
         if node.facts.kept_in is DType.FLOAT32:

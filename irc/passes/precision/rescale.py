@@ -1,8 +1,8 @@
 """A remedy for overflow: values that are too large for float16 are stored scaled down.
 
 A transformer's residual stream may reach 200,000. If the layers that write to it divide their
-weights by 16, it fits. Sums and rectifiers pass such a factor on, a norm cancels it, and a layer
-that reads it multiplies its own weights by 16. A power of two changes no bit of any result.
+weights by 16, it fits. Sums and ReLUs preserve that factor, a norm cancels it, and a layer that
+reads the stream multiplies its own weights by 16. A power of two adds no rounding error.
 """
 
 import math
@@ -21,11 +21,11 @@ from irc.passes.precision.centre import Rewritten
 from irc.tensor import DType
 
 _SCALED_PEAK = 2.0**13  # This leaves room for inputs that are eight times as large.
-_SMALLEST_FACTOR = 2.0**-8  # Beyond this, the weights that take the factor would be subnormal.
+_SMALLEST_FACTOR = 2.0**-8  # A smaller factor would make the scaled weights subnormal.
 
 
 def _scaled_inputs(graph: Graph, node: AnyNode) -> list[int] | None:
-    """The positions of the inputs that must be scaled for the node's result to be, if any can."""
+    """Return the positions of the inputs to scale in order to scale the node's result, or None."""
     if node.facts.float32 or node.type.dtype is not DType.FLOAT32 or graph.is_output(node.name):
         return None
     if isinstance(node.op, Product) and graph.has_constant_weights(node):
@@ -35,14 +35,14 @@ def _scaled_inputs(graph: Graph, node: AnyNode) -> list[int] | None:
     if isinstance(node.op, ops.Add | ops.Sub | ops.Relu | ops.LeakyRelu):
         return list(range(len(node.inputs)))
     if isinstance(node.op, ops.Mul) and len(set(node.operands)) == 2:
-        # One factor is enough. A layer can take the scale, where a gate's activation cannot.
+        # Scaling one operand is enough. Prefer a constant or a layer to a gate's activation.
         first, second = (graph[name] for name in node.operands)
         return [int(graph.is_constant(first.name) or isinstance(second.op, Product))]
     return None
 
 
 def _region(graph: Graph, large: Collection[str]) -> dict[str, list[int]]:
-    """The values that must be scaled along with the large ones. It is empty if one cannot be."""
+    """Return the values that must be scaled with the `large` ones, or {} if one cannot be."""
     region, waiting = {}, list(large)
     while waiting:
         node = graph[waiting.pop()]
@@ -65,7 +65,7 @@ def _region(graph: Graph, large: Collection[str]) -> dict[str, list[int]]:
 
 
 def scaled_down(graph: Graph, large: Collection[str], seen: Mapping[str, Interval]) -> Rewritten:
-    """The graph with the `large` values scaled, if constants alone can take the factor."""
+    """Scale the `large` values down, if that needs only changes to constants."""
     factor = 2.0 ** math.floor(math.log2(_SCALED_PEAK / max(seen[name].peak for name in large)))
     region = _region(graph, large) if factor >= _SMALLEST_FACTOR else {}
     for node in (copier := Copier(graph)):

@@ -30,7 +30,7 @@ _ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Div)
 
 
 def _update(graph: Graph, state: str, following: str) -> set[str]:
-    """The nodes on the paths from a state to its next value that pass through no layer."""
+    """Return the nodes that lead from a state to its next value without passing through a layer."""
     reached = {state}
     for node in graph:
         if not (isinstance(node.op, Product) or reached.isdisjoint(node.operands)):
@@ -43,7 +43,7 @@ def _update(graph: Graph, state: str, following: str) -> set[str]:
 
 
 def _sequence(graph: Graph, states: Mapping[str, str]) -> Iterator[dict[str, Array]]:
-    """The states after each step, with the inputs of one probe and, from half way, of another."""
+    """Yield the states after each step. The inputs switch from one probe to another half way."""
     evaluator, trials = Evaluator(graph), [x for x in probes(graph) if x.slack == 1]
     steps = int(np.clip(_SECONDS // evaluator.seconds, _FEWEST_STEPS, _MOST_STEPS))
     held = {name: np.zeros(graph[name].type.shape, graph[name].type.dtype.numpy) for name in states}
@@ -73,11 +73,10 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     updates = {}
     for name, following in states.items():
         nodes = _update(graph, name, following)
+        # A plain sum is left out, as it becomes a pair of float16 values.
         rounds = any(isinstance(graph[x].op, _ARITHMETIC) for x in nodes)
         if rounds and inputs[name].dtype is DType.FLOAT32 and not additions(graph, name, following):
-            updates[name] = (
-                nodes  # A plain sum is left out, as it becomes a pair of float16 values.
-            )
+            updates[name] = nodes
     last: deque[dict[str, Array]] = deque(maxlen=3)
     with suppress(IrcError), np.errstate(all="ignore"):
         last.extend(_sequence(graph, states) if updates else ())

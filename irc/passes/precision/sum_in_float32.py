@@ -41,14 +41,14 @@ def _halves(rw: Rewriter, x: AnyNode) -> tuple[AnyNode, AnyNode]:
 
 
 def _peak(rw: Rewriter, x: AnyNode) -> float:
-    """The largest size of a constant, or that a value was seen to have. It is 0 if unknown."""
+    """Return the largest magnitude of a constant, or the largest seen in a value, or else 0."""
     if rw.is_constant(x):
         return float(np.abs(rw.values(x)).max())
     return next((y.facts.seen.peak for y in sources(rw.graph, x) if y.facts.seen), 0)
 
 
 def _in_halves(rw: Rewriter, node: AnyNode) -> tuple[AnyNode, float]:
-    """The three products and their sum, with the time that they take."""
+    """Add the three products of halves and their sum. Return the sum and the estimated time."""
     x, filter, bias = rw.inputs(node)[:3]
     assert x and filter and node.facts.float32
     rw.inherited = Facts(float32=Float32(node.facts.float32.reason))
@@ -70,7 +70,7 @@ def _in_halves(rw: Rewriter, node: AnyNode) -> tuple[AnyNode, float]:
 
 @lowering_rule(on=npu.Conv)
 def ranked_scores(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """An ArgMax gets the float32 sums, since rounding makes ties: from 16 on, 1/64 is one step."""
+    """Keep float32 sums for an ArgMax, because rounding to float16 would create ties."""
     readers = rw.source.users(node.name)
     while len(readers) == 1 and isinstance(readers[0].op, View | npu.Strided):
         readers = rw.source.users(readers[0].name)

@@ -1,4 +1,4 @@
-"""Calibration: running the samples, and keeping statistics of the values that int8 may round."""
+"""Calibration: runs the samples, and collects statistics of the values that may become int8."""
 
 import math
 from collections.abc import Mapping
@@ -43,7 +43,7 @@ def calibrate(graph: Graph, forms: Mapping[str, Form], options: Options) -> dict
     statistics = {name: Statistics(options.ranges) for name in watched}
     stepper = Stepper(graph)
     samples = Samples(options.calibration, stepper.inputs, stepper.stepping.states, options)
-    masked: set[str] = set()  # These hold a constant's infinities, which are no fault of the data.
+    masked: set[str] = set()  # Infinities in these come from a constant, not from the samples.
     for done, sample in enumerate(samples, 1):
         for node, tensor in stepper.trace(sample.inputs):
             pads_with_infinity = isinstance(node.op, npu.Ring) and math.isinf(node.op.value)

@@ -1,7 +1,7 @@
 """The cost of a node in int8 and in float16, and of converting a value between the two.
 
-The times are the target's. But the user asked for int8, so a node that has a plain route in it
-never costs more there than in float16. The compiler checks the time of the whole program later.
+The times are the target's estimates. But the user asked for int8, so a node with an ordinary int8
+route is never given a higher cost than in float16. The whole program's time is checked later.
 """
 
 import math
@@ -28,7 +28,7 @@ class IntegerRoutes(NamedTuple):
 
 
 def _convolution(node: AnyNode, form: Linear, op: npu.Conv, target: Target) -> float:
-    """The time of the form as `op`. If that writes int32 sums, the host adds any residual."""
+    """Estimate the form's time when run as `op`. With int32 results, the host adds any residual."""
     x = form.x.with_dtype(DType.FLOAT16 if op.dtype.is_float else DType.INT8)
     filter = x.with_shape((node.type.shape[1], x.shape[1] // op.groups, *form.taps))
     bias = TensorType(DType.FLOAT32 if op.dtype.is_float else DType.INT32, filter.shape[:1])
@@ -41,8 +41,8 @@ def _one_sweep(type: TensorType, target: Target, operands: int = 1) -> float:
     return target.estimate(ops.Add() if operands > 1 else ops.Relu(), *[halves] * min(operands, 2))
 
 
-def _is_detour(form: Linear) -> bool:
-    """Whether one task holds each sum only by multiplying many zeros."""
+def _multiplies_zeros(form: Linear) -> bool:
+    """Whether computing each sum in one int8 task would multiply many zero weights."""
     groups_in_depth = form.op.groups > 1 and math.prod(form.taps[:-2]) > 1 and not form.factors
     return groups_in_depth or form.depth_spacing > 1
 
@@ -55,7 +55,7 @@ def integer_routes(
     # Any clamp takes as long as a Relu, whose ceiling need not be an integer.
     op = op.with_clamp(ops.Relu())
     if (on_npu := _convolution(node, whole, op, target)) < math.inf:
-        most = math.inf if _is_detour(form) else _in_float16(node, form, target)
+        most = math.inf if _multiplies_zeros(form) else _in_float16(node, form, target)
         return IntegerRoutes(min(on_npu, most), math.inf)
     op = replace(form.op.with_links(()), dtype=DType.INT32)
     sums = _convolution(node, form, op, target)
@@ -92,12 +92,12 @@ def _in_float16(node: AnyNode, form: Form, target: Target) -> float:
 
 
 def as_float_island(node: AnyNode, form: Linear, target: Target) -> float:
-    """The time of a convolution in float16 between int8 neighbours, with its conversions."""
+    """Estimate a convolution in float16 between int8 neighbours, including both conversions."""
     conversions = conversion(form.x, target) + conversion(node.type, target)
     return _in_float16(node, form, target) + conversions
 
 
 def conversion(type: TensorType, target: Target) -> float:
-    """The time to convert a value either way: on the NPU if it may, and else through the host."""
+    """Estimate the time to quantize or dequantize a value, on the NPU if possible."""
     on_npu = target.estimate(ops.Quantize(scale=(1.0,)), type.with_dtype(DType.FLOAT16))
     return on_npu if on_npu < math.inf else 3 * target.transfer_us(type)

@@ -1,4 +1,4 @@
-"""How the int8 values of one tensor stand for real numbers."""
+"""The scale and zero point with which a tensor's int8 values represent real numbers."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Encoding(NamedTuple):
 
     @staticmethod
     def of(op: Quantize | Dequantize, integers: DType) -> Encoding | None:
-        """The operator's encoding, if its integers are int8 and all share one."""
+        """Return the operator's encoding, if it is int8 with a single scale and zero point."""
         if integers is not DType.INT8 or len({*op.scale}) > 1 or len({*op.zero_point}) > 1:
             return None
         scale = float(np.float32(op.scale[0]))
@@ -44,7 +44,7 @@ class Encoding(NamedTuple):
         return Dequantize(scale=(self.scale,), zero_point=(self.zero_point,), dtype=dtype)
 
     def saturates_at(self, low: float | None, high: float | None) -> bool:
-        """Whether quantizing alone holds values within these bounds."""
+        """Whether saturation to int8 already clamps to these bounds, so that no Clip is needed."""
         below = low is None or low / self.scale + self.zero_point < LEAST + 0.5
         return below and (high is None or high / self.scale + self.zero_point > GREATEST - 0.5)
 

@@ -1,4 +1,4 @@
-"""Evening out the channels of a value, which all share one int8 scale.
+"""Equalizes the channels of a value, which all share one int8 scale.
 
 If one channel reaches 100 and the others 1, the others keep little more than a bit. The layer or
 the norm that makes the value can divide that channel by 10, and the layers that read it can
@@ -26,8 +26,10 @@ from irc.tensor import Array, DType
 
 _HOMOGENEOUS = (ops.Relu, ops.LeakyRelu, npu.Pool)  # A positive factor passes through these.
 _UNEVEN = 2  # A value is left alone unless its largest channel is this many times the median.
-_WIDEST = 256  # A channel that is quieter than the largest by more may be silent only by chance.
-# The value gives up this power of its unevenness. A depthwise kernel takes any factor for free.
+# A channel is scaled by at most this ratio, as a quieter one may be quiet only by chance.
+_WIDEST = 256
+# A channel is divided by its relative peak to this power (SmoothQuant's alpha). It is higher before
+# a depthwise layer, whose per-kernel scales absorb any factor.
 _STRENGTH, _DEPTHWISE_STRENGTH = 0.5, 0.85
 
 
@@ -41,7 +43,7 @@ def _can_scale_its_result(graph: Graph, node: AnyNode) -> bool:
 
 
 def _readers(graph: Graph, name: str) -> list[AnyNode]:
-    """The convolutions that read the value, or none if anything else would see a factor in it."""
+    """Return the convolutions that read the value, or [] if scaling it would affect more."""
     found, waiting = [], [name]
     for value in waiting:
         for user in graph.users(value):
@@ -71,7 +73,7 @@ def _by_input_channel(graph: Graph, layer: AnyNode) -> Array:
 
 
 def _divisors(graph: Graph, readers: list[AnyNode], peaks: Array) -> Array:
-    """What to divide each channel by, so that neither it nor the readers' weights stand out."""
+    """Return a divisor for each channel that balances the value's peaks against the weights'."""
     columns = [np.zeros(len(peaks)) if readers else np.ones(len(peaks))]
     for reader in readers:
         sizes = np.abs(_by_input_channel(graph, reader)).max(3)
@@ -84,7 +86,7 @@ def _divisors(graph: Graph, readers: list[AnyNode], peaks: Array) -> Array:
 
 
 def equalized(graph: Graph, statistics: Mapping[str, Statistics]) -> Rewritten:
-    """The graph with factors moved across each uneven value that has statistics."""
+    """Equalize each value whose statistics show uneven channels."""
     divided: dict[str, Array] = {}
     multiplied: dict[str, Array] = {}
     for node in graph:

@@ -1,4 +1,4 @@
-"""Converting real gains to the DPU's 16-bit multipliers and shifts."""
+"""Converts real gains to the DPU's 16-bit multipliers and shifts."""
 
 import math
 from dataclasses import replace
@@ -15,15 +15,16 @@ from irc.tensor import Array
 EpilogueT = TypeVar("EpilogueT", bound=npu.Epilogue)
 
 _LARGEST = 32767
-_MOST_FRACTION_BITS = 20  # An int32 with these can still reach 2048 steps of the result.
-_TABLE_BITS = 7  # With so many bits below the result's step, 255 steps fit a table's int16 entries.
+_MOST_FRACTION_BITS = 20  # With this many, an int32 still spans 2048 steps of the result.
+_TABLE_BITS = 7  # With this many fraction bits, the result's 255 steps fit a table's int16 entries.
 _EXACT_GAIN = 64  # This puts every int8 value exactly on an entry of the table.
 _SIZES = 2.0 ** np.arange(-30, 20, 1 / 16)
-_PROBES = np.concatenate([-_SIZES[::-1], _SIZES])  # These find the inputs that a table must cover.
+# A curve is sampled here to find the inputs that its table must cover.
+_PROBES = np.concatenate([-_SIZES[::-1], _SIZES])
 
 
 def _bits(gain: float) -> int:
-    """The longest shift at which the gain's multiplier still fits."""
+    """Return the longest shift at which the gain's multiplier still fits int16."""
     bits = math.floor(math.log2(_LARGEST / gain)) if gain else LONGEST_SHIFT
     return min(max(bits, 0), LONGEST_SHIFT)
 
@@ -34,21 +35,25 @@ def _multipliers(gains: Array, bits: int) -> Array:
 
 
 def representable(op: npu.Epilogue, units: Array, y: Encoding) -> Array:
-    """The nearest non-zero units that the multipliers give exactly. A bias is counted in these."""
+    """Round each channel's `units` to a non-zero value that a multiplier represents exactly.
+
+    The integer bias is computed in the rounded units, so it has no further error.
+    """
     step = _index_unit(op, y) if op.needs_table else y.scale
     bits = _bits(float(units.max()) / step)
     return np.asarray(np.maximum(_multipliers(units / step, bits), 1) * 2.0**-bits * step)
 
 
 def _index_unit(op: npu.Epilogue, y: Encoding) -> float:
-    """The finest unit of its index at which the table covers the inputs that can give y's range.
+    """Return the real value of one table index: the finest that still covers y's range.
 
-    A table ends where its curve leaves that range, or has settled. For SiLU from -0.28 to 20 that
-    is at 20 and at -7; from -0.01 to 0.01 it is near 0, though the curve comes back far below.
+    The table ends where the curve leaves y's range or becomes flat. For a SiLU with results from
+    -0.28 to 20, the ends are -7 and 20. With results from -0.01 to 0.01 both are near 0, although
+    the curve returns to that range for very negative inputs.
     """
     steps = applied(op.links(False), _PROBES, []) / y.scale
     low, high = LEAST - y.zero_point, GREATEST - y.zero_point
-    # A range that only shaves the dip of SiLU must not end the table there.
+    # The low limit is doubled, so that clipping the bottom of SiLU's dip does not end the table.
     runs = np.cumsum(outside := (steps < 2 * low - 1) | (steps > high + 1))
     nearest = np.where(outside, np.inf, np.abs(_PROBES)).argmin()
     reached = np.flatnonzero(runs == runs[nearest])
@@ -71,7 +76,7 @@ def _through_table(op: EpilogueT, units: Array, index_unit: float, y: Encoding) 
 
 
 def tabled(then: Chain, x: Encoding, y: Encoding) -> npu.Requantize:
-    """The operator that applies a chain to int8 values, with no error but the result's rounding."""
+    """Return an operator that applies `then` to int8 values by a table, rounding only once."""
     op = npu.Requantize(then=then, x_zero_point=x.zero_point)
     return _through_table(op, np.array(x.scale), x.scale / _EXACT_GAIN, y)
 
@@ -82,9 +87,9 @@ def _shared(multipliers: Array) -> tuple[int, ...]:
 
 
 def requantizing(op: EpilogueT, units: Array, y: Encoding, residual: Encoding | None) -> EpilogueT:
-    """Convert `op` to fixed point. One count of each channel's sum is worth its entry of `units`.
+    """Convert `op` to fixed point. `units` holds the real value of 1 in each channel's sum.
 
-    `op` comes with its clamp in real numbers, and with the operation that joins the residual.
+    The given `op` has its clamp in real numbers, and the operation that applies the residual.
     """
     if op.needs_table:
         return _through_table(op, units, _index_unit(op, y), y)

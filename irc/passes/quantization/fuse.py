@@ -19,10 +19,11 @@ from irc.passes.rewrite import Pass, Rewriter, rewriting
 
 
 def _int8_has_task(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNode) -> bool:
-    """Whether one int8 task can do both, and should.
+    """Whether the fused node can and should be one int8 task.
 
-    A clamp whose mode is forbidden stays apart, where saturation makes it needless. So does the sum
-    that a norm reads, since such a residual stream may need float16 where its layers do not.
+    A clamp that would need a forbidden mode is not fused, since int8 saturation may remove it
+    later. Nor is a residual sum that a norm reads, since that stream may need float16 where its
+    layers do not.
     """
     form = form_of(rw.graph, fused)
     if form is None or eventual_us(rw, fused) == math.inf:
@@ -36,7 +37,7 @@ def _int8_has_task(rw: Rewriter, producer: AnyNode, user: AnyNode, fused: AnyNod
         return False
     if integer_routes(fused, form, rw.target).on_npu < math.inf:
         return True
-    # A layer that has no int8 task even by itself loses nothing by taking a clamp.
+    # A layer that has no int8 task even when unfused loses nothing by fusing a clamp.
     only_clamps = len(form.activations) == 1 and fused.op.is_plain
     bare = replace(form, op=form.op.with_links(()))
     return only_clamps and integer_routes(fused, bare, rw.target).on_npu == math.inf

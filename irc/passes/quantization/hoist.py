@@ -1,6 +1,6 @@
-"""hoist-rounding: a Quantize and its Dequantize go before the moves that led to them.
+"""hoist-rounding: moves a Quantize and its Dequantize up, before the moves that feed them.
 
-Quantizers mark every move, and those marks would keep moves from cancelling or being absorbed.
+Other quantizers put such a pair after every move, which would keep the moves from merging.
 """
 
 from irc.ir.graph import AnyNode
@@ -29,7 +29,7 @@ def before_moves(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         source.op == node.op
         and (mark.op.scale, mark.op.zero_point) == (node.op.scale, node.op.zero_point)
         and rw.input(source).type.dtype is mark.type.dtype
-        and mark.type.dtype.itemsize == 1  # Any float gives a byte back exactly.
+        and mark.type.dtype.itemsize == 1  # An 8-bit value survives a round trip through any float.
     )
     if is_rounded:
         return rw.input(mark)
@@ -43,6 +43,6 @@ def before_moves(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 hoist_rounding = Pass(
     "hoist-rounding",
-    "Round values before they are moved, and not again in the same way.",
+    "Quantize values before they are moved, and drop repeated quantizations.",
     rewriting(before_moves),
 )

@@ -25,14 +25,14 @@ _SECONDS = 60  # Past about this much work, neighbouring layers share one measur
 
 @dataclass(frozen=True)
 class LayerError:
-    """One rounded value. Each error is a relative L2 error against float."""
+    """The errors of one quantized value. Each is a relative L2 error against the float graph."""
 
     name: str
     operator: str
-    effect: float  # This is the outputs' error if only this value is rounded.
-    alone: float  # This is its own error if the layers before it give their float results.
-    accumulated: float  # This is its own error in the whole quantized graph.
-    clipped: float  # This share of its elements lies beyond its range.
+    effect: float  # the outputs' error if only this value is rounded
+    alone: float  # this value's error if the layers before it give their float results
+    accumulated: float  # this value's error in the whole quantized graph
+    clipped: float  # the share of its elements that lie outside its range
 
 
 def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> list[LayerError]:
@@ -71,7 +71,7 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
 
 @dataclass(frozen=True)
 class _MarkRounding:
-    """A model for the unrounded graph, in which a mark rounds as its Quantize did."""
+    """A model of rounding for the unrounded graph, in which each mark acts as its Quantize did."""
 
     lossy: Mapping[str, AnyNode]
 
@@ -108,7 +108,7 @@ def _behind_moves(graph: Graph, name: str) -> AnyNode:
 
 
 def _twin(graph: Graph, mark: AnyNode, original: Graph) -> str:
-    """The value of the float graph that `mark` stands for."""
+    """Return the name of the float graph's value that corresponds to the Quantize `mark`."""
     names = (mark.name, mark.operands[0], *(user.name for user in graph.users(mark.name)))
     return next(name for name in names if name in original)
 
@@ -119,7 +119,10 @@ def _bounds(mark: AnyNode) -> tuple[Array, Array]:
 
 
 def _unrounded(source: Graph, keeps_clipping: bool = True) -> Graph:
-    """The graph without rounding. Other quantizers drop a Relu and rely on the clipping for it."""
+    """Return the graph with each Quantize replaced by a Clip, or by nothing.
+
+    Clipping is kept by default, because other quantizers drop a Relu and rely on it instead.
+    """
     copier, marks = Copier(source), {mark.name for mark in _marks(source)}
     for node in copier:
         if node.name in marks:
@@ -137,7 +140,10 @@ def _unrounded(source: Graph, keeps_clipping: bool = True) -> Graph:
 
 
 def _isolated(source: Graph, floats: Mapping[str, Tensor]) -> tuple[Graph, dict[str, Array]]:
-    """A graph whose marks are replaced by new inputs, and the rounded float values to feed them."""
+    """Replace each Quantize by a new input.
+
+    Return the graph, and the quantized `floats` to feed.
+    """
     copier, fed = Copier(source), {}
     for node in copier:
         copier.keep(node)
@@ -165,6 +171,9 @@ def _measured(
 
 
 def _share_clipped(mark: AnyNode, values: Array) -> float:
-    """Negatives below a range that starts at zero do not count, as a Relu would drop them."""
+    """Return the share of values that the Quantize clips.
+
+    If its range starts at zero, negative values do not count, as a Relu would drop them anyway.
+    """
     (low, high), margin = _bounds(mark), mark.op.parameters(mark.type.rank)[0] / 2
     return float(((values > high + margin) | ((values < low - margin) & (low < 0))).mean())

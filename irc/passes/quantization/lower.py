@@ -62,7 +62,7 @@ def between_marks(rw: Rewriter, mark: AnyNode) -> AnyNode | None:
 
 
 def _if_allowed(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """The node, unless its real zero points and multipliers need a mode that is forbidden."""
+    """Return the node, or None if its actual zero points and multipliers need a forbidden mode."""
     return node if rw.target.supports(rw.graph, node) else None
 
 
@@ -100,9 +100,10 @@ def _leaky(rw: Rewriter, slopes: Array, y: Encoding, x: Quantized) -> AnyNode:
 def _parameters(
     rw: Rewriter, node: AnyNode, form: Linear, x: Encoding
 ) -> tuple[Weights, Array, Array] | None:
-    """The integer weights, each kernel's real bias, and what one count of its sum is worth.
+    """Return the integer weights, the real biases, and the real value of 1 in each kernel's sum.
 
-    That unit is raised for a kernel of all but zeros, whose bias would be too many counts.
+    That unit is raised for a kernel of nearly all zeros, whose integer bias would otherwise
+    overflow.
     """
     if form.factors:
         bias = form.factors.bias

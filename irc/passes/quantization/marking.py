@@ -1,4 +1,4 @@
-"""Writing a choice of int8 nodes into the graph, as Quantize and Dequantize.
+"""Inserts Quantize and Dequantize around the nodes that were chosen for int8.
 
 A value `y` that is computed in int8 becomes `y_real`, `y_int8` and, dequantized, `y` again.
 """

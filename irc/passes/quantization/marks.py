@@ -1,4 +1,4 @@
-"""gather-quantization: Quantize rises and Dequantize sinks, until each touches what computes."""
+"""gather-quantization: moves each Quantize up and each Dequantize down, past moves and maxima."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from irc.tensor import DType
 
 
 def quantized(rw: Rewriter, *names: str) -> list[Quantized]:
-    """The int8 values that these floats are dequantized from. Empty unless all of them are."""
+    """Return the int8 sources of these dequantized values, or [] unless all are dequantized."""
     found = [
         Quantized(rw.input(node), encoding)
         for node in (rw.graph[name] for name in names)

@@ -1,4 +1,4 @@
-"""Which nodes compute in int8: a minimum cut of their estimated times and of the conversions."""
+"""Chooses the nodes that compute in int8, by a minimum cut of their times and conversions."""
 
 import math
 from collections.abc import Collection, Hashable, Mapping
@@ -11,14 +11,16 @@ from irc.passes.quantization import costs
 from irc.passes.quantization.forms import Form, Selection, keeps_sums
 
 _BISECTIONS = 12
-_PRICES = (1e-3, 1e9)  # The price of the whole error allowance lies between these microseconds.
+# The Lagrange multiplier, in microseconds for the whole error allowance, is searched in this range.
+_MULTIPLIERS = (1e-3, 1e9)
 
 
 class Partition:
-    """The times of the nodes in `forms` in int8 and in float16, and of converting their values.
+    """Holds the times of the nodes in `forms`, in int8 and in float16, and of their conversions.
 
-    Only the NPU's own float operators count against their neighbours. The host converts whatever
-    it packs anyway, and a layer that the user keeps in float16 must not take others with it.
+    A conversion is counted only next to a float operator on the NPU. The host converts whatever it
+    packs anyway, and a layer that the user keeps in float16 must not pull its neighbours into
+    float16.
     """
 
     def __init__(self, graph: Graph, forms: Mapping[str, Form], target: Target) -> None:
@@ -41,7 +43,7 @@ class Partition:
                 self._values.append((name, met, costs.conversion(graph[name].type, target)))
 
     def fastest(self, penalties: Mapping[str, float] | None = None) -> set[str]:
-        """The nodes to quantize, where a penalty adds so many microseconds to a node in int8."""
+        """Return the nodes to quantize. `penalties` adds microseconds to each node's int8 time."""
         graph, cut = self._graph, Cut()
         for name, (in_int8, in_float16) in self._times.items():
             cut.add_node(name, in_int8 + (penalties or {}).get(name, 0), in_float16)
@@ -49,7 +51,8 @@ class Partition:
             cut.add_value(*value)
         chosen, found = cut.first_side(), set[str]()
         for name, form in self._forms.items():
-            is_idle = isinstance(form, Selection) and all(  # No int8 value reaches such a move.
+            # A move that no int8 value reaches stays in float.
+            is_idle = isinstance(form, Selection) and all(
                 x not in found or keeps_sums(graph, graph[x], self._target)
                 for x in form.activations
             )
@@ -58,19 +61,20 @@ class Partition:
         return found
 
     def fastest_within(self, shares: Mapping[str, float]) -> set[str]:
-        """The fastest choice whose nodes' shares of the error allowance add up to less than 1.
+        """Return the fastest choice whose `shares` of the error allowance add up to less than 1.
 
-        Error is given a price in microseconds, which makes this a minimum cut again (a Lagrangian
-        relaxation). Bisection finds the lowest price at which the cut keeps to the allowance.
+        Error is converted to microseconds by a multiplier, which makes this a minimum cut again (a
+        Lagrangian relaxation). Bisection finds the least multiplier whose cut is within the
+        allowance.
         """
-        (low, high), best = _PRICES, set[str]()
+        (low, high), best = _MULTIPLIERS, set[str]()
         for _ in range(_BISECTIONS):
-            price = math.sqrt(low * high)
-            chosen = self.fastest({name: share * price for name, share in shares.items()})
+            multiplier = math.sqrt(low * high)
+            chosen = self.fastest({name: share * multiplier for name, share in shares.items()})
             if sum(shares.get(name, 1) for name in sorted(chosen)) < 1:
-                high, best = price, chosen
+                high, best = multiplier, chosen
             else:
-                low = price
+                low = multiplier
         return best
 
     def saving(self, name: str) -> float:

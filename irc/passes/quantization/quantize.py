@@ -28,7 +28,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     context.measurement.record(errors)
     context.measurement.samples = len(errors)
     marked = search.finish()
-    # Where a layer stayed in float16, a Mul that equalizing put after it joins its weights again.
+    # Equalization may have put a Mul after a layer that then stayed in float16. Fold it back.
     return graph if marked == graph else fold_scales.run(marked, context)
 
 

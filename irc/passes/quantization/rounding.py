@@ -16,7 +16,7 @@ from irc.tensor import DType, Tensor, TensorType
 
 
 def on_grid(x: Tensor, encoding: Encoding) -> Tensor:
-    """x after a Quantize and a Dequantize."""
+    """Return x as it is after a Quantize and a Dequantize."""
     scale, zero_point = np.float32(encoding.scale), encoding.zero_point
     steps = np.rint(x.values / scale).clip(LEAST - zero_point, GREATEST - zero_point)
     return Tensor(x.type, x.type.dtype.narrow(steps * scale))
@@ -24,7 +24,7 @@ def on_grid(x: Tensor, encoding: Encoding) -> Tensor:
 
 @dataclass(frozen=True)
 class IntegerRounding:
-    """The nodes in `forms` round their operands, weights and results. The rest are `floats`."""
+    """Models the nodes in `forms` in int8, and leaves all other nodes to the model `floats`."""
 
     floats: Rounding
     forms: Mapping[str, Form]

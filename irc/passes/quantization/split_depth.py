@@ -1,13 +1,13 @@
-"""split-depthwise-taps: for int8, a depthwise 3-D convolution becomes one for each tap in depth.
+"""split-depthwise-taps: splits an int8 depthwise 3-D convolution into one for each depth tap.
 
-A depthwise task reads one frame, and takes no int32 partial sum. So the sums between the taps are
-values of the graph, which calibration gives ranges like any other:
+A depthwise task reads one frame, and cannot add an int32 partial sum. So the partial sums become
+values of the graph, and calibration gives them ranges like any other value:
 
     y_tap = conv(frame t - 1)
     y_tap = conv(frame t + 1) + y_tap
     y     = conv(frame t) + bias + y_tap
 
-The middle tap goes last, since it tends to weigh most and so is not rounded twice.
+The middle tap usually has the largest weights, so it goes last and is rounded only once.
 """
 
 from dataclasses import replace

@@ -18,7 +18,7 @@ class Statistics:
     """One value's range, histogram, and the mean and the peak of each of its channels."""
 
     def __init__(self, method: RangeMethod | None) -> None:
-        """With no `method`, the range is that of all that was seen until one is chosen."""
+        """If `method` is None, the range is the minimum and maximum until another is chosen."""
         self.low, self.high, self.method = 0.0, 0.0, method or RangeMethod.MINMAX
         self.channel_peaks: Array = np.zeros(())
         self._counts = None if method is RangeMethod.MINMAX else np.zeros(_BINS, np.int64)
@@ -72,7 +72,10 @@ def _percentiles(values: Array, counts: Array) -> tuple[float, float]:
 
 
 def _least_squared_error(values: Array, counts: Array) -> tuple[float, float]:
-    """Clipping costs the square of the distance, and rounding a twelfth of a step's square."""
+    """Return the range with the least squared error from clipping plus rounding.
+
+    Clipping a value costs its squared distance to the range, and rounding costs step^2 / 12.
+    """
     lows, highs = min(values[0], 0) * _SHRINKINGS, max(values[-1], 0) * _SHRINKINGS
     below = np.maximum(lows[:, None] - values, 0) ** 2 @ counts
     above = np.maximum(values - highs[:, None], 0) ** 2 @ counts

@@ -24,11 +24,11 @@ class Weights(NamedTuple):
 
     @property
     def real(self) -> Array:
-        """The numbers that symmetric weights stand for."""
+        """The real values of the weights, which must have no zero points."""
         return np.asarray(self.values * self.scales.reshape(along(0, -1, self.values.ndim)))
 
     def spaced_in_depth(self, spacing: int) -> "Weights":
-        """The weights with taps of zero between their own, in place of a dilation in depth."""
+        """Return the weights with zero taps inserted, in place of a dilation in depth."""
         if spacing == 1:
             return self
         kernels, channels, depth, *plane = self.values.shape
@@ -44,7 +44,7 @@ class RoundedLayer(NamedTuple):
 
 
 def rounded_layer(graph: Graph, node: AnyNode, form: Linear, channel_means: Array) -> RoundedLayer:
-    """A float convolution's parameters for int8, given the mean of each of its input's channels."""
+    """Quantize a convolution's weights, and correct its bias by the input's `channel_means`."""
     filter, bias = (
         graph.constant(name).values if name else np.zeros(())
         for name in map(node.input_name, (1, 2))
@@ -65,9 +65,9 @@ def symmetric(filter: Array) -> Weights:
 
 
 def mean_error(form: Linear, filter: Array, weights: Weights, channel_means: Array) -> Array:
-    """What rounding the weights adds to each kernel's result on average; a bias can take it off.
+    """Return the mean error that rounding the weights adds to each kernel's result.
 
-    A tap counts for the share of the outputs at which it meets the input, and not its padding.
+    Each tap is weighted by the share of outputs for which it reads the input and not padding.
     """
     sizes, shares = form.x.shape[2:], []
     for axis, size, taps in zip(form.op.slidings(sizes, form.taps), sizes, form.taps, strict=True):
@@ -81,7 +81,7 @@ def mean_error(form: Linear, filter: Array, weights: Weights, channel_means: Arr
 
 
 def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None:
-    """The node's weights, if they are bytes whose scale is the same all over each kernel."""
+    """Return the node's weights as int8, if they are 8-bit with one scale for each kernel."""
     if form.factors:
         factors = np.broadcast_to(form.factors.factors, form.op.groups)
         signs = np.sign(factors).reshape(along(0, -1, form.x.rank)) * GREATEST
@@ -100,7 +100,10 @@ def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None
         return None
 
     def by_kernel(array: Array) -> Array:
-        """Moves apply to the integers, the scales and the zero points; a Mul only to the scales."""
+        """Apply the filter's moves to an array.
+
+        A Mul is applied only if the array is the scales.
+        """
         type = stored.type.with_dtype(DType.of(array))
         tensor = Tensor(type, np.broadcast_to(array, type.shape))
         for step in steps:
@@ -132,7 +135,7 @@ def _rescales(graph: Graph, node: AnyNode) -> bool:
 
 
 def _signed(values: Array, scales: Array, zero_points: Array) -> Weights:
-    """The weights as int8, with zero points of 0 wherever the values leave room for that."""
+    """Return the weights as int8, shifted to a zero point of 0 wherever their range allows."""
     if values.dtype == np.int8 and not zero_points.any():
         return Weights(values, scales, zero_points)
     rows = values.reshape(len(values), -1)
