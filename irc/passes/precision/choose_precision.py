@@ -57,10 +57,10 @@ def _half(dtype: DType | None) -> DType | None:
 def _halved(graph: Graph) -> set[str]:
     """Return the nodes that become float16: the NPU's, and moves that follow or only feed those."""
     nodes = [n for n in graph if not (graph.is_constant(n.name) or n.facts.float32)]
-    on_npu = {node.name for node in nodes if node.facts.side is Place.NPU}
     moves = [node for node in nodes if is_move(node.op)]
-    halved = {n.name for n in nodes if n.name in on_npu or isinstance(n.op, npu.Conv)}
-    halved -= {node.name for node in moves if not _is_npu_resize(graph, node, on_npu)}
+    halved = {n.name for n in nodes if n.facts.side is Place.NPU or isinstance(n.op, npu.Conv)}
+    # A Resize on the NPU becomes float16. Other moves take their neighbours' dtype, below.
+    halved -= {node.name for node in moves if not isinstance(node.op, ops.Resize)}
     halved -= {node.name for node in nodes if isinstance(node.op, Quantization | ops.Cast)}
     # A Recall and its Carry need one dtype. carry-states has chosen it for a model's own states.
     ends = [node for node in graph if isinstance(node.op, npu.Recall | npu.Carry)]
@@ -74,11 +74,6 @@ def _halved(graph: Graph) -> set[str]:
         if not graph.is_output(node.name) and all(user.name in halved for user in users):
             halved.add(node.name)
     return halved | _compared_with_rounded(nodes, halved)
-
-
-def _is_npu_resize(graph: Graph, node: AnyNode, on_npu: set[str]) -> bool:
-    """Whether the move is a Resize on the NPU. Other moves take their neighbours' dtype."""
-    return node.name in on_npu and isinstance(node.op, ops.Resize)
 
 
 def _compared_with_rounded(nodes: list[AnyNode], halved: set[str]) -> set[str]:

@@ -12,11 +12,10 @@ from irc.passes.rewrite import Pass, PassContext
 
 def _run(graph: Graph, context: PassContext) -> Graph:
     ranges, facts = Ranges(graph), {}
-    for node in graph:
-        if node.operands and not graph.is_constant(node.name):
-            proven, dtype = ranges[node.name], node.type.dtype
-            if dtype.is_float or proven != Interval.of_dtype(dtype):
-                facts[node.name] = Facts(range=proven)
+    for node in graph.computed_nodes():
+        proven, dtype = ranges[node.name], node.type.dtype
+        if dtype.is_float or proven != Interval.of_dtype(dtype):
+            facts[node.name] = Facts(range=proven)
     return graph.with_facts(facts)
 
 

@@ -22,7 +22,7 @@ def with_kept_layers(graph: Graph, options: Options) -> Graph:
 
 def _matching(graph: Graph, pattern: str, dtype: DType) -> list[str]:
     """The nodes of the layer with this name, or else of the layers that match it as a glob."""
-    nodes = [node for node in graph if node.operands and not graph.is_constant(node.name)]
+    nodes = graph.computed_nodes()
     origins = {name: node.origin for node in nodes for name in (node.origin, node.name)}
     names = [pattern] if pattern in origins else [n for n in origins if fnmatchcase(n, pattern)]
     if not names:

@@ -29,8 +29,8 @@ def _with_exact_head(graph: Graph, context: PassContext, budget: float) -> Graph
         return graph
     ends = [
         node.name
-        for node in graph
-        if node.name in head and node.operands and not graph.is_constant(node.name)
+        for node in graph.computed_nodes()
+        if node.name in head
         if graph.is_output(node.name) or any(x.name not in head for x in graph.users(node.name))
     ]
     search = Search(graph.pruned(ends), context, budget)
