@@ -67,7 +67,8 @@ def test_each_driver_takes_the_side_that_is_faster_for_it():
 def test_the_host_s_program_does_not_grow_with_the_sequence():
     model, inputs = layer("LSTM", steps=300, batch=1, dims={"x": ["T", 1, 8]})
     short = matching(model, inputs, shapes={"x": [300, 1, 8]})
-    long = irc.compile(from_model(model), shapes={"x": [30_000, 1, 8]})
+    long = irc.compile(from_model(model), shapes={"x": [300_000, 1, 8]})
+    assert 0 < long.summary()["measured_error"]["y"] < 2e-3  # on a probe that is cut short
     assert len(long.layers) <= len(short.layers) + 2 < 30
     assert [layer.operator for layer in short.layers if layer.place == "npu"] == ["npu.Conv2D"]
 

@@ -8,6 +8,8 @@ from irc import ops
 from irc.data.arrays import random_inputs
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.shapes import bind_shapes
+from irc.ops import npu
+from irc.ops.logic import Comparison
 from irc.ops.points import AtPoints
 from irc.ops.traits import Move
 from irc.tensor import Array, DType, Shape, TensorType
@@ -75,7 +77,18 @@ def _reads(graph: Graph, name: str) -> Iterator[tuple[AnyNode, int]]:
 
 
 def _table_size(graph: Graph, reader: AnyNode, position: int) -> int:
-    """The length of the axis that this input of the reader indexes; 0 if it is no index."""
+    """Return the length of the axis that input `position` of `reader` indexes, or 0 if none.
+
+    An input that is compared with 0, 1, 2 and so on is a position on an axis of that length.
+    """
+    if isinstance(reader.op, npu.Places):
+        return reader.op.shape[position]
+    if isinstance(reader.op, Comparison) and graph.is_constant(
+        other := reader.operands[1 - position]
+    ):
+        places = graph.constant(other).array.ravel()
+        is_counter = places.dtype.kind == "i" and np.array_equal(places, np.arange(places.size))
+        return places.size if is_counter and places.size > 1 else 0
     table = graph[reader.operands[0]].type
     if not (
         position and table.has_rank and graph[reader.inputs[position] or ""].type.dtype.is_integer

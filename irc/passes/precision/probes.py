@@ -25,6 +25,7 @@ from irc import ops
 from irc.diagnostics import IrcError
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import clock_of
+from irc.ops.recurrent import Recurrent
 from irc.ops.shapes import along, channel_axis
 from irc.ops.traits import View
 from irc.passes.precision.evaluator import Trial, evaluation_seconds, with_input_types
@@ -36,6 +37,7 @@ from irc.tensor import Array, DType, Tensor, TensorType
 Pattern: TypeAlias = Callable[[Graph, str, Generator], Array | None]
 
 _SMALL_SECONDS, _SMALLEST_SIDE = 0.02, 28  # A graph is shrunk until it meets one of these.
+_LONGEST_SEQUENCE = 1024  # A recurrent layer is probed over at most this many steps.
 _PROBING_SECONDS, _MOST_SECONDS = 1.2, 20  # These limit one run of all probes, and of a single one.
 _STEPS = 8
 _LATE_STEP = 1 << 12  # A sequence is probed from here on, where no frame is padding.
@@ -193,7 +195,9 @@ def shrunk(graph: Graph) -> Graph:
         return graph
     with suppress(IrcError):
         while evaluation_seconds(graph) > _SMALL_SECONDS:
-            types = {name: _halved(type) for name, type in graph.inputs.items()}
+            steps = (node.type.shape[0] for node in graph if isinstance(node.op, Recurrent))
+            halve = _shortened if max(steps, default=0) > _LONGEST_SEQUENCE else _halved
+            types = {name: halve(type) for name, type in graph.inputs.items()}
             if types == graph.inputs:
                 break
             smaller = with_input_types(graph, types)
@@ -201,6 +205,12 @@ def shrunk(graph: Graph) -> Graph:
                 break
             graph = smaller
     return graph
+
+
+def _shortened(type: TensorType) -> TensorType:
+    """Half of a long sequence, whose steps are taken to lie along its longest axis."""
+    longest = max((*type.shape, _LONGEST_SEQUENCE + 1))
+    return type.with_shape(tuple(dim // 2 if dim == longest else dim for dim in type.shape))
 
 
 def _halved(type: TensorType) -> TensorType:
