@@ -129,6 +129,13 @@ _TWO_TABLES8 = f"""{_quantized(f"{_PADDED}, {_TABLE8}", depthwise=True).replace(
         y = npu.Conv2D(d, v, {_SCALING}, shift=20, dtype=int8, {_TABLE8})"""
 
 
+_AS_FLOAT16 = """
+        w = Const(seed=1) : int8[64, 32, 3, 3] NCHW
+        b = Const(seed=2) : int32[64]
+        y = npu.Conv2D(x, w, b, multipliers=[20000], shift=22, output_shift=2, zero_point=-128,
+                       then="Clip(y, min=0, max=1020)", dtype=int8, as_float16=true)"""
+
+
 def _with_residual(attributes: str, depthwise: bool = False) -> str:
     return _quantized(f"{_PADDED}, {_GAIN}, {attributes}", "x,", depthwise)
 
@@ -298,6 +305,9 @@ _COMPOSED = (
     Probe("output-notch-32-bit", "int8[1, 32, 3, 2100]", _conv(_W8)),
     Probe("deconv-tile", "float16[1, 32, 40, 48]", _deconv("float16")),
     Probe("deconv-other-type", _X32, _deconv("float32"), Precision.BFLOAT16),
+    # Two groups of kernels, since one would not show a wrong step between them. Some of the
+    # results saturate, and some are exactly 0.
+    Probe("conv-int8-to-float16", _X8, _AS_FLOAT16),
     Probe("conv-operand-int8", "int8[1, 32, 4, 4]", _pool("Max", 2, 1, 2)),
     Probe(
         "conv-ew-gain",

@@ -169,6 +169,81 @@ def test_a_norm_between_int8_layers_stays_in_float16(call):
     assert program.summary()["host_ops"] == []
 
 
+def quantized_block(norm, activation, shape, signs):
+    """An int8 layer that copies its input, then a norm and an activation, between their marks."""
+    kernels = shape[1]
+    gains = np.linspace(0.5, 2, kernels) * np.resize(signs, kernels)
+    identity = np.eye(kernels, dtype=int)[..., None, None].tolist()
+    return irc.parse(f"""graph g(x: int8{list(shape)} NCHW) {{
+        w = Const(value={identity}) : int8[{kernels}, {kernels}, 1, 1] NCHW
+        g = Const(value={gains.tolist()}) : float32[{kernels}]
+        b = Const(value={np.linspace(-3, 1, kernels).tolist()}) : float32[{kernels}]
+        q = npu.Conv2D(x, w, multipliers=[2], zero_point=-6, dtype=int8)
+        a = Dequantize(q, scale=[0.03], zero_point=[-6])
+        n = {norm}
+        r = {activation}
+        s = Quantize(r, scale=[0.04], zero_point=[-31])
+        y = npu.Conv2D(s, w, dtype=int8)
+        return y
+    }}""")
+
+
+INTEGERS = {
+    "ordinary": lambda x: 20 * x,
+    "saturated": lambda x: 200 * x,
+    "a far mean": lambda x: 60 + 1.5 * x,
+    "nearly constant": lambda x: 55 + 0.2 * x,
+    "constant": lambda x: 0 * x - 50,
+    "outliers": lambda x: with_outlier(x, -127),
+}
+
+
+@pytest.mark.parametrize(
+    ("norm", "activation", "shape", "signs"),
+    [
+        ("InstanceNorm(a, g, b)", "LeakyRelu(n, negative_slope=0.1)", (2, 32, 60, 84), [1]),
+        ("GroupNorm(a, g, b, groups=4)", "Identity(n)", (1, 32, 75, 70), [1, -1]),
+    ],
+)
+def test_a_norm_between_int8_layers_takes_two_sweeps(norm, activation, shape, signs):
+    graph = quantized_block(norm, activation, shape, signs)
+    program = irc.compile(graph)
+    assert_within_board_limits(program)
+    whole = [each for each in program.layers if each.type.size == np.prod(shape)]
+    assert sum(each.route.count("a sweep") for each in whole) == 2
+    assert not {"Quantize", "Dequantize"} & {each.operator for each in program.layers}
+    with irc.Session(program) as session:
+        for name, values in INTEGERS.items():
+            x = np.rint(values(np.random.default_rng(0).normal(size=shape))).clip(-128, 127)
+            inputs = {"x": x.astype(np.int8)}
+            errors = session.run(inputs)["y"] - irc.evaluate(graph, inputs)["y"].astype(int)
+            # A deviation of a fraction of one int8 step, far from 0, is known only to 2%.
+            most = 2 if name == "nearly constant" else 1
+            assert np.abs(errors).max() <= most and np.abs(errors).mean() < 0.1, name
+
+
+@pytest.mark.parametrize(
+    ("kernels", "options", "is_fused"),
+    [(64, {}, True), (60, {}, True), (40, {}, False), (64, {"proven_only": True}, False)],
+)
+def test_an_int8_layer_writes_float16_and_still_saturates(kernels, options, is_fused):
+    identity = np.eye(kernels)[..., None, None].tolist()
+    graph = irc.parse(f"""graph g(x: int8[1, 32, 24, 24] NCHW) {{
+        w = Const(seed=1) : int8[{kernels}, 32, 3, 3] NCHW
+        q = npu.Conv2D(x, w, multipliers=[20000], shift=24, zero_point=5, dtype=int8)
+        a = Dequantize(q, scale=[0.25], zero_point=[5])
+        v = Const(value={identity}) : float32[{kernels}, {kernels}, 1, 1] NCHW
+        y = Conv2D(a, v, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
+        return y
+    }}""")
+    inputs = {"x": np.random.default_rng(0).integers(-128, 128, (1, 32, 24, 24), np.int8)}
+    program, outputs = run(graph, inputs, **options)
+    assert ("conv-int8-to-float16" in program.summary()["unproven_modes"]) == is_fused
+    assert {-33.25, 0, 30.5} <= set(outputs["y"].flat)
+    errors = np.abs(outputs["y"] - irc.evaluate(graph, inputs)["y"])
+    assert errors.max() <= 0.25 and np.count_nonzero(errors) < errors.size / 1000
+
+
 def test_a_lone_row_is_left_to_the_host():
     graph = irc.parse("graph g(x: float32[1, 768]) { a = Relu(x) y = LayerNorm(a) return y }")
     assert "npu.AxisNorm" in irc.compile(graph, max_error=np.inf).summary()["host_ops"]

@@ -46,6 +46,7 @@ CASES = [
     (conv("int16", "int32").set("CORE", CLIP_TRUNCATE=2), "conv-int16 accumulator-shift"),
     (conv("int8", "int16").cna(IN_PRECISION=6, PROC_PRECISION=6), "conv-int4"),
     (conv("int8", "float32"), "conv-int8-to-float32"),
+    (conv("int8", "float16"), "conv-int8-to-float16"),
     (
         biased(conv("int8", "int32")).dpu(DST_SURF_STRIDE=16 * 40, SURF_ADD=320),
         "conv-int8-to-int32 conv-wide-epilogue int32-surface-pitch",

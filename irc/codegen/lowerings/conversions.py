@@ -23,9 +23,10 @@ from irc.ir.graph import AnyNode
 from irc.npu.cubes import Buffer, Cube, Ref, Volume
 from irc.npu.pipeline import PER_CHANNEL, Pipeline, Stage, requantization_table
 from irc.npu.tasks import Port
+from irc.ops import npu
 from irc.tensor import Array, DType, round_up
 
-_CENTRE, _HIGH_BYTE = 1536, 0x66
+_CENTRE, _HIGH_BYTE = npu.LowByte.CENTRE, 0x66
 # The high byte is 0x66 + floor(q / 256), and that floor equals (2 q - 255) / 2**9, rounded.
 _SHIFT = 9
 _MANTISSAS = 1 + np.arange(1024) / 1024
@@ -78,6 +79,14 @@ def quantize(ctx: Context, node: AnyNode) -> Lowered:
     rounding = swept(ctx, node, "rounded in float16", source, codes, [Sweep(pipeline)])
     picking = _byte_routes(ctx, node, (1, 0), codes, target, bias=None)
     return Lowered(target, [followed_by(rounding, route) for route in picking])
+
+
+@lowers(npu.LowByte)
+def low_byte(ctx: Context, node: AnyNode) -> Lowered:
+    if ctx.input(node).type.dtype is not DType.FLOAT16:
+        raise Declined("the NPU takes the low byte only of a float16")
+    source, target = ctx.volume(ctx.input(node)), ctx.result(node)
+    return Lowered(target, list(_byte_routes(ctx, node, (1, 0), source, target, bias=None)))
 
 
 @lowers(ops.Dequantize)

@@ -7,7 +7,7 @@ from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
 PATHS = Modes[[Conv, Cube]]()
 
 _FLOAT16, _FLOAT32, _INT8 = Element.FLOAT16, Element.FLOAT32, Element.INT8
-_BFLOAT16 = Element.BFLOAT16
+_BFLOAT16, _INT8_TO_FLOAT16 = Element.BFLOAT16, (False, _INT8, _FLOAT16)
 # For each mode's name: whether it is depthwise, its input and output types, and its source.
 _DATAPATHS = {
     "conv-float16": (
@@ -81,12 +81,20 @@ def _reported_pixels(pixels: Pixels) -> bool:
 
 
 @PATHS.add(
-    INFERRED,
-    "A convolution has a pair of input and output types that no other mode names.",
-    "TRM; matmul-open ran int8 to float16, where a result of 0 can wrap",
+    COMPOSED,
+    "A direct convolution takes int8 and gives float16.",
+    "only matmul-open ran it; with MINUS_EXP, which irc leaves off, a result of 0 wraps",
+)
+def conv_int8_to_float16(conv: Conv, output: Cube) -> bool:
+    return _datapath(conv, output) == _INT8_TO_FLOAT16
+
+
+@PATHS.add(
+    INFERRED, "A convolution has a pair of input and output types that no other mode names.", "TRM"
 )
 def conv_other_output(conv: Conv, output: Cube) -> bool:
-    return all(_datapath(conv, output) != row[:3] for row in _DATAPATHS.values())
+    named = (_INT8_TO_FLOAT16, *(row[:3] for row in _DATAPATHS.values()))
+    return _datapath(conv, output) not in named
 
 
 @PATHS.add(

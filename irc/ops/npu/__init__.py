@@ -5,7 +5,7 @@ from irc.ops.npu.conv import Conv, Conv2D, Conv3D
 from irc.ops.npu.elementwise import Fused, Step
 from irc.ops.npu.epilogue import Epilogue
 from irc.ops.npu.host import Normalize, NormMean, NormScale
-from irc.ops.npu.integers import Recentre, Requantize
+from irc.ops.npu.integers import LowByte, Recentre, Requantize
 from irc.ops.npu.matmul import MatMul
 from irc.ops.npu.norms import AxisNorm
 from irc.ops.npu.pool import Pool
@@ -27,6 +27,7 @@ __all__ = [
     "Epilogue",
     "ExpTable",
     "Fused",
+    "LowByte",
     "MatMul",
     "NormMean",
     "NormScale",

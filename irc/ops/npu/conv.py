@@ -1,14 +1,17 @@
 """The lowered convolution that code generation handles, with its fused epilogue."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 import numpy as np
 
+from irc.ops.activations import Clip
 from irc.ops.base import Ints, attributes, constraint, operator
 from irc.ops.conv import BIAS_DTYPES
 from irc.ops.correlate import correlate
 from irc.ops.npu.epilogue import Epilogue
 from irc.ops.npu.geometry import Slides
+from irc.ops.npu.links import Link
 from irc.ops.shapes import along
 from irc.ops.traits import Product
 from irc.tensor import Array, DType, Format, Tensor, TensorType
@@ -19,12 +22,13 @@ class Conv(Epilogue, Slides, Product):
     """Convolves x with the filter, adds the bias, applies the epilogue and rounds once to `dtype`.
 
     Zero points are subtracted from integer operands first, so x is in effect padded with its zero
-    point.
+    point. With `as_float16`, an int8 result keeps its values but is stored as float16.
     """
 
     groups: int = 1
     dtype: DType
     filter_zero_points: Ints = (0,)
+    as_float16: bool = False
 
     rank: ClassVar[int]
 
@@ -36,6 +40,14 @@ class Conv(Epilogue, Slides, Product):
     def is_bare(self) -> bool:
         """Whether every attribute but `groups` and `dtype` has its default."""
         return self == type(self)(groups=self.groups, dtype=self.dtype)
+
+    def saturating(self) -> "Conv":
+        """The same operator with a clamp to 256 steps from the zero point -128.
+
+        A float16 result needs that, as it does not saturate by itself and the DPU clamps from 0.
+        """
+        clamp = Link(Clip(min=0, max=255 << self.output_shift))
+        return replace(self.with_links([clamp]), zero_point=-128)
 
     @constraint("conv-operands")
     def operands_fit(self, x: TensorType, filter: TensorType) -> str | None:
@@ -67,7 +79,9 @@ class Conv(Epilogue, Slides, Product):
         """The bias must match the output channels, and the epilogue must be valid for the
         result.
         """
-        y = self.infer(x, filter)
+        y = self.infer(x, filter).with_dtype(self.dtype)
+        if self.as_float16 and (residual or y.dtype is not DType.INT8 or self != self.saturating()):
+            return "as_float16 needs an int8 result whose chain is just a clamp to int8's range"
         if bias and (bias.shape, bias.dtype.is_float) != (y.shape[1:2], y.dtype.is_float):
             return f"the bias is {bias} and the result is {y}"
         return self.epilogue_misfit(y, residual)
@@ -89,7 +103,8 @@ class Conv(Epilogue, Slides, Product):
     ) -> TensorType:
         sizes = (axis.outputs for axis in self.slidings(x.shape[2:], filter.shape[2:]))
         shape = (x.shape[0], filter.shape[0], *sizes)
-        return TensorType(self.dtype, shape, Format.channels_first(self.rank))
+        dtype = DType.FLOAT16 if self.as_float16 else self.dtype
+        return TensorType(dtype, shape, Format.channels_first(self.rank))
 
     def reference(
         self, x: Tensor, filter: Tensor, bias: Tensor | None = None, residual: Tensor | None = None

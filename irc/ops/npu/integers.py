@@ -1,5 +1,7 @@
 """Lowered element-wise operators on quantized values."""
 
+from typing import ClassVar
+
 import numpy as np
 
 from irc.ops.base import constraint, operator
@@ -36,6 +38,27 @@ class Requantize(Epilogue):
 
     def reference(self, x: Tensor, residual: Tensor | None = None) -> Array:
         return self.finished(x.values - self.x_zero_point, residual, DType.INT8)
+
+
+@operator
+class LowByte(Conversion):
+    """Rounds x, which must lie in 1408..1663, and subtracts 1536 to give an int8.
+
+    The float16 numbers in that range are the integers, so the result is just x's low byte.
+    """
+
+    CENTRE: ClassVar[int] = 1536
+
+    @constraint("x-dtype")
+    def x_holds_floats(self, x: TensorType) -> str | None:
+        """x must be a float."""
+        return None if x.dtype.is_float else f"x is {x}"
+
+    def infer(self, x: TensorType) -> TensorType:
+        return x.with_dtype(DType.INT8)
+
+    def reference(self, x: Tensor) -> Array:
+        return np.rint(x.values) - self.CENTRE
 
 
 @operator

@@ -12,6 +12,7 @@ statistics, and the NPU applies them.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -33,9 +34,11 @@ from irc.passes.expand.parts import (
     broadcast_mean,
     channel_sum,
     power,
+    with_number,
 )
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.lower.lower_pools import block_means, pooled, with_square_planes
+from irc.passes.quantization.encoding import GREATEST, LEAST, Encoding
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.passes.simplify.fold_norms import NORMS, groups_of
 from irc.tensor import FLOAT16_MAX, Array, DType
@@ -49,6 +52,8 @@ _LEAST_FOLDED_GAIN = 2.0**-6  # Folding a smaller gamma into weights would make 
 # it still fits float16.
 _FAR_BIAS = 16
 _TASKS_FOR_A_BIAS = 5  # the number of small tasks that it takes to move beta before a slope
+_LEAKY = (ops.LeakyRelu, ops.PRelu)
+_EXACT_SIDE = 4  # float16 holds the mean of any 4 x 4 block of int8 values exactly.
 
 
 class _Norm:
@@ -72,28 +77,31 @@ class _Norm:
         centred, factor, gamma = self._over_pixels(folds_gains=True)
         return _affine(self._rw, self._rw.add(ops.Mul(), centred, factor), gamma, self._beta)
 
-    def through_slopes(self, activation: AnyNode) -> AnyNode | None:
-        """Expand the norm together with the LeakyRelu or PRelu after it, in one sweep.
+    def with_bias_first(self, activation: AnyNode | None, gain: float) -> AnyNode | None:
+        """Expand the norm, any LeakyRelu or PRelu after it, and a positive gain, in one sweep.
 
         The DPU can apply a slope only before its second per-channel addition. So beta is added
         first: `LeakyRelu(c * f + beta)` is `LeakyRelu(c + beta / f) * f`, as long as f is positive.
         """
         rw, gains, biases = self._rw, self._numbers(self._gamma, 1), self._numbers(self._beta, 0)
-        if gains is None or biases is None or not (np.abs(biases) < _FAR_BIAS * gains).all():
+        if gains is None or biases is None or self._pixels == 1:
+            return None
+        if not (np.abs(biases) < _FAR_BIAS * (gains if activation else np.abs(gains))).all():
             return None
         least_deviation = math.sqrt(max(self._op.epsilon, _LEAST_VARIANCE))
-        if self._pixels == 1 or 2 * gains.max() > least_deviation * FLOAT16_MAX:
+        if 2 * gain * np.abs(gains).max() > least_deviation * FLOAT16_MAX:
             return None
-        centred, factor, gamma = self._over_pixels(folds_gains=False)
+        y, factor, _ = self._over_pixels(folds_gains=False)
         if biases.any():
             shift = _affine(
                 rw, power(rw, factor, -1), rw.const(biases / gains, DType.FLOAT32), None
             )
-            centred = rw.add(ops.Add(), centred, shift)
-        slopes = (_by_channel(rw, x, centred) for x in rw.inputs(activation)[1:] if x)
-        y = rw.add(activation.op, centred, *slopes)
-        y = rw.add(ops.Mul(), y, _affine(rw, factor, gamma, None))
-        return rw.reshape(y, activation.type.shape, activation.type.format)
+            y = rw.add(ops.Add(), y, shift)
+        if activation:
+            slopes = (_by_channel(rw, x, y) for x in rw.inputs(activation)[1:] if x)
+            y = rw.add(activation.op, y, *slopes)
+        factor = _affine(rw, factor, rw.const(gain * gains, DType.FLOAT32), None)
+        return rw.add(ops.Mul(), y, factor)
 
     def _numbers(self, parameter: AnyNode | None, neutral: float) -> Array | None:
         if parameter is None:
@@ -117,7 +125,7 @@ class _Norm:
         The DPU subtracts and scales by channel as it reads, so the centred values are never stored.
         """
         rw, mul = self._rw, ops.Mul()
-        mean, excess = self._mean() if self._op.centred else (None, None)
+        mean, excess = self._mean(block_means(rw, self._x)) if self._op.centred else (None, None)
         sizes = rw.add(ops.Abs(), self._minus(mean))
         peaks = pooled(rw, sizes, averages=False, axes=range(sizes.type.rank)[-2:])
         # A mean over the frames takes far fewer tasks than a maximum.
@@ -129,7 +137,7 @@ class _Norm:
         centred = rw.add(ops.Add(), self._minus(mean), excess) if excess else self._x
         return centred, rw.add(mul, factor, scales), gamma
 
-    def _mean(self) -> tuple[AnyNode, AnyNode]:
+    def _mean(self, blocks: AnyNode, rough: AnyNode | None = None) -> tuple[AnyNode, AnyNode]:
         """Return an approximate mean, and a correction: the amount by which it is too large.
 
         Pools round their results and their divisors, which matters when the mean is far from 0. The
@@ -142,8 +150,7 @@ class _Norm:
             means = pooled(rw, x, averages=True)
             return broadcast_mean(rw, means, self._groups) if self._size > 1 else means
 
-        blocks = block_means(rw, self._x)
-        rough = mean(blocks)
+        rough = rough or mean(blocks)
         return rough, mean(rw.add(ops.Sub(), rough, blocks))
 
     def _minus(self, mean: AnyNode | None) -> AnyNode:
@@ -191,6 +198,28 @@ class _Norm:
         return max(2.0 ** math.floor(math.log2(least)), WIDEST_SPAN[0])
 
 
+class _Int8Norm(_Norm):
+    """A centred norm over pixels whose input holds the integers from -128 to 127.
+
+    Their products fit float16, so the norm needs no scale, and no passes to find one. The variance
+    is the mean of `(x - mean) * x`, which one sweep computes without storing `x - mean`.
+    """
+
+    def _over_pixels(self, folds_gains: bool) -> tuple[AnyNode, AnyNode, AnyNode | None]:
+        rw, blocks = self._rw, block_means(self._rw, self._x, _EXACT_SIDE)
+        # An error in the mean enters the variance times the mean itself, so it is corrected twice.
+        mean, excess = self._mean(blocks, rw.add(ops.Sub(), *self._mean(blocks)))
+        for_variance, centred = (rw.add(ops.Add(), self._minus(mean), excess) for _ in range(2))
+        variances = pooled(rw, rw.add(ops.Mul(), for_variance, self._x), averages=True)
+        span = np.multiply(WIDEST_SPAN, 1 << (self._size.bit_length() - 1))
+        ladder = Ladder.of(rw, variances, -0.5, span.tolist(), self._groups, self._epsilon)
+        factor = ladder.broadcast(rw, np.full(self._channels, math.sqrt(self._size)))
+        gains = self._numbers(self._gamma, 1)
+        if folds_gains and gains is not None and _LEAST_FOLDED_GAIN <= np.abs(gains).max() < _PEAK:
+            return centred, _affine(rw, factor, self._gamma, None), None
+        return centred, factor, self._gamma
+
+
 def _affine(rw: Rewriter, y: AnyNode, gamma: AnyNode | None, beta: AnyNode | None) -> AnyNode:
     for op, parameter, neutral in ((ops.Mul(), gamma, 1), (ops.Add(), beta, 0)):
         if parameter and not rw.is_all(parameter, neutral):
@@ -208,18 +237,30 @@ def _parts_of(rw: Rewriter, node: AnyNode) -> _Norm | None:
         return None
     if as_maps(rw, rw.input(node)).type.shape[1] > groups * DEEPEST_SUM:
         return None  # A partial sum would be stored in float16, and might overflow.
-    return _Norm(rw, node, groups)
+    x = rw.input(node)
+    is_converted = isinstance(x.op, ops.Dequantize) and x.facts.side is Place.NPU
+    encoding = is_converted and rw.used_once(x) and Encoding.of(x.op, rw.input(x).type.dtype)
+    over_pixels = isinstance(node.op, ChannelNorm) and math.prod(x.type.shape[2:]) > 1
+    if not (encoding and over_pixels and node.op.centred):
+        return _Norm(rw, node, groups)
+    if (epsilon := node.op.epsilon / encoding.scale**2) > _PEAK**2:
+        return _Norm(rw, node, groups)  # Added to a variance, it would pass the ladder's span.
+    # The norm cancels the zero point and the scale, so it can take the integers as they are.
+    integers = rw.add(Encoding(1.0, 0).dequantize(x.type.dtype), rw.input(x))
+    norm = rw.add(replace(node.op, epsilon=epsilon), integers, *rw.inputs(node)[1:])
+    return _Int8Norm(rw, norm, groups)
 
 
-@expansion(on=(ops.LeakyRelu, ops.PRelu))
-def with_slopes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    norm = rw.input(node)
+def _in_one_sweep(rw: Rewriter, last: AnyNode, gain: float = 1) -> AnyNode | None:
+    """Expand `last`, times a gain, if it is a norm over pixels or a leaky rectifier of one."""
+    activation = last if isinstance(last.op, _LEAKY) else None
+    norm = rw.input(last) if activation else last
     if not (isinstance(norm.op, ChannelNorm) and rw.used_once(norm)):
         return None
-    if norm.facts.side is Place.HOST:
+    if Place.HOST in (norm.facts.side, last.facts.side):
         return None
-    if isinstance(node.op, ops.PRelu):
-        slopes = node.op.slope_shape(norm.type, rw.input(node, 1).type)
+    if isinstance(last.op, ops.PRelu):
+        slopes = last.op.slope_shape(norm.type, rw.input(last, 1).type)
         if slopes != along(1, norm.type.shape[1], norm.type.rank):
             return None
     sweep_us, task_us = (
@@ -228,7 +269,27 @@ def with_slopes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     )
     rw.credit(norm)
     parts = _parts_of(rw, norm) if sweep_us > _TASKS_FOR_A_BIAS * task_us else None
-    return parts.through_slopes(node) if parts else None
+    return parts.with_bias_first(activation, gain) if parts else None
+
+
+@expansion(on=_LEAKY)
+def with_slopes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    y = _in_one_sweep(rw, node)
+    return y and rw.reshape(y, node.type.shape, node.type.format)
+
+
+@expansion(on=ops.Quantize)
+def with_rounding(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    """Let a norm's last sweep also scale, saturate and round its result for int8."""
+    x, encoding = rw.input(node), Encoding.of(node.op, node.type.dtype)
+    if not (encoding and node.facts.side is Place.NPU and rw.used_once(x)):
+        return None
+    if not (y := _in_one_sweep(rw, x, 1 / encoding.scale)):
+        return None
+    y = with_number(rw, ops.Add(), y, encoding.zero_point - LEAST)
+    y = rw.add(ops.Clip(min=0, max=GREATEST - LEAST), y)
+    y = rw.add(npu.LowByte(), with_number(rw, ops.Add(), y, npu.LowByte.CENTRE + LEAST))
+    return rw.reshape(y, node.type.shape, node.type.format)
 
 
 @expansion(on=NORMS)
@@ -262,6 +323,7 @@ def before_reshape(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
+    graph = rewriting(with_rounding)(graph, context)
     graph = rewriting(with_slopes)(graph, context)
     return rewriting(in_parts, with_statistics_from_host, before_reshape)(graph, context)
 

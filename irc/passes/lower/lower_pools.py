@@ -234,9 +234,9 @@ def with_square_planes(rw: Rewriter, x: AnyNode) -> AnyNode:
     return rw.reshape(x, (*outer, area // side, side), x.type.format)
 
 
-def block_means(rw: Rewriter, x: AnyNode) -> AnyNode:
-    """Average the largest blocks that tile each plane and have power-of-2 sides."""
-    longest = _PPU_WINDOW if rw.target.has_pooling_unit else _PPU_WINDOW // 2
+def block_means(rw: Rewriter, x: AnyNode, longest: int = _PPU_WINDOW) -> AnyNode:
+    """Average the largest blocks that tile each plane and have power-of-2 sides to `longest`."""
+    longest = longest if rw.target.has_pooling_unit else min(longest, _PPU_WINDOW // 2)
     *depth, height, width = x.type.shape[2:]
     stages = [_Stage.keeping(size, averages=True) for size in depth]
     for size in (height, width):

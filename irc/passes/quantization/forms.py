@@ -12,6 +12,7 @@ from irc.ir.target import Target
 from irc.npu.layout import map_shape
 from irc.ops import npu, traits
 from irc.ops.elementwise import Curve
+from irc.ops.norms import ChannelNorm
 from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import clamp_of
 from irc.ops.npu.integers import for_each_channel
@@ -110,6 +111,8 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
             return _uniform(x, (), Factors(np.array(share), np.zeros(())), groups=1)
         case Curve():
             return Tabled((x.name,), Chain([Link(op)]))
+        case ops.Relu() | ops.LeakyRelu() | ops.PRelu() if isinstance(x.op, ChannelNorm):
+            return None  # In float16 it joins the norm's last sweep, and takes no time.
         case ops.LeakyRelu():
             return _leaky(x, np.array([op.negative_slope]))
         case ops.PRelu():
