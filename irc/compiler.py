@@ -144,25 +144,28 @@ def compile_with(
     """Compile `graph`. If int8 turns out slower than float16, the passes run again for that."""
     graph, options = bound(graph, options), rereadable(options)
     program = compile_once(graph, options, dump_dir, observe)
-    if not (program.measurement and program.precision is Precision.INT8):
-        return program
-    if has_quantized_values(graph):
+    if program.precision is not Precision.INT8 or has_quantized_values(graph):
         return program
     in_float16 = replace(options, precision=Precision.FLOAT16, max_error=options.error_budget)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", IrcWarning)
         rival = compile_once(graph, replace(in_float16, calibration=None, max_error=math.inf))
-        if _microseconds(program) > _microseconds(rival) + _UNRESOLVED_US:
-            rival = compile_once(graph, in_float16)
     ours, theirs = _microseconds(program), _microseconds(rival)
-    times = f"an estimated {ours / 1000:.3g} ms, and float16 {theirs / 1000:.3g} ms"
-    if ours > theirs + _UNRESOLVED_US:
-        warn(f"int8 would take {times}, so the program is in float16")
-        return compile_once(graph, in_float16, dump_dir, observe)
+    if ours > theirs + _UNRESOLVED_US:  # Holding float16 to the budget may yet make it the slower.
+        rival = compile_once(graph, in_float16, dump_dir, observe)
+        if ours > (theirs := _microseconds(rival)):
+            warn(f"int8 would take {_times(ours, theirs)}, so the program is in float16")
+            return rival
+        program = compile_once(graph, options, dump_dir, observe)
     if ours > max(_LITTLE_GAIN * theirs, _SHORT_US):
-        warn(f"int8 gains little here: it takes {times}")
+        warn(f"int8 gains little here: it takes {_times(ours, theirs)}")
+    assert program.measurement
     program.measurement.float16_microseconds = theirs or None
     return program
+
+
+def _times(ours: float, theirs: float) -> str:
+    return f"an estimated {ours / 1000:.3g} ms, and float16 {theirs / 1000:.3g} ms"
 
 
 def _microseconds(program: Program) -> float:

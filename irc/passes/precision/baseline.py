@@ -19,7 +19,7 @@ from irc.tensor import Array, Tensor
 
 _FEW_ELEMENTS = 16  # A smaller output may be near zero by chance, as a single logit may.
 _FAINT_ON_A_PROBE = 0.1  # Averages of noise are nearly constant, and some are near zero by chance.
-_LARGEST_EFFECT = 1e3  # This stands for an infinite error, so that effects can be summed.
+LARGEST_EFFECT = 1e3  # This stands for an infinite error, so that effects can be summed.
 _FEWEST_RUNS, _MOST_RUNS = 32, 400
 _PARTS = 4
 
@@ -137,7 +137,7 @@ class Baseline:
 
     def error(self, model: Model, active: Collection[str] | None = None) -> float:
         """The largest of `errors`."""
-        return min(max(self.errors(model, active).values(), default=0.0), _LARGEST_EFFECT)
+        return min(max(self.errors(model, active).values(), default=0.0), LARGEST_EFFECT)
 
     def effects(
         self, model: Model, names: Sequence[str], seconds: float, least: float = 0

@@ -1,6 +1,7 @@
 """meet-budget: measures the outputs' error in floating point, and brings it within the budget."""
 
 import math
+from collections.abc import Iterator
 from itertools import islice
 
 from irc import ops
@@ -10,6 +11,7 @@ from irc.ir.graph import Graph
 from irc.ir.record import Accuracy
 from irc.ops.norms import Standardization
 from irc.options import Precision
+from irc.passes.precision.evaluator import Trial
 from irc.passes.precision.probes import flat_probes, probes, shrunk
 from irc.passes.precision.producers import unrounded
 from irc.passes.precision.proofs import require_float32
@@ -19,7 +21,8 @@ from irc.passes.rewrite import Pass, PassContext
 
 _CANCELLING = (ops.Add, ops.Sub, Standardization)
 _SHARE_UNDER_INT8 = 0.2  # Under int8, most of the budget is left for the integers.
-_SAMPLES_UNDER_INT8 = 2  # Two suffice here, as `quantize` measures all the samples.
+# Under int8, a few samples show overflow and gross errors here. `quantize` measures them all.
+_SAMPLES_UNDER_INT8, _SLACK_UNDER_INT8 = 2, 3
 
 
 def _with_exact_head(graph: Graph, context: PassContext, budget: float) -> Graph:
@@ -49,12 +52,18 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         return graph  # Nothing is declared as float32, so the graph is computed as written.
     made = list(islice(probes(shrunk(graph)), None if budget < math.inf else 1))
     on_probes = search.run(lambda: made)
-    count = _SAMPLES_UNDER_INT8 if is_int8 else None
-    on_samples = search.run(lambda: islice(sample_trials(graph, options), count))
+
+    def samples() -> Iterator[Trial]:
+        trials = sample_trials(graph, options)
+        if not is_int8:
+            return trials
+        return (x._replace(slack=_SLACK_UNDER_INT8) for x in islice(trials, _SAMPLES_UNDER_INT8))
+
+    on_samples = search.run(samples)
     measurement.record(on_samples or on_probes)
     measurement.probes, measurement.samples = len(on_probes), len(on_samples)
     for name, error in measurement.errors.items():
-        if error > options.error_budget:
+        if error > options.error_budget and not is_int8:
             warn(
                 f"{name} is off by {error:.1%} on a probe, from many small roundings; to hold it "
                 "to the budget, give samples (--calibration PATH, or calibration=) or --max-error"

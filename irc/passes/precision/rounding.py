@@ -2,7 +2,7 @@
 
 A node in float16 rounds its operands and its result. A convolution or a matrix product sums in
 float32, and takes the arithmetic that will be folded into its weights with it. Nodes that will be
-fused, or will run on the host, are rounded too, so the model leans to the high side.
+fused, or will run on the host, are rounded too.
 """
 
 from collections.abc import Container, Sequence
@@ -11,10 +11,10 @@ import numpy as np
 
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
-from irc.ops.norms import Normalization
+from irc.ops.norms import Normalization, Standardization
 from irc.ops.npu.state import Stateful
 from irc.ops.quantization import Quantization
-from irc.ops.traits import Product, is_move
+from irc.ops.traits import Averaging, Product, is_move
 from irc.options import Precision
 from irc.passes.analysis.ranges import Ranges
 from irc.passes.precision.masks import saturating_readers
@@ -27,10 +27,12 @@ _MASKED = -16_000
 _CHUNK = 1 << 16  # So many elements stay in the processor's cache through five numpy calls.
 # The DPU's table counts in fixed steps. Each result here is a power of the table's value.
 _TABLES = {ops.Sigmoid: (1, 2.0**-15), ops.Softmax: (2, 2.0**-15), ops.Exp: (4, 2.0**-11)}
+# The NPU computes these in several passes, each of which rounds. The simulator gave the figures.
+_LOST_BITS = {Standardization: 1, Averaging: 1, ops.Exp: 3}
 _GATED = (ops.SiLU, ops.Gelu, ops.Mish)  # Each of these is x times the table's value.
 
 
-def rounded(x: Array, precision: Precision) -> Array:
+def rounded(x: Array, precision: Precision, lost_bits: int = 0) -> Array:
     """float32 numbers with the mantissa of `precision`, and for float16 with its subnormals too.
 
     Adding a large number pushes the unwanted bits out, and subtracting it again leaves the rest.
@@ -42,7 +44,7 @@ def rounded(x: Array, precision: Precision) -> Array:
     for start in range(0, flat.size, _CHUNK):
         part = flat[start : start + _CHUNK]
         large = (part.view(np.uint32) & _EXPONENT_MASK).view(np.float32).clip(least, 2.0**100)
-        large *= 1.5 * 2 ** (23 - _MANTISSA_BITS[precision])
+        large *= 1.5 * 2 ** (23 - _MANTISSA_BITS[precision] + lost_bits)
         part += large
         part -= large
     return result
@@ -97,20 +99,21 @@ class Rounding:
         result: Tensor = node.op.evaluate(given)
         if not self._stores_float16(node.name) or is_move(node.op) or isinstance(node.op, ops.Relu):
             return result
-        return _rounded(_through_table(node, given[0], result), precision, keeps_masks)
+        lost = next((bits for kind, bits in _LOST_BITS.items() if isinstance(node.op, kind)), 0)
+        return _rounded(_through_table(node, given[0], result), precision, keeps_masks, lost)
 
     def _stores_float16(self, name: str) -> bool:
         return self.lossy.get(name) is Precision.FLOAT16 and name not in self._unstored
 
 
-def _rounded(x: Tensor, precision: Precision, keeps_masks: bool) -> Tensor:
+def _rounded(x: Tensor, precision: Precision, keeps_masks: bool, lost_bits: int = 0) -> Tensor:
     """A clamped mask absorbs the scores in float16, as it did in float32 before it was clamped.
 
     That is no error. So masked scores are left as the reference has them.
     """
     if x.type.dtype is not DType.FLOAT32:
         return x
-    values = rounded(x.array, precision)
+    values = rounded(x.array, precision, lost_bits)
     return Tensor(x.type, np.where(x.array < _MASKED, x.array, values) if keeps_masks else values)
 
 

@@ -5,7 +5,7 @@ import os
 import pickle
 import tempfile
 import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sized
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import chain, islice, zip_longest
 from pathlib import Path
@@ -60,9 +60,12 @@ class Spool:
 
 def rereadable(options: Options) -> Options:
     """The options with samples that several passes can read, even if they come from a generator."""
-    if not isinstance(options.calibration, Iterator):
+    given = options.calibration
+    if not isinstance(given, Iterable) or isinstance(
+        given, Sequence | Mapping | np.ndarray | Spool
+    ):
         return options
-    return replace(options, calibration=Spool(options.calibration))
+    return replace(options, calibration=Spool(iter(given)))
 
 
 def sample_trials(graph: Graph, options: Options) -> Iterator[Trial]:

@@ -97,9 +97,8 @@ class Search:
 
     def _remedy(self, baseline: Baseline, errors: Mapping[str, float]) -> bool:
         """Apply the cheapest remedy that is left, and say whether there was one."""
-        return self._centre(baseline, max(errors.values())) or self._promote_causes(
-            baseline, errors
-        )
+        is_centred = self._centre(baseline, max(errors.values()))
+        return is_centred or self._promote_causes(baseline, errors)
 
     def _in_float16(self) -> Iterable[str]:
         return (name for name, kind in self.floats.lossy.items() if kind is Precision.FLOAT16)
@@ -199,7 +198,7 @@ class Search:
     def _price(self, graph: Graph, names: Iterable[str]) -> float:
         """The microseconds that these nodes take on the host, with the transfers around them.
 
-        A product stays on the NPU. If it must be exact, `split-products` accounts for that.
+        A product stays on the NPU. If it must be exact, `sum-in-float32` accounts for that.
         """
         target = self.context.target
         nodes = [graph[name] for name in names if not graph.is_constant(name)]

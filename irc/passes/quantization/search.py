@@ -12,7 +12,7 @@ from irc.diagnostics import listing, warn
 from irc.ir.graph import Graph
 from irc.ops import npu
 from irc.options import RangeMethod
-from irc.passes.precision.baseline import Baseline, Model
+from irc.passes.precision.baseline import LARGEST_EFFECT, Baseline, Model
 from irc.passes.precision.search import ROOM, SAMPLE_SECONDS, Search
 from irc.passes.quantization.calibrate import calibrate, integer_forms
 from irc.passes.quantization.equalize import equalized
@@ -95,7 +95,7 @@ class IntegerSearch(Search):
         return (name for name in super()._in_float16() if name not in self._integers.forms)
 
     def _remedy(self, baseline: Baseline, errors: Mapping[str, float]) -> bool:
-        error, chosen = max(errors.values()), self._integers.forms
+        error, chosen = min(max(errors.values()), LARGEST_EFFECT), self._integers.forms
         if not chosen:
             return super()._remedy(baseline, errors)
         if not self._tried_equalizing:

@@ -193,6 +193,14 @@ def test_the_budget_is_met_and_the_measured_error_does_not_flatter(budget):
     assert outcome.summary["measured_on"]["samples"] == 1
 
 
+@pytest.mark.parametrize("op", ["Exp", "Softmax", "GlobalAveragePool", "Sigmoid", "Tanh"])
+def test_the_measured_error_is_within_a_factor_of_two_of_the_simulator_s(op):
+    n = Net()
+    y = n.conv(getattr(n, op)(n.Relu(n.conv(n.input(n.normal(1, 16, 48, 48))))))
+    outcome = n.outcome(y, samples=True, max_error=math.inf)
+    assert 0.5 < outcome.error / outcome.summary["measured_error"][y] < 2
+
+
 def test_every_sample_is_held_to_the_budget():
     n = Net()
     y = n.conv(n.Sub(n.input(near := n.normal(*MAP, mean=800)), n.input(near + n.normal(*MAP))))

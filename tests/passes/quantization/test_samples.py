@@ -130,6 +130,16 @@ def test_a_one_shot_iterator_is_enough_and_progress_is_reported(tmp_path):
     np.testing.assert_array_equal(programs[0].constants, programs[1].constants)
 
 
+def test_an_iterable_is_read_only_once():
+    class Camera:
+        frames = iter(STACK)
+
+        def __iter__(self):
+            return ({"x": x} for x in self.frames)
+
+    assert irc.compile(GRAPH, calibration=Camera()).summary()["measured_on"]["samples"] == 5
+
+
 @pytest.mark.parametrize("ranges", ["minmax", "percentile"])
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_data(tmp_path, ranges):
