@@ -1,4 +1,4 @@
-"""Walking a placed graph: each node becomes tasks by its best route, or a step of the host."""
+"""Lowers a placed graph: each node becomes either the tasks of its best route or a host step."""
 
 from collections.abc import Iterator
 
@@ -53,7 +53,9 @@ def _layer(ctx: Context, node: AnyNode) -> Layer:
         return Layer(*described, facts.placement.side, route, facts.placement.reason, 0, *notes)
     try:
         found, choice = _chosen(ctx, node)
-    except Declined:  # the target promised a route for dense tensors, and these have gaps
+    # The target approved this node for dense tensors, but these have gaps, so retry with dense
+    # copies.
+    except Declined:
         ctx.close_gaps(node)
         found, choice = _chosen(ctx, node)
     ctx.run_on_npu(node, found.result, choice.phases)
@@ -62,7 +64,7 @@ def _layer(ctx: Context, node: AnyNode) -> Layer:
 
 
 def _storage(ctx: Context, node: AnyNode) -> Iterator[str]:
-    """Notes for users on where the result is stored, which no dump of the graph can show."""
+    """Yield notes for users on how a node's result is stored, which graph dumps cannot show."""
     if node.name in ctx.interleaved:
         yield "its frames are interleaved"
     if (home := ctx.homes.get(node.name)) and ctx.slab(node).is_at(home):

@@ -115,7 +115,9 @@ def _repeated_operations(op: Op, types: Sequence[TensorType]) -> float:
         case Product():
             positions = min(map.size // map.shape[channel_axis(map)] for map in (x, result))
             return positions * types[1].size / _MACS_AN_OPERATION
-        case Recurrent():  # its input holds the gates' products, and r is the next operand
+        # The first input holds the gates' input products, and the second is the recurrent weight
+        # matrix.
+        case Recurrent():
             gates = math.prod(result.shape[:2]) * op.gates
             return gates * _OPERATIONS_A_GATE + x.size * types[1].shape[2] / _MACS_AN_OPERATION
         case npu.Pool():  # This pool is separable, so it reduces one axis at a time.
