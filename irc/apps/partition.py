@@ -49,11 +49,14 @@ class Part(NamedTuple):
     reasons: list[str]  # why onnxruntime runs the part; empty if the NPU does
     settings: list[str]  # the inputs that are compiled in as constants
     varies: bool  # whether the shapes of its inputs depend on data
+    # The results of earlier parts that were all ones. Whenever they are, they are compiled in too:
+    # that saves their products, and the compiler's probes would take them for features.
+    masks: tuple[str, ...] = ()
 
 
 class Partitioner:
     def __init__(self, model: Model, inputs: Collection[str]) -> None:
-        self._model = model
+        self._model, self._inputs = model, inputs
         nodes = needed_nodes(model.nodes, model.outputs)
         data = _descendants((n for n in nodes if n.op_type not in _READS_ONLY_DIMS), inputs)
         unsized = [n for n in nodes if n.op_type in UNSIZED or data.intersection(_sizes(n))]
@@ -102,9 +105,10 @@ class Partitioner:
         nodes = needed_nodes(model.nodes, outputs, values)
         inputs = sorted({name for node in nodes for name in names_read(node) if name in values})
         varies = not self._varying.isdisjoint(inputs)
-        return Part(
-            inputs, outputs, len(nodes), _reasons(due, refused), _settings(nodes, values), varies
-        )
+        settings = _settings(nodes, values)
+        inner = (name for name in inputs if name not in (*self._inputs, *settings))
+        masks = tuple(name for name in inner if name in types and is_all_ones(values[name]))
+        return Part(inputs, outputs, len(nodes), _reasons(due, refused), settings, varies, masks)
 
     def _refused(self, trial: Translation, foreign: Collection[str]) -> dict[str, str]:
         """Return why each refused node cannot run on the NPU, keyed by its results' names."""
@@ -131,6 +135,10 @@ def could_be_setting(value: Any) -> bool:
     """Whether the value is a few integers or booleans, which can be compiled in as a constant."""
     is_short = isinstance(value, np.ndarray) and value.ndim < 2 and value.size <= _LONGEST_SETTING
     return is_short and value.dtype.kind in "bi"
+
+
+def is_all_ones(array: Any) -> bool:
+    return bool(array.dtype.kind == "f" and (array == 1).all())
 
 
 def _settings(nodes: Sequence[NodeProto], values: Mapping[str, Any]) -> list[str]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from irc.apps.cpu import Cpu
 from irc.apps.disk_cache import DiskCache
-from irc.apps.partition import Part, Partitioner, could_be_setting
+from irc.apps.partition import Part, Partitioner, could_be_setting, is_all_ones
 from irc.apps.programs import Loader, Programs
 from irc.compiler import compile_with
 from irc.data.files import PathLike
@@ -79,10 +79,11 @@ class Stage:
             return self._run_on_cpu(values, run_options)
         inputs = {name: values[name] for name in part.inputs}
         shapes = [x.shape for x in inputs.values()]
-        key = (*shapes, *(inputs.pop(name).tobytes() for name in part.settings))
+        fixed = [*part.settings, *(name for name in part.masks if is_all_ones(inputs[name]))]
+        key = (*shapes, *((name, inputs.pop(name).tobytes()) for name in fixed))
         if (refusal := self._refusals.get(key)) is None:
             try:
-                outputs = self.programs.run(key, partial(self._program, key, values), inputs)
+                outputs = self.programs.run(key, partial(self._program, key, values, fixed), inputs)
                 self._reasons = []
                 return outputs
             except IrcError as raised:
@@ -120,18 +121,20 @@ class Stage:
         inputs = {input.name: values[input.name] for input in self._on_cpu.get_inputs()}
         return dict(zip(outputs, self._on_cpu.run(outputs, inputs, run_options), strict=True))
 
-    def _program(self, shapes: Hashable, values: Values, options: Options) -> Program:
+    def _program(
+        self, shapes: Hashable, values: Values, fixed: list[str], options: Options
+    ) -> Program:
         resources = self._resources
-        compiled = partial(self._compiled, values, options)
+        compiled = partial(self._compiled, values, fixed, options)
         key = resources.digest, self._part.inputs, self._part.outputs, shapes, options
         return compiled() if resources.dump_dir else resources.disk.program(key, compiled)
 
-    def _compiled(self, values: Values, options: Options) -> Program:
+    def _compiled(self, values: Values, fixed: list[str], options: Options) -> Program:
         model, part = self._resources.model, self._part
         assert isinstance(model, Model)
         arrays = self._resources.normalized({name: values[name] for name in part.inputs})
         types = {name: type for name, x in arrays.items() if (type := type_of_array(x))}
-        settings = {name: arrays[name] for name in part.settings}
+        settings = {name: arrays[name] for name in fixed}
         translation = Translation(model, types, part.outputs, constants=settings)
         for node, fault in translation.faults:
             raise error(fault.rule, f"{node.op_type} node {node_label(node)!r}: {fault.message}")

@@ -182,3 +182,11 @@ def test_an_old_model_that_the_converter_would_change_runs_as_it_is():
     )
     model.opset_import[0].version = 8
     assert assert_runs_as_onnxruntime(model, {"start": random(1, 2), "x": random(1, 3, 2)}) == [CPU]
+
+
+def test_a_mask_of_ones_is_compiled_in_until_it_is_not(compilations):
+    body = "a = Asinh(x) on = Greater(a, half) m = Cast<to = 1>(on) p = MatMul(a, w) y = Mul(p, m)"
+    bright = np.abs(random(3, 8)) + 1
+    feeds = ({"x": x} for x in (bright, bright * 2, random(3, 8), -random(3, 8), bright))
+    assert assert_runs_as_onnxruntime(graph_of(body), *feeds) == [CPU, NPU]
+    assert len(compilations) == 2
