@@ -1,4 +1,4 @@
-"""The numpy reference for a whole graph, with no NPU in it."""
+"""Evaluates a whole graph with numpy. This is the reference, and involves no NPU."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ from irc.tensor import Array, Tensor
 
 
 def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
-    """The graph's outputs, by name. Unknown dims follow the arrays that are given."""
+    """Return the graph's outputs by name. Unknown dims take their sizes from the given arrays."""
     check_is_graph(graph)
     outputs = {
         node.name: np.array(tensor.array, order="C")  # never a view of an input or a constant
@@ -31,9 +31,9 @@ def evaluate(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Array]:
 def trace(
     graph: Graph, inputs: Mapping[str, Any], memory: Memory | None = None
 ) -> Iterator[tuple[Node[Any], Tensor]]:
-    """Each node with its value, after its inputs. A value is held only until its last use.
+    """Yield each node with its value, in execution order. Values are freed after their last use.
 
-    A step of a sequence finds its state in `memory`, and leaves the next there.
+    A stepped graph reads its state from `memory`, and writes the state for the next step there.
     """
     memory = memory or Memory()
     arrays = conform(inputs, graph.inputs)
@@ -41,7 +41,7 @@ def trace(
     check_tensor_sizes(graph)
     uses_left = Counter(name for node in graph for name in node.operands)
     live: dict[str | None, Tensor] = {}
-    for node in _constants_last_minute(graph):
+    for node in _with_constants_delayed(graph):
         if node.name in arrays:
             tensor = Tensor(node.type, arrays.pop(node.name))
         else:
@@ -57,7 +57,7 @@ def trace(
 
 
 def check_tensor_sizes(graph: Graph) -> None:
-    """Refuse a graph in which some value is too large to hold, before any is computed."""
+    """Raise if any value of the graph would exceed the size limit, before anything is computed."""
     for node in graph:
         try:
             check_tensor_size(node.type, node.origin or node.name)
@@ -65,8 +65,8 @@ def check_tensor_sizes(graph: Graph) -> None:
             raise refusal.at(node.location) from None
 
 
-def _constants_last_minute(graph: Graph) -> Iterator[Node[Any]]:
-    """The nodes in order, but each constant just before its first use."""
+def _with_constants_delayed(graph: Graph) -> Iterator[Node[Any]]:
+    """Yield the nodes in order, but delay each constant until its first use, to save memory."""
     waiting = {}
     for node in graph:
         if isinstance(node.op, Const):

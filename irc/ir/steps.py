@@ -1,4 +1,4 @@
-"""A graph that is one step of a sequence: its interface, and its reference over many steps."""
+"""The interface of a stepped graph, and a numpy reference that runs it over many steps."""
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
@@ -19,13 +19,16 @@ def clock_of(graph: Graph) -> str | None:
 
 
 def stepping_of(graph: Graph) -> Stepping | None:
-    """A step that is read back from a dump has lost its tracks, so each push is one run of it."""
+    """Return how the graph is stepped, or None if it is not a step.
+
+    A step that was parsed from a dump has lost its tracks, so each push simply runs it once.
+    """
     clock = clock_of(graph)
     return graph.stepping or (Stepping(clock=clock, states=_states(graph)) if clock else None)
 
 
 def _states(graph: Graph) -> dict[str, TensorType]:
-    """The type of each of the user's states, as far as the operators that hold them tell it."""
+    """Return the type of each of the user's states, inferred from the operators that hold them."""
     states = {}
     for node in graph:
         if isinstance(op := node.op, npu.Stateful) and op.holds:
@@ -52,9 +55,10 @@ def interface(graph: Graph) -> tuple[dict[str, TensorType], dict[str, TensorType
 
 
 class Stepper:
-    """The numpy reference of a feed. With tracks each call is a sequence, and else the next step.
+    """Runs a stepped graph with numpy, as the reference for a feed.
 
-    A graph that is no step is simply evaluated.
+    If the graph has tracks, each call takes a whole sequence and starts from fresh state. Otherwise
+    each call runs the next step. A graph that is not stepped is simply evaluated.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -63,7 +67,7 @@ class Stepper:
         self.inputs = self._sequencer.types
 
     def trace(self, inputs: Mapping[str, Any]) -> Iterator[tuple[AnyNode, Tensor]]:
-        """Each node with its value, step after step."""
+        """Yield each node with its value, for one step after another."""
         return chain.from_iterable(self.steps(inputs))
 
     def steps(self, inputs: Mapping[str, Any]) -> Iterator[Iterator[tuple[AnyNode, Tensor]]]:

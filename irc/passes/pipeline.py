@@ -75,7 +75,7 @@ def _always(graph: Graph, options: Options) -> bool:
 
 
 def _has_shapes(graph: Graph, options: Options) -> bool:
-    """Until every shape is known, a graph holds arithmetic on shapes, which must stay exact."""
+    """Whether all shapes are known. Until then the graph computes shapes, which must stay exact."""
     return graph.is_static
 
 

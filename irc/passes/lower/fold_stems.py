@@ -1,6 +1,7 @@
-"""fold-stems: taps move into the channels while an input is packed, where that is faster.
+"""fold-stems: moves a first layer's taps into the channels (im2col) as the host packs its input.
 
-The MAC array takes 32 channels at once, so an RGB input would leave most of it idle.
+The MAC array takes 32 channels at once, so an RGB input would leave most of it idle. The pass folds
+the axes that give the least estimated time, which may be none.
 """
 
 import math
@@ -20,12 +21,12 @@ from irc.passes.lower.lower_convolutions import lower_convolutions
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format, Shape, TensorType
 
-_MOST_GROWTH = 8  # of the packed input over the same input in float16
+_MOST_GROWTH = 8  # the largest packed input, as a multiple of its size in float16
 
 
 @dataclass(frozen=True)
 class _Fold:
-    """A convolution split in two: the axes that packing unfolds, and what is left to slide."""
+    """A convolution split into an Unfold of some `axes` and a convolution of the other taps."""
 
     axes: tuple[bool, ...]
     unfold: npu.Unfold
@@ -37,7 +38,10 @@ class _Fold:
 def _folds(
     x: TensorType, taps: Shape, slidings: list[Sliding], time: int | None
 ) -> Iterator[_Fold]:
-    """Every choice of axes, starting with none. Packing sees one step, so it cannot fold `time`."""
+    """Yield a fold for every subset of the spatial axes, starting with the empty one.
+
+    The `time` axis of a stepped graph is never folded, because the host packs one step at a time.
+    """
     sizes = x.shape[2:]
     foldable = [
         s.upsampling == 1 and max(n, s.stride) > 1 and axis != time
@@ -58,20 +62,20 @@ def _packed_bytes(type: TensorType) -> int:
 
 
 def _microseconds(rw: Rewriter, fold: _Fold, node: AnyNode) -> float:
-    x, op = fold.unfolded, _left_to_slide(fold, node)
+    x, op = fold.unfolded, _remaining_convolution(fold, node)
     filter = x.with_shape((node.type.shape[1], x.shape[1] // op.groups, *fold.taps))
     residual = node.type if node.input_name(3) else None
     on_npu = rw.target.estimate(op, x, Const.filled(filter, 1), None, residual)
     return on_npu + packing_us(_packed_bytes(x) + any(fold.axes) * x.nbytes)
 
 
-def _left_to_slide(fold: _Fold, node: AnyNode) -> npu.Conv:
+def _remaining_convolution(fold: _Fold, node: AnyNode) -> npu.Conv:
     op: npu.Conv = node.op
     return replace(op, **geometry(fold.unfolded.shape[2:], fold.taps, fold.slidings))
 
 
 def _ring_behind(rw: Rewriter, x: AnyNode) -> AnyNode | None:
-    """The ring that x is, or is some frames of. Its frames can be unfolded on their way in."""
+    """Return the ring that x is, or is a slice of, if its frames can be unfolded on entry."""
     ring = rw.input(x) if isinstance(x.op, Slice) else x
     if (
         not isinstance(ring.op, npu.Ring)
@@ -106,13 +110,13 @@ def _apply(rw: Rewriter, node: AnyNode, fold: _Fold) -> AnyNode:
     filter = rw.transpose(filter, (0, 1, *(2 + axis for axis in order)), Format.ND)
     shape = (filter.type.shape[0], fold.unfolded.shape[1] // node.op.groups, *fold.taps)
     filter = rw.reshape(filter, shape, fold.unfolded.format)
-    op = _left_to_slide(fold, node)
+    op = _remaining_convolution(fold, node)
     unfolded = _unfolded(rw, x, replace(fold.unfold, pad_value=op.x_zero_point), node.name)
     return rw.add(op, unfolded, filter, *rw.inputs(node)[2:])
 
 
 def _folded(
-    graph: Graph, context: PassContext, is_due: Callable[[Rewriter, AnyNode], bool]
+    graph: Graph, context: PassContext, should_fold: Callable[[Rewriter, AnyNode], bool]
 ) -> Graph:
     packed_by_host = input_edge(graph)
 
@@ -123,12 +127,12 @@ def _folded(
         idles = x.type.shape[1] < channel_group(x.type.dtype)
         ring = _ring_behind(rw, x)
         given = rw.input(ring) if ring else x
-        if given.name not in packed_by_host or not idles or not is_due(rw, node):
+        if given.name not in packed_by_host or not idles or not should_fold(rw, node):
             return None
         folds = list(_folds(x.type, filter.shape[2:], slidings, ring.op.axis if ring else None))
         limit = _MOST_GROWTH * DType.FLOAT16.itemsize * x.type.size
         if all(_packed_bytes(fold.unfolded) > limit for fold in folds):
-            limit = _packed_bytes(x.type)  # padding alone takes a single channel past the limit
+            limit = _packed_bytes(x.type)  # With one channel, the padding alone exceeds the limit.
         small = (fold for fold in folds if _packed_bytes(fold.unfolded) <= limit)
         best = min(small, key=lambda fold: _microseconds(rw, fold, node))
         return _apply(rw, node, best) if any(best.axes) else None
@@ -142,7 +146,8 @@ def _overflows_an_int8_task(rw: Rewriter, node: AnyNode) -> bool:
     return rw.target.estimate(op, x, Const.filled(filter, 1)) == math.inf
 
 
-# Such a stem would seem to have no int8 route. Other stems are folded once their dtype is known.
+# Unfolded, a first layer with a huge window has no int8 route, so `quantize` would leave it in
+# float. All other first layers are folded later, once their dtype is known.
 fold_wide_stems = Pass(
     "fold-wide-stems",
     "For int8, fold the taps of a first layer whose window no task could hold.",

@@ -1,4 +1,4 @@
-"""Measuring a model of the chip's rounding against float32, and tracing the error to its nodes."""
+"""Measures a model of the chip's rounding against float32, and traces the error to its nodes."""
 
 import heapq
 import math
@@ -17,8 +17,9 @@ from irc.passes.precision.errors import FAINT, output_error
 from irc.passes.precision.evaluator import MOST_CACHED_BYTES, Evaluator, Trial
 from irc.tensor import Array, Tensor
 
-_FEW_ELEMENTS = 16  # A smaller output may be near zero by chance, as a single logit may.
-_FAINT_ON_A_PROBE = 0.1  # Averages of noise are nearly constant, and some are near zero by chance.
+_FEW_ELEMENTS = 16  # An output with fewer elements may be near zero by chance.
+# This replaces `FAINT` on a probe, where a channel that averages noise may be near zero by chance.
+_FAINT_ON_A_PROBE = 0.1
 LARGEST_EFFECT = 1e3  # This stands for an infinite error, so that effects can be summed.
 _FEWEST_RUNS, _MOST_RUNS = 32, 400
 _PARTS = 4
@@ -44,10 +45,10 @@ def finite_range(values: Array) -> Interval:
 def observe(
     evaluator: Evaluator, trial: Trial, seen: dict[str, Interval]
 ) -> dict[tuple[int, str], Tensor]:
-    """Run a trial in float32, and extend each float's range in `seen` by it.
+    """Run a trial in float32, and widen each float value's range in `seen` to cover the results.
 
-    This returns the judged values and the decisions, by step and name. A probe that the graph
-    refuses, as when it puts an index out of range, gives none.
+    Return the judged values and the decisions, by step and name. The result is empty for a probe
+    that the graph refuses, for example because it puts an index out of range.
     """
     values = {}
     with suppress(*[IrcError] * trial.is_probe):
@@ -92,16 +93,16 @@ class Baseline:
         return self.distance(moved) < budget
 
     def of(self, graph: Graph) -> "Baseline":
-        """The same trial on a rewritten graph."""
+        """Return the baseline of the same trial on a rewritten graph."""
         evaluator = Evaluator.for_trial(graph, self.trial)
         return Baseline(evaluator, self.trial, dict(self._seen), self._options)
 
     def distance(self, other: "Baseline") -> float:
-        """The largest error of the other's float32 results."""
+        """Return the largest error of `other`'s float32 results, relative to this baseline's."""
         return max(self._errors_of(other._values).values(), default=0.0) if other else math.inf
 
     def errors(self, model: Model, active: Collection[str] | None = None) -> dict[str, float]:
-        """The error of each judged value, when only the nodes in `active` round (default: all)."""
+        """Return each judged value's error if only the nodes in `active` round (default: all)."""
         rounds, evaluator = set(model.lossy if active is None else active), self.evaluator
         changed = {node.name for node in evaluator.nodes if isinstance(node.op, Stateful)}
 
@@ -142,11 +143,12 @@ class Baseline:
     def effects(
         self, model: Model, names: Sequence[str], seconds: float, least: float = 0
     ) -> dict[str, float]:
-        """For each of these nodes, the outputs' error when that node alone rounds.
+        """Return each named node's effect: the outputs' error when that node alone rounds.
 
-        Each answer takes a run of the graph. So neighbours are first tried together, and the group
-        with the largest effect is split, until the effects are below `least` or time is up. Errors
-        add in quadrature, so each of four nodes left in a group gets half the group's effect.
+        Each measurement takes a run of the graph. So neighbours are first tried together, and the
+        group with the largest effect is split, until the effects are below `least` or time is up.
+        Errors add in quadrature, so each of four nodes left in a group gets half the group's
+        effect.
         """
         self._keep_all_values()
         affordable = round(seconds / self.evaluator.seconds / len(self.trial.steps))
@@ -166,7 +168,7 @@ class Baseline:
         return found
 
     def _keep_all_values(self) -> None:
-        """With every value at hand, a run computes only what follows the nodes that round."""
+        """Cache every float32 value, so that a run recomputes only what follows a rounding node."""
         size = len(self.trial.steps) * sum(node.type.nbytes for node in self.evaluator.nodes)
         if not self._keeps_all and size < 2 * MOST_CACHED_BYTES:
             values = self.evaluator.reference(self.trial)

@@ -1,4 +1,4 @@
-"""Random inputs of the kind that a graph expects: indices within their table, and masks."""
+"""Generates random inputs that suit a graph: indices that are in range, and plausible masks."""
 
 from collections.abc import Iterator, Mapping
 
@@ -14,14 +14,14 @@ from irc.ops.points import AtPoints
 from irc.ops.traits import Move
 from irc.tensor import Array, DType, Shape, TensorType
 
-_MASKED = -10_000  # Every float dtype holds this.
+_MASKED = -10_000  # the value of a masked position, which every float dtype can hold
 _SPECIAL_IDS = 4  # The first ids start, end and pad a text, and often have outliers.
 
 
 def expected_inputs(
     graph: Graph, types: Mapping[str, TensorType], seed: int = 0
 ) -> dict[str, Array]:
-    """Random inputs, with indices and masks wherever their readers in `graph` expect those."""
+    """Generate random inputs, with valid indices or masks where `graph` uses an input as one."""
     arrays, generator = random_inputs(types, seed), np.random.RandomState(seed)
     own = {
         name: t for name, t in types.items() if name in graph and graph[name].type.admits(t.shape)
@@ -35,7 +35,7 @@ def expected_inputs(
 
 
 def of_its_kind(graph: Graph, name: str, generator: np.random.RandomState) -> Array | None:
-    """Values for an input of indices or for a mask, or None for any other input."""
+    """Return random values for an input that is indices or a mask, and None for any other."""
     type, reads = graph[name].type, list(_reads(graph, name))
     if sizes := [size for read in reads if (size := _table_size(graph, *read)) > 0]:
         count = int(min(*sizes, type.dtype.bounds[1]))
@@ -47,21 +47,22 @@ def of_its_kind(graph: Graph, name: str, generator: np.random.RandomState) -> Ar
     if type.dtype.is_float and any(_is_added_to_scores(graph, *read) for read in reads):
         return np.where(padding_mask(type.shape, generator), 0, _MASKED)
     as_truth = any(_takes_as_truth(graph, *read) for read in reads)
-    # Pixels and quantized values are inverted and tested for 0 too.
+    # Only int32 and int64 count, since pixels and quantized values are also inverted or compared
+    # with 0.
     is_sure = type.dtype in (DType.INT32, DType.INT64) and as_truth
     is_sure |= type.dtype.is_float and any(_scales_to_a_mask(graph, read) for read, _ in reads)
     return padding_mask(type.shape, generator) if is_sure or is_named else None
 
 
 def padding_mask(shape: Shape, generator: np.random.RandomState) -> Array:
-    """A mask of padded sequences, in which each row keeps its first half, and not its end."""
+    """Return a random padding mask, in which each row is true for at least its first half."""
     length = shape[-1] if shape else 1
     ends = generator.randint((length + 1) // 2, max(length, 2), (*shape[:-1], 1))
     return np.reshape(np.arange(length) < ends, shape)
 
 
 def _reads(graph: Graph, name: str) -> Iterator[tuple[AnyNode, int]]:
-    """The nodes that use a value's elements, after any moves and casts, and at which input."""
+    """Yield the users of `name`, looking through moves and casts, with the input's position."""
     waiting, met = [name], {name}
     while waiting:
         name = waiting.pop()

@@ -36,14 +36,15 @@ from irc.tensor import Array, DType, Tensor, TensorType
 
 Pattern: TypeAlias = Callable[[Graph, str, Generator], Array | None]
 
-_SMALL_SECONDS, _SMALLEST_SIDE = 0.02, 28  # A graph is shrunk until it meets one of these.
+_SMALL_SECONDS, _SMALLEST_SIDE = 0.02, 28  # A graph is shrunk until it is this fast or this small.
 _LONGEST_SEQUENCE = 1024  # A recurrent layer is probed over at most this many steps.
-_PROBING_SECONDS, _MOST_SECONDS = 1.2, 20  # These limit one run of all probes, and of a single one.
+_PROBING_SECONDS, _MOST_SECONDS = 1.2, 20  # the time limits for all probes together, and for one
 _STEPS = 8
-_LATE_STEP = 1 << 12  # A sequence is probed from here on, where no frame is padding.
+_LATE_STEP = 1 << 12  # A sequence is probed from this step, where no frame is padding.
 _FEW_CHANNELS, _SMALLEST_PICTURE = 4, 1024
 _FLAT_MEAN, _FLAT_DEVIATION = 1.6, 0.006
-_SLACK = 3  # A flat probe or a tone is purer than real inputs, so it gets this many budgets.
+# A flat probe or a tone is more extreme than real inputs, so it may have this many times the error.
+_SLACK = 3
 _LOUD = 4
 _SHORTEST_WAVE = 256
 
@@ -53,7 +54,7 @@ def _noise(graph: Graph, name: str, rng: Generator) -> Array:
 
 
 def _smooth_field(graph: Graph, name: str, rng: Generator) -> Array:
-    """Patches of 16 and of 4 elements a side, under a little noise. Its variance is about 1."""
+    """Return random patches of 16 and 4 elements a side, plus noise, with a variance near 1."""
     shape, field = graph[name].type.shape, 0.4 * _noise(graph, name, rng)
     for side in (16, 4) if shape else ():
         patches = [np.arange(dim) // (side if dim > 4 * side else 1) for dim in shape]
@@ -67,7 +68,7 @@ def _loud_field(graph: Graph, name: str, rng: Generator) -> Array:
 
 
 def _flat_field(graph: Graph, name: str, rng: Generator) -> Array:
-    """Each input has a level of its own, so that the difference of two is not flat."""
+    """Return nearly constant values. Each input has its own level, so that two do not cancel."""
     level = 2 + list(graph.inputs).index(name) % 4 / 2
     return level * (_FLAT_MEAN + _FLAT_DEVIATION * _noise(graph, name, rng))
 
@@ -81,7 +82,7 @@ def _flat_picture(graph: Graph, name: str, rng: Generator) -> Array | None:
 
 
 def _tone(graph: Graph, name: str, rng: Generator) -> Array | None:
-    """A sine with the noise of 16-bit samples, for an input that has the shape of a waveform."""
+    """Return a sine with the noise of 16-bit samples, if the input is shaped like a waveform."""
     shape = graph[name].type.shape
     length = max(shape, default=0)
     is_batch = len(shape) > 1 and shape[0] == length
@@ -92,7 +93,7 @@ def _tone(graph: Graph, name: str, rng: Generator) -> Array | None:
 
 
 def _shifted_field(graph: Graph, name: str, rng: Generator) -> Array | None:
-    """The input that the graph's first scalings and shifts turn into noise around zero.
+    """Return the input that the graph's first scales and shifts turn into noise around zero.
 
     For `(x - 1000) / 4` that is `1000 + 4 * noise`.
     """
@@ -117,7 +118,7 @@ def _shifted_field(graph: Graph, name: str, rng: Generator) -> Array | None:
 
 
 def _affine_chain(graph: Graph, name: str) -> Iterator[AnyNode]:
-    """The views, scalings and shifts by constants that a value passes through in turn."""
+    """Yield the views, constant scales and shifts that a value passes through, in order."""
     for _ in range(_STEPS):
         for user in graph.users(name):
             inverts = isinstance(user.op, ops.Div) and user.operands[0] != name
@@ -138,7 +139,7 @@ _PATTERNS: dict[str, Pattern] = {
 
 
 def probes(graph: Graph) -> Iterator[Trial]:
-    """The probes that suit the graph's inputs, as many as its size allows."""
+    """Yield the probes that suit the graph's inputs, as many as there is time to run."""
     seconds = evaluation_seconds(graph) * (_STEPS if clock_of(graph) else 1)
     is_quick = seconds < _PROBING_SECONDS
     left = max(_PROBING_SECONDS // max(seconds, 1e-9), 1) if seconds < _MOST_SECONDS else 0
@@ -151,7 +152,7 @@ def probes(graph: Graph) -> Iterator[Trial]:
 
 
 def flat_probes(graph: Graph) -> list[Trial]:
-    """A probe for the nodes before the first layers. Real features are never this flat."""
+    """Return a nearly constant probe, which is fair only to the nodes before the first layers."""
     is_affordable = evaluation_seconds(graph) < _PROBING_SECONDS
     trial = _probe(graph, "a flat field", _flat_field) if is_affordable else None
     return [trial._replace(slack=_SLACK)] if trial else []
@@ -177,7 +178,7 @@ def _probe(graph: Graph, title: str, pattern: Pattern) -> Trial | None:
 
 
 def _as_dtype(values: Array, type: TensorType) -> Array | None:
-    """Pixels and 16-bit samples fill their range. Other integers are most often masks."""
+    """Scale values to the range of an 8-bit or 16-bit input. Others give None, and get a mask."""
     if type.dtype.is_float:
         return values
     if type.dtype is DType.BOOL or type.dtype.itemsize > 2:
@@ -187,9 +188,10 @@ def _as_dtype(values: Array, type: TensorType) -> Array | None:
 
 
 def shrunk(graph: Graph) -> Graph:
-    """The same nodes on smaller maps, if the graph is slow to run and its operators allow that.
+    """Return the graph with smaller feature maps, if it is slow and its operators allow that.
 
-    Rounding does not depend on a picture's size, but the size of a sum over the picture does.
+    Rounding errors do not depend on an image's size. A sum over the image does, so a graph with one
+    is not shrunk.
     """
     if clock_of(graph) or any(isinstance(node.op, ops.ReduceSum | ops.CumSum) for node in graph):
         return graph

@@ -24,8 +24,9 @@ from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Tensor
 _MANTISSA_BITS = {Precision.FLOAT16: 10, Precision.TF32: 10, Precision.BFLOAT16: 7}
 _EXPONENT_MASK = np.uint32(0x7F80_0000)
 _MASKED = -16_000
-_CHUNK = 1 << 16  # So many elements stay in the processor's cache through five numpy calls.
-# The DPU's table counts in fixed steps. Each result here is a power of the table's value.
+_CHUNK = 1 << 16  # This many elements stay in the processor's cache through five numpy calls.
+# The DPU's table has fixed steps. Each entry is (power, step): the operator's result is the table's
+# value raised to that power.
 _TABLES = {ops.Sigmoid: (1, 2.0**-15), ops.Softmax: (2, 2.0**-15), ops.Exp: (4, 2.0**-11)}
 # The NPU computes these in several passes, each of which rounds. The simulator gave the figures.
 _LOST_BITS = {Standardization: 1, Averaging: 1, ops.Exp: 3}
@@ -33,10 +34,10 @@ _GATED = (ops.SiLU, ops.Gelu, ops.Mish)  # Each of these is x times the table's 
 
 
 def rounded(x: Array, precision: Precision, lost_bits: int = 0) -> Array:
-    """float32 numbers with the mantissa of `precision`, and for float16 with its subnormals too.
+    """Round float32 values to the mantissa of `precision`, and for float16 to its subnormals too.
 
     Adding a large number pushes the unwanted bits out, and subtracting it again leaves the rest.
-    Nothing overflows here, because the callers look for overflow in the values' ranges.
+    Overflow is not modelled, because the callers detect it from the values' ranges.
     """
     least = FLOAT16_LEAST_NORMAL if precision is Precision.FLOAT16 else 0
     result = np.array(x, order="K")
@@ -51,7 +52,7 @@ def rounded(x: Array, precision: Precision, lost_bits: int = 0) -> Array:
 
 
 class Rounding:
-    """How each node computes under a floating-point precision, given its `float32` fact."""
+    """Models how each node rounds under a floating-point precision, given its `float32` fact."""
 
     def __init__(self, graph: Graph, precision: Precision) -> None:
         self.graph, self._precision = graph, precision
@@ -72,9 +73,10 @@ class Rounding:
         return Precision.FLOAT16 if is_half else None
 
     def narrowed_operands(self, node: AnyNode) -> list[str]:
-        """The operands that a lossy node rounds.
+        """Return the operands that a lossy node rounds.
 
-        A bias is added in float32, and an infinity will do for the constant bound of a maximum.
+        A bias is not among them, since it is added in float32. Nor is the constant bound of a
+        maximum or a minimum, which may safely overflow to infinity.
         """
         if node.name in self._folded:
             return []
@@ -107,9 +109,10 @@ class Rounding:
 
 
 def _rounded(x: Tensor, precision: Precision, keeps_masks: bool, lost_bits: int = 0) -> Tensor:
-    """A clamped mask absorbs the scores in float16, as it did in float32 before it was clamped.
+    """Round a float32 tensor. With `keeps_masks`, masked scores are left unrounded.
 
-    That is no error. So masked scores are left as the reference has them.
+    The scores vanish in a clamped mask in float16, but they did so in the original mask in float32
+    too, so that must not count as an error.
     """
     if x.type.dtype is not DType.FLOAT32:
         return x
@@ -118,7 +121,7 @@ def _rounded(x: Tensor, precision: Precision, keeps_masks: bool, lost_bits: int 
 
 
 def _through_table(node: AnyNode, x: Tensor | None, y: Tensor) -> Tensor:
-    """The result in the table's steps. `Sigmoid(-9)` is only four of them, for example."""
+    """Round the result y to the steps of the DPU's table. `Sigmoid(-9)` is only four steps."""
     if y.type.dtype is not DType.FLOAT32:
         return y
     if isinstance(node.op, _GATED) and x:

@@ -1,4 +1,4 @@
-"""Calibration samples, one at a time, from the user's iterable or from files."""
+"""Reads calibration samples one at a time, from the user's iterable or from files."""
 
 import math
 import os
@@ -27,16 +27,16 @@ from irc.stepping.timing import Stepping
 from irc.tensor import Array, Shape, TensorType, ceil_div
 
 _SUFFIXES = (".npy", ".npz")
-_SEQUENCE = 256  # So many samples of a graph with states run in a row, from a state of zeros.
+_SEQUENCE = 256  # A graph with states runs this many samples in a row, starting from zeros.
 
 
 class Sample(NamedTuple):
-    source: str  # Messages name this: a file, or a place in a file or in the iterable.
+    source: str  # where the sample came from, for messages
     inputs: dict[str, Array]
 
 
 class Spool:
-    """A one-shot iterator of samples that can be read again, from an unnamed temporary file."""
+    """Makes a one-shot iterator of samples rereadable, by saving them to a temporary file."""
 
     def __init__(self, source: Iterator[Any]) -> None:
         self._source, self._ends = source, [0]
@@ -89,12 +89,12 @@ def sample_trials(graph: Graph, options: Options) -> Iterator[Trial]:
 
 
 def _copied(sample: Sample) -> Sample:
-    """An iterator may refill its arrays for the next sample."""
+    """Copy a sample's arrays, because an iterator may refill them for the next sample."""
     return Sample(sample.source, {name: x.copy() for name, x in sample.inputs.items()})
 
 
 class Samples:
-    """Each sample is checked as it is read. Files are all checked for their shapes first.
+    """An iterable of checked samples. The shapes in all files are checked before any is read.
 
     An unknown dim is time, and may have any length. A sample may also hold the `ignored` names.
     """
@@ -215,7 +215,10 @@ def _files(path: Path) -> list[Path]:
 
 
 def _samples_in(held: Shape, wanted: Shape) -> int | None:
-    """How many samples an array holds, on a new axis or on the batch axis, which one may omit."""
+    """Count the samples in an array of shape `held`, or return None if it does not fit `wanted`.
+
+    They may be stacked on a new axis or on the batch axis. A single sample may omit a batch of 1.
+    """
     is_whole = held == wanted or (1, *held) == wanted or (held and held[1:] == wanted)
     on_batch = held and wanted and held[1:] == wanted[1:] and held[0] % max(wanted[0], 1) == 0
     return math.prod(held) // max(math.prod(wanted), 1) if is_whole or on_batch else None

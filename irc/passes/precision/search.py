@@ -2,7 +2,7 @@
 
 Each probe or sample runs in float32 and with the chip's rounding. Where an output misses, the
 remedies are tried in the order of their cost: first an offset is subtracted, and then the nodes
-with the largest effect for their price are promoted to float32. A promoted product runs in tf32,
+with the largest effect for their cost are promoted to float32. A promoted product runs in tf32,
 and if that is too coarse it is made exact. With every node promoted the error is zero, so the
 search always ends. A value that would overflow is scaled down, or else promoted.
 """
@@ -26,10 +26,13 @@ from irc.program.measurement import Remedy, RemedyKind
 from irc.tensor import FLOAT16_MAX
 
 ROOM = 0.8  # A trial may use this share of the budget. The rest is for inputs that were not seen.
-_HEADROOM = 1.5  # A value must fit float16 even when it is so much larger than any that was seen.
-_NOTABLE = 0.25  # On a probe, only a node whose own effect is this share of the budget is promoted.
-_GROSS = 3  # An error of more budgets than this is remedied however thinly it is spread.
-# Tracing an error to its nodes may take about so long, on a probe and on a sample.
+# A value must fit float16 even if it is this many times larger than any that was seen.
+_HEADROOM = 1.5
+# On a probe, a node is promoted only if its own effect is at least this share of the budget.
+_NOTABLE = 0.25
+# An error above this many times the budget is remedied even if no single node causes it.
+_GROSS = 3
+# These are the approximate time limits for tracing an error to its nodes.
 _PROBE_SECONDS, SAMPLE_SECONDS = 10, 150
 _UNSEEN = Interval(0, 0)
 
@@ -79,7 +82,7 @@ class Search:
         return self._evaluators[shapes]
 
     def _meet(self, trial: Trial) -> dict[str, float]:
-        """Remedy one trial's errors, and return them. A probe that proves nothing gives none."""
+        """Remedy one trial's errors, and return what remains. An inconclusive probe returns {}."""
         baseline = Baseline(self._evaluator(trial), trial, self.seen, self._options)
         errors = baseline.errors(self.model) if baseline and trial.slack < math.inf else {}
         limit = ROOM * self._budget * trial.slack
@@ -133,7 +136,7 @@ class Search:
         self.context.measurement.add(remedy)
 
     def _centre(self, baseline: Baseline, error: float) -> bool:
-        """Keep a rewrite if it leaves the float32 results alone and clearly lowers the error."""
+        """Keep the first centring rewrite that is equivalent and clearly lowers the error."""
         for rewrite in self._rewrites:
             graph, layers = rewrite(self.graph, baseline)
             if not layers:
@@ -142,17 +145,17 @@ class Search:
             is_same = baseline.distance(rewritten) < min(error, self._budget) / 10
             if is_same and rewritten.error(Rounding(graph, self._precision)) < ROOM * error:
                 added = [x.name for x in graph if x.facts.float32 and x.name not in self.graph]
-                cost = self._price(graph, added)
+                cost = self._host_cost_us(graph, added)
                 self._replace_graph(graph, Remedy(RemedyKind.CENTRE, tuple(layers), cost))
                 self._rewrites.remove(rewrite)
                 return True
         return False
 
     def _promote_causes(self, baseline: Baseline, errors: Mapping[str, float]) -> bool:
-        """Promote nodes until the others' effects should fit the budget, and say if any was found.
+        """Promote nodes until the rest should fit the budget, and return whether any was promoted.
 
-        A probe is no proof that real inputs suffer. So unless the user set the budget, a mild
-        error that is spread thinly over many nodes does not move them all to the host.
+        An error on a probe does not prove one on real inputs. So unless the user set the budget, a
+        mild error that is spread thinly over many nodes does not move them all to the host.
         """
         worst, error = max(sorted(errors.items()), key=lambda item: item[1])
         budget, is_probe = self._budget * baseline.trial.slack, baseline.trial.is_probe
@@ -163,7 +166,7 @@ class Search:
         if max(effects.values(), default=0) < least and error > _GROSS * budget:
             is_lenient, least = False, 0
         ranked = sorted(
-            effects, key=lambda name: -(effects[name] ** 2) / self._price(self.graph, [name])
+            effects, key=lambda name: -(effects[name] ** 2) / self._host_cost_us(self.graph, [name])
         )
         left = sum(effect**2 for effect in effects.values())
         allowed = min(left / min(error, 1) ** 2, 1) * (budget / 2) ** 2
@@ -192,10 +195,10 @@ class Search:
             self.floats = Rounding(graph, self._precision)
             layers = tuple(dict.fromkeys(graph[name].origin for name in chosen))
             self.context.measurement.add(
-                Remedy(RemedyKind.FLOAT32, layers, self._price(graph, chosen))
+                Remedy(RemedyKind.FLOAT32, layers, self._host_cost_us(graph, chosen))
             )
 
-    def _price(self, graph: Graph, names: Iterable[str]) -> float:
+    def _host_cost_us(self, graph: Graph, names: Iterable[str]) -> float:
         """The microseconds that these nodes take on the host, with the transfers around them.
 
         A product stays on the NPU. If it must be exact, `sum-in-float32` accounts for that.

@@ -1,4 +1,4 @@
-"""Which float operators have an integer form, and of what kind."""
+"""Classifies each float operator by the form that it would take in int8, if it has one."""
 
 import math
 from dataclasses import dataclass, replace
@@ -21,7 +21,7 @@ from irc.passes.analysis.scaling import by_channel, scaling_of
 from irc.tensor import Array, Format, Shape, TensorType
 
 _READERS_OF_SCORES = (ops.Softmax, ops.LogSoftmax, ops.ArgMax, ops.ArgMin)
-_FEW_SCORES = 1 << 14  # Unpacking so many int32 values takes about as long as one more task.
+_FEW_SCORES = 1 << 14  # Unpacking this many int32 values takes about as long as one more task.
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Selection(Form):
 
 
 class Factors(NamedTuple):
-    """For each kernel, the value that all its weights have, and its bias."""
+    """The weights of a uniform filter: each kernel's one weight value, and its bias."""
 
     factors: Array
     bias: Array
@@ -43,12 +43,12 @@ class Factors(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear(Form):
-    """The node is the convolution `op`, with `taps`, of its first activation reshaped to `x`."""
+    """The node equals the convolution `op` of its first activation, reshaped to the type `x`."""
 
     op: npu.Conv
     x: TensorType
     taps: Shape
-    factors: Factors | None = None  # These stand for the filter of a node that has none.
+    factors: Factors | None = None  # set if the node has no filter of its own, like an average
 
     @property
     def depth_spacing(self) -> int:
@@ -168,7 +168,7 @@ def _convolution(graph: Graph, node: AnyNode) -> Linear | None:
 
 
 def _uniform(x: AnyNode, taps: Shape, factors: Factors, **attributes: object) -> Linear:
-    """A convolution with one kernel for each group, and by default a group for each channel."""
+    """Describe a convolution with uniform weights and one kernel a group, by default depthwise."""
     shape = map_shape(x.type.shape)
     seen = TensorType(x.type.dtype, shape, Format.channels_first(len(shape)))
     kind: type = npu.Conv3D if len(shape) == 5 else npu.Conv2D
@@ -187,7 +187,7 @@ def _arithmetic(
     vector = for_each_channel(node.type)
     if operation != ops.Sub.name and first.type.shape == vector != second.type.shape:
         first, second = second, first
-    # The second may be a run-time value for each channel, and either a constant of any shape.
+    # Only a constant may be broadcast, or a second operand with one value for each channel.
     smaller = (x for x in (first, second) if x.type.shape != node.type.shape)
     if not all(
         graph.is_constant(x.name) or (x is second and x.type.shape == vector) for x in smaller

@@ -25,7 +25,7 @@ from irc.passes.rewrite import PassContext
 from irc.program.measurement import Remedy, RemedyKind
 
 _CLEAR_GAIN = 0.9  # A remedy is kept only if it leaves no more than this share of an error.
-_MOST_CLIPPED = 24  # Other ranges are tried for so many values.
+_MOST_CLIPPED = 24  # Other range methods are tried for at most this many values.
 _AIM = 0.95  # Effects do not add up exactly, so a choice aims a little below its limit.
 
 
@@ -53,7 +53,7 @@ class _Calibrated:
 
 
 class IntegerSearch(Search):
-    can_scale = False  # The layers have epilogues by now, which a factor may not pass through.
+    can_scale = False  # The layers have epilogues by now, and a factor may not pass through those.
 
     def __init__(self, graph: Graph, context: PassContext) -> None:
         super().__init__(graph, context, context.options.error_budget)
@@ -136,7 +136,7 @@ class IntegerSearch(Search):
         return True
 
     def _clip(self, baseline: Baseline) -> bool:
-        """Give values the range with the least effect, around the nodes that int8 may lose."""
+        """Try tighter ranges for the values around the nodes that may go back to float16."""
         statistics, forms, clipped = self._calibrated.statistics, self._integers.forms, []
         at_stake = {
             x: min(self._effects[x], self._budget) * self._partition.saving(x) for x in forms
