@@ -151,7 +151,8 @@ def compile_with(
         warnings.simplefilter("ignore", IrcWarning)
         rival = compile_once(graph, replace(in_float16, calibration=None, max_error=math.inf))
     ours, theirs = _microseconds(program), _microseconds(rival)
-    if ours > theirs + _UNRESOLVED_US:  # Holding float16 to the budget may yet make it the slower.
+    if ours > theirs + _UNRESOLVED_US:
+        # Compile float16 again with the error budget, which may make it slower than int8.
         rival = compile_once(graph, in_float16, dump_dir, observe)
         if ours > (theirs := _microseconds(rival)):
             warn(f"int8 would take {_times(ours, theirs)}, so the program is in float16")

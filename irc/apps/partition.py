@@ -49,8 +49,8 @@ class Part(NamedTuple):
     reasons: list[str]  # why onnxruntime runs the part; empty if the NPU does
     settings: list[str]  # the inputs that are compiled in as constants
     varies: bool  # whether the shapes of its inputs depend on data
-    # The results of earlier parts that were all ones. Whenever they are, they are compiled in too:
-    # that saves their products, and the compiler's probes would take them for features.
+    # The results of earlier parts that were all ones. While they stay so, they are compiled in as
+    # constants. That removes products with them, and keeps probes from treating them as features.
     masks: tuple[str, ...] = ()
 
 

@@ -79,10 +79,9 @@ def _with_constants_delayed(graph: Graph) -> Iterator[Node[Any]]:
 
 def _computed(node: Node[Any], operands: list[Tensor | None], memory: Memory) -> Tensor:
     try:
-        result = memory.evaluate(node.op, operands)
+        return memory.evaluate(node.op, operands)
     except IrcError as refusal:
         raise refusal.at(node.location) from None
     except MemoryError:
         message = f"there is not enough memory to compute {node.name}, which is {node.type}"
         raise error("out-of-memory", message, node.location) from None
-    return result

@@ -244,7 +244,7 @@ def _parts_of(rw: Rewriter, node: AnyNode) -> _Norm | None:
     if not (encoding and over_pixels and node.op.centred):
         return _Norm(rw, node, groups)
     if (epsilon := node.op.epsilon / encoding.scale**2) > _PEAK**2:
-        return _Norm(rw, node, groups)  # Added to a variance, it would pass the ladder's span.
+        return _Norm(rw, node, groups)  # This epsilon would exceed the ladder's span.
     # The norm cancels the zero point and the scale, so it can take the integers as they are.
     integers = rw.add(Encoding(1.0, 0).dequantize(x.type.dtype), rw.input(x))
     norm = rw.add(replace(node.op, epsilon=epsilon), integers, *rw.inputs(node)[1:])

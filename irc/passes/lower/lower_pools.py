@@ -235,7 +235,7 @@ def with_square_planes(rw: Rewriter, x: AnyNode) -> AnyNode:
 
 
 def block_means(rw: Rewriter, x: AnyNode, longest: int = _PPU_WINDOW) -> AnyNode:
-    """Average the largest blocks that tile each plane and have power-of-2 sides to `longest`."""
+    """Average the largest blocks that tile each plane, with power-of-2 sides up to `longest`."""
     longest = longest if rw.target.has_pooling_unit else min(longest, _PPU_WINDOW // 2)
     *depth, height, width = x.type.shape[2:]
     stages = [_Stage.keeping(size, averages=True) for size in depth]

@@ -8,7 +8,7 @@ from irc.data.arrays import relative_error
 from irc.tensor import Array
 
 # A channel may be off by this many times the budget, as the worst of many is worse than their mean.
-# Among very many, such as the tokens of a long text, one of ordinary size gets twice as much again.
+# With very many channels, such as a long text's tokens, that doubles for those of ordinary size.
 _SLACK, _VERY_MANY = 3, 256
 _FEWEST_IN_A_CHANNEL = 8
 # A channel's error is relative to its RMS, but to no less than this fraction of min(1, the whole

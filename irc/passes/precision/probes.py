@@ -210,7 +210,7 @@ def shrunk(graph: Graph) -> Graph:
 
 
 def _shortened(type: TensorType) -> TensorType:
-    """Half of a long sequence, whose steps are taken to lie along its longest axis."""
+    """Halve the length of a long sequence. Its longest axis is assumed to be time."""
     longest = max((*type.shape, _LONGEST_SEQUENCE + 1))
     return type.with_shape(tuple(dim // 2 if dim == longest else dim for dim in type.shape))
 

@@ -1,8 +1,8 @@
 """A model of the chip's rounding, for a graph that has not been lowered yet.
 
 A node in float16 rounds its operands and its result. A convolution or a matrix product sums in
-float32, and takes the arithmetic that will be folded into its weights with it. Nodes that will be
-fused, or will run on the host, are rounded too.
+float32, and arithmetic that will be folded into its weights is not rounded separately. Nodes that
+will be fused, or will run on the host, are rounded too.
 """
 
 from collections.abc import Container, Sequence
@@ -28,7 +28,7 @@ _CHUNK = 1 << 16  # This many elements stay in the processor's cache through fiv
 # The DPU's table has fixed steps. Each entry is (power, step): the operator's result is the table's
 # value raised to that power.
 _TABLES = {ops.Sigmoid: (1, 2.0**-15), ops.Softmax: (2, 2.0**-15), ops.Exp: (4, 2.0**-11)}
-# The NPU computes these in several passes, each of which rounds. The simulator gave the figures.
+# These operators round in each of several sweeps, and lose this many more bits on the simulator.
 _LOST_BITS = {Standardization: 1, Averaging: 1, ops.Exp: 3}
 _GATED = (ops.SiLU, ops.Gelu, ops.Mish)  # Each of these is x times the table's value.
 

@@ -112,7 +112,7 @@ def form_of(graph: Graph, node: AnyNode) -> Form | None:
         case Curve():
             return Tabled((x.name,), Chain([Link(op)]))
         case ops.Relu() | ops.LeakyRelu() | ops.PRelu() if isinstance(x.op, ChannelNorm):
-            return None  # In float16 it joins the norm's last sweep, and takes no time.
+            return None  # In float16 the activation fuses with the norm, and is free.
         case ops.LeakyRelu():
             return _leaky(x, np.array([op.negative_slope]))
         case ops.PRelu():
