@@ -7,6 +7,7 @@ overlap.
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -157,6 +158,11 @@ def _held_until(life: _LiveRange, cores: int) -> int:
 
 def _assign_offsets(lives: list[_LiveRange], cores: int) -> None:
     """Place the buffers, largest first, each at the lowest offset that is free while it is live."""
+    # Outputs are all live at once, and listing every pair of them would take quadratic time.
+    if lives and max(life.first for life in lives) <= min(life.last for life in lives):
+        for before, life in pairwise(sorted(lives, key=lambda life: -life.size)):
+            life.offset = before.offset + before.size
+        return
     conflicts: list[list[int]] = [[] for _ in lives]
     alive: list[int] = []
     for index, life in enumerate(lives):

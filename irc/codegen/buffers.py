@@ -1,6 +1,7 @@
 """Creates the buffers for a graph's tensors. They get their addresses later."""
 
 from collections.abc import Callable
+from functools import lru_cache
 
 from irc.data.limits import MAX_TASKS
 from irc.diagnostics import error
@@ -9,6 +10,7 @@ from irc.npu.layout import MAX_RANK, Layout
 from irc.tensor import Array, TensorType
 
 
+@lru_cache(maxsize=4096)
 def layout_of(type: TensorType) -> Layout:
     """Return a type's layout.
 

@@ -58,6 +58,7 @@ def _makes_needless(plain: Tiling, tiled: Tiling) -> bool:
     return plain.microseconds <= tiled.microseconds
 
 
+@lru_cache(maxsize=256)
 def least_tasks(layer: ConvLayer) -> int:
     """Return a quick lower bound on a layer's tasks, to refuse a huge layer before any search.
 

@@ -275,7 +275,8 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         facts[y.name] = Facts(layout=f"{factor} pixels in the channels, to fill their padding")
         return _unfold(rw, y, node.type, factor)
 
-    return rewriting(fold)(graph, context).with_facts(facts)
+    folds = any(factor > 1 for factor in planner.factors.values())
+    return rewriting(fold)(graph, context).with_facts(facts) if folds else graph
 
 
 fold_pixels = Pass(

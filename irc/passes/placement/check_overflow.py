@@ -17,6 +17,7 @@ chosen. A negative overflow that only meets a Relu or a maximum needs none: the 
 
 import math
 from collections.abc import Iterator
+from functools import cache, partial
 from operator import ge
 
 from irc.ir.copier import Copier
@@ -152,11 +153,12 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     if not (checked := _Planner(graph, context.target).checked_values()):
         return graph
     copier, outputs = Copier(graph), list(graph.outputs)
+    shrinking = cache(partial(_shrinking, target=context.target))
     for node in copier:
         x = copier.keep(node)
         if node.name in checked:
             copier.inherited = Facts(placement=ON_NPU)
-            for op in _shrinking(x.type, context.target):
+            for op in shrinking(x.type):
                 x = copier.add(op, x)
             copier.inherited = Facts(placement=_CHECKED)
             outputs.append(copier.add(CheckFinite(), x).name)
