@@ -1,9 +1,11 @@
 """The compiler's driver: binds a graph's shapes, runs the passes and generates the program."""
 
+import gc
 import inspect
 import math
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -29,6 +31,7 @@ from irc.program.estimate import timeline
 from irc.program.sharing import combined
 from irc.tensor import DType
 
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _UNRESOLVED_US = 25  # The estimates cannot tell two programs apart by less than about one barrier.
 _LITTLE_GAIN, _SHORT_US = 0.9, 1000  # No warning is worth giving for a program under a millisecond.
 
@@ -173,6 +176,25 @@ def _microseconds(program: Program) -> float:
     return round(max((event.end for event in timeline(program)), default=0.0), 1)
 
 
+@contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Raise the garbage collector's threshold for a while.
+
+    A compilation makes millions of small objects and few cycles. At Python's own threshold,
+    looking for cycles takes a sixth of the time.
+    """
+    before = gc.get_threshold()
+    if not 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # Another thread or the user has set it.
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
+
+
+@_collecting_rarely()
 def compile_once(
     graph: Graph,
     options: Options,

@@ -2,6 +2,7 @@
 
 import math
 from enum import Enum
+from functools import cache, partial
 
 import numpy as np
 
@@ -29,6 +30,12 @@ class StoredRanges(Ranges):
     Unlike `Ranges`, it bounds a convolution by its weights. Behind a Relu6, a kernel whose
     magnitudes add up to 40 gives at most 240, so most of a MobileNet cannot overflow.
     """
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__(graph)
+        # Unrolled layers share their filters, and reading one is slow.
+        self._gain = cache(partial(_gain, graph))
+        self.multiplied = cache(partial(_multiplied, graph))
 
     def may_overflow(self, node: AnyNode) -> bool:
         is_half = node.type.dtype is DType.FLOAT16
@@ -70,10 +77,15 @@ class StoredRanges(Ranges):
         peak = self._stored(x).peak
         if peak >= FLOAT16_MAX and self.graph[filter].type.size > _FEW_WEIGHTS:
             return Interval()
-        weights = np.abs(self.graph.constant(filter).values)
-        gain = float(weights.reshape(len(weights), -1).sum(1).max())
+        gain = self._gain(filter)
         bias = node.input_name(2) if isinstance(node.op, npu.Conv) else None
         return Interval.around_zero(gain and gain * peak) + (self[bias] if bias else Interval(0, 0))
+
+
+def _gain(graph: Graph, filter: str) -> float:
+    """The greatest sum of the magnitudes of one kernel's weights."""
+    weights = np.abs(graph.constant(filter).values)
+    return float(weights.reshape(len(weights), -1).sum(1).max())
 
 
 class Sign(Enum):
@@ -94,13 +106,13 @@ class Sign(Enum):
         return None if self is Sign.UNKNOWN else Sign.POSITIVE
 
 
-def passed_on(graph: Graph, node: AnyNode, operand: str) -> dict[Sign, Sign | None]:
+def passed_on(ranges: StoredRanges, node: AnyNode, operand: str) -> dict[Sign, Sign | None]:
     """For an infinity of each sign in `operand`, what the NPU's result holds; None if it is hidden.
 
     A NaN counts as an infinity, since `inf - inf` and `inf * 0` show an overflow just as well.
     A lookup table, a clamp from above, a comparison and a conversion to integers hide both.
     """
-    op, (chain, others) = node.op, chain_of(node)
+    graph, op, (chain, others) = ranges.graph, node.op, chain_of(node)
     signs: dict[Sign, Sign | None] = {sign: sign for sign in Sign}
     if not node.type.dtype.is_float:
         return dict.fromkeys(Sign)
@@ -109,7 +121,7 @@ def passed_on(graph: Graph, node: AnyNode, operand: str) -> dict[Sign, Sign | No
     if isinstance(op, npu.Pool):
         return signs if op.divisors else {sign: sign.rectified for sign in Sign}
     if isinstance(op, Product) and operand in node.operands[:2]:
-        signs = _multiplied(graph, node)
+        signs = ranges.multiplied(node.operands[1], getattr(op, "groups", 1))
     elif not chain or operand not in others:
         return dict.fromkeys(Sign)
     # A further operand joins the chain at the link that reads it.
@@ -162,11 +174,11 @@ def _through(link: Link, sign: Sign, is_second: bool, factor_keeps_sign: bool) -
     return sign if isinstance(link.op, _KEEP_SIGN) else None
 
 
-def _multiplied(graph: Graph, node: AnyNode) -> dict[Sign, Sign | None]:
+def _multiplied(graph: Graph, name: str, groups: int) -> dict[Sign, Sign | None]:
     """Weights of both signs turn one infinity into infinities of both signs."""
-    filter = graph[node.operands[1]]
-    if graph.is_constant(filter.name) and filter.type.size <= _FEW_WEIGHTS:
-        weights, groups = graph.constant(filter.name).values, getattr(node.op, "groups", 1)
+    filter = graph[name]
+    if graph.is_constant(name) and filter.type.size <= _FEW_WEIGHTS:
+        weights = graph.constant(name).values
         if weights.min() >= 0:
             return {sign: sign for sign in Sign}
         by_channel = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)

@@ -47,18 +47,17 @@ class _Planner:
     """Walks the NPU's nodes from the last to the first, and chooses the values to check."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._target = graph, target
+        self._graph, self._target, self._ranges = graph, target, StoredRanges(graph)
         self._cheapest: dict[str, dict[Sign | None, Checks]] = {}
         self._chosen: set[str] = set()
         self._expanded = {node.origin for node in graph if _uses_a_table(node)}
 
     def checked_values(self) -> set[str]:
-        ranges = StoredRanges(self._graph)
         for node in reversed(list(self._graph)):
             if node.facts.side is Place.NPU and node.type.dtype.is_float:
                 checks = self._cheapest[node.name] = self._checks_for(node)
                 needed = checks.get(Sign.POSITIVE, Checks()) - self._chosen
-                if needed and not self._is_scaled_to_fit(node) and ranges.may_overflow(node):
+                if needed and not self._is_scaled_to_fit(node) and self._ranges.may_overflow(node):
                     self._chosen |= needed
         return self._chosen
 
@@ -69,7 +68,7 @@ class _Planner:
         is_read = graph.is_output(node.name) or any(u.facts.side is not Place.NPU for u in users)
         if is_read or is_state:
             return dict.fromkeys(Sign, Checks())
-        signs = [passed_on(graph, user, node.name) for user in users]
+        signs = [passed_on(self._ranges, user, node.name) for user in users]
 
         def ways(sign: Sign) -> Iterator[Checks]:
             behind = [
