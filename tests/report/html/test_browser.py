@@ -43,8 +43,8 @@ def test_a_heading_sorts_by_value_and_then_the_other_way(show, residual):
     assert tab.evaluate(values) == sorted(in_order)
     tab.click("#layers th:nth-child(2)")
     assert tab.texts(NAMES) == sorted(tab.texts(NAMES))
-    tab.click("#accuracy th:nth-child(4)")
-    assert tab.texts("#accuracy td:nth-child(4)") == ["overflow", "50.00%"]
+    tab.click("#accuracy th:nth-child(5)")
+    assert tab.texts("#accuracy td:nth-child(5)") == ["overflow", "50.00%"]
 
 
 def test_layers_are_filtered_and_free_ones_shown_on_request(show, residual):
