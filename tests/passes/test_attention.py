@@ -6,7 +6,13 @@ import pytest
 import irc
 from irc import ops
 from irc.program.steps import Batch, PackWeights
-from tests.compiling import assert_within_board_limits, matching_program, relative_error, run
+from tests.compiling import (
+    assert_within_board_limits,
+    matching_program,
+    relative_error,
+    run,
+    uses_ppu,
+)
 
 
 def attention(heads, queries, keys, size, *, batch=1, spread=1.0, masked=None, dtype="float32"):
@@ -70,6 +76,21 @@ def test_flat_and_peaked_rows(spread, keys):
 
 def test_three_cores_agree():
     resident(attention(3, 197, 197, 64), cores=3)
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+@pytest.mark.parametrize(
+    "shape", [[1, 16, 3, 5], [5, 150, 70, 1], [2, 1100, 3, 9, 8], [1100, 32, 2, 1]]
+)
+def test_the_ppu_takes_the_maximum_over_blocks_of_channels(shape, cores):
+    graph = between_layers("npu.BlockMaximum(a)", shape)
+    x = -np.abs(normal_inputs(graph)["x"])  # A padding channel or row of zeros would win.
+    assert uses_ppu(resident(graph, 1e-3, {"x": x}, cores=cores))
+
+
+def test_many_windows_find_their_maxima_in_one_pass():
+    program = resident(attention(3, 64, 200, 32, batch=8))
+    assert "npu.BlockMaximum" in [layer.operator for layer in program.layers]
 
 
 def biased(b, const, scores):

@@ -40,8 +40,7 @@ def moved(
     rw: Rewriter, x: AnyNode, map: IndexMap, shape: Shape, format: Format = Format.ND
 ) -> AnyNode:
     """Add a single move that applies `map` to x, merged with the moves that produce x."""
-    if not rw.is_constant(x):
-        x, map = traced(rw.graph, x, map)
+    x, map = traced(rw.graph, x, map)
     if map == IndexMap.identity(x.type.size):
         return rw.reshape(x, shape, format)
     wanted = TensorType(x.type.dtype, shape, format)

@@ -17,6 +17,7 @@ from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.elementwise import Unary
 from irc.ops.npu.links import Link
+from irc.passes.lower.estimates import subgraph_us
 from irc.passes.rewrite import Rewriter
 from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Format, ceil_div
 
@@ -104,16 +105,19 @@ def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
     """Return the maximum over x's channels, repeated in up to 16 channels. x must be finite.
 
     The two halves are compared until 16 channels are left: 80 become 48 (0..47 against 32..79),
-    then 32, then 16. Those are then compared with themselves, rotated by 1, 2, 4 and 8. With two
-    `bands`, each half of the 16 gets a maximum of its own.
+    then 32, then 16. The PPU gives those 16 in one pass instead, if that is faster. They are then
+    compared with themselves, rotated by 1, 2, 4 and 8. With two `bands`, each half of the 16 gets a
+    maximum of its own.
     """
-
     blocks, remainder = divmod(x.type.shape[1], _LANES)
     peak = x
     while blocks > 1:
         half = ceil_div(blocks, 2)
         halves = (rw.part(peak, 1, start * _LANES, half * _LANES) for start in (0, blocks - half))
         peak, blocks = rw.add(ops.Maximum(), *halves), half
+    if peak is not x:
+        at_once = rw.add(npu.BlockMaximum(), x)
+        peak = min(peak, at_once, key=lambda way: subgraph_us(rw, way, [x.name]))
     if blocks and remainder:
         last = rw.part(x, 1, x.type.shape[1] - _LANES, _LANES)
         peak = rw.add(ops.Maximum(), rw.part(peak, 1, 0, _LANES), last)
