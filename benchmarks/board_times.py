@@ -193,7 +193,18 @@ VALIDATION = [
 ]
 # fmt: on
 
-# These are the vendor runtime's times for whole int8 networks on one core, without pre- or
-# post-processing. They come from the frame rates in the README of airockchip/rknn_model_zoo.
-# Nothing is fitted to them.
-VENDOR_NETWORKS_US = {"mobilenet_v2": 2220, "resnet50_v2": 9080, "yolov8n": 13600}
+
+class VendorNetwork(NamedTuple):
+    """A whole int8 network on one core, without pre- or post-processing. It is held out."""
+
+    measured_us: float  # from the frame rates in the README of airockchip/rknn_model_zoo
+    modelled_us: (
+        float  # the layers in rknn-toolkit2's log, costed by `reference_model.py`'s formula
+    )
+
+
+VENDOR_NETWORKS = {
+    "mobilenet_v2": VendorNetwork(2220, 1970),
+    "resnet50_v2": VendorNetwork(9080, 8130),
+    "yolov8n_headless": VendorNetwork(13_600, 13_300),
+}

@@ -1,5 +1,7 @@
 """Estimates the gain from each way of speeding up a model, alone and all together."""
 
+import math
+
 import irc
 from irc.data.arrays import random_inputs
 from irc.npu.cost import TIMINGS
@@ -21,7 +23,9 @@ def _estimated_us(program: irc.Program, *, native: bool = False, batched: bool =
 
 
 def int8_options(graph: irc.Graph) -> dict[str, object]:
-    return {"precision": "int8", "calibration": [random_inputs(graph.inputs)]}
+    """The fastest int8 program. Its error is not limited, since the weights may be random."""
+    samples = [random_inputs(graph.inputs)]
+    return {"precision": "int8", "calibration": samples, "max_error": math.inf}
 
 
 def levers(graph: irc.Graph) -> dict[str, float]:

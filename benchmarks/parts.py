@@ -11,9 +11,9 @@ from typing import TypeVar
 
 import irc
 from benchmarks import models, packing, scaling, tables
-from benchmarks.board_times import VENDOR_NETWORKS_US
+from benchmarks.board_times import VENDOR_NETWORKS
 from benchmarks.levers import int8_options, levers
-from benchmarks.resnet50 import resnet50_v2
+from benchmarks.reference_model import modelled_us
 
 Result = TypeVar("Result")
 Tables = dict[str, str]
@@ -73,20 +73,14 @@ def _recent(zoo: Zoo) -> Tables:
 
 
 def _int8(zoo: Zoo) -> Tables:
-    """Compare int8 estimates with the vendor's measured times.
+    """Set irc's int8 programs beside the vendor's, for the networks that the vendor has timed."""
 
-    The built-in ResNet-50 is added only if the folder has one of the other networks.
-    """
-    graphs = {
-        name: irc.load(zoo.file(name))
-        for name in VENDOR_NETWORKS_US
-        if name in zoo.models | zoo.recent
-    }
-    if not graphs:
-        return {}
-    graphs.setdefault("resnet50_v2", resnet50_v2())
-    summaries = {name: irc.compile(g, **int8_options(g)).summary() for name, g in graphs.items()}
-    return {"int8": tables.beside_boards(summaries)}
+    def modelled(path: Path) -> list[float]:
+        graph = irc.load(path)
+        return [modelled_us(irc.compile(graph, cores=n, **int8_options(graph))) for n in (1, 3)]
+
+    known = {name: zoo.everything[name] for name in VENDOR_NETWORKS if name in zoo.everything}
+    return {"int8": tables.beside_boards(zoo.each(known, modelled))} if known else {}
 
 
 def _levers(zoo: Zoo) -> Tables:

@@ -9,7 +9,7 @@ import numpy as np
 
 import irc
 from benchmarks import calibration
-from benchmarks.board_times import CALIBRATION, VALIDATION, VENDOR_NETWORKS_US
+from benchmarks.board_times import CALIBRATION, VALIDATION, VENDOR_NETWORKS
 from benchmarks.models import Code, Figures
 from benchmarks.reference_model import modelled_us
 from benchmarks.roofline import NETWORKS
@@ -121,17 +121,17 @@ def recent(names: list[str], cells: dict[str, list[object]]) -> str:
     return table(header, ([name, *cells.get(name, refused)] for name in names))
 
 
-def beside_boards(summaries: dict[str, dict]) -> str:
+def beside_boards(modelled: dict[str, list[float]]) -> str:
+    """`modelled` has each network's microseconds on one core and on three."""
     header = (
-        *("Network, in int8", "Vendor, measured ms", "irc, estimated ms"),
-        *("Of that, NPU", "NPU over vendor"),
+        *("Network, in int8", "Vendor, measured ms", "Vendor, modelled ms"),
+        *("irc, modelled ms", "On 3 cores", "Vendor over irc, 1 core; 3 cores"),
     )
     rows = []
-    for name, summary in sorted(summaries.items()):
-        theirs, ours = VENDOR_NETWORKS_US[name], summary["estimated_us"]
-        on_npu = ours - summary["estimated_host_us"]
-        times = (f"{time / 1e3:.1f}" for time in (theirs, ours, on_npu))
-        rows.append([name, *times, f"{on_npu / theirs:.1f}"])
+    for name, ours in modelled.items():
+        theirs = VENDOR_NETWORKS[name]
+        times = (f"{time / 1e3:.2f}" for time in (*theirs, *ours))
+        rows.append([name, *times, "; ".join(f"{theirs.modelled_us / time:.2f}" for time in ours)])
     return table(header, rows)
 
 

@@ -6,9 +6,7 @@ import irc
 from benchmarks import __main__ as benchmark
 from benchmarks import models, scaling, tables
 from benchmarks.reference_model import modelled_us
-from benchmarks.resnet50 import resnet50_v2
 from benchmarks.roofline import roofline_us
-from irc.ops.traits import Product
 from tests.reference_data import SHARED, needs_shared
 
 MIB = 1 << 20
@@ -83,15 +81,6 @@ def test_the_roofline_worked_by_hand(filter, layer, microseconds):
       return y
     }}""")
     assert roofline_us(graph) == pytest.approx(microseconds)
-
-
-def test_resnet50_has_its_published_size():
-    """25.6 M parameters; and 4.1 G MACs, with the stride on the 3x3 layers."""
-    graph = resnet50_v2()
-    layers = [(graph[n.operands[1]].type, n.type) for n in graph if isinstance(n.op, Product)]
-    assert len(layers) == 54
-    assert sum(w.size for w, _ in layers) == pytest.approx(25.5e6, rel=0.005)
-    assert sum(w.size * y.size // y.shape[1] for w, y in layers) == pytest.approx(4.1e9, rel=0.005)
 
 
 def test_one_part_rewrites_its_own_table_and_no_other(tmp_path, monkeypatch):

@@ -10,14 +10,13 @@ from typing import NamedTuple
 
 from irc import ops
 from irc.ir.graph import AnyNode
-from irc.ir.target import Target
+from irc.ir.target import Target, question
 from irc.ops import Const, npu
+from irc.ops.base import Op
 from irc.ops.traits import View
 from irc.passes.lower.estimates import convolution_us
 from irc.passes.quantization.forms import Form, Leaky, Linear, Pointwise, Tabled
 from irc.tensor import DType, TensorType
-
-_HOST_TRIPS = 4  # The host unpacks a layer's int32 sums, reads them, writes int8 and packs that.
 
 
 class IntegerRoutes(NamedTuple):
@@ -59,7 +58,9 @@ def integer_routes(
         return IntegerRoutes(min(on_npu, most), math.inf)
     op = replace(form.op.with_links(()), dtype=DType.INT32)
     sums = _convolution(node, form, op, target)
-    return IntegerRoutes(on_npu, sums + _HOST_TRIPS * target.transfer_us(node.type))
+    return IntegerRoutes(
+        on_npu, sums + _on_host(npu.Requantize(), node.type.with_dtype(DType.INT32), target)
+    )
 
 
 def both_ways(node: AnyNode, form: Form, target: Target) -> tuple[float, float]:
@@ -85,8 +86,8 @@ def _in_float16(node: AnyNode, form: Form, target: Target) -> float:
     if isinstance(form, Linear):
         return _convolution(node, form, replace(form.op, dtype=DType.FLOAT16), target)
     if isinstance(form, Tabled):
-        on_npu = target.estimate(npu.Fused(then=form.then), node.type.with_dtype(DType.FLOAT16))
-        return min(on_npu, _HOST_TRIPS * target.transfer_us(node.type))
+        op, halves = npu.Fused(then=form.then), node.type.with_dtype(DType.FLOAT16)
+        return min(target.estimate(op, halves), _on_host(op, halves, target))
     is_free = isinstance(node.op, View | ops.Concat)
     return 0 if is_free else _one_sweep(node.type, target, len(form.activations))
 
@@ -99,5 +100,12 @@ def as_float_island(node: AnyNode, form: Linear, target: Target) -> float:
 
 def conversion(type: TensorType, target: Target) -> float:
     """Estimate the time to quantize or dequantize a value, on the NPU if possible."""
-    on_npu = target.estimate(ops.Quantize(scale=(1.0,)), type.with_dtype(DType.FLOAT16))
-    return on_npu if on_npu < math.inf else 3 * target.transfer_us(type)
+    op, halves = ops.Quantize(scale=(1.0,)), type.with_dtype(DType.FLOAT16)
+    on_npu = target.estimate(op, halves)
+    return on_npu if on_npu < math.inf else _on_host(op, halves, target)
+
+
+def _on_host(op: Op, x: TensorType, target: Target) -> float:
+    """Estimate an operator on the host, with the transfers from the NPU and back."""
+    graph = question(op, x)
+    return target.host_us(graph, graph["result"]) + sum(target.transfer_us(n.type) for n in graph)

@@ -10,6 +10,7 @@ from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.npu.links import Link
+from irc.passes.lower.estimates import eventual_us
 from irc.passes.quantization import costs
 from irc.passes.quantization.encoding import LEAST, LEAST_SCALE, Encoding, Quantized
 from irc.passes.quantization.fixed_point import representable, requantizing, tabled
@@ -63,7 +64,7 @@ def between_marks(rw: Rewriter, mark: AnyNode) -> AnyNode | None:
 
 def _if_allowed(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Return the node, or None if its actual zero points and multipliers need a forbidden mode."""
-    return node if rw.target.supports(rw.graph, node) else None
+    return node if eventual_us(rw, node) < math.inf else None
 
 
 def _stretched(rw: Rewriter, x: Quantized, type: TensorType) -> Quantized:

@@ -16,6 +16,7 @@ from tests.test_networks import zoo_case
 
 NAMES = "#layers tbody .name"
 BLOCKS = 24
+LAYERS_A_BLOCK = 5  # two convolutions, the Tanh, and the two layers that check its operand
 
 
 def deep_graph():
@@ -94,8 +95,12 @@ def assert_a_row_leads_to_its_box_and_its_tasks(tab, row, width):
 @pytest.mark.parametrize("width", [1280, 390])
 def test_a_row_leads_to_its_box_and_its_tasks(show, deep, width):
     tab = show(deep, width=width, height=900)
-    assert_a_row_leads_to_its_box_and_its_tasks(tab, f"#layer-{3 * BLOCKS - 5}", width)
-    assert {f"#{3 * block} b{block}" for block in range(BLOCKS)} <= set(tab.texts(".place"))
+    assert_a_row_leads_to_its_box_and_its_tasks(
+        tab, f"#layer-{LAYERS_A_BLOCK * (BLOCKS - 2)}", width
+    )
+    assert {f"#{LAYERS_A_BLOCK * block} b{block}" for block in range(BLOCKS)} <= set(
+        tab.texts(".place")
+    )
 
 
 def test_under_rocket_each_core_runs_the_whole_program(show):
