@@ -1,5 +1,7 @@
 """The targets that are the same on any machine, on the model zoo."""
 
+from statistics import geometric_mean
+
 import pytest
 
 import irc
@@ -30,12 +32,13 @@ def test_the_zoo_meets_its_targets(zoo):
     ratios = tables.savings(cycles, vendor)
     assert cycles["r3d_18"] <= 83e6 and cycles["r2plus1d_18"] <= 88e6
     assert tables.mean_saving_in_3d(ratios, vendor) >= 6
-    # yolox_csp spends cycles to save traffic, so it is held to its time, which was 12.5 ms without.
+    # yolox_csp spends cycles to save traffic, so test_networks.py holds it to its time.
     assert min(ratio for name, ratio in ratios.items() if name != "yolox_csp") >= 1 / 1.1
-    most_ms = {"yolox_csp": 10.5, "r2plus1d_18": 118, "unet3d_bn": 21, "unet3d_in": 36, "x3d_s": 55}
-    assert all(zoo[name][1].modelled_us <= 1e3 * most for name, most in most_ms.items())
+    networks = [code for name, (_, code) in zoo.items() if not name.startswith(("layer", "m"))]
+    networks.append(zoo["mobilenet_v2"][1])
+    assert geometric_mean(code.modelled_us / code.roofline_us for code in networks) <= 1.7
     _, r3d = zoo["r3d_18"]
-    assert r3d.modelled_us <= 110e3 and r3d.modelled_us_on_three <= 42e3
+    assert r3d.modelled_us <= 83e3 and r3d.modelled_us_on_three <= 32e3
     assert r3d.file_bytes <= 105 * MIB and r3d.summary["scratch_bytes"] <= 22 * MIB
     for name, (inputs, code) in zoo.items():
         halves = sum(2 * type.size for type in inputs.values())

@@ -129,7 +129,10 @@ class StateSlot(Slot):
         return self._frames(ring)[ring.first(self.clock.step) :][: ring.op.keep + ring.rate]
 
     def _stores(self, next_step: int) -> list[Store]:
-        """Return where each term of the model's states is stored just before step `next_step`."""
+        """Return where the model's states are stored just before step `next_step`.
+
+        A state is stored as one term, or as the sum of two scaled terms.
+        """
         stores = []
         for ring in (ring for ring in self._rings.values() if ring.op.holds):
             first, keep = ring.first(next_step - 1) + ring.rate, ring.op.keep

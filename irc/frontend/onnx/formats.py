@@ -20,7 +20,10 @@ _REARRANGING = {
 
 
 def channels_first_ranks(graph: GraphProto, nodes: Sequence[NodeProto]) -> dict[str, int]:
-    """Return the values that feed a convolution or pool, each with the rank that it needs."""
+    """Return the values that reach a convolution or pool, with a guess at its input's rank.
+
+    A value may reach it directly, or through operators that do not rearrange axes.
+    """
     declared = {value.name: len(value.type.tensor_type.shape.dim) for value in graph.input}
     declared.update((tensor.name, len(tensor.dims)) for tensor in graph.initializer)
     # The ranks are only guessed. A wrong guess just costs one node to change the format.

@@ -26,7 +26,8 @@ from irc.program.measurement import Remedy, RemedyKind
 
 _CLEAR_GAIN = 0.9  # A remedy is kept only if it leaves no more than this share of an error.
 _MOST_CLIPPED = 24  # Other range methods are tried for at most this many values.
-_AIM = 0.95  # Effects do not add up exactly, so a choice aims a little below its limit.
+# The nodes' rounding errors do not add up exactly, so the search aims a little below the budget.
+_AIM = 0.95
 
 
 class _Calibrated:

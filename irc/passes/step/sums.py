@@ -41,7 +41,7 @@ class Pair(NamedTuple):
     least: float  # a lower bound on the value
 
     def plus(self, b: StepBuilder, op: Op, x: AnyNode, least: float) -> Pair:
-        """The pair after `op`, an Add or a Sub of x. `least` is a lower bound on the change."""
+        """The pair after an Add or a Sub of x. `least` bounds the signed change from below."""
         rest = b.add(op, self.low, b.cast(x, DType.FLOAT16))
         high = b.add(ops.Add(), _times(b, rest, 1 / UNIT), self.high)
         untaken = _times(b, b.add(ops.Sub(), self.high, high), UNIT)
