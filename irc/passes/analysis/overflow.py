@@ -131,7 +131,8 @@ def passed_on(ranges: StoredRanges, node: AnyNode, operand: str) -> dict[Sign, S
     for index, link in enumerate(chain[first:]):
         is_other = bool(position) and not index
         other = others[0 if is_other else link.operand] if link.operand else None
-        is_positive = _is_positive(graph, other) if other else (link.number or 0) > 0
+        is_factor = isinstance(link.op, ops.Mul | ops.Div)  # An addend may be a huge mask.
+        is_positive = is_factor and _is_positive(graph, other) if other else (link.number or 0) > 0
         is_second = link.swapped != is_other
         factor_keeps_sign = is_positive and not (is_other and index + first)
         signs = {

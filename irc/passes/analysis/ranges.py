@@ -20,6 +20,8 @@ from irc.ops.moves import Cast
 from irc.ops.traits import Bounded, Move, Operand, Product, is_move
 from irc.tensor import FLOAT16_MAX
 
+_LARGE_CONSTANT = 1 << 20  # elements
+
 
 class Ranges:
     """Computes each value's range on first request, so nodes may still be added to the graph."""
@@ -70,9 +72,21 @@ class Ranges:
 
     def _range(self, node: AnyNode) -> Interval:
         if self.graph.is_constant(node.name):
-            return Interval.of(self.graph.constant(node.name).values)
+            return self._constant_range(node)
         # A range that find-ranges proved before lowering is tighter than one proved from the parts.
         return node.facts.range or result_range(self.graph, node, self._known.__getitem__)
+
+    def _constant_range(self, node: AnyNode) -> Interval:
+        """Read a constant's range off its elements, unless it is large and its operands bound it.
+
+        A mask that is broadcast to every window of an attention takes long to compute. Only the
+        elements show whether arithmetic overflowed, so bounds beyond float16 are not used.
+        """
+        if node.operands and node.type.size > _LARGE_CONSTANT:
+            derived = result_range(self.graph, node, self.__getitem__)
+            if (is_move(node.op) and not node.op.fills) or derived.peak <= FLOAT16_MAX:
+                return derived
+        return Interval.of(self.graph.constant(node.name).values)
 
 
 def result_range(graph: Graph, node: AnyNode, range_of: Callable[[str], Interval]) -> Interval:

@@ -54,7 +54,7 @@ def _rows(rw: Rewriter, product: AnyNode, weights: AnyNode, run: range) -> AnyNo
         axis = x.type.rank + _QUERIES - weights.type.rank
         if axis < 0 or x.type.shape[axis] == 1:
             return x
-        if x.type.shape == weights.type.shape and not rw.is_constant(x):
+        if x.type.shape == weights.type.shape:
             if x is weights or isinstance(x.op, Elementwise | ops.Cast):
                 operands = list(map(rows, x.operands))
                 rw.credit(x)
