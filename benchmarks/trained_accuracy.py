@@ -110,7 +110,9 @@ def flan_t5(name="google/flan-t5-small"):
         tokenize(x, padding="max_length", max_length=32, return_tensors="np") for x in SENTENCES
     )
     inputs = [(x.input_ids, x.attention_mask) for x in padded]
-    return Task(transformers.T5EncoderModel.from_pretrained(name), [], inputs)
+    return Task(
+        transformers.T5EncoderModel.from_pretrained(name, attn_implementation="eager"), [], inputs
+    )
 
 
 TASKS = {

@@ -190,7 +190,8 @@ def test_the_zoo_in_int8(name, target):
     graph, inputs, expected = zoo_case(name)
     rng = np.random.default_rng(1)
     others = ({name: rng.normal(size=x.shape) for name, x in inputs.items()} for _ in range(3))
-    program, outputs = run(graph, inputs, target=target, precision="int8", calibration=others)
+    options = {"precision": "int8", "calibration": others, "max_error": np.inf}  # random weights
+    program, outputs = run(graph, inputs, target=target, **options)
     for output, values in expected.items():
         assert relative_error(outputs[output], values) < INT8_ERRORS[name]
     assert_within_board_limits(program)

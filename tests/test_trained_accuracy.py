@@ -1,6 +1,5 @@
 """Trained models that are hard on float16 and int8, against PyTorch. The benchmark has more."""
 
-import numpy as np
 import pytest
 
 pytestmark = pytest.mark.slow
@@ -25,12 +24,10 @@ def test_flan_t5_does_not_overflow_without_samples(benchmark):
 
 
 def test_wav2vec2_s_keys_are_centred(benchmark):
-    models = benchmark.transformers.AutoModelForCTC
-    model = loaded(lambda: models.from_pretrained("facebook/wav2vec2-base-960h"))
-    time = np.arange(8000) / 16000
-    vowel = sum(np.sin(2 * np.pi * 130 * k * time * (1 + time / 4)) / k for k in range(1, 25))
-    task = benchmark.Task(model, [], [(np.float32(vowel * np.sin(20 * time) ** 2)[None],)])
-    [score] = benchmark.scores(task, ["float16"])
+    pytest.importorskip("piper")
+    task = loaded(benchmark.wav2vec2)
+    [score] = benchmark.scores(task._replace(tests=task.tests[:1]), ["float16"])
+    assert score.agreeing == 1
     assert max(score.errors) < 0.01
     assert "subtracted offset" in [remedy["remedy"] for remedy in score.summary["remedies"]]
 
