@@ -39,6 +39,7 @@ Pattern: TypeAlias = Callable[[Graph, str, Generator], Array | None]
 _SMALL_SECONDS, _SMALLEST_SIDE = 0.02, 28  # A graph is shrunk until it is this fast or this small.
 _LONGEST_SEQUENCE = 1024  # A recurrent layer is probed over at most this many steps.
 _PROBING_SECONDS, _MOST_SECONDS = 1.2, 20  # the time limits for all probes together, and for one
+_SHORT_CLIP = 16
 _STEPS = 8
 _LATE_STEP = 1 << 12  # A sequence is probed from this step, where no frame is padding.
 _FEW_CHANNELS, _SMALLEST_PICTURE = 4, 1024
@@ -216,8 +217,12 @@ def _shortened(type: TensorType) -> TensorType:
 
 
 def _halved(type: TensorType) -> TensorType:
+    """Halve the long sides of a map, and the frames of a clip of about 16."""
     kept = (0, channel_axis(type))
+
+    def halves(axis: int, dim: int) -> bool:
+        is_clip = type.rank == 5 and axis < 3 and _SHORT_CLIP <= dim < _SMALLEST_SIDE
+        return axis not in kept and (is_clip or dim >= 2 * _SMALLEST_SIDE)
+
     dims = enumerate(type.shape)
-    return type.with_shape(
-        tuple(dim if axis in kept or dim < 2 * _SMALLEST_SIDE else dim // 2 for axis, dim in dims)
-    )
+    return type.with_shape(tuple(dim // 2 if halves(axis, dim) else dim for axis, dim in dims))
