@@ -32,7 +32,7 @@ MODELLED_MS = {
     "cnn_gru": 1.416,
     "convnext": 11.639,
     "dinov2_s": 39.393,
-    "dynunet": 223.532,
+    "dynunet": 205.528,
     "layer_1x3x3": 4.216,
     "layer_3x1x1": 2.766,
     "layer_3x3x3": 12.242,
@@ -51,13 +51,13 @@ MODELLED_MS = {
     "r2plus1d_18": 98.355,
     "r3d_18": 87.711,
     "resnet18": 4.656,
-    "swin3d": 92.503,
+    "swin3d": 79.814,
     "tsm": 12.669,
     "unet3d_bn": 8.838,
     "unet3d_in": 15.695,
     "unetr": 119.082,
     "vae_rms": 59.880,
-    "videomae": 82.000,
+    "videomae": 80.289,
     "x3d_s": 36.263,
     "yolov8n": 27.415,
     "yolox_csp": 7.485,
@@ -226,3 +226,20 @@ def test_int8_keeps_its_speed_and_its_bits_on_one_core_and_on_three(name):
     for output, values in expected.items():
         assert relative_error(outputs[output], values) < 0.12  # The weights are random.
         np.testing.assert_array_equal(again[output], outputs[output])
+
+
+@needs_shared
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::irc.IrcWarning")
+def test_an_int8_network_with_norms_keeps_its_speed():
+    graph, inputs, expected = zoo_case("recent/dynunet")
+    program, outputs = run(
+        graph, inputs, precision="int8", calibration=[inputs], max_error=math.inf
+    )
+    assert yardstick()(program)["ms"] <= 1.02 * 144.26
+    assert_within_board_limits(program)
+    for output, values in expected.items():
+        # Rounding to int8 alone costs these random weights 17%, and the chip must add nothing.
+        error = relative_error(outputs[output], values)
+        assert error < 0.2
+        assert error == pytest.approx(program.summary()["measured_error"][output], rel=0.05)

@@ -79,18 +79,16 @@ def test_three_cores_agree():
 
 
 @pytest.mark.parametrize("cores", [1, 3])
-@pytest.mark.parametrize(
-    "shape", [[1, 16, 3, 5], [5, 150, 70, 1], [2, 1100, 3, 9, 8], [1100, 32, 2, 1]]
-)
-def test_the_ppu_takes_the_maximum_over_blocks_of_channels(shape, cores):
-    graph = between_layers("npu.BlockMaximum(a)", shape)
-    x = -np.abs(normal_inputs(graph)["x"])  # A padding channel or row of zeros would win.
-    assert uses_ppu(resident(graph, 1e-3, {"x": x}, cores=cores))
+def test_many_windows_find_their_maxima_by_a_pool(cores):
+    program = resident(attention(3, 64, 200, 32, batch=8, spread=4), 6e-3, cores=cores)
+    assert (1, 8 * 3 * 8, 1, 2 * 64) in [layer.type.shape for layer in program.layers]
 
 
-def test_many_windows_find_their_maxima_in_one_pass():
-    program = resident(attention(3, 64, 200, 32, batch=8))
-    assert "npu.BlockMaximum" in [layer.operator for layer in program.layers]
+def test_a_softmax_over_frames_finds_its_maxima_by_a_pool():
+    """The scores are far below 0, so a maximum that saw a padding channel would lose them all."""
+    graph = between_layers("Softmax(a, axis=1)", [2, 300, 3, 8, 8])
+    x = np.round(2 * normal_inputs(graph)["x"]) * 2.5 - 50
+    assert uses_ppu(resident(graph, 3e-3, {"x": x}))
 
 
 def biased(b, const, scores):

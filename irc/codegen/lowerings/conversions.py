@@ -13,7 +13,7 @@ from irc import ops
 from irc.codegen.buffers import layout_of, scratch
 from irc.codegen.context import Context
 from irc.codegen.layers import byte_layer, converts_on_npu
-from irc.codegen.lowerings.registry import lowers
+from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.sweeping import constant_table, swept
 from irc.codegen.routes import Declined, Lowered, Route, followed_by
 from irc.codegen.sweeps import Sweep
@@ -83,8 +83,7 @@ def quantize(ctx: Context, node: AnyNode) -> Lowered:
 
 @lowers(npu.LowByte)
 def low_byte(ctx: Context, node: AnyNode) -> Lowered:
-    if ctx.input(node).type.dtype is not DType.FLOAT16:
-        raise Declined("the NPU takes the low byte only of a float16")
+    require_dtype(ctx.input(node), DType.FLOAT16)
     source, target = ctx.volume(ctx.input(node)), ctx.result(node)
     return Lowered(target, list(_byte_routes(ctx, node, (1, 0), source, target, bias=None)))
 

@@ -74,19 +74,14 @@ def _objection(ctx: Context, node: AnyNode, window: AnyNode | None) -> str | Non
         return f"the NPU has no convolution from {operands} to {result}"
     if result.itemsize == 4 and node.op.links(has_residual) not in ((), (Link(Relu()),)):
         return f"the NPU has no such epilogue in {result}"
-    if node.op.as_float16 and not _can_write_float16(node):
+    # An int8 task writes 32 channels at a time, whereas a float16 frame is padded to 16.
+    if node.op.as_float16 and (node.op.groups > 1 or layout_of(node.type).padded_channels % 32):
         return "only a dense int8 convolution with whole groups of kernels can write float16"
     if node.op.is_quantized and (objection := _objection_to_weights(ctx, node)):
         return objection
     if result is DType.INT8 and not usable_tilings(_layer(ctx, node, window), has_residual):
         return "requantizing needs each sum in one task, and no task can hold a whole sum"
     return None
-
-
-def _can_write_float16(node: AnyNode) -> bool:
-    """An int8 task writes 32 channels at a time, whereas a float16 frame is padded to 16."""
-    as_int8, as_float16 = layout_of(node.type.with_dtype(DType.INT8)), layout_of(node.type)
-    return node.op.groups == 1 and as_int8.padded_channels == as_float16.padded_channels
 
 
 def _objection_to_weights(ctx: Context, node: AnyNode) -> str | None:

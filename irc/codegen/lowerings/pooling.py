@@ -1,10 +1,9 @@
 """Lowers pools to the PPU if the driver and window allow, and else to depthwise convolutions."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import cycle, product
+from itertools import product
 
 import numpy as np
 
@@ -20,7 +19,6 @@ from irc.codegen.windows import constant_filter, window_routes
 from irc.ir.graph import AnyNode
 from irc.npu.axes import Axis, Limits
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
-from irc.npu.layout import ATOM
 from irc.npu.pipeline import Pipeline
 from irc.npu.tasks import (
     MAX_NOTCH,
@@ -28,7 +26,6 @@ from irc.npu.tasks import (
     PoolSpec,
     Port,
     TaskDescription,
-    WindowSpec,
     elementwise_task,
 )
 from irc.npu.tiling import ConvLayer
@@ -131,43 +128,3 @@ def _ppu_phase(node: AnyNode, layer: ConvLayer, source: Volume, target: Volume) 
             chain if pooled is tile else [*chain, elementwise_task(pooled, tile, Pipeline())]
         )
     return phase
-
-
-@lowers(npu.BlockMaximum)
-def block_maximum(ctx: Context, node: AnyNode) -> Lowered:
-    """Reduce channels on the PPU, which pools only pixels, by showing it surfaces as rows.
-
-    With the frames as its channels, a task reads a band of pixels from every second surface. So 384
-    channels are 24 rows for each half of a block, which one task pools to 3 rows and the next to 1.
-    """
-    require_dtype(node, DType.FLOAT16)
-    x, target = ctx.input(node), ctx.result(node)
-    if ctx.options.target is not Driver.RKNPU:
-        raise Declined("this driver cannot use the PPU")
-    source, blocks = ctx.volume(x), x.type.shape[1] // node.op.BLOCK
-    area, band = source.grid.area, _widest_band(Axis(1, 1))
-    step = min(source.frames, channels_in_one_task(DType.FLOAT16, blocks * band) * 2 // ATOM)
-    spare_bytes = step * ceil_div(blocks, _PPU.taps) * band * ATOM
-    spares = [Ref(Buffer(f"{node.name} rows", spare_bytes, per_core=True)) for _ in range(2)]
-
-    def as_rows(volume: Volume, rows: int, frame: int, half: int, left: int) -> Cube:
-        frames, pitch = min(step, volume.frames - frame), volume.grid.surface_pitch
-        grid = Grid(DType.FLOAT16, frames, rows, area, volume.frame_pitch, 2 * pitch)
-        whole = Cube(grid, volume.frame(frame).ref.plus(half * pitch * ATOM))
-        return whole.tile(0, rows, left, min(band, area - left))
-
-    def chain(cube: Cube, last: Cube) -> Iterator[TaskDescription]:
-        for spare in cycle(spares):
-            taps = min(cube.grid.height, _PPU.taps)
-            grid = Grid.dense(*cube.grid[:2], ceil_div(cube.grid.height, taps), cube.grid.width)
-            pooled = Cube(grid, spare) if grid.height > 1 else last
-            spec = PoolSpec(
-                cube.grid, pooled.grid, WindowSpec(taps, taps), WindowSpec(), Pooling.MAXIMUM
-            )
-            yield TaskDescription(spec, {Port.INPUT: cube.ref, Port.OUTPUT: pooled.ref})
-            if (cube := pooled) is last:
-                return
-
-    places = product(range(0, source.frames, step), range(2), range(0, area, band))
-    phase = [list(chain(as_rows(source, blocks, *at), as_rows(target, 1, *at))) for at in places]
-    return Lowered(target, [built_route("PPU, surfaces as rows", [phase], ctx.timing)])

@@ -7,7 +7,7 @@ from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
 PATHS = Modes[[Conv, Cube]]()
 
 _FLOAT16, _FLOAT32, _INT8 = Element.FLOAT16, Element.FLOAT32, Element.INT8
-_BFLOAT16, _INT8_TO_FLOAT16 = Element.BFLOAT16, (False, _INT8, _FLOAT16)
+_BFLOAT16 = Element.BFLOAT16
 # For each mode's name: whether it is depthwise, its input and output types, and its source.
 _DATAPATHS = {
     "conv-float16": (
@@ -29,6 +29,12 @@ _DATAPATHS = {
     ),
     "conv-int8-to-int32": (False, _INT8, Element.INT32, "rocket-userspace, mtx512, iree-rocket"),
     "conv-int8-to-float32": (False, _INT8, _FLOAT32, "rocket-userspace"),
+    "conv-int8-to-float16": (
+        False,
+        _INT8,
+        _FLOAT16,
+        "only matmul-open ran it; with MINUS_EXP, which irc leaves off, a result of 0 wraps",
+    ),
     "conv-int16": (False, Element.INT16, Element.INT32, "npu-notes"),
     "conv-int4": (False, Element.INT4, Element.INT16, "rocket-userspace"),
     "depthwise-float16": (
@@ -50,7 +56,7 @@ def _declare_datapath(name: str) -> None:
     summary = (
         f"A {'depthwise' if depthwise else 'direct'} convolution takes {fed} and gives {made}."
     )
-    PATHS.add(REPORTED, summary, source, name)(
+    PATHS.add(COMPOSED if name == "conv-int8-to-float16" else REPORTED, summary, source, name)(
         lambda conv, output: _datapath(conv, output) == (depthwise, fed, made)
     )
 
@@ -81,20 +87,10 @@ def _reported_pixels(pixels: Pixels) -> bool:
 
 
 @PATHS.add(
-    COMPOSED,
-    "A direct convolution takes int8 and gives float16.",
-    "only matmul-open ran it; with MINUS_EXP, which irc leaves off, a result of 0 wraps",
-)
-def conv_int8_to_float16(conv: Conv, output: Cube) -> bool:
-    return _datapath(conv, output) == _INT8_TO_FLOAT16
-
-
-@PATHS.add(
     INFERRED, "A convolution has a pair of input and output types that no other mode names.", "TRM"
 )
 def conv_other_output(conv: Conv, output: Cube) -> bool:
-    named = (_INT8_TO_FLOAT16, *(row[:3] for row in _DATAPATHS.values()))
-    return _datapath(conv, output) not in named
+    return all(_datapath(conv, output) != row[:3] for row in _DATAPATHS.values())
 
 
 @PATHS.add(

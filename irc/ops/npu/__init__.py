@@ -8,7 +8,7 @@ from irc.ops.npu.host import Normalize, NormMean, NormScale
 from irc.ops.npu.integers import LowByte, Recentre, Requantize
 from irc.ops.npu.matmul import MatMul
 from irc.ops.npu.norms import AxisNorm
-from irc.ops.npu.pool import BlockMaximum, Pool
+from irc.ops.npu.pool import Pool
 from irc.ops.npu.state import Carry, Clocked, Coverage, Recall, Ring, Stateful
 from irc.ops.npu.strided import Strided
 from irc.ops.npu.tables import ExpTable, PowerTable, Table
@@ -16,7 +16,6 @@ from irc.ops.npu.windows import DepthWindow, StackFrames, Unfold
 
 __all__ = [
     "AxisNorm",
-    "BlockMaximum",
     "Cache",
     "Carry",
     "Clocked",

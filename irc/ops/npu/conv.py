@@ -103,8 +103,11 @@ class Conv(Epilogue, Slides, Product):
     ) -> TensorType:
         sizes = (axis.outputs for axis in self.slidings(x.shape[2:], filter.shape[2:]))
         shape = (x.shape[0], filter.shape[0], *sizes)
-        dtype = DType.FLOAT16 if self.as_float16 else self.dtype
-        return TensorType(dtype, shape, Format.channels_first(self.rank))
+        return TensorType(
+            DType.FLOAT16 if self.as_float16 else self.dtype,
+            shape,
+            Format.channels_first(self.rank),
+        )
 
     def reference(
         self, x: Tensor, filter: Tensor, bias: Tensor | None = None, residual: Tensor | None = None

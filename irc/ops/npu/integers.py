@@ -49,11 +49,6 @@ class LowByte(Conversion):
 
     CENTRE: ClassVar[int] = 1536
 
-    @constraint("x-dtype")
-    def x_holds_floats(self, x: TensorType) -> str | None:
-        """x must be a float."""
-        return None if x.dtype.is_float else f"x is {x}"
-
     def infer(self, x: TensorType) -> TensorType:
         return x.with_dtype(DType.INT8)
 

@@ -1,10 +1,8 @@
-"""The lowered pooling operators that code generation handles."""
-
-from typing import ClassVar
+"""The lowered pooling operator that code generation handles."""
 
 import numpy as np
 
-from irc.ops.base import Floats, Ints, Op, constraint, operator
+from irc.ops.base import Floats, Ints, constraint, operator
 from irc.ops.npu.geometry import Slides
 from irc.tensor import Array, Format, Tensor, TensorType
 
@@ -44,25 +42,3 @@ class Pool(Slides):
                 combine(result[outputs], source[inputs], out=result[outputs])
             values = np.moveaxis(result, 0, 2 + index)
         return values / float(np.prod(self.divisors)) if self.divisors else values
-
-
-@operator
-class BlockMaximum(Op):
-    """Gives 16 channels, each the maximum of that lane over x's whole blocks of 16 channels."""
-
-    BLOCK: ClassVar[int] = 16
-
-    @constraint("whole-block")
-    def has_a_block(self, x: TensorType) -> str | None:
-        """x must be static, with four or five axes and at least 16 channels."""
-        return (
-            None if x.rank in (4, 5) and x.is_static and x.shape[1] >= self.BLOCK else f"x is {x}"
-        )
-
-    def infer(self, x: TensorType) -> TensorType:
-        return TensorType(x.dtype, (x.shape[0], self.BLOCK, *x.shape[2:]), x.format)
-
-    def reference(self, x: Tensor) -> Array:
-        batch, channels, *sizes = x.type.shape
-        blocks = x.values[:, : channels - channels % self.BLOCK]
-        return np.asarray(blocks.reshape(batch, -1, self.BLOCK, *sizes).max(1))

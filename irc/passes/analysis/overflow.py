@@ -118,9 +118,8 @@ def passed_on(ranges: StoredRanges, node: AnyNode, operand: str) -> dict[Sign, S
         return dict.fromkeys(Sign)
     if is_move(op) or isinstance(op, ops.Cast):
         return signs
-    if isinstance(op, npu.Pool | npu.BlockMaximum):
-        averages = isinstance(op, npu.Pool) and op.divisors
-        return signs if averages else {sign: sign.rectified for sign in Sign}
+    if isinstance(op, npu.Pool):
+        return signs if op.divisors else {sign: sign.rectified for sign in Sign}
     if isinstance(op, Product) and operand in node.operands[:2]:
         signs = ranges.multiplied(node.operands[1], getattr(op, "groups", 1))
     elif not chain or operand not in others:

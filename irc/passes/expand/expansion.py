@@ -18,8 +18,9 @@ def expansion(on: OpClasses) -> Callable[[RuleFunction], Rule]:
 
     def declare(expand: RuleFunction) -> Rule:
         def guarded(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-            dtype = node.type.dtype if node.type.dtype.is_float else rw.input(node).type.dtype
-            if node.facts.side is Place.HOST or not rw.computes_in_float16(dtype):
+            if node.facts.side is Place.HOST or not rw.computes_in_float16(
+                rw.input(node).type.dtype
+            ):
                 return None
             result = expand(rw, node)
             return result if result and subgraph_us(rw, result, rw.source) < math.inf else None

@@ -86,10 +86,9 @@ class _Norm:
         rw, gains, biases = self._rw, self._numbers(self._gamma, 1), self._numbers(self._beta, 0)
         if gains is None or biases is None or self._pixels == 1:
             return None
-        if not (np.abs(biases) < _FAR_BIAS * (gains if activation else np.abs(gains))).all():
-            return None
+        is_near = np.abs(biases) < _FAR_BIAS * (gains if activation else np.abs(gains))
         least_deviation = math.sqrt(max(self._op.epsilon, _LEAST_VARIANCE))
-        if 2 * gain * np.abs(gains).max() > least_deviation * FLOAT16_MAX:
+        if not is_near.all() or 2 * gain * np.abs(gains).max() > least_deviation * FLOAT16_MAX:
             return None
         y, factor, _ = self._over_pixels(folds_gains=False)
         if biases.any():
@@ -180,7 +179,14 @@ class _Norm:
             roots = scale.broadcast(rw, np.full(groups, math.sqrt(self._epsilon)))
             sums = channel_sum(rw, squares, groups=groups) if self._size > 1 else squares
             squares = rw.add(ops.Add(), sums, rw.add(ops.Square(), roots))
-        ladder = Ladder.of(rw, squares, -0.5, (least, 2.0**16), groups).times(math.sqrt(self._size))
+        ladder = Ladder.of(rw, squares, -0.5, (least, 2.0**16), groups)
+        return self._with_gains(ladder, room, folds_gains)
+
+    def _with_gains(
+        self, of_sums: Ladder, room: float, folds_gains: bool
+    ) -> tuple[AnyNode, AnyNode | None]:
+        """Finish `_factor`, given the ladder for the inverse root of each group's sum."""
+        rw, ladder = self._rw, of_sums.times(math.sqrt(self._size))
         gains, limit = self._numbers(self._gamma, 1), FLOAT16_MAX / (room * ladder.weights.max())
         if folds_gains and gains is not None and _LEAST_FOLDED_GAIN <= np.abs(gains).max() < limit:
             return ladder.broadcast(rw, gains), None
@@ -211,13 +217,9 @@ class _Int8Norm(_Norm):
         mean, excess = self._mean(blocks, rw.add(ops.Sub(), *self._mean(blocks)))
         for_variance, centred = (rw.add(ops.Add(), self._minus(mean), excess) for _ in range(2))
         variances = pooled(rw, rw.add(ops.Mul(), for_variance, self._x), averages=True)
-        span = np.multiply(WIDEST_SPAN, 1 << (self._size.bit_length() - 1))
-        ladder = Ladder.of(rw, variances, -0.5, span.tolist(), self._groups, self._epsilon)
-        factor = ladder.broadcast(rw, np.full(self._channels, math.sqrt(self._size)))
-        gains = self._numbers(self._gamma, 1)
-        if folds_gains and gains is not None and _LEAST_FOLDED_GAIN <= np.abs(gains).max() < _PEAK:
-            return centred, _affine(rw, factor, self._gamma, None), None
-        return centred, factor, self._gamma
+        span = [end * 2 ** (self._size.bit_length() - 1) for end in WIDEST_SPAN]
+        ladder = Ladder.of(rw, variances, -0.5, span, self._groups, self._epsilon)
+        return centred, *self._with_gains(ladder, 1, folds_gains)
 
 
 def _affine(rw: Rewriter, y: AnyNode, gamma: AnyNode | None, beta: AnyNode | None) -> AnyNode:
@@ -232,19 +234,17 @@ def _by_channel(rw: Rewriter, vector: AnyNode, y: AnyNode) -> AnyNode:
 
 
 def _parts_of(rw: Rewriter, node: AnyNode) -> _Norm | None:
-    groups = groups_of(node)
+    x, groups = rw.input(node), groups_of(node)
     if not groups:
         return None
-    if as_maps(rw, rw.input(node)).type.shape[1] > groups * DEEPEST_SUM:
+    if as_maps(rw, x).type.shape[1] > groups * DEEPEST_SUM:
         return None  # A partial sum would be stored in float16, and might overflow.
-    x = rw.input(node)
     is_converted = isinstance(x.op, ops.Dequantize) and x.facts.side is Place.NPU
     encoding = is_converted and rw.used_once(x) and Encoding.of(x.op, rw.input(x).type.dtype)
     over_pixels = isinstance(node.op, ChannelNorm) and math.prod(x.type.shape[2:]) > 1
-    if not (encoding and over_pixels and node.op.centred):
+    epsilon = node.op.epsilon / encoding.scale**2 if encoding else math.inf  # in int8 steps
+    if not (over_pixels and node.op.centred and epsilon <= _PEAK**2):  # the ladder's span
         return _Norm(rw, node, groups)
-    if (epsilon := node.op.epsilon / encoding.scale**2) > _PEAK**2:
-        return _Norm(rw, node, groups)  # This epsilon would exceed the ladder's span.
     # The norm cancels the zero point and the scale, so it can take the integers as they are.
     integers = rw.add(Encoding(1.0, 0).dequantize(x.type.dtype), rw.input(x))
     norm = rw.add(replace(node.op, epsilon=epsilon), integers, *rw.inputs(node)[1:])
@@ -255,9 +255,8 @@ def _in_one_sweep(rw: Rewriter, last: AnyNode, gain: float = 1) -> AnyNode | Non
     """Expand `last`, times a gain, if it is a norm over pixels or a leaky rectifier of one."""
     activation = last if isinstance(last.op, _LEAKY) else None
     norm = rw.input(last) if activation else last
-    if not (isinstance(norm.op, ChannelNorm) and rw.used_once(norm)):
-        return None
-    if Place.HOST in (norm.facts.side, last.facts.side):
+    on_host = Place.HOST in (norm.facts.side, last.facts.side)
+    if on_host or not (isinstance(norm.op, ChannelNorm) and rw.used_once(norm)):
         return None
     if isinstance(last.op, ops.PRelu):
         slopes = last.op.slope_shape(norm.type, rw.input(last, 1).type)
@@ -282,9 +281,8 @@ def with_slopes(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 def with_rounding(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Let a norm's last sweep also scale, saturate and round its result for int8."""
     x, encoding = rw.input(node), Encoding.of(node.op, node.type.dtype)
-    if not (encoding and node.facts.side is Place.NPU and rw.used_once(x)):
-        return None
-    if not (y := _in_one_sweep(rw, x, 1 / encoding.scale)):
+    may_join = node.facts.side is Place.NPU and rw.used_once(x)
+    if not (encoding and may_join and (y := _in_one_sweep(rw, x, 1 / encoding.scale))):
         return None
     y = with_number(rw, ops.Add(), y, encoding.zero_point - LEAST)
     y = rw.add(ops.Clip(min=0, max=GREATEST - LEAST), y)

@@ -13,14 +13,13 @@ from irc.ir.record import Accuracy
 from irc.passes.analysis.moves import moved
 from irc.passes.expand.expansion import expansion
 from irc.passes.expand.parts import (
-    LONGEST_MEAN,
     as_maps,
     broadcast,
     channel_maximum,
     channel_sum,
     with_number,
 )
-from irc.passes.lower.lower_pools import lower_pools, pooled
+from irc.passes.lower.lower_pools import LONGEST_MEAN, lower_pools, pooled
 from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import FLOAT16_MAX, Format
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from irc import ops
+from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.npu.layout import channel_alignment, map_shape
 from irc.ops import npu
@@ -18,13 +19,13 @@ from irc.ops.base import Op
 from irc.ops.elementwise import Unary
 from irc.ops.npu.links import Link
 from irc.passes.lower.estimates import subgraph_us
+from irc.passes.lower.lower_pools import pooled
 from irc.passes.rewrite import Rewriter
 from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Format, ceil_div
 
 _LANES = channel_alignment(DType.FLOAT16)  # A convolution writes this many channels anyway.
 _RUNG = 16  # One table is accurate to float16's rounding over inputs that span this ratio.
 DEEPEST_SUM = 4096  # the most channels that one task is sure to sum without a partial result
-LONGEST_MEAN = 1 << 14  # the most channels n for which 1 / n is a normal float16
 # the widest range for which a ladder's weights are all normal float16s
 WIDEST_SPAN = (2.0**-15, 2.0**17)
 
@@ -101,6 +102,23 @@ def broadcast_mean(rw: Rewriter, x: AnyNode, groups: int = 1, factor: float = 1)
     return mixed(rw, lanes, np.tile(factor / (_LANES * size * weights), (groups * size, 1)))
 
 
+def _pooled_blocks(rw: Rewriter, x: AnyNode) -> AnyNode:
+    """Return the maximum of each of 16 lanes over x's whole blocks of 16 channels, by a pool.
+
+    A pool reduces only pixels. But the bytes of [48, 384, 392, 1] are also those of
+    [1, 48 * 8, 24, 2 * 392], in which each frame is a surface and each block of channels is a row.
+    """
+    (batch, channels, *sizes), atom = x.type.shape, _LANES // 2
+    depth, area, size = math.prod(sizes[:-2]), math.prod(sizes[-2:]), math.prod(sizes)
+    surfaces = (batch, channels * size), (depth, area), (atom, size)
+    plane = (channels // _LANES, _LANES * size), (2, atom * size), (area, 1)
+    shape = (1, batch * depth * atom, channels // _LANES, 2 * area)
+    rows = rw.add(npu.Strided.of(IndexMap.of(surfaces + plane), shape, Format.NCHW), x)
+    back = IndexMap.transposing((batch, depth, atom, 2, area), (0, 3, 2, 1, 4))
+    peaks = pooled(rw, rows, averages=False, axes=[2])
+    return rw.add(npu.Strided.of(back, (batch, _LANES, *sizes), x.type.format), peaks)
+
+
 def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
     """Return the maximum over x's channels, repeated in up to 16 channels. x must be finite.
 
@@ -116,8 +134,7 @@ def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
         halves = (rw.part(peak, 1, start * _LANES, half * _LANES) for start in (0, blocks - half))
         peak, blocks = rw.add(ops.Maximum(), *halves), half
     if peak is not x:
-        at_once = rw.add(npu.BlockMaximum(), x)
-        peak = min(peak, at_once, key=lambda way: subgraph_us(rw, way, [x.name]))
+        peak = min(peak, _pooled_blocks(rw, x), key=lambda way: subgraph_us(rw, way, [x.name]))
     if blocks and remainder:
         last = rw.part(x, 1, x.type.shape[1] - _LANES, _LANES)
         peak = rw.add(ops.Maximum(), rw.part(peak, 1, 0, _LANES), last)

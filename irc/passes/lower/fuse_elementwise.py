@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from irc import ops
-from irc.ir.graph import AnyNode, Graph
+from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.ops.elementwise import Elementwise
@@ -17,8 +17,7 @@ from irc.options import Place
 from irc.passes.lower.estimates import eventual_us, subgraph_us
 from irc.passes.lower.fusion import fusing, saves_time
 from irc.passes.precision.choose_precision import choose_precision
-from irc.passes.quantization.encoding import LEAST
-from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType
 
 _NEGLIGIBLE_STEPS = 1 / 64  # An offset of this many int8 steps changes few results, and by one.
@@ -41,7 +40,7 @@ def _bias_from_least(rw: Rewriter, conv: AnyNode) -> AnyNode | None:
     gains = np.broadcast_to(op.multipliers, conv.type.shape[1]) / 2 ** (op.shift + op.output_shift)
     if not (gains.all() and rw.graph.has_constant_weights(conv)):
         return None
-    offsets = (op.zero_point - LEAST) / gains
+    offsets = (op.zero_point - op.saturating().zero_point) / gains
     counts = np.rint(offsets) + (rw.values(bias) if bias else 0)
     is_close = np.abs((offsets - np.rint(offsets)) * gains).max() <= _NEGLIGIBLE_STEPS
     return rw.const(counts, DType.INT32) if is_close and np.abs(counts).max() < 2**30 else None
@@ -61,28 +60,23 @@ def into_convolution(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     is_plain = isinstance(conv.op, npu.Conv) and not conv.op.links(bool(conv.input_name(3)))
     on_npu = node.facts.side is conv.facts.side is Place.NPU
     converts = (conv.type.dtype, node.type.dtype, op.axis) == (DType.INT8, DType.FLOAT16, None)
-    if not (is_plain and on_npu and converts and rw.used_once(conv)):
-        return None
-    if not (bias := _bias_from_least(rw, conv)):
+    fits = is_plain and on_npu and converts and rw.used_once(conv)
+    if not (fits and (bias := _bias_from_least(rw, conv))):
         return None
     rw.credit(conv)
     y = rw.add(replace(conv.op.saturating(), as_float16=True), *rw.inputs(conv)[:2], bias)
     if (op.zero_point, op.scale) != ((0,), (1,)):
         links = Link(ops.Sub(), number=float(op.zero_point[0])), Link(ops.Mul(), number=op.scale[0])
         y = rw.add(npu.Fused(then=Chain(links)), y)
-    apart = eventual_us(rw, conv) + eventual_us(rw, node)
-    return y if subgraph_us(rw, y, rw.source) < apart else None
-
-
-def _run(graph: Graph, context: PassContext) -> Graph:
-    graph = rewriting(into_convolution)(graph, context)
-    return rewriting(fusing(_is_fusible, _is_better))(graph, context)
+    return (
+        y if subgraph_us(rw, y, rw.source) < eventual_us(rw, conv) + eventual_us(rw, node) else None
+    )
 
 
 fuse_elementwise = Pass(
     "fuse-elementwise",
     "Fuse chains of element-wise operators that run on the NPU.",
-    _run,
+    rewriting(into_convolution, fusing(_is_fusible, _is_better)),
     Accuracy.ROUNDING,
     requires=(choose_precision,),
 )

@@ -14,7 +14,6 @@ from irc.ops.npu.geometry import geometry
 from irc.ops.pools import AveragePooling, WindowPool
 from irc.ops.reductions import GlobalPool
 from irc.ops.window import Sliding
-from irc.passes.expand.parts import LONGEST_MEAN
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.lower.lower_convolutions import convolve
 from irc.passes.lower.phases import LONGEST_STRIDE, subsampled
@@ -24,6 +23,7 @@ from irc.tensor import DType, Format, ceil_div
 
 # This is the PPU's longest window. Without the PPU, the limit is a convolution's longest stride.
 _PPU_WINDOW = 8
+LONGEST_MEAN = 1 << 14  # the most channels n for which 1 / n is a normal float16
 _LONGEST_DEPTH_SUM = 64
 _PPU_OUTPUTS = 64  # the most outputs in one row of a PPU task
 
