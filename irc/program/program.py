@@ -16,9 +16,16 @@ from irc.program.writer import save
 __all__ = ["Allocation", "Layer", "Place", "Program"]
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Program(Contents):
     variants: tuple[Program, ...] = ()
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{name}: {type}" for name, type in types.items())
+            for types in (self.inputs, self.outputs)
+        )
+        return f"<Program {self.name}({inputs}) -> ({outputs}) for {self.target.value}>"
 
     def summary(self, *, fixed: Collection[str] = ()) -> dict[str, Any]:
         """Return the program's statistics as a dict that can be written as JSON.

@@ -206,3 +206,8 @@ def test_an_allocation_names_only_what_is_there(fault, tmp_path):
     allocations = (replace(program.allocations[0], **fault),)
     replace(program, allocations=allocations).save(tmp_path / "a.npu")
     assert rules(irc.Program.load, tmp_path / "a.npu") == ["invalid-program"]
+
+
+def test_a_program_prints_as_one_line():
+    program = irc.compile(irc.parse("graph g(x: float16[4]) {\n  y = Relu(x)\n  return y\n}"))
+    assert repr(program) == "<Program g(x: float16[4]) -> (y: float16[4]) for rknpu>"

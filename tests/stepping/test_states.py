@@ -296,3 +296,22 @@ def test_an_int8_state_is_not_clipped_to_the_range_of_its_reader(reader):
             feed.push(sample)
         expected = np.concatenate([sample["x"] for sample in samples[1:]], 2)
         np.testing.assert_allclose(feed.state()["h"], expected, atol=0.03)
+
+
+@pytest.mark.parametrize("decay", [None, 0.5])
+def test_a_state_that_outgrows_float16_on_the_samples_stays_in_float32(decay):
+    kept = "Mul(h, k)" if decay else "Identity(h)"
+    graph = irc.parse(f"""graph g(x: float32[1, 16, 8, 8], h: float32[1, 16, 8, 8]) {{
+      k = Const(value=0.5) : float32[1]
+      kept = {kept}
+      h_next = Add(kept, x)
+      y = Relu(h_next)
+      return y, h_next
+    }}""")
+    frames = np.random.default_rng(0).uniform(-2e5, 2e5, (4, 1, 16, 8, 8)).astype(np.float32)
+    program = irc.compile(graph, states={"h": "h_next"}, calibration=[{"x": x} for x in frames])
+    with irc.Session(program) as session:
+        feed, h = session.feed(), 0
+        for x in frames:
+            h = (decay or 1) * h + x
+            assert relative_error(feed.push({"x": x})["y"], np.maximum(h, 0)) < 0.002

@@ -27,7 +27,7 @@ from irc.tensor import FLOAT16_MAX
 
 ROOM = 0.8  # A trial may use this share of the budget. The rest is for inputs that were not seen.
 # A value must fit float16 even if it is this many times larger than any that was seen.
-_HEADROOM = 1.5
+HEADROOM = 1.5
 # On a probe, a node is promoted only if its own effect is at least this share of the budget.
 _NOTABLE = 0.25
 # An error above this many times the budget is remedied even if no single node causes it.
@@ -120,7 +120,7 @@ class Search:
                 peak, origin = self.seen.get(value, _UNSEEN).peak, graph[value].origin
                 if graph.is_constant(value) and peak > FLOAT16_MAX:
                     reasons[name] = f"{origin} holds {peak:.3g}, beyond float16"
-                elif not graph.is_constant(value) and peak * _HEADROOM > FLOAT16_MAX:
+                elif not graph.is_constant(value) and peak * HEADROOM > FLOAT16_MAX:
                     large.add(value)
                     reason = f"{origin} reaches {peak:.3g} on {inputs}, too much for float16"
                     reasons.setdefault(name, reason)

@@ -14,20 +14,25 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from irc import ops
 from irc.diagnostics import error, listing, suggestion
-from irc.ir.facts import NO_FACTS
+from irc.ir.facts import NO_FACTS, Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.options import Options
+from irc.passes.precision.evaluator import Evaluator
+from irc.passes.precision.samples import sample_trials
+from irc.passes.precision.search import HEADROOM
 from irc.passes.rewrite import Pass, PassContext
 from irc.passes.step.caches import CacheWrite, cache_write
 from irc.passes.step.frames import StepBuilder, as_step
 from irc.passes.step.sums import UNIT, WIDE, Pair, Sums, additions
 from irc.passes.step.time_axes import propagated_time, time_axes
 from irc.stepping.timing import Cadence, Stepping, Track
-from irc.tensor import DType
+from irc.tensor import FLOAT16_MAX, DType
 
 
 def _check(graph: Graph, states: Mapping[str, str]) -> None:
@@ -161,10 +166,35 @@ def _run(source: Graph, context: PassContext) -> Graph:
     if not states:
         return source
     _check(source, states)
+    graph = _as_step(source, options)
+    if large := _too_large(graph, options):
+        facts = Facts(float32=Float32("a state outgrows float16 on the samples"))
+        wide = (x.name for x in source if x.origin in large and x.type.dtype is DType.FLOAT32)
+        graph = _as_step(source.with_facts(dict.fromkeys(wide, facts)), options)
+    return graph
+
+
+def _as_step(source: Graph, options: Options) -> Graph:
     graph, tracks = _StateConverter(source, options).graph(), dict[str, Track]()
     if options.step:
         graph, tracks = _with_tracks(graph, options)
-    return as_step(graph, tracks, Stepping(states={name: source[name].type for name in states}))
+    types = {name: source[name].type for name in options.states}
+    return as_step(graph, tracks, Stepping(states=types))
+
+
+def _too_large(graph: Graph, options: Options) -> set[str]:
+    """Return the origins of the float16 values that the user's samples nearly overflow.
+
+    `meet-budget` cannot remedy these, because it takes a state's dtype as it finds it.
+    """
+    narrow = {node.name for node in graph.computed_nodes() if node.type.dtype is DType.FLOAT16}
+    with np.errstate(all="ignore"):
+        return {
+            node.origin
+            for trial in (sample_trials(graph, options) if narrow else ())
+            for _, node, x in Evaluator.for_trial(graph, trial).reference(trial)
+            if node.name in narrow and not np.all(np.abs(x.array) < FLOAT16_MAX / HEADROOM)
+        }
 
 
 def _with_tracks(graph: Graph, options: Options) -> tuple[Graph, dict[str, Track]]:
