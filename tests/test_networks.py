@@ -66,7 +66,7 @@ MODELLED_MS = {
 ROCKET_CYCLES = {
     "layer_1x3x3": 3_612_672,
     "layer_3x1x1": 1_154_048,
-    "layer_3x3x3": 10_492_416,
+    "layer_3x3x3": 10_651_392,
     "layer_512ch": 1_179_648,
     "layer_depthwise": 1_806_336,
     "layer_dilation2": 9_934_848,
