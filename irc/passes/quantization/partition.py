@@ -84,6 +84,10 @@ class Partition:
 
     def microseconds(self, chosen: Collection[str]) -> float:
         """The time of the nodes and the conversions, with these nodes in int8."""
-        nodes = (times[name not in chosen] for name, times in self._times.items())
+        on_npu = {name: times[name not in chosen] for name, times in self._times.items()}
+        nodes = (  # A node that has no route on the NPU runs on the host.
+            time if time < math.inf else self._target.host_us(self._graph, self._graph[name])
+            for name, time in on_npu.items()
+        )
         crossed = (us for _, met, us in self._values if len({x in chosen for x in met}) > 1)
         return sum(nodes) + sum(crossed)

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import irc
+from irc.compiler import compile_once
 from irc.frontend.onnx import from_model
+from irc.options import checked_options
 from irc.passes.quantization.layer_errors import layer_errors
 from tests.frontend.onnx.models import model_of
 from tests.passes.precision.nets import Net
@@ -82,6 +84,19 @@ def test_every_sample_meets_any_budget(budget):
     result = compiled(graph, precision="int8", calibration=iter(data), max_error=budget)
     assert max(result.error(inputs) for inputs in data) <= budget
     assert result.program.summary()["measured_on"]["samples"] == 4
+
+
+def test_a_layer_that_loses_int8_and_has_no_float16_route_still_has_a_cost(tmp_path):
+    graph = irc.parse(CHAIN)
+    options = checked_options(
+        precision="int8",
+        calibration=samples(graph, 1),
+        max_error=0.002,
+        board_modes={"conv-float16": False},
+    )
+    compile_once(graph, options).save(tmp_path / "a.npu")
+    remedies = irc.Program.load(tmp_path / "a.npu").summary()["remedies"]
+    assert 0 < remedies[0]["estimated_us"] < math.inf
 
 
 def test_int8_is_not_taken_where_float16_is_faster():
