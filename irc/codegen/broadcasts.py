@@ -38,7 +38,8 @@ def periodic(name: str, layout: Layout, read: Callable[[], Array]) -> Ref:
     The period is found from the outermost axis in memory inwards. For [1, 64, 1000, 1000] with
     equal channels it is one surface; if the rows are equal too, it is 20 rows of that surface.
     """
-    values, period = read().reshape(layout.volume), layout.nbytes
+    values: Array = read().reshape(layout.volume)
+    period = layout.nbytes
     for axis, unit in ((BATCH, 1), (DEPTH, 1), (CHANNELS, lanes(layout.dtype)), (HEIGHT, 1)):
         if axis == CHANNELS and layout.channels != layout.padded_channels:
             break  # the surfaces that hold padding differ from the others
@@ -65,7 +66,7 @@ def as_table(name: str, layout: Layout, read: Callable[[], Array]) -> ChannelTab
     """Return a large constant as a table, if it is uniform across each plane or each long row."""
     if layout.frame_bytes < LARGE_FRAME:
         return None
-    values = read().reshape(layout.volume)
+    values: Array = read().reshape(layout.volume)
     if not _repeats(values, WIDTH, 1):
         return None
     by_row = not _repeats(values[..., :1], HEIGHT, 1)

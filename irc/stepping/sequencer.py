@@ -123,4 +123,4 @@ class Sequencer:
 
 
 def _frames(array: Array, axis: int, first: int, stop: int) -> Array:
-    return array[(*[slice(None)] * axis, slice(first, stop))]
+    return array[(slice(None),) * axis + (slice(first, stop),)]

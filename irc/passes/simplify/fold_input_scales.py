@@ -21,7 +21,7 @@ from irc.passes.analysis.scaling import scaling_of
 from irc.passes.lower.lower_convolutions import lower_convolutions
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
 from irc.passes.simplify.fold_scales import fits_float16, is_plain
-from irc.tensor import DType
+from irc.tensor import Array, DType
 
 _MOST_GROWTH = 8  # the largest correction map, as a multiple of the input's size
 
@@ -32,7 +32,8 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     @lowering_rule(on=npu.Conv)
     def into_first_layer(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         op, x, filter, bias = node.op, rw.input(node), rw.input(node, 1), rw.inputs(node)[2]
-        factors, offsets = np.ones(x.type.shape[1]), np.zeros(x.type.shape[1])
+        factors: Array = np.ones(x.type.shape[1])
+        offsets: Array = np.zeros(x.type.shape[1])
         while rw.used_once(x) and (step := scaling_of(rw.graph, x)) and not step.rest:
             x, factors, offsets = step.x, factors * step.factors, offsets + factors * step.offsets
         is_stem = x.name in packed - {node.operands[0]} and op.dtype.is_float and op.groups == 1

@@ -92,7 +92,8 @@ def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNo
     if not np.isfinite([factor, offset]).all():
         return None
     new_bias = offset + factor * rw.values(bias) if bias else offset
-    old = new = np.zeros(1)
+    old: Array = np.zeros(1)
+    new = old
     if scales:
         old, factors = rw.values(weights), _against_weights(layer, weights, factor)
         with np.errstate(over="ignore"):
