@@ -27,6 +27,7 @@ from irc.passes.rewrite import Rewriter, Rule, lowering_rule
 from irc.tensor import DType
 
 _ROUNDING = 2.0**-11  # the largest relative rounding error of a normal float16
+_MOST_LINKS = 32  # Each new link has the whole chain costed again, so a chain must end.
 _TIE = 1e-9  # Times this close are equal sums that were added in different orders.
 
 # Decides whether to fuse, given the producer, its user, and the node that would replace both.
@@ -75,6 +76,8 @@ def _rectifies_sums(chain: LinkChain) -> bool:
 
 def _joined(rw: Rewriter, second: LinkChain) -> AnyNode | None:
     producer = second.x
+    if isinstance(producer.op, npu.Fused | npu.Epilogue) and len(producer.op.then) >= _MOST_LINKS:
+        return None
     if isinstance(producer.op, npu.Epilogue):
         *multiplied, residual = rw.inputs(producer)
         taken = (residual,) if residual else ()
