@@ -131,3 +131,13 @@ def test_a_clip_of_one_frame_that_merges_into_the_batch():
     with irc.Session(program) as session:
         got = session.feed().push(inputs)["y"]
     np.testing.assert_allclose(got, irc.evaluate(irc.parse(text.format(4)), inputs)["y"], atol=2e-3)
+
+
+def test_a_slice_of_another_axis_does_not_take_the_last_frame_of_a_clip_of_one():
+    graph = irc.parse("""graph g(x: float32[1, 8, 1]) {
+      y = Slice(x, starts=[0], ends=[1], axes=[0])
+      return y
+    }""")
+    x = np.arange(40, dtype=np.float32).reshape(1, 8, 5)
+    with irc.Session(irc.compile(graph, step=1, sliding=True, time_axis=2)) as session:
+        np.testing.assert_array_equal(session.feed().push({"x": x})["y"], x)

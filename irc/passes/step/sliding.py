@@ -65,8 +65,11 @@ def takes_last_frame(graph: Graph, node: AnyNode, x: Frames) -> bool:
         return (
             sequences == 1 and op.axis % len(shape) == axis and indices in ([-1], [shape[axis] - 1])
         )
+    # In a clip of one frame, a slice that keeps all of time also gives the last frame.
+    if not (isinstance(op, ops.Slice) and op.slices(len(shape))[axis].start):
+        return False
     last = [range(dim - 1 if own == axis else 0, dim) for own, dim in enumerate(shape)]
-    return sequences == 1 and isinstance(op, ops.Slice) and op.places(x.clip) == last
+    return sequences == 1 and op.places(x.clip) == last
 
 
 def last_frame(b: StepBuilder, clip: TensorType, x: Frames) -> SlidingValue:
