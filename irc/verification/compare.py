@@ -22,7 +22,7 @@ from irc.ir.steps import Stepper, interface
 from irc.ops import Quantize
 from irc.ops.sources import Data
 from irc.options import Options, Precision
-from irc.passes.precision.errors import worst_channel
+from irc.passes.precision.errors import CHANNEL_SLACK, worst_channel
 from irc.passes.precision.input_kinds import expected_inputs
 from irc.passes.resolve.accept_images import accept_images
 from irc.passes.step.carry_states import carry_states
@@ -97,14 +97,14 @@ def compare(name: str, got: Array, expected: Array, dtype: DType, tolerance: flo
 
 def _by_channel(whole: Comparison, got: Array, expected: Array) -> Comparison:
     """Return the worst channel's comparison if that channel fails, and otherwise `whole`."""
-    budget, error, axis, index = worst_channel(got, expected)
-    if budget <= whole.tolerance:
+    error, axis, index = worst_channel(got, expected)
+    if error <= CHANNEL_SLACK * whole.tolerance:
         return whole
     detail = (
         f"that is channel {index} of axis {axis}, and the whole is off by only "
         f"{whole.error * 100:.3g}%"
     )
-    return Comparison(whole.name, error, whole.tolerance * round(error / budget), detail)
+    return Comparison(whole.name, error, CHANNEL_SLACK * whole.tolerance, detail)
 
 
 def _by_agreement(name: str, got: Array, expected: Array, near_ties: Array) -> Comparison:

@@ -8,8 +8,7 @@ from irc.data.arrays import relative_error
 from irc.tensor import Array
 
 # A channel may be off by this many times the budget, as the worst of many is worse than their mean.
-# With very many channels, such as a long text's tokens, that doubles for those of ordinary size.
-_SLACK, _VERY_MANY = 3, 256
+CHANNEL_SLACK = 3
 _FEWEST_IN_A_CHANNEL = 8
 # A channel's error is relative to its RMS, but to no less than this fraction of min(1, the whole
 # tensor's RMS).
@@ -17,14 +16,13 @@ FAINT = 0.01
 
 
 class ChannelError(NamedTuple):
-    least_budget: float  # This is the error over the slack that the channel is allowed.
     error: float
     axis: int
     channel: int
 
 
 def worst_channel(got: Array, expected: Array, faint: float = FAINT) -> ChannelError:
-    """Return the channel whose relative error needs the largest budget.
+    """Return the channel with the largest relative error.
 
     Large channels hide small ones in the overall error, as a detector's boxes hide its scores. Both
     axis 1 and the last axis are tried as the channels. A channel that is over three quarters zeros
@@ -33,17 +31,14 @@ def worst_channel(got: Array, expected: Array, faint: float = FAINT) -> ChannelE
     finite = np.isfinite(expected)
     got, expected = (np.where(finite, x, 0).astype(np.float64) for x in (got, expected))
     squares, gaps = np.square(expected), np.square(got - expected)
-    least, worst = faint**2 * min(squares.mean(), 1), ChannelError(0, 0, 0, 0)
+    least, worst = faint**2 * min(squares.mean(), 1), ChannelError(0, 0, 0)
     for axis in sorted({1, expected.ndim - 1}):
         others = tuple(other for other in range(expected.ndim) if other != axis)
         sizes = squares.mean(others)
         errors = np.sqrt(gaps.mean(others) / np.maximum(sizes, least))
         counts = np.count_nonzero(expected, others)
         errors[(counts < _FEWEST_IN_A_CHANNEL) | (4 * counts * errors.size < expected.size)] = 0
-        is_one_of_many = (errors.size > _VERY_MANY) & (4 * sizes > sizes.mean())
-        budgets = errors / np.where(is_one_of_many, 2 * _SLACK, _SLACK)
-        index = int(budgets.argmax())
-        worst = max(worst, ChannelError(float(budgets[index]), float(errors[index]), axis, index))
+        worst = max(worst, ChannelError(float(errors.max()), axis, int(errors.argmax())))
     return worst
 
 
@@ -62,5 +57,5 @@ def output_error(got: Array, expected: Array, faint: float | None, least_size: f
     if least_size:
         error *= min(float(np.sqrt(np.square(expected, dtype=float).mean())) / least_size, 1)
     if faint and expected.ndim > 1 and 0 < error < 1:
-        error = max(error, worst_channel(got, expected, faint).least_budget)
+        error = max(error, worst_channel(got, expected, faint).error / CHANNEL_SLACK)
     return error
