@@ -315,3 +315,24 @@ def test_a_state_that_outgrows_float16_on_the_samples_stays_in_float32(decay):
         for x in frames:
             h = (decay or 1) * h + x
             assert relative_error(feed.push({"x": x})["y"], np.maximum(h, 0)) < 0.002
+
+
+@pytest.mark.parametrize(("scale", "is_a_pair"), [(1, True), (300, True), (1e-4, False)])
+def test_a_slow_average_is_a_pair_if_its_increments_fit_float16(scale, is_a_pair):
+    graph = irc.parse("""graph g(x: float32[1, 32, 16, 16], h: float32[1, 32, 16, 16]) {
+      a = Const(value=0.995) : float32[]
+      b = Const(value=0.005) : float32[]
+      kept = Mul(a, h)
+      taken = Mul(x, b)
+      h_next = Add(taken, kept)
+      y = Relu(h_next)
+      return y, h_next
+    }""")
+    x = scale * np.random.default_rng(0).uniform(0.5, 2, (1, 32, 16, 16)).astype(np.float32)
+    program = irc.compile(graph, states={"h": "h_next"}, calibration=[{"x": x}] * 4)
+    assert (not program.summary()["host_ops"]) is is_a_pair
+    with irc.Session(program) as session:
+        feed = session.feed()
+        for _ in range(800):
+            y = feed.push({"x": x})["y"]
+        assert relative_error(y, x * (1 - 0.995**800)) < 0.002

@@ -1,26 +1,31 @@
-"""find-slow-states: a state with a long memory stays in float32, and so does its update.
+"""find-slow-states: a state with a long memory becomes a pair of float16, or stays in float32.
 
 In `state = 0.998 * state + 0.002 * x`, a step's rounding error takes 500 steps to fade. So errors
 of 2^-12 add up to 500 times that, and the state stalls 13% short of x.
 
 The memory is measured and not read from the formula. The graph runs on one probe and then on
 another. If an element's change shrinks by a factor g each step, its memory is 1 / (1 - g) steps.
+
+Written as `state + (-0.002 * state + 0.002 * x)`, the state is a sum, which `carry-states` keeps on
+the NPU as a pair. That needs samples, as only they can show that the increments do not underflow.
 """
 
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import permutations
 
 import numpy as np
 
 from irc import ops
 from irc.diagnostics import IrcError
 from irc.ir.facts import Facts, Float32
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
+from irc.ir.record import Accuracy
 from irc.ops.traits import Product
 from irc.passes.precision.evaluator import Evaluator
 from irc.passes.precision.probes import probes
-from irc.passes.rewrite import Pass, PassContext
+from irc.passes.rewrite import Pass, PassContext, Rewriter, rewriting, rule
 from irc.passes.step.sums import additions
 from irc.tensor import Array, DType
 
@@ -62,6 +67,29 @@ def _accumulated_error(first: Array, second: Array, third: Array) -> float:
     return float(np.linalg.norm(memory * _ROUNDING * third) / np.linalg.norm(third))
 
 
+def _as_sum(graph: Graph, context: PassContext, state: str, following: str) -> Graph:
+    """Rewrite `a * state + rest` as `state + ((a - 1) * state + rest)`, if a is constant."""
+
+    @rule(on=ops.Add)
+    def increment(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+        for kept, rest in permutations(rw.inputs(node)) if node.name == following else ():
+            for x, a in permutations(rw.inputs(kept)) if kept and kept.op == ops.Mul() else ():
+                if x and a and x.name == state and rw.is_constant(a):
+                    loss = rw.add(ops.Mul(), x, rw.const(rw.values(a) - 1, DType.FLOAT32))
+                    return rw.add(ops.Add(), x, rw.add(ops.Add(), loss, rest))
+        return None
+
+    return rewriting(increment)(graph, context)
+
+
+def _remedied(graph: Graph, context: PassContext, state: str, update: set[str]) -> Graph:
+    summed = _as_sum(graph, context, state, context.options.states[state])
+    if summed is not graph and context.options.calibration is not None:
+        return summed
+    reason = f"the state {state} settles so slowly that float16's errors would add up"
+    return graph.with_facts(dict.fromkeys(update, Facts(float32=Float32(reason))))
+
+
 def _run(graph: Graph, context: PassContext) -> Graph:
     states, inputs, outputs = context.options.states, graph.inputs, graph.outputs
     fits = (
@@ -82,13 +110,13 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         last.extend(_sequence(graph, states) if updates else ())
         for name, nodes in updates.items() if len(last) == 3 else ():
             if _accumulated_error(*(x[name] for x in last)) > context.options.error_budget / 2:
-                reason = f"the state {name} settles so slowly that float16's errors would add up"
-                graph = graph.with_facts(dict.fromkeys(nodes, Facts(float32=Float32(reason))))
+                graph = _remedied(graph, context, name, nodes)
     return graph
 
 
 find_slow_states = Pass(
     "find-slow-states",
-    "Mark the updates of states with a long memory, which must stay in float32.",
+    "Write the update of a state with a long memory as a sum, or keep it in float32.",
     _run,
+    Accuracy.ROUNDING,
 )

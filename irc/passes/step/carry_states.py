@@ -34,6 +34,8 @@ from irc.passes.step.time_axes import propagated_time, time_axes
 from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import FLOAT16_MAX, DType
 
+_LEAST_PEAK = 2.0**-10  # Below this, a hundredth of the peak has fewer than 8 bits in float16.
+
 
 def _check(graph: Graph, states: Mapping[str, str]) -> None:
     """Raise unless each state names an input and an output of the same type."""
@@ -167,9 +169,9 @@ def _run(source: Graph, context: PassContext) -> Graph:
         return source
     _check(source, states)
     graph = _as_step(source, options)
-    if large := _too_large(graph, options):
-        facts = Facts(float32=Float32("a state outgrows float16 on the samples"))
-        wide = (x.name for x in source if x.origin in large and x.type.dtype is DType.FLOAT32)
+    if unfit := _out_of_range(graph, options):
+        facts = Facts(float32=Float32("a state leaves float16's range on the samples"))
+        wide = (x.name for x in source if x.origin in unfit and x.type.dtype is DType.FLOAT32)
         graph = _as_step(source.with_facts(dict.fromkeys(wide, facts)), options)
     return graph
 
@@ -182,19 +184,23 @@ def _as_step(source: Graph, options: Options) -> Graph:
     return as_step(graph, tracks, Stepping(states=types))
 
 
-def _too_large(graph: Graph, options: Options) -> set[str]:
-    """Return the origins of the float16 values that the user's samples nearly overflow.
+def _out_of_range(graph: Graph, options: Options) -> set[str]:
+    """Return the origins of the float16 values that nearly overflow or underflow on the samples.
 
     `meet-budget` cannot remedy these, because it takes a state's dtype as it finds it.
     """
-    narrow = {node.name for node in graph.computed_nodes() if node.type.dtype is DType.FLOAT16}
+    peaks = {x.name: 0.0 for x in graph.computed_nodes() if x.type.dtype is DType.FLOAT16}
     with np.errstate(all="ignore"):
-        return {
-            node.origin
-            for trial in (sample_trials(graph, options) if narrow else ())
-            for _, node, x in Evaluator.for_trial(graph, trial).reference(trial)
-            if node.name in narrow and not np.all(np.abs(x.array) < FLOAT16_MAX / HEADROOM)
-        }
+        for trial in sample_trials(graph, options) if peaks else ():
+            for _, node, x in Evaluator.for_trial(graph, trial).reference(trial):
+                if node.name in peaks:
+                    peaks[node.name] = float(np.abs(x.array).max(initial=peaks[node.name]))
+    return {
+        graph[name].origin
+        for name, peak in peaks.items()
+        if not peak * HEADROOM < FLOAT16_MAX
+        or (isinstance(graph[name].op, ops.Cast) and 0 < peak < _LEAST_PEAK)
+    }
 
 
 def _with_tracks(graph: Graph, options: Options) -> tuple[Graph, dict[str, Track]]:
