@@ -12,6 +12,7 @@ from irc.diagnostics import listing, warn
 from irc.ir.graph import Graph
 from irc.ops import npu
 from irc.options import RangeMethod
+from irc.passes.analysis.edges import sources
 from irc.passes.precision.baseline import LARGEST_EFFECT, Baseline, Model
 from irc.passes.precision.search import ROOM, SAMPLE_SECONDS, Search
 from irc.passes.quantization.calibrate import calibrate, integer_forms
@@ -144,7 +145,9 @@ class IntegerSearch(Search):
         }
         worst = sorted(forms, key=lambda name: (-at_stake[name], -self._effects[name]))
         values = dict.fromkeys(x for name in worst for x in (*forms[name].activations, name))
-        for value in list(values)[:_MOST_CLIPPED]:
+        # Users read an output's peaks, which its L2 error hardly shows, so it keeps its range.
+        shown = {x.name for y in self.graph.outputs for x in sources(self.graph, self.graph[y])}
+        for value in [x for x in values if x not in shown][:_MOST_CLIPPED]:
             around = [x for x, form in forms.items() if value in (x, *form.activations)]
             seen, least = statistics[value], baseline.error(self._integers, around)
             best = (self._integers, seen.method, 1.0)

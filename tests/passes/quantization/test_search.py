@@ -76,6 +76,15 @@ def test_a_rare_spike_is_clipped_where_the_outputs_do_not_need_it():
     assert list(remedies(named)) == ["float16 for int8"]
 
 
+def test_an_output_s_peak_is_not_clipped():
+    graph = irc.parse(network((1, 32, 96, 96), conv("a", "x", 32, 64), "y = Mul(a, a)"))
+    data = samples(graph)[:1]
+    data[0]["x"][0, :, 40, 40] *= 4
+    with irc.Session(irc.compile(graph, "int8", calibration=data, max_error=0.03)) as session:
+        got, expected = session.run(data[0])["y"], irc.evaluate(graph, data[0])["y"]
+    assert got.max() == pytest.approx(expected.max(), rel=0.03)
+
+
 @pytest.mark.parametrize("budget", [0.05, 0.012, 0.002, 1e-4])
 def test_every_sample_meets_any_budget(budget):
     graph = irc.parse(CHAIN)
