@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Container, Iterable, Sequence
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
 import networkx as nx
@@ -31,13 +32,17 @@ def read_model(path: Path) -> ModelProto:
                 "read 2 GiB or more; export the model with its weights as external data"
             )
             raise error("onnx-file", message)
-        data = stream.read()
-    return parse_model(data)
+        if not size:
+            return parse_model(b"")
+        # Parsing copies the weights, so reading them first would copy them twice.
+        with mmap(stream.fileno(), 0, access=ACCESS_READ) as mapped, memoryview(mapped) as data:
+            return parse_model(data)
 
 
-def parse_model(data: bytes) -> ModelProto:
+def parse_model(data: bytes | memoryview) -> ModelProto:
+    model = ModelProto()
     try:
-        model = onnx.load_model_from_string(data)
+        model.ParseFromString(data)
     except (DecodeError, UnicodeDecodeError):
         model = ModelProto()
     if not (model.graph.output and model.opset_import and _names_are_text(model.graph)):
