@@ -1,4 +1,4 @@
-"""An interval map from the bytes of a region to labels, for the proofs that follow data."""
+"""An interval map that labels ranges of bytes, so that a proof can track what each one holds."""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterator

@@ -21,7 +21,7 @@ _ENOUGH_PLAIN_INPUTS = 8
 
 
 class FirstRuns:
-    """The comparisons that a program has passed with one driver and kernel.
+    """The runs in which a board agreed with the simulator, for one program, driver and kernel.
 
     An ordinary program needs one pass. A feed needs one for each step of its rings' longest
     period and one more, so that every set of commands, and a rewind of real frames, has been seen.

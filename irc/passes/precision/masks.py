@@ -46,7 +46,7 @@ def _carried(ranges: Ranges, node: AnyNode) -> list[str]:
 
 
 def saturating_readers(ranges: Ranges) -> dict[str, str]:
-    """Find the values for which every huge negative has the same effect, as before a Softmax.
+    """Find the values in which -1e4 acts like -1e9, because an exponential turns both into 0.
 
     Return a map from each one's name to a Softmax, Exp or Sigmoid that it leads to.
     """

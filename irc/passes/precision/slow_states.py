@@ -67,8 +67,9 @@ def _accumulated_error(first: Array, second: Array, third: Array) -> float:
     return float(np.linalg.norm(memory * _ROUNDING * third) / np.linalg.norm(third))
 
 
-def _as_sum(graph: Graph, context: PassContext, state: str, following: str) -> Graph:
+def _as_sum(graph: Graph, context: PassContext, state: str) -> Graph:
     """Rewrite `a * state + rest` as `state + ((a - 1) * state + rest)`, if a is constant."""
+    following = context.options.states[state]
 
     @rule(on=ops.Add)
     def increment(rw: Rewriter, node: AnyNode) -> AnyNode | None:
@@ -83,8 +84,8 @@ def _as_sum(graph: Graph, context: PassContext, state: str, following: str) -> G
 
 
 def _remedied(graph: Graph, context: PassContext, state: str, update: set[str]) -> Graph:
-    summed = _as_sum(graph, context, state, context.options.states[state])
-    if summed is not graph and context.options.calibration is not None:
+    has_samples = context.options.calibration is not None
+    if has_samples and (summed := _as_sum(graph, context, state)) is not graph:
         return summed
     reason = f"the state {state} settles so slowly that float16's errors would add up"
     return graph.with_facts(dict.fromkeys(update, Facts(float32=Float32(reason))))

@@ -100,7 +100,7 @@ def _delayed(b: StepBuilder, x: SlidingValue, delay: int) -> AnyNode:
 
 
 def of_sliding_values(b: StepBuilder, op: Op, operands: Sequence[Operand]) -> SlidingValue:
-    """Apply an operator to sliding values.
+    """Apply an operator to values that have one copy for each frame, such as a sliding mean.
 
     It takes the step's copies as one batch if it can, and is otherwise repeated for each copy.
     """
