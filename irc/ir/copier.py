@@ -73,6 +73,12 @@ class Copier:
         assert self.newest
         return self.graph.rename_last(name, self.newest.facts.over(self._facts_of(name)))
 
+    def annotate_newest(self, facts: Facts) -> AnyNode:
+        """Add facts to the node that `add` just made."""
+        assert self.newest
+        self.newest = self.graph.rename_last(self.newest.name, facts.over(self.newest.facts))
+        return self.newest
+
     def _facts_of(self, name: str) -> Facts:
         return self.source[name].facts if name in self.source else NO_FACTS
 

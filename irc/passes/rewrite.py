@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
-from typing import TypeAlias
+from typing import Any, TypeAlias, TypeVar, cast
 
 from irc.ir.copier import Copier
 from irc.ir.facts import Facts
@@ -24,6 +25,8 @@ from irc.tensor import Array, DType
 
 OpClasses: TypeAlias = type[Op] | tuple[type[Op], ...]
 RuleFunction: TypeAlias = Callable[["Rewriter", AnyNode], AnyNode | None]
+Condition: TypeAlias = Callable[["Rewriter", AnyNode], bool]
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -64,23 +67,32 @@ class Rule:
     apply: RuleFunction
 
 
+def _always(rw: Rewriter, node: AnyNode) -> bool:
+    return True
+
+
 def rule(on: OpClasses = Op) -> Callable[[RuleFunction], Rule]:
     return lambda apply: Rule(on, apply)
 
 
-def lowering_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
-    """Like `rule`, but the rule skips constant nodes and nodes with an unknown or empty shape."""
+def lowering_rule(on: OpClasses, when: Condition = _always) -> Callable[[RuleFunction], Rule]:
+    """Like `rule`, but only for nodes that compute at run time, on known and non-empty shapes.
 
-    def declare(apply: RuleFunction) -> Rule:
-        def guarded(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-            types = [node.type, *(rw.graph[name].type for name in node.operands)]
-            sized = all(dim > 0 for type in types for dim in type.shape)
-            runs = not all(map(rw.graph.is_constant, node.operands))
-            return apply(rw, node) if sized and runs else None
+    The node must also satisfy `when`.
+    """
 
-        return Rule(on, guarded)
+    def guarded(apply: RuleFunction, rw: Rewriter, node: AnyNode) -> AnyNode | None:
+        types = [node.type, *(rw.graph[name].type for name in node.operands)]
+        sized = all(dim > 0 for type in types for dim in type.shape)
+        runs = not all(map(rw.graph.is_constant, node.operands))
+        return apply(rw, node) if sized and runs and when(rw, node) else None
 
-    return declare
+    return lambda apply: Rule(on, partial(guarded, apply))
+
+
+def in_float16(rw: Rewriter, node: AnyNode) -> bool:
+    """Whether the node reads its first operand as float16. Rules use this as their `when`."""
+    return rw.computes_in_float16(rw.input(node).type.dtype)
 
 
 def rewriting(*rules: Rule, repeat: bool = False) -> Callable[[Graph, PassContext], Graph]:
@@ -113,6 +125,13 @@ class Rewriter(Copier):
         self.ranges = Ranges(source)
         self._uses_gained: Counter[str] = Counter()
         self._visited = 0
+        self._analyses: dict[Callable[[Graph], Any], Any] = {}
+
+    def analysis(self, analyse: Callable[[Graph], Result]) -> Result:
+        """Return `analyse(source)`, which is computed once, when a rule first asks for it."""
+        if analyse not in self._analyses:
+            self._analyses[analyse] = analyse(self.source)
+        return cast(Result, self._analyses[analyse])
 
     def computes_in_float16(self, dtype: DType) -> bool:
         """Whether the current node would compute values of this declared dtype in float16."""
@@ -127,6 +146,10 @@ class Rewriter(Copier):
         """The producers of all inputs, with None for each optional one that is left out."""
         absent = [None] * (len(node.op.signature.names) - len(node.inputs))
         return [None if name is None else self.graph[name] for name in (*node.inputs, *absent)]
+
+    def operands(self, node: AnyNode) -> list[AnyNode]:
+        """The producers of the inputs that are given."""
+        return [self.graph[name] for name in node.operands]
 
     def rewritten(self, name: str) -> AnyNode:
         """Return the node that has replaced an earlier node of the source, or that node's copy."""

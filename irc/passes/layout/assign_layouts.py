@@ -29,7 +29,7 @@ from irc.ops.shapes import along, padded
 from irc.ops.traits import ChannelsFirst, Permutable
 from irc.passes.analysis.moves import index_map, moved, traced
 from irc.passes.layout.arrangement import Arrangement, Stored
-from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format, Shape, TensorType
 
 _GAIN_US = 1  # A later candidate wins only if it saves more than this.
@@ -175,40 +175,31 @@ def _before_move(preference: _Preference, map: IndexMap, source: Shape) -> _Pref
     )
 
 
-class _Chooser:
-    def __init__(self, graph: Graph) -> None:
-        self._preferences = _preferences(graph)
-        self.facts: dict[str, Facts] = {}
-
-    def rewrite(self, rw: Rewriter, node: AnyNode) -> AnyNode | None:
-        if not (flexible := _Flexible.of(rw.graph, node)):
-            return None
-        fixed_inputs = {
-            position: (source, map)
-            for position in flexible.tensors
-            for source, map in [traced(rw.graph, rw.input(node, position))]
-            if _is_laid_out(rw.graph, source)
-        }
-        preference = self._preferences.get(node.name)
-        candidates: dict[Stored, tuple[Arrangement, str]] = {}
-        for arrangement, why in _candidates(flexible, fixed_inputs, preference):
-            if fitted := flexible.fitted(arrangement):
-                candidates.setdefault(fitted.stored(flexible.shape), (fitted, why))
-        if not candidates:
-            return None
-        (chosen, why), *others = candidates.values()
-        least = _cost(rw, flexible, chosen, fixed_inputs, preference) if others else 0
-        for other in others:
-            if (cost := _cost(rw, flexible, other[0], fixed_inputs, preference)) < least - _GAIN_US:
-                (chosen, why), least = other, cost
-        rank = len(flexible.shape)
-        unmoved = Arrangement.identity(rank).stored(flexible.shape) == chosen.stored(flexible.shape)
-        if unmoved and all(chosen.position(axis) == axis for axis in flexible.named):
-            return None
-        result = _stored_node(rw, node, flexible, chosen)
-        self.facts[result.name] = Facts(layout=f"{chosen}, {why}")
-        back = chosen.stored(flexible.shape).back
-        return moved(rw, result, back, node.type.shape, node.type.format)
+@lowering_rule(on=Op)
+def in_best_layout(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+    if not (flexible := _Flexible.of(rw.graph, node)):
+        return None
+    traces = {position: traced(rw.graph, rw.input(node, position)) for position in flexible.tensors}
+    fixed_inputs = {at: read for at, read in traces.items() if _is_laid_out(rw.graph, read[0])}
+    preference = rw.analysis(_preferences).get(node.name)
+    candidates: dict[Stored, tuple[Arrangement, str]] = {}
+    for arrangement, why in _candidates(flexible, fixed_inputs, preference):
+        if fitted := flexible.fitted(arrangement):
+            candidates.setdefault(fitted.stored(flexible.shape), (fitted, why))
+    if not candidates:
+        return None
+    (chosen, why), *others = candidates.values()
+    least = _cost(rw, flexible, chosen, fixed_inputs, preference) if others else 0
+    for other in others:
+        if (cost := _cost(rw, flexible, other[0], fixed_inputs, preference)) < least - _GAIN_US:
+            (chosen, why), least = other, cost
+    stored = chosen.stored(flexible.shape)
+    unmoved = stored == Arrangement.identity(len(flexible.shape)).stored(flexible.shape)
+    if unmoved and all(chosen.position(axis) == axis for axis in flexible.named):
+        return None
+    _add_stored_node(rw, node, flexible, chosen)
+    result = rw.annotate_newest(Facts(layout=f"{chosen}, {why}"))
+    return moved(rw, result, stored.back, node.type.shape, node.type.format)
 
 
 # For each input with a fixed layout, by position: the stored node, and the map that reads it.
@@ -299,9 +290,9 @@ def _relayout_us(rw: Rewriter, source: Shape, map: IndexMap | None, shape: Shape
     return on_npu if on_npu < math.inf else 4 * through_host
 
 
-def _stored_node(
+def _add_stored_node(
     rw: Rewriter, node: AnyNode, flexible: _Flexible, arrangement: Arrangement
-) -> AnyNode:
+) -> None:
     """Add the node in its stored shape, after moves that give its inputs that arrangement."""
     inputs, rank = rw.inputs(node), len(arrangement.slots)
     for position in flexible.tensors:
@@ -316,19 +307,12 @@ def _stored_node(
         filter = rw.input(node, 1)
         op = npu.Conv3D(groups=op.groups, dtype=op.dtype)
         inputs[1] = rw.reshape(filter, (*filter.type.shape, 1), Format.NCDHW)
-    return rw.add(op, *inputs)
-
-
-def _run(graph: Graph, context: PassContext) -> Graph:
-    chooser = _Chooser(graph)
-    return rewriting(lowering_rule(on=Op)(chooser.rewrite))(graph, context).with_facts(
-        chooser.facts
-    )
+    rw.add(op, *inputs)
 
 
 assign_layouts = Pass(
     "assign-layouts",
     "Choose which axes of each value are its frames, its channels and its pixels.",
-    _run,
+    rewriting(in_best_layout),
     after=("canonicalize-formats", "fold-repeats", "fold-dilations", "lower-matmul"),
 )

@@ -9,15 +9,13 @@ from irc import ops
 from irc.ir.graph import AnyNode
 from irc.ops import npu
 from irc.ops.shapes import padded
-from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.rewrite import Pass, Rewriter, in_float16, lowering_rule, rewriting
 from irc.tensor import Format
 
 
-@lowering_rule(on=ops.LayerNorm)
+@lowering_rule(on=ops.LayerNorm, when=in_float16)
 def layer_norm(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, (_, *parameters) = rw.input(node), rw.inputs(node)
-    if not rw.computes_in_float16(x.type.dtype):
-        return None
     shape, rank, first = x.type.shape, x.type.rank, node.op.axis % x.type.rank
     axis, *others = [a for a in range(first, rank) if shape[a] > 1] or [first]
     by_place = [padded(p.type.shape, rank) for p in parameters if p]

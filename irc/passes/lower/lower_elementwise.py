@@ -4,8 +4,6 @@ The DPU adds, multiplies and clamps, with a tensor, a per-channel vector or a sc
 division, comparison or select.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from irc import ops
@@ -17,11 +15,9 @@ from irc.ops.shapes import padded
 from irc.passes.expand.parts import with_number
 from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.rewrite import (
-    OpClasses,
     Pass,
     Rewriter,
-    Rule,
-    RuleFunction,
+    in_float16,
     lowering_rule,
     rewriting,
 )
@@ -33,22 +29,11 @@ _FLOAT16 = np.finfo(np.float16)
 _MOST_ROWS = 64
 
 
-def _float16_rule(on: OpClasses) -> Callable[[RuleFunction], Rule]:
-    def declare(apply: RuleFunction) -> Rule:
-        def guarded(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-            dtype = rw.input(node, 1 if isinstance(node.op, ops.Select) else 0).type.dtype
-            return apply(rw, node) if rw.computes_in_float16(dtype) else None
-
-        return lowering_rule(on)(guarded)
-
-    return declare
-
-
 def _is_past_float16(rw: Rewriter, x: AnyNode) -> bool:
     return rw.is_constant(x) and not (np.abs(rw.values(x)) <= _FLOAT16.max).all()
 
 
-@_float16_rule(on=ops.Div)
+@lowering_rule(on=ops.Div, when=in_float16)
 def divide_by_constant(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, divisor = rw.input(node, 0), rw.input(node, 1)
     if not rw.is_constant(divisor):
@@ -59,14 +44,14 @@ def divide_by_constant(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(ops.Mul(), x, rw.add(ops.Reciprocal(), divisor))
 
 
-@_float16_rule(on=ops.Pow)
+@lowering_rule(on=ops.Pow, when=in_float16)
 def square(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x = rw.input(node)
     squares = x.type.shape == node.type.shape and rw.is_all(rw.input(node, 1), 2)
     return rw.add(ops.Square(), x) if squares else None
 
 
-@_float16_rule(on=ops.PRelu)
+@lowering_rule(on=ops.PRelu, when=in_float16)
 def prelu(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, slope = rw.input(node, 0), rw.input(node, 1)
     shape = ops.PRelu.slope_shape(x.type, slope.type)
@@ -80,7 +65,7 @@ def prelu(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(ops.Add(), rw.add(ops.Relu(), x), negative)
 
 
-@_float16_rule(on=(ops.Greater, ops.Less))
+@lowering_rule(on=(ops.Greater, ops.Less), when=in_float16)
 def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     larger, smaller = rw.input(node, 0), rw.input(node, 1)
     if isinstance(node.op, ops.Less):
@@ -92,7 +77,7 @@ def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.cast(rw.add(npu.Step(), larger), DType.BOOL)
 
 
-@_float16_rule(on=ops.Select)
+@lowering_rule(on=ops.Select, when=lambda rw, node: rw.computes_in_float16(node.type.dtype))
 def select(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Lower Select to `a * mask + b * (1 - mask)`, which is right only if a and b are finite."""
     condition, chosen, other = (rw.input(node, position) for position in range(3))
@@ -105,7 +90,7 @@ def select(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.add(ops.Add(), rw.add(ops.Mul(), chosen, mask), rw.add(ops.Mul(), other, rest))
 
 
-@_float16_rule(on=(ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum))
+@lowering_rule(on=(ops.Add, ops.Sub, ops.Mul, ops.Maximum, ops.Minimum), when=in_float16)
 def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Insert explicit broadcasts until the DPU can read both operands.
 

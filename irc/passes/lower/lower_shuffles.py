@@ -75,12 +75,10 @@ def _is_moved_by_npu(rw: Rewriter, node: AnyNode) -> bool:
     return rw.computes_in_float16(node.type.dtype) or node.type.dtype is DType.INT8
 
 
-@lowering_rule(on=ops.Pad)
-def pad(rw: Rewriter, node: AnyNode) -> AnyNode | None:
+@lowering_rule(on=ops.Pad, when=_is_moved_by_npu)
+def pad(rw: Rewriter, node: AnyNode) -> AnyNode:
     """Pad one axis at a time, last first, so that each Concat is written in place in the next."""
     x, op = rw.input(node), node.op
-    if not _is_moved_by_npu(rw, node):
-        return None
     for axis in reversed(op.named_axes(x.type)):
         if op.fills:
             x = bordered(rw, x, axis, op.pairs[axis], op.value)
@@ -89,10 +87,10 @@ def pad(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return x
 
 
-@lowering_rule(on=ops.Resize)
+@lowering_rule(on=ops.Resize, when=_is_moved_by_npu)
 def resize(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, type = rw.input(node), rw.input(node).type
-    if not node.op.only_moves or index_map(rw.graph, node) or not _is_moved_by_npu(rw, node):
+    if not node.op.only_moves or index_map(rw.graph, node):
         return None
     # Axes that shrink go first. Then the later axes do, as they cost more to gather along.
     for axis in sorted(
@@ -102,10 +100,10 @@ def resize(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return x
 
 
-@lowering_rule(on=ops.Gather)
+@lowering_rule(on=ops.Gather, when=_is_moved_by_npu)
 def gather(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     x, indices = rw.input(node, 0), rw.input(node, 1)
-    if not (rw.is_constant(indices) and _is_moved_by_npu(rw, node)):
+    if not rw.is_constant(indices):
         return None
     axis = node.op.axis % x.type.rank
     size, picks = x.type.shape[axis], rw.values(indices).ravel()
