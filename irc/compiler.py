@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from threadpoolctl import ThreadpoolController
+
 from irc.codegen.assemble import generate
 from irc.codegen.target import Rk3588
 from irc.data.files import PathLike
@@ -31,8 +33,8 @@ from irc.program.estimate import timeline
 from irc.program.sharing import combined
 from irc.tensor import DType
 
+_THREAD_POOLS = ThreadpoolController().select(user_api="blas")
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-_UNRESOLVED_US = 25  # The estimates cannot tell two programs apart by less than about one barrier.
 _LITTLE_GAIN, _SHORT_US = 0.9, 1000  # No warning is worth giving for a program under a millisecond.
 
 Shapes: TypeAlias = Mapping[str, Sequence[int]]
@@ -154,7 +156,7 @@ def compile_with(
         warnings.simplefilter("ignore", IrcWarning)
         rival = compile_once(graph, replace(in_float16, calibration=None, max_error=math.inf))
     ours, theirs = _microseconds(program), _microseconds(rival)
-    if ours > theirs + _UNRESOLVED_US:
+    if ours > theirs:
         # Compile float16 again with the error budget, which may make it slower than int8.
         rival = compile_once(graph, in_float16, dump_dir, observe)
         if ours > (theirs := _microseconds(rival)):
@@ -194,6 +196,11 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
+def _threaded_blas() -> ThreadpoolController:
+    """The BLAS libraries that use several threads, and so that no other compilation has limited."""
+    return _THREAD_POOLS.select(num_threads=list(range(2, 1025)))
+
+
 @_collecting_rarely()
 def compile_once(
     graph: Graph,
@@ -206,9 +213,11 @@ def compile_once(
     precision, context = options.precision, pass_context(options)
     if has_quantized_values(graph):
         precision = Precision.INT8 if precision is Precision.FLOAT16 else precision
-    for record in run_passes(graph, PIPELINE, context, dump_dir):
-        graph = record.after
-        observe(record)
+    # The products of a probe are too small to share out, so more threads would only spin.
+    with _threaded_blas().limit(limits=1 if options.calibration is None else None):
+        for record in run_passes(graph, PIPELINE, context, dump_dir):
+            graph = record.after
+            observe(record)
     program = generate(graph, options, precision if has_float32 else None)
     return replace(program, bgr_inputs=options.bgr_inputs, measurement=context.measurement)
 

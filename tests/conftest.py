@@ -1,5 +1,6 @@
 import gc
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -15,6 +16,12 @@ pytest_plugins = ["tests.runtime.fixtures"]
 
 # Collecting garbage at Python's own pace takes an eighth of the suite's time.
 gc.set_threshold(50_000)
+
+
+@pytest.fixture
+def int8_at_any_speed(monkeypatch):
+    """Keep int8 on a graph so small that `irc.compile` would find float16 faster and take that."""
+    monkeypatch.setattr("irc.compiler._microseconds", lambda program: 0)
 
 
 def pytest_collection_finish():

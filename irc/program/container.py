@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 import msgspec
@@ -16,9 +17,7 @@ from irc.tensor import Array
 from irc.version import __version__
 
 FORMAT_VERSION = 3
-# This is the only metadata key. With several keys, safetensors would write them in a varying order,
-# and files would not be reproducible.
-VERSION_KEY = "irc_format_version"
+VERSION_KEY = "irc_format_version"  # This is the only metadata key.
 CHECKSUM = "sha256"
 _HEADER_LIMIT = 1 << 26
 _DTYPES = ("U8", "U32", "U64")
@@ -42,10 +41,20 @@ def checksum(arrays: Mapping[str, Array]) -> Array:
 
 
 def write(path: PathLike, arrays: Mapping[str, Array]) -> None:
+    """Write a safetensors file. That library would first copy all of it into one `bytes`."""
     stored = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
     stored[CHECKSUM] = checksum(stored)
+    names = sorted(stored, key=lambda name: (-stored[name].itemsize, name))  # This aligns them all.
+    header: dict[str, Any] = {"__metadata__": {VERSION_KEY: str(FORMAT_VERSION)}}
+    ends = accumulate((stored[name].nbytes for name in names), initial=0)
+    for name, span in zip(names, pairwise(ends), strict=True):
+        dtype = f"U{8 * stored[name].itemsize}"
+        header[name] = {"dtype": dtype, "shape": stored[name].shape, "data_offsets": span}
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
     with atomic_write(path) as stream:
-        stream.write(safetensors.numpy.save(stored, {VERSION_KEY: str(FORMAT_VERSION)}))
+        stream.write(len(text).to_bytes(8, "little") + text)
+        stream.writelines(stored[name].reshape(-1).data for name in names)
 
 
 def read(path: PathLike) -> tuple[int, dict[str, Array]]:

@@ -27,6 +27,7 @@ def test_weights_beside_a_linked_output_never_replace_an_input(tmp_path):
     assert "would destroy the input" in refused.err
 
 
+@pytest.mark.usefixtures("int8_at_any_speed")
 def test_an_int8_model_with_nans_is_still_reported(tmp_path):
     text = """graph g(x: float32[1, 8, 4, 4] NCHW) {
         w = Const(seed=1) : float32[8, 8, 1, 1] NCHW

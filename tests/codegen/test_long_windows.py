@@ -119,9 +119,8 @@ def test_random_windows(op, seed):
 @pytest.mark.parametrize(
     "name", ["patches", "overlap-add", *slow("Fourier transform", "factor of 3", "bilinear")]
 )
-def test_int8(name, monkeypatch):
-    # float16 is faster for most of these, and would be chosen in place of the routes under test.
-    monkeypatch.setattr("irc.compiler._UNRESOLVED_US", np.inf)
+@pytest.mark.usefixtures("int8_at_any_speed")
+def test_int8(name):
     most_tasks, op, shape, filter, attributes = NETWORKS[name]
     model, inputs = between_layers(op, shape, filter, head=True, **attributes)
     program = checked(model, inputs, 0.1, precision="int8", calibration=[inputs])

@@ -57,6 +57,7 @@ def residual_block(net):
 
 
 @pytest.mark.parametrize("precision", ["float16", "int8"])
+@pytest.mark.usefixtures("int8_at_any_speed")
 def test_rings_stay_on_the_npu_of_either_driver_with_three_cores(precision, board, tmp_path):
     net = Network(plane=(12, 12))
     y, x = net.conv(residual_block(net), 4, taps=1), net.frames(11)

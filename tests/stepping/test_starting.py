@@ -47,6 +47,7 @@ def compiled(text, **options):
     ],
     ids=lambda value: value.split("(")[0],
 )
+@pytest.mark.usefixtures("int8_at_any_speed")
 def test_a_saved_state_restores_a_feed_exactly(text, precision):
     _, program = compiled(text, precision=precision)
     pushes = [random_inputs(program.inputs, seed) for seed in range(9)]

@@ -158,6 +158,7 @@ def test_a_buffer_is_kept_in_bfloat16_for_a_layer_that_reads_it_so():
     assert_follows_the_loop(graph, program, 4, 1e-2)
 
 
+@pytest.mark.usefixtures("int8_at_any_speed")
 def test_a_buffer_is_an_int8_ring_that_is_written_in_place():
     graph = irc.parse(BUFFERED)
     samples = [random_inputs(graph.inputs, seed) for seed in range(6)]
@@ -199,6 +200,7 @@ def between_layers(text):
     ],
     ids=["proven", "int8", "welford", "int32"],
 )
+@pytest.mark.usefixtures("int8_at_any_speed")
 def test_sums_and_their_quotients_stay_on_the_npu(text, options):
     graph = between_layers(text)
     samples = [random_inputs({"x": graph.inputs["x"]}, seed) for seed in range(8)]
@@ -274,6 +276,7 @@ def test_with_a_step_a_push_takes_any_number_of_frames(text, axis):
     ],
     ids=["maximum", "slice"],
 )
+@pytest.mark.usefixtures("int8_at_any_speed")
 def test_an_int8_state_is_not_clipped_to_the_range_of_its_reader(reader):
     order = 'data_format="NCDHW"'
     channels = 32 if reader.startswith("Slice") else 64

@@ -122,3 +122,11 @@ def test_the_summary_sets_int8_beside_float16():
     summary = irc.compile(graph, "int8", calibration=samples(graph, 1)).summary()
     in_float16 = irc.compile(graph).summary()["estimated_us"]
     assert summary["estimated_us"] < summary["float16_estimated_us"] == in_float16
+
+
+@pytest.mark.filterwarnings("ignore::irc.IrcWarning")
+@pytest.mark.parametrize("shape", [(1, 8, 4, 4), (1, 32, 12, 12), (1, 128, 8, 8)])
+def test_int8_is_never_slower_even_by_a_microsecond(shape):
+    graph = irc.parse(network(shape, conv("y", "x", shape[1], shape[1])))
+    ours = irc.compile(graph, "int8", calibration=samples(graph, 1)).summary()
+    assert ours["estimated_us"] <= irc.compile(graph).summary()["estimated_us"]
