@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 from irc.diagnostics import Diagnostic, IrcError, Location
 from irc.ir.graph import Graph, Node
 from irc.ir.verify import type_flaw
-from irc.ops.arguments import Attributes
-from irc.ops.base import Op, Unreadable
+from irc.ops.base import Attributes, Op, Unreadable
 from irc.tensor import TensorType
 
 

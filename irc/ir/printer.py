@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -13,7 +12,7 @@ from irc.diagnostics import printable
 from irc.ir.facts import Facts
 from irc.ir.node import Node
 from irc.ops.sources import Const, Seeded
-from irc.ops.values import Textual, field_kinds
+from irc.ops.values import Textual
 from irc.tensor import Array, DType, TensorType
 
 MAX_LISTED_ELEMENTS = 256  # Nobody would read a longer list of numbers.
@@ -73,8 +72,6 @@ def format_value(value: object) -> str:
         return _quoted(str(value), '"')
     if isinstance(value, tuple | list):
         return f"[{', '.join(map(format_value, value))}]"
-    if dataclasses.is_dataclass(value):
-        return format_value([getattr(value, name) for name in field_kinds(type(value))])
     return repr(value).lower()
 
 

@@ -11,7 +11,6 @@ from irc.ir.printer import format_name, format_value
 from irc.lsp.document import Document, header, values_of
 from irc.ops.base import OPERATORS, Op
 from irc.ops.sources import Const
-from irc.ops.values import field_kinds
 from irc.tensor import DType, Format
 
 
@@ -92,7 +91,7 @@ def _keys(callee: Definition | type[Op] | None) -> Iterator[Offer]:
         yield from (Offer(name, "attribute") for name in constants.ATTRIBUTES)
     elif callee:
         yield from (Offer(name, "attribute", "an input") for name in callee.signature.optional)
-        for name, kind in field_kinds(callee).items():
+        for name, kind in callee.kinds().items():
             yield Offer(name, "attribute", kind.description)
 
 
@@ -104,7 +103,7 @@ def _values_for(
             yield from _values(document, offset)
     elif callee and key in callee.signature.names:
         yield from _values(document, offset)
-    elif callee and callee is not Const and (kind := field_kinds(callee).get(key)):
+    elif callee and callee is not Const and (kind := callee.kinds().get(key)):
         yield from (Offer(spelling, "word") for spelling in kind.spellings)
     yield from _own_attributes(document, offset)
 

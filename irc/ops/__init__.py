@@ -1,6 +1,4 @@
-"""Declares every operator. An instance such as `irc.ops.Conv3D(...)` is what `Builder.add`
-takes.
-"""
+"""Declares every operator. `Builder.add` takes an instance, such as `irc.ops.Conv3D(...)`."""
 
 from irc.ops.activations import (
     Clip,
@@ -72,7 +70,6 @@ from irc.ops.logic import (
 from irc.ops.matmul import BatchMatMul, MatMul
 from irc.ops.moves import Cast, Identity, Reshape, Transpose
 from irc.ops.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm
-from irc.ops.ordering import ArgTopK, CumSum
 from irc.ops.points import Index, IndexPut
 from irc.ops.pools import AvgPool, AvgPool2D, AvgPool3D, MaxPool, MaxPool2D, MaxPool3D
 from irc.ops.quantization import Dequantize, Quantize
@@ -89,8 +86,8 @@ from irc.ops.reductions import (
     ReduceSum,
 )
 from irc.ops.resize import Resize
+from irc.ops.rows import ArgTopK, CumSum, LogSoftmax, LogSoftmaxV2, Softmax, SoftmaxV2
 from irc.ops.sampling import GridSample, RoiAlign
-from irc.ops.softmax import LogSoftmax, LogSoftmaxV2, Softmax, SoftmaxV2
 from irc.ops.sources import Const
 from irc.ops.transposed_conv import Conv2DTranspose, Conv3DTranspose
 

@@ -4,12 +4,11 @@ import math
 
 import numpy as np
 
-from irc.ops.base import OPERATORS, constraint, operator
+from irc.ops.base import OPERATORS, choice, constraint, operator
 from irc.ops.common_constraints import (
     OnFloats,
     mixed_dtypes,
     mixed_formats,
-    not_among,
     not_an_element,
 )
 from irc.ops.elementwise import Curve, Elementwise, FloatUnary, Monotonic
@@ -137,8 +136,7 @@ class Sigmoid(Curve):
 class Tanh(Curve):
     """The hyperbolic tangent."""
 
-    def apply(self, x: Array) -> Array:
-        return np.tanh(x)
+    apply = np.tanh
 
 
 @operator
@@ -184,12 +182,7 @@ class Gelu(Curve):
     # The minima of the exact form and of the tanh approximation.
     turns = (-0.7517915246935645, -0.7524614220710163)
 
-    approximate: str = "none"
-
-    @constraint("gelu-approximate")
-    def approximation_is_known(self) -> str | None:
-        """approximate must be "none" or "tanh"."""
-        return not_among(self.approximate, ("none", "tanh"))
+    approximate: str = choice("gelu-approximate", "none", "tanh", default="none")
 
     def apply(self, x: Array) -> Array:
         if self.approximate == "tanh":

@@ -15,8 +15,7 @@ from irc.tensor import Array
 class Add(Binary, Bounded):
     """x1 + x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return x1 + x2
+    apply = np.add
 
     def bounds(self, x1: Operand, x2: Operand) -> Interval:
         return x1.range + x2.range
@@ -26,8 +25,7 @@ class Add(Binary, Bounded):
 class Sub(Binary, Bounded):
     """x1 - x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return x1 - x2
+    apply = np.subtract
 
     def bounds(self, x1: Operand, x2: Operand) -> Interval:
         return x1.range - x2.range
@@ -37,8 +35,7 @@ class Sub(Binary, Bounded):
 class Mul(Binary, Bounded):
     """x1 * x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return x1 * x2
+    apply = np.multiply
 
     def bounds(self, x1: Operand, x2: Operand) -> Interval:
         return abs(x1.range) * abs(x1.range) if x1 is x2 else x1.range * x2.range
@@ -63,8 +60,7 @@ RealDiv = OPERATORS["RealDiv"] = Div
 class Mod(Binary, Bounded):
     """The remainder of x1 / x2, with the sign of x1."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.fmod(x1, x2)
+    apply = np.fmod
 
     def bounds(self, x1: Operand, x2: Operand) -> Interval:
         return _remainders(x1.range, x2.range, sign=x1.range)
@@ -74,8 +70,7 @@ class Mod(Binary, Bounded):
 class FloorMod(Binary, Bounded):
     """The remainder of x1 / x2, with the sign of x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.mod(x1, x2)
+    apply = np.mod
 
     def bounds(self, x1: Operand, x2: Operand) -> Interval:
         return _remainders(x1.range, x2.range, sign=x2.range)
@@ -85,8 +80,7 @@ class FloorMod(Binary, Bounded):
 class Maximum(Binary, Bounded):
     """The greater of x1 and x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.maximum(x1, x2)
+    apply = np.maximum
 
     def bounds(self, x1: Operand, x2: Operand) -> Interval:
         return x1.range.maximum(x2.range)
@@ -96,8 +90,7 @@ class Maximum(Binary, Bounded):
 class Minimum(Binary, Bounded):
     """The lesser of x1 and x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.minimum(x1, x2)
+    apply = np.minimum
 
     def bounds(self, x1: Operand, x2: Operand) -> Interval:
         return x1.range.minimum(x2.range)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import MISSING, dataclass
 from string import Template
-from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, get_type_hints
 
 import numpy as np
 
@@ -16,10 +17,11 @@ from irc.diagnostics import (
     Diagnostic,
     IrcError,
     caller_location,
+    listing,
+    nearest,
 )
-from irc.ops.arguments import sort_attributes
-from irc.ops.values import plain
-from irc.ops.wording import broken_rule
+from irc.ops.values import Kind, kind_of, plain
+from irc.ops.wording import broken_rule, unknown_attribute, wrong_value
 from irc.tensor import Array, Tensor, TensorType
 
 if TYPE_CHECKING:
@@ -128,6 +130,13 @@ class Op:
         """Return the values of the `$name` placeholders in the constraints' docstrings."""
         return {}
 
+    @classmethod
+    @functools.cache
+    def kinds(cls) -> dict[str, Kind]:
+        """Return the `Kind` of each attribute, by name."""
+        hints = get_type_hints(cls)
+        return {field.name: kind_of(hints[field.name]) for field in dataclasses.fields(cls)}
+
     def infer(self, *inputs: Any, **named: Any) -> TensorType:
         """Return the result's type, given input `TensorType`s that meet every constraint."""
         raise NotImplementedError
@@ -211,6 +220,23 @@ def constraint(rule: str, needs: Sequence[str] = ()) -> Callable[[Check], Check]
     return mark
 
 
+def choice(rule: str, *words: str, default: str | None) -> Any:
+    """Declare a string attribute, with the constraint `rule` that it is one of `words`."""
+    return dataclasses.field(default=default, metadata={"rule": rule, "words": words})
+
+
+def _choice_constraint(field: dataclasses.Field[Any]) -> Constraint:
+    words = field.metadata["words"]
+
+    def check(op: Op) -> str | None:
+        word = getattr(op, field.name)
+        return None if word in (*words, field.default) else f'it is "{word}"'
+
+    subject = field.name if field.default else f"{field.name}, if it is set,"
+    sentence = f"{subject} must be {listing(map(json.dumps, words))}."
+    return Constraint(field.metadata["rule"], check, (), (), sentence)
+
+
 @dataclass_transform(frozen_default=True, kw_only_default=True)
 def attributes(cls: OpClass) -> OpClass:
     """Declare a base class whose attributes and constraints several operators share."""
@@ -226,11 +252,13 @@ def operator(cls: OpClass) -> OpClass:
     cls.name = prefix + cls.__name__
     cls.signature = Signature.of(cls.infer)
     members = {name: value for base in reversed(cls.__mro__) for name, value in vars(base).items()}
-    cls.constraints = tuple(
+    choices = (_choice_constraint(field) for field in dataclasses.fields(cls) if field.metadata)
+    methods = (
         dataclasses.replace(rule, sentence=Template(rule.sentence).safe_substitute(cls.terms()))
         for member in members.values()
         if (rule := getattr(member, "constraint", None))
     )
+    cls.constraints = (*choices, *methods)
     setattr(cls, "__init__", _checking(cls.__init__))  # noqa: B010
     OPERATORS[cls.name] = cls
     return cls
@@ -252,3 +280,36 @@ def _checking(initialize: Callable[..., None]) -> Callable[..., None]:
         vars(self)["written"] = tuple(given)
 
     return checked
+
+
+@dataclass
+class Attributes:
+    """The attributes given to an operator, split into converted values and errors."""
+
+    values: dict[str, Any]
+    errors: dict[str, Diagnostic]  # The key is the attribute's name as the user wrote it.
+    poisoned: set[str]  # The attributes that have no usable value because of those errors.
+
+
+def sort_attributes(cls: type[Op], given: Mapping[str, Any]) -> Attributes:
+    """Convert the attribute values given to an operator, with a diagnostic for each bad one."""
+    kinds, fields, inputs = cls.kinds(), cls.__dataclass_fields__, cls.signature.names
+    found = Attributes({}, {}, set())
+    for name, value in given.items():
+        if name not in kinds:
+            found.errors[name] = unknown_attribute(cls.name, name, kinds, inputs)
+            absent = [other for other in (*kinds, *inputs) if other not in given]
+            found.poisoned.add(nearest(name, absent) or name)
+            continue
+        try:
+            is_default = value is fields[name].default
+            found.values[name] = value if is_default else kinds[name].convert(value)
+        except (ValueError, OverflowError) as failure:
+            found.errors[name] = wrong_value(name, value, kinds[name], failure)
+            found.poisoned.add(name)
+    for name, kind in kinds.items():
+        if name not in given and fields[name].default is MISSING and name not in found.poisoned:
+            message = f"{cls.name} needs the attribute {name}: {kind.description}"
+            found.errors[name] = Diagnostic("missing-attribute", message)
+            found.poisoned.add(name)
+    return found

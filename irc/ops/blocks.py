@@ -1,8 +1,9 @@
 """DepthToSpace and SpaceToDepth, which move data between channels and blocks of pixels."""
 
+from typing import ClassVar
+
 from irc.index_map import IndexMap
-from irc.ops.base import attributes, constraint, operator
-from irc.ops.common_constraints import not_among
+from irc.ops.base import attributes, choice, constraint, operator
 from irc.ops.shapes import channel_axis, spatial_axes, with_dims
 from irc.ops.traits import Move, Types
 from irc.tensor import Array, Format, Tensor, TensorType
@@ -15,12 +16,9 @@ class BlockMove(Move):
     """
 
     block_size: int
-    mode: str = "DCR"
+    mode: str = choice("block-mode", "DCR", "CRD", default="DCR")
 
-    @constraint("block-mode")
-    def mode_is_known(self) -> str | None:
-        """mode must be "DCR" or "CRD"."""
-        return not_among(self.mode, ("DCR", "CRD"))
+    spreads: ClassVar[bool]  # Whether channels become pixels, as opposed to the reverse.
 
     @constraint("block-size")
     def blocks_have_pixels(self) -> str | None:
@@ -33,20 +31,13 @@ class BlockMove(Move):
         usable = x.format in (Format.ND, Format.NCHW, Format.NHWC)
         return None if usable and (x.rank == 4 or not x.has_rank) else f"x is {x}"
 
-    def _resized(self, x: TensorType, up: int, down: int) -> TensorType:
-        """Return `x` with height and width scaled by `up / down`, and channels to keep its size."""
+    def infer(self, x: TensorType) -> TensorType:
         if not x.has_rank:
             return x
+        up, down = (self.block_size, 1) if self.spreads else (1, self.block_size)
         ratios = dict.fromkeys(spatial_axes(x), (up, down)) | {channel_axis(x): (down**2, up**2)}
         dims = ((a, x.shape[a] * n // d) for a, (n, d) in ratios.items() if x.shape[a] >= 0)
         return with_dims(x, dims)
-
-    def _orders(self, deep: str, wide: str) -> tuple[str, str]:
-        """Return the six-letter axis orders of the input and of the result.
-
-        `deep` is the order of the side with more channels, and `wide` of the side with more pixels.
-        """
-        raise NotImplementedError
 
     def index_map(self, x: TensorType) -> IndexMap:
         """Express the move as a transpose of six axes.
@@ -58,9 +49,8 @@ class BlockMove(Move):
         sizes = {"y": self.block_size, "x": self.block_size}
         sizes |= zip("NHWC" if last else "NCHW", map(min, x.shape, y.shape), strict=True)
         channels = "yxC" if self.mode == "DCR" else "Cyx"
-        source, target = self._orders(
-            *((f"NHW{channels}", "NHyWxC") if last else (f"N{channels}HW", "NCHyWx"))
-        )
+        deep, wide = (f"NHW{channels}", "NHyWxC") if last else (f"N{channels}HW", "NCHyWx")
+        source, target = (deep, wide) if self.spreads else (wide, deep)
         return IndexMap.transposing(
             tuple(map(sizes.__getitem__, source)), map(source.index, target)
         )
@@ -76,6 +66,8 @@ class BlockMove(Move):
 class DepthToSpace(BlockMove):
     """Spreads each pixel's channels over a square of `block_size` by `block_size` pixels."""
 
+    spreads = True
+
     @constraint("block-divides", needs=["block-size", "x-rank"])
     def channels_fill_blocks(self, x: TensorType) -> str | None:
         """The channels must be a multiple of block_size squared."""
@@ -83,16 +75,12 @@ class DepthToSpace(BlockMove):
             return f"x is {x} and block_size is {self.block_size}"
         return None
 
-    def infer(self, x: TensorType) -> TensorType:
-        return self._resized(x, self.block_size, 1)
-
-    def _orders(self, deep: str, wide: str) -> tuple[str, str]:
-        return deep, wide
-
 
 @operator
 class SpaceToDepth(BlockMove):
     """Gathers each square of `block_size` by `block_size` pixels into one pixel's channels."""
+
+    spreads = False
 
     @constraint("block-divides", needs=["block-size", "x-rank"])
     def blocks_fill_the_image(self, x: TensorType) -> str | None:
@@ -100,9 +88,3 @@ class SpaceToDepth(BlockMove):
         if x.has_rank and any(max(x.shape[a], 0) % self.block_size for a in spatial_axes(x)):
             return f"x is {x} and block_size is {self.block_size}"
         return None
-
-    def infer(self, x: TensorType) -> TensorType:
-        return self._resized(x, 1, self.block_size)
-
-    def _orders(self, deep: str, wide: str) -> tuple[str, str]:
-        return wide, deep

@@ -33,7 +33,6 @@ _GEOMETRY_RULES = (
     "kernel-size",
     "int64-overflow",
 )
-_HOW_TO_GIVE_A_FORMAT = "; write the format after the dims of its type"
 
 
 @attributes
@@ -201,16 +200,12 @@ class Convolution(Product, ChannelsFirst):
     @constraint("x-format")
     def x_format(self, x: TensorType) -> str | None:
         """The format of x must be $first or $last."""
-        if x.format in self.formats()[:2]:
-            return None
-        return f"it is {x.format}{_HOW_TO_GIVE_A_FORMAT if x.format is Format.ND else ''}"
+        return None if x.format in self.formats()[:2] else _wrong_format(x)
 
     @constraint("filter-format")
     def filter_format(self, filter: TensorType) -> str | None:
         """The format of the filter must be $first, $last or $kernels_last."""
-        if filter.format in self.formats():
-            return None
-        return f"it is {filter.format}{_HOW_TO_GIVE_A_FORMAT if filter.format is Format.ND else ''}"
+        return None if filter.format in self.formats() else _wrong_format(filter)
 
     @constraint("x-dtype")
     def x_dtype(self, x: TensorType) -> str | None:
@@ -464,3 +459,8 @@ class Conv2D(Convolution):
 
     axes = "HW"
     max_dilations = dict.fromkeys(axes, MAX_DILATIONS["D"])
+
+
+def _wrong_format(type: TensorType) -> str:
+    advice = "; write the format after the dims of its type" if type.format is Format.ND else ""
+    return f"it is {type.format}{advice}"

@@ -10,8 +10,8 @@ import numpy as np
 
 from irc.data.limits import MAX_NESTING, check_tensor_size
 from irc.diagnostics import error
-from irc.ops.base import Ints, Op, attributes, constraint, operator
-from irc.ops.common_constraints import AlongAxes, listed, mixed_dtypes, not_among
+from irc.ops.base import Ints, Op, attributes, choice, constraint, operator
+from irc.ops.common_constraints import AlongAxes, listed, mixed_dtypes
 from irc.ops.deferred import Deferred
 from irc.ops.expanding import Bordering, BroadcastTo, Pad, Tile
 from irc.ops.indexing import Slice
@@ -123,18 +123,13 @@ class DynamicResize(OnAxes, Sampling):
     "not_larger" or "not_smaller" than the sizes.
     """
 
-    aspect: str = "stretch"
+    aspect: str = choice("resize-aspect", "stretch", "not_larger", "not_smaller", default="stretch")
 
     @constraint("dynamic-list")
     def list_is_a_vector(self, entries: TensorType) -> str | None:
         """entries must be a vector of at most 64 numbers."""
         fits = entries.dtype is not DType.BOOL and _is_short_vector(entries)
         return None if fits else f"it is {entries}"
-
-    @constraint("resize-aspect")
-    def aspect_is_known(self) -> str | None:
-        """aspect must be "stretch", "not_larger" or "not_smaller"."""
-        return not_among(self.aspect, ("stretch", "not_larger", "not_smaller"))
 
     def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op | None:
         sampling = replace(self, aspect="stretch").attributes()

@@ -1,6 +1,7 @@
 """The base classes of unary and binary element-wise operators."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import ClassVar
 
@@ -19,6 +20,10 @@ _FAR = 1e100
 class Elementwise(Steppable):
     """Each element of the result depends only on the operands' elements at the same position."""
 
+    # Computes the function on arrays that are already widened for computing. An operator defines it
+    # as a method, or names the numpy ufunc that does it.
+    apply: ClassVar[Callable[..., Array]]
+
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
         return axis + max(x.rank for x in types) - types[position].rank
 
@@ -26,10 +31,6 @@ class Elementwise(Steppable):
 @attributes
 class Unary(OnNumbers, Elementwise):
     """The base of element-wise operators with one input."""
-
-    def apply(self, x: Array) -> Array:
-        """Compute the function on an array that is already widened for computing."""
-        raise NotImplementedError
 
     def infer(self, x: TensorType) -> TensorType:
         return x
@@ -60,6 +61,7 @@ class Monotonic(Unary, Bounded):
         points = [given.low, given.high, *(t for t in self.turns if given.low < t < given.high)]
         with np.errstate(all="ignore"):
             values = self.apply(np.clip(points, -_FAR, _FAR))
+            at_infinity = self.apply(np.array([-math.inf, math.inf]))
         # A function that is still large at +-_FAR is taken to be unbounded there. The threshold is
         # low enough to catch a logarithm, which grows slowest.
         grows = (np.abs(points) >= _FAR) & (np.abs(values) > math.log(_FAR) / 2)
@@ -70,12 +72,8 @@ class Monotonic(Unary, Bounded):
             whole=False,
             infinite=found.infinite and (x.range.infinite or not stays_finite),
             nan=not x.range.within(self.domain.low, self.domain.high)
-            or (x.range.infinite and self._is_nan_at_infinity()),
+            or (x.range.infinite and bool(np.isnan(at_infinity).any())),
         )
-
-    def _is_nan_at_infinity(self) -> bool:
-        with np.errstate(all="ignore"):
-            return bool(np.isnan(self.apply(np.array([-math.inf, math.inf]))).any())
 
 
 class Curve(FloatUnary, Monotonic):
@@ -108,10 +106,6 @@ class Binary(Elementwise):
     def shapes_broadcast(self, x1: TensorType, x2: TensorType) -> str | None:
         """Counting from the last axis, the operands' dims must be equal or 1."""
         return listed([x1, x2]) if broadcast([x1.shape, x2.shape]) is None else None
-
-    def apply(self, x1: Array, x2: Array) -> Array:
-        """Compute the function on arrays that are already widened for computing."""
-        raise NotImplementedError
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         return broadcast_type(x1.dtype, x1, x2)

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from irc.index_map import IndexMap, row_major_steps
-from irc.ops.base import Ints, Op, attributes, constraint, operator
-from irc.ops.common_constraints import not_among, not_an_element
+from irc.ops.base import Ints, Op, attributes, choice, constraint, operator
+from irc.ops.common_constraints import not_an_element
 from irc.ops.interval import Interval
 from irc.ops.shapes import broadcast, with_dims
 from irc.ops.traits import Bounded, Move, Operand, Permutable, Reach, Types
@@ -21,13 +21,8 @@ class Bordering(Op):
     mirror image about that element ("reflect"), or the opposite end of x ("wrap").
     """
 
-    mode: str = "constant"
+    mode: str = choice("pad-mode", "constant", "edge", "reflect", "wrap", default="constant")
     value: float = 0.0
-
-    @constraint("pad-mode")
-    def mode_is_known(self) -> str | None:
-        """mode must be "constant", "edge", "reflect" or "wrap"."""
-        return not_among(self.mode, ("constant", "edge", "reflect", "wrap"))
 
     @constraint("pad-value")
     def value_fits(self, x: TensorType) -> str | None:

@@ -16,8 +16,7 @@ from irc.tensor import Array
 class Neg(Unary, Bounded):
     """-x."""
 
-    def apply(self, x: Array) -> Array:
-        return -x
+    apply = np.negative
 
     def bounds(self, x: Operand) -> Interval:
         return -x.range
@@ -27,8 +26,7 @@ class Neg(Unary, Bounded):
 class Abs(Unary, Bounded):
     """|x|."""
 
-    def apply(self, x: Array) -> Array:
-        return np.abs(x)
+    apply = np.abs
 
     def bounds(self, x: Operand) -> Interval:
         return abs(x.range)
@@ -38,8 +36,7 @@ class Abs(Unary, Bounded):
 class Sign(Monotonic):
     """-1, 0 or 1, as x is negative, zero or positive."""
 
-    def apply(self, x: Array) -> Array:
-        return np.sign(x)
+    apply = np.sign
 
 
 @operator
@@ -47,17 +44,14 @@ class Square(Monotonic):
     """x * x."""
 
     turns = (0,)
-
-    def apply(self, x: Array) -> Array:
-        return x * x
+    apply = np.square
 
 
 @operator
 class Reciprocal(FloatUnary, Bounded):
     """1 / x."""
 
-    def apply(self, x: Array) -> Array:
-        return 1 / x
+    apply = np.reciprocal
 
     def bounds(self, x: Operand) -> Interval:
         return x.range.reciprocal()
@@ -68,9 +62,7 @@ class Sqrt(FloatUnary, Monotonic):
     """The square root."""
 
     domain = Interval(0)
-
-    def apply(self, x: Array) -> Array:
-        return np.sqrt(x)
+    apply = np.sqrt
 
 
 @operator
@@ -89,9 +81,7 @@ class Exp(FloatUnary, Monotonic):
     """e to the power x."""
 
     finite_over = Interval(high=88)
-
-    def apply(self, x: Array) -> Array:
-        return np.exp(x)
+    apply = np.exp
 
 
 @operator
@@ -99,39 +89,33 @@ class Log(FloatUnary, Monotonic):
     """The natural logarithm."""
 
     domain, finite_over = Interval(0), Interval(math.ulp(0))
+    apply = np.log
 
-    def apply(self, x: Array) -> Array:
-        return np.log(x)
+
+class Sinusoid(FloatUnary, Bounded):
+    def bounds(self, x: Operand) -> Interval:
+        return Interval(-1, 1, nan=not x.range.finite)
 
 
 @operator
-class Sin(FloatUnary, Bounded):
+class Sin(Sinusoid):
     """The sine."""
 
-    def apply(self, x: Array) -> Array:
-        return np.sin(x)
-
-    def bounds(self, x: Operand) -> Interval:
-        return Interval(-1, 1, nan=not x.range.finite)
+    apply = np.sin
 
 
 @operator
-class Cos(FloatUnary, Bounded):
+class Cos(Sinusoid):
     """The cosine."""
 
-    def apply(self, x: Array) -> Array:
-        return np.cos(x)
-
-    def bounds(self, x: Operand) -> Interval:
-        return Interval(-1, 1, nan=not x.range.finite)
+    apply = np.cos
 
 
 @operator
 class Tan(FloatUnary):
     """The tangent of x, in radians."""
 
-    def apply(self, x: Array) -> Array:
-        return np.tan(x)
+    apply = np.tan
 
 
 @operator
@@ -139,9 +123,7 @@ class Asin(FloatUnary, Monotonic):
     """The angle whose sine is x, from -pi/2 to pi/2."""
 
     domain = Interval(-1, 1)
-
-    def apply(self, x: Array) -> Array:
-        return np.arcsin(x)
+    apply = np.arcsin
 
 
 @operator
@@ -149,17 +131,14 @@ class Acos(FloatUnary, Monotonic):
     """The angle whose cosine is x, from 0 to pi."""
 
     domain = Interval(-1, 1)
-
-    def apply(self, x: Array) -> Array:
-        return np.arccos(x)
+    apply = np.arccos
 
 
 @operator
 class Atan(FloatUnary, Monotonic):
     """The angle whose tangent is x, from -pi/2 to pi/2."""
 
-    def apply(self, x: Array) -> Array:
-        return np.arctan(x)
+    apply = np.arctan
 
 
 # These coefficients give atanh(erf(x)) / x as a polynomial in x * x, highest power first. They are
@@ -203,21 +182,18 @@ class Rounding(FloatUnary, Monotonic):
 class Floor(Rounding):
     """The greatest whole number that is not above x."""
 
-    def apply(self, x: Array) -> Array:
-        return np.floor(x)
+    apply = np.floor
 
 
 @operator
 class Ceil(Rounding):
     """The least whole number that is not below x."""
 
-    def apply(self, x: Array) -> Array:
-        return np.ceil(x)
+    apply = np.ceil
 
 
 @operator
 class Round(Rounding):
     """x rounded to the nearest whole number, with ties to even."""
 
-    def apply(self, x: Array) -> Array:
-        return np.rint(x)
+    apply = np.rint

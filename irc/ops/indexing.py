@@ -91,9 +91,7 @@ class Slice(Move):
         return tuple(taken)
 
     def places(self, x: TensorType) -> list[range]:
-        """Return the indices that are selected from each axis of `x`, whose shape must be
-        static.
-        """
+        """Return the indices that are selected from each axis of `x`, whose shape is static."""
         return [range(dim)[s] for dim, s in zip(x.shape, self.slices(x.rank), strict=True)]
 
     def index_map(self, x: TensorType) -> IndexMap:

@@ -26,48 +26,42 @@ class Comparison(Binary):
 class Greater(Comparison):
     """x1 > x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.greater(x1, x2)
+    apply = np.greater
 
 
 @operator
 class GreaterEqual(Comparison):
     """x1 >= x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.greater_equal(x1, x2)
+    apply = np.greater_equal
 
 
 @operator
 class Less(Comparison):
     """x1 < x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.less(x1, x2)
+    apply = np.less
 
 
 @operator
 class LessEqual(Comparison):
     """x1 <= x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.less_equal(x1, x2)
+    apply = np.less_equal
 
 
 @operator
 class Equal(Comparison):
     """x1 == x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.equal(x1, x2)
+    apply = np.equal
 
 
 @operator
 class NotEqual(Comparison):
     """x1 != x2."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return np.not_equal(x1, x2)
+    apply = np.not_equal
 
 
 @attributes
@@ -84,29 +78,26 @@ class Connective(Binary):
 class LogicalAnd(Connective):
     """True where both x1 and x2 are true."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return x1 & x2
+    apply = np.logical_and
 
 
 @operator
 class LogicalOr(Connective):
     """True where x1 or x2 is true."""
 
-    def apply(self, x1: Array, x2: Array) -> Array:
-        return x1 | x2
+    apply = np.logical_or
 
 
 @operator
 class LogicalNot(Unary):
     """True where x is false."""
 
+    apply = np.logical_not
+
     @constraint("x-dtype")
     def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
         """x must be bool."""
         return None if x.dtype is DType.BOOL else f"x is {x}"
-
-    def apply(self, x: Array) -> Array:
-        return ~x
 
 
 @operator

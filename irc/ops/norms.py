@@ -121,7 +121,8 @@ class ChannelNorm(Standardization, ChannelsFirst):
         return _not_per_channel(x, gamma=gamma, beta=beta)
 
     def group_count(self, x: TensorType) -> int:
-        raise NotImplementedError
+        """Return the number of groups. By default each channel is a group of its own."""
+        return x.shape[channel_axis(x)]
 
     def reference(
         self, x: Tensor, gamma: Tensor | None = None, beta: Tensor | None = None
@@ -140,9 +141,6 @@ class InstanceNorm(ChannelNorm):
     """Normalizes each channel of each sample to mean 0 and variance 1, then multiplies by gamma and
     adds beta.
     """
-
-    def group_count(self, x: TensorType) -> int:
-        return x.shape[channel_axis(x)]
 
 
 @operator

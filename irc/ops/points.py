@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from irc.ops.base import Op, attributes, constraint, operator
-from irc.ops.common_constraints import listed, mixed_dtypes, not_among
+from irc.ops.base import Op, attributes, choice, constraint, operator
+from irc.ops.common_constraints import listed, mixed_dtypes
 from irc.ops.indexing import check_indices
 from irc.ops.shapes import broadcast, stretches_to
 from irc.ops.traits import Types
@@ -69,7 +69,7 @@ class IndexPut(AtPoints):
     kept. With a `reduction`, each update is instead combined with the existing element.
     """
 
-    reduction: str | None = None
+    reduction: str | None = choice("reduction-value", *_REDUCTIONS, default=None)
 
     @constraint("operand-dtypes")
     def dtypes_match(self, x: TensorType, updates: TensorType) -> str | None:
@@ -81,11 +81,6 @@ class IndexPut(AtPoints):
         """The updates must broadcast to the shape of `x[indices]`."""
         picked = self._picked(x, indices)
         return None if stretches_to(updates.shape, picked.shape) else listed([updates, picked])
-
-    @constraint("reduction-value")
-    def reduction_is_known(self) -> str | None:
-        """reduction, if it is set, must be "add", "mul", "max" or "min"."""
-        return None if self.reduction is None else not_among(self.reduction, _REDUCTIONS)
 
     def infer(self, x: TensorType, updates: TensorType, *indices: TensorType) -> TensorType:
         return x

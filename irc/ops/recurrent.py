@@ -11,8 +11,8 @@ from typing import Any, ClassVar, NamedTuple, TypeAlias
 import numpy as np
 
 from irc.ops.activations import Elu, HardSigmoid, LeakyRelu, Relu, Sigmoid, Softplus, Softsign, Tanh
-from irc.ops.base import Floats, attributes, constraint, operator
-from irc.ops.common_constraints import OnFloats, listed, mixed_dtypes, not_among
+from irc.ops.base import Floats, attributes, choice, constraint, operator
+from irc.ops.common_constraints import OnFloats, listed, mixed_dtypes
 from irc.ops.elementwise import Unary
 from irc.ops.shapes import agree
 from irc.ops.traits import Steppable, Types
@@ -38,7 +38,6 @@ _RUNS_BACKWARD = {"forward": (False,), "reverse": (True,), "bidirectional": (Fal
 class Cell(NamedTuple):
     """The recurrent product, activations and peepholes that one direction's equations use."""
 
-    # Multiplies a state by the recurrent weights of the given gate, and adds its bias.
     # Gates lie side by side in the columns, and these two take a first gate and a count of gates.
     gates: Callable[[Value, int, int], Value]  # those columns of a value
     product: Callable[[Value, int, int], Value]  # a state times their weights, plus their bias
@@ -65,16 +64,11 @@ class Recurrent(OnFloats, Steppable):
     keeping_gate: ClassVar[int | None] = None  # the gate that scales the old state, if there is one
     default_activations: ClassVar[tuple[str, ...]]
 
-    direction: str = "forward"
+    direction: str = choice("recurrent-direction", *_RUNS_BACKWARD, default="forward")
     activations: tuple[str, ...] = ()
     alphas: Floats = ()
     betas: Floats = ()
     clip: float | None = None
-
-    @constraint("recurrent-direction")
-    def direction_is_known(self) -> str | None:
-        """direction must be "forward", "reverse" or "bidirectional"."""
-        return not_among(self.direction, _RUNS_BACKWARD)
 
     @constraint("recurrent-activations", needs=["recurrent-direction"])
     def activations_are_known(self) -> str | None:
@@ -141,9 +135,7 @@ class Recurrent(OnFloats, Steppable):
         raise NotImplementedError
 
     def result_axis(self, axis: int, position: int, types: Types) -> int | None:
-        """Map an operand's batch axis to the result's, since a batch's sequences are
-        independent.
-        """
+        """Map an operand's batch axis to the result's, as a batch's sequences are independent."""
         batch_axis = None if position in (1, 2) else {3: 1, 1: 0}.get(types[position].rank)
         return 2 if axis == batch_axis else None
 

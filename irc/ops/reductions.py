@@ -1,9 +1,9 @@
 """Reductions over whole axes: sums, means, extrema, global pools, ArgMax and ArgMin."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -112,7 +112,8 @@ class GlobalPool(ChannelsFirst):
         return _reduced_type(x, spatial_axes(x), keep_dims=True)
 
     def as_reduction(self, x: TensorType) -> Reduction:
-        raise NotImplementedError
+        kind = ReduceMean if isinstance(self, Averaging) else ReduceMax
+        return kind(axes=spatial_axes(x), keep_dims=True)
 
     def reference(self, x: Tensor) -> Array:
         return self.as_reduction(x.type).reference(x)
@@ -125,9 +126,6 @@ class GlobalPool(ChannelsFirst):
 class GlobalAveragePool(GlobalPool, OnNumbers, Averaging):
     """The mean of each channel over all the spatial axes. Integers round as in AvgPool."""
 
-    def as_reduction(self, x: TensorType) -> Reduction:
-        return ReduceMean(axes=spatial_axes(x), keep_dims=True)
-
     def reference(self, x: Tensor) -> Array:
         means = super().reference(x)
         return means if x.type.dtype.is_float else np.rint(means)
@@ -137,35 +135,29 @@ class GlobalAveragePool(GlobalPool, OnNumbers, Averaging):
 class GlobalMaxPool(GlobalPool, Selecting):
     """The maximum of each channel over all the spatial axes."""
 
-    def as_reduction(self, x: TensorType) -> Reduction:
-        return ReduceMax(axes=spatial_axes(x), keep_dims=True)
-
 
 @attributes
 class ArgReduction(AlongAxis, Bounded):
-    """The result is int64. Among equal elements the first is chosen, or the last if `last`
-    is set.
-    """
+    """The result is int64. Of equal elements the first is chosen, or with `last` the last."""
 
     keep_dims: bool = False
     last: bool = False
+
+    find: ClassVar[Callable[..., Any]]
 
     @constraint("axis-empty", needs=["axis-range"])
     def axis_has_elements(self, x: TensorType) -> str | None:
         """The axis must not be empty."""
         return f"x is {x} and axis is {self.axis}" if dim_at(x, self.axis) == 0 else None
 
-    def find(self, x: Array) -> Array:
-        raise NotImplementedError
-
     def infer(self, x: TensorType) -> TensorType:
         return _reduced_type(x.with_dtype(DType.INT64), (self.axis % x.rank,), self.keep_dims)
 
     def reference(self, x: Tensor) -> Array:
         if self.last:
-            found = x.type.shape[self.axis] - 1 - self.find(np.flip(x.values, self.axis))
+            found = x.type.shape[self.axis] - 1 - self.find(np.flip(x.values, self.axis), self.axis)
         else:
-            found = self.find(x.values)
+            found = self.find(x.values, self.axis)
         return np.reshape(found, self.infer(x.type).shape)
 
     def bounds(self, x: Operand) -> Interval:
@@ -176,16 +168,14 @@ class ArgReduction(AlongAxis, Bounded):
 class ArgMax(ArgReduction):
     """The index of the greatest element along `axis`."""
 
-    def find(self, x: Array) -> Array:
-        return np.asarray(x.argmax(self.axis))
+    find = staticmethod(np.argmax)
 
 
 @operator
 class ArgMin(ArgReduction):
     """The index of the least element along `axis`."""
 
-    def find(self, x: Array) -> Array:
-        return np.asarray(x.argmin(self.axis))
+    find = staticmethod(np.argmin)
 
 
 def _reduced_type(x: TensorType, axes: Shape, keep_dims: bool) -> TensorType:

@@ -8,14 +8,15 @@ from fractions import Fraction
 import numpy as np
 
 from irc.index_map import IndexMap, row_major_steps
-from irc.ops.base import Floats, Ints, Op, attributes, constraint, operator
-from irc.ops.common_constraints import AlongAxes, not_among, not_positive
+from irc.ops.base import Floats, Ints, Op, attributes, choice, constraint, operator
+from irc.ops.common_constraints import AlongAxes, not_positive
 from irc.ops.indexing import Slice
 from irc.ops.shapes import along, spatial_axes, with_dims
 from irc.ops.traits import Move, Permutable, Reach, Types
 from irc.tensor import INT64_MAX, Array, Shape, Tensor, TensorType, round_up
 
 _FLOAT32_WHOLE = 1 << 24  # float32 holds every integer up to this one exactly.
+_CUBIC_COEFFICIENT = -0.75
 _TIE = 1e-6  # A position this close to x.5 counts as a tie, to allow for float32's rounding.
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "round_prefer_floor": lambda position: np.ceil(position - np.float64(0.5 + _TIE)),
@@ -23,6 +24,7 @@ _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
 }
+INTERPOLATIONS = ("nearest", "linear", "cubic")
 _COORDINATE_MODES = (
     "half_pixel",
     "half_pixel_symmetric",
@@ -41,28 +43,14 @@ class Sampling(AlongAxes):
     every input counts: to halve, the linear taps are 1/8, 3/8, 3/8 and 1/8.
     """
 
-    mode: str = "nearest"
-    coordinate_mode: str = "half_pixel"
-    nearest_mode: str = "round_prefer_floor"
-    cubic_coefficient: float = -0.75
+    mode: str = choice("resize-mode", *INTERPOLATIONS, default="nearest")
+    coordinate_mode: str = choice(
+        "resize-coordinate-mode", *_COORDINATE_MODES, default="half_pixel"
+    )
+    nearest_mode: str = choice("resize-nearest-mode", *_ROUNDINGS, default="round_prefer_floor")
+    cubic_coefficient: float = _CUBIC_COEFFICIENT
     exclude_outside: bool = False
     antialias: bool = False
-
-    @constraint("resize-mode")
-    def mode_is_known(self) -> str | None:
-        """mode must be "nearest", "linear" or "cubic"."""
-        return not_among(self.mode, ("nearest", "linear", "cubic"))
-
-    @constraint("resize-coordinate-mode")
-    def coordinate_mode_is_known(self) -> str | None:
-        """coordinate_mode must be "half_pixel", "half_pixel_symmetric", "pytorch_half_pixel",
-        "align_corners" or "asymmetric"."""
-        return not_among(self.coordinate_mode, _COORDINATE_MODES)
-
-    @constraint("resize-nearest-mode")
-    def nearest_mode_is_known(self) -> str | None:
-        """nearest_mode must be "round_prefer_floor", "round_prefer_ceil", "floor" or "ceil"."""
-        return not_among(self.nearest_mode, _ROUNDINGS)
 
     @constraint("x-dtype")
     def only_floats_are_blended(self, x: TensorType) -> str | None:
@@ -189,21 +177,14 @@ class Resize(Sampling, Move, Permutable):
         radius = math.ceil((1 if self.mode == "linear" else 2) / squeeze)
         steps = np.arange(1 - radius, 1 + radius, dtype=np.float32)[:, None]
         indices = np.clip(below + steps, 0, x.shape[axis] - 1)
-        weights = self._weight(np.abs(position - below - steps) * squeeze)
+        distances = np.abs(position - below - steps) * squeeze
+        weights = tap_weight(self.mode, distances, self.cubic_coefficient)
         excludes = self.exclude_outside and (self.mode == "cubic" or squeeze < 1)
         if excludes:
             weights = np.where(indices == below + steps, weights, 0)
         if excludes or squeeze < 1:
             weights /= weights.sum(0)
         return list(zip(indices.astype(np.int64), weights, strict=True))
-
-    def _weight(self, distance: Array) -> Array:
-        if self.mode == "linear":
-            return np.maximum(1 - distance, 0)
-        a = self.cubic_coefficient  # This is the parameter a of Keys's cubic convolution kernel.
-        near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
-        far = a * (distance - 1) * np.minimum(distance - 2, 0) ** 2
-        return np.where(distance <= 1, near, far)
 
     def reference(self, x: Tensor) -> Array:
         y = x.array if self.mode == "nearest" else x.values
@@ -271,3 +252,15 @@ def _scaled(size: int, scale: np.float32) -> int:
     """Return `floor(size * scale)`, in float32 as onnxruntime does unless that is too coarse."""
     exact = size * Fraction(float(scale))
     return int(size * scale if max(size, int(exact)) <= _FLOAT32_WHOLE else exact)
+
+
+def tap_weight(mode: str, distance: Array, a: float = _CUBIC_COEFFICIENT) -> Array:
+    """Return the weight of an input at `distance` from the position that is interpolated.
+
+    `a` is the parameter of Keys's cubic convolution kernel.
+    """
+    if mode != "cubic":
+        return np.maximum(1 - distance, 0) if mode == "linear" else np.ones_like(distance)
+    near = ((a + 2) * distance - (a + 3)) * distance**2 + 1
+    far = a * (distance - 1) * np.minimum(distance - 2, 0) ** 2
+    return np.where(distance <= 1, near, far)

@@ -6,9 +6,10 @@ from typing import TypeAlias
 
 import numpy as np
 
-from irc.ops.base import Ints, constraint, operator
-from irc.ops.common_constraints import OnFloats, listed, not_among
+from irc.ops.base import Ints, choice, constraint, operator
+from irc.ops.common_constraints import OnFloats, listed
 from irc.ops.indexing import check_indices
+from irc.ops.resize import INTERPOLATIONS, tap_weight
 from irc.ops.shapes import agree
 from irc.tensor import UNKNOWN_RANK, Array, DType, Format, Tensor, TensorType
 
@@ -16,12 +17,8 @@ Tap: TypeAlias = tuple[Array, Array]  # Each sample's pixel index along one axis
 
 # Coordinates are clamped to this, which is outside any map but still converts to an integer.
 _MAX_COORDINATE = 2.0**31
-_CUBIC_COEFFICIENT = -0.75
 _MAX_SAMPLING_RATIO = 256
-
-
-def _not_channels_first(x: TensorType) -> bool:
-    return x.format not in (Format.ND, Format.NCHW, Format.NCDHW)
+_CHANNELS_FIRST = (Format.ND, Format.NCHW, Format.NCDHW)
 
 
 @operator
@@ -32,25 +29,15 @@ class GridSample(OnFloats):
     with `align_corners` the centres of its outermost pixels.
     """
 
-    mode: str = "linear"
-    padding_mode: str = "zeros"
+    mode: str = choice("sample-mode", *INTERPOLATIONS, default="linear")
+    padding_mode: str = choice("pad-mode", "zeros", "border", "reflection", default="zeros")
     align_corners: bool = False
-
-    @constraint("sample-mode")
-    def mode_is_known(self) -> str | None:
-        """mode must be "nearest", "linear" or "cubic"."""
-        return not_among(self.mode, ("nearest", "linear", "cubic"))
-
-    @constraint("pad-mode")
-    def padding_mode_is_known(self) -> str | None:
-        """padding_mode must be "zeros", "border" or "reflection"."""
-        return not_among(self.padding_mode, ("zeros", "border", "reflection"))
 
     @constraint("grid-type")
     def grid_fits(self, x: TensorType, grid: TensorType) -> str | None:
         """x must be channels first and have pixels. The grid must hold floats, with the rank and
         the batch of x, and a coordinate for each of its spatial axes."""
-        fits = grid.dtype.is_float and not _not_channels_first(x) and 0 not in x.shape[2:]
+        fits = grid.dtype.is_float and x.format in _CHANNELS_FIRST and 0 not in x.shape[2:]
         if fits and x.has_rank and grid.has_rank:
             fits = x.rank == grid.rank > 2 and agree(grid.shape[-1], x.rank - 2)
             fits = fits and agree(x.shape[0], grid.shape[0])
@@ -78,16 +65,9 @@ class GridSample(OnFloats):
         pixel = np.nan_to_num(base).astype(np.int64)
         offsets = {"nearest": [0], "linear": [0, 1], "cubic": [-1, 0, 1, 2]}[self.mode]
         return [
-            self._inside(pixel + n, self._weight(np.abs(place - base - n)), size) for n in offsets
+            self._inside(pixel + n, tap_weight(self.mode, np.abs(place - base - n)), size)
+            for n in offsets
         ]
-
-    def _weight(self, distance: Array) -> Array:
-        if self.mode != "cubic":
-            return 1 - distance if self.mode == "linear" else np.ones_like(distance)
-        a, d = _CUBIC_COEFFICIENT, distance
-        return np.where(
-            d <= 1, ((a + 2) * d - (a + 3)) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)
-        )
 
     def _inside(self, pixel: Array, weight: Array, size: int) -> Tap:
         if self.padding_mode == "zeros":
@@ -114,13 +94,8 @@ class RoiAlign(OnFloats):
     output_size: Ints
     spatial_scale: float = 1.0
     sampling_ratio: int = 0
-    mode: str = "avg"
+    mode: str = choice("sample-mode", "avg", "max", default="avg")
     aligned: bool = True
-
-    @constraint("sample-mode")
-    def mode_is_known(self) -> str | None:
-        """mode must be "avg" or "max"."""
-        return not_among(self.mode, ("avg", "max"))
 
     @constraint("roi-bins")
     def bins_are_usable(self) -> str | None:
@@ -133,7 +108,7 @@ class RoiAlign(OnFloats):
     @constraint("roi-types")
     def inputs_fit(self, x: TensorType, rois: TensorType, images: TensorType) -> str | None:
         """x must be [N, C, H, W] and have pixels, rois [R, 4] floats, and images [R] integers."""
-        fits = (x.rank, rois.rank, images.rank) == (4, 2, 1) and not _not_channels_first(x)
+        fits = (x.rank, rois.rank, images.rank) == (4, 2, 1) and x.format in _CHANNELS_FIRST
         fits = fits and agree(rois.shape[1], 4) and agree(rois.shape[0], images.shape[0])
         fits = fits and rois.dtype.is_float and images.dtype in (DType.INT32, DType.INT64)
         return None if fits and 0 not in x.shape[2:] else listed([x, rois, images])

@@ -1,11 +1,13 @@
-"""Builds the error message for a violated constraint, and finds the attributes that it is about."""
+"""Builds the error messages for a violated constraint, and for an attribute that is wrong."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from typing import Any
 
-from irc.diagnostics import Diagnostic
+from irc.diagnostics import Diagnostic, listing, suggestion
+from irc.ops.values import Kind, shown
 
 # Matches a rule's sentence that is too complex to be continued with ", but ...".
 _COMPOUND_SENTENCE = re.compile(r"[;:.] |\bbut\b")
@@ -48,3 +50,20 @@ def _subjects(
 def _capitalized(clause: str) -> str:
     """Capitalize a clause, unless it starts with an identifier such as `x` or `pads`."""
     return clause[0].upper() + clause[1:] if _ORDINARY_OPENING.match(clause) else clause
+
+
+def unknown_attribute(
+    operator: str, name: str, attributes: Collection[str], inputs: Collection[str]
+) -> Diagnostic:
+    hint = suggestion(name, [*attributes, *inputs]) or f"; it has {listing(attributes, 'and')}"
+    if name in inputs:
+        hint = f"; {name} is an input, which takes a tensor"
+    return Diagnostic("unknown-attribute", f"{operator} has no attribute named {name}{hint}")
+
+
+def wrong_value(name: str, value: Any, kind: Kind, failure: Exception) -> Diagnostic:
+    if isinstance(failure, OverflowError):
+        return Diagnostic("int64-overflow", f"{name} holds a number that does not fit in 64 bits")
+    hint = suggestion(value, kind.spellings) if isinstance(value, str) else ""
+    message = f"{name} must be {kind.description}, not {shown(value)}{hint}"
+    return Diagnostic("attribute-type", message)

@@ -7,8 +7,7 @@ import pytest
 
 from irc.ops import Cast, Conv3D, LeakyRelu
 from irc.ops.registry import decode_op, encode_op
-from irc.ops.sources import Data
-from irc.tensor import DType, Format, TensorType
+from irc.tensor import DType, Format
 from tests.reference_data import ROOT
 from tests.refusals import rules
 
@@ -48,7 +47,6 @@ def test_all_errors_of_a_call_come_together():
         Cast(dtype="bf16"),
         LeakyRelu(negative_slope=float("-inf")),
         LeakyRelu(negative_slope=float("nan")),
-        Data(type=TensorType(DType.INT8, (1, 2, 3, 4), Format.NHWC)),
     ],
 )
 def test_operators_survive_strict_json(op):
@@ -58,7 +56,7 @@ def test_operators_survive_strict_json(op):
 
 def test_decoding_refuses_what_it_does_not_know():
     assert rules(decode_op, "npu.Absent", {}) == ["unknown-operator"]
-    assert rules(decode_op, "Const", {"source": [1]}) == ["missing-attribute"]
+    assert rules(decode_op, "Const", {"source": [1]}) == ["attribute-type", "missing-attribute"]
 
 
 def test_decoding_loads_none_of_the_compiler():

@@ -16,11 +16,9 @@ from irc.frontend.text.source import Source
 from irc.frontend.text.tree import Items, TypeSyntax, Value, Word, as_literal, words_in
 from irc.frontend.types import tensor_type
 from irc.ir.assembler import Incomplete
-from irc.ops.arguments import sort_attributes
-from irc.ops.base import Op
-from irc.ops.migration import current_attributes
+from irc.ops.base import Op, sort_attributes
+from irc.ops.registry import current_attributes
 from irc.ops.sources import Const
-from irc.ops.values import field_kinds
 from irc.tensor import TensorType
 
 
@@ -146,7 +144,7 @@ class Binder:
         for key, found in attributes.errors.items():
             if key not in call.attributes:
                 bound.diagnostics.append(replace(found, location=call.location))
-            elif key not in field_kinds(operator):
+            elif key not in operator.kinds():
                 bound.diagnostics.append(replace(found, location=self._at(call.attributes[key][0])))
             elif given := bound.attributes[key]:
                 bound.diagnostics.append(replace(found, location=given.location))

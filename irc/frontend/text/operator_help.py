@@ -8,7 +8,6 @@ from typing import Any
 from irc.ir.printer import format_value
 from irc.ops.base import Op
 from irc.ops.sources import Const
-from irc.ops.values import field_kinds
 
 _CONST = "A constant, from one of `value=`, `file=` (with `key=`), `seed=` and `base64=`."
 
@@ -27,7 +26,7 @@ def operator_help(
     inputs += [f"{signature.variadic}..."] if signature.variadic else []
     aliases = [f"`{name}`" for name in spellings if name != operator.name]
     call = f"`{operator.name}({', '.join(inputs)})`"
-    kinds = field_kinds(operator)
+    kinds = operator.kinds()
     attributes = [
         (f"`{field.name}`", kinds[field.name].description, _default(operator, field))
         for field in dataclasses.fields(operator)

@@ -14,7 +14,7 @@ from irc.ir.assembler import Incomplete
 from irc.ops.base import Signature
 from irc.ops.registry import operator_named
 from irc.ops.sources import Const, Data
-from irc.ops.values import field_kinds, shown
+from irc.ops.values import shown
 
 UNDEFINED = ""  # A name that no value has. It replaces an input whose error is already reported.
 # These limit "did you mean" hints, because finding the nearest name is slow.
@@ -177,7 +177,7 @@ class _Resolver:
                 raise error("input-count", "Const has no inputs; write value=, file= or seed=")
             call.operator = Const
         else:
-            step.inputs = self._inputs(callee.signature, positional, named, field_kinds(callee))
+            step.inputs = self._inputs(callee.signature, positional, named, callee.kinds())
             call.operator = callee
         call.attributes = named
 

@@ -14,7 +14,6 @@ import irc
 from irc.ops.base import OPERATORS
 from irc.ops.registry import decode_op, encode_op
 from irc.ops.sources import Const
-from irc.ops.values import field_kinds
 from irc.tensor import DType, Format
 from tests.tiers import slow
 
@@ -77,7 +76,7 @@ INPUT_TYPES = [
 
 def random_attributes(operator, rng):
     attributes = {}
-    for name, kind in field_kinds(operator).items():
+    for name, kind in operator.kinds().items():
         for value in rng.sample(ATTRIBUTE_VALUES, len(ATTRIBUTE_VALUES) * (rng.random() < 0.6)):
             with contextlib.suppress(ValueError):
                 attributes[name] = kind.convert(value)
