@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from onnx import GraphProto
 
 from irc import ops
-from irc.data.limits import MAX_TRIPS, check_node_count
 from irc.diagnostics import IrcError, error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
 from irc.frontend.onnx.scope import Result
-from irc.frontend.onnx.unrolling import least_loop_nodes
+from irc.frontend.onnx.unrolling import check_trips, check_unrolled_size
 from irc.tensor import DType
 
 
@@ -54,11 +53,11 @@ def loop(call: Call) -> Iterator[Result]:
     body, most = call.attribute("body"), call.number(0)
     carried = [call.scope.result(name) for name in call.node.input[2:]]
     _check_body(body, 1 + len(call.node.output))
-    check_node_count(least_loop_nodes(call.node, call.scope))
+    check_unrolled_size(call.node, call.scope)
     going = call.optional(1) is None or bool(call.number(1))
     trips: list[Sequence[Result]] = []
     while going and (most is None or len(trips) < most):
-        _check_trips(len(trips) + 1)
+        check_trips(len(trips) + 1)
         counters = call.const(len(trips)), call.const(True, DType.BOOL)
         condition, *results = call.site.inline(body, [*counters, *carried])
         carried = [_computed(call, result) for result in results[: len(carried)]]
@@ -78,7 +77,8 @@ def scan(call: Call) -> Iterator[Result]:
     _check_body(body, len(call.node.output))
     state: Sequence[Result] = call.inputs[:-count]
     scanned = list(zip(call.inputs[-count:], _scan_axes(call, "input"), strict=False))
-    _check_trips(length := call.dim(scanned[0][0], scanned[0][1][0]))
+    check_trips(length := call.dim(scanned[0][0], scanned[0][1][0]))
+    check_unrolled_size(call.node, call.scope)
     trips: list[Sequence[Result]] = []
     for trip in range(length):
         entries = [
@@ -104,11 +104,6 @@ def _scan_axes(call: Call, side: str) -> Iterator[tuple[int, int]]:
 def _check_body(body: GraphProto | None, outputs: int) -> None:
     if body is None or len(body.output) != outputs:
         raise error("onnx-invalid", "its body is missing, or has other outputs than the node")
-
-
-def _check_trips(count: int) -> None:
-    if count > MAX_TRIPS:
-        raise unsupported(f"a loop of more than {MAX_TRIPS} trips")
 
 
 def _holds(call: Call, condition: Value) -> bool:

@@ -103,7 +103,7 @@ def test_a_loop_is_unrolled(trips, more):
 
 
 def test_a_loop_with_no_end_is_refused(monkeypatch):
-    monkeypatch.setattr("irc.frontend.onnx.control.MAX_TRIPS", 20)
+    monkeypatch.setattr("irc.frontend.onnx.unrolling.MAX_TRIPS", 20)
     assert rules(from_model, parsed(LOOP % (2**62, "Identity(on)"))) == ["onnx-unsupported"]
 
 
@@ -176,3 +176,66 @@ def test_a_branch_on_data_is_selected(sign):
 
 def test_branches_of_two_shapes_need_a_known_condition():
     assert rules(from_model, parsed(BRANCHES % "Transpose")) == ["onnx-not-constant"]
+
+
+# Each loop goes on while its counter is below a limit, as TorchScript exports `while`.
+WHILE = """<int64 zero = {0}, int64 one = {1}, int64 limit = {%d}, bool yes = {1}> {
+  n, y = Loop("", yes, zero, x) <body = outer (int64 t, bool on, int64 i, float[] a)
+      => (bool go, int64 next, float[] b) {
+    next = Add(i, one)
+    go = Less(next, limit)
+    inner_limit = %s
+    b = Loop("", on, a) <body = inner (int64 j, bool still, float[] c) => (bool more, float[] d) {
+      below = Less(j, inner_limit)
+      more = Cast<to = 9>(below)
+      d = Tanh(c)
+    }>
+  }>
+}"""
+SCAN = """Scan(%s, %s) <num_scan_inputs = 1, body = scan (float[] s%d, float[] row%d)
+  => (float[] next%d) { %s }>"""
+
+
+def scan(state, rows, depth, statements):
+    return SCAN % (state, rows, depth, depth, depth, statements)
+
+
+def in_a_loop(statement):
+    return f"""Loop(trips, "", start) <body = loop (int64 i, bool on, float[] a)
+      => (bool go, float[] b) {{ go = Identity(on)  b = {statement} }}>"""
+
+
+def over_rows(statement, size):
+    constants = f"<float start = {{0}}, int64 trips = {{{size}}}>"
+    return parsed(f"{constants} {{ y = {statement} }}", f"float[{size}, {size}] x")
+
+
+OVER_ELEMENTS = "t = Tanh(row0)  next0 = " + scan("s0", "t", 1, "next1 = Add(s1, row1)")
+TOO_LARGE = {
+    "while in while": lambda: parsed(WHILE % (4000, "Identity(limit)")),
+    "a triangle": lambda: parsed(WHILE % (4000, "Identity(i)")),
+    "scan in scan": lambda: over_rows(scan("start", "x", 0, OVER_ELEMENTS), 4000),
+    "scan in loop": lambda: over_rows(in_a_loop(scan("a", "x", 1, "next1 = Tanh(s1)")), 4000),
+    "loop in scan": lambda: over_rows(
+        scan("start", "x", 0, "next0 = " + in_a_loop("Tanh(a)")), 4000
+    ),
+}
+
+
+@pytest.mark.parametrize("name", TOO_LARGE)
+def test_scans_and_conditional_loops_past_the_limit_are_refused_before_any_trip(name, monkeypatch):
+    monkeypatch.setattr("irc.frontend.onnx.importer.renamed", lambda *_: pytest.fail("unrolled"))
+    assert rules(from_model, TOO_LARGE[name]()) == ["too-many-nodes"]
+
+
+@pytest.mark.parametrize(
+    ("model", "nodes"),
+    [
+        (lambda: parsed(WHILE % (6, "Sub(limit, i)")), 6 * 5 + (7 + 6 + 5 + 4 + 3 + 2) * 4),
+        (lambda: over_rows(scan("start", "x", 0, OVER_ELEMENTS), 5), 5 * 3 + 25 * 2),
+    ],
+)
+def test_the_dry_run_counts_no_more_than_is_unrolled(model, nodes, monkeypatch):
+    monkeypatch.setattr("irc.frontend.onnx.unrolling.check_node_count", (counts := []).append)
+    from_model(model())
+    assert max(counts) == nodes
