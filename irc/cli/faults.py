@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from irc.data.files import atomic_write
-from irc.diagnostics import IrcError, error, printable
+from irc.diagnostics import IrcError, error, listing, printable
 from irc.version import __version__
 
 if TYPE_CHECKING:
@@ -24,14 +24,16 @@ _OUTER_FOLDERS = re.compile(r'(?<=File ").*/(?=[^/]+/[^/]+", line)')
 
 
 def internal_error(
-    what: str, fault: BaseException, graph: Graph | None = None, command: Sequence[str] = ()
+    what: str, fault: BaseException, graph: Graph | None = None, command: Sequence[str | Path] = ()
 ) -> IrcError:
     """Write the traceback of `fault` to a temporary file, and return an error that names the file.
 
     With a `graph` the file is a reproducer: .ir text whose first line is the failing `command`.
+    That line gives a path's last part only. Samples may be private, so they are not copied.
     """
     cause = f"{type(fault).__name__}: {fault}".splitlines()[0]
-    lines = [f"RUN: irc {shlex.join(command)}"] if command else []
+    words = [word.resolve().name if isinstance(word, Path) else word for word in command]
+    lines = [f"RUN: irc {shlex.join(words)}"] if command else []
     lines += [f"irc {__version__}, Python {platform.python_version()}"]
     lines += _OUTER_FOLDERS.sub("", "".join(traceback.format_exception(fault))).splitlines()
     try:
@@ -42,6 +44,8 @@ def internal_error(
         with atomic_write(path) as stream:
             stream.write("".join(f"// {printable(line)}\n" for line in lines).encode() + body)
         advice = f"please report it with {path}"
+        if needed := [str(word) for word in command if isinstance(word, Path)]:
+            advice += f", which also needs {listing(needed, 'and')} beside it"
     except (OSError, IrcError, MemoryError):
         advice = "no file about it could be written"
     return error("internal", f"{what} failed ({cause}). This is a fault in irc; {advice}")

@@ -129,13 +129,13 @@ class CompileFlags:
         values = {f"--{name.replace('_', '-')}": value for name, value in vars(self).items()}
         return {flag: value for flag, value in values.items() if value or str(value) == "0"}
 
-    def arguments(self, *left_out: str) -> list[str]:
-        """Return command-line arguments that repeat these flags, with paths made absolute."""
-        arguments = []
+    def arguments(self, *left_out: str) -> list[str | Path]:
+        """Return command-line arguments that repeat these flags."""
+        arguments: list[str | Path] = []
         for flag, value in self.given().items():
             for item in [] if flag in left_out else value if isinstance(value, list) else [value]:
-                spelled = item.absolute() if isinstance(item, Path) else item
-                arguments += [flag] if item is True else [flag, str(spelled)]
+                spelled = item if isinstance(item, Path) else str(item)
+                arguments += [flag] if item is True else [flag, spelled]
         return arguments
 
     def for_each_shape(self) -> list["CompileFlags"]:

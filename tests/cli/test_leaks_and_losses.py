@@ -1,6 +1,7 @@
 """What irc writes names no folder of this machine, is never half replaced, and is checked."""
 
 import re
+import shlex
 import subprocess
 from pathlib import Path
 
@@ -60,6 +61,27 @@ def test_a_fault_file_names_no_folder_outside_irc(tmp_path, monkeypatch):
     internal_error("a test", caught.value)
     [text] = contents(tmp_path).values()
     assert b'File "frontend/__init__.py"' in text and str(ROOT).encode() not in text
+
+
+@pytest.mark.parametrize("samples", ["x.npy", "samples"])
+def test_a_reproducers_command_names_no_folder(tmp_path, monkeypatch, samples):
+    def fail(*arguments):
+        raise KeyError("lost")
+
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr("irc.compiler.generate", fail)
+    (tmp_path / "samples").mkdir()
+    for path in ("x.npy", "samples/x.npy"):
+        np.save(tmp_path / path, np.ones((1, 16, 4, 4), np.float32))
+    flags = "--calibration", tmp_path / samples, "-o", tmp_path / "m.npu"
+    err = command("compile", scaled(tmp_path), *flags, status=1).err
+    (reproducer,) = tmp_path.glob("*/reproducer.ir")
+    text = reproducer.read_text()
+    assert tmp_path.name not in text and f"also needs {tmp_path / samples}" in err
+    (tmp_path / samples).rename(reproducer.parent / samples)
+    monkeypatch.chdir(reproducer.parent)
+    again = shlex.split(text.splitlines()[0].removeprefix("// RUN: irc "))
+    assert "KeyError: 'lost'" in command(*again, status=1).err
 
 
 def test_nothing_installs_irc_by_its_name():
