@@ -8,12 +8,13 @@ from irc.codegen import evidence
 from irc.codegen.buffers import layout_of, scratch
 from irc.codegen.context import Context
 from irc.codegen.lowerings import lowered
-from irc.codegen.routes import Declined, best
+from irc.codegen.routes import Declined, Lowered, best, choose
 from irc.diagnostics import IrcError
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.narrowing import narrowed as narrow
 from irc.ir.target import Assessment, Target
 from irc.npu.cost import TIMINGS, host_us
+from irc.npu.tasks import Port
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.sources import Const, Data
@@ -53,18 +54,30 @@ class Rk3588(Target):
         return self._answers[key]
 
     def _tried(self, graph: Graph, node: AnyNode, finite: bool) -> Assessment:
-        ctx = Context(graph, self._options, set() if finite else {n.name for n in graph})
-        for x in graph:
-            if x is not node and not graph.is_constant(x.name):
-                ctx.run_on_npu(x, scratch(x.name, layout_of(x.type)), [])
         try:
-            found = lowered(ctx, node)
+            found = self._lowered(graph, node, finite)
             time = 0 if found.routes is None else best(found.routes, self._options).microseconds
         except Declined as declined:
             return Assessment(math.inf, str(declined))
         except IrcError:
             return Assessment(_PAST_LIMITS_US)
         return Assessment(time, host_inputs=found.host_inputs)
+
+    def _lowered(self, graph: Graph, node: AnyNode, finite: bool) -> Lowered:
+        ctx = Context(graph, self._options, set() if finite else {n.name for n in graph})
+        for x in graph:
+            if x is not node and not graph.is_constant(x.name):
+                ctx.run_on_npu(x, scratch(x.name, layout_of(x.type)), [])
+        return lowered(ctx, node)
+
+    def stores_partial_sums(self, graph: Graph, node: AnyNode) -> bool:
+        if self.assess(graph, node).microseconds >= _PAST_LIMITS_US:
+            return False
+        excerpt = _Excerpt(graph, None)
+        routes = self._lowered(excerpt.graph, excerpt.graph[excerpt.add(node)], True).routes
+        chains = (chain for phase in choose(routes, self._options).phases for chain in phase)
+        # Only the partial sums of a tile are kept in buffers that each core has a copy of.
+        return any(task.refs[Port.OUTPUT].buffer.per_core for chain in chains for task in chain)
 
     def allows(self, mode: str) -> bool:
         return not evidence.forbids(mode, self._options)

@@ -38,6 +38,10 @@ class Target(ABC):
         """
 
     @abstractmethod
+    def stores_partial_sums(self, graph: Graph, node: AnyNode) -> bool:
+        """Whether a product is summed by several tasks, each of which stores the sums so far."""
+
+    @abstractmethod
     def allows(self, mode: str) -> bool:
         """Whether tasks may use the hardware mode of this name."""
 

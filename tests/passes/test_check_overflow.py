@@ -5,17 +5,20 @@ import pytest
 
 import irc
 from irc.data.arrays import random_inputs
+from irc.tensor import Format
 from tests.runtime.programs import refused
 from tests.runtime.test_guard import PLANAR, past_its_first_run
 
 CONV = f"Conv2D(big, v, {PLANAR})"
+POSITIVE = f"Conv2D(big, plus, {PLANAR})"  # Its infinities do not cancel to NaNs.
 HIDING = {
     "sigmoid": f"c = {CONV}  y = Sigmoid(c)",
-    "clamp": f"c = {CONV}  y = Relu6(c)",
+    "clamp": f"c = {POSITIVE}  y = Relu6(c)",
     "relu behind negative weights": f"c = Conv2D(big, minus, {PLANAR})  y = Relu(c)",
-    "relu behind a negation": f"n = Neg(big)  r = Relu(n)  y = Conv2D(r, v, {PLANAR})",
-    "int8": f"c = {CONV}  y = Quantize(c, scale=[0.1])",
-    "comparison": f"c = {CONV}  g = Greater(c, big)  f = Cast(g, dtype=float32)"
+    "relu behind a negation": "p = MaxPool(big, ksize=[2, 2], strides=[2, 2])"
+    "  n = Neg(p)  y = Relu(n)",
+    "int8": f"c = {POSITIVE}  y = Quantize(c, scale=[0.1])",
+    "comparison": f"c = {POSITIVE}  g = Greater(c, given)  f = Cast(g, dtype=float32)"
     f"  y = Conv2D(f, v, {PLANAR})",
     "softmax": f"c = {CONV}  s = Softmax(c, axis=1)  y = Conv2D(s, v, {PLANAR})",
     "norm": f"n = InstanceNorm(big)  c = Conv2D(n, v, {PLANAR})  y = Sigmoid(c)",
@@ -30,6 +33,7 @@ def network(rest, size=50, first="Identity"):
     return irc.parse(f"""graph g(given: float32[1, 16, {size}, {size}] NCHW) {{
       w = Const(value=2.0) : float32[16, 16, 1, 1] NCHW
       v = Const(seed=1) : float32[16, 16, 1, 1] NCHW
+      plus = Const(value=0.01) : float32[16, 16, 1, 1] NCHW
       minus = Const(value=-0.01) : float32[16, 16, 1, 1] NCHW
       x = {first}(given)
       big = Conv2D(x, w, {PLANAR})
@@ -49,13 +53,8 @@ def test_one_pixel_that_overflows_is_an_error(board, name):
     with past_its_first_run(board, graph, max_error=np.inf) as session:
         assert list(session.run(inputs)) == ["y"]
         inputs["given"][..., -1, -1] = 5000
-        try:
-            found = session.run(inputs)["y"]
-        except irc.IrcError as refusal:
-            assert refusal.diagnostics[0].rule == "float16-overflow"
-        else:  # Fusion kept the sums in float32, so nothing overflowed.
-            with irc.Session(session.program) as simulator:
-                np.testing.assert_array_equal(found, simulator.run(inputs)["y"])
+        with refused("float16-overflow", "big"):
+            session.run(inputs)
 
 
 @pytest.mark.parametrize("value", [5000, -5000])
@@ -68,6 +67,37 @@ def test_a_large_map_is_pooled_before_the_host_reads_it(rknpu, value):
         inputs["given"][..., -1, -1] = value
         with refused("float16-overflow", "big"):
             session.run(inputs)
+
+
+def test_a_negative_overflow_that_is_scaled_and_shifted_before_a_relu_is_an_error(board):
+    """The Relu of -inf is 0, where the true result is 30000 - 0.144 * 160000."""
+    rest = "small = Const(value=0.001) : float32[16, 16, 3, 3] NCHW"
+    rest += f"  b = Const(value=30000.0) : float32[16]  c = Conv2D(big, small, b, {PLANAR})"
+    graph = network(rest + "  y = Relu(c)")
+    with past_its_first_run(board, graph) as session, refused("float16-overflow", "big"):
+        session.run({"given": np.full((1, 16, 50, 50), -5000)})
+
+
+@pytest.mark.parametrize(
+    ("activation", "channels", "size", "first_frame"),
+    [("Relu6", 512, 7, 2), ("Sigmoid", 512, 7, 2), ("Relu", 32, 112, -2)],
+)
+def test_a_partial_sum_that_overflows_before_its_layers_clamp_is_an_error(
+    rknpu, activation, channels, size, first_frame
+):
+    """The layer subtracts one frame from the next. Its sum is small, but one frame's is not."""
+    weights = np.full((channels, channels, 2, 3, 3), first_frame / channels, np.float32)
+    weights[:, :, 1] *= -1
+    builder = irc.Builder()
+    x = builder.input("x", "float32", [1, channels, 4, size, size], "NCDHW")
+    conv = irc.ops.Conv3D(strides=(1,) * 5, pads=(0,) * 6, data_format="NCDHW")
+    sums = builder.add(conv, x, builder.add(irc.ops.Const.of(weights, Format.NCDHW)))
+    graph = builder.build(builder.add(getattr(irc.ops, activation)(), sums))
+    with past_its_first_run(rknpu, graph) as session:
+        assert any("partial sums" in layer.route for layer in session.program.layers)
+        brightening = 8000 + 8 * np.arange(4).reshape(4, 1, 1)
+        with refused("float16-overflow"):
+            session.run({"x": np.broadcast_to(brightening, graph["x"].type.shape)})
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Which float16 values on the NPU may overflow, and which operators pass an infinity on."""
 
 import math
+from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache, partial
 
@@ -19,6 +20,7 @@ from irc.passes.analysis.ranges import Ranges, result_range
 from irc.tensor import FLOAT16_MAX, DType
 
 _FINITE = Interval.around_zero(FLOAT16_MAX)
+_BELOW_FLOAT16 = Interval(-math.inf, -FLOAT16_MAX)
 _FEW_WEIGHTS = 1 << 16  # Larger filters are slow to read, and are read only to prove a bound.
 _MIXED_SHARE = 0.9  # of a filter's input channels, which must meet weights of both signs
 _KEEP_SIGN = (ops.Add, ops.LeakyRelu, ops.SiLU, ops.Gelu, ops.Mish, ops.HardSwish)
@@ -41,6 +43,44 @@ class StoredRanges(Ranges):
         is_half = node.type.dtype is DType.FLOAT16
         return is_half and not is_move(node.op) and self[node.name].peak > FLOAT16_MAX * 1.0001
 
+    def shrinks_a_negative_overflow(self, name: str) -> bool:
+        """Whether a user may scale a -inf in this value, whose true size then matters to a Relu.
+
+        `Relu(y * 0.001 + 100)` is 0 for -inf but 30 for -70000. `Relu(y * 2 + 100)` is 0 for both.
+        """
+
+        def range_of(operand: str) -> Interval:
+            return _BELOW_FLOAT16 if operand == name else self._stored(operand)
+
+        def shrinks(user: AnyNode) -> bool:
+            if is_move(user.op):
+                return self.shrinks_a_negative_overflow(user.name)
+            if isinstance(user.op, npu.Pool):
+                return bool(user.op.divisors)
+            is_factor = isinstance(user.op, Product) and name in user.operands[:2]
+            scales = any(isinstance(x.op, ops.Mul | ops.Div) for x in chain_of(user)[0])
+            return is_factor or (scales and not self._result(user, range_of).within(0, 0))
+
+        return self[name].low < -FLOAT16_MAX and any(map(shrinks, self.graph.users(name)))
+
+    def partial_sign(self, node: AnyNode) -> "Sign | None":
+        """The signs in which a product's partial sums may overflow, or None if they cannot."""
+        is_half = isinstance(node.op, Product) and node.type.dtype is DType.FLOAT16
+        if not is_half or self._sums(node).peak <= FLOAT16_MAX:
+            return None
+        return self.multiplied(node.operands[1], getattr(node.op, "groups", 1), True)[Sign.UNKNOWN]
+
+    def hiding_link(self, product: AnyNode) -> int | None:
+        """The position of the link in a product's epilogue that would hide an infinite partial sum.
+
+        The sums of many different kernels overflow in both directions, so a Relu passes some on.
+        """
+        for position, link in enumerate(chain_of(product)[0]):
+            sign = self.partial_sign(product)
+            if sign and not _through(link, sign, link.swapped, factor_keeps_sign=False):
+                return position
+        return None
+
     def _sources(self, node: AnyNode) -> list[str]:
         if self.graph.is_constant(node.name) or self._proven(node):
             return []
@@ -58,13 +98,16 @@ class StoredRanges(Ranges):
             return super()._range(node)
         if proven := self._proven(node):
             return proven
+        return self._result(node, self._stored)
+
+    def _result(self, node: AnyNode, range_of: Callable[[str], Interval]) -> Interval:
         if not (isinstance(node.op, Epilogue) and isinstance(node.op, Product)):
-            return result_range(self.graph, node, self._stored)
+            return result_range(self.graph, node, range_of)
         if not node.type.dtype.is_float:
             return Interval.of_dtype(node.type.dtype)
         chain, others = chain_of(node)
         sums = Operand(node.type.with_dtype(DType.FLOAT32), self._sums(node))
-        return links.bounded(chain, sums, [Operand(node.type, self._stored(x)) for x in others[1:]])
+        return links.bounded(chain, sums, [Operand(node.type, range_of(x)) for x in others[1:]])
 
     def _stored(self, name: str) -> Interval:
         is_half = self.graph[name].type.dtype is DType.FLOAT16
@@ -106,14 +149,14 @@ class Sign(Enum):
         return None if self is Sign.UNKNOWN else Sign.POSITIVE
 
 
-def passed_on(ranges: StoredRanges, node: AnyNode, operand: str) -> dict[Sign, Sign | None]:
+def passed_on(ranges: StoredRanges, node: AnyNode, operand: str) -> Mapping[Sign, Sign | None]:
     """For an infinity of each sign in `operand`, what the NPU's result holds; None if it is hidden.
 
     A NaN counts as an infinity, since `inf - inf` and `inf * 0` show an overflow just as well.
     A lookup table, a clamp from above, a comparison and a conversion to integers hide both.
     """
     graph, op, (chain, others) = ranges.graph, node.op, chain_of(node)
-    signs: dict[Sign, Sign | None] = {sign: sign for sign in Sign}
+    signs: Mapping[Sign, Sign | None] = {sign: sign for sign in Sign}
     if not node.type.dtype.is_float:
         return dict.fromkeys(Sign)
     if is_move(op) or isinstance(op, ops.Cast):
@@ -175,15 +218,19 @@ def _through(link: Link, sign: Sign, is_second: bool, factor_keeps_sign: bool) -
     return sign if isinstance(link.op, _KEEP_SIGN) else None
 
 
-def _multiplied(graph: Graph, name: str, groups: int) -> dict[Sign, Sign | None]:
-    """Weights of both signs turn one infinity into infinities of both signs."""
+def _multiplied(graph: Graph, name: str, groups: int, by_tap: bool = False) -> Mapping[Sign, Sign]:
+    """Weights of both signs turn one infinity into infinities of both signs.
+
+    With `by_tap`, each tap must have both signs, since a partial sum may be that of a single tap.
+    """
     filter = graph[name]
     if graph.is_constant(name) and filter.type.size <= _FEW_WEIGHTS:
         weights = graph.constant(name).values
         if weights.min() >= 0:
             return {sign: sign for sign in Sign}
         by_channel = weights.reshape(groups, len(weights) // groups, weights.shape[1], -1)
-        low, high = by_channel.min((1, 3)), by_channel.max((1, 3))
+        axes = (1,) if by_tap else (1, 3)
+        low, high = by_channel.min(axes), by_channel.max(axes)
         if np.mean((low < 0) == (high > 0)) < _MIXED_SHARE:  # A channel of zeros is not read.
             return {sign: sign.scaled for sign in Sign}
     return dict.fromkeys(Sign, Sign.BOTH)

@@ -12,11 +12,13 @@ So the host also reads `a`, after an average pool has shrunk it:
     a_checkfinite = npu.CheckFinite(a_pool)
 
 One check covers all the layers whose infinities reach it, and the smallest values that do so are
-chosen. A negative overflow that only meets a Relu or a maximum needs none: the result is right.
+chosen. A negative overflow that meets a Relu or a maximum unscaled needs none: the result
+is right. A layer that stores partial sums can hide their overflow itself, so its clamp or table
+becomes a node of its own first.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from operator import ge
 
@@ -28,12 +30,13 @@ from irc.ops import Reshape, npu
 from irc.ops.base import Op
 from irc.ops.npu.geometry import Slides
 from irc.ops.npu.host import CheckFinite
+from irc.ops.npu.links import Chain, Link
 from irc.ops.traits import Product, is_move
 from irc.options import Place
 from irc.passes.analysis.overflow import Sign, StoredRanges, chain_of, passed_on
 from irc.passes.placement.place import ON_NPU
 from irc.passes.placement.place_conversions import place_conversions
-from irc.passes.rewrite import Pass, PassContext
+from irc.passes.rewrite import Pass, PassContext, Rewriter, Rule, rewriting
 from irc.tensor import TensorType, ceil_div
 
 _CHECKED = Placement(Place.EDGE, "the host looks for an overflow that a later layer would hide")
@@ -46,20 +49,31 @@ Checks = frozenset[str]  # The values that the host must read to see an infinity
 class _Planner:
     """Walks the NPU's nodes from the last to the first, and chooses the values to check."""
 
-    def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._target, self._ranges = graph, target, StoredRanges(graph)
+    def __init__(self, ranges: StoredRanges, target: Target) -> None:
+        self._graph, self._target, self._ranges = ranges.graph, target, ranges
         self._cheapest: dict[str, dict[Sign | None, Checks]] = {}
         self._chosen: set[str] = set()
-        self._expanded = {node.origin for node in graph if _uses_a_table(node)}
+        self._expanded = {node.origin for node in self._graph if _uses_a_table(node)}
 
     def checked_values(self) -> set[str]:
+        ranges = self._ranges
         for node in reversed(list(self._graph)):
             if node.facts.side is Place.NPU and node.type.dtype.is_float:
                 checks = self._cheapest[node.name] = self._checks_for(node)
-                needed = checks.get(Sign.POSITIVE, Checks()) - self._chosen
-                if needed and not self._is_scaled_to_fit(node) and self._ranges.may_overflow(node):
-                    self._chosen |= needed
+                may_hide = any(found - self._chosen for found in checks.values())
+                if may_hide and not self._is_scaled_to_fit(node) and ranges.may_overflow(node):
+                    self._chosen |= checks.get(self._harmful_sign(node), Checks())
         return self._chosen
+
+    def _harmful_sign(self, node: AnyNode) -> Sign:
+        """The sign of the overflows that need a check: either, unless a -inf does no harm.
+
+        It does harm in a partial sum, since the whole sum may be positive.
+        """
+        is_one_sided = self._ranges.partial_sign(node) is Sign.UNKNOWN
+        is_partial = is_one_sided and self._target.stores_partial_sums(self._graph, node)
+        is_harmful = is_partial or self._ranges.shrinks_a_negative_overflow(node.name)
+        return Sign.UNKNOWN if is_harmful else Sign.POSITIVE
 
     def _checks_for(self, node: AnyNode) -> dict[Sign | None, Checks]:
         """The cheapest checks that show an infinity of each sign anywhere in the node's result."""
@@ -148,8 +162,29 @@ def _average_pool(x: TensorType, window: int) -> npu.Pool:
     return npu.Pool(taps=taps, strides=taps, pads=tuple(pads), divisors=tuple(map(float, taps)))
 
 
+def _unfuse_hiding_links(rw: Rewriter, node: AnyNode, ranges: StoredRanges) -> AnyNode | None:
+    """Split a layer before the link of its epilogue that would hide an infinite partial sum."""
+    position = ranges.hiding_link(node) if node.facts.side is Place.NPU else None
+    if position is None or not rw.target.stores_partial_sums(rw.graph, node):
+        return None
+    (*factors, residual), (chain, _) = rw.inputs(node), chain_of(node)
+
+    def operands(links: Sequence[Link]) -> list[AnyNode | None]:
+        return [residual for link in links if link.operand]
+
+    head, tail = chain[:position], chain[position:]
+    sums = rw.add(node.op.with_links(head), *factors, *operands(head))
+    return rw.add(npu.Fused(then=Chain(tail)), sums, *operands(tail))
+
+
 def _run(graph: Graph, context: PassContext) -> Graph:
-    if not (checked := _Planner(graph, context.target).checked_values()):
+    ranges = StoredRanges(graph)
+    graph = rewriting(Rule(npu.Epilogue, partial(_unfuse_hiding_links, ranges=ranges)))(
+        graph, context
+    )
+    if graph is not ranges.graph:
+        ranges = StoredRanges(graph)
+    if not (checked := _Planner(ranges, context.target).checked_values()):
         return graph
     copier, outputs = Copier(graph), list(graph.outputs)
     shrinking = cache(partial(_shrinking, target=context.target))
