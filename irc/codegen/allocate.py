@@ -6,12 +6,12 @@ overlap.
 
 import zlib
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 
-from irc.codegen.plan import Plan, Transfer
+from irc.codegen.plan import LayerPhase, Plan
 from irc.npu.cubes import Buffer, Ref
 from irc.npu.tasks import extents
 from irc.program.program import Allocation
@@ -27,13 +27,20 @@ class _LiveRange:
     """A buffer's live range: its first and last use, both as plan steps and as layers."""
 
     buffer: Buffer
-    kind: RegionKind
-    size: int
     first: int
     last: int
     first_layer: int
     last_layer: int
+    size: int = 0
     offset: int = 0
+    needs: set[RegionKind] = field(default_factory=set)  # the kinds of region that its users need
+
+    @property
+    def kind(self) -> RegionKind:
+        if self.buffer.fill or self.buffer.is_state:
+            return RegionKind.STATE if self.buffer.is_state else RegionKind.CONSTANTS
+        kind, *others = self.needs - {RegionKind.SCRATCH} or self.needs
+        return RegionKind.EXCHANGE if others else kind
 
 
 @dataclass(frozen=True)
@@ -50,83 +57,58 @@ class Memory:
 
 
 def allocate(plan: Plan, cores: int) -> Memory:
-    lives = _live_ranges(plan, cores)
-    regions: list[Region] = []
-    allocations, starts = [], {}
-    constants: Array = np.zeros(0, np.uint8)
-    for kind in RegionKind:
-        members = [life for life in lives if life.kind is kind]
-        if not members or kind is RegionKind.STATE:
-            continue
-        if kind is RegionKind.CONSTANTS:
-            constants = _store_constants(members)
-        else:
-            _assign_offsets(members, cores)
+    # There is a region for each kind, and then one for each state.
+    members: dict[RegionKind | Buffer, list[_LiveRange]] = {kind: [] for kind in RegionKind}
+    for life in _live_ranges(plan, cores):
+        members.setdefault(life.buffer if life.buffer.is_state else life.kind, []).append(life)
+    constants = _store_constants(members[RegionKind.CONSTANTS])
+    regions, allocations, starts = [], [], {}
+    for index, lives in enumerate(filter(None, members.values())):
+        if lives[0].kind is not RegionKind.CONSTANTS:
+            _assign_offsets(lives, cores)
             allocations += [
-                Allocation(
-                    m.buffer.name, len(regions), m.offset, m.size, m.first_layer, m.last_layer
-                )
-                for m in members
+                Allocation(m.buffer.name, index, m.offset, m.size, m.first_layer, m.last_layer)
+                for m in lives
             ]
-        starts.update({life.buffer: Address(len(regions), life.offset) for life in members})
-        regions.append(Region(kind, max(life.offset + life.size for life in members)))
-    for life in (life for life in lives if life.kind is RegionKind.STATE):
-        starts[life.buffer], last = Address(len(regions), 0), len(plan.layers) - 1
-        allocations.append(Allocation(life.buffer.name, len(regions), 0, life.size, 0, last))
-        regions.append(Region(RegionKind.STATE, life.size))
+        starts.update({life.buffer: Address(index, life.offset) for life in lives})
+        regions.append(Region(lives[0].kind, max(life.offset + life.size for life in lives)))
     return Memory(tuple(regions), constants, tuple(allocations), starts)
 
 
-def _uses(plan: Plan) -> Iterator[tuple[int, RegionKind | None, list[Buffer]]]:
-    """Yield each step's layer, the kind of region that it requires if any, and its buffers."""
-    last_section = (
-        max((i for i, section in enumerate(plan.sections) if section.phases), default=0) + 1
-    )
-    for index, section in enumerate(plan.sections):
-        for transfer in section.host:
-            if isinstance(transfer, Transfer):
-                edge = (
-                    RegionKind.OUTPUTS if isinstance(transfer.step, Unpack) else RegionKind.INPUTS
-                )
-                kind = edge if index in (0, last_section) else RegionKind.EXCHANGE
-                yield transfer.step.layer, kind, [transfer.ref.buffer]
-        for layer, chains, _ in section.phases:
-            buffers = (
-                ref.buffer for chain in chains for task in chain for ref in task.refs.values()
-            )
-            yield layer, None, list(dict.fromkeys(buffers))
+def _uses(plan: Plan) -> Iterator[tuple[int, RegionKind, dict[Buffer, int]]]:
+    """Yield each step's layer, the kind of region that it needs, and the bytes of its buffers.
 
-
-def _periodic_sizes(plan: Plan) -> dict[Buffer, int]:
-    """How many bytes of each periodic constant must be stored for its tasks."""
-    sizes: dict[Buffer, int] = {}
-    chains = (c for section in plan.sections for phase in section.phases for c in phase.chains)
-    for task in (task for chain in chains for task in chain):
-        for port, ref in task.refs.items():
-            if ref.buffer.period:
-                end = ref.stored_offset + extents(task.spec)[port]
-                sizes[ref.buffer] = max(end, sizes.get(ref.buffer, 0))
-    return sizes
+    Of a periodic constant, only as many bytes are needed as a task reads.
+    """
+    work = [each for each in plan.work if isinstance(each, LayerPhase) or each.ref]
+    phases = [index for index, each in enumerate(work) if isinstance(each, LayerPhase)]
+    for index, each in enumerate(work):
+        if isinstance(each, LayerPhase):
+            sizes = {buffer: 0 if buffer.period else buffer.size for buffer in each.buffers}
+            for task in each.tasks:
+                for port, ref in task.refs.items():
+                    if ref.buffer.period:
+                        end = ref.stored_offset + extents(task.spec)[port]
+                        sizes[ref.buffer] = max(end, sizes[ref.buffer])
+            yield each.layer, RegionKind.SCRATCH, sizes
+        elif each.ref:
+            edge = RegionKind.OUTPUTS if isinstance(each.step, Unpack) else RegionKind.INPUTS
+            kind = RegionKind.EXCHANGE if phases and phases[0] < index < phases[-1] else edge
+            yield each.step.layer, kind, {each.ref.buffer: each.ref.buffer.size}
 
 
 def _live_ranges(plan: Plan, cores: int) -> list[_LiveRange]:
     """Return the live range of every buffer, ordered by first use."""
     lives: dict[Buffer, _LiveRange] = {}
-    read = _periodic_sizes(plan)
-    for step, (layer, asked, buffers) in enumerate(_uses(plan)):
-        for buffer in buffers:
-            if buffer not in lives:
-                kind = RegionKind.CONSTANTS if buffer.fill else RegionKind.SCRATCH
-                kind = RegionKind.STATE if buffer.is_state else kind
-                size = round_up(read.get(buffer, buffer.size), ALIGNMENT)
-                size *= cores if buffer.per_core else 1
-                lives[buffer] = _LiveRange(buffer, kind, size, step, step, layer, layer)
-            life = lives[buffer]
+    for step, (layer, kind, sizes) in enumerate(_uses(plan)):
+        for buffer, size in sizes.items():
+            layers = (0, len(plan.layers) - 1) if buffer.is_state else (layer, layer)
+            life = lives.setdefault(buffer, _LiveRange(buffer, step, step, *layers))
             life.last, life.last_layer = step, max(life.last_layer, layer)
-            if asked and not (buffer.fill or buffer.is_state):
-                life.kind = (
-                    asked if life.kind in (RegionKind.SCRATCH, asked) else RegionKind.EXCHANGE
-                )
+            life.size = max(
+                life.size, round_up(size, ALIGNMENT) * (cores if buffer.per_core else 1)
+            )
+            life.needs.add(kind)
     return list(lives.values())
 
 
@@ -159,7 +141,7 @@ def _held_until(life: _LiveRange, cores: int) -> int:
 def _assign_offsets(lives: list[_LiveRange], cores: int) -> None:
     """Place the buffers, largest first, each at the lowest offset that is free while it is live."""
     # Outputs are all live at once, and listing every pair of them would take quadratic time.
-    if lives and max(life.first for life in lives) <= min(life.last for life in lives):
+    if max(life.first for life in lives) <= min(life.last for life in lives):
         for before, life in pairwise(sorted(lives, key=lambda life: -life.size)):
             life.offset = before.offset + before.size
         return

@@ -7,6 +7,7 @@ from irc.data.limits import MAX_TASKS
 from irc.diagnostics import error
 from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import MAX_RANK, Layout
+from irc.npu.weights import WeightBlock
 from irc.tensor import Array, TensorType
 
 
@@ -24,9 +25,14 @@ def scratch(name: str, layout: Layout) -> Volume:
     return Volume.of(layout, Ref(Buffer(name, layout.nbytes)))
 
 
-def constant(name: str, layout: Layout, values: Callable[[], Array]) -> Ref:
-    """Make a constant buffer in `layout`. `values` is called only if a chosen task reads it."""
-    return Ref(Buffer(name, layout.nbytes, lambda memory: layout.pack(values(), memory)))
+def constant(name: str, form: Layout | WeightBlock, values: Callable[[], Array]) -> Ref:
+    """Make a constant buffer in a packed form. `values` runs only if a chosen task reads it."""
+    return Ref(Buffer(name, form.nbytes, lambda memory: form.pack(values(), memory)))
+
+
+@lru_cache(maxsize=256)
+def zeros(size: int) -> Ref:
+    return Ref(Buffer("zeros", size, lambda memory: None))
 
 
 def require_room_for(tasks: int, name: str) -> None:

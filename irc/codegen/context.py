@@ -3,22 +3,21 @@
 Host steps are placed as early as possible, so that they interrupt the NPU as seldom as possible.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from irc.codegen.broadcasts import LARGE_CONSTANT, periodic
-from irc.codegen.buffers import layout_of, require_room_for, scratch
+from irc.codegen.buffers import constant, layout_of, require_room_for, scratch
 from irc.codegen.copies.atoms import AtomCopier
 from irc.codegen.copies.moves import move
 from irc.codegen.copies.slab import Slab
-from irc.codegen.plan import UNPLACED, LayerPhase, Plan, Transfer
+from irc.codegen.plan import FIRST_NPU_TURN, UNPLACED, HostWork, LayerPhase, Plan
 from irc.codegen.routes import Phase, Route, blaming
 from irc.diagnostics import error
-from irc.index_map import IndexMap
 from irc.ir.graph import Graph, Node
 from irc.npu.cost import TIMINGS
 from irc.npu.cubes import Buffer, Ref, Volume
@@ -31,18 +30,9 @@ from irc.program.steps import Compute, Pack, PackWeights, Unpack
 from irc.tensor import Array, DType
 
 
-class Gathering(NamedTuple):
-    """The memory in which a Concat collects its operands."""
-
-    whole: Slab
-    slots: list[Slab]  # the part of `whole` that each operand is written to
-    # If the slots have gaps between them, the indices of the real channels.
-    picks: Array | None = None
-
-
 class _Resident(NamedTuple):
     slab: Slab
-    section: int  # the index of the plan section whose tasks write the value
+    turn: int  # the turn of the plan whose tasks write the value
     layer: int
 
 
@@ -60,20 +50,15 @@ class Context:
         # Each of these values should be written directly into part of a Concat or a ring.
         self.homes: dict[str, Slab] = {}
         self.interleaved: set[str] = set()
-        self.gatherings: dict[str, Gathering] = {}
+        self.scratch = cache(scratch)  # This gives the same memory whenever it is asked again.
         self.values = lru_cache(maxsize=2)(self._checked_constant)
-        self._section = 0
+        self._turn = FIRST_NPU_TURN
         self._tasks = 0
         self._on_npu: dict[str, _Resident] = {}
-        # This maps each value on the host to the first plan section that can use it.
-        self._on_host = dict.fromkeys(graph.inputs, 0)
-        self._packed: dict[tuple[str, Layout | WeightBlock], Ref] = {}
-        # These packing steps join the plan only when a chosen task first reads their buffer.
-        self._uploads: dict[Buffer, Transfer] = {}
-        self._updated: dict[Buffer, int] = {}  # for each cache, the section that updates it
-        self._derived: dict[str, Ref] = {}
-        # Likewise, the tasks that write these derived buffers join the plan only when they are
-        # needed.
+        # This gives the turn in which the host makes each value, or writes each buffer.
+        self._ready: dict[str | Buffer, int] = dict.fromkeys(graph.inputs, 0)
+        self._shared: dict[Hashable, Ref] = {}  # the packed and the derived buffers
+        # The tasks that write a derived buffer join the plan only when a chosen task reads it.
         self._writers: dict[Buffer, Route] = {}
 
     @property
@@ -93,14 +78,10 @@ class Context:
         A value that is on the host or constant is packed. A window of a ring that has gaps is
         copied.
         """
-        if resident := self._on_npu.get(node.name):
-            if not resident.slab.volume():
-                resident = self._on_npu[node.name] = self._dense(node.name)
-            volume = resident.slab.volume()
-            assert volume
+        if volume := self.slab(node).volume():
             return volume
-        layout = layout_of(node.type)
-        return Volume.of(layout, self.packed(node.name, layout))
+        dense = self._on_npu[node.name] = self._dense(node.name)
+        return Volume.of(layout_of(node.type), dense.slab.ref)
 
     def slid_over(self, node: Node[Any], layer: ConvLayer) -> tuple[Volume, ConvLayer]:
         """Return the volume from which `layer` reads its input `node`, and the layer adjusted to
@@ -108,15 +89,16 @@ class Context:
 
         A ring's window may have gaps. A convolution can skip those, so no copy is made.
         """
-        if (slab := self.slab(node)).volume():
-            return self.volume(node), layer
-        volume, frames = slab.with_gaps()
+        if volume := self.slab(node).volume():
+            return volume, layer
+        volume, frames = self.slab(node).with_gaps()
         return volume, replace(layer, item_frames=frames)
 
     def slab(self, node: Node[Any]) -> Slab:
         if node.name in self._on_npu:
             return self._on_npu[node.name].slab
-        return Slab.of(self.volume(node), layout_of(node.type))
+        layout = layout_of(node.type)
+        return Slab.of(Volume.of(layout, self.packed(node.name, layout)), layout)
 
     def is_finite(self, node: Node[Any]) -> bool:
         return node.name not in self._masked
@@ -129,22 +111,21 @@ class Context:
 
         A constant is packed at compile time. Any other value is packed by the host on each run.
         """
-        if (name, form) in self._packed:
-            return self._packed[name, form]
+        if (name, form) in self._shared:
+            return self._shared[name, form]
         if isinstance(form, Layout) and self.is_large_constant(name, form):
-            buffer = periodic(name, form, lambda: self.values(name)).buffer
+            ref = periodic(name, form, lambda: self.values(name))
         elif self.graph.is_constant(name):
-            buffer = Buffer(name, form.nbytes, lambda memory: form.pack(self.values(name), memory))
+            ref = constant(name, form, lambda: self.values(name))
         else:
-            self.fetch(name)
-            buffer = Buffer(name, form.nbytes)
+            ref = Ref(Buffer(name, form.nbytes))
             step = (
                 Pack(name, form, UNPLACED, self.layer)
                 if isinstance(form, Layout)
                 else PackWeights(name, form, UNPLACED, self.layer)
             )
-            self._uploads[buffer] = Transfer(step, Ref(buffer))
-        return self._packed.setdefault((name, form), Ref(buffer))
+            self._add_host_work(self.fetch(name), HostWork(step, ref))
+        return self._shared.setdefault((name, form), ref)
 
     def is_large_constant(self, name: str, layout: Layout) -> bool:
         """Whether a value is a constant that is large enough to be searched for repeats.
@@ -159,16 +140,15 @@ class Context:
         Those tasks run once, before the first task that reads the buffer. The cost is their
         microseconds until they have joined the plan, and 0 afterwards.
         """
-        if name not in self._derived:
+        if (ref := self._shared.get(name)) is None:
             ref = Ref(Buffer(name, size))
             self._writers[ref.buffer] = making(ref)
-            self._derived[name] = ref
-        ref = self._derived[name]
+            self._shared[name] = ref
         return ref, route.microseconds if (route := self._writers.get(ref.buffer)) else 0
 
     def result(self, node: Node[Any]) -> Volume:
         home = self.homes.get(node.name)
-        volume = (home and home.volume()) or scratch(node.name, layout_of(node.type))
+        volume = (home and home.volume()) or self.scratch(node.name, layout_of(node.type))
         return volume.interleaved() if node.name in self.interleaved else volume
 
     def result_slab(self, node: Node[Any]) -> Slab:
@@ -184,49 +164,37 @@ class Context:
     def run_on_npu(
         self, node: Node[Any], result: Volume | Slab | None, phases: list[Phase]
     ) -> None:
-        for phase in phases:
-            self._add_phase(phase, self.layer, node.origin)
-        if isinstance(node.op, npu.Cache) and isinstance(result, Volume):
-            self._update_in_place(node, Slab.of(result, layout_of(node.type)))
-        elif result is not None:
-            slab = result if isinstance(result, Slab) else Slab.of(result, layout_of(node.type))
-            self._upload(slab.ref.buffer)
-            self._on_npu[node.name] = _Resident(slab, self._section, self.layer)
+        self._add_phases(phases, self.layer, node.origin)
+        if isinstance(result, Volume):
+            result = Slab.of(result, layout_of(node.type))
+        if result:
+            self._on_npu[node.name] = _Resident(result, self._turn, self.layer)
+            if isinstance(node.op, npu.Cache):
+                self.run_on_host(node, result.ref)
 
-    def _update_in_place(self, node: Node[Any], cache: Slab) -> None:
-        """Add the host step that writes a cache's new elements directly into NPU memory.
-
-        The NPU waits for that step only when a task first reads the cache.
-        """
-        section = self._updated[cache.ref.buffer] = max(map(self.fetch, node.operands))
+    def run_on_host(self, node: Node[Any], cache: Ref | None = None) -> None:
+        """Add the host step that computes a node, or that updates a `cache` in NPU memory."""
+        name, address = (f"{node.name} update", UNPLACED) if cache else (node.name, None)
         types = tuple(self.graph.types(node.inputs))
-        step = Compute(f"{node.name} update", node.op, node.inputs, types, self.layer, UNPLACED)
-        self.plan.section(section).host.append(Transfer(step, cache.ref))
-        self._on_npu[node.name] = _Resident(cache, section - 1, self.layer)
-
-    def run_on_host(self, node: Node[Any]) -> None:
-        section = max(map(self.fetch, node.operands))
-        types = tuple(self.graph.types(node.inputs))
-        step = Compute(node.name, node.op, node.inputs, types, self.layer)
-        self.plan.section(section).host.append(step)
-        self._on_host[node.name] = section
+        step = Compute(name, node.op, node.inputs, types, self.layer, address)
+        self._add_host_work(max(map(self.fetch, node.operands)), HostWork(step, cache))
 
     def fetch(self, name: str) -> int:
-        """Make a value available on the host, and return the first section that can use it."""
-        if name in self._on_host:
-            return self._on_host[name]
+        """Make a value available on the host, and return the first turn that can use it."""
+        if name in self._ready:
+            return self._ready[name]
         if self.graph.is_constant(name):
             self.plan.host_constants[name] = self.values(name)
-            return self._on_host.setdefault(name, 0)
-        (slab, section, layer), node = self._dense(name), self.graph[name]
-        step = Unpack(name, layout_of(node.type), UNPLACED, layer)
-        self.plan.section(section + 1).host.append(Transfer(step, slab.ref))
-        return self._on_host.setdefault(name, section + 1)
+            return self._ready.setdefault(name, 0)
+        slab, turn, layer = self._dense(name)
+        step = Unpack(name, layout_of(self.graph[name].type), UNPLACED, layer)
+        turn = max(turn + 1, self._ready.get(slab.ref.buffer, 0))
+        self._add_host_work(turn, HostWork(step, slab.ref))
+        return turn
 
     def close_gaps(self, node: Node[Any]) -> None:
         """Give a node dense copies of its operands, and a separate dense buffer for its result."""
         self.homes.pop(node.name, None)
-        self.gatherings.pop(node.name, None)
         self.interleaved.discard(node.name)
         # A convolution reads its depth window's input directly, so that must be dense too.
         windows = (
@@ -243,29 +211,24 @@ class Context:
             return resident
         dense = Slab.of(scratch(name, layout_of(node.type)), layout_of(node.type))
         with blaming(name):
-            copy = move(self.copier(node), IndexMap.identity(node.type.size), resident.slab, dense)
-        for phase in copy.build():
-            self._add_phase(phase, resident.layer, node.origin)
-        return _Resident(dense, self._section, resident.layer)
+            copy = move(self.copier(node), resident.slab, dense)
+        self._add_phases(copy.build(), resident.layer, node.origin)
+        return _Resident(dense, self._turn, resident.layer)
 
-    def _add_phase(self, phase: Phase, layer: int, name: str) -> None:
-        self._tasks += sum(map(len, phase))
-        require_room_for(self._tasks, name)
-        for chain in phase:
-            for task in chain:
-                for ref in task.refs.values():
-                    self._upload(ref.buffer)
-                    if writer := self._writers.pop(ref.buffer, None):
-                        for earlier in writer.build():
-                            self._add_phase(earlier, layer, name)
-        self.plan.section(self._section).phases.append(LayerPhase(layer, phase))
+    def _add_host_work(self, turn: int, work: HostWork) -> None:
+        self.plan.turns[turn].append(work)
+        self._ready[work.result] = turn
 
-    def _upload(self, buffer: Buffer) -> None:
-        self._section = max(self._section, self._updated.get(buffer, 0))
-        if transfer := self._uploads.pop(buffer, None):
-            section = self._on_host[transfer.step.value]
-            self.plan.section(section).host.append(transfer)
-            self._section = max(self._section, section)
+    def _add_phases(self, phases: list[Phase], layer: int, name: str) -> None:
+        """Add phases to the plan, after the host steps and the tasks that make their operands."""
+        for phase in (LayerPhase(layer, chains) for chains in phases):
+            self._tasks += len(phase.tasks)
+            require_room_for(self._tasks, name)
+            for buffer in phase.buffers:
+                self._turn = max(self._turn, self._ready.get(buffer, 0) + 1)
+                if writer := self._writers.pop(buffer, None):
+                    self._add_phases(writer.build(), layer, name)
+            self.plan.turns[self._turn].append(phase)
 
     def _checked_constant(self, name: str) -> Array:
         """Return a constant's array, or raise if casting it to float16 overflowed."""

@@ -53,6 +53,11 @@ def unproven(specs: Iterable[Spec], options: Options) -> UnprovenModes:
     return UnprovenModes(forbidden, inferred - forbidden)
 
 
+def is_as_proven(specs: Iterable[Spec], others: Iterable[Spec], options: Options) -> bool:
+    """Whether `specs` need no unproven mode that `others` do not need too."""
+    return all(map(set.issubset, unproven(specs, options), unproven(others, options)))
+
+
 def refusal(forbidden: set[str], options: Options) -> str:
     if broken := sorted(forbidden & RULES.keys()):
         return f"every route has a task that the chip cannot run: {listing(broken, 'and')}"

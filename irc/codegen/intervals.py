@@ -1,9 +1,8 @@
-"""Sets of addresses, kept as disjoint ranges."""
+"""Sets of addresses, kept as disjoint runs."""
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -11,38 +10,7 @@ import numpy as np
 from irc.program.steps import Address
 from irc.tensor import Array
 
-_REGION_BITS = 48
-
-
-class Span(NamedTuple):
-    start: Address
-    size: int
-
-    @property
-    def end(self) -> Address:
-        return Address(self.start.region, self.start.offset + self.size)
-
-
-class AddressSet:
-    def __init__(self) -> None:
-        self._starts: list[Address] = []
-        self._ends: list[Address] = []
-        self.size = 0
-
-    def __iter__(self) -> Iterator[Span]:
-        pairs = zip(self._starts, self._ends, strict=True)
-        return (Span(start, end.offset - start.offset) for start, end in pairs)
-
-    def overlaps(self, span: Span) -> bool:
-        return bisect_right(self._ends, span.start) < bisect_left(self._starts, span.end)
-
-    def add(self, span: Span) -> None:
-        met = slice(bisect_left(self._ends, span.start), bisect_right(self._starts, span.end))
-        starts, ends = self._starts[met], self._ends[met]
-        start, end = min([span.start, *starts]), max([span.end, *ends])
-        self.size += end.offset - start.offset
-        self.size -= sum(e.offset for e in ends) - sum(s.offset for s in starts)
-        self._starts[met], self._ends[met] = [start], [end]
+_REGION_BYTES = 1 << 48
 
 
 class RunSet(NamedTuple):
@@ -55,15 +23,24 @@ class RunSet(NamedTuple):
     ends: Array
 
     @staticmethod
-    def of(runs: Iterable[tuple[int, Array, int]]) -> RunSet:
-        """Build the set from (region, start offsets, size of each run) triples."""
+    def of(runs: Iterable[tuple[Address, Array | list[int], int]]) -> RunSet:
+        """Build the set from triples of an address, the runs' offsets from it, and their size."""
         starts: list[Array] = [np.zeros(0, np.int64)]
         sizes = [0]
-        for region, offsets, size in runs:
-            starts.append(offsets + (region << _REGION_BITS))
+        for (region, first), offsets, size in runs:
+            starts.append(np.add(offsets, region * _REGION_BYTES + first))
             sizes.append(size)
         every = np.concatenate(starts)
         return _merged(every, every + np.repeat(sizes, list(map(len, starts))))
+
+    @property
+    def nbytes(self) -> int:
+        return int((self.ends - self.starts).sum())
+
+    def runs(self) -> list[tuple[Address, int]]:
+        """Return the start and the size of each run, in order."""
+        pairs = zip(self.starts.tolist(), self.ends.tolist(), strict=True)
+        return [(Address(*divmod(start, _REGION_BYTES)), end - start) for start, end in pairs]
 
     def __or__(self, other: RunSet) -> RunSet:
         return _merged(*map(np.concatenate, zip(self, other, strict=True)))

@@ -1,6 +1,11 @@
-"""Lowers a placed graph: each node becomes either the tasks of its best route or a host step."""
+"""Lowers a placed graph: each node becomes either the tasks of its best route or a host step.
 
-from collections.abc import Iterator
+The target assesses a node alone, on dense tensors. In the whole program its operands may be views
+with gaps, whose copies need a forbidden mode. The node is then moved to the host, and the graph
+lowered again.
+"""
+
+from collections.abc import Iterator, Mapping
 
 from irc.codegen.context import Context
 from irc.codegen.lowerings import lowered
@@ -10,8 +15,10 @@ from irc.codegen.lowerings.rings import add_upkeep
 from irc.codegen.plan import Plan
 from irc.codegen.routes import Choice, Declined, Lowered, blaming, choose
 from irc.diagnostics import IrcError
+from irc.ir.facts import Facts, Placement
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import interface
+from irc.ops import npu
 from irc.ops.npu.host import CheckFinite
 from irc.ops.sources import Data
 from irc.options import Options
@@ -19,6 +26,47 @@ from irc.program.program import Layer, Place
 
 
 def lower(graph: Graph, options: Options) -> Plan:
+    """Lower a graph, moving any node that is declined to the host and then trying again.
+
+    Each failed attempt moves one more node, so the loop terminates.
+    """
+    reasons: dict[str, str] = {}
+    while True:
+        try:
+            return _plan(_with_partners(_on_host(graph, reasons)), options)
+        except Declined as declined:
+            if declined.node is None or declined.node in reasons:
+                raise
+            reasons[declined.node] = str(declined)
+
+
+def _with_partners(graph: Graph) -> Graph:
+    """Also move to the host the nodes that must be on the same side as a node that is there.
+
+    A state is stored on one side, so its Recall and its Carry move together. A depth window on the
+    NPU is not materialized, so one that the host reads must be computed on the host.
+    """
+    on_host = [n for n in graph if n.facts.side in (Place.HOST, Place.EDGE)]
+    states = {node.op.state for node in on_host if isinstance(node.op, npu.Stateful)}
+    read = {name for node in on_host for name in node.operands}
+    reasons = {}
+    for node in graph:
+        if node.facts.side is not Place.NPU:
+            continue
+        if isinstance(node.op, npu.Stateful) and node.op.state in states:
+            reasons[node.name] = "the host keeps this state"
+        elif isinstance(node.op, npu.DepthWindow) and node.name in read:
+            reasons[node.name] = "a convolution on the host reads it"
+    return _on_host(graph, reasons)
+
+
+def _on_host(graph: Graph, reasons: Mapping[str, str]) -> Graph:
+    return graph.with_facts(
+        {name: Facts(placement=Placement(Place.HOST, why)) for name, why in reasons.items()}
+    )
+
+
+def _plan(graph: Graph, options: Options) -> Plan:
     masked = {node.name for node in graph if node.facts.range and not node.facts.range.finite}
     ctx = Context(graph, options, masked, is_final=True)
     assign_homes(ctx)

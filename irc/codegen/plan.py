@@ -1,66 +1,84 @@
-"""Defines the plan, a program without addresses in which host steps and NPU phases alternate."""
+"""Defines the plan, a program without addresses in which the host and the NPU take turns."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from irc.codegen.routes import Phase
 from irc.npu.cubes import Buffer, Ref
+from irc.npu.tasks import Chain, TaskDescription
 from irc.program.program import Layer
 from irc.program.rings import RingBuffer
-from irc.program.steps import Address, Compute, Pack, PackWeights, Unpack
+from irc.program.steps import Address, Compute, Pack, PackWeights, Unpack, operands
 from irc.tensor import Array
 
 UNPLACED = Address(-1, 0)
+FIRST_NPU_TURN = 1
 
 
-class Transfer(NamedTuple):
-    """A pack or unpack step, whose address is filled in from `ref` after allocation."""
+class HostWork(NamedTuple):
+    """A host step. If it touches NPU memory, its address is filled in from `ref` after allocation.
 
-    step: Pack | PackWeights | Unpack | Compute  # a Compute updates a cache in place
-    ref: Ref
+    Its operands and its result are values on the host, given by name, or buffers.
+    """
+
+    step: Pack | PackWeights | Unpack | Compute
+    ref: Ref | None = None
+
+    @property
+    def operands(self) -> Iterable[str | Buffer]:
+        unpacked = self.ref if isinstance(self.step, Unpack) else None
+        return [unpacked.buffer] if unpacked else operands(self.step)
+
+    @property
+    def result(self) -> str | Buffer:
+        written = None if isinstance(self.step, Unpack) else self.ref
+        return written.buffer if written else self.step.value
 
 
 class LayerPhase(NamedTuple):
     layer: int
-    chains: Phase
+    chains: list[Chain]
     every: int = 1  # In a sequence, the phase runs only in every n-th step.
 
+    @property
+    def tasks(self) -> list[TaskDescription]:
+        return [task for chain in self.chains for task in chain]
 
-@dataclass
-class Section:
-    """Some host steps, followed by the NPU phases that can run before the host is needed again."""
-
-    host: list[Transfer | Compute] = field(default_factory=list)
-    phases: list[LayerPhase] = field(default_factory=list)
+    @property
+    def buffers(self) -> list[Buffer]:
+        return list({ref.buffer: None for task in self.tasks for ref in task.refs.values()})
 
 
 @dataclass
 class Plan:
-    sections: list[Section] = field(default_factory=lambda: [Section(), Section()])
+    # The host works in the even turns and the NPU in the odd ones.
+    turns: dict[int, list[HostWork | LayerPhase]] = field(default_factory=lambda: defaultdict(list))
     layers: list[Layer] = field(default_factory=list)
     host_constants: dict[str, Array] = field(default_factory=dict)
-    # keyed by the state's name.
-    rings: dict[str, tuple[RingBuffer, Buffer]] = field(default_factory=dict)
+    rings: dict[str, tuple[RingBuffer, Buffer]] = field(default_factory=dict)  # by state name
 
-    def section(self, index: int) -> Section:
-        self.sections += [Section() for _ in range(len(self.sections), index + 1)]
-        return self.sections[index]
+    @property
+    def work(self) -> list[HostWork | LayerPhase]:
+        """All the host steps and phases, in the order in which they run."""
+        return [work for turn in sorted(self.turns) for work in self.turns[turn]]
 
     def drop_unread_values(self, outputs: Iterable[str]) -> None:
         """Remove the host steps and constants whose results nothing reads.
 
-        They arise when a convolution reads only padding, and so ignores the input that was prepared
-        for it.
+        They arise when a route that was not chosen asked for a packed value, or when a convolution
+        reads only padding and so ignores its input.
         """
-        needed: set[str | None] = set(outputs)
-        for section in reversed(self.sections):
-            kept = []
-            for entry in reversed(section.host):
-                step = entry.step if isinstance(entry, Transfer) else entry
-                writes = isinstance(entry, Transfer) and not isinstance(step, Unpack)
-                if writes or step.value in needed:
-                    needed.update(step.inputs if isinstance(step, Compute) else [step.value])
-                    kept.append(entry)
-            section.host = kept[::-1]
+        needed: set[str | Buffer] = set(outputs)
+        for turn in sorted(self.turns, reverse=True):
+            kept: list[HostWork | LayerPhase] = []
+            for work in reversed(self.turns[turn]):
+                if isinstance(work, LayerPhase):
+                    needed.update(work.buffers)
+                elif work.result in needed or (isinstance(work.step, Compute) and work.ref):
+                    needed.update(work.operands)
+                else:
+                    continue
+                kept.append(work)
+            self.turns[turn] = kept[::-1]
         self.host_constants = {k: v for k, v in self.host_constants.items() if k in needed}

@@ -11,14 +11,13 @@ from typing import NamedTuple
 import numpy as np
 
 from irc.codegen.allocate import Memory
-from irc.codegen.intervals import RunSet, Span
+from irc.codegen.intervals import RunSet
 from irc.codegen.multicore import Spread, spreads
 from irc.codegen.plan import LayerPhase
 from irc.npu.cost import TIMINGS, Timing
-from irc.npu.cubes import Grid
 from irc.npu.layout import ATOM
 from irc.npu.split_task import grids
-from irc.npu.tasks import Port, TaskDescription, extents
+from irc.npu.tasks import Port, Spec, TaskDescription, extents
 from irc.options import Options
 from irc.program.steps import Address
 from irc.tensor import Array
@@ -35,27 +34,17 @@ class Scheduled(NamedTuple):
         addresses = {port: memory.address(ref, core) for port, ref in task.refs.items()}
         return Scheduled(core, layer, task, addresses)
 
-    def spans(self) -> dict[Port, Span]:
-        """Return each operand's range from its first byte to its last, including any gaps."""
-        sizes = extents(self.task.spec)
-        return {port: Span(self.addresses[port], size) for port, size in sizes.items()}
 
-    def runs(self, port: Port) -> tuple[Array, int]:
-        """Return the exact bytes that an operand touches, as ascending run starts and a run
-        size.
-        """
-        grid, offset = grids(self.task.spec).get(port), self.addresses[port].offset
-        if grid is None:
-            return np.array([offset]), self.spans()[port].size
-        starts, size = _runs(grid)
-        return starts + offset, size
-
-
-@lru_cache(maxsize=1024)
-def _runs(grid: Grid) -> tuple[Array, int]:
-    starts, size = np.zeros(1, np.int64), grid.width
-    loops = [(grid.row_pitch, grid.height), (grid.surface_pitch, grid.surfaces)]
-    for pitch, count in sorted(loops):
+@lru_cache(maxsize=4096)
+def runs_of(spec: Spec, port: Port) -> tuple[Array, int]:
+    """Return the exact bytes that an operand touches, as ascending run offsets and a run size."""
+    starts = np.zeros(1, np.int64)
+    if (grid := grids(spec).get(port)) is None:
+        return starts, extents(spec)[port]
+    size = grid.width
+    for pitch, count in sorted(
+        [(grid.row_pitch, grid.height), (grid.surface_pitch, grid.surfaces)]
+    ):
         if pitch == size and len(starts) == 1:
             size *= count
         else:
@@ -75,8 +64,7 @@ def schedule(
     it.
     """
     if options.cores_per_layer == 1:
-        tasks = ((p.layer, task) for p in phases for chain in p.chains for task in chain)
-        return [[Scheduled.placed(0, layer, task, memory) for layer, task in tasks]]
+        return [[Scheduled.placed(0, p.layer, task, memory) for p in phases for task in p.tasks]]
     timing = TIMINGS[options.target]
     paths = [_Path()]
     for phase in phases:
@@ -144,7 +132,7 @@ class _Touched(NamedTuple):
     def by(tasks: list[Scheduled]) -> _Touched:
         def runs(writes: bool) -> RunSet:
             return RunSet.of(
-                (task.addresses[port].region, *task.runs(port))
+                (task.addresses[port], *runs_of(task.task.spec, port))
                 for task in tasks
                 for port, ref in task.task.refs.items()
                 if not ref.buffer.fill and (port is Port.OUTPUT) == writes

@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import irc
-from irc.codegen import assemble
+from irc.codegen import paging
 from irc.program.steps import Address, Batch, Unpack
 from irc.runtime.drm import Node
 from irc.runtime.rknpu import Rknpu
@@ -163,7 +163,7 @@ def test_no_kernel_is_asked_for_2_gib(board, size):
 
 def test_a_region_too_large_for_a_buffer_passes_through_a_window(monkeypatch):
     graph = irc.parse("graph g(x: float16[1, 32, 64, 64]) { y = Relu(x) return y }")
-    monkeypatch.setattr(assemble, "MAX_REGION_BYTES", 1 << 17)
+    monkeypatch.setattr(paging, "MAX_REGION_BYTES", 1 << 17)
     program = irc.compile(graph)
     assert 0 < max(region.size for region in program.regions if region.on_device) <= 1 << 17
     inputs = whole_numbers(program)

@@ -127,12 +127,12 @@ def view(map: IndexMap, source: Slab, layout: Layout) -> Volume | None:
     return None
 
 
-def move(copier: AtomCopier, map: IndexMap, source: Slab, target: Slab) -> Route:
+def move(copier: AtomCopier, source: Slab, target: Slab, map: IndexMap | None = None) -> Route:
     """Return the fastest route that copies `source` to `target` through `map`, and fills
     padding.
     """
-    box = _box(map, source, target)
-    if box is None:
+    map = map or IndexMap.identity(math.prod(source.shape))
+    if (box := _box(map, source, target)) is None:
         return _through_lone_lanes(copier, map, source, target)
     whole = _whole_atoms(box, source, target)
 
@@ -272,7 +272,7 @@ def _through_lone_lanes(copier: AtomCopier, map: IndexMap, source: Slab, target:
         stops, maps = [source, spread(size), target], [IndexMap.identity(size), map]
     if _box(map, stops[-2], target) is None:
         stops, maps = [*stops[:-1], spread(map.size), target], [*maps, IndexMap.identity(map.size)]
-    legs = (move(copier, *leg) for leg in zip(maps, stops, stops[1:], strict=False))
+    legs = (move(copier, *leg) for leg in zip(stops, stops[1:], maps, strict=False))
     return replace(reduce(followed_by, legs), name="spread over atoms, and gathered again")
 
 

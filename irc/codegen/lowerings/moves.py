@@ -69,7 +69,7 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
     target = ctx.result_slab(node)
     routes = list(_upsamplings(ctx, node, map, source, target))
     try:
-        routes.append(moves.move(ctx.copier(node), map, source, target))
+        routes.append(moves.move(ctx.copier(node), source, target, map))
     except Declined:
         if not routes:
             raise

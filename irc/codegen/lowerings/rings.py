@@ -12,9 +12,8 @@ from irc.codegen.copies import moves
 from irc.codegen.copies.slab import Slab
 from irc.codegen.lowerings.moves import volume_axis
 from irc.codegen.lowerings.registry import lowers, require_dtype
-from irc.codegen.plan import LayerPhase
+from irc.codegen.plan import FIRST_NPU_TURN, LayerPhase
 from irc.codegen.routes import Declined, Lowered, Route, alongside, followed_by
-from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.npu.cubes import Buffer, Ref, Volume
 from irc.npu.layout import BATCH, CHANNELS
@@ -52,15 +51,10 @@ def new_frames(ctx: Context, node: AnyNode) -> Slab:
     return whole.part(ring.op.axis, ring.op.keep, ring.rate)
 
 
-def _copy(ctx: Context, node: AnyNode, source: Slab, target: Slab) -> Route:
-    size = TensorType(source.dtype, source.shape).size
-    return moves.move(ctx.copier(node), IndexMap.identity(size), source, target)
-
-
 @lowers(npu.Ring, npu.Carry)
 def keep_frames(ctx: Context, node: AnyNode) -> Lowered:
     (ring, whole), x, slot = _ring_of(ctx, node), ctx.slab(ctx.input(node)), new_frames(ctx, node)
-    copies = [] if x.is_at(slot) else [_copy(ctx, node, x, slot)]
+    copies = [] if x.is_at(slot) else [moves.move(ctx.copier(node), x, slot)]
     name = f"{'copied' if copies else 'written in place'}, rewound every {ring.period} steps"
     route = replace(alongside(copies), name=name if ring.op.keep else name.partition(",")[0])
     # Build the ring's copies now, so that the node is declined if they are impossible.
@@ -99,7 +93,9 @@ def _upkeep(ctx: Context, node: AnyNode) -> dict[int, Route]:
     axis, keep, distance = ring.op.axis, ring.op.keep, ring.period * ring.rate
 
     def copy(source: int, target: int, count: int) -> Route:
-        return _copy(ctx, node, whole.part(axis, source, count), whole.part(axis, target, count))
+        return moves.move(
+            ctx.copier(node), whole.part(axis, source, count), whole.part(axis, target, count)
+        )
 
     runs = (copy(at + distance, at, min(distance, keep - at)) for at in range(0, keep, distance))
     rewind = {ring.period: reduce(followed_by, runs, alongside([]))}
@@ -114,4 +110,4 @@ def add_upkeep(ctx: Context) -> None:
         if isinstance(node.op, npu.Ring | npu.Carry) and ctx.is_on_npu(node.name):
             for every, route in _upkeep(ctx, node).items():
                 phases += [LayerPhase(index, phase, every) for phase in route.build() if phase]
-    ctx.plan.sections[0].phases[:0] = sorted(phases, key=lambda phase: phase.every)
+    ctx.plan.turns[FIRST_NPU_TURN][:0] = sorted(phases, key=lambda phase: phase.every)
