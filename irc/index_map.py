@@ -96,6 +96,13 @@ class IndexMap:
         return IndexMap.of(((len(places), places.step * step) for places, step in axes), offset)
 
     @staticmethod
+    def along(shape: Shape, axis: int, walk: IndexMap) -> IndexMap:
+        """Return the map that reads the indices `walk` of one axis, and all of the other axes."""
+        outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
+        loops = ((size, step * inner) for size, step in walk.loops)
+        return IndexMap.of([(outer, shape[axis] * inner), *loops, (inner, 1)], walk.offset * inner)
+
+    @staticmethod
     def broadcasting(shape: Shape, result: Shape) -> IndexMap:
         steps = [step * (dim > 1) for dim, step in zip(shape, row_major_steps(shape), strict=True)]
         return IndexMap.of(zip(result, [0] * (len(result) - len(shape)) + steps, strict=True))

@@ -8,7 +8,8 @@ from irc.ir.facts import NO_FACTS, Facts
 from irc.ir.graph import AnyNode, Graph, Node
 from irc.ir.names import FreshNames
 from irc.ops.base import Op
-from irc.ops.indexing import Concat, Slice
+from irc.ops.expanding import BroadcastTo
+from irc.ops.indexing import Concat, Gather, Slice
 from irc.ops.moves import Cast, Reshape, Transpose
 from irc.ops.sources import Const
 from irc.tensor import Array, DType, Format
@@ -112,6 +113,12 @@ class Copier:
         if count == x.type.shape[axis]:
             return x
         return self.add(Slice(starts=(first,), ends=(first + count,), axes=(axis,)), x)
+
+    def broadcast(self, x: AnyNode, shape: Sequence[int]) -> AnyNode:
+        return x if x.type.shape == tuple(shape) else self.add(BroadcastTo(shape=tuple(shape)), x)
+
+    def gather(self, x: AnyNode, axis: int, indices: Array) -> AnyNode:
+        return self.add(Gather(axis=axis), x, self.const(indices, DType.INT64))
 
     def concat(self, parts: Sequence[AnyNode], axis: int) -> AnyNode:
         return self.add(Concat(axis=axis), *parts) if len(parts) > 1 else parts[0]

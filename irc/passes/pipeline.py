@@ -121,7 +121,7 @@ PIPELINE = [
         ],
     ),
     Stage("layout", _has_shapes, [assign_layouts, unflatten_products]),
-    Stage("simplify", _always, [simplify_moves, keep_channels, fold_pads, fold_crops, fold_scales]),
+    Stage("simplify", _always, [simplify_moves, keep_channels, fold_pads, fold_crops]),
     Stage(
         "lower",
         _has_shapes,
@@ -129,6 +129,7 @@ PIPELINE = [
             lay_out_caches,
             lower_shuffles,
             lower_convolutions,
+            fold_scales,
             fold_norms,
             merge_duplicates,
             lower_pools,

@@ -1,5 +1,6 @@
 import pytest
 
+from irc.ops.traits import is_move
 from irc.passes.simplify.fold_scales import fold_scales
 from tests.passes.rewritten import rewritten, work
 
@@ -29,6 +30,12 @@ LAYERS = [
 ]
 
 
+def folded(text):
+    """The operators that fold-scales leaves, apart from moves."""
+    graph = rewritten(text, *fold_scales.requires, fold_scales)
+    return [node.op.name for node in graph.computed_nodes() if not is_move(node.op)]
+
+
 def after_layer(layer, statements, outputs="y"):
     x, w, call, per_channel = layer
     return f"""graph g(x: float32{x}) {{
@@ -54,22 +61,29 @@ def after_layer(layer, statements, outputs="y"):
     ],
 )
 def test_folding(layer, statements):
-    assert len(work(rewritten(after_layer(layer, statements), fold_scales))) == 1
+    assert folded(after_layer(layer, statements)) in (["npu.Conv2D"], ["npu.Conv3D"])
+
+
+@pytest.mark.parametrize("norm", ["InstanceNorm(x)", "GroupNorm(x, v, b, groups=2)"])
+def test_a_norm_takes_scales_as_a_convolution_does(norm):
+    layer = "[1, 6, 5, 4] NCHW", "[1]", norm, "[6, 1, 1]"
+    statements = "d = BatchNorm(c, v, b, b, v) e = Sub(k, d) y = Div(e, k)"
+    assert folded(after_layer(layer, statements)) == [norm.split("(")[0]]
 
 
 @pytest.mark.parametrize(
     ("statements", "outputs", "left"),
     [
-        ("y = BatchNorm(c, v, b, b, v)", "y, c", ["MatMul", "Mul", "Add"]),
-        ("y = Div(k, c)", "y", ["MatMul", "Div"]),
-        ("y = Div(c, zero)", "y", ["MatMul", "Div"]),
-        ("y = Mul(c, column)", "y", ["MatMul", "Mul"]),
-        ("y = Mul(c, vast)", "y", ["MatMul", "Mul"]),
-        ("y = Div(c, vast)", "y", ["MatMul", "Div"]),
+        ("y = BatchNorm(c, v, b, b, v)", "y, c", ["npu.Conv2D", "Mul", "Add"]),
+        ("y = Div(k, c)", "y", ["npu.Conv2D", "Div"]),
+        ("y = Div(c, zero)", "y", ["npu.Conv2D", "Div"]),
+        ("y = Mul(c, column)", "y", ["npu.Conv2D", "Mul"]),
+        ("y = Mul(c, vast)", "y", ["npu.Conv2D", "Mul"]),
+        ("y = Div(c, vast)", "y", ["npu.Conv2D", "Div"]),
     ],
 )
 def test_what_stays(statements, outputs, left):
-    assert work(rewritten(after_layer(LAYERS[4], statements, outputs), fold_scales)) == left
+    assert folded(after_layer(LAYERS[4], statements, outputs)) == left
 
 
 @pytest.mark.parametrize(("mask", "left"), [("4, 6, 6", ["Add"]), ("3, 1, 1, 6", ["Add", "Add"])])

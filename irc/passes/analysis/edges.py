@@ -1,8 +1,10 @@
 """Finds a graph's edges: the casts and moves that the host does as it packs and unpacks data."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
+
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import BroadcastTo, npu
-from irc.ops.sources import Data
 from irc.ops.traits import Conversion, Move, is_move
 
 
@@ -22,31 +24,35 @@ def sources(graph: Graph, x: AnyNode) -> list[AnyNode]:
     return chain
 
 
-def _grows(graph: Graph, node: AnyNode) -> bool:
-    """Whether the node makes its data larger, so it is cheaper to run after the transfer."""
-    given = sum(graph[name].type.size for name in node.operands)
-    return node.type.size > given and not isinstance(node.op, npu.Unfold | BroadcastTo)
+def _is_packing(graph: Graph, node: AnyNode) -> bool:
+    """Whether the node converts data without enlarging it, which is cheaper after the transfer."""
+    grows = node.type.size > sum(graph[name].type.size for name in node.operands)
+    return converts(graph, node) and (not grows or isinstance(node.op, npu.Unfold | BroadcastTo))
+
+
+def downstream(graph: Graph, start: Iterable[str], joins: Callable[[AnyNode], bool]) -> set[str]:
+    """Return `start`, and each node that `joins` and is computed only from those and constants."""
+    found = set(start)
+    for node in graph.computed_nodes():
+        if all(x in found or graph.is_constant(x) for x in node.operands) and joins(node):
+            found.add(node.name)
+    return found
+
+
+def upstream_of_outputs(graph: Graph, joins: Callable[[AnyNode], bool]) -> set[str]:
+    """Return each node that `joins`, and leads only to outputs and to other such nodes."""
+    found: set[str] = set()
+    for node in reversed(list(graph)):
+        if joins(node) and all(user.name in found for user in graph.users(node.name)):
+            found.add(node.name)
+    return found
 
 
 def input_edge(graph: Graph) -> set[str]:
     """Return the graph's inputs, and the casts and moves of them that packing can perform."""
-    edge: set[str] = set()
-    for node in graph:
-        if isinstance(node.op, Data) or (
-            not graph.is_constant(node.name)
-            and all(name in edge or graph.is_constant(name) for name in node.operands)
-            and converts(graph, node)
-            and not _grows(graph, node)
-        ):
-            edge.add(node.name)
-    return edge
+    return downstream(graph, graph.inputs, partial(_is_packing, graph))
 
 
 def output_edge(graph: Graph) -> set[str]:
     """Return the single-operand casts and moves that lead only to outputs. Unpacking does them."""
-    edge: set[str] = set()
-    for node in reversed(list(graph)):
-        lone = len(node.operands) == 1 and converts(graph, node) and not _grows(graph, node)
-        if lone and all(user.name in edge for user in graph.users(node.name)):
-            edge.add(node.name)
-    return edge
+    return upstream_of_outputs(graph, lambda x: len(x.operands) == 1 and _is_packing(graph, x))

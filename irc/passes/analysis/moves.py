@@ -8,9 +8,10 @@ from irc import ops
 from irc.index_map import IndexMap, row_major_steps
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
+from irc.ops.shapes import with_dims
 from irc.ops.traits import Move
 from irc.passes.rewrite import Rewriter
-from irc.tensor import Format, Shape, TensorType
+from irc.tensor import Array, Format, Shape, TensorType
 
 _LONGEST_CHAIN = 16  # Looking back through no more moves than this keeps every pass linear.
 
@@ -52,6 +53,23 @@ def moved(
         ):
             return rw.add(op, x)
     return rw.add(npu.Strided.of(map, shape, format), x)
+
+
+def taken(rw: Rewriter, x: AnyNode, axis: int, places: range | IndexMap) -> AnyNode:
+    """Add a move that selects the indices `places` along one axis of x."""
+    if isinstance(places, range):
+        places = IndexMap.of([(len(places), places.step)], places.start)
+    shape = with_dims(x.type, [(axis, places.size)]).shape
+    return moved(rw, x, IndexMap.along(x.type.shape, axis, places), shape, x.type.format)
+
+
+def constant_indices(rw: Rewriter, gather: AnyNode) -> Array | None:
+    """Return a Gather's indices as a vector without negatives, if they are constant and valid."""
+    x, indices = rw.operands(gather)
+    if not rw.is_constant(indices):
+        return None
+    size, picks = x.type.shape[gather.op.axis], rw.values(indices).ravel()
+    return picks % size if ((-size <= picks) & (picks < size)).all() else None
 
 
 def _candidate_operators(x: TensorType, map: IndexMap, y: TensorType) -> Iterator[Move]:

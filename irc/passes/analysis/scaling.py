@@ -30,6 +30,11 @@ def by_channel(graph: Graph, node: AnyNode, shape: Shape) -> Array | None:
     return values if np.isfinite(values).all() else None
 
 
+def _is_linear(link: Link) -> bool:
+    divides = isinstance(link.op, ops.Div) and not link.swapped
+    return divides or isinstance(link.op, ops.Add | ops.Sub | ops.Mul)
+
+
 def scaling_of(graph: Graph, node: AnyNode) -> Scaling | None:
     """Return the per-channel factor and offset that an element-wise node applies first, if any.
 
@@ -39,8 +44,9 @@ def scaling_of(graph: Graph, node: AnyNode) -> Scaling | None:
     for x, links, others in chains_of(graph, node) if node.operands and node.type.rank > 1 else ():
         found = (by_channel(graph, k, padded(k.type.shape, x.type.rank)) for k in others)
         values = [each for each in found if each is not None]
-        is_linear = [isinstance(link.op, ops.Add | ops.Sub | ops.Mul) for link in links]
+        is_linear = [_is_linear(link) for link in links]
         if len(values) == len(others) and (count := [*is_linear, False].index(False)):
-            at_0, at_1 = (applied(links[:count], np.full(1, y), values) for y in (0.0, 1.0))
-            return Scaling(x, at_1 - at_0, at_0, links[count:])
+            with np.errstate(all="ignore"):
+                at_0, at_1 = (applied(links[:count], np.full(1, y), values) for y in (0.0, 1.0))
+            return Scaling(x, at_1 - at_0, at_0, links[count:]) if np.isfinite(at_1).all() else None
     return None

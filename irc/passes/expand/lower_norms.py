@@ -40,7 +40,7 @@ from irc.passes.layout.canonicalize_formats import canonicalize_formats
 from irc.passes.lower.lower_pools import block_means, pooled, with_square_planes
 from irc.passes.quantization.encoding import GREATEST, LEAST, Encoding
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
-from irc.passes.simplify.fold_norms import NORMS, groups_of
+from irc.passes.simplify.fold_scales import NORMS, groups_of
 from irc.tensor import FLOAT16_MAX, Array, DType
 
 _PEAK = 181  # the square root of 2^15

@@ -29,6 +29,7 @@ from irc.ops.shapes import along, padded
 from irc.ops.traits import ChannelsFirst, Permutable
 from irc.passes.analysis.moves import index_map, moved, traced
 from irc.passes.layout.arrangement import Arrangement, Stored
+from irc.passes.layout.canonicalize_formats import CHANNELS_LAST
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import DType, Format, Shape, TensorType
 
@@ -57,7 +58,11 @@ class _Flexible:
         if graph.is_constant(node.name) or not types or index_map(graph, node):
             return None
         sized = all(type.size for type in (node.type, *types)) and node.type.size > 1
-        if not sized or not any(t.dtype.is_float or t.dtype.itemsize == 1 for t in types):
+        # Other integers, such as indices, stay on the host, unless they are a convolution's sums.
+        is_data = (
+            t.dtype.is_float or t.dtype.itemsize == 1 or t.format != Format.ND for t in types
+        )
+        if not (sized and any(is_data)):
             return None
         x, shape = types[0], node.type.shape
         if isinstance(op, Elementwise | ops.Cast):
@@ -183,7 +188,7 @@ def in_best_layout(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     fixed_inputs = {at: read for at, read in traces.items() if _is_laid_out(rw.graph, read[0])}
     preference = rw.analysis(_preferences).get(node.name)
     candidates: dict[Stored, tuple[Arrangement, str]] = {}
-    for arrangement, why in _candidates(flexible, fixed_inputs, preference):
+    for arrangement, why in _candidates(flexible, rw.input(node).type, fixed_inputs, preference):
         if fitted := flexible.fitted(arrangement):
             candidates.setdefault(fitted.stored(flexible.shape), (fitted, why))
     if not candidates:
@@ -216,7 +221,7 @@ def _is_laid_out(graph: Graph, node: AnyNode) -> bool:
 
 
 def _candidates(
-    flexible: _Flexible, fixed_inputs: _FixedInputs, preference: _Preference | None
+    flexible: _Flexible, x: TensorType, fixed_inputs: _FixedInputs, preference: _Preference | None
 ) -> Iterator[tuple[Arrangement | None, str]]:
     """Yield the arrangements to try, each with a reason to show to users.
 
@@ -235,6 +240,8 @@ def _candidates(
         yield identity, "as it is written"
     if preference:
         yield preference.arrangement(shape), "as a later layer needs"
+    if x.format in CHANNELS_LAST and x.rank == len(shape):
+        yield Arrangement.with_channels(len(shape) - 1, shape), "as its format says"
     yield identity, "as it is written"
     if flexible.is_ring:
         axis = max(axis for axis in range(len(shape)) if axis not in flexible.named)

@@ -37,6 +37,7 @@ from irc.passes.analysis.edges import input_edge, output_edge
 from irc.passes.analysis.moves import moved
 from irc.passes.layout.arrangement import Arrangement, Part, Stored
 from irc.passes.lower.estimates import assess_lowered, convolution_us
+from irc.passes.lower.long_strides import picked_taps
 from irc.passes.lower.lower_convolutions import lower_convolutions
 from irc.passes.lower.trials import trial_us, unchanged
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
@@ -60,10 +61,6 @@ def _folded(whole: Shape, factor: int, shape: Shape | None = None) -> Stored:
 def _fold(rw: Rewriter, x: AnyNode, whole: TensorType, factor: int) -> AnyNode:
     shape, map = _folded(whole.shape, factor, padded(x.type.shape, whole.rank))
     return moved(rw, x, map, shape, whole.format) if x.type.size > 1 else x
-
-
-def _unfold(rw: Rewriter, y: AnyNode, type: TensorType, factor: int) -> AnyNode:
-    return moved(rw, y, _folded(type.shape, factor).back, type.shape, type.format)
 
 
 def _stored(type: TensorType, factor: int) -> TensorType:
@@ -230,8 +227,7 @@ def _convolution(rw: Rewriter, node: AnyNode, inputs: int, outputs: int) -> AnyN
     x, filter, bias, residual = rw.inputs(node)
     assert x and filter
     conv, last = _Convolution(rw.graph, node, inputs, outputs), filter.type.rank - 1
-    with_zero = rw.add(ops.Pad(pads=(0,) * (2 * last + 1) + (1,)), filter)
-    picked = rw.add(ops.Gather(axis=last), with_zero, rw.const(conv.taps, DType.INT64))
+    picked = picked_taps(rw, filter, last, conv.taps, node.op)
     order = (0, last, 1, last + 1, *range(2, last), last + 2)
     filter = rw.reshape(rw.transpose(picked, order), conv.filter.shape, conv.filter.format)
     x, residual = _fold(rw, x, x.type, inputs), residual and _fold(rw, residual, node.type, outputs)
@@ -239,15 +235,11 @@ def _convolution(rw: Rewriter, node: AnyNode, inputs: int, outputs: int) -> AnyN
 
 
 def _repeated(rw: Rewriter, vector: AnyNode | None, factor: int) -> AnyNode | None:
-    if vector is None:
-        return None
-    return rw.add(
-        ops.Gather(), vector, rw.const(np.arange(vector.type.size).repeat(factor), DType.INT64)
-    )
+    return vector and rw.gather(vector, 0, np.arange(vector.type.size).repeat(factor))
 
 
 def _operands(rw: Rewriter, node: AnyNode, factor: int) -> list[AnyNode | None]:
-    x, *others = (rw.graph[name] for name in node.operands)
+    x, *others = rw.operands(node)
     if isinstance(node.op, ChannelNorm):
         parameters = (_repeated(rw, each, factor) for each in rw.inputs(node)[1:])
         return [_fold(rw, x, x.type, factor), *parameters]
@@ -258,7 +250,7 @@ def _operands(rw: Rewriter, node: AnyNode, factor: int) -> list[AnyNode | None]:
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    planner, facts = _Planner(graph, context), {}
+    planner = _Planner(graph, context)
 
     @lowering_rule(on=Op)
     def fold(rw: Rewriter, node: AnyNode) -> AnyNode | None:
@@ -272,11 +264,12 @@ def _run(graph: Graph, context: PassContext) -> Graph:
             y = rw.add(_folded_op(rw.graph, node, factor), *_operands(rw, node, factor))
         if factor == 1:
             return y
-        facts[y.name] = Facts(layout=f"{factor} pixels in the channels, to fill their padding")
-        return _unfold(rw, y, node.type, factor)
+        note = Facts(layout=f"{factor} pixels in the channels, to fill their padding")
+        back = _folded(node.type.shape, factor).back
+        return moved(rw, rw.annotate_newest(note), back, node.type.shape, node.type.format)
 
     folds = any(factor > 1 for factor in planner.factors.values())
-    return rewriting(fold)(graph, context).with_facts(facts) if folds else graph
+    return rewriting(fold)(graph, context) if folds else graph
 
 
 fold_pixels = Pass(

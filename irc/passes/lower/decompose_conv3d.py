@@ -12,11 +12,11 @@ from irc.tensor import Format
 
 @lowering_rule(on=npu.Conv3D)
 def over_depth_windows(rw: Rewriter, node: AnyNode) -> AnyNode:
-    x, filter, (_, _, bias, residual) = rw.input(node, 0), rw.input(node, 1), rw.inputs(node)
-    sizes, (kernels, channels, *_), taps = (
-        x.type.shape[2:],
-        filter.type.shape,
+    (x, filter), (bias, residual) = rw.operands(node)[:2], rw.inputs(node)[2:]
+    (kernels, channels), taps, sizes = (
+        filter.type.shape[:2],
         filter.type.shape[2:],
+        x.type.shape[2:],
     )
     depth, *plane = node.op.slidings(sizes, taps)
     window = geometry(sizes[:1], taps[:1], [depth])

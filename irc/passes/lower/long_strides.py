@@ -8,19 +8,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from irc import ops
 from irc.ir.graph import AnyNode
 from irc.ops import npu
 from irc.ops.npu.geometry import geometry
+from irc.ops.shapes import along
 from irc.ops.window import Sliding
 from irc.passes.lower.lower_shuffles import bordered
 from irc.passes.lower.phases import LONGEST_STRIDE, space_to_depth, subsampled
 from irc.passes.rewrite import Rewriter
-from irc.tensor import Array, DType, ceil_div
-
-
-def _zero_weights(op: npu.Conv, rank: int) -> Array:
-    return np.reshape(op.filter_zero_points, (-1, *[1] * (rank - 1)))
+from irc.tensor import Array, ceil_div
 
 
 def picked_taps(rw: Rewriter, filter: AnyNode, axis: int, picks: Array, op: npu.Conv) -> AnyNode:
@@ -29,8 +25,9 @@ def picked_taps(rw: Rewriter, filter: AnyNode, axis: int, picks: Array, op: npu.
     The index after the last tap gives a zero weight.
     """
     if picks.max() == filter.type.shape[axis]:
-        filter = bordered(rw, filter, axis, (0, 1), _zero_weights(op, filter.type.rank))
-    return rw.add(ops.Gather(axis=axis), filter, rw.const(picks, DType.INT64))
+        zeros = np.reshape(op.filter_zero_points, along(0, -1, filter.type.rank))
+        filter = bordered(rw, filter, axis, (0, 1), zeros)
+    return rw.gather(filter, axis, picks)
 
 
 def strides_as_channels(rw: Rewriter, node: AnyNode) -> AnyNode:

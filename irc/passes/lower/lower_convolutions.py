@@ -56,5 +56,5 @@ lower_convolutions = Pass(
     "Turn ordinary and transposed convolutions into npu.Conv2D and npu.Conv3D.",
     rewriting(ordinary, transposed),
     requires=(canonicalize_formats,),
-    after=("fold-dilations", "fold-pads", "fold-crops", "fold-scales"),
+    after=("fold-dilations", "fold-pads", "fold-crops"),
 )

@@ -35,7 +35,7 @@ def _is_past_float16(rw: Rewriter, x: AnyNode) -> bool:
 
 @lowering_rule(on=ops.Div, when=in_float16)
 def divide_by_constant(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    x, divisor = rw.input(node, 0), rw.input(node, 1)
+    x, divisor = rw.operands(node)
     if not rw.is_constant(divisor):
         return None
     sizes = np.abs(rw.values(divisor))
@@ -53,7 +53,7 @@ def square(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @lowering_rule(on=ops.PRelu, when=in_float16)
 def prelu(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    x, slope = rw.input(node, 0), rw.input(node, 1)
+    x, slope = rw.operands(node)
     shape = ops.PRelu.slope_shape(x.type, slope.type)
     if rw.is_constant(slope):
         slopes = rw.values(slope)
@@ -67,7 +67,7 @@ def prelu(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @lowering_rule(on=(ops.Greater, ops.Less), when=in_float16)
 def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    larger, smaller = rw.input(node, 0), rw.input(node, 1)
+    larger, smaller = rw.operands(node)
     if isinstance(node.op, ops.Less):
         larger, smaller = smaller, larger
     if any(_is_past_float16(rw, x) for x in (larger, smaller)):
@@ -80,7 +80,7 @@ def compare(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 @lowering_rule(on=ops.Select, when=lambda rw, node: rw.computes_in_float16(node.type.dtype))
 def select(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Lower Select to `a * mask + b * (1 - mask)`, which is right only if a and b are finite."""
-    condition, chosen, other = (rw.input(node, position) for position in range(3))
+    condition, chosen, other = rw.operands(node)
     if any(not rw.ranges[x.name].finite or _is_past_float16(rw, x) for x in (chosen, other)):
         return None
     if isinstance(condition.op, ops.Cast) and isinstance(rw.input(condition).op, npu.Step):
@@ -97,7 +97,7 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     One run-time operand must have the result's shape. The other must have it too, or be
     per-channel.
     """
-    operands, whole = [rw.input(node, 0), rw.input(node, 1)], node.type.shape
+    operands, whole = rw.operands(node), node.type.shape
     expanded = list(operands)
     for index, x in enumerate(operands):
         other, shape = expanded[1 - index], padded(x.type.shape, len(whole))
@@ -107,9 +107,7 @@ def expand_broadcasts(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         per_channel = len(whole) > 1 and max(shape[2:], default=1) == 1 and other_is_whole
         per_channel &= whole[0] <= _MOST_ROWS or max(whole[2:], default=1) > 1
         wanted = (shape[0], whole[1], *shape[2:]) if per_channel else whole
-        if x.type.shape != shape:
-            x = rw.reshape(x, shape)
-        expanded[index] = x if shape == wanted else rw.add(ops.BroadcastTo(shape=wanted), x)
+        expanded[index] = rw.broadcast(x if x.type.shape == shape else rw.reshape(x, shape), wanted)
     return None if expanded == operands else rw.add(node.op, *expanded)
 
 

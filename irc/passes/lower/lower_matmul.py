@@ -14,7 +14,7 @@ import numpy as np
 
 from irc.ir.graph import AnyNode
 from irc.npu.layout import channel_alignment
-from irc.ops import Add, BroadcastTo, Dequantize, MatMul, Mul, npu
+from irc.ops import Add, Dequantize, MatMul, Mul, npu
 from irc.ops.conv import BIAS_DTYPES
 from irc.passes.analysis.edges import sources
 from irc.passes.lower.lower_convolutions import convolve
@@ -30,21 +30,44 @@ def matmul(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     if bias and bias.type.dtype is not BIAS_DTYPES[x1.type.dtype]:
         bias = rw.cast(bias, BIAS_DTYPES[x1.type.dtype])
     x1, x2 = _with_smaller_operand_scaled(rw, x1, x2)
-    left_shape, right_shape = node.op.matrix_shapes(x1.type, x2.type)
-    left = _swapped(rw, x1) if node.op.transpose_x1 else x1
-    right = x2 if node.op.transpose_x2 or x2.type.rank == 1 else _swapped(rw, x2)
-    *batches, depth, columns = right_shape
-    if _npu_packs_best(rw, x1, x2, left_shape, right_shape):
-        y = _as_npu_matmul(
-            rw, rw.reshape(left, left_shape), rw.reshape(right, (*batches, columns, depth))
-        )
+    left, kernels = _matrices(rw, node.op, x1, x2)
+    (*batch, rows, depth), columns = left.type.shape, kernels.type.shape[-2]
+    frames = math.prod(batch)
+    if _npu_packs_best(rw, x1, x2, (frames, depth, rows, 1), columns):
+        y = rw.add(npu.MatMul(), *(_as_frames(rw, x, frames) for x in (left, kernels)))
+        y = _swapped(rw, rw.reshape(y, (*batch, columns, rows)))
         y = rw.add(Add(), y, bias) if bias else y
-    elif math.prod(batches) > 1:
-        y = _as_grouped_convolution(rw, rw.reshape(left, left_shape), right, bias)
+    elif kernels.type.rank > 2:  # Each pair of matrices is one group of a convolution.
+        x = rw.reshape(_swapped(rw, left), (1, frames * depth, rows, 1), Format.NCHW)
+        filter = rw.reshape(kernels, (frames * columns, depth, 1, 1), Format.NCHW)
+        bias = bias and rw.reshape(rw.broadcast(bias, (frames, columns)), (frames * columns,))
+        y = convolve(rw, x, filter, bias, groups=frames)
+        y = _swapped(rw, rw.reshape(y, (*batch, columns, rows)))
     else:
-        rows = rw.reshape(left, (left.type.size // depth, depth, 1, 1), Format.NCHW)
-        y = convolve(rw, rows, rw.reshape(right, (columns, depth, 1, 1), Format.NCHW), bias)
+        x, filter = (rw.reshape(x, (*x.type.shape, 1, 1), Format.NCHW) for x in (left, kernels))
+        y = convolve(rw, x, filter, bias)
     return rw.reshape(y, node.type.shape, node.type.format)
+
+
+def _matrices(rw: Rewriter, op: MatMul, x1: AnyNode, x2: AnyNode) -> list[AnyNode]:
+    """Return the operands as [..., M, K] and [..., N, K], broadcast to the same batch.
+
+    If the whole batch shares one right operand, there is no batch, and M counts all the rows.
+    """
+    left_shape, (*batch, depth, columns) = op.matrix_shapes(x1.type, x2.type)
+    left = _swapped(rw, x1) if op.transpose_x1 else x1
+    kernels = x2 if op.transpose_x2 or x2.type.rank == 1 else _swapped(rw, x2)
+    if math.prod(batch) == 1:
+        return [rw.reshape(x, (x.type.size // depth, depth)) for x in (left, kernels)]
+    whole = np.broadcast_shapes(left_shape[:-2], batch)
+    matrices = rw.reshape(left, left_shape), rw.reshape(kernels, (*batch, columns, depth))
+    return [rw.broadcast(x, (*whole, *x.type.shape[-2:])) for x in matrices]
+
+
+def _as_frames(rw: Rewriter, x: AnyNode, frames: int) -> AnyNode:
+    """Return matrices [..., M, K] as the frames [frames, K, M, 1] that npu.MatMul takes."""
+    rows, depth = x.type.shape[-2:]
+    return rw.reshape(_swapped(rw, x), (frames, depth, rows, 1), Format.NCHW)
 
 
 def _with_smaller_operand_scaled(rw: Rewriter, x1: AnyNode, x2: AnyNode) -> tuple[AnyNode, AnyNode]:
@@ -53,7 +76,7 @@ def _with_smaller_operand_scaled(rw: Rewriter, x1: AnyNode, x2: AnyNode) -> tupl
     PyTorch exports attention in the first form, which costs one more sweep over all the keys.
     """
     if isinstance(x2.op, Mul) and rw.used_once(x2) and x1.type.size < x2.type.size:
-        keys, scale = sorted((rw.input(x2, 0), rw.input(x2, 1)), key=rw.is_constant)
+        keys, scale = sorted(rw.operands(x2), key=rw.is_constant)
         is_number = rw.is_constant(scale) and scale.type.size == 1 and keys.type == x2.type
         if is_number and x1.type.dtype.is_float and 0 < rw.values(scale).item() < 1:
             return rw.add(Mul(), x1, rw.reshape(scale, ())), keys
@@ -65,8 +88,11 @@ def _swapped(rw: Rewriter, x: AnyNode) -> AnyNode:
     return rw.transpose(x, (*range(rank - 2), rank - 1, rank - 2))
 
 
-def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: Shape) -> bool:
-    """Whether tasks can pack x2 as weights faster than a trip through the host would."""
+def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, columns: int) -> bool:
+    """Whether tasks can pack x2 as weights faster than a trip through the host would.
+
+    `left` is the shape of x1 as frames.
+    """
     dtype, chains = x1.type.dtype, [sources(rw.graph, x) for x in (x1, x2)]
     if rw.is_constant(x2) or not rw.computes_in_float16(dtype):
         return False
@@ -74,9 +100,7 @@ def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: 
         return False  # Both are quantized, and a convolution can multiply them as integers.
     if not chains[1][-1].operands:  # x2 is a graph input, which the host must pack anyway.
         return False
-    *batches, depth, columns = right
-    frames = math.prod(np.broadcast_shapes(left[:-2], batches)) if math.prod(batches) > 1 else 1
-    rows = left[-2] if frames > 1 else math.prod(left[:-1])
+    frames, depth, rows, _ = left
 
     def tensor(*shape: int) -> TensorType:
         return TensorType(dtype, shape, Format.NCHW)
@@ -90,47 +114,6 @@ def _npu_packs_best(rw: Rewriter, x1: AnyNode, x2: AnyNode, left: Shape, right: 
         crossing += [side for side in sides if side.shape[1] % channel_alignment(DType.FLOAT16)]
     by_host = rw.target.estimate(grouped, *merged) + sum(map(rw.target.transfer_us, crossing))
     return rw.target.estimate(npu.MatMul(), x, kernels) < by_host
-
-
-def _broadcast_to_batch(rw: Rewriter, x: AnyNode, batch: Shape) -> AnyNode:
-    shape = batch + x.type.shape[-2:]
-    return x if x.type.shape == shape else rw.add(BroadcastTo(shape=shape), x)
-
-
-def _as_npu_matmul(rw: Rewriter, left: AnyNode, kernels: AnyNode) -> AnyNode:
-    """Lower to npu.MatMul, with one frame for each pair of matrices. `kernels` is [..., N, K].
-
-    If the whole batch shares one matrix of kernels, all the rows form a single frame.
-    """
-    columns, depth = kernels.type.shape[-2:]
-    if kernels.type.size == columns * depth:
-        left, kernels = (rw.reshape(x, (x.type.size // depth, depth)) for x in (left, kernels))
-    batch: Shape = np.broadcast_shapes(left.type.shape[:-2], kernels.type.shape[:-2])
-
-    def as_frames(x: AnyNode) -> AnyNode:
-        shape = (math.prod(batch), depth, x.type.shape[-2], 1)
-        return rw.reshape(_swapped(rw, _broadcast_to_batch(rw, x, batch)), shape, Format.NCHW)
-
-    y = rw.add(npu.MatMul(), as_frames(left), as_frames(kernels))
-    return _swapped(rw, rw.reshape(y, (*batch, columns, left.type.shape[-2])))
-
-
-def _as_grouped_convolution(
-    rw: Rewriter, left: AnyNode, kernels: AnyNode, bias: AnyNode | None
-) -> AnyNode:
-    """Lower to a grouped convolution, with one group per pair of matrices.
-
-    `kernels` is [..., N, K].
-    """
-    batch: Shape = np.broadcast_shapes(left.type.shape[:-2], kernels.type.shape[:-2])
-    (rows, depth), columns, groups = left.type.shape[-2:], kernels.type.shape[-2], math.prod(batch)
-    left, kernels = _broadcast_to_batch(rw, left, batch), _broadcast_to_batch(rw, kernels, batch)
-    x = rw.reshape(_swapped(rw, left), (1, groups * depth, rows, 1), Format.NCHW)
-    filter = rw.reshape(kernels, (groups * columns, depth, 1, 1), Format.NCHW)
-    if bias:
-        bias = rw.reshape(rw.add(BroadcastTo(shape=(groups, columns)), bias), (groups * columns,))
-    y = convolve(rw, x, filter, bias, groups=groups)
-    return _swapped(rw, rw.reshape(y, (*batch, columns, rows)))
 
 
 lower_matmul = Pass("lower-matmul", "Turn matrix products into convolutions.", rewriting(matmul))

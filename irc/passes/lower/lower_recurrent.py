@@ -106,7 +106,7 @@ def _unrolled(rw: Rewriter, layer: AnyNode, d: int) -> Iterator[tuple[AnyNode, .
 
     def first(state: AnyNode | None) -> _Value:
         state = rw.part(state, 0, d, 1) if state else rw.const(np.zeros(size), r.type.dtype)
-        state = rw.add(ops.BroadcastTo(shape=(1, batch, size)), state)
+        state = rw.broadcast(state, (1, batch, size))
         return _Value(rw, rw.reshape(state, (batch, size, 1, 1), Format.NCHW))
 
     functions = [partial(_Value.through, op=f) for f in op.functions[d]]

@@ -5,7 +5,6 @@ runs: (1, 0), (1, 2, 3) and (2). If there are many runs, the move stays a Gather
 which the NPU does as a matrix product.
 """
 
-import math
 from collections.abc import Iterator
 from itertools import islice
 
@@ -15,47 +14,33 @@ from irc import ops
 from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ops.shapes import with_dims
-from irc.passes.analysis.moves import index_map, moved
+from irc.passes.analysis.moves import constant_indices, index_map, taken
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import Array, DType
 
 _MOST_RUNS = 8
 
 
-def _runs(picks: Array) -> Iterator[tuple[int, int, int]]:
-    """Split `picks` greedily into evenly spaced runs, and yield each as (first, step, length)."""
+def _runs(picks: Array) -> Iterator[IndexMap]:
+    """Split `picks` greedily into evenly spaced runs."""
     gaps, start = np.diff(picks), 0
     while start < len(picks):
         own = gaps[start:]
         length = 1 + int(np.argmax(np.append(own != own[:1], True)))
         if length == 2 and len(own) > 2 and own[1] == own[2]:
             length = 1  # The second index starts a longer run.
-        yield int(picks[start]), int(own[0]) if length > 1 else 0, length
+        yield IndexMap.of([(length, int(own[0]) if length > 1 else 0)], int(picks[start]))
         start += length
 
 
 def picked(rw: Rewriter, x: AnyNode, axis: int, picks: Array) -> AnyNode:
     """Add moves that select the indices `picks` along one axis of x."""
-    shape = x.type.shape
-    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-    if regular := IndexMap.fitting(picks * inner):
-        walks = [regular]
-    else:
-        runs = list(islice(_runs(picks), _MOST_RUNS + 1))
-        if len(runs) > _MOST_RUNS or axis == 1:
-            return rw.add(ops.Gather(axis=axis), x, rw.const(picks, DType.INT64))
-        walks = [IndexMap.of([(size, step * inner)], first * inner) for first, step, size in runs]
-    parts = [
-        moved(
-            rw,
-            x,
-            IndexMap.of([(outer, shape[axis] * inner), *walk.loops, (inner, 1)], walk.offset),
-            with_dims(x.type, [(axis, walk.size)]).shape,
-            x.type.format,
-        )
-        for walk in walks
-    ]
-    return rw.concat(parts, axis)
+    if regular := IndexMap.fitting(picks):
+        return taken(rw, x, axis, regular)
+    runs = list(islice(_runs(picks), _MOST_RUNS + 1))
+    if len(runs) > _MOST_RUNS or axis == 1:
+        return rw.gather(x, axis, picks)
+    return rw.concat([taken(rw, x, axis, run) for run in runs], axis)
 
 
 def bordered(
@@ -102,14 +87,11 @@ def resize(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 @lowering_rule(on=ops.Gather, when=_is_moved_by_npu)
 def gather(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    x, indices = rw.input(node, 0), rw.input(node, 1)
-    if not rw.is_constant(indices):
+    x, picks = rw.input(node), constant_indices(rw, node)
+    if picks is None:
         return None
-    axis = node.op.axis % x.type.rank
-    size, picks = x.type.shape[axis], rw.values(indices).ravel()
-    if not ((-size <= picks) & (picks < size)).all():
-        return None
-    return rw.reshape(picked(rw, x, axis, picks % size), node.type.shape, node.type.format)
+    y = picked(rw, x, node.op.axis % x.type.rank, picks)
+    return rw.reshape(y, node.type.shape, node.type.format)
 
 
 lower_shuffles = Pass(

@@ -8,19 +8,12 @@ from irc.index_map import IndexMap, row_major_steps
 from irc.ir.graph import AnyNode
 from irc.npu.axes import Limits
 from irc.ops.window import Sliding
-from irc.passes.analysis.moves import moved
+from irc.passes.analysis.moves import moved, taken
 from irc.passes.rewrite import Rewriter
 from irc.tensor import Shape, ceil_div
 
 # With a longer stride, a task can compute only one output along the axis.
 LONGEST_STRIDE = Limits().stride
-
-
-def taken(rw: Rewriter, x: AnyNode, axis: int, places: range) -> AnyNode:
-    """Add a move that selects the range `places` along one axis of x."""
-    ranges = [places if a == axis else range(dim) for a, dim in enumerate(x.type.shape)]
-    shape = tuple(map(len, ranges))
-    return moved(rw, x, IndexMap.slicing(x.type.shape, ranges), shape, x.type.format)
 
 
 def subsampled(

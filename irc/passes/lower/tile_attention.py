@@ -15,7 +15,7 @@ from irc import ops
 from irc.ir.graph import AnyNode
 from irc.ops import npu
 from irc.ops.elementwise import Elementwise
-from irc.passes.lower.phases import taken
+from irc.passes.analysis.moves import taken
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 from irc.tensor import ceil_div
 

@@ -13,19 +13,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from irc import ops
 from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.npu.axes import Axis
 from irc.ops import npu
 from irc.ops.npu.geometry import geometry
 from irc.ops.window import Sliding
-from irc.passes.analysis.moves import moved
+from irc.passes.analysis.moves import moved, taken
 from irc.passes.lower.long_strides import picked_taps
 from irc.passes.lower.lower_shuffles import bordered
-from irc.passes.lower.phases import space_to_depth, taken
+from irc.passes.lower.phases import space_to_depth
 from irc.passes.rewrite import Rewriter
-from irc.tensor import Array, DType, TensorType, ceil_div, round_up
+from irc.tensor import Array, TensorType, ceil_div, round_up
 
 
 class _PhaseSet(NamedTuple):
@@ -66,11 +65,11 @@ def _convolution_of(
     filter = picked_taps(rw, filter, rank - 1, alike.taps, op)
     filter = rw.transpose(filter, (rank - 1, *range(rank - 1), rank))
     if kernels > real:
-        filter = rw.add(ops.Gather(axis=1), filter, rw.const(each[:kernels], DType.INT64))
+        filter = rw.gather(filter, 1, each[:kernels])
     shape = (len(each), channels, *taps[:-1], count)
     filter = rw.reshape(filter, shape, x.type.format)
     if bias and len(each) > real:
-        bias = rw.add(ops.Gather(axis=0), bias, rw.const(each, DType.INT64))
+        bias = rw.gather(bias, 0, each)
     if residual:
         residual = taken(
             rw, residual, 1, range(alike.first * kernels, (alike.first + phases) * kernels)

@@ -11,7 +11,13 @@ from irc.ir.target import Assessment
 from irc.ops import Cast, npu
 from irc.ops.traits import Move
 from irc.options import Place
-from irc.passes.analysis.edges import converts, input_edge, output_edge
+from irc.passes.analysis.edges import (
+    converts,
+    downstream,
+    input_edge,
+    output_edge,
+    upstream_of_outputs,
+)
 from irc.passes.analysis.ranges import Ranges
 from irc.passes.placement.place import (
     ON_NPU,
@@ -97,21 +103,15 @@ def _packing(graph: Graph, on_npu: set[str], on_host: set[str]) -> set[str]:
     straight back to the NPU is excluded, because it costs two transfers of its own.
     """
     plain = {name for name in on_host if _is_strided_copy(graph, graph[name])}
-    from_npu, to_npu = set(on_npu), set(on_npu)
-    from_inputs, to_outputs = set(graph.inputs), set[str]()
-    for node in graph:
-        if node.name in plain and node.operands[0] in from_npu:
-            from_npu.add(node.name)
-        given = all(name in from_inputs or graph.is_constant(name) for name in node.operands)
-        if given and node.name in on_host and converts(graph, node):
-            from_inputs.add(node.name)
-    for node in reversed(list(graph)):
-        users = {user.name for user in graph.users(node.name)}
-        if node.name in plain and not to_npu.isdisjoint(users):
-            to_npu.add(node.name)
-        if node.name in on_host and users <= to_outputs and converts(graph, node):
-            to_outputs.add(node.name)
-    round_trips = from_npu & to_npu
+    from_npu = downstream(graph, on_npu, lambda node: node.name in plain)
+    read_by_npu = (operand for name in on_npu for operand in graph[name].operands)
+    round_trips = from_npu & graph.ancestry(read_by_npu, stop=graph.names - plain)
+
+    def converts_on_host(node: AnyNode) -> bool:
+        return node.name in on_host and converts(graph, node)
+
+    from_inputs = downstream(graph, graph.inputs, converts_on_host)
+    to_outputs = upstream_of_outputs(graph, converts_on_host)
     return on_host & (from_inputs | to_outputs | (plain - round_trips))
 
 

@@ -21,7 +21,7 @@ from irc.ops import npu
 from irc.ops.shapes import along
 from irc.passes.precision.centre import Rewritten
 from irc.passes.quantization.statistics import Statistics
-from irc.passes.simplify.fold_norms import groups_of
+from irc.passes.simplify.fold_scales import groups_of
 from irc.tensor import Array, DType
 
 _HOMOGENEOUS = (ops.Relu, ops.LeakyRelu, npu.Pool)  # A positive factor passes through these.

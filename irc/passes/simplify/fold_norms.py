@@ -1,48 +1,33 @@
-"""fold-norms: moves constants between a norm and its neighbours, to where they cost nothing.
+"""fold-norms: moves offsets between a norm and its neighbours, to where they cost nothing.
 
 A norm cancels any offset that is common to a group. That offset is removed from the preceding
-layer's bias, which leaves float16 more precision for the rest. A scale or a shift after the norm is
-folded into its gamma and beta. Its beta is then folded into the biases of the layers that read it,
-if it has no other users.
+layer's bias, which leaves float16 more precision for the rest. The norm's beta is folded into the
+biases of the layers that read it, if it has no other users.
 """
 
-import math
 from dataclasses import replace
 
 import numpy as np
 
-from irc import ops
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
-from irc.ops.norms import ChannelNorm
-from irc.ops.shapes import padded
 from irc.passes.lower.lower_convolutions import lower_convolutions
-from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
-from irc.passes.simplify.fold_scales import is_plain
+from irc.passes.rewrite import Pass, Rewriter, in_float16, lowering_rule, rewriting
+from irc.passes.simplify.fold_scales import NORMS, groups_of, is_plain
 from irc.tensor import Array, DType
-
-NORMS = (ChannelNorm, npu.AxisNorm)
-
-
-def groups_of(norm: AnyNode) -> int | None:
-    """Return the group count of a norm whose gamma and beta are per channel, and otherwise None."""
-    if isinstance(norm.op, ChannelNorm):
-        return norm.op.group_count(norm.type)
-    is_stored = isinstance(norm.op, npu.AxisNorm) and norm.op.axis == min(1, norm.type.rank - 1)
-    return 1 if is_stored else None
 
 
 def _has_plain_constants(rw: Rewriter, node: AnyNode) -> bool:
     """Whether the node has no residual, and only finite, unquantized constants as weights."""
-    given = [rw.graph[name] for name in node.operands[1:]]
+    given = rw.operands(node)[1:]
     plain = not node.input_name(3) and all(is_plain(rw, x) for x in given)
     return plain and all(np.isfinite(rw.values(x)).all() for x in given)
 
 
-def _numbers(rw: Rewriter, node: AnyNode, position: int, neutral: float) -> Array:
-    given = rw.inputs(node)[position]
-    return rw.values(given).astype(np.float64) if given else np.full(node.type.shape[1], neutral)
+def _bias(rw: Rewriter, layer: AnyNode) -> Array:
+    given = rw.inputs(layer)[2]
+    return rw.values(given).astype(np.float64) if given else np.zeros(layer.type.shape[1])
 
 
 def _minus_mean(values: Array, groups: int) -> Array:
@@ -50,7 +35,7 @@ def _minus_mean(values: Array, groups: int) -> Array:
     return np.asarray(grouped - grouped.mean(1, keepdims=True)).reshape(values.shape)
 
 
-@lowering_rule(on=NORMS)
+@lowering_rule(on=NORMS, when=in_float16)
 def centre_in_weights(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Subtract the mean from the bias of the layer before a norm, and from its filter if possible.
 
@@ -65,9 +50,7 @@ def centre_in_weights(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     ):
         return None
     op, filter, dtype = node.op, rw.input(layer, 1), layer.type.dtype
-    if not rw.computes_in_float16(dtype):
-        return None
-    bias = _minus_mean(_numbers(rw, layer, 2, 0), groups)
+    bias = _minus_mean(_bias(rw, layer), groups)
     if isinstance(op, npu.AxisNorm) and layer.op.groups == 1 and dtype is DType.FLOAT32:
         filter = rw.const(_minus_mean(rw.values(filter), 1), dtype, filter.type.format)
         op = replace(op, centred=False)
@@ -78,27 +61,6 @@ def centre_in_weights(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     layer = rw.add(layer.op, rw.input(layer), filter, added)
     rw.credit(node)
     return rw.add(op, layer, *parameters)
-
-
-@lowering_rule(on=(ops.Add, ops.Mul))
-def arithmetic_into_norm(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    position = int(rw.is_constant(rw.input(node)))
-    norm, constant = rw.input(node, position), rw.input(node, 1 - position)
-    if not (groups_of(norm) and norm.type.rank > 1 and norm.type.shape == node.type.shape):
-        return None
-    shape = padded(constant.type.shape, norm.type.rank)
-    if not (rw.is_constant(constant) and math.prod(shape) == shape[1]):
-        return None
-    if not (rw.used_once(norm) and _has_plain_constants(rw, norm)):
-        return None
-    gamma, beta = _numbers(rw, norm, 1, 1), _numbers(rw, norm, 2, 0)
-    values = rw.values(constant).ravel()
-    gamma, beta = (
-        (gamma * values, beta * values) if node.op == ops.Mul() else (gamma, beta + values)
-    )
-    rw.credit(norm)
-    added = rw.const(beta, DType.FLOAT32) if beta.any() else None
-    return rw.add(norm.op, rw.input(norm), rw.const(gamma, DType.FLOAT32), added)
 
 
 def _takes_a_bias(rw: Rewriter, layer: AnyNode, x: str) -> bool:
@@ -129,9 +91,7 @@ def bias_into_layer(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     filter, groups = rw.input(node, 1), node.op.groups
     kernels, channels = filter.type.shape[:2]
     sums = rw.values(filter).reshape(groups, kernels // groups, channels, -1).sum(-1, np.float64)
-    bias = (
-        _numbers(rw, node, 2, 0) + (sums @ _numbers(rw, norm, 2, 0).reshape(groups, -1, 1)).ravel()
-    )
+    bias = _bias(rw, node) + (sums @ _bias(rw, norm).reshape(groups, -1, 1)).ravel()
     rw.credit(norm)
     unbiased = rw.add(norm.op, *rw.inputs(norm)[:2])
     rw.credit(node)
@@ -140,8 +100,9 @@ def bias_into_layer(rw: Rewriter, node: AnyNode) -> AnyNode | None:
 
 fold_norms = Pass(
     "fold-norms",
-    "Fold offsets, gains and biases between norms and the layers beside them.",
-    rewriting(centre_in_weights, arithmetic_into_norm, bias_into_layer),
+    "Move offsets between norms and the layers beside them.",
+    rewriting(centre_in_weights, bias_into_layer),
     Accuracy.ROUNDING,
     requires=(lower_convolutions,),
+    after=("fold-scales",),
 )

@@ -11,22 +11,17 @@ import numpy as np
 from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ops import Concat, Gather
-from irc.passes.analysis.moves import moved, traced
+from irc.passes.analysis.moves import constant_indices, moved, traced
 from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
 
 
 @lowering_rule(on=Gather)
 def regular_gather(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    x, indices = rw.input(node, 0), rw.input(node, 1)
-    if not rw.is_constant(indices):
+    x, picks = rw.input(node), constant_indices(rw, node)
+    if picks is None or not (walk := IndexMap.fitting(picks)):
         return None
-    shape, axis, picks = x.type.shape, node.op.axis % x.type.rank, rw.values(indices)
-    size, inner = shape[axis], math.prod(shape[axis + 1 :])
-    in_range = ((-size <= picks) & (picks < size)).all()
-    if not (in_range and (along := IndexMap.fitting(picks % size * inner))):
-        return None
-    loops = ((math.prod(shape[:axis]), size * inner), *along.loops, (inner, 1))
-    return moved(rw, x, IndexMap.of(loops, along.offset), node.type.shape, node.type.format)
+    map = IndexMap.along(x.type.shape, node.op.axis % x.type.rank, walk)
+    return moved(rw, x, map, node.type.shape, node.type.format)
 
 
 def _joined_map(rw: Rewriter, parts: list[AnyNode], axis: int) -> IndexMap | None:

@@ -1,124 +1,102 @@
-"""fold-scales: folds per-channel factors and offsets into the preceding layer's weights."""
+"""fold-scales: folds per-channel factors and offsets into the layer that computes their operand.
 
-import math
+A layer is a convolution with its filter and bias, or a norm with its gamma and beta. For both,
+
+    layer(x, weights, bias) * factor + offset = layer(x, weights * factor, bias * factor + offset)
+"""
 
 import numpy as np
 
+from irc import ops
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
-from irc.ops import Add, BatchNorm, Dequantize, Div, MatMul, Mul, Sub, npu
-from irc.ops.conv import Convolution
-from irc.ops.shapes import along, channel_axis, padded
-from irc.ops.transposed_conv import TransposedConvolution
-from irc.passes.rewrite import Pass, Rewriter, rewriting, rule
-from irc.tensor import FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Array, DType
+from irc.ops import Dequantize, npu
+from irc.ops.norms import ChannelNorm
+from irc.ops.shapes import along, channel_axis
+from irc.passes.analysis.scaling import scaling_of
+from irc.passes.layout.canonicalize_formats import canonicalize_formats
+from irc.passes.lower.lower_convolutions import lower_convolutions
+from irc.passes.lower.lower_matmul import lower_matmul
+from irc.passes.rewrite import Pass, Rewriter, lowering_rule, rewriting
+from irc.passes.simplify.simplify_moves import simplify_moves
+from irc.tensor import FLOAT16_LEAST_NORMAL, FLOAT16_MAX, Array, DType, Format
+
+NORMS = (ChannelNorm, npu.AxisNorm)
 
 
-@rule(on=BatchNorm)
+def groups_of(norm: AnyNode) -> int | None:
+    """Return the group count of a norm whose gamma and beta are per channel, and otherwise None."""
+    if isinstance(norm.op, ChannelNorm):
+        return norm.op.group_count(norm.type)
+    is_stored = isinstance(norm.op, npu.AxisNorm) and norm.op.axis == min(1, norm.type.rank - 1)
+    return 1 if is_stored else None
+
+
+@lowering_rule(on=ops.BatchNorm)
 def batch_norm(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    x, *parameters = (rw.graph[name] for name in node.operands)
-    if not (x.type.has_rank and all(map(rw.is_constant, parameters))):
+    x, *parameters = rw.operands(node)
+    axis, dtype = channel_axis(x.type), x.type.dtype
+    if dtype is DType.HIFLOAT8 or not all(map(rw.is_constant, parameters)):
         return None
     factor, offset = node.op.affine(*(rw.graph.constant(p.name) for p in parameters))
-    axis, dtype = channel_axis(x.type), x.type.dtype
-    if x.type.shape[axis] != len(factor) or dtype is DType.HIFLOAT8:
-        return None
-    if _output_axis(rw, x) == axis and (folded := _folded(rw, x, factor, offset)):
+    if axis == 1 and (folded := _folded(rw, x, factor, offset)):
         return folded
     shape = along(axis, -1, x.type.rank)
-    scaled = rw.add(Mul(), x, rw.const(factor.reshape(shape), dtype))
-    return rw.add(Add(), scaled, rw.const(offset.reshape(shape), dtype))
+    scaled = rw.add(ops.Mul(), x, rw.const(factor.reshape(shape), dtype))
+    return rw.add(ops.Add(), scaled, rw.const(offset.reshape(shape), dtype))
 
 
-@rule(on=(Add, Sub, Mul, Div))
+@lowering_rule(on=(ops.Add, ops.Sub, ops.Mul, ops.Div))
 def arithmetic(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    position = int(rw.is_constant(rw.input(node)))
-    layer, constant = rw.input(node, position), rw.input(node, 1 - position)
-    axis = _output_axis(rw, layer)
-    if axis is None or not rw.is_constant(constant) or node.type.shape != layer.type.shape:
-        return None
-    channels, shape = layer.type.shape[axis], padded(constant.type.shape, layer.type.rank)
-    if math.prod(shape) != shape[axis] or (isinstance(node.op, Div) and position):
-        return None
-    values = np.broadcast_to(rw.values(constant).astype(np.float64).ravel(), channels)
-    ones, zeros = np.ones(channels), np.zeros(channels)
-    if isinstance(node.op, Add):
-        return _folded(rw, layer, ones, values)
-    if isinstance(node.op, Sub):
-        return _folded(rw, layer, -ones, values) if position else _folded(rw, layer, ones, -values)
-    if isinstance(node.op, Mul):
-        return _folded(rw, layer, values, zeros)
-    return _folded(rw, layer, 1 / values, zeros) if values.all() else None
+    step = scaling_of(rw.graph, node) if any(map(_is_layer, rw.operands(node))) else None
+    return _folded(rw, step.x, step.factors, step.offsets) if step else None
 
 
-@rule(on=Add)
+@lowering_rule(on=ops.Add)
 def two_addends(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Rewrite `(x + a) + b` as `x + (a + b)` for constants, such as attention's bias and mask."""
-    inner, b = sorted((rw.input(node, 0), rw.input(node, 1)), key=rw.is_constant)
-    if not (isinstance(inner.op, Add) and rw.is_constant(b) and rw.used_once(inner)):
+    inner, b = sorted(rw.operands(node), key=rw.is_constant)
+    if not (isinstance(inner.op, ops.Add) and is_plain(rw, b) and rw.used_once(inner)):
         return None
-    x, a = sorted((rw.input(inner, 0), rw.input(inner, 1)), key=rw.is_constant)
-    if not (
-        is_plain(rw, a) and is_plain(rw, b) and node.type.dtype.is_float and node.type.is_static
-    ):
+    x, a = sorted(rw.operands(inner), key=rw.is_constant)
+    if not (is_plain(rw, a) and node.type.dtype.is_float):
         return None
-    total = rw.add(Add(), a, b)
+    total = rw.add(ops.Add(), a, b)
     grows = total.type.size > max(a.type.size, b.type.size)
-    return None if grows or rw.ranges[total.name].peak > FLOAT16_MAX else rw.add(Add(), x, total)
+    return None if grows or rw.ranges[total.name].peak > FLOAT16_MAX else rw.add(node.op, x, total)
 
 
-def _output_axis(rw: Rewriter, layer: AnyNode) -> int | None:
-    """Return the axis of a layer's output channels, or None if nothing can fold into the layer."""
-    type = layer.type
-    if not isinstance(layer.op, Convolution | TransposedConvolution | MatMul | npu.Conv):
-        return None
-    if isinstance(layer.op, npu.Conv) and (layer.op.then or layer.input_name(3)):
-        return None
-    if not (type.has_rank and type.dtype.is_float) or type.dtype is DType.HIFLOAT8:
-        return None
-    if not rw.used_once(layer) or (weights := rw.input(layer, 1).type).rank < 2:
-        return None
-    axis = type.rank - 1 if isinstance(layer.op, MatMul) else channel_axis(type)
-    return axis if weights.is_static and weights.size else None
+def _is_layer(node: AnyNode) -> bool:
+    """Whether the node ends with a weight and a bias for each channel, in floating point."""
+    is_bare = isinstance(node.op, npu.Conv) and not (node.op.then or node.input_name(3))
+    is_float = node.type.dtype.is_float and node.type.dtype is not DType.HIFLOAT8
+    return is_float and node.type.rank > 1 and bool(is_bare or groups_of(node))
 
 
 def _folded(rw: Rewriter, layer: AnyNode, factor: Array, offset: Array) -> AnyNode | None:
     """Add a layer that computes `layer * factor + offset`, unless its weights leave float16."""
-    x, weights, bias, *rest = rw.inputs(layer)
-    assert weights
-    dtype, scales = layer.type.dtype, (factor != 1).any()
-    if (scales and not rw.is_constant(weights)) or (bias and not rw.is_constant(bias)):
+    if not (_is_layer(layer) and rw.used_once(layer) and np.isfinite(factor + offset).all()):
         return None
-    if not np.isfinite([factor, offset]).all():
+    x, weights, bias = rw.inputs(layer)[:3]
+    dtype = DType.FLOAT32 if groups_of(layer) else layer.type.dtype
+    ones, scales = np.ones(layer.type.shape[1]), (np.float32(factor) != 1).any()
+    if not all(map(rw.is_constant, filter(None, [bias, weights if scales else None]))):
         return None
-    new_bias = offset + factor * rw.values(bias) if bias else offset
-    old: Array = np.zeros(1)
-    new = old
-    if scales:
-        old, factors = rw.values(weights), _against_weights(layer, weights, factor)
-        with np.errstate(over="ignore"):
-            new = old * factors.astype(old.dtype)
+    new_bias = ones * offset + (factor * rw.values(bias) if bias else 0)
+    old = rw.values(weights) if weights and scales else ones
+    factors = (ones * factor).reshape(along(0, -1, old.ndim))
+    with np.errstate(over="ignore"):
+        new = old * factors.astype(old.dtype)
     if not fits_float16(old, new, new_bias):
         return None
-    if scales and is_plain(rw, weights):
-        weights = rw.const(new, dtype, weights.type.format)
-    elif scales:  # Quantized weights keep their integers: `integer_weights` sees through the Mul.
-        weights = rw.add(Mul(), weights, rw.const(factors, dtype))
+    if scales and weights and not is_plain(rw, weights):
+        # Quantized weights keep their integers: `integer_weights` sees through the Mul.
+        weights = rw.add(ops.Mul(), weights, rw.const(factors, weights.type.dtype))
+    elif scales:
+        weights = rw.const(new, dtype, weights.type.format if weights else Format.ND)
     bias = rw.const(new_bias, dtype) if new_bias.any() else None
     rw.credit(layer)
-    return rw.add(layer.op, x, weights, bias, *rest)
-
-
-def _against_weights(layer: AnyNode, weights: AnyNode, factor: Array) -> Array:
-    """Reshape the per-channel factors so that they broadcast against the layer's weights."""
-    op, type = layer.op, weights.type
-    if isinstance(op, MatMul):
-        return factor[:, None] if op.transpose_x2 else factor
-    if isinstance(op, Convolution | npu.Conv):
-        return factor.reshape(along(type.format.index("N"), -1, type.rank))
-    rows = np.repeat(factor.reshape(op.groups, -1), op.filter_shape(type)[0] // op.groups, axis=0)
-    first = rows.reshape(rows.shape + (1,) * (type.rank - 2))
-    return first.transpose(np.argsort(op.filter_perm(type)))
+    return rw.add(layer.op, x, weights, bias)
 
 
 def is_plain(rw: Rewriter, value: AnyNode) -> bool:
@@ -140,7 +118,8 @@ def _peak(values: Array) -> float:
 
 fold_scales = Pass(
     "fold-scales",
-    "Fold batch norms and per-channel arithmetic into weights and biases.",
+    "Fold batch norms and per-channel arithmetic into convolutions and norms.",
     rewriting(batch_norm, arithmetic, two_addends),
     Accuracy.ROUNDING,
+    requires=(canonicalize_formats, lower_matmul, simplify_moves, lower_convolutions),
 )
