@@ -1,6 +1,8 @@
 import pytest
 
 from irc.ops.traits import is_move
+from irc.passes.manager import passes_of, select
+from irc.passes.pipeline import PIPELINE
 from irc.passes.simplify.fold_scales import fold_scales
 from tests.passes.rewritten import rewritten, work
 
@@ -32,7 +34,7 @@ LAYERS = [
 
 def folded(text):
     """The operators that fold-scales leaves, apart from moves."""
-    graph = rewritten(text, *fold_scales.requires, fold_scales)
+    graph = rewritten(text, *passes_of(select(["fold-scales"], PIPELINE)))
     return [node.op.name for node in graph.computed_nodes() if not is_move(node.op)]
 
 

@@ -34,7 +34,7 @@ def matmul(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     (*batch, rows, depth), columns = left.type.shape, kernels.type.shape[-2]
     frames = math.prod(batch)
     if _npu_packs_best(rw, x1, x2, (frames, depth, rows, 1), columns):
-        y = rw.add(npu.MatMul(), *(_as_frames(rw, x, frames) for x in (left, kernels)))
+        y: AnyNode = rw.add(npu.MatMul(), *(_as_frames(rw, x, frames) for x in (left, kernels)))
         y = _swapped(rw, rw.reshape(y, (*batch, columns, rows)))
         y = rw.add(Add(), y, bias) if bias else y
     elif kernels.type.rank > 2:  # Each pair of matrices is one group of a convolution.
