@@ -55,10 +55,7 @@ class Cpu:
     keywords: dict[str, Any]
 
     def set_providers(self, providers: Sequence[Any] | None, options: Sequence[Any] | None) -> None:
-        """Store the client's providers, except irc's own.
-
-        Each is a name, or a name with options.
-        """
+        """Store the client's providers, except irc's own. Each is a name, maybe with options."""
         pairs = zip(providers or (), options or repeat(None), strict=False)
         kept = [(name, own) if own else name for name, own in pairs if name != PROVIDER]
         self.keywords |= {"providers": kept or ["CPUExecutionProvider"], "provider_options": None}

@@ -22,6 +22,7 @@ import numpy as np
 import platformdirs
 
 from irc.data.files import PathLike, atomic_write, check_path, open_regular, reading
+from irc.data.pictures import media_files
 from irc.diagnostics import IrcError, error, warn
 from irc.program import Program
 
@@ -49,7 +50,8 @@ def _pieces(thing: object) -> Iterator[bytes]:
         case bytes():
             yield thing
         case Path() if thing.is_dir():
-            yield from _pieces({file.name: file for file in thing.iterdir() if file.is_file()})
+            files = media_files(thing) or filter(Path.is_file, thing.iterdir())
+            yield from _pieces({str(file.relative_to(thing)): file for file in files})
         case Path():
             with reading(thing), open_regular(thing) as stream:
                 yield from iter(lambda: stream.read(1 << 22), b"")

@@ -21,10 +21,9 @@ from irc.apps.cpu import (
     external_tensors,
 )
 from irc.apps.disk_cache import DISK_BYTES, DiskCache, digest
-from irc.apps.io_binding import IOBinding
 from irc.apps.programs import Loader
-from irc.apps.signature import Inputs, ModelMetadata, NodeArg, invalid
-from irc.apps.split_model import Resources, SplitModel
+from irc.apps.signature import Inputs, IOBinding, ModelMetadata, NodeArg, invalid
+from irc.apps.split_model import Resources, SplitModel, Stage
 from irc.compiler import options_of
 from irc.data.files import PathLike
 from irc.diagnostics import NOWHERE, IrcError, Location, error, suggestion, warn
@@ -168,19 +167,16 @@ class InferenceSession:
         iobinding.take(self.run(list(iobinding.outputs), iobinding.inputs, run_options))
 
     def summary(self) -> list[dict[str, Any]]:
-        """List each part of the model, with where it last ran and why.
-
-        The list is empty before a run.
-        """
-        return [
-            stage.summary() for model in list(self._models.values()) for stage in model.stages or ()
-        ]
+        """List where each part of the model last ran, and why. It is empty before a run."""
+        return [stage.summary() for stage in self._stages()]
 
     def close(self) -> None:
         """Release the device now. A later run loads its programs again."""
-        for model in list(self._models.values()):
-            for stage in model.stages or ():
-                stage.programs.close()
+        for stage in self._stages():
+            stage.programs.close()
+
+    def _stages(self) -> list[Stage]:
+        return [stage for model in list(self._models.values()) for stage in model.stages or ()]
 
     def get_inputs(self) -> list[NodeArg]:
         return [NodeArg.of(value) for value in self._inputs]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -66,13 +66,14 @@ def shapes_of(graph: Graph, inputs: Mapping[str, Any], options: Options) -> dict
         {name: s for name, s in zip(choices, shapes, strict=True) if s != graph[name].type.shape}
         for shapes in itertools.product(*choices.values())
     ]
-    return (
-        bindings[0] if len(bindings) == 1 else _matching_binding(pixels, graph, bindings, options)
-    )
-
-
-def _with_channels_at(axis: int, pixels: Shape) -> Shape:
-    return (*pixels[:axis], pixels[-1], *pixels[axis:-1])
+    # An image's channel axis can be inferred only when shapes are known, so each binding is tried.
+    # If none fits, compiling the first reports the error.
+    for shapes in bindings if len(bindings) > 1 else ():
+        with contextlib.suppress(IrcError):
+            taken = accept_images.run(bind_shapes(graph, shapes), pass_context(options)).inputs
+            if all(taken[name].shape == shape for name, shape in pixels.items()):
+                return shapes
+    return bindings[0]
 
 
 def _shapes_for_pixels(pixels: Shape, declared: TensorType) -> list[Shape]:
@@ -81,24 +82,8 @@ def _shapes_for_pixels(pixels: Shape, declared: TensorType) -> list[Shape]:
     There is one for each possible channel axis, and the usual one comes first.
     """
     axes = [channel_axis(declared.with_shape(pixels)), *reversed(range(len(pixels)))]
-    shapes = list(dict.fromkeys(_with_channels_at(axis, pixels) for axis in axes))
+    shapes = list(dict.fromkeys((*pixels[:a], pixels[-1], *pixels[a:-1]) for a in axes))
     return [shape for shape in shapes if all(map(agree, shape, declared.shape))] or shapes[:1]
-
-
-def _matching_binding(
-    pixels: Mapping[str, Shape], graph: Graph, bindings: list[dict[str, Shape]], options: Options
-) -> dict[str, Shape]:
-    """Return the first of `bindings` under which the graph accepts images of the shapes `pixels`.
-
-    An image's channel axis can be inferred only when shapes are known, so each binding is tried. If
-    none fits, the first is returned, and compiling it reports the error.
-    """
-    for shapes in bindings:
-        with contextlib.suppress(IrcError):
-            taken = accept_images.run(bind_shapes(graph, shapes), pass_context(options)).inputs
-            if all(taken[name].shape == shape for name, shape in pixels.items()):
-                return shapes
-    return bindings[0]
 
 
 class Jitted:
@@ -131,15 +116,20 @@ class Jitted:
         self._programs.close()
 
     def _program(self, inputs: Mapping[str, Any], options: Options) -> Program:
-        graph, samples = self._graph, options.calibration
+        graph = self._graph
         options = replace(options, shapes=shapes_of(graph, inputs, options))
         compiled = partial(compile_with, graph, options, self._dump_dir)
         if self._disk and not self._dump_dir:
             text = graph.to_text(lambda constant: constant.digest), [node.origin for node in graph]
-            samples = (
-                Path(samples) if isinstance(samples, str | os.PathLike) else list(samples or ())
-            )
+            samples = _contents(options.calibration)
             compiled = partial(self._disk.program, (text, options, samples), compiled)
         program = compiled()
         conform(inputs, program.inputs)  # Check now, so that a bad call evicts no program.
         return program
+
+
+def _contents(samples: object) -> object:
+    """Return calibration data in a form that is hashed by its contents, and not by its name."""
+    if isinstance(samples, str | os.PathLike):
+        return Path(samples)
+    return list(samples) if isinstance(samples, Iterable) else samples

@@ -54,73 +54,73 @@ class Part(NamedTuple):
     masks: tuple[str, ...] = ()
 
 
-class Partitioner:
-    def __init__(self, model: Model, inputs: Collection[str]) -> None:
-        self._model, self._inputs = model, inputs
-        nodes = needed_nodes(model.nodes, model.outputs)
-        data = _descendants((n for n in nodes if n.op_type not in _READS_ONLY_DIMS), inputs)
-        unsized = [n for n in nodes if n.op_type in UNSIZED or data.intersection(_sizes(n))]
-        self._varying = _descendants(nodes, _outputs(unsized))
-        self._exact = self._layers_that_set_sizes(nodes)
+def next_part(model: Model, given: Collection[str], values: Mapping[str, Any]) -> Part:
+    """Return the part to run next. `values` holds the `given` inputs and earlier parts' results."""
+    wanted = [name for name in model.outputs if name not in values]
+    types = {name: type for name in values if (type := type_of_array(values[name]))}
+    nodes = needed_nodes(model.nodes, wanted, values)
+    constants = {name: values[name] for name in _settings(nodes, values)}
+    trial = Translation(model, types, wanted, None, constants, values.keys() - types.keys())
+    refused = _refused(model, trial, values.keys() - types.keys())
+    variable = _descendants(nodes, [*values, *refused])
+    heavy = [n for n in nodes if _is_heavy(n) and _outputs([n]) <= variable]
+    waiting = _descendants(nodes, _outputs(n for n in heavy if _first(n) not in refused))
+    results = {*wanted, *variable}.intersection(trial.edge() if refused else wanted)
+    if not results and waiting.issuperset(refused):
+        waiting = set()  # The heavy nodes end in a sequence, which a program cannot output.
+    if due := [n for n in nodes if _first(n) in refused and _first(n) not in waiting]:
+        read = {name for node in nodes if _first(node) in waiting for name in names_read(node)}
+        results = {*wanted, *(read & variable)} - waiting - values.keys()
+    outputs = sorted(results)
+    nodes = needed_nodes(model.nodes, outputs, values)
+    inputs = sorted({name for node in nodes for name in names_read(node) if name in values})
+    varies = not _varying(model, given).isdisjoint(inputs)
+    settings = _settings(nodes, values)
+    inner = (name for name in inputs if name not in (*given, *settings))
+    masks = tuple(name for name in inner if name in types and is_all_ones(values[name]))
+    return Part(inputs, outputs, len(nodes), _reasons(due, refused), settings, varies, masks)
 
-    def _layers_that_set_sizes(self, nodes: Sequence[NodeProto]) -> set[str]:
-        """Return the results of the heavy nodes that must be exact, as a size is rounded from them.
 
-        A speech model rounds up each phoneme's duration, and a float16 error would change the
-        length of the sentence. But a detector's box count depends on all of its layers, which would
-        leave nothing for the NPU. So the set is empty if those nodes hold most of the weights.
-        """
-        sizes = (name for node in nodes for name in _sizes(node))
-        sources = _ancestors(nodes, sizes, lambda node: node.op_type not in _READS_ONLY_DIMS)
-        heavy = [node for node in nodes if _is_heavy(node)]
-        before = _ancestors(nodes, sources & _outputs(heavy))
-        stored = [(tensor.name, tensor) for tensor in self._model.proto.graph.initializer]
-        stored += [
-            (n.output[0], a.t) for n in nodes if n.op_type == "Constant" for a in n.attribute
-        ]
-        weights = {name: math.prod(tensor.dims) for name, tensor in stored}
-        exact = sum(weights.get(name, 0) for name in before)
-        is_minor = exact <= _MOST_EXACT_WEIGHTS * sum(weights.values())
-        return before & _outputs(heavy) if is_minor else set()
+def _refused(model: Model, trial: Translation, foreign: Collection[str]) -> dict[str, str]:
+    """Return why each refused node cannot run on the NPU, keyed by its results' names."""
+    refused = {n: fault.message for node, fault in trial.faults for n in _outputs([node])}
+    exact = _layers_that_set_sizes(model)
+    for node in trial.nodes:
+        results = _outputs([node])
+        ends = [n for n in results if n in trial.outputs and not trial.scope.is_tensor(n)]
+        if odd := [*(name for name in names_read(node) if name in foreign), *ends]:
+            refused |= dict.fromkeys(results, f"irc has no type for {listing(odd)}")
+        elif results & exact:
+            refused |= dict.fromkeys(results, "a size is rounded from it, so it must be exact")
+    return refused
 
-    def next_part(self, values: Mapping[str, Any]) -> Part:
-        """Return the part to run next, given the model's inputs and the earlier parts' results."""
-        model = self._model
-        wanted = [name for name in model.outputs if name not in values]
-        types = {name: type for name in values if (type := type_of_array(values[name]))}
-        nodes = needed_nodes(model.nodes, wanted, values)
-        constants = {name: values[name] for name in _settings(nodes, values)}
-        trial = Translation(model, types, wanted, None, constants, values.keys() - types.keys())
-        refused = self._refused(trial, values.keys() - types.keys())
-        variable = _descendants(nodes, [*values, *refused])
-        heavy = [n for n in nodes if _is_heavy(n) and _outputs([n]) <= variable]
-        waiting = _descendants(nodes, _outputs(n for n in heavy if _first(n) not in refused))
-        results = {*wanted, *variable}.intersection(trial.edge() if refused else wanted)
-        if not results and waiting.issuperset(refused):
-            waiting = set()  # The heavy nodes end in a sequence, which a program cannot output.
-        if due := [n for n in nodes if _first(n) in refused and _first(n) not in waiting]:
-            read = {name for node in nodes if _first(node) in waiting for name in names_read(node)}
-            results = {*wanted, *(read & variable)} - waiting - values.keys()
-        outputs = sorted(results)
-        nodes = needed_nodes(model.nodes, outputs, values)
-        inputs = sorted({name for node in nodes for name in names_read(node) if name in values})
-        varies = not self._varying.isdisjoint(inputs)
-        settings = _settings(nodes, values)
-        inner = (name for name in inputs if name not in (*self._inputs, *settings))
-        masks = tuple(name for name in inner if name in types and is_all_ones(values[name]))
-        return Part(inputs, outputs, len(nodes), _reasons(due, refused), settings, varies, masks)
 
-    def _refused(self, trial: Translation, foreign: Collection[str]) -> dict[str, str]:
-        """Return why each refused node cannot run on the NPU, keyed by its results' names."""
-        refused = {n: fault.message for node, fault in trial.faults for n in _outputs([node])}
-        for node in trial.nodes:
-            results = _outputs([node])
-            ends = [n for n in results if n in trial.outputs and not trial.scope.is_tensor(n)]
-            if odd := [*(name for name in names_read(node) if name in foreign), *ends]:
-                refused |= dict.fromkeys(results, f"irc has no type for {listing(odd)}")
-            elif results & self._exact:
-                refused |= dict.fromkeys(results, "a size is rounded from it, so it must be exact")
-        return refused
+def _layers_that_set_sizes(model: Model) -> set[str]:
+    """Return the results of the heavy nodes that must be exact, as a size is rounded from them.
+
+    A speech model rounds up each phoneme's duration, and a float16 error would change the
+    length of the sentence. But a detector's box count depends on all of its layers, which would
+    leave nothing for the NPU. So the set is empty if those nodes hold most of the weights.
+    """
+    nodes = needed_nodes(model.nodes, model.outputs)
+    sizes = (name for node in nodes for name in _sizes(node))
+    sources = _ancestors(nodes, sizes, lambda node: node.op_type not in _READS_ONLY_DIMS)
+    heavy = [node for node in nodes if _is_heavy(node)]
+    before = _ancestors(nodes, sources & _outputs(heavy))
+    stored = [(tensor.name, tensor) for tensor in model.proto.graph.initializer]
+    stored += [(n.output[0], a.t) for n in nodes if n.op_type == "Constant" for a in n.attribute]
+    weights = {name: math.prod(tensor.dims) for name, tensor in stored}
+    exact = sum(weights.get(name, 0) for name in before)
+    is_minor = exact <= _MOST_EXACT_WEIGHTS * sum(weights.values())
+    return before & _outputs(heavy) if is_minor else set()
+
+
+def _varying(model: Model, inputs: Collection[str]) -> set[str]:
+    """Return the values whose shapes depend on the data of `inputs`."""
+    nodes = needed_nodes(model.nodes, model.outputs)
+    data = _descendants((n for n in nodes if n.op_type not in _READS_ONLY_DIMS), inputs)
+    unsized = [n for n in nodes if n.op_type in UNSIZED or data.intersection(_sizes(n))]
+    return _descendants(nodes, _outputs(unsized))
 
 
 def _reasons(nodes: Sequence[NodeProto], refused: Mapping[str, str]) -> list[str]:

@@ -34,10 +34,7 @@ class Loader:
         return Session(program, self.device, chain=self._chain, check=self._check)
 
     def avoid(self, mismatch: DeviceMismatch) -> None:
-        """Change the settings so that later programs avoid this fault.
-
-        Raise it if nothing can help.
-        """
+        """Change the settings so that later programs avoid this fault, or else raise it."""
         known = self.options.board_modes
         if failed := [mode for mode in mismatch.suspects if known.get(mode, True)]:
             self.options = replace(

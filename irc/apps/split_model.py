@@ -1,7 +1,7 @@
 """Runs a model part by part, each on the NPU or on onnxruntime."""
 
 import threading
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -11,7 +11,7 @@ import numpy as np
 
 from irc.apps.cpu import Cpu
 from irc.apps.disk_cache import DiskCache
-from irc.apps.partition import Part, Partitioner, could_be_setting, is_all_ones
+from irc.apps.partition import Part, could_be_setting, is_all_ones, next_part
 from irc.apps.programs import Loader, Programs
 from irc.compiler import compile_with
 from irc.data.files import PathLike
@@ -182,12 +182,12 @@ class SplitModel:
         if self.stages is None:
             with self._planning:
                 if self.stages is None:
-                    self.stages = list(self._first_run(values, run_options))
+                    self.stages = self._first_run(values, run_options)
                     return
         for stage in self.stages:
             values |= stage.run(values, run_options)
 
-    def _first_run(self, values: Values, run_options: Any) -> Iterator[Stage]:
+    def _first_run(self, values: Values, run_options: Any) -> list[Stage]:
         resources, inputs, stages = self._resources, list(values), list[Stage]()
         while wanted := [name for name in resources.outputs if name not in values]:
             if isinstance(model := resources.model, IrcError):
@@ -197,14 +197,10 @@ class SplitModel:
                 seen = resources.normalized(values)
                 facts = {n: x if could_be_setting(x) else type_of_array(x) for n, x in seen.items()}
                 key = resources.digest, facts
-                part = resources.disk.note(key, Part, partial(_next_part, model, inputs, seen))
+                part = resources.disk.note(key, Part, partial(next_part, model, inputs, seen))
             stages.append(Stage(resources, part, tuple(stages)))
             values |= stages[-1].run(values, run_options)
-            yield stages[-1]
-
-
-def _next_part(model: Model, inputs: Sequence[str], values: Values) -> Part:
-    return Partitioner(model, inputs).next_part(values)
+        return stages
 
 
 def _host_us(graph: Graph) -> float:

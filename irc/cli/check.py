@@ -8,8 +8,7 @@ from irc.cli.compiling import load_model
 from irc.cli.flags import CompileFlags, Consts, Cuts, Json, Model, Shapes, Starts
 from irc.cli.terminal import diagnostic_row, diagnostics_in, show, show_json, show_warning
 from irc.report.summary import interface
-from irc.report.text import facts, plain
-from irc.report.units import plural
+from irc.report.text import facts, plain, plural
 
 
 def command(

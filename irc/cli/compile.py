@@ -6,8 +6,8 @@ from typing import Annotated
 from typer import Option
 
 from irc.cli.compiling import ModelFile
+from irc.cli.files import check_outputs, write_report
 from irc.cli.flags import CompileFlags, Json, Model, Report, with_compile_flags
-from irc.cli.paths import check_outputs, write_report
 from irc.cli.terminal import show, show_json
 from irc.data.files import written_together
 from irc.ir.record import PassRecord

@@ -32,7 +32,7 @@ from irc.passes.pipeline import PIPELINE
 from irc.passes.resolve.image_channels import image_channel_axis
 from irc.passes.step.time_axes import time_axes, with_a_length
 from irc.program import Program
-from irc.report.units import plural
+from irc.report.text import plural
 from irc.tensor import Array, DType, TensorType
 
 
@@ -87,7 +87,11 @@ class ModelFile:
         sources = (node.op.source for node in self.graph if isinstance(node.op, Const))
         weights = {source.file for source in sources if isinstance(source, Held)}
         calibration = self.flags.calibration
-        samples = [*calibration.glob("*.np[yz]"), *media_files(calibration)] if calibration else ()
+        samples = (
+            [*calibration.glob("*.[nN][pP][yYzZ]"), *media_files(calibration)]
+            if calibration
+            else ()
+        )
         return [
             self.file,
             self.flags.board,

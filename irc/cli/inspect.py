@@ -8,8 +8,8 @@ from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
+from irc.cli.files import check_outputs, is_program, write_report
 from irc.cli.flags import Json, Report, usage
-from irc.cli.paths import check_outputs, is_program, write_report
 from irc.cli.terminal import diagnostic_row, show, show_errors, show_json, show_lines
 from irc.diagnostics import Diagnostic, IrcError, Location, suggestion
 from irc.npu.hazards import Validator
@@ -24,10 +24,8 @@ from irc.report.program_diff import (
     task_change_lines,
 )
 from irc.report.raw_dump import read_dump
-from irc.report.summary import summary_view
-from irc.report.tables import cost_table, route_table
-from irc.report.text import plain
-from irc.report.units import plural
+from irc.report.summary import cost_table, route_table, summary_view
+from irc.report.text import plain, plural
 
 _TASKS_IN_A_DIFF = 10
 _MORE = "choose others with --task N, N-M or all, or with --layer NAME"

@@ -10,8 +10,8 @@ from rich.text import Text
 from typer import Argument, Option
 
 from irc.cli.compiling import ModelFile
+from irc.cli.files import check_outputs, write_text
 from irc.cli.flags import READING_FLAGS, CompileFlags, Json, Seed, usage, with_compile_flags
-from irc.cli.paths import check_outputs, write_text
 from irc.cli.terminal import note, progress, show, show_json, show_lines, write
 from irc.compiler import pass_context
 from irc.frontend import is_imported
@@ -26,13 +26,8 @@ from irc.passes.pipeline import PIPELINE
 from irc.passes.rewrite import Stage
 from irc.report.dot import to_dot
 from irc.report.pass_diff import brief_constant, graph_diff
-from irc.report.text import Table, plain
-from irc.report.units import duration
+from irc.report.text import Table, duration, plain
 from irc.verification.compare import PassChecker
-
-
-def _switch(name: str, help: str) -> Any:
-    return Option(name, help=help)
 
 
 @with_compile_flags
@@ -48,17 +43,17 @@ def command(
         Path | None,
         Option("--output", "-o", metavar="OUT.ir", help="Save the graph and its weights."),
     ] = None,
-    list_passes: Annotated[bool, _switch("--list-passes", "List the passes in order.")] = False,
+    list_passes: Annotated[bool, Option("--list-passes", help="List the passes in order.")] = False,
     print_after: Annotated[
         list[str] | None, Option(metavar="NAME|all", help="Print the graph after a pass.")
     ] = None,
-    diff: Annotated[bool, _switch("--diff", "Print only what each pass changed.")] = False,
-    timing: Annotated[bool, _switch("--timing", "Time each pass.")] = False,
+    diff: Annotated[bool, Option("--diff", help="Print only what each pass changed.")] = False,
+    timing: Annotated[bool, Option("--timing", help="Time each pass.")] = False,
     verify_each: Annotated[
-        bool, _switch("--verify-each", "Compare values before and after each pass.")
+        bool, Option("--verify-each", help="Compare values before and after each pass.")
     ] = False,
     seed: Seed = 0,
-    dot: Annotated[bool, _switch("--dot", "Give the graph as Graphviz DOT.")] = False,
+    dot: Annotated[bool, Option("--dot", help="Give the graph as Graphviz DOT.")] = False,
     json: Json = False,
 ) -> None:
     """Run passes, and print the graph."""

@@ -13,6 +13,15 @@ from rich.text import Text
 from typer import Argument, Exit, Option
 
 from irc.cli.feeding import fed, first_step, sequence
+from irc.cli.files import (
+    check_output_form,
+    check_outputs,
+    is_program,
+    read_inputs,
+    read_media,
+    write_outputs,
+    write_report,
+)
 from irc.cli.flags import (
     DEVICE,
     IMAGE_FLAGS,
@@ -25,18 +34,14 @@ from irc.cli.flags import (
     usage,
     with_compile_flags,
 )
-from irc.cli.paths import check_outputs, is_program, write_report
-from irc.cli.tensors import check_output_form, read_inputs, read_media, write_outputs
 from irc.cli.terminal import progress, show, show_json
 from irc.data.arrays import choose_shapes, conform, random_inputs
 from irc.data.files import written_together
 from irc.diagnostics import listing
 from irc.program import Program
 from irc.report.layers import layer_rows
-from irc.report.summary import summary_view
-from irc.report.tables import accuracy_table, profile_table
-from irc.report.text import Cell, facts, plain
-from irc.report.units import duration, plural
+from irc.report.summary import accuracy_table, profile_table, summary_view
+from irc.report.text import Cell, duration, facts, plain, plural
 from irc.runtime.session import Progress, Session, check_device
 from irc.runtime.timing import microseconds_since
 from irc.tensor import Array, Tensor, TensorType

@@ -8,12 +8,11 @@ import msgspec
 from rich.text import Text
 from typer import Exit, Option
 
+from irc.cli.files import check_outputs
 from irc.cli.flags import DEVICE, Json
-from irc.cli.paths import check_outputs
 from irc.cli.terminal import note, show, show_json
 from irc.npu.board_profile import ProbeResult
-from irc.report.text import facts, plain
-from irc.report.units import duration
+from irc.report.text import duration, facts, plain
 from irc.selftest import selftest
 
 _STYLES = {"passed": "green", "wrong": "bold red", "hung": "bold red", "skipped": "dim"}

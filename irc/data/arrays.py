@@ -23,17 +23,15 @@ def conform(inputs: Mapping[str, Any], types: Mapping[str, TensorType]) -> dict[
         message = f"inputs go in a dict by name, not a {type(inputs).__name__}; expected {expected}"
         raise error("input-name", message)
     missing = [name for name in types if name not in inputs]
-    diagnostics = []
-    for name in inputs:
-        if name not in types:
-            hint = suggestion(str(name), missing)
-            message = f"there is no input named {name}; the inputs are {expected}{hint}"
-            diagnostics.append(Diagnostic("input-name", message))
+    hints = {name: suggestion(str(name), missing) for name in inputs if name not in types}
     # Missing inputs go unreported after an unknown name, which is probably a misspelling of one.
-    if not diagnostics:
-        for name in missing:
-            message = f"the input {name} is missing; expected {types[name]}"
-            diagnostics.append(Diagnostic("input-missing", message))
+    diagnostics = [
+        Diagnostic("input-name", f"there is no input named {name}; the inputs are {expected}{hint}")
+        for name, hint in hints.items()
+    ] or [
+        Diagnostic("input-missing", f"the input {name} is missing; expected {types[name]}")
+        for name in missing
+    ]
     arrays = {}
     for name in (name for name in types if name in inputs):
         try:
@@ -154,8 +152,8 @@ def random_array(
             values = generator.uniform(low, high, chunk.size).astype(np.float32)
             chunk[:] = type.dtype.narrow(values)
         else:
-            bounds = _RANDOM_INTEGERS.get(type.dtype, (-128, 128))
-            chunk[:] = generator.randint(bounds[0], bounds[1], size=chunk.size, dtype=np.int32)
+            least, end = _RANDOM_INTEGERS.get(type.dtype, (-128, 128))
+            chunk[:] = generator.randint(least, end, size=chunk.size, dtype=np.int32)
     return flat.reshape(type.shape)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, TypeAlias
+from typing import BinaryIO, TypeAlias
 
 from irc.diagnostics import IrcError, Location, error
 
@@ -82,12 +82,8 @@ def make_folder(path: PathLike) -> None:
         Path(path).mkdir(parents=True, exist_ok=True)
 
 
-class _Draft(NamedTuple):
-    file: Path
-    path: PathLike  # The destination, which `file` will be renamed to.
-
-
-_drafts: ContextVar[list[_Draft] | None] = ContextVar("drafts", default=None)
+# The finished temporary files of the open `written_together`, each with its destination.
+_drafts: ContextVar[dict[Path, PathLike] | None] = ContextVar("drafts", default=None)
 
 
 @contextmanager
@@ -96,7 +92,7 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
 
     An existing file keeps its permissions.
     """
-    with _drafting() as drafts, _writing(path):
+    with written_together() as drafts, _writing(path):
         # A device or a pipe cannot be replaced, so it is written directly.
         if Path(path).exists() and not Path(path).is_file():
             with Path(path).open("wb") as stream:
@@ -114,36 +110,31 @@ def atomic_write(path: PathLike) -> Iterator[BinaryIO]:
         except BaseException:
             draft.unlink(missing_ok=True)
             raise
-        drafts.append(_Draft(draft, path))
-
-
-def written_together() -> AbstractContextManager[object]:
-    """Return a context whose `atomic_write`s all take effect at its end, or else none does."""
-    return _drafting()
+        drafts[draft] = path
 
 
 @contextmanager
-def _drafting() -> Iterator[list[_Draft]]:
+def written_together() -> Iterator[dict[Path, PathLike]]:
+    """Return a context whose `atomic_write`s all take effect at its end, or else none does."""
     if (drafts := _drafts.get()) is not None:
         yield drafts
         return
-    token = _drafts.set(drafts := [])
+    token = _drafts.set(drafts := {})
     try:
         yield drafts
         # The last rename commits them all. If anything stops us before it, even Ctrl-C, the files
         # that were already replaced are restored.
+        last = next(reversed(drafts), Path())
         with ExitStack() as undoing:
-            for draft in drafts:
-                if draft is not drafts[-1]:
-                    undoing.enter_context(
-                        _backed_up(draft.path, lambda _: drafts[-1].file.exists())
-                    )
-                with _writing(draft.path):
-                    draft.file.replace(os.path.realpath(draft.path))
+            for draft, path in drafts.items():
+                if draft is not last:
+                    undoing.enter_context(_backed_up(path, lambda _: last.exists()))
+                with _writing(path):
+                    draft.replace(os.path.realpath(path))
     finally:
         _drafts.reset(token)
         for draft in drafts:
-            draft.file.unlink(missing_ok=True)
+            draft.unlink(missing_ok=True)
 
 
 def restored_if_writing_fails(path: PathLike) -> AbstractContextManager[None]:

@@ -1,7 +1,6 @@
 """Suggests completions at the cursor, from the tokens of the statement typed so far."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from irc.frontend.text import constants
@@ -20,33 +19,24 @@ class Offer(NamedTuple):
     detail: str = ""
 
 
-@dataclass
-class _Cursor:
-    """The tokens of the current statement, up to the word that is being typed."""
-
-    tokens: list[str]
-    # The indices in `tokens` of the brackets that are still open.
-    brackets: list[int] = field(default_factory=list)
-
-
 def offers(document: Document, offset: int) -> list[Offer]:
-    cursor = _cursor(document.source.text, offset)
-    if cursor is None or not cursor.tokens:
+    tokens, brackets = _typed_so_far(document.source.text, offset)
+    if not tokens:
         return []
-    tokens, last = cursor.tokens, cursor.tokens[-1]
+    last = tokens[-1]
     if last == ":":
         return [Offer(str(dtype), "word") for dtype in DType]
-    if last == "]" and ":" in tokens and (not cursor.brackets or tokens[0] == "graph"):
+    if last == "]" and ":" in tokens and (not brackets or tokens[0] == "graph"):
         return [Offer(str(format), "word") for format in Format]
     if tokens[0] == "return":
         return list(_values(document, offset))
-    if not cursor.brackets:
+    if not brackets:
         return list(_operators(document)) if last == "=" else []
-    opening = cursor.brackets[0]
+    opening = brackets[0]
     if tokens[opening] != "(" or "=" not in tokens[:opening]:
         return []
     callee = document.callee("".join(tokens[tokens.index("=") + 1 : opening]))
-    if len(cursor.brackets) > 1:
+    if len(brackets) > 1:
         return list(_own_attributes(document, offset))
     if last == "=":
         return list(_values_for(tokens[-2], callee, document, offset))
@@ -55,22 +45,25 @@ def offers(document: Document, offset: int) -> list[Offer]:
     return keys if written else [*_values(document, offset), *keys]
 
 
-def _cursor(text: str, offset: int) -> _Cursor | None:
-    """Tokenize the statement before `offset`. Returns None inside a comment, string or number."""
+def _typed_so_far(text: str, offset: int) -> tuple[list[str], list[int]]:
+    """Return the statement's tokens before the word at `offset`, and the indices of open brackets.
+
+    There are none inside a comment, a string or a number.
+    """
     start = max((part.offset for part in part_starts(text[:offset])), default=0)
-    cursor = _Cursor([])
+    tokens, brackets = list[str](), list[int]()
     for token in scan(text, start):
         if token.start() >= offset or (token.lastgroup == "name" and token.end() >= offset):
             break
         if token.end() + (token.lastgroup == "comment") > offset:
-            return None
+            return [], []
         if token[0] in ("(", "["):
-            cursor.brackets.append(len(cursor.tokens))
-        elif token[0] in (")", "]") and cursor.brackets:
-            cursor.brackets.pop()
+            brackets.append(len(tokens))
+        elif token[0] in (")", "]") and brackets:
+            brackets.pop()
         if token.lastgroup != "comment":
-            cursor.tokens.append("]" if token[0].endswith("]") else token[0])
-    return cursor
+            tokens.append("]" if token[0].endswith("]") else token[0])
+    return tokens, brackets
 
 
 def _operators(document: Document) -> Iterator[Offer]:

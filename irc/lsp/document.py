@@ -135,11 +135,12 @@ def values_of(definition: Definition) -> list[Word]:
 
 
 def header(definition: Definition) -> str:
-    parameters = [format_name(word.text) for word, _ in definition.inputs]
-    for word, default in definition.attributes:
-        parameters.append(f"{format_name(word.text)}={format_value(as_literal(default))}")
+    inputs = (format_name(word.text) for word, _ in definition.inputs)
+    attributes = (
+        f"{format_name(w.text)}={format_value(as_literal(d))}" for w, d in definition.attributes
+    )
     keyword = "graph" if definition.is_graph else "op"
-    return f"{keyword} {format_name(definition.name.text)}({', '.join(parameters)})"
+    return f"{keyword} {format_name(definition.name.text)}({', '.join([*inputs, *attributes])})"
 
 
 def _words(definition: Definition) -> Iterator[tuple[Word, Statement | None]]:

@@ -17,8 +17,7 @@ from irc.npu.modes import Mode, modes_of
 from irc.npu.registers import BY_OFFSET, NOP_TARGET, SYNC_TARGET, Block, Register, split_command
 from irc.program import Program
 from irc.program.dataflow import task_modes
-from irc.report.text import plain
-from irc.report.units import plural
+from irc.report.text import plain, plural
 
 ENABLE, LUT_DATA = "ENABLE", "DPU.LUT_ACCESS_DATA"
 _FILLERS = {NOP_TARGET: "NOP", SYNC_TARGET: "SYNC"}
@@ -141,10 +140,7 @@ def task_heading(row: TaskRow) -> Text:
 
 
 def task_lines(row: TaskRow, zeros: bool) -> Iterator[Text]:
-    """Yield a task's disassembly.
-
-    Unless `zeros` is set, zero fields and LUT entries are omitted.
-    """
+    """Yield a task's disassembly. Without `zeros`, zero fields and LUT entries are omitted."""
     yield task_heading(row)
     if row["modes"]:
         modes = (f"{name} ({evidence})" for name, evidence in row["modes"].items())

@@ -6,7 +6,7 @@ from irc.diagnostics import printable
 from irc.ir.graph import Graph, Node
 from irc.ir.printer import format_value
 from irc.ops.sources import Const, Data
-from irc.report.units import head
+from irc.report.text import head
 
 _LONGEST_LINE = 120  # Graphviz refuses strings of 16 KB, and boxes wider than 65,535 points.
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;", "<": "&lt;", ">": "&gt;"})

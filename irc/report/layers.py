@@ -14,7 +14,7 @@ from irc.program.dataflow import task_modes
 from irc.program.estimate import Event, timeline
 from irc.program.program import Layer, Place, Program
 from irc.program.steps import Compute, Task, Unpack
-from irc.report.units import size
+from irc.report.text import grouped, size
 
 
 class CoreShare(TypedDict):
@@ -54,9 +54,7 @@ def layer_rows(program: Program, events: Sequence[Event] | None = None) -> list[
 
     Pass the program's timeline as `events` to avoid recomputing it.
     """
-    by_layer: list[list[Event]] = [[] for _ in program.layers]
-    for event in timeline(program) if events is None else events:
-        by_layer[event.step.layer].append(event)
+    by_layer = grouped((e.step.layer, e) for e in (timeline(program) if events is None else events))
     used = task_modes(program)
     return [
         _row(index, layer, by_layer[index], program, used)

@@ -11,9 +11,7 @@ _LISTED_ELEMENTS = 8
 
 
 class Hunk(NamedTuple):
-    """A run of consecutive statements that a pass removed, and those that it added in their
-    place.
-    """
+    """Consecutive statements that a pass removed, and those that it added in their place."""
 
     removed: list[str]
     added: list[str]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypedDict
 
@@ -13,7 +13,7 @@ from rich.text import Text
 from irc.program import Program
 from irc.program.steps import Batch
 from irc.report.disassembly import Listed, format_field, writes
-from irc.report.text import plain
+from irc.report.text import grouped, plain
 
 
 class Change(TypedDict):
@@ -78,9 +78,7 @@ def differing_tasks(
 
 
 def _keyed(tasks: Sequence[Listed], by_layer: bool) -> dict[object, Listed]:
-    groups: dict[str | None, list[Listed]] = defaultdict(list)
-    for task in tasks:
-        groups[task.layer if by_layer else None].append(task)
+    groups = grouped((task.layer if by_layer else None, task) for task in tasks)
     return {(key, n): task for key, group in groups.items() for n, task in enumerate(group)}
 
 

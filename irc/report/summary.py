@@ -1,7 +1,6 @@
-"""Formats `Program.summary()` for the terminal."""
+"""Formats a program for the terminal: its summary, and tables of its layers."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Group
@@ -9,8 +8,8 @@ from rich.text import Text
 
 from irc.diagnostics import listing
 from irc.npu.modes import MODES
-from irc.report.text import Cell, facts, plain
-from irc.report.units import count, duration, plural, ratio, size
+from irc.report.layers import LayerRow
+from irc.report.text import Cell, Table, count, duration, facts, grouped, plain, plural, ratio, size
 
 _PRECISIONS = {
     "float16": "float32 computes in float16; --precision tf32 or bfloat16 keeps its range",
@@ -38,7 +37,7 @@ def summary_view(summary: Mapping[str, Any]) -> Group:
         ("cores", list(_cores(summary)) if summary["cores"] > 1 else []),
         ("host", list(_host_steps(summary)) or ["no operator runs on the host"]),
         ("unproven", list(_unproven(summary))),
-        ("time", [_time(summary), *_gain(summary)]),
+        ("time", [_total_time(summary), *_gain(summary)]),
     ]
     return Group(plain(summary["name"], "bold").append(target, "not bold"), facts(rows))
 
@@ -60,9 +59,7 @@ def _variant(summary: Mapping[str, Any]) -> str:
 def _stepping(summary: Mapping[str, Any]) -> list[tuple[str, list[Cell]]]:
     step, late = summary["step"], plural(summary["delay_frames"], "frame")
     pace = f"an estimated {duration(summary['estimated_us_per_frame'])} a frame"
-    lengths: dict[int, list[str]] = defaultdict(list)
-    for name, frames in summary["sliding"].items():
-        lengths[frames].append(name)
+    lengths = grouped((frames, name) for name, frames in summary["sliding"].items())
     sliding: list[Cell] = [
         f"over the last {plural(frames, 'frame')}: {listing(names, 'and')}"
         for frames, names in lengths.items()
@@ -92,12 +89,10 @@ def _cores(summary: Mapping[str, Any]) -> Iterator[str]:
 
 
 def _host_steps(summary: Mapping[str, Any]) -> Iterator[Text]:
-    names: dict[tuple[str, str], dict[str, None]] = defaultdict(dict)
-    for step in summary["host_steps"]:
-        names[step["operator"], step["reason"]][step["name"]] = None
-    for (operator, reason), group in names.items():
+    steps = (((step["operator"], step["reason"]), step["name"]) for step in summary["host_steps"])
+    for (operator, reason), names in grouped(dict.fromkeys(steps)).items():
         yield Text.assemble(
-            plain(operator, "yellow"), plain(f" in {listing(group, 'and', most=8)}: {reason}")
+            plain(operator, "yellow"), plain(f" in {listing(names, 'and', most=8)}: {reason}")
         )
 
 
@@ -123,9 +118,7 @@ def _gain(summary: Mapping[str, Any]) -> list[str]:
 
 
 def _float32_layers(summary: Mapping[str, Any]) -> Iterator[Text]:
-    names: dict[str, list[str]] = defaultdict(list)
-    for layer in summary["wide_layers"]:
-        names[layer["reason"]].append(layer["name"])
+    names = grouped((layer["reason"], layer["name"]) for layer in summary["wide_layers"])
     for reason, group in names.items():
         yield Text.assemble(plain(listing(group, "and", most=8), "yellow"), plain(f": {reason}"))
 
@@ -136,6 +129,75 @@ def _unproven(summary: Mapping[str, Any]) -> Iterator[Text]:
         yield Text.assemble((name, "yellow"), detail)
 
 
-def _time(summary: Mapping[str, Any]) -> Text:
+def _total_time(summary: Mapping[str, Any]) -> Text:
     host = f", of which {duration(summary['estimated_host_us'])} is on the host, packing included"
     return Text.assemble("an estimated ", (duration(summary["estimated_us"]), "bold"), host)
+
+
+def cost_table(rows: Sequence[LayerRow]) -> Table:
+    split = any(share["tasks"] for row in rows for share in row["per_core"][1:])
+    headings = [">#", "layer", ">tasks", ">cycles", ">MAC use"]
+    headings += [">traffic", ">compute", ">packing", "bound by"]
+    return Table(headings, (_costs(row, split) for row in rows))
+
+
+def _costs(row: LayerRow, split: bool) -> list[Cell]:
+    tasks = "+".join(str(share["tasks"]) for share in row["per_core"][: None if split else 1])
+    return [
+        str(row["index"]),
+        row["name"],
+        tasks if row["tasks"] else "",
+        count(row["mac_cycles"]) if row["mac_cycles"] else "",
+        f"{row['mac_use']:.0%}" if row["mac_use"] else "",
+        size(row["traffic_bytes"]) if row["traffic_bytes"] else "",
+        _time(row["compute_us"]),
+        _time(row["packing_us"]),
+        row["bound"] or "",
+    ]
+
+
+def route_table(rows: Sequence[LayerRow]) -> Table:
+    cells = (
+        (
+            str(row["index"]),
+            _source(row),
+            row["operator"],
+            row["route"],
+            plain(row["evidence"] or "", "" if row["evidence"] == "reported" else "yellow"),
+            plain(row["reason"], "dim"),
+        )
+        for row in rows
+    )
+    return Table((">#", "source", "operator", "route", "evidence", "why"), cells)
+
+
+def _source(row: LayerRow) -> str:
+    """Return the name of the source node that a layer came from, with its line number if known."""
+    parts = row["location"].rsplit(":", 2)
+    has_line = len(parts) == 3 and parts[1].isdigit()
+    return row["origin"] + (f", line {parts[1]}" if has_line else "")
+
+
+def profile_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    keys = ("measured_compute_us", "compute_us", "measured_packing_us", "packing_us")
+    headings = (
+        ">#",
+        "layer",
+        ">compute: measured",
+        ">estimated",
+        ">packing: measured",
+        ">estimated",
+    )
+    cells = ([str(row["index"]), row["name"], *(_time(row[key]) for key in keys)] for row in rows)
+    return Table(headings, cells)
+
+
+def accuracy_table(rows: Sequence[Mapping[str, Any]]) -> Table:
+    keys = ("effect", "alone", "accumulated", "clipped")
+    cells = ([row["name"], row["operator"], *(ratio(row[key]) for key in keys)] for row in rows)
+    headings = ("layer", "operator", ">effect", ">error alone", ">accumulated", ">clipped")
+    return Table(headings, cells)
+
+
+def _time(microseconds: float) -> str:
+    return duration(microseconds) if microseconds else ""

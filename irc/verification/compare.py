@@ -195,9 +195,7 @@ class Reference:
         return printable(f"the first layer that departs from the reference is {layer}")
 
     def _computed(self, name: str) -> list[Node[Any]]:
-        computed = (node for node in self.graph if not self.graph.is_constant(node.name))
-        ancestry = self.graph.ancestry([name])
-        return [node for node in computed if node.inputs and node.name in ancestry]
+        return self.graph.pruned([name]).computed_nodes()
 
     def _departs(self, name: str, inputs: Mapping[str, Any], device: str) -> bool | None:
         """Whether the subgraph that ends at `name` gives a wrong result when compiled and run.

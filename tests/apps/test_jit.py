@@ -151,3 +151,23 @@ def test_a_cache_dir_outlives_the_function(tmp_path, monkeypatch):
     np.testing.assert_array_equal(result(-w), -y)
     monkeypatch.setattr(jit, "compile_with", lambda *arguments: pytest.fail("it compiled"))
     np.testing.assert_array_equal(result(w), y)
+
+
+def test_the_cache_notices_new_pictures_in_a_subfolder_of_the_calibration(tmp_path):
+    image = pytest.importorskip("PIL.Image")
+    (tmp_path / "samples/cats").mkdir(parents=True)
+    graph = irc.parse("graph g(x: float32[1, 3, 4, 4] NCHW) { y = Relu(x) return y }")
+    options = {"images": {"x": irc.ImageInput(0, 1)}, "calibration": tmp_path / "samples"}
+    for grey in (10, 200):
+        image.new("RGB", (4, 4), (grey,) * 3).save(tmp_path / "samples/cats/a.png")
+        irc.jit(graph, cache_dir=tmp_path, **options)({"x": np.zeros((1, 4, 4, 3), np.uint8)})
+    assert len(list(tmp_path.glob("programs/*.npu"))) == 2
+
+
+@pytest.mark.parametrize("calibration", [np.ones((2, 1, 8, 2, 2)), 5, {"x": np.ones(3)}])
+def test_a_cache_dir_changes_no_error_about_calibration(calibration, tmp_path):
+    function = irc.jit(
+        irc.parse(RELU.replace("16", "32")), cache_dir=tmp_path, calibration=calibration
+    )
+    with refused("calibration-type"):
+        function({"x": np.ones((1, 8, 2, 2))})

@@ -140,3 +140,11 @@ def test_verify_counts_only_whole_steps_and_refuses_a_run_of_none(tmp_path):
     assert "ok next" in command(*run).out
     np.save(tmp_path / "x.npy", frames[:, :, :1])
     assert "nothing-to-verify" in command(*run, status=1).err
+
+
+def test_no_output_replaces_a_sample_whose_suffix_is_in_capitals(tmp_path):
+    (tmp_path / "samples").mkdir()
+    with (sample := tmp_path / "samples/X.NPY").open("wb") as stream:
+        np.save(stream, np.ones((1, 16, 4, 4), np.float32))
+    flags = "--calibration", sample.parent, "-o", sample
+    assert "would destroy" in command("run", scaled(tmp_path), *flags, status=2).err

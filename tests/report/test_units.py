@@ -1,6 +1,6 @@
 import pytest
 
-from irc.report.units import count, duration, plural, share, size
+from irc.report.text import count, duration, plural, share, size
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """The report's Decisions section: placement, layouts, precision and state, grouped by reason."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -8,11 +7,10 @@ from irc.ops import npu
 from irc.program.program import Layer, Place
 from irc.program.steps import Compute
 from irc.report.html.estimated import EstimatedRun
-from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import note, section
+from irc.report.html.markup import Markup, note, section, tag
 from irc.report.layers import LayerRow
 from irc.report.summary import measured_errors, remedies
-from irc.report.units import plural, size, tail
+from irc.report.text import grouped, plural, size, tail
 
 MAX_DECISIONS = 40  # The most lines that are listed under one heading.
 _NAMED = 6
@@ -31,9 +29,9 @@ class _Decision(NamedTuple):
 def decisions_section(run: EstimatedRun) -> str:
     narrow = run.program.precision
     topics = {
-        "Placement": _grouped(run, _placement),
-        "Layouts": _grouped(run, _layout),
-        "Precision": _grouped(run, lambda layer: _precision(layer, f"Wider than {narrow}")),
+        "Placement": _decided(run, _placement),
+        "Layouts": _decided(run, _layout),
+        "Precision": _decided(run, lambda layer: _precision(layer, f"Wider than {narrow}")),
         "Measured error": [
             *(_Decision(name, error) for name, error in measured_errors(run.summary)),
             *(_Decision(what.capitalize(), layers) for what, layers in remedies(run.summary)),
@@ -58,12 +56,10 @@ def _precision(layer: Layer, what: str) -> _Choice | None:
     return (what, layer.precision) if layer.precision and layer.place is not Place.EDGE else None
 
 
-def _grouped(run: EstimatedRun, decide: Callable[[Layer], _Choice | None]) -> list[_Decision]:
-    groups: dict[_Choice, list[LayerRow]] = defaultdict(list)
-    for row in sorted(run.rows, key=lambda row: -row["estimated_us"]):
-        if choice := decide(run.program.layers[row["index"]]):
-            groups[choice].append(row)
-    return [_Decision(*choice, rows) for choice, rows in groups.items()]
+def _decided(run: EstimatedRun, decide: Callable[[Layer], _Choice | None]) -> list[_Decision]:
+    slowest_first = sorted(run.rows, key=lambda row: -row["estimated_us"])
+    groups = grouped((decide(run.program.layers[row["index"]]), row) for row in slowest_first)
+    return [_Decision(*choice, rows) for choice, rows in groups.items() if choice]
 
 
 def _state(run: EstimatedRun) -> Iterator[_Decision]:
@@ -106,13 +102,11 @@ def _topic(run: EstimatedRun, title: str, decisions: list[_Decision]) -> Markup:
 
 def _layers(run: EstimatedRun, rows: Sequence[LayerRow]) -> Markup:
     """List the source nodes behind `rows`. Each name links to that node's slowest layer."""
-    slowest: dict[str, LayerRow] = {}
-    for row in rows:
-        slowest.setdefault(row["origin"], row)
+    by_origin = grouped((row["origin"], row) for row in rows)
     names = (
-        tag("span", tail(origin, 44), class_="name", **run.link(row))
-        for origin, row in list(slowest.items())[:_NAMED]
+        tag("span", tail(origin, 44), class_="name", **run.link(layers[0]))
+        for origin, layers in list(by_origin.items())[:_NAMED]
     )
-    more = len(slowest) - _NAMED
+    more = len(by_origin) - _NAMED
     rest = f"and {plural(more, 'more node')}" if more > 0 else ""
     return tag("small", f"{plural(len(rows), 'layer')}, of", *names, rest)

@@ -10,7 +10,7 @@ from irc.program.estimate import Event, timeline
 from irc.program.program import Place, Program
 from irc.program.steps import Compute, Task
 from irc.report.layers import LayerRow, layer_rows
-from irc.report.units import duration
+from irc.report.text import duration
 
 MAX_LISTED_LAYERS = 1000
 

@@ -9,10 +9,9 @@ from irc.diagnostics import printable
 from irc.ir.graph import Graph
 from irc.report.html.estimated import EstimatedRun, style_of
 from irc.report.html.lanes import Column, lay_out
-from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import note, section
+from irc.report.html.markup import Markup, note, section, tag
 from irc.report.layers import LayerRow
-from irc.report.units import duration, head, plural, tail
+from irc.report.text import duration, head, plural, tail
 from irc.tensor import ceil_div
 
 MAX_CARDS = 600

@@ -1,6 +1,5 @@
 """Draws each memory region's buffers, with addresses downward and estimated time to the right."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from heapq import nlargest
@@ -10,9 +9,8 @@ from irc.program.estimate import Event
 from irc.program.program import Allocation
 from irc.program.steps import Batch, Pack, PackWeights, RegionKind, Task, Unpack
 from irc.report.html.estimated import EstimatedRun
-from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import meter, note, percent, stretch, track
-from irc.report.units import plural, size
+from irc.report.html.markup import Markup, meter, note, percent, stretch, tag, track
+from irc.report.text import grouped, plural, size
 
 MAX_BUFFERS = 1500  # The most buffers that are drawn for one region.
 _LEAST_HEIGHT, _MOST_HEIGHT, _TICK_SPACING = 44, 150, 18  # These are in pixels.
@@ -29,13 +27,10 @@ class _Box:
 
 def memory_map(run: EstimatedRun) -> tuple[list[Markup], list[Markup]]:
     """Return a timeline row for each memory region, and a note if some buffers were omitted."""
-    buffers: dict[int, list[Allocation]] = defaultdict(list)
-    states = []
-    for allocation in run.program.allocations:
-        if run.program.regions[allocation.region].kind is RegionKind.STATE:
-            states.append(allocation)
-        elif allocation.size:
-            buffers[allocation.region].append(allocation)
+    regions, allocations = run.program.regions, run.program.allocations
+    kept = {index for index, region in enumerate(regions) if region.kind is RegionKind.STATE}
+    states = [allocation for allocation in allocations if allocation.region in kept]
+    buffers = grouped((a.region, a) for a in allocations if a.size and a.region not in kept)
     is_cut = any(len(members) > MAX_BUFFERS for members in (*buffers.values(), states))
     notes = [note(f"Each region shows only its {MAX_BUFFERS:,} largest buffers.")] * is_cut
     return [*_tracks(run, buffers), *([_state_track(run, states)] if states else [])], notes
@@ -118,14 +113,11 @@ def _spans(run: EstimatedRun, events: Iterable[Event]) -> list[Span]:
 
     A layer with no event gets an empty span at the end of the previous layer.
     """
-    found: dict[int, Span] = {}
-    for event in events:
-        start, end = found.get(event.step.layer, (event.start, event.end))
-        found[event.step.layer] = min(start, event.start), max(end, event.end)
+    times = grouped((e.step.layer, time) for e in events for time in (e.start, e.end))
     spans, now = [], 0.0
     for layer in range(len(run.rows)):
-        spans.append(found.get(layer, (now, now)))
-        now = spans[-1][1]
+        start, now = min(times[layer], default=now), max(times[layer], default=now)
+        spans.append((start, now))
     return spans
 
 

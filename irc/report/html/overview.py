@@ -1,15 +1,14 @@
-"""The top of the report: the headline figures, and the Time section with its bottlenecks."""
+"""The top of the report: the verdict of `--verify`, the headline figures and the Time section."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from typing import Any, TypeVar
 
 from irc.report.html.estimated import Cause, EstimatedRun
-from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import meter, section
+from irc.report.html.markup import Markup, meter, section, tag
 from irc.report.layers import LayerRow
-from irc.report.units import count, duration, plural, share, size, tail
+from irc.report.text import count, duration, grouped, plural, share, size, tail
 
 Key = TypeVar("Key", bound=Hashable)
 Split = dict[Cause, float]
@@ -22,6 +21,39 @@ _MEANINGS = {
     Cause.HOST: "operators that run on the CPU",
     Cause.PACKING: "converting layouts on the CPU",
 }
+
+
+Verification = Mapping[str, Any]  # The "verification" object of `irc run --verify --json`.
+_LISTED_OUTPUTS = 8
+
+
+def verdict(found: Verification) -> Markup:
+    outputs = sorted(found["outputs"].items(), key=lambda output: output[1]["passed"])
+    items = [_output(name, output) for name, output in outputs[:_LISTED_OUTPUTS]]
+    if len(outputs) > len(items):
+        items.append(tag("li", f"And {len(outputs) - len(items):,} more; the failed come first."))
+    word = "passed" if found["passed"] else "failed"
+    return tag(
+        "div",
+        tag("b", f"Verification {word}"),
+        tag("ul", *items),
+        tag("p", found["departure"]) if found["departure"] else "",
+        id="verdict",
+        class_=f"panel {word}",
+    )
+
+
+def _output(name: str, output: Mapping[str, Any]) -> Markup:
+    error, tolerance = output["error"], output["tolerance"]
+    if error is None:  # There is no relative error, as when the shapes or the NaNs differ.
+        measured = "does not match the reference"
+    else:
+        measured = f"has a relative L2 error of {error * 100:.3g}%" if error else "is exact"
+    allowed = f"{tolerance * 100:.3g}%" + ("" if tolerance else " (it must be exact)")
+    detail = f"; {output['detail']}" if output["detail"] else ""
+    side = "within" if output["passed"] else "beyond"
+    text = f" {measured}, {side} the tolerance of {allowed}{detail}"
+    return tag("li", tag("span", name, class_="name"), text)
 
 
 def figures(run: EstimatedRun) -> Markup:
@@ -66,7 +98,7 @@ def figures(run: EstimatedRun) -> Markup:
 
 
 def time_section(run: EstimatedRun) -> Markup:
-    whole = _grouped(run, lambda row, cause: None).get(None)
+    whole = _splits(run, lambda row, cause: None).get(None)
     if not whole:
         return section("Time", "This program has nothing to do.")
     first = max(whole, key=whole.__getitem__)
@@ -94,10 +126,9 @@ def _cause(run: EstimatedRun, cause: Cause, time: float) -> Markup:
 
 def _slowest_nodes(run: EstimatedRun) -> Iterator[Markup]:
     """Rank the source graph's nodes by time, linking each to its slowest layer."""
-    groups = _grouped(run, lambda row, cause: row["origin"])
-    layers = defaultdict(list)
-    for index in dict.fromkeys(index for index, _ in run.spent):
-        layers[run.rows[index]["origin"]].append(run.rows[index])
+    groups = _splits(run, lambda row, cause: row["origin"])
+    busy = (run.rows[index] for index in dict.fromkeys(index for index, _ in run.spent))
+    layers = grouped((row["origin"], row) for row in busy)
     for origin, bar in _ranked(run, groups):
         rows, time = layers[origin], sum(groups[origin].values())
         tip = (
@@ -110,7 +141,7 @@ def _slowest_nodes(run: EstimatedRun) -> Iterator[Markup]:
 
 
 def _kinds(run: EstimatedRun) -> Iterator[Markup]:
-    for kind, bar in _ranked(run, _grouped(run, _kind)):
+    for kind, bar in _ranked(run, _splits(run, _kind)):
         yield tag("div", tag("span", kind), *bar, class_="rank", data_tip=kind)
 
 
@@ -122,7 +153,7 @@ def _kind(row: LayerRow, cause: Cause) -> str:
     return f"{row['operator'].removeprefix('npu.')}, {method}"
 
 
-def _grouped(run: EstimatedRun, key: Callable[[LayerRow, Cause], Key]) -> dict[Key, Split]:
+def _splits(run: EstimatedRun, key: Callable[[LayerRow, Cause], Key]) -> dict[Key, Split]:
     groups: dict[Key, Split] = defaultdict(lambda: defaultdict(float))
     order = list(Cause)
     for index, cause in sorted(run.spent, key=lambda spent: order.index(spent[1])):

@@ -11,12 +11,11 @@ from irc.report.html.decisions import decisions_section
 from irc.report.html.estimated import EstimatedRun
 from irc.report.html.graph import graph_section
 from irc.report.html.markup import Markup, joined, tag, void
-from irc.report.html.overview import figures, time_section
+from irc.report.html.overview import Verification, figures, time_section, verdict
 from irc.report.html.passes import passes_section
 from irc.report.html.tables import AccuracyRows, accuracy_section, layers_section, modes_section
 from irc.report.html.timeline import timeline_section
-from irc.report.html.verdict import Verification, verdict
-from irc.report.units import plural
+from irc.report.text import plural
 
 _LISTED_TENSORS = 4
 _SCRIPTS = ("tables.js", "marks.js", "tips.js", "report.js")

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from irc.ir.record import PassRecord
-from irc.report.html.markup import Markup, tag
-from irc.report.html.widgets import badge, note, section
+from irc.report.html.markup import Markup, badge, note, section, tag
 from irc.report.pass_diff import Hunk, graph_diff
-from irc.report.units import duration, head, plural
+from irc.report.text import duration, head, plural
 
 MAX_LINES = 800  # The most removed lines, and the most added lines, that are shown for a pass.
 _LONGEST_LINE = 1000

@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from irc.ir.graph import Graph
+from irc.ir.graph import AnyNode, Graph
 from irc.npu.modes import MODES, Evidence
+from irc.ops import npu
+from irc.ops.npu.epilogue import Epilogue
 from irc.program.program import Layer
 from irc.report.html.estimated import MAX_LISTED_LAYERS, EstimatedRun, style_of
-from irc.report.html.fused import fused_into
-from irc.report.html.markup import Markup, tag, void
-from irc.report.html.widgets import badge, meter, note, number, section, table
+from irc.report.html.markup import Markup, badge, meter, note, number, section, table, tag, void
 from irc.report.layers import LayerRow
-from irc.report.units import count, duration, plural, ratio, share, size
+from irc.report.text import count, duration, plural, ratio, share, size
 
 # Each row has "name", "operator" and the keys of `_ERRORS`.
 AccuracyRows = Sequence[Mapping[str, Any]]
@@ -40,7 +40,7 @@ _LAYER_COLUMNS = {
 
 
 def layers_section(run: EstimatedRun, graph: Graph | None) -> Markup:
-    fused = {node.name: fused_into(node) for node in graph or ()}
+    fused = {node.name: _fused_into(node) for node in graph or ()}
     rows = [row for row in run.rows if row["index"] in run.listed]
     longest = max((row["estimated_us"] for row in rows), default=0.0)
     free = sum(style_of(row) is None for row in rows)
@@ -120,6 +120,16 @@ def _layer(row: LayerRow, layer: Layer, longest: float, fused: list[str]) -> Mar
         id=f"layer-{row['index']}",
         class_=None if style else "free",
     )
+
+
+def _fused_into(node: AnyNode) -> list[str]:
+    """Return the names of the operators fused into `node`, in the order in which they run."""
+    op = node.op
+    if isinstance(op, Epilogue):
+        links = op.links(bool(op.signature.bind(node.inputs).get("residual")))
+    else:
+        links = op.then if isinstance(op, npu.Fused) else ()
+    return [link.op.name for link in links]
 
 
 def modes_section(run: EstimatedRun) -> Markup:

@@ -7,10 +7,9 @@ from itertools import groupby
 from irc.program.estimate import Event
 from irc.program.steps import Task
 from irc.report.html.estimated import EstimatedRun
-from irc.report.html.markup import Markup, tag, void
+from irc.report.html.markup import Markup, note, percent, section, stretch, tag, track, void
 from irc.report.html.memory_map import memory_map
-from irc.report.html.widgets import note, percent, section, stretch, track
-from irc.report.units import duration, plural, share
+from irc.report.text import duration, grouped, plural, share
 
 MAX_BARS = 1500  # The most bars that are drawn for one core, or for the host.
 _LANE_HEIGHT = 26
@@ -18,17 +17,14 @@ _FINE_TICKS = 10  # The number of minor ticks for each major one. They show only
 
 
 def timeline_section(run: EstimatedRun) -> Markup:
-    lanes: dict[int | None, list[Event]] = {core: [] for core in range(run.program.cores)}
-    lanes[None] = []
-    for event in run.events:
-        lanes[event.step.core if isinstance(event.step, Task) else None].append(event)
+    lanes = grouped((e.step.core if isinstance(e.step, Task) else None, e) for e in run.events)
     regions, notes = memory_map(run)
     zoom = void(
         "input", type="range", id="zoom", min=0, max=6, step=0.25, value=0, autocomplete="off"
     )
     tracks = (
         track("", "", tag("svg", *_ticks(run), height=20, class_="axis")),
-        *(_lane(run, core, events) for core, events in lanes.items()),
+        *(_lane(run, core, lanes[core]) for core in (*range(run.program.cores), None)),
         *regions,
     )
     if any(len(events) > MAX_BARS for events in lanes.values()):

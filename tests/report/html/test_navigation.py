@@ -7,7 +7,7 @@ import irc
 from irc.report.html import render
 from irc.report.html.estimated import EstimatedRun
 from irc.report.pass_diff import graph_diff
-from irc.report.units import duration, size
+from irc.report.text import duration, size
 from tests.commands import STEM, command, model
 from tests.reference_data import needs_shared
 from tests.report.html.pages import RESIDUAL, compiled

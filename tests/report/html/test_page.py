@@ -9,7 +9,7 @@ import irc
 from irc.program.steps import Batch
 from irc.report.html import render
 from irc.report.html.estimated import Cause, EstimatedRun
-from irc.report.units import duration
+from irc.report.text import duration
 from tests.report.html.pages import ACCURACY, RESIDUAL, compiled
 from tests.report.names import AWKWARD_NAMES, awkward_graph
 

@@ -8,7 +8,7 @@ import pytest
 import irc
 from irc.report.html import render
 from irc.report.html.estimated import EstimatedRun
-from irc.report.units import duration, size
+from irc.report.text import duration, size
 from tests.commands import STEM, command
 from tests.reference_data import needs_shared
 from tests.report.html.pages import ACCURACY, RESIDUAL, compiled
