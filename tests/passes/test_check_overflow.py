@@ -5,9 +5,13 @@ import pytest
 
 import irc
 from irc.data.arrays import random_inputs
+from irc.frontend.onnx import from_model
+from irc.passes.analysis.overflow import StoredRanges
 from irc.tensor import Format
+from tests.reference_data import needs_shared
 from tests.runtime.programs import refused
 from tests.runtime.test_guard import PLANAR, past_its_first_run
+from tests.test_networks import yardstick, zoo_model
 
 CONV = f"Conv2D(big, v, {PLANAR})"
 POSITIVE = f"Conv2D(big, plus, {PLANAR})"  # Its infinities do not cancel to NaNs.
@@ -112,6 +116,19 @@ def test_a_partial_sum_that_overflows_before_its_layers_clamp_is_an_error(
 )
 def test_no_check_where_none_is_needed(rest, first):
     assert not checks(irc.compile(network(rest, first=first)))
+
+
+@needs_shared
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["recent/cnn_gru", "recent/dinov2_s", "recent/yolov8n", "x3d_s"])
+def test_the_checks_cost_at_most_two_percent(name, monkeypatch):
+    graph = from_model(zoo_model(name))
+    checked = irc.compile(graph, max_error=np.inf)
+    monkeypatch.setattr(StoredRanges, "partial_sign", lambda *_: None)
+    monkeypatch.setattr(StoredRanges, "may_overflow", lambda *_: False)
+    bare = irc.compile(graph, max_error=np.inf)
+    assert checks(checked) and not checks(bare)
+    assert yardstick()(checked)["ms"] <= 1.02 * yardstick()(bare)["ms"]
 
 
 def test_a_frame_that_overflows_in_a_ring_fails_when_it_is_read(board):

@@ -4,6 +4,7 @@ import os
 import pickle
 import platform
 import tracemalloc
+import weakref
 from contextlib import contextmanager
 
 import numpy as np
@@ -198,6 +199,20 @@ def temporal(channels=16, size=4):
 
 def frames(count, seed=0):
     return {"x": np.random.default_rng(seed).normal(size=(1, 16, count, 4, 4)).astype(np.float32)}
+
+
+def test_the_simulators_memory_is_freed_after_the_comparison(board, monkeypatch):
+    copies, mirror = [], lockstep._Mirror
+
+    def watched(*arguments):
+        made = mirror(*arguments)
+        copies.extend(weakref.ref(x) for x in made.simulated.values() if x.flags.owndata)
+        return made
+
+    monkeypatch.setattr(lockstep, "_Mirror", watched)
+    with irc.Session(program := compiled(board), "auto") as session:
+        session.run(random_inputs(program.inputs))
+        assert copies and not any(copy() is not None for copy in copies)
 
 
 def test_a_feeds_first_steps_are_compared_once(board, simulated):
