@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from enum import Enum
 from functools import cache, partial
+from operator import ge
 
 import numpy as np
 
@@ -40,8 +41,10 @@ class StoredRanges(Ranges):
         self.multiplied = cache(partial(_multiplied, graph))
 
     def may_overflow(self, node: AnyNode) -> bool:
-        is_half = node.type.dtype is DType.FLOAT16
-        return is_half and not is_move(node.op) and self[node.name].peak > FLOAT16_MAX * 1.0001
+        op = node.op
+        averages = isinstance(op, npu.Pool) and all(map(ge, op.divisors or op.taps, op.taps))
+        computes = node.type.dtype is DType.FLOAT16 and not (is_move(op) or averages)
+        return computes and self[node.name].peak > FLOAT16_MAX * 1.0001
 
     def shrinks_a_negative_overflow(self, name: str) -> bool:
         """Whether a user may scale a -inf in this value, whose true size then matters to a Relu.
@@ -68,7 +71,7 @@ class StoredRanges(Ranges):
         is_half = isinstance(node.op, Product) and node.type.dtype is DType.FLOAT16
         if not is_half or self._sums(node).peak <= FLOAT16_MAX:
             return None
-        return self.multiplied(node.operands[1], getattr(node.op, "groups", 1), True)[Sign.UNKNOWN]
+        return self.multiplied(node.operands[1], 1, True)[Sign.UNKNOWN]
 
     def hiding_link(self, product: AnyNode) -> int | None:
         """The position of the link in a product's epilogue that would hide an infinite partial sum.
@@ -221,7 +224,8 @@ def _through(link: Link, sign: Sign, is_second: bool, factor_keeps_sign: bool) -
 def _multiplied(graph: Graph, name: str, groups: int, by_tap: bool = False) -> Mapping[Sign, Sign]:
     """Weights of both signs turn one infinity into infinities of both signs.
 
-    With `by_tap`, each tap must have both signs, since a partial sum may be that of a single tap.
+    With `by_tap`, each tap must have both signs among the kernels,
+    since a partial sum may be that of a single tap.
     """
     filter = graph[name]
     if graph.is_constant(name) and filter.type.size <= _FEW_WEIGHTS:

@@ -36,7 +36,7 @@ from irc.options import Place
 from irc.passes.analysis.overflow import Sign, StoredRanges, chain_of, passed_on
 from irc.passes.placement.place import ON_NPU
 from irc.passes.placement.place_conversions import place_conversions
-from irc.passes.rewrite import Pass, PassContext, Rewriter, Rule, rewriting
+from irc.passes.rewrite import Pass, PassContext, Rewriter, rewriting, rule
 from irc.tensor import TensorType, ceil_div
 
 _CHECKED = Placement(Place.EDGE, "the host looks for an overflow that a later layer would hide")
@@ -49,8 +49,8 @@ Checks = frozenset[str]  # The values that the host must read to see an infinity
 class _Planner:
     """Walks the NPU's nodes from the last to the first, and chooses the values to check."""
 
-    def __init__(self, ranges: StoredRanges, target: Target) -> None:
-        self._graph, self._target, self._ranges = ranges.graph, target, ranges
+    def __init__(self, graph: Graph, target: Target) -> None:
+        self._graph, self._target, self._ranges = graph, target, StoredRanges(graph)
         self._cheapest: dict[str, dict[Sign | None, Checks]] = {}
         self._chosen: set[str] = set()
         self._expanded = {node.origin for node in self._graph if _uses_a_table(node)}
@@ -66,12 +66,14 @@ class _Planner:
         return self._chosen
 
     def _harmful_sign(self, node: AnyNode) -> Sign:
-        """The sign of the overflows that need a check: either, unless a -inf does no harm.
+        """The sign of the overflows that need a check.
 
-        It does harm in a partial sum, since the whole sum may be positive.
+        The positive ones suffice if the node overflows both ways, or if a -inf does no harm. It
+        does harm in a partial sum, since the whole sum may be positive.
         """
-        is_one_sided = self._ranges.partial_sign(node) is Sign.UNKNOWN
-        is_partial = is_one_sided and self._target.stores_partial_sums(self._graph, node)
+        if (sign := self._ranges.partial_sign(node)) is Sign.BOTH:
+            return Sign.POSITIVE
+        is_partial = sign and self._target.stores_partial_sums(self._graph, node)
         is_harmful = is_partial or self._ranges.shrinks_a_negative_overflow(node.name)
         return Sign.UNKNOWN if is_harmful else Sign.POSITIVE
 
@@ -162,8 +164,10 @@ def _average_pool(x: TensorType, window: int) -> npu.Pool:
     return npu.Pool(taps=taps, strides=taps, pads=tuple(pads), divisors=tuple(map(float, taps)))
 
 
-def _unfuse_hiding_links(rw: Rewriter, node: AnyNode, ranges: StoredRanges) -> AnyNode | None:
+@rule(on=npu.Epilogue)
+def unfuse_hiding_link(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Split a layer before the link of its epilogue that would hide an infinite partial sum."""
+    ranges = rw.analysis(StoredRanges)
     position = ranges.hiding_link(node) if node.facts.side is Place.NPU else None
     if position is None or not rw.target.stores_partial_sums(rw.graph, node):
         return None
@@ -178,13 +182,8 @@ def _unfuse_hiding_links(rw: Rewriter, node: AnyNode, ranges: StoredRanges) -> A
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
-    ranges = StoredRanges(graph)
-    graph = rewriting(Rule(npu.Epilogue, partial(_unfuse_hiding_links, ranges=ranges)))(
-        graph, context
-    )
-    if graph is not ranges.graph:
-        ranges = StoredRanges(graph)
-    if not (checked := _Planner(ranges, context.target).checked_values()):
+    graph = rewriting(unfuse_hiding_link)(graph, context)
+    if not (checked := _Planner(graph, context.target).checked_values()):
         return graph
     copier, outputs = Copier(graph), list(graph.outputs)
     shrinking = cache(partial(_shrinking, target=context.target))
