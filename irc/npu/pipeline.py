@@ -115,3 +115,5 @@ class Pipeline(NamedTuple):
     # For float16, this is subtracted from the result's exponent field, so the result must be above
     # zero.
     minus_exponent: int = 0
+    # Whether a lookup's results are the bits of float16 numbers, which are then written as int16.
+    writes_bits: bool = False

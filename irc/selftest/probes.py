@@ -283,6 +283,8 @@ _COMPOSED = (
     Probe("lut-combined", "float16[1, 32, 16, 16]", _conv(_W, bias=_BIAS, then="Sigmoid(c)")),
     Probe("lut-other", "int8[1, 32, 16, 16]", _rescaled(_TABLE8)),
     Probe("conv-lut-int8", _WIDE8, _TWO_TABLES8),
+    Probe("lut-float16-to-int16", "float16[1, 32, 16, 16]", "y = Exp(x)"),
+    Probe("conv-float16-to-int16", "float16[1, 32, 16, 16]", _conv(_W, _BIAS, "Exp(c)")),
     Probe(
         "lut-moved",
         "float16[1, 32, 16, 16]",

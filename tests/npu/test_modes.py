@@ -48,6 +48,10 @@ CASES = [
     (conv("int8", "float32"), "conv-int8-to-float32"),
     (conv("int8", "float16"), "conv-int8-to-float16"),
     (
+        with_lut(conv("float16", "int16"), TABLES),
+        "conv-float16-to-int16 lut-float16-to-int16 lut-small",
+    ),
+    (
         biased(conv("int8", "int32")).dpu(DST_SURF_STRIDE=16 * 40, SURF_ADD=320),
         "conv-int8-to-int32 conv-wide-epilogue int32-surface-pitch",
     ),

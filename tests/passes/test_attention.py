@@ -236,26 +236,31 @@ def test_the_slow_clock_leaves_more_to_the_host():
     assert not fast and "Softmax" in slow
 
 
-def test_exp_is_accurate_relative_to_each_value():
-    graph = irc.parse("""graph g(x: float16[1, 16, 64, 64]) {
-        a = Neg(x)  b = Exp(a)  y = Neg(b)  return y
-    }""")
-    x = np.linspace(-11, 30, 1 << 16).astype(np.float16).reshape(1, 16, 64, 64)
-    program, outputs = run(graph, {"x": x})
-    assert program.summary()["host_ops"] == []
-    got, wanted = -outputs["y"].astype(float), np.exp(-x.astype(float))
-    np.testing.assert_allclose(got, wanted, rtol=1e-2, atol=1e-5)
-    assert relative_error(got[x < 2] / wanted[x < 2], np.ones((x < 2).sum())) < 3e-3
+@pytest.mark.parametrize(
+    ("proven_only", "sweeps", "rtol", "atol"), [(False, 1, 2e-3, 1e-7), (True, 4, 1e-2, 1e-5)]
+)
+def test_exp_is_accurate_relative_to_each_value(proven_only, sweeps, rtol, atol):
+    graph = irc.parse("graph g(x: float16[1, 16, 64, 64]) { y = Exp(x)  return y }")
+    x = np.linspace(-30, 11, 1 << 16).astype(np.float16).reshape(1, 16, 64, 64)
+    program, outputs = run(graph, {"x": x}, proven_only=proven_only)
+    assert program.summary()["host_ops"] == [] and len(program.tasks) == sweeps
+    got, wanted = outputs["y"].astype(float), np.exp(x.astype(float))
+    np.testing.assert_allclose(got, wanted, rtol=rtol, atol=atol)
+    assert relative_error(got[x > -2] / wanted[x > -2], np.ones((x > -2).sum())) < rtol / 3
 
 
-def test_exp_is_finer_where_its_operand_is_known_to_be_negative():
-    graph = irc.parse("""graph g(x: float16[1, 16, 64, 64]) {
-        a = Abs(x)  b = Neg(a)  c = Exp(b)  y = Neg(c)  return y
-    }""")
-    x = np.linspace(0, 9, 1 << 16).astype(np.float16).reshape(1, 16, 64, 64)
-    program, outputs = run(graph, {"x": x})
-    assert program.summary()["host_ops"] == []
-    np.testing.assert_allclose(-outputs["y"].astype(float), np.exp(-x.astype(float)), rtol=6e-3)
+@pytest.mark.parametrize("lead", [8, 11, 13])
+@pytest.mark.parametrize("keys", [500, 1400])
+def test_one_table_keeps_a_tail_that_is_far_below_a_sink(keys, lead):
+    """Only the tail's values are not 0, so the result shows any weight that the tail loses."""
+    graph = irc.parse(f"""graph g(s: float16[2, 64, {keys}], v: float16[2, {keys}, 32]) {{
+        a = Neg(s)  p = Softmax(a)  w = Neg(v)  y = MatMul(p, w)  return y
+    }}""")
+    scores = np.random.default_rng(0).normal(lead, 0.3, (2, 64, keys)).astype(np.float16)
+    values = np.full((2, keys, 32), 100, np.float16)
+    scores[..., 0] = values[:, 0] = 0
+    program = resident(graph, inputs={"s": scores, "v": values})
+    assert sum(layer.route.count("EW table") for layer in program.layers) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*calibrat:irc.IrcWarning")

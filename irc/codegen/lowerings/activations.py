@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from irc import ops
+from irc.codegen.evidence import forbids
 from irc.codegen.routes import Declined
 from irc.codegen.stages import (
     ADD,
@@ -27,9 +28,13 @@ from irc.npu.pipeline import Combine, Lookup, Operation, Pipeline, Rescale
 from irc.ops import npu
 from irc.ops.elementwise import Unary
 from irc.ops.npu.epilogue import TABLE_INDEXES, ceiling_of
-from irc.tensor import FLOAT16_MAX, Array
+from irc.options import Options
+from irc.tensor import FLOAT16_MAX, Array, DType
 
 _GATE_BITS = 15
+_EXP_END = 20  # In float16, exp(20) is infinite and exp(-20) is 0.
+_WIDEST_EXPONENTIAL = 20  # Over a longer span of exponents, the lowest results are 0 anyway.
+_FOURTH_ROOT = npu.ExpTable(low=math.log(2**16) - 32, high=math.log(2**16), rate=1 / 4)
 # The product of these two float16 numbers is 1/6. A single float16 would be 0.02% too small, which
 # adds up over a network.
 _SIXTH = 1366 / 2048, 2047 / 8192
@@ -87,20 +92,44 @@ def _gate(op: Unary) -> Bundle:
 
 @cache
 def _table(op: npu.Table, may_move: bool) -> Bundle:
-    """Return the instructions that look up a tabulated function.
+    """Return the instructions that look up a tabulated function."""
+    indexing, x = _indexing(op.low, op.high, 1, may_move)
+    return *indexing, _looking_up(op.apply(x))
 
-    Unless `may_move`, the table stays centred on 0, so a one-sided function uses only half of its
-    entries.
 
-    The index gain is a power of two. That is exact, and puts the end of a power-of-two range on an
-    entry.
+@cache
+def _exponential(op: ops.Exp | npu.ExpTable, may_move: bool) -> Bundle:
+    """Return the instructions that look up an exponential, with the whole range of float16.
+
+    The table's integers span a ratio of only 2^15. But the bits of a positive float16, read as an
+    integer, rise almost linearly with its logarithm: 1 is 15360, 2 is 16384 and 4 is 17408. So the
+    entries are the bits of the results, and the DPU writes them unconverted. The bits have a kink
+    at each power of two, so the index counts octaves, which puts the kinks on entries.
     """
-    span = op.high - op.low if may_move else 2 * max(-op.low, op.high)
-    gain = 2.0 ** math.floor(math.log2(np.ptp(TABLE_INDEXES) / span))
+    low, high, rate = (
+        (op.low, op.high, op.rate) if isinstance(op, npu.Table) else (-_EXP_END, _EXP_END, 1)
+    )
+    indexing, x = _indexing(low, high, abs(rate) / math.log(2), may_move and low != -high)
+    y = op.apply(x)
+    # The chip rounds down between two entries that differ, so each entry gains half a step. That is
+    # 0.035% on average, or 2^-25 for a subnormal, but at most half the 2% between two entries.
+    bits = DType.FLOAT16.narrow(y + np.clip(2.0**-25, 0.00035 * y, 0.01 * y)).view(np.int16)
+    table = Pipeline(ew=Combine(lookup=Lookup.of(bits)), writes_bits=True)
+    return *indexing, Instruction(LOOKUP, table)
+
+
+def _indexing(low: float, high: float, unit: float, may_move: bool) -> tuple[Bundle, Array]:
+    """Return instructions that map `low`..`high` into the table's indexes, and x at each entry.
+
+    The gain is `unit` times a power of two, and `high` falls on the last entry. Unless `may_move`,
+    the table stays centred on 0, so a one-sided function uses only half of its entries.
+    """
+    span = high - low if may_move else 2 * max(-low, high)
+    gain = unit * 2.0 ** math.floor(math.log2(np.ptp(TABLE_INDEXES) / (span * unit)))
+    gain = float(np.float16(gain))
     # The scheduler folds this addend into the table's position, which is exact only for an integer.
-    addend = float(TABLE_INDEXES[0] - math.floor(op.low * gain)) if may_move else 0.0
-    curve = op.apply((TABLE_INDEXES - addend) / gain)
-    return Instruction(MULTIPLY, gain), Instruction(ADD, addend), _looking_up(curve)
+    addend = float(TABLE_INDEXES[-1] - math.ceil(high * gain)) if may_move else 0.0
+    return (Instruction(MULTIPLY, gain), Instruction(ADD, addend)), (TABLE_INDEXES - addend) / gain
 
 
 def _looking_up(curve: Array) -> Instruction:
@@ -120,7 +149,8 @@ def _looking_up(curve: Array) -> Instruction:
     return Instruction(LOOKUP, table)
 
 
-def recipe_of(op: Unary, may_move_tables: bool = True) -> Recipe:
+def recipe_of(op: Unary, options: Options) -> Recipe:
+    may_move = not forbids("lut-moved", options)
     if ceiling := ceiling_of(op):
         return [(Instruction(CLAMP, ceiling),)]
     match op:
@@ -148,8 +178,17 @@ def recipe_of(op: Unary, may_move_tables: bool = True) -> Recipe:
             return [Store(), (gain, gain, Instruction(CLAMP, 1.0))]
         case ops.Sigmoid():
             return [_gate(op)]
+        case ops.Exp() | npu.ExpTable() if not forbids("lut-float16-to-int16", options):
+            return [_exponential(op, may_move)]
+        # Without that mode, a table of a root is squared, which widens its range.
+        case ops.Exp():
+            rescale = Instruction(MULTIPLY, 16.0), Instruction(ADD, math.exp(_FOURTH_ROOT.low / 4))
+            return [_table(_FOURTH_ROOT, may_move), rescale, Fork(MULTIPLY), Fork(MULTIPLY)]
+        case npu.ExpTable() if op.rate * (op.high - op.low) > _WIDEST_EXPONENTIAL:
+            root = npu.ExpTable(low=op.high - 32 / op.rate, high=op.high, rate=op.rate / 2)
+            return [_table(root, may_move), Fork(MULTIPLY)]
         case npu.Table():
-            return [_table(op, may_move_tables)]
+            return [_table(op, may_move)]
         case ops.LeakyRelu() | ops.HardSigmoid():
             raise Declined("its slope is past the DPU's multiplier, which is a float16")
         case ops.Elu(alpha=alpha) if alpha != 1:

@@ -11,7 +11,6 @@ from irc import ops
 from irc.codegen.broadcasts import as_table, periodic
 from irc.codegen.buffers import constant, layout_of, scratch
 from irc.codegen.context import Context
-from irc.codegen.evidence import forbids
 from irc.codegen.lowerings.activations import recipe_of
 from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.lowerings.sweeping import constant_table, run_time_table, sweeping, widened_table
@@ -53,7 +52,7 @@ OPERATIONS = {
 def elementwise(ctx: Context, node: AnyNode) -> Lowered:
     if isinstance(node.op, Unary):
         # Decline an unsupported operator first, since that reason is clearer than a wrong dtype.
-        recipe_of(node.op)
+        recipe_of(node.op, ctx.options)
     require_dtype(node, DType.FLOAT16)
     if not (chains := chains_of(ctx.graph, node)):
         raise Declined("neither operand has the shape of the result")
@@ -139,7 +138,7 @@ def recipe(ctx: Context, links: Iterable[Link], operands: Iterable["Operand | No
     steps: Recipe = []
     for link, operand in zip(links, operands, strict=True):
         if isinstance(link.op, Unary):
-            steps += recipe_of(link.op, not forbids("lut-moved", ctx.options))
+            steps += recipe_of(link.op, ctx.options)
         else:
             assert operand is not None
             steps += [(instruction,) for instruction in _arithmetic(link, operand)]
@@ -193,7 +192,7 @@ def constant_operand(
     return as_table(name, layout, read) or Volume.of(layout, periodic(name, layout, read))
 
 
-@lowers(ops.Softmax, ops.Exp)
+@lowers(ops.Softmax)
 def left_whole(ctx: Context, node: AnyNode) -> Lowered:
-    """Decline these operators. `lower-softmax` has decomposed those that should run on the NPU."""
+    """Decline a softmax. `lower-softmax` has decomposed those that should run on the NPU."""
     raise Declined("the NPU runs it only decomposed, in float16, and only if that is faster")

@@ -20,7 +20,14 @@ from irc.npu.tasks import ConvSpec, ElementwiseSpec, Port
 from irc.npu.weights import depthwise_group, kernel_group
 from irc.tensor import DType
 
-_PRECISION = {DType.INT8: 0, DType.FLOAT16: 2, DType.BFLOAT16: 3, DType.INT32: 4, DType.FLOAT32: 5}
+_PRECISION = {
+    DType.INT8: 0,
+    DType.INT16: 1,
+    DType.FLOAT16: 2,
+    DType.BFLOAT16: 3,
+    DType.INT32: 4,
+    DType.FLOAT32: 5,
+}
 _ALU = {Operation.MAXIMUM: 0, Operation.MINIMUM: 1, Operation.ADD: 2, Operation.SUBTRACT: 4}
 # This maps an EW operand's element size in bytes to its register code.
 _WIDTH_CODE = {1: 1, 2: 2, 4: 3}
@@ -56,7 +63,7 @@ def _set_feed(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:
     settings.set("DPU_RDMA.RDMA_FEATURE_MODE_CFG", **mode)
     settings.set("DPU_RDMA.RDMA_WEIGHT", M_WEIGHT=1, B_WEIGHT=1, N_WEIGHT=1, E_WEIGHT=1)
     precision = {"IN_PRECISION": _PRECISION[dtype], "PROC_PRECISION": _PRECISION[dtype]}
-    settings.set("DPU.DATA_FORMAT", OUT_PRECISION=_PRECISION[spec.output.dtype], **precision)
+    settings.set("DPU.DATA_FORMAT", **precision)
     # The known working bfloat16 and tf32 convolutions leave the DMA's precision fields at 0.
     if from_memory or dtype is DType.FLOAT16:
         settings.set("DPU_RDMA.RDMA_FEATURE_MODE_CFG", **precision)
@@ -205,10 +212,12 @@ def _set_operand_reader(settings: Settings, spec: ConvSpec | ElementwiseSpec) ->
 
 def _set_converter(settings: Settings, spec: ConvSpec | ElementwiseSpec) -> None:
     scale, shift, offset = spec.pipeline.output
+    written = DType.INT16 if spec.pipeline.writes_bits else spec.output.dtype
+    settings.set("DPU.DATA_FORMAT", OUT_PRECISION=_PRECISION[written])
     settings.set(
         "DPU.OUT_CVT_SCALE",
         OUT_CVT_SCALE=twos_complement(scale, 16),
-        FP32TOFP16_EN=spec.output.dtype is DType.FLOAT16,
+        FP32TOFP16_EN=written is DType.FLOAT16,
     )
     settings.set("DPU.OUT_CVT_SHIFT", OUT_CVT_SHIFT=shift, MINUS_EXP=spec.pipeline.minus_exponent)
     settings.set_value("DPU.OUT_CVT_OFFSET", twos_complement(offset, 32))

@@ -18,6 +18,7 @@ _DATAPATHS = {
         "1 x 1 to 8192 channels and 4096 kernels, 3 x 3 to 1152 channels",
     ),
     "conv-float16-to-float32": (False, _FLOAT16, _FLOAT32, "rocket-userspace, mtx512"),
+    "conv-float16-to-int16": (False, _FLOAT16, Element.INT16, "only matmul-open ran it"),
     "conv-bfloat16": (False, _BFLOAT16, _FLOAT32, "rocket-userspace; only as matrix products"),
     "conv-bfloat16-to-bfloat16": (False, _BFLOAT16, _BFLOAT16, "iree-rocket"),
     "conv-tf32": (False, Element.TF32, _FLOAT32, "rocket-userspace, iree-rocket"),
@@ -45,6 +46,7 @@ _DATAPATHS = {
     ),
     "depthwise-int8": (True, _INT8, _INT8, "Mesa, npu-notes; kernels to 5 x 5"),
 }
+_OF_ONE_SOURCE = ("conv-float16-to-int16", "conv-int8-to-float16")
 
 
 def _datapath(conv: Conv, output: Cube) -> tuple[bool, Element, Element]:
@@ -56,7 +58,7 @@ def _declare_datapath(name: str) -> None:
     summary = (
         f"A {'depthwise' if depthwise else 'direct'} convolution takes {fed} and gives {made}."
     )
-    PATHS.add(COMPOSED if name == "conv-int8-to-float16" else REPORTED, summary, source, name)(
+    PATHS.add(COMPOSED if name in _OF_ONE_SOURCE else REPORTED, summary, source, name)(
         lambda conv, output: _datapath(conv, output) == (depthwise, fed, made)
     )
 

@@ -3,7 +3,7 @@
 from irc.npu.decode import Alu, Conv, Dpu, Element, Operand
 from irc.npu.decode.dpu import MIN_OPERAND_PIXELS
 from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
-from irc.npu.modes.stages import ew_is, ew_op, has_ew_gain, has_stages, keeps
+from irc.npu.modes.stages import ew_is, ew_op, has_ew_gain, has_stages, keeps, looks_up_bits
 
 CONV_FED = Modes[[Conv, Dpu]]()
 
@@ -51,7 +51,7 @@ def conv_relu_int8(conv: Conv, dpu: Dpu) -> bool:
 )
 def conv_wide_epilogue(conv: Conv, dpu: Dpu) -> bool:
     active = has_stages(dpu) or dpu.ew.relu or dpu.ew.step or dpu.ew.lut
-    return bool(active) and not (keeps(dpu, _FLOAT16) or keeps(dpu, _INT8))
+    return bool(active) and not (keeps(dpu, _FLOAT16) or keeps(dpu, _INT8) or looks_up_bits(dpu))
 
 
 @CONV_FED.add(REPORTED, "A depthwise convolution uses BS or BN.", "Mesa, iree-rocket")

@@ -4,7 +4,7 @@ from irc.npu.decode import Alu, Dpu, Element, Operand, TaskBody
 from irc.npu.decode.commands import LUT_ENTRIES
 from irc.npu.decode.dpu import MulStep
 from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
-from irc.npu.modes.stages import ew_is, ew_op, has_ew_gain, is_on, keeps
+from irc.npu.modes.stages import ew_is, ew_op, has_ew_gain, is_on, keeps, looks_up_bits
 
 ANY = Modes[[Dpu]]()
 LUT = Modes[[Dpu, TaskBody]]()
@@ -147,6 +147,16 @@ def lut_then_operation(dpu: Dpu, body: TaskBody) -> bool:
     return bool(ew_op(dpu) or dpu.ew.relu)
 
 
+@LUT.add(
+    COMPOSED,
+    "The LUT works in float16, and gives int16.",
+    "allbilly wrote int16 from float16 without the LUT, and iree-rocket from the LUT in int8; only "
+    "matmul-open ran the two together, behind a convolution",
+)
+def lut_float16_to_int16(dpu: Dpu, body: TaskBody) -> bool:
+    return looks_up_bits(dpu)
+
+
 def _looks_up_int8(dpu: Dpu) -> bool:
     from_memory = dpu.source is not None and dpu.element is _INT8
     return from_memory and dpu.output.element in (_INT8, Element.INT16)
@@ -181,7 +191,7 @@ def lut_untried(dpu: Dpu, body: TaskBody) -> bool:
     usual = (
         table is not None and table.end - table.middle == table.middle - table.start == _LUT_SPAN
     )
-    known = keeps(dpu, _FLOAT16) or _follows_int8_convolution(dpu)
+    known = keeps(dpu, _FLOAT16) or _follows_int8_convolution(dpu) or looks_up_bits(dpu)
     return not (_looks_up_int8(dpu) or (usual and known))
 
 

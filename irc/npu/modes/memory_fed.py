@@ -3,7 +3,7 @@
 from irc.npu.decode import Alu, Dpu, Element, Operand
 from irc.npu.decode.dpu import MulStep
 from irc.npu.modes.mode import COMPOSED, INFERRED, REPORTED, Modes
-from irc.npu.modes.stages import ew_is, ew_op, has_stages, is_on, keeps
+from irc.npu.modes.stages import ew_is, ew_op, has_stages, is_on, keeps, looks_up_bits
 
 MEMORY_FED = Modes[[Dpu]]()
 
@@ -65,7 +65,7 @@ def memory_untried_types(dpu: Dpu) -> bool:
     operand = dpu.ew.operand
     known = any(_stays(dpu, kept) for kept in (_FLOAT16, _INT8, Element.INT32, Element.FLOAT32))
     mixed = operand is not None and operand.element is not dpu.element
-    return mixed or not (known or _converts_as_reported(dpu))
+    return mixed or not (known or _converts_as_reported(dpu) or looks_up_bits(dpu))
 
 
 @MEMORY_FED.add(REPORTED, "BS or BN works on floats that are read from memory.", "allbilly")

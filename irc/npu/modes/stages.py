@@ -16,6 +16,12 @@ def keeps(dpu: Dpu, element: Element) -> bool:
     return dpu.element is dpu.output.element is element
 
 
+def looks_up_bits(dpu: Dpu) -> bool:
+    """Whether the LUT works in float16 and its results are written as int16."""
+    types = dpu.element, dpu.output.element
+    return dpu.ew.lut is not None and types == (Element.FLOAT16, Element.INT16)
+
+
 def ew_op(dpu: Dpu) -> AluStep | MulStep | None:
     """Return the EW stage's operation, ignoring the maximum with 0 that lookups leave on."""
     step = dpu.ew.step

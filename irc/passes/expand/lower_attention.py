@@ -25,10 +25,10 @@ from irc.ops import npu
 from irc.options import Place
 from irc.passes.expand.expansion import expansion
 from irc.passes.expand.lower_softmax import (
+    EXPONENTIAL,
     LEAST_SUM,
     MOST_TERMS,
     below_peak,
-    exponentials,
 )
 from irc.passes.expand.parts import Ladder, channel_maximum, with_number
 from irc.passes.lower.tile_attention import softmax_before
@@ -36,8 +36,6 @@ from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import Array, DType, Format, Shape, ceil_div, round_up
 
 _LANES = channel_alignment(DType.FLOAT16)
-# With more keys, the terms that one table flushes to 0 could add up to 3%.
-_KEYS_OF_ONE_TABLE = 512
 # From this many scores in a head, the two sweeps that recomputing saves outweigh its 20 tasks.
 _WORTH_RECOMPUTING = 1 << 18
 _KEY_BLOCKS = 4
@@ -106,7 +104,7 @@ def _stretched(rw: Rewriter, values: Array, like: AnyNode, shape: Shape) -> AnyN
 def _weighted(rw: Rewriter, values: AnyNode, differences: AnyNode) -> AnyNode:
     """Add `softmax(scores) @ values`, given each score's difference from its row's maximum."""
     frames, keys, size, _ = values.type.shape
-    powers = exponentials(rw, differences, squared=keys > _KEYS_OF_ONE_TABLE)
+    powers = rw.add(EXPONENTIAL, differences)
     first_sum = round_up(size, _LANES)
     shape = (frames, keys, first_sum + _LANES - size, 1)
     scale = min(1, 2.0 ** -math.ceil(math.log2(keys / _GREATEST_SUM)))

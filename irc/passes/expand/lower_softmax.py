@@ -1,4 +1,4 @@
-"""lower-softmax: expands softmaxes and exponentials into maxima, table lookups and sums."""
+"""lower-softmax: expands softmaxes into maxima, table lookups and sums."""
 
 import math
 
@@ -10,10 +10,9 @@ from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.npu.layout import lanes
 from irc.ops import npu
-from irc.ops.traits import Operand
 from irc.passes.analysis.moves import moved
 from irc.passes.expand.expansion import expansion
-from irc.passes.expand.parts import Ladder, as_maps, broadcast, channel_maximum, mixed, with_number
+from irc.passes.expand.parts import Ladder, as_maps, broadcast, channel_maximum, mixed
 from irc.passes.layout.arrangement import Arrangement, Part
 from irc.passes.rewrite import Pass, Rewriter, rewriting
 from irc.tensor import DType, Format
@@ -21,11 +20,12 @@ from irc.tensor import DType, Format
 # The maximum is rounded, so the largest difference is only near 0, and its exponential only near 1.
 # These two constants leave a margin for that.
 _HEADROOM, LEAST_SUM = 0.25, 2.0**-4
-_TABLE_SPAN = 16  # the range of exponents in a table; results below e^-10.4 round to 0
+# This gives exp(x) times a constant below 1. Below the table's start, that is 0 in float16.
+EXPONENTIAL = npu.ExpTable(low=_HEADROOM - 22, high=_HEADROOM)
 _FLOOR = -(2.0**15)  # replaces the -inf of a masked score
 # the width of rows that are made from flattened pixels; a task takes under 1,000 rows
 _WIDEST_ROW = 8
-_FEW_TERMS, _ATOM = 16, lanes(DType.FLOAT16)
+_ATOM = lanes(DType.FLOAT16)
 _BANDED_COUNTS = range(16, 129, 16)  # With more terms, the rotations take under 5% of the time.
 MOST_TERMS = 1 << 16  # the longest softmax whose sum a ladder can invert
 
@@ -34,17 +34,6 @@ def below_peak(rw: Rewriter, x: AnyNode) -> AnyNode:
     """Return x minus its maximum over the channels."""
     x = _finite(rw, x)
     return rw.add(ops.Add(), broadcast(rw, channel_maximum(rw, x), x.type.shape[1], -1), x)
-
-
-def exponentials(rw: Rewriter, x: AnyNode, *, squared: bool) -> AnyNode:
-    """Return exp(x) times a constant below 1, for x up to about 0.
-
-    The table has steps of 2^-15, so it flushes terms below e^-10 to 0. With `squared`, a table of
-    exp(x / 2) is squared instead. That takes one more sweep, and keeps all that float16 can hold.
-    """
-    rate = 0.5 if squared else 1
-    table = npu.ExpTable(low=_HEADROOM - _TABLE_SPAN / rate, high=_HEADROOM, rate=rate)
-    return rw.add(ops.Square(), rw.add(table, x)) if squared else rw.add(table, x)
 
 
 def _finite(rw: Rewriter, x: AnyNode) -> AnyNode:
@@ -72,13 +61,10 @@ def _below_peak_in_bands(rw: Rewriter, x: AnyNode) -> AnyNode:
 
 
 def _along_channels(rw: Rewriter, x: AnyNode) -> AnyNode:
-    count, readers = x.type.shape[1], rw.source.users(rw.current.name)
+    count = x.type.shape[1]
     has_bands = count in _BANDED_COUNTS and x.type.shape[-2] % 2 == 0
-    # With few terms, one table's error is below the rounding of the weighted sum that follows.
-    are_weights = all(isinstance(reader.op, npu.Conv) for reader in readers)
-    is_short = count <= _FEW_TERMS and are_weights and not rw.source.is_output(rw.current.name)
     differences = _below_peak_in_bands(rw, x) if has_bands else below_peak(rw, x)
-    powers = exponentials(rw, differences, squared=not is_short)
+    powers = rw.add(EXPONENTIAL, differences)
     inverse = Ladder.of(rw, powers, -1, (LEAST_SUM, count))
     return rw.add(ops.Mul(), inverse.broadcast(rw, np.ones(count)), powers)
 
@@ -103,25 +89,10 @@ def softmax(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     return rw.reshape(y, shape, node.type.format)
 
 
-@expansion(on=ops.Exp)
-def exp(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-    """Expand exp(x) as the fourth power of a table of exp(x / 4), which covers float16's range."""
-    x = rw.input(node)
-    proven = ops.Exp().bounds(Operand(x.type, rw.ranges[x.name]))
-    # The table is most accurate at its top, so it ends at the least power of two that bounds exp(x
-    # / 4).
-    greatest = next((top for top in (1, 2, 4, 8) if proven.high <= top**4), 16)
-    high = 4 * math.log(greatest)
-    table = npu.ExpTable(low=high - 32, high=high, rate=1 / 4)
-    root = with_number(rw, ops.Mul(), rw.add(table, x), greatest)
-    root = with_number(rw, ops.Add(), root, math.exp(table.low / 4))
-    return rw.add(ops.Square(), rw.add(ops.Square(), root))
-
-
 lower_softmax = Pass(
     "lower-softmax",
-    "Expand softmaxes and exponentials into maxima, table lookups and sums.",
-    rewriting(softmax, exp),
+    "Expand softmaxes into maxima, table lookups and sums.",
+    rewriting(softmax),
     Accuracy.ROUNDING,
     after=("lower-attention", "lower-quantized"),
 )

@@ -14,12 +14,12 @@ from irc.passes.expand.lower_norms import in_parts
 from irc.passes.expand.lower_powers import power
 from irc.passes.expand.lower_reductions import reduction
 from irc.passes.expand.lower_resizes import resize
-from irc.passes.expand.lower_softmax import exp, softmax
+from irc.passes.expand.lower_softmax import softmax
 from irc.passes.lower.estimates import assess_lowered
 from irc.passes.lower.fusion import fusing, saves_time
 from irc.passes.rewrite import PassContext, rewriting
 
-_EXPANSIONS = (in_parts, softmax, exp, power, reduction, resize)
+_EXPANSIONS = (in_parts, softmax, power, reduction, resize)
 _EXPANDED = tuple(rule.on for rule in _EXPANSIONS)
 
 
