@@ -13,7 +13,7 @@ import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
 from irc.diagnostics import IrcError, error
-from irc.frontend.onnx.model import names_defined, names_read, needed_nodes
+from irc.frontend.onnx.model import names_defined, names_read, needed_nodes, nested_graphs
 from irc.frontend.onnx.tensors import external_data
 
 PROVIDER = "IrcExecutionProvider"
@@ -37,11 +37,9 @@ def _error_class(kind: str) -> type[IrcError]:
 
 
 def external_tensors(graph: GraphProto) -> Iterator[TensorProto]:
-    attributes = [attribute for node in graph.node for attribute in node.attribute]
-    tensors = [*graph.initializer, *(a.t for a in attributes if a.HasField("t"))]
-    yield from (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
-    for attribute in (attribute for attribute in attributes if attribute.HasField("g")):
-        yield from external_tensors(attribute.g)
+    for body in nested_graphs(graph):
+        tensors = [*body.initializer, *(a.t for node in body.node for a in node.attribute)]
+        yield from (tensor for tensor in tensors if tensor.data_location == TensorProto.EXTERNAL)
 
 
 @dataclass

@@ -22,7 +22,7 @@ from onnx import NodeProto
 
 from irc.diagnostics import listing
 from irc.frontend.onnx.importer import UNSIZED
-from irc.frontend.onnx.model import names_read, needed_nodes, node_label
+from irc.frontend.onnx.model import names_read, needed_nodes, node_label, subgraphs
 from irc.frontend.onnx.tensors import type_of_array
 from irc.frontend.onnx.translation import Model, Translation
 
@@ -151,8 +151,7 @@ def _settings(nodes: Sequence[NodeProto], values: Mapping[str, Any]) -> list[str
 
 
 def _is_heavy(node: NodeProto) -> bool:
-    bodies = (attribute.g for attribute in node.attribute if attribute.HasField("g"))
-    within = any(_is_heavy(inner) for body in bodies for inner in body.node)
+    within = any(_is_heavy(inner) for body in subgraphs(node) for inner in body.node)
     return within or any(word in node.op_type for word in _HEAVY)
 
 

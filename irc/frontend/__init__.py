@@ -68,8 +68,7 @@ def from_torch(
     `dynamic_shapes` leaves dims unknown, as `torch.export` takes it: `{"x": {0: "batch"}}`.
     Outputs are named after the keys or fields that the module returns, if it returns any.
     """
-    from irc.frontend.onnx.conversion import convert
-    from irc.frontend.onnx.translation import Model
+    from irc.frontend.onnx.translation import Model, convert
     from irc.frontend.pytorch import export_module, with_named_outputs
 
     location = caller_location()

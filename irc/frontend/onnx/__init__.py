@@ -9,16 +9,13 @@ from onnx import ModelProto
 from irc.diagnostics import NOWHERE, IrcError, Location, printable
 from irc.frontend.onnx import (  # noqa: F401 (importing a family registers its mappings)
     attention,
-    borders,
     contrib,
     control,
-    einsum,
     elementwise,
     indexing,
-    linear,
     masks,
     moves,
-    norms,
+    products,
     quantization,
     recurrent,
     reductions,
@@ -27,9 +24,8 @@ from irc.frontend.onnx import (  # noqa: F401 (importing a family registers its 
     spectra,
     windows,
 )
-from irc.frontend.onnx.conversion import convert
 from irc.frontend.onnx.model import read_model
-from irc.frontend.onnx.translation import Model
+from irc.frontend.onnx.translation import Model, convert
 from irc.ir.graph import Graph
 
 

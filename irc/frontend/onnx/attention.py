@@ -8,9 +8,8 @@ import numpy as np
 
 from irc import ops
 from irc.diagnostics import error
-from irc.frontend.onnx.borders import Border
 from irc.frontend.onnx.call import Call, Value, maps
-from irc.frontend.onnx.sizes import Sizes
+from irc.frontend.onnx.sizes import Border, Sizes
 from irc.tensor import DType
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import shlex
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -25,6 +25,20 @@ from irc.tensor import Array, DType, Format
 
 Translate: TypeAlias = Callable[["Call"], Result | Iterator[Result | None]]
 TranslateT = TypeVar("TranslateT", bound=Translate)
+OpT = TypeVar("OpT", bound=Op)
+
+# ONNX's name for each attribute of irc's operators that has another one there.
+_ONNX_NAMES = {
+    "allow_zero": "allowzero",
+    "aspect": "keep_aspect_ratio_policy",
+    "block_size": "blocksize",
+    "coordinate_mode": "coordinate_transformation_mode",
+    "cubic_coefficient": "cubic_coeff_a",
+    "groups": "num_groups",
+    "keep_dims": "keepdims",
+    "last": "select_last_index",
+    "negative_slope": "alpha",
+}
 
 
 @dataclass(frozen=True)
@@ -158,6 +172,16 @@ class Call:
         """Return those of the named attributes that the node sets, to pass on to `Call.onnx`."""
         return {name: self.attribute(name) for name in names if self._given.get(name, ()) != ()}
 
+    def operator(self, kind: type[OpT], **given: Any) -> OpT:
+        """Make an irc operator, with the node's value for each attribute that is not `given`."""
+        declared = self.schema.attributes
+        for field in fields(kind):
+            name = _ONNX_NAMES.get(field.name, field.name)
+            if field.name not in given and name in declared:
+                value = self.attribute(name)
+                given[field.name] = bool(value) if isinstance(field.default, bool) else value
+        return kind(**given)
+
     def check_attributes(self, ignored: Sequence[str]) -> None:
         """Raise if the node sets an attribute that its mapping never read."""
         for name, value in self._given.items():
@@ -190,9 +214,7 @@ class Call:
         return needs_shapes(self.scope.graph, what)
 
     def format(self, rank: int) -> Format:
-        """Return the format for this node's result of `rank`: channels-first if it feeds a
-        convolution or pool, and otherwise ND.
-        """
+        """Return the result's format: channels-first if it feeds a convolution or pool, or ND."""
         return self.scope.format(self.node.output[0], rank)
 
     def add(self, op: Op, *inputs: Value | None) -> Value:
@@ -260,10 +282,7 @@ class Call:
         return self.add(ops.Transpose(perm=tuple(range(rank)), format=format), x)
 
     def broadcasting(self, op: Op, *operands: Value | float) -> Value:
-        """Emit an element-wise operator.
-
-        Python numbers take the dtype of the first tensor operand.
-        """
+        """Emit an element-wise operator. Python numbers take the first tensor operand's dtype."""
         given = [x for x in operands if isinstance(x, Node)]
         values = [
             x if isinstance(x, Node) else self.const(x, given[0].type.dtype) for x in operands

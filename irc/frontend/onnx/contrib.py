@@ -34,7 +34,9 @@ _GEMM_ATTRIBUTES = ("alpha", "beta", "transA", "transB")
 _POOL_ATTRIBUTES = ("auto_pad", "ceil_mode", "count_include_pad", "kernel_shape", "pads", "strides")
 
 
-def _microsoft(*names: str, **defaults: Any) -> Callable[[TranslateT], TranslateT]:
+def _microsoft(
+    *names: str, ignoring: Sequence[str] = (), **defaults: Any
+) -> Callable[[TranslateT], TranslateT]:
     """Register a mapping for com.microsoft operators.
 
     `defaults` gives the default and the type of some attributes. The others are checked when they
@@ -42,7 +44,7 @@ def _microsoft(*names: str, **defaults: Any) -> Callable[[TranslateT], Translate
     """
     attributes = [OpSchema.Attribute(n, helper.make_attribute(n, v)) for n, v in defaults.items()]
     schema = OpSchema(names[0], "com.microsoft", 1, attributes=attributes)
-    return maps(*(f"com.microsoft.{name}" for name in names), schema=schema)
+    return maps(*(f"com.microsoft.{name}" for name in names), ignoring=ignoring, schema=schema)
 
 
 def _activated(call: Call, y: Value, *inputs: Value, **attributes: Any) -> Value:
@@ -115,20 +117,24 @@ def simplified_norm(call: Call) -> Value:
     return call.onnx("RMSNormalization", call[0], call[1], **attributes)
 
 
-@_microsoft("EmbedLayerNormalization", epsilon=1e-12, mask_index_type=1)
+# The ignored attribute only says whether the second output is wanted.
+@_microsoft("EmbedLayerNormalization", ignoring=["mask_index_type"], epsilon=1e-12)
 def embedding_norm(call: Call) -> Iterator[Value | None]:
     words, segments, mask = call[0], call.optional(1), call.optional(7)
     positions = call.optional(8) or Sizes.of(call, words, [1]).positions()
     tables = ((2, words), (3, positions), (4, segments))
     x = _plus(call, *(call.add(ops.Gather(), call[table], ids) for table, ids in tables if ids))
-    # Mark the attribute as read. It only says whether the second output is wanted.
-    call.attribute("mask_index_type")
     yield call.add(ops.LayerNorm(epsilon=call.attribute("epsilon")), x, call[5], call[6])
     yield mask and call.add(ops.ReduceSum(axes=(1,)), mask)
     yield x
 
 
-_HEADS = {"num_heads": 0, "scale": 0.0, "unidirectional": 0, "mask_filter_value": -10000.0}
+_HEADS: dict[str, Any] = {
+    "num_heads": 0,
+    "scale": 0.0,
+    "unidirectional": 0,
+    "mask_filter_value": -10000.0,
+}
 
 
 @_microsoft("Attention", qkv_hidden_sizes=[0], **_HEADS)
@@ -230,12 +236,11 @@ def _rescaled(call: Call, sums: Value, a_scale: Value, b_scale: Value, bias: Val
     return _plus(call, call.add(ops.Mul(), call.cast(sums, scale.type.dtype), scale), bias)
 
 
-@_microsoft("MatMulNBits", K=0, N=0, bits=4, block_size=0, accuracy_level=0)
+# The ignored attribute only allows onnxruntime to round the input.
+@_microsoft("MatMulNBits", ignoring=["accuracy_level"], K=0, N=0, bits=4, block_size=0)
 def low_bit_matmul(call: Call) -> Value:
     """Translate a low-bit MatMul by dequantizing its weights, as the NPU has no block scales."""
     k, n, bits, block_size = map(call.attribute, ("K", "N", "bits", "block_size"))
-    # Mark the attribute as read. It only allows onnxruntime to round the input.
-    call.attribute("accuracy_level")
     if bits not in (2, 4, 8) or min(k, n, block_size) < 1:
         raise unsupported(f"bits={bits} with K={k}, N={n} and block_size={block_size}")
     packed, scales, zero_points, groups = map(call.constant, range(1, 5))
@@ -258,8 +263,6 @@ def low_bit_matmul(call: Call) -> Value:
 
 
 def _unpacked(rows: Array, bits: int) -> Array:
-    """Unpack each row of bytes into `bits`-bit numbers, low bits first: 0x21 gives 1, 2 at
-    4 bits.
-    """
+    """Unpack rows of bytes into `bits`-bit numbers, low bits first: 0x21 gives 1, 2 at 4 bits."""
     fields = rows.astype(np.uint8)[..., None] >> np.arange(0, 8, bits, dtype=np.uint8)
     return (fields & ((1 << bits) - 1)).reshape(len(rows), -1)

@@ -1,4 +1,4 @@
-"""Translates ONNX's element-wise operators: activations, arithmetic, logic and casts."""
+"""Translates element-wise operators, and all others that irc has in the same form as ONNX."""
 
 import functools
 import math
@@ -9,6 +9,7 @@ from irc.frontend.onnx.call import Call, Value, maps, unsupported
 from irc.frontend.onnx.scope import Result
 from irc.frontend.onnx.tensors import dtype_of
 from irc.ops.base import OPERATORS
+from irc.ops.elementwise import Elementwise
 from irc.tensor import DType
 
 _SAME_NAME = (
@@ -16,10 +17,13 @@ _SAME_NAME = (
     *("Abs", "Ceil", "Cos", "Erf", "Exp", "Floor", "Log", "Neg", "Reciprocal", "Round", "Sign"),
     *("Sin", "Sqrt", "Elu", "Gelu", "HardSigmoid", "HardSwish", "Mish", "Relu", "Selu", "Sigmoid"),
     *("Softplus", "Softsign", "Tanh", "Add", "Div", "Mul", "Sub", "Equal", "Greater", "Less"),
+    *("LeakyRelu", "ArgMax", "ArgMin", "Softmax", "LogSoftmax", "Concat", "Flatten", "MatMul"),
+    *("DepthToSpace", "SpaceToDepth", "GlobalAveragePool", "GlobalMaxPool"),
 )
 _RENAMED = {
     "And": "LogicalAnd",
     "GreaterOrEqual": "GreaterEqual",
+    "InstanceNormalization": "InstanceNorm",
     "LessOrEqual": "LessEqual",
     "Not": "LogicalNot",
     "Or": "LogicalOr",
@@ -31,9 +35,8 @@ _RENAMED = {
 @maps(*_SAME_NAME, *_RENAMED)
 def direct(call: Call) -> Value:
     """Translate an operator that has the same inputs and attributes in irc as in ONNX."""
-    attributes = {name: call.attribute(name) for name in call.schema.attributes}
-    op = OPERATORS[_RENAMED.get(call.op_type, call.op_type)](**attributes)
-    return call.broadcasting(op, *call.inputs)
+    op = call.operator(OPERATORS[_RENAMED.get(call.op_type, call.op_type)])
+    return (call.broadcasting if isinstance(op, Elementwise) else call.add)(op, *call.inputs)
 
 
 @maps("IsNaN")
@@ -77,11 +80,6 @@ def clip(call: Call) -> Value:
         return call.add(ops.Clip(min=call.number(1), max=call.number(2)), y)
     y = call.broadcasting(ops.Maximum(), y, low) if low else y
     return call.broadcasting(ops.Minimum(), y, high) if high else y
-
-
-@maps("LeakyRelu")
-def leaky_relu(call: Call) -> Value:
-    return call.add(ops.LeakyRelu(negative_slope=call.attribute("alpha")), call[0])
 
 
 @maps("PRelu")

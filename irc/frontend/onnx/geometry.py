@@ -6,9 +6,8 @@ from typing import Any
 
 from irc import ops
 from irc.diagnostics import error
-from irc.frontend.onnx.borders import Border
 from irc.frontend.onnx.call import Call, Value, unsupported
-from irc.frontend.onnx.sizes import Sizes
+from irc.frontend.onnx.sizes import Border, Sizes
 from irc.ops import window
 from irc.ops.base import Ints
 from irc.ops.window import SAME, SAME_LOWER, Window

@@ -5,7 +5,8 @@ which ONNX defines it. If neither works and its inputs are constants, it is eval
 """
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+import warnings
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,16 +18,15 @@ from irc.data.limits import check_node_count
 from irc.diagnostics import IrcError, error
 from irc.frontend.onnx.bodies import definition, has_definition, renamed
 from irc.frontend.onnx.call import MAPPINGS, Call, Site, needs_shapes, unsupported
-from irc.frontend.onnx.folding import RANDOM, folded, is_evaluable
 from irc.frontend.onnx.model import (
     STANDARD_DOMAINS,
     checked_schema,
     names_defined,
     names_read,
     needed_nodes,
+    subgraphs,
 )
 from irc.frontend.onnx.scope import Result, Scope
-from irc.ops import Const
 
 # These error rules mean that irc lacks a feature, not that the model is invalid.
 LIMITS = ("unknown-operator", "onnx-unsupported", "onnx-dtype", "resize-coordinate-mode")
@@ -45,9 +45,7 @@ class Importer:
         self._inlined = 0
 
     def translate(self, node: NodeProto, opset: int, used: Collection[str], origin: str) -> None:
-        """Translate `node`, and bind those of its outputs that are in `used` to their ONNX
-        names.
-        """
+        """Translate `node`, and bind those of its outputs that are `used` to their ONNX names."""
         try:
             results = self._results(node, opset, origin)
             for position, name in enumerate(node.output):
@@ -57,7 +55,7 @@ class Importer:
                 elif name in used:
                     raise unsupported(f"its output {position + 1} ({name})")
         except IrcError as refusal:
-            if refusal.diagnostics[0].rule not in _FOLDABLE or not self._fold(node, opset, origin):
+            if refusal.diagnostics[0].rule not in _FOLDABLE or not self._fold(node, opset):
                 raise
 
     def _results(self, node: NodeProto, opset: int, origin: str) -> Iterator[Result | None]:
@@ -107,24 +105,22 @@ class Importer:
             self.translate(node, opset, used, origin)
         return [scope.result(name) for name in outputs]
 
-    def _fold(self, node: NodeProto, opset: int, origin: str) -> bool:
-        """Try to evaluate `node` as a constant with onnx's evaluator.
-
-        Returns whether that worked.
-        """
+    def _fold(self, node: NodeProto, opset: int) -> bool:
+        """Try to evaluate `node` as a constant with onnx's evaluator, and say if that worked."""
         scope, names = self._scope, names_read(node)
         sources = set(map(scope.depends_on, names))
-        if "elements" in sources or not is_evaluable(node):
+        if "elements" in sources or not _is_evaluable(node):
             return False
         if "shapes" in sources:
             raise needs_shapes(scope.graph, "its result, which follows from the inputs' shapes,")
-        results = folded(node, {name: self._operand(name) for name in names}, opset)
+        results = _folded(node, {name: self._operand(name) for name in names}, opset)
         for name, result in zip(filter(None, node.output), results or (), strict=False):
             if name in scope:
                 continue  # The mapping already gave this output, and failed only on a later one.
             if isinstance(result, list):
-                constants = (Const.of(np.asarray(item)) for item in result)
-                scope.alias(name, [scope.add(op, (), name, origin) for op in constants])
+                items = {scope.names.take(name): np.asarray(item) for item in result}
+                scope.stored.update(items)
+                scope.alias(name, list(map(scope.value, items)))
             else:
                 scope.stored[name] = np.asarray(result)
         return results is not None
@@ -157,7 +153,7 @@ def is_known(node: NodeProto, opset: int) -> bool:
         return True
     if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(node.op_type, opset):
         return False
-    return node.op_type not in RANDOM and has_definition(onnx.defs.get_schema(node.op_type, opset))
+    return node.op_type not in _RANDOM and has_definition(onnx.defs.get_schema(node.op_type, opset))
 
 
 def unknown_operator(node: NodeProto) -> IrcError:
@@ -171,3 +167,37 @@ def unknown_operator(node: NodeProto) -> IrcError:
 
 def _full_name(node: NodeProto) -> str:
     return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
+
+
+# These operators give different values on each run, so they must never be folded.
+_RANDOM = {
+    *("Bernoulli", "Dropout", "Multinomial"),
+    *("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"),
+}
+
+
+def _is_evaluable(node: NodeProto) -> bool:
+    """Whether onnx's evaluator may run `node`.
+
+    Nodes with subgraphs are excluded, because the evaluator does not limit a loop's iterations.
+    """
+    is_plain = not subgraphs(node) and node.op_type not in _RANDOM
+    return is_plain and onnx.defs.has(node.op_type, node.domain)
+
+
+def _folded(node: NodeProto, operands: Mapping[str, Any], opset: int) -> list[Any] | None:
+    """Evaluate `node` on constant `operands`. Returns its outputs, or None if that fails."""
+    from onnx.reference import ReferenceEvaluator  # The import is slow, and seldom needed.
+
+    inputs, outputs = (
+        [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(names) if name]
+        for names in (node.input, node.output)
+    )
+    try:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            graph = helper.make_graph([node], "constant", inputs, outputs)
+            evaluator = ReferenceEvaluator(graph, opsets={"": opset, "ai.onnx.ml": 3})
+            return list(evaluator.run(None, dict(operands)))
+    except Exception:  # The evaluator lets any of numpy's exceptions through.
+        return None

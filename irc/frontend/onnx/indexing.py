@@ -31,7 +31,8 @@ def gather_nd(call: Call) -> Value:
 def gather_elements(call: Call) -> Value:
     x, indices = call.inputs
     axis = call.axis(x, call.attribute("axis"))
-    if call.is_constant(indices) and (line := _repeated_line(call, x, indices, axis)) is not None:
+    is_fixed = call.is_constant(indices) and indices.type.rank == x.type.rank
+    if is_fixed and (line := _repeated_line(call, x, indices, axis)) is not None:
         return call.add(ops.Gather(axis=axis), x, call.const(line))
     return call.add(ops.Index(), x, *_along(call, x, indices, axis))
 
@@ -39,7 +40,7 @@ def gather_elements(call: Call) -> Value:
 @maps("TopK", ignoring=["sorted"])  # irc's results are always sorted.
 def top_k(call: Call) -> Iterator[Value]:
     x, axis = call[0], call.axis(call[0], call.attribute("axis"))
-    op = ops.ArgTopK(axis=axis, k=call.integer(1, 0), largest=bool(call.attribute("largest")))
+    op = call.operator(ops.ArgTopK, axis=axis, k=call.integer(1, 0))
     indices = call.add(op, x)
     yield call.add(ops.Index(), x, *_along(call, x, indices, axis))
     yield indices
@@ -105,18 +106,15 @@ def _along(call: Call, x: Value, indices: Value, axis: int) -> list[Value]:
 def _repeated_line(call: Call, x: Value, indices: Value, axis: int) -> Array | None:
     """Return the constant indices along `axis` as one vector, if all rows have the same ones."""
     values = call.scope.elements(indices)
-    if with_dims(indices.type, [(axis, 0)]).shape != with_dims(x.type, [(axis, 0)]).shape:
-        return None
-    if not values.size:
+    other_dims = {with_dims(value.type, [(axis, 0)]).shape for value in (x, indices)}
+    if len(other_dims) > 1 or not values.size:
         return None
     lines = np.moveaxis(values, axis, -1).reshape(-1, values.shape[axis])
     return lines[0] if (lines == lines[0]).all() else None
 
 
 def _known_points(call: Call, x: Value, coordinates: Sequence[Value]) -> list[Array] | None:
-    """Return constant coordinates as broadcast, non-negative arrays, or None if they are
-    unknown.
-    """
+    """Return constant coordinates as broadcast, non-negative arrays, or None if any is unknown."""
     sizes = x.type.shape[: len(coordinates)]
     if not all(map(call.is_constant, coordinates)) or not x.type.is_static:
         return None

@@ -1,7 +1,7 @@
 """Reads an ONNX file, and normalizes the model to the form that the mappings expect."""
 
 import copy
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from mmap import ACCESS_READ, mmap
 from pathlib import Path
 
@@ -52,10 +52,24 @@ def parse_model(data: bytes | memoryview) -> ModelProto:
 
 def _names_are_text(graph: GraphProto) -> bool:
     """Whether all the names are valid UTF-8. protobuf returns invalid ones as bytes, not str."""
-    names = [graph.name, *(v.name for v in (*graph.input, *graph.output, *graph.initializer))]
-    for node in graph.node:
-        names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+    names = []
+    for body in nested_graphs(graph):
+        names += [body.name, *(v.name for v in (*body.input, *body.output, *body.initializer))]
+        for node in body.node:
+            names += [node.name, node.op_type, node.domain, *node.input, *node.output]
+            names += [attribute.name for attribute in node.attribute]
     return all(isinstance(name, str) for name in names)
+
+
+def subgraphs(node: NodeProto) -> list[GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def nested_graphs(graph: GraphProto) -> Iterator[GraphProto]:
+    """Yield `graph`, and the bodies of its branches and loops at any depth."""
+    yield graph
+    for body in (body for node in graph.node for body in subgraphs(node)):
+        yield from nested_graphs(body)
 
 
 def opset_of(model: ModelProto) -> int:
@@ -105,10 +119,7 @@ def _keep_old_sampling(graph: GraphProto) -> None:
 
     Before onnx 1.24, the version converter leaves it with the new defaults, which differ.
     """
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                _keep_old_sampling(attribute.g)
+    for node in (node for body in nested_graphs(graph) for node in body.node):
         given = {attribute.name for attribute in node.attribute}
         if node.op_type == "Resize":
             missing = (item for item in _OLD_SAMPLING.items() if item[0] not in given)
@@ -123,7 +134,7 @@ def names_defined(graph: GraphProto) -> list[str]:
 def names_read(node: NodeProto) -> list[str]:
     """Return the names of the node's inputs, and of the outer values that its subgraphs read."""
     names = list(node.input)
-    for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+    for body in subgraphs(node):
         read = [name for inner in body.node for name in names_read(inner)]
         own = set(names_defined(body))
         names += [name for name in (*read, *(v.name for v in body.output)) if name not in own]
@@ -162,7 +173,7 @@ def checked_schema(node: NodeProto, opset: int) -> onnx.defs.OpSchema:
         schema = onnx.defs.get_schema(node.op_type, opset)
         # The checker is skipped where it would wrongly refuse: for deprecated operators, external
         # data, and subgraphs that read outer values.
-        holds_more = node.op_type == "Constant" or any(a.HasField("g") for a in node.attribute)
+        holds_more = node.op_type == "Constant" or subgraphs(node)
         if not (node.domain or schema.deprecated or holds_more):
             checker.check_node(node, context)
         return schema

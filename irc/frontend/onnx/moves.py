@@ -1,4 +1,4 @@
-"""Translates constants, shape arithmetic, and the operators that rearrange elements."""
+"""Translates constants, shape arithmetic, and the operators that rearrange or pad elements."""
 
 import itertools
 from collections.abc import Iterator
@@ -10,8 +10,9 @@ from onnx import TensorProto
 from irc import ops
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value, maps, unsupported
-from irc.frontend.onnx.sizes import Sizes
+from irc.frontend.onnx.sizes import Border, Sizes
 from irc.frontend.onnx.tensors import dtype_of
+from irc.ops.common_constraints import bad_axes
 from irc.ops.deferred import Regrouping
 from irc.ops.shapes import agree, dim_at
 from irc.tensor import INT64_MAX, DType
@@ -67,14 +68,8 @@ def size(call: Call) -> Value:
 @maps("Reshape")
 def reshape(call: Call) -> Value:
     dims = call.shape_input(1)
-    format = call.format(dims.type.size)
-    op = ops.DynamicReshape(allow_zero=bool(call.attribute("allowzero")), format=format)
+    op = call.operator(ops.DynamicReshape, format=call.format(dims.type.size))
     return call.add(op, call[0], dims)
-
-
-@maps("Flatten")
-def flatten(call: Call) -> Value:
-    return call.add(ops.Flatten(axis=call.attribute("axis")), call[0])
 
 
 @maps("Squeeze", "Unsqueeze")
@@ -97,14 +92,9 @@ def expand(call: Call) -> Value:
     return call.add(op, call[0], call.shape_input(1))
 
 
-@maps("Concat")
-def concat(call: Call) -> Value:
-    return call.add(ops.Concat(axis=call.attribute("axis")), *call.inputs)
-
-
 @maps("Gather")
 def gather(call: Call) -> Value:
-    op, (x, indices) = ops.Gather(axis=call.attribute("axis")), call.inputs
+    op, (x, indices) = call.operator(ops.Gather), call.inputs
     if isinstance(x.op, ops.Shape) and x.type.is_static and call.is_constant(indices):
         # The requested dims may be known even though others are symbolic. If so, they are
         # constants.
@@ -114,13 +104,6 @@ def gather(call: Call) -> Value:
         if (picked >= 0).all():
             return call.const(picked)
     return call.add(op, x, indices)
-
-
-@maps("DepthToSpace", "SpaceToDepth")
-def blocks(call: Call) -> Value:
-    kind = ops.DepthToSpace if call.op_type == "DepthToSpace" else ops.SpaceToDepth
-    op = kind(block_size=call.attribute("blocksize"), mode=call.attribute("mode", "DCR"))
-    return call.add(op, call[0])
 
 
 @maps("Slice")
@@ -161,3 +144,19 @@ def split(call: Call) -> Iterator[Value]:
             length = call.add(ops.Slice(starts=(index,), ends=(index + 1,)), call[1])
             bounds = end_so_far, (end_so_far := call.add(ops.Add(), end_so_far, length))
             yield call.add(ops.DynamicSlice(axes=(axis,)), x, call.add(ops.Concat(axis=0), *bounds))
+
+
+@maps("Pad")
+def pad(call: Call) -> Value:
+    x, given = call[0], call.shape_input(1)
+    axes = call.ints(3) or tuple(range(call.rank(x)))
+    if bad_axes(axes, x.type) or given.type.shape not in ((2 * len(axes),), (-1,)):
+        raise error("onnx-invalid", f"its pads are {given.type}, for axes {list(axes)} of {x.type}")
+    pads, places = Sizes.held_by(call, given), np.arange(len(axes))
+    border = Border(axes, pads.picked(places), pads.picked(places + len(axes)))
+    mode, value = call.attribute("mode"), call.number(2) or 0.0
+    # A constant border is added first, since a crop may cut into it. Other modes crop first, since
+    # they copy from what remains.
+    if mode == "constant":
+        return border.crop(border.extend(x, mode, value))
+    return border.extend(border.crop(x), mode, value)

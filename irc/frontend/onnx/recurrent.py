@@ -19,7 +19,8 @@ def recurrent(call: Call) -> Iterator[Value]:
         return x and call.transpose(x, (1, 0, 2)) if batch_first else x
 
     x, size, bias = time_major(call[0]), call.dim(call[2], 2), call.optional(3)
-    assert x and call.rank(x)
+    assert x
+    call.rank(x)  # This raises if the rank is unknown.
     biases = call.split(bias, 1, [op.gates * size] * 2) if bias else [None, None]
     lengths, h, c, peepholes = map(call.optional, range(4, 8))
     operands = [x, call[1], call[2], *biases, lengths, time_major(h), time_major(c), peepholes]
@@ -43,25 +44,18 @@ def _operator(call: Call) -> Recurrent:
     names = [name.decode(errors="replace").lower() for name in call.attribute("activations", ())]
     if unknown := [name for name in names if name not in spellings]:
         raise unsupported(f"the activation {unknown[0]}")
-    direction = call.attribute("direction")
     # ONNX's default lists two activations, even for a single direction.
-    if call.op_type == "RNN" and direction != "bidirectional":
+    if call.op_type == "RNN" and call.attribute("direction") != "bidirectional":
         names = names[:1]
     shared: dict[str, Any] = {
-        "direction": direction,
         "activations": [spellings[name] for name in names],
         "alphas": call.attribute("activation_alpha", ()),
         "betas": call.attribute("activation_beta", ()),
         "clip": call.attribute("clip") or None,
     }
     if call.op_type == "LSTM":
-        cell_states = any(call.node.output[2:])
-        return ops.LSTM(
-            **shared, input_forget=bool(call.attribute("input_forget")), cell_states=cell_states
-        )
-    if call.op_type == "GRU":
-        return ops.GRU(**shared, linear_before_reset=bool(call.attribute("linear_before_reset")))
-    return ops.RNN(**shared)
+        return call.operator(ops.LSTM, **shared, cell_states=any(call.node.output[2:]))
+    return call.operator(ops.GRU if call.op_type == "GRU" else ops.RNN, **shared)
 
 
 def _last_states(call: Call, op: Recurrent, states: Value) -> Value:

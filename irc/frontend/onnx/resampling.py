@@ -12,16 +12,7 @@ from irc.tensor import DType
 def resize(call: Call) -> Value:
     x, scales = call[0], call.optional(2)
     target = call.shape_input(2 if scales and scales.type.size else 3)
-    op = ops.DynamicResize(
-        axes=call.attribute("axes"),
-        mode=call.attribute("mode"),
-        coordinate_mode=call.attribute("coordinate_transformation_mode"),
-        nearest_mode=call.attribute("nearest_mode"),
-        cubic_coefficient=call.attribute("cubic_coeff_a"),
-        exclude_outside=bool(call.attribute("exclude_outside")),
-        antialias=bool(call.attribute("antialias")),
-        aspect=call.attribute("keep_aspect_ratio_policy", "stretch"),
-    )
+    op = call.operator(ops.DynamicResize)
     if call.site.exported_opset <= 10 and op.mode == "nearest" and _may_shrink(call, target):
         # Up to opset 10, onnxruntime rounds nearest indices up on the axes that shrink.
         shrinking = call.broadcasting(ops.Minimum(), target, 1)
@@ -39,22 +30,16 @@ def _may_shrink(call: Call, scales: Value) -> bool:
 
 @maps("GridSample")
 def grid_sample(call: Call) -> Value:
-    op = ops.GridSample(
-        # Before opset 20 the modes are called "bilinear" and "bicubic".
-        mode=call.attribute("mode").removeprefix("bi"),
-        padding_mode=call.attribute("padding_mode"),
-        align_corners=bool(call.attribute("align_corners")),
-    )
+    # Before opset 20 the modes are called "bilinear" and "bicubic".
+    op = call.operator(ops.GridSample, mode=call.attribute("mode").removeprefix("bi"))
     return call.add(op, *call.inputs)
 
 
 @maps("RoiAlign")
 def roi_align(call: Call) -> Value:
-    op = ops.RoiAlign(
+    op = call.operator(
+        ops.RoiAlign,
         output_size=(call.attribute("output_height"), call.attribute("output_width")),
-        spatial_scale=call.attribute("spatial_scale"),
-        sampling_ratio=call.attribute("sampling_ratio"),
-        mode=call.attribute("mode"),
         aligned=call.attribute("coordinate_transformation_mode") == "half_pixel",
     )
     return call.add(op, *call.inputs)

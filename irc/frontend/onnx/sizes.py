@@ -1,4 +1,4 @@
-"""Arithmetic on dims that may be symbolic, used to compute pads and slice bounds."""
+"""Arithmetic on dims that may be symbolic, and the borders that pad or crop by such amounts."""
 
 from __future__ import annotations
 
@@ -6,13 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
+import numpy as np
+
 from irc import ops
 from irc.diagnostics import error
 from irc.frontend.onnx.call import Call, Value
 from irc.ops.base import Ints, Op
 from irc.ops.common_constraints import bad_axes
 from irc.ops.shapes import dim_at
-from irc.tensor import UNKNOWN_DIM, Array, DType
+from irc.tensor import INT64_MAX, UNKNOWN_DIM, Array, DType
 
 Operand: TypeAlias = "Sizes | Array | Sequence[int] | int"
 
@@ -103,3 +105,26 @@ class Sizes:
     def _with(self, op: Op, *others: Operand) -> Sizes:
         operands = (x.value if isinstance(x, Sizes) else self.call.const(x) for x in others)
         return Sizes(self.call, self.call.add(op, self.value, *operands))
+
+
+@dataclass(frozen=True)
+class Border:
+    """The amounts of padding before and after each of `axes`, which may be symbolic or negative."""
+
+    axes: Ints
+    before: Sizes
+    after: Sizes
+
+    def crop(self, x: Value) -> Value:
+        """Crop x by the pads that are negative."""
+        starts, ends = (-self.before).at_least(0), self.after.at_most(0)
+        if starts.is_zero and ends.is_zero:
+            return x
+        bounds = starts.followed_by(ends.replacing(0, INT64_MAX))
+        return bounds.call.add(ops.DynamicSlice(axes=self.axes), x, bounds.value)
+
+    def extend(self, x: Value, mode: str = "constant", value: float = 0.0) -> Value:
+        """Pad x by the pads that are positive."""
+        in_pairs = np.arange(2 * len(self.axes)).reshape(2, -1).T.ravel()
+        pads = self.before.followed_by(self.after).picked(in_pairs).at_least(0)
+        return pads.call.add(ops.DynamicPad(axes=self.axes, mode=mode, value=value), x, pads.value)

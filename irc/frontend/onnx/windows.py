@@ -222,9 +222,3 @@ def _powers(call: Call, x: Value) -> Value:
 
 def _roots(call: Call, sums: Value) -> Value:
     return call.broadcasting(ops.Pow(), sums, 1 / call.attribute("p"))
-
-
-@maps("GlobalAveragePool", "GlobalMaxPool")
-def global_pool(call: Call) -> Value:
-    averaging = call.op_type == "GlobalAveragePool"
-    return call.add(ops.GlobalAveragePool() if averaging else ops.GlobalMaxPool(), call[0])

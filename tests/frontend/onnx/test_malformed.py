@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+import irc
 from irc.frontend.onnx import from_model
 from tests.frontend.onnx.models import model_of, node, random
 from tests.refusals import rules
@@ -34,3 +35,32 @@ def test_an_axis_or_a_count_that_is_no_integer(op_type, number):
         [node(op_type, ["x", "n"], outputs)], {"x": random(4)}, {"n": np.float32([number])}
     )
     assert rules(from_model, model) == ["onnx-invalid"]
+
+
+@pytest.mark.parametrize("name", [b"inner", b"Neg", b"alpha"])
+def test_a_name_in_a_subgraph_that_is_not_utf_8(name, tmp_path):
+    nodes = [node("Neg", ["x"], ["inner"]), helper.make_node("Elu", ["inner"], ["z"], alpha=2.0)]
+    body = helper.make_graph(nodes, "b", [], [helper.make_empty_tensor_value_info("z")])
+    branch = helper.make_node("If", ["c"], ["y"], then_branch=body, else_branch=body)
+    data = model_of([branch], {"x": random(4)}, {"c": np.array(True)}).SerializeToString()
+    (tmp_path / "m.onnx").write_bytes(data.replace(name, b"\xff" + name[1:]))
+    assert rules(irc.load, tmp_path / "m.onnx") == ["onnx-file"]
+
+
+@pytest.mark.parametrize(
+    ("op_type", "constants", "rule"),
+    [
+        ("GatherElements", {"i": np.array(0)}, "onnx-invalid"),
+        ("RNN", {"w": random(1, 2, 2), "r": random(1, 2, 2)}, "recurrent-weights"),
+    ],
+)
+def test_a_scalar_where_a_tensor_belongs(op_type, constants, rule):
+    x = np.float32(1) if op_type == "RNN" else random(3)
+    model = model_of([node(op_type, ["x", *constants], ["y"])], {"x": x}, constants)
+    assert rules(from_model, model) == [rule]
+
+
+def test_a_folded_sequence_of_a_dtype_that_irc_lacks():
+    nodes = [node("SequenceConstruct", ["c"], ["s"]), node("SequenceAt", ["s", "i"], ["y"])]
+    constants = {"c": np.ones(2, np.uint32), "i": np.array(0)}
+    assert rules(from_model, model_of(nodes, {"x": random(4)}, constants)) == ["onnx-dtype"]
