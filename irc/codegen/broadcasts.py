@@ -10,9 +10,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from irc.codegen.buffers import constant
+from irc.codegen.buffers import constant, repeating
 from irc.codegen.sweeps import LARGE_FRAME, ChannelTable
-from irc.npu.cubes import Buffer, Ref
+from irc.npu.cubes import Ref
 from irc.npu.layout import ATOM, BATCH, CHANNELS, DEPTH, HEIGHT, WIDTH, Layout, lanes
 from irc.tensor import Array
 
@@ -52,14 +52,10 @@ def periodic(name: str, layout: Layout, read: Callable[[], Array]) -> Ref:
             break
     if period == layout.nbytes:
         return constant(name, layout, read)
-    kept, values = Layout(layout.dtype, values.shape), values.copy()
-
-    def fill(memory: Array) -> None:
-        packed = np.empty(kept.nbytes, np.uint8)
-        kept.pack(values, packed)
-        memory[:] = np.resize(packed[:period], len(memory))
-
-    return Ref(Buffer(name, layout.nbytes, fill, period=period))
+    kept = Layout(layout.dtype, values.shape)
+    packed = np.empty(kept.nbytes, np.uint8)
+    kept.pack(values, packed)
+    return repeating(name, layout.nbytes, packed[:period])
 
 
 def as_table(name: str, layout: Layout, read: Callable[[], Array]) -> ChannelTable | None:

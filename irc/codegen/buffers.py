@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import lru_cache
 
+import numpy as np
+
 from irc.data.limits import MAX_TASKS
 from irc.diagnostics import error
 from irc.npu.cubes import Buffer, Ref, Volume
@@ -28,6 +30,15 @@ def scratch(name: str, layout: Layout) -> Volume:
 def constant(name: str, form: Layout | WeightBlock, values: Callable[[], Array]) -> Ref:
     """Make a constant buffer in a packed form. `values` runs only if a chosen task reads it."""
     return Ref(Buffer(name, form.nbytes, lambda memory: form.pack(values(), memory)))
+
+
+def repeating(name: str, size: int, period: Array) -> Ref:
+    """Make a constant that repeats the bytes of `period`. Only what its tasks read is stored."""
+
+    def fill(memory: Array) -> None:
+        memory[:] = np.resize(period.view(np.uint8), len(memory))
+
+    return Ref(Buffer(name, size, fill, period=period.nbytes))
 
 
 @lru_cache(maxsize=256)

@@ -1,4 +1,4 @@
-"""Routes that process many frames in one task, to avoid the overhead of a task for each frame."""
+"""Routes that process many frames in one task, which shares its start and its weights."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,22 +8,26 @@ from itertools import groupby
 
 import numpy as np
 
-from irc.codegen.buffers import constant
-from irc.codegen.quantized_weights import QuantizedWeights
-from irc.codegen.routes import Declined, Route, alongside, best
-from irc.codegen.tiles import Bias, Operands
+from irc.codegen.buffers import constant, scratch, zeros
+from irc.codegen.quantized_weights import Quantization
+from irc.codegen.routes import Declined, Phase, Route, alongside, best, built_route, followed_by
+from irc.codegen.sweeps import Sweep, sweep_phase
+from irc.codegen.tiles import Bias, Epilogue, Operands
 from irc.codegen.windows import constant_filter, window_routes
 from irc.npu.axes import Axis
 from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
 from irc.npu.tasks import MAX_DEPTHWISE_CHANNELS
 from irc.npu.tiling import ConvLayer
-from irc.ops import npu
 from irc.options import Options
-from irc.tensor import Array, DType
+from irc.tensor import Array, DType, ceil_div
 
 _NARROW_KERNELS = 32
 _FRAMES_AT_ONCE = (2, 4)
+# In a frame of more pixels than this, the MACs take longer than fetching the weights.
+_SMALL_FRAME = 100
+_LARGE_FILTER = 1 << 17  # A filter with fewer weights than this stays in the CBUF anyway.
+_LARGEST_MOSAIC = 1 << 20  # the most bytes that a layer's mosaics may take
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,7 @@ class FrameRoutes(ConstantLayer):
     channels.
     """
 
-    op: npu.Conv
+    quantization: Quantization | None = None
 
     def __iter__(self) -> Iterator[Route]:
         layer, target = self.layer, self.operands.target
@@ -84,8 +88,9 @@ class FrameRoutes(ConstantLayer):
             operands = self._writing(item * depth.outputs + start, count, 1, kernels)
             one_frame = replace(layer, batch=1, depth=window)
             one_frame = replace(one_frame, channels=channels, kernels=channels, groups=channels)
-            routes = window_routes(self.name, one_frame, operands._replace(source=source))
-            return best(list(routes), self.options)
+            return best(
+                window_routes(self.name, one_frame, operands._replace(source=source)), self.options
+            )
 
         with suppress(Declined):
             whole = alongside(route(item, *run) for item in range(layer.batch) for run in runs)
@@ -125,18 +130,6 @@ class FrameRoutes(ConstantLayer):
         spare = self.layer.padded_kernels - self.layer.kernels
         return np.concatenate([np.pad(x, [(0, spare)] + [(0, 0)] * (x.ndim - 1)) for x in frames])
 
-    def _repeated(self, count: int) -> npu.Conv:
-        """Return the operator with its per-kernel multipliers and zero points repeated `count`
-        times.
-        """
-
-        def stacked(values: tuple[int, ...]) -> tuple[int, ...]:
-            each = [np.broadcast_to(values, self.layer.kernels)] * count
-            return values if len(values) == 1 else tuple(self._stacked(each).tolist())
-
-        points = stacked(self.op.filter_zero_points)
-        return replace(self.op, multipliers=stacked(self.op.multipliers), filter_zero_points=points)
-
     def _writing(
         self, first: int, count: int, frames: int, kernels: Callable[[], Array]
     ) -> Operands:
@@ -148,12 +141,18 @@ class FrameRoutes(ConstantLayer):
         channels, (_, _, target, epilogue, _) = count * self.layer.padded_kernels, self.operands
         joined = partial(_joined, first=first, channels=channels, count=frames, step=count)
         epilogue = epilogue._replace(residual=epilogue.residual and joined(epilogue.residual))
-        filter = constant_filter(self.name, kernels)
-        own = self.bias
-        bias = own and (lambda: self._stacked([own()] * count))
-        if self.op.is_quantized:
-            weights = QuantizedWeights(self.name, self._repeated(count), kernels, bias, filter)
-            filter, epilogue = weights.filter, epilogue._replace(bias=weights.bias)
+        filter, own = constant_filter(self.name, kernels), self.bias
+
+        def for_frames(values: Array | tuple[int, ...]) -> Array:
+            return self._stacked([np.broadcast_to(values, self.layer.kernels)] * count)
+
+        bias = own and (lambda: for_frames(own()))
+        if quantization := self.quantization:
+            filter, tables = quantization._replace(
+                multipliers=for_frames(quantization.multipliers),
+                filter_zero_points=for_frames(quantization.filter_zero_points),
+            ).packed(self.name, kernels, bias)
+            epilogue = epilogue._replace(bias=tables)
         elif bias:
             added = constant(self.name, Layout(DType.FLOAT32, (channels,)), bias)
             epilogue = epilogue._replace(bias=Bias.of(added))
@@ -183,3 +182,59 @@ def _joined(volume: Volume, first: int, channels: int, count: int, step: int) ->
     They start at frame `first` and are `step` frames apart.
     """
     return Volume(volume.frame(first).channels(0, channels), count, step * volume.frame_pitch)
+
+
+def mosaic_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[Route]:
+    """Yield the routes that convolve a mosaic of all the frames, if the layer suits that.
+
+    Rows of zeros between the frames serve as their padding, and each depth tap has a mosaic of its
+    own.
+
+    For example, four frames of 4 rows under a 3x3x3 kernel become three mosaics of 19 rows. They
+    hold the frames -1 to 2, 0 to 3 and 1 to 4. A final copy keeps 16 of the result's 19 rows.
+    """
+    depth, rows, (source, _, target, epilogue, _) = layer.depth, layer.height, operands
+    if depth.is_pointwise:  # The batch items can then be treated as further frames.
+        layer, depth = replace(layer, batch=1), Axis(target.frames, target.frames)
+    weights = layer.kernels * layer.channels // layer.groups * depth.kernel
+    is_heavy = weights * rows.kernel * layer.width.kernel >= _LARGE_FILTER
+    is_plain = layer.dtype is layer.result is DType.FLOAT16 and not layer.is_temporal
+    if not (is_plain and is_heavy and target.frames > 1 and target.grid.area <= _SMALL_FRAME):
+        return
+    reach = (rows.outputs - 1) * rows.stride + (rows.kernel - 1) * rows.dilation + 1 - rows.before
+    step = max(rows.outputs, ceil_div(max(rows.size + rows.before, reach), rows.stride))
+    more = (target.frames - 1) * step
+    tall = replace(rows, size=rows.size + more * rows.stride, outputs=rows.outputs + more)
+    layout = Layout(layer.dtype, (depth.kernel, layer.channels, tall.size, layer.width.size))
+    if layout.nbytes > _LARGEST_MOSAIC or depth.upsampling > 1 or rows.upsampling > 1:
+        return
+    mosaics = scratch(f"{name} mosaic", layout)
+    clearing = sweep_phase(Volume.of(layout, zeros(layout.nbytes)), mosaics, Sweep())
+    copies: Phase = []
+    for item in range(layer.batch):
+        for tap in range(depth.kernel):
+            read = [
+                n * depth.stride + tap * depth.dilation - depth.before for n in range(depth.outputs)
+            ]
+            if live := [n for n, frame in enumerate(read) if 0 <= frame < depth.size]:
+                first = source.frame(item * depth.size + read[live[0]])
+                frames = Volume(first, len(live), depth.stride * source.frame_pitch)
+                place = item * depth.outputs + live[0]
+                into = _pieces(mosaics, tap, place, len(live), rows.size, step * rows.stride)
+                copies += sweep_phase(frames, into, Sweep())
+    shape = (1, layer.kernels, tall.outputs, layer.width.outputs)
+    sums = scratch(f"{name} mosaic's sums", Layout(layer.result, shape))
+    kept = _pieces(sums, 0, 0, target.frames, rows.outputs, step)
+    last = sweep_phase(kept, target, Sweep(epilogue.activation, epilogue.residual))
+    before = built_route("a mosaic", [clearing, copies], layer.timing)
+    after = built_route("its frames copied out", [last], layer.timing)
+    one_frame = replace(layer, batch=1, depth=Axis(depth.kernel, 1, depth.kernel), height=tall)
+    own = operands._replace(source=mosaics, target=sums, epilogue=Epilogue(epilogue.bias))
+    for route in window_routes(name, one_frame, own):
+        yield followed_by(before, route, after)
+
+
+def _pieces(mosaics: Volume, index: int, first: int, count: int, height: int, step: int) -> Volume:
+    """View `count` frames inside mosaic number `index`. The frames start `step` rows apart."""
+    width = mosaics.grid.width
+    return Volume(mosaics.frame(index).tile(first * step, height, 0, width), count, step * width)

@@ -1,7 +1,8 @@
 """Prepares the packed weights and the per-channel tables of an int8 convolution."""
 
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,75 +10,67 @@ from irc.codegen.tiles import Bias, Filter
 from irc.npu.cubes import Buffer, Ref
 from irc.npu.pipeline import PER_CHANNEL, Stage, requantization_table
 from irc.npu.weights import WeightBlock
-from irc.ops import npu
-from irc.tensor import Array, DType
+from irc.tensor import Array
 
 
-def for_kernels(values: Array | tuple[int, ...], total: int, first: int, count: int) -> Array:
-    """Return the per-kernel values of `count` kernels from `first`.
+class Quantization(NamedTuple):
+    """The zero points of an int8 convolution, and the `multipliers / 2**shift` of its sums.
 
-    The layer has `total` real kernels, and the padding kernels after them get 0.
-    """
-    real = np.broadcast_to(values, total)[first : first + count]
-    return np.pad(real, (0, count - len(real))).astype(np.int64)
-
-
-class QuantizedWeights:
-    """An int8 convolution's packed weights and bias tables, with the zero points folded in.
-
-    A task multiplies x without subtracting its zero point. So each task's bias subtracts the zero
-    point times the sum of the weights that this particular task uses.
+    The sequences have a value for each kernel, or one for all.
+    Without a shift, the sums stay int32.
     """
 
-    def __init__(
-        self,
-        name: str,
-        op: npu.Conv,
-        weights: Callable[[], Array],
-        bias: Callable[[], Array] | None,
-        plain: Filter,
-    ) -> None:
-        """`plain` packs the weights unchanged, which suffices if they have no zero point."""
-        self._name, self._op = name, op
-        self._weights, self._bias, self._plain = weights, bias, plain
+    x_zero_point: int
+    multipliers: Array | tuple[int, ...]
+    shift: int | None
+    filter_zero_points: Array | tuple[int, ...] = (0,)
+
+    def packed(
+        self, name: str, weights: Callable[[], Array], bias: Callable[[], Array] | None = None
+    ) -> tuple[Filter, Bias]:
+        """Return the packed weights and the bias tables, with the zero points folded in.
+
+        A task multiplies x without subtracting its zero point. So each task's bias subtracts the
+        zero point times the sum of the weights that this particular task uses.
+        """
+        centres = any(self.filter_zero_points)
         stage = Stage(add=PER_CHANNEL)
-        if op.dtype is DType.INT8:
-            centres = any(op.filter_zero_points)
-            stage = Stage(PER_CHANNEL, PER_CHANNEL, shift=op.shift, centres_weights=centres)
-        self.bias = Bias(stage, cache(self._table))
-        self.filter: Filter = cache(self._packed)
+        if self.shift is not None:
+            stage = Stage(PER_CHANNEL, PER_CHANNEL, shift=self.shift, centres_weights=centres)
 
-    def _of(self, values: Array | tuple[int, ...], block: WeightBlock) -> Array:
-        return for_kernels(values, block.filter_shape[0], block.first_kernel, block.kernels)
+        def centred(block: WeightBlock) -> Array:
+            kernels = weights().reshape(block.filter_shape[0], -1)
+            zero_points = np.array(self.filter_zero_points, np.int16)[:, None]
+            return block.select(kernels - zero_points if centres else kernels)
 
-    def _centred(self, block: WeightBlock) -> Array:
-        weights = self._weights()
-        if any(zero_points := self._op.filter_zero_points):
-            weights = weights.reshape(len(weights), -1) - np.array(zero_points, np.int16)[:, None]
-        return block.select(weights)
+        def fill_weights(block: WeightBlock, memory: Array) -> None:
+            # Padding weights must equal the zero point, so that they count as zero.
+            zero_points = _for_kernels(self.filter_zero_points, block).astype(np.int8)
+            block.arrange(centred(block) + zero_points.reshape(-1, 1, 1, 1), memory)
 
-    def _packed(self, block: WeightBlock) -> Ref:
-        if not any(self._op.filter_zero_points):
-            return self._plain(block)
-
-        # Padding weights must equal the zero point, so that they count as zero.
-        def fill(memory: Array) -> None:
-            zero_points = self._of(self._op.filter_zero_points, block).reshape(-1, 1, 1, 1)
-            block.arrange(self._centred(block) + zero_points, memory)
-
-        return Ref(Buffer(self._name, block.nbytes, fill))
-
-    def _table(self, block: WeightBlock, is_first: bool) -> Ref:
-        def fill(memory: Array) -> None:
-            addends = self._of(self._bias() if self._bias and is_first else (0,), block)
-            if self._op.x_zero_point and block.channels:
-                sums = self._centred(block).sum((1, 2, 3), np.int64)
-                addends -= self._op.x_zero_point * sums
-            if self.bias.stage.multiply is None:
+        def fill_table(block: WeightBlock, is_first: bool, memory: Array) -> None:
+            addends = _for_kernels(bias() if bias and is_first else (0,), block)
+            if self.x_zero_point and block.channels:
+                addends -= self.x_zero_point * centred(block).sum((1, 2, 3), np.int64)
+            if self.shift is None:
                 memory.view(np.int32)[:] = addends
             else:
-                zero_points = self._of(self._op.filter_zero_points, block)
-                multipliers = self._of(self._op.multipliers, block)
-                memory[:] = requantization_table(addends, zero_points, multipliers)
+                columns = (
+                    _for_kernels(x, block) for x in (self.filter_zero_points, self.multipliers)
+                )
+                memory[:] = requantization_table(addends, *columns)
 
-        return Ref(Buffer(f"{self._name} table", block.kernels * self.bias.stage.table_bytes, fill))
+        def filter(block: WeightBlock) -> Ref:
+            return Ref(Buffer(name, block.nbytes, partial(fill_weights, block)))
+
+        def table(block: WeightBlock, is_first: bool) -> Ref:
+            size = block.kernels * stage.table_bytes
+            return Ref(Buffer(f"{name} table", size, partial(fill_table, block, is_first)))
+
+        return cache(filter), Bias(stage, cache(table))
+
+
+def _for_kernels(values: Array | tuple[int, ...], block: WeightBlock) -> Array:
+    """Return the per-kernel values of a block's kernels. The padding kernels get 0."""
+    real = np.broadcast_to(values, block.filter_shape[0])[block.first_kernel :][: block.kernels]
+    return np.pad(real, (0, block.kernels - len(real))).astype(np.int64)

@@ -60,24 +60,27 @@ def built_route(name: str, phases: list[Phase], timing: Timing) -> Route:
     return Route(name, time, lambda: phases)
 
 
-def followed_by(first: Route, second: Route) -> Route:
+def followed_by(*routes: Route, name: str = "") -> Route:
+    """Join routes so that each runs after the one before it."""
     return Route(
-        f"{first.name}; then {second.name}",
-        first.microseconds + second.microseconds,
-        lambda: first.build() + second.build(),
+        name or "; then ".join(route.name for route in routes),
+        sum(route.microseconds for route in routes),
+        lambda: [phase for route in routes for phase in route.build()],
     )
 
 
-def alongside(routes: Iterable[Route]) -> Route:
-    """Merge independent routes so that their phases run together. The first gives the name."""
+def alongside(routes: Iterable[Route], name: str = "") -> Route:
+    """Merge independent routes so that their phases run together.
+
+    The first route gives the name, unless there is a `name`.
+    """
     parts = list(routes)
 
     def build() -> list[Phase]:
         together = zip_longest(*(route.build() for route in parts), fillvalue=[])
         return [[chain for phase in phases for chain in phase] for phases in together]
 
-    name = parts[0].name if parts else "nothing"
-    return Route(name, sum(route.microseconds for route in parts), build)
+    return Route(name or parts[0].name, sum(route.microseconds for route in parts), build)
 
 
 def chain_time(chain: Chain, timing: Timing) -> float:
@@ -99,12 +102,11 @@ class Lowered(NamedTuple):
 class Choice(NamedTuple):
     name: str
     reason: str
-    microseconds: float
     phases: list[Phase]
 
 
-def attempts(route: Callable[[Way], Route], ways: Iterable[Way]) -> list[Route]:
-    """Return `route(way)` for each way that is not declined. If all are, raise the last refusal."""
+def best_way(route: Callable[[Way], Route], ways: Iterable[Way], options: Options) -> Route:
+    """Return the best `route(way)` of the ways. If all are declined, raise the last refusal."""
     routes, refusal = [], Declined("the NPU has no route for it")
     for way in ways:
         try:
@@ -113,7 +115,7 @@ def attempts(route: Callable[[Way], Route], ways: Iterable[Way]) -> list[Route]:
             refusal = declined
     if not routes:
         raise refusal
-    return routes
+    return best(routes, options)
 
 
 def best(routes: Sequence[Route], options: Options) -> Route:
@@ -135,7 +137,7 @@ def _unproven_in(phases: list[Phase], options: Options) -> UnprovenModes:
 def choose(routes: Iterable[Route] | None, options: Options) -> Choice:
     """Build and return the fastest route among those with the fewest unproven modes."""
     if routes is None:
-        return Choice("view", "its input already has the right layout in memory", 0, [])
+        return Choice("view", "its input already has the right layout in memory", [])
     ranked = sorted(routes, key=lambda route: route.rank)
     if not ranked:
         raise Declined(_NO_TILING)
@@ -149,7 +151,7 @@ def choose(routes: Iterable[Route] | None, options: Options) -> Choice:
     found, route, phases = min(tried, key=lambda attempt: attempt[0].weight())
     if found.forbidden:
         raise Declined(refusal(found.forbidden, options))
-    return Choice(route.name, _reason(route, ranked, tried[0][0]), route.microseconds, phases)
+    return Choice(route.name, _reason(route, ranked, tried[0][0]), phases)
 
 
 def _reason(route: Route, ranked: list[Route], against_fastest: UnprovenModes) -> str:

@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple, TypeAlias
 
+from irc.codegen.buffers import zeros
 from irc.codegen.reuse import reusing
 from irc.codegen.routes import Phase
 from irc.npu import cbuf
 from irc.npu.axes import Segment
 from irc.npu.cost import planned_work
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
-from irc.npu.layout import channel_alignment, lanes
+from irc.npu.layout import ATOM, channel_alignment, lanes
 from irc.npu.pipeline import PER_CHANNEL, Combine, Operation, Pipeline, Stage
 from irc.npu.tasks import (
     MIN_OPERAND_PIXELS,
@@ -48,15 +49,13 @@ class Bias(NamedTuple):
     table: Callable[[WeightBlock, bool], Ref | None]
 
     @staticmethod
-    def of(table: Ref, stage: Stage = _ADD_TABLE) -> Bias:
-        """Make a bias from one table of all the kernels, which only each tile's first task
-        applies.
-        """
+    def of(table: Ref) -> Bias:
+        """Make a bias from a table of 32-bit addends, which only each tile's first task applies."""
 
         def entries(block: WeightBlock, is_first: bool) -> Ref | None:
-            return table.plus(block.first_kernel * stage.table_bytes) if is_first else None
+            return table.plus(block.first_kernel * _ADD_TABLE.table_bytes) if is_first else None
 
-        return Bias(stage, entries)
+        return Bias(_ADD_TABLE, entries)
 
 
 class Epilogue(NamedTuple):
@@ -127,15 +126,6 @@ class _Part(NamedTuple):
     weight_banks: int
 
 
-class _Tile(NamedTuple):
-    target: Cube
-    residual: Cube | None
-
-    def rows(self, top: int, height: int) -> _Tile:
-        box = (top, height, 0, self.target.grid.width)
-        return _Tile(self.target.tile(*box), self.residual and self.residual.tile(*box))
-
-
 def tile_chains(name: str, tiling: Tiling, operands: Operands) -> Phase:
     """Return a chain of tasks for each tile.
 
@@ -167,7 +157,6 @@ class _Emitter:
             [Ref(Buffer(f"{name} partial sum", size, per_core=True)) for _ in range(3)]
             for _ in range(at_once)
         ]
-        self.zeros: dict[int, Ref] = {}
 
     def chains(self) -> Iterator[Chain]:
         tiling = self.tiling
@@ -176,24 +165,18 @@ class _Emitter:
         )
         through_depth: dict[object, Chain] = defaultdict(list)
         for block, item, depth, rows, columns in places:
-            tile = self._tile(block, item * self.layer.depth.outputs + depth.start, rows, columns)
+            frame = item * self.layer.depth.outputs + depth.start
             if not (parts := list(self._parts(block, item, depth, rows, columns))):
-                yield from self._blank(block, tile)
+                for band, part in self._blank(block, rows, columns):
+                    yield self._sum([part], block, frame, band, columns)
             elif tiling.tasks_per_fetch == 1:
-                yield self._sum(parts, tile)
+                yield self._sum(parts, block, frame, rows, columns)
             else:
-                through_depth[block, item, rows, columns] += self._sum(parts, tile, depth.start)
+                chain = self._sum(parts, block, frame, rows, columns)
+                through_depth[block, item, rows, columns] += chain
         # The sort is stable and each sum reads its frames in order, so it keeps each sum's order.
         for chain in through_depth.values():
             yield sorted(chain, key=lambda task: task.refs[Port.INPUT].offset)
-
-    def _tile(self, block: Block, frame: int, rows: Segment, columns: Segment) -> _Tile:
-        def cut(volume: Volume) -> Cube:
-            kernels = volume.frame(frame).channels(block.first_kernel, block.kernels)
-            return kernels.tile(rows.start, rows.size, columns.start, columns.size, rows.step)
-
-        residual = self.epilogue.residual
-        return _Tile(cut(self.target), residual and cut(residual))
 
     def _parts(
         self, block: Block, item: int, depth: Segment, rows: Segment, columns: Segment
@@ -208,6 +191,8 @@ class _Emitter:
             weights = self._weights(block, (frames.taps, down.taps, across.taps), *channels)
             source = window.tile(down.start, down.size, across.start, across.size)
             packed, banks = self.filter(weights), self.tiling.weight_banks
+            if layer.weights_per_item:
+                packed = packed.plus(item * packed.buffer.size // layer.batch)
             yield _Part(source, packed, weights, down.window, across.window, banks)
 
     def _weights(
@@ -227,44 +212,50 @@ class _Emitter:
             depthwise=block.depthwise and channels > 0,
         )
 
-    def _blank(self, block: Block, tile: _Tile) -> Iterator[Chain]:
-        """Yield the tasks for a tile that reads only padding.
+    def _blank(
+        self, block: Block, rows: Segment, columns: Segment
+    ) -> Iterator[tuple[Segment, _Part]]:
+        """Cut a tile that reads only padding into bands of rows, and yield each with its one part.
 
-        They convolve zeros, so that the bias and the activation are still applied.
+        That part convolves zeros, so that the bias and the activation are still applied.
         """
-        dtype, grid = self.layer.dtype, tile.target.grid
+        dtype = self.layer.dtype
         surfaces = channel_alignment(dtype) // lanes(dtype)
-        step = cbuf.rows_that_fit(grid.width, surfaces, _BLANK_WEIGHT_BANKS)
-        weights = self._zeros(grid.channels * channel_alignment(dtype) * dtype.itemsize)
-        nothing = self._weights(block, (Taps(0, 1),) * 3, 0, 0)
-        for top in range(0, grid.height, step):
-            zeros = Grid.dense(dtype, surfaces, min(step, grid.height - top), grid.width)
-            source = Cube(zeros, self._zeros(zeros.nbytes))
-            part = _Part(source, weights, nothing, WindowSpec(), WindowSpec(), _BLANK_WEIGHT_BANKS)
-            yield self._sum([part], tile.rows(top, zeros.height))
+        step = cbuf.rows_that_fit(columns.size, surfaces, _BLANK_WEIGHT_BANKS)
+        weights = zeros(block.kernels * surfaces * ATOM)
+        nothing, point = self._weights(block, (Taps(0, 1),) * 3, 0, 0), WindowSpec()
+        for top in range(0, rows.size, step):
+            grid = Grid.dense(dtype, surfaces, min(step, rows.size - top), columns.size)
+            source = Cube(grid, zeros(grid.nbytes))
+            band = rows._replace(start=rows.start + top * rows.step, size=grid.height)
+            yield band, _Part(source, weights, nothing, point, point, _BLANK_WEIGHT_BANKS)
 
-    def _zeros(self, size: int) -> Ref:
-        return self.zeros.setdefault(size, Ref(Buffer("zeros", size, lambda memory: None)))
-
-    def _sum(self, parts: list[_Part], tile: _Tile, frame: int = 0) -> Chain:
+    def _sum(
+        self, parts: list[_Part], block: Block, frame: int, rows: Segment, columns: Segment
+    ) -> Chain:
         """Return the chain that sums a tile's parts.
 
         The first task adds the bias and the last applies the activation. The partial sums alternate
         between two buffers.
         """
-        grid = tile.target.grid
-        dense = Grid.dense(grid.dtype, grid.surfaces, grid.height, grid.width)
+
+        def cut(volume: Volume) -> Cube:
+            kernels = volume.frame(frame).channels(block.first_kernel, block.kernels)
+            return kernels.tile(rows.start, rows.size, columns.start, columns.size, rows.step)
+
+        tile, so_far = cut(self.target), self.epilogue.residual and cut(self.epilogue.residual)
+        dense = Grid.dense(*tile.grid[:4])
         spare = [Cube(dense, ref) for ref in self.partials[frame % len(self.partials)]]
         # A sum that is being requantized cannot be stored before its residual is added, so it
         # cannot use a second task.
-        is_tiny = grid.area < MIN_OPERAND_PIXELS and not self.epilogue.requantizes
-        needs_second_task = is_tiny or not self.layer.sums_in_task
-        chain, so_far = [], tile.residual
+        is_tiny = dense.area < MIN_OPERAND_PIXELS and not self.epilogue.requantizes
+        chain = []
         for index, part in enumerate(parts):
             last = index == len(parts) - 1
-            target = tile.target if last else spare[index % 2]
-            pipeline, refs = self._combining(so_far, last)
-            if so_far and needs_second_task:
+            target = tile if last else spare[index % 2]
+            pipeline = self._combining(so_far, last)
+            refs = {Port.OPERAND: so_far.ref} if so_far else {}
+            if so_far and (is_tiny or not self.layer.sums_in_task):
                 chain.append(self._convolution(part, spare[2], Pipeline(), {}, is_first=not index))
                 chain.append(elementwise_task(spare[2], target, pipeline, refs))
             else:
@@ -272,16 +263,17 @@ class _Emitter:
             so_far = target
         return chain
 
-    def _combining(self, operand: Cube | None, last: bool) -> tuple[Pipeline, dict[Port, Ref]]:
+    def _combining(self, operand: Cube | None, last: bool) -> Pipeline:
+        """Return the stages of a task that takes `operand`: a residual or a partial sum."""
         pipeline = self.epilogue.activation if last else Pipeline()
         if operand is None:
-            return pipeline, {}
+            return pipeline
         if self.epilogue.requantizes or not self.epilogue.clamps_last:
-            joined = pipeline._replace(ew=pipeline.ew._replace(operand=operand.grid))
-            return joined, {Port.OPERAND: operand.ref}
+            return pipeline._replace(ew=pipeline.ew._replace(operand=operand.grid))
         operation = Operation.MAXIMUM if self.layer.maximum else Operation.ADD
-        combine = Combine(operation, operand.grid, self.epilogue.ceiling if last else None)
-        return Pipeline(ew=combine), {Port.OPERAND: operand.ref}
+        return Pipeline(
+            ew=Combine(operation, operand.grid, self.epilogue.ceiling if last else None)
+        )
 
     def _convolution(
         self, part: _Part, target: Cube, pipeline: Pipeline, refs: dict[Port, Ref], is_first: bool

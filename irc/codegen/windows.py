@@ -3,32 +3,62 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, partial
+from typing import Any
 
-from irc.codegen.buffers import require_room_for, scratch
+from irc.codegen.buffers import constant, require_room_for, scratch
 from irc.codegen.routes import Phase, Route, built_route, followed_by
 from irc.codegen.sweeps import Sweep, sweep_phase
 from irc.codegen.tiles import Epilogue, Filter, Operands, tile_chains
 from irc.data.limits import MAX_TASKS
 from irc.npu.axes import Axis
-from irc.npu.cubes import Buffer, Ref
+from irc.npu.cost import TIMINGS
+from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
 from irc.npu.pipeline import Pipeline
 from irc.npu.tiler import least_tasks, tilings
 from irc.npu.tiling import ConvLayer, Tiling
-from irc.npu.weights import WeightBlock
-from irc.tensor import Array
+from irc.ops.window import Sliding
+from irc.options import Options
+from irc.tensor import Array, Shape, TensorType
 
 _LONG_ROW = 256  # A row of more pixels than this counts as long.
 
 
 def constant_filter(name: str, values: Callable[[], Array]) -> Filter:
     """Return a `Filter` for weights that the compiler generates, as for a pool or a copy."""
+    return cache(partial(constant, name, values=values))
 
-    @cache
-    def packed(block: WeightBlock) -> Ref:
-        return Ref(Buffer(name, block.nbytes, lambda memory: block.pack(values(), memory)))
 
-    return packed
+def sliding_layer(
+    x: TensorType, y: TensorType, groups: int, taps: Shape, slides: list[Sliding], options: Options
+) -> ConvLayer:
+    """Describe the convolution from x to y for the tiler. A 2-D window gets a depth of one."""
+    batch, channels, *sizes = x.shape
+    depth, height, width = [Axis(1, 1)] * (3 - len(taps)) + [
+        Axis(size, axis.outputs, count, axis.stride, axis.dilation, axis.before, axis.upsampling)
+        for size, count, axis in zip(sizes, taps, slides, strict=True)
+    ]
+    return ConvLayer(
+        *(x.dtype, y.dtype, batch, channels, y.shape[1], groups, depth, height, width),
+        timing=TIMINGS[options.target],
+        address_window=options.address_window,
+    )
+
+
+def pointwise_layer(source: Volume, target: Volume, options: Options, **fields: Any) -> ConvLayer:
+    """Describe the 1x1 convolution between two volumes for the tiler.
+
+    It covers all their channels, including the padding. `fields` override any of its properties.
+    """
+    x, y = source.grid, target.grid
+    layer = ConvLayer(
+        *(x.dtype, y.dtype, target.frames, x.channels, y.channels, 1),
+        *(Axis(1, 1), Axis(y.height, y.height), Axis(y.width, y.width)),
+        row_pitch=0 if y.has_dense_rows else y.row_pitch,
+        timing=TIMINGS[options.target],
+        address_window=options.address_window,
+    )
+    return replace(layer, **fields)
 
 
 def _views(layer: ConvLayer, operands: Operands) -> Iterator[tuple[ConvLayer, Operands]]:
@@ -44,7 +74,11 @@ def _views(layer: ConvLayer, operands: Operands) -> Iterator[tuple[ConvLayer, Op
         layer = replace(layer, height=Axis(rows.outputs, rows.outputs))
         operands = operands._replace(source=source._replace(first=kept))
     stacks = layer.depth.is_pointwise and layer.height.is_pointwise and not layer.item_frames
-    if stacks and all(volume.can_stack for volume in operands.volumes):
+    if (
+        stacks
+        and not layer.weights_per_item
+        and all(volume.can_stack for volume in operands.volumes)
+    ):
         tall = Axis(frames * rows.outputs, frames * rows.outputs)
         layer = replace(layer, batch=1, depth=Axis(1, 1), height=tall)
         operands = operands.viewed(lambda volume: volume.stacked(frames))
@@ -80,29 +114,23 @@ def window_routes(
     layer: ConvLayer,
     operands: Operands,
     fused: Callable[[str, ConvLayer, Operands], Iterator[Route]] = _fused_routes,
-) -> Iterator[Route]:
-    """Yield the fastest route of each kind of tiling for a convolution.
+) -> list[Route]:
+    """Return the fastest route of each kind of tiling for a convolution.
 
     Each comes both with the epilogue fused into its tasks and, where possible, with a separate
     epilogue sweep.
     """
-    epilogue = operands.epilogue
-    yield from fused(name, layer, operands)
+    epilogue, routes = operands.epilogue, list(fused(name, layer, operands))
     is_empty = epilogue.activation == Pipeline() and not epilogue.residual
     if is_empty or epilogue.requantizes or not layer.sums_in_task:
-        return
-    shape = (
-        layer.batch,
-        layer.kernels,
-        *(a.outputs for a in (layer.depth, layer.height, layer.width)),
-    )
+        return routes
+    shape = (layer.batch, layer.kernels, *(axis.outputs for axis in layer.axes))
     sums = scratch(f"{name} before its epilogue", Layout(layer.result, shape))
-    if operands.target.is_interleaved:
-        sums = sums.interleaved()
+    sums = sums.interleaved() if operands.target.is_interleaved else sums
     phase = sweep_phase(sums, operands.target, Sweep(epilogue.activation, epilogue.residual))
     finish = built_route("the epilogue from memory", [phase], layer.timing)
     plain = operands._replace(target=sums, epilogue=Epilogue(epilogue.bias))
-    yield from (followed_by(route, finish) for route in fused(name, layer, plain))
+    return routes + [followed_by(route, finish) for route in fused(name, layer, plain)]
 
 
 def _kind(tiling: Tiling) -> tuple[bool, ...]:

@@ -36,10 +36,16 @@ class ConvLayer:
     row_pitch: int = 0  # the output's row pitch in atoms, or 0 if its rows are dense
     # The frames between the starts of the input's batch items, or 0 if the items are contiguous.
     item_frames: int = 0
+    # Whether each batch item has a filter of its own. Each packed block then has a part for each.
+    weights_per_item: bool = False
     # Whether this is a max pool, in which each task takes one tap and never reads padding.
     maximum: bool = False
     timing: Timing = TIMINGS[Driver.RKNPU]
     address_window: int = ADDRESS_WINDOW
+
+    @property
+    def axes(self) -> tuple[Axis, Axis, Axis]:
+        return self.depth, self.height, self.width
 
     @property
     def frame_channels(self) -> int:
@@ -73,7 +79,7 @@ class ConvLayer:
         One task then covers many frames. Return None unless the kernel is 1x1 in space.
         """
         frames, area = self.batch * self.depth.size, self.height.size * self.width.size
-        if not self.is_temporal or frames == 1 or self.item_frames:
+        if not self.is_temporal or frames == 1 or self.item_frames or self.weights_per_item:
             return None
         flat = replace(self, depth=Axis(1, 1), width=Axis(area, area), row_pitch=frame_pitch)
         if self.depth.is_pointwise:
@@ -213,7 +219,7 @@ class Tiling:
             weights = taps * channels * (1 if block.depthwise else block.kernels) * itemsize
             if parts == 1 and cbuf.resident_banks(weights) <= self.weight_banks:
                 # The weights stay in the CBUF, so all the tiles share one fetch.
-                weights //= repeats
+                weights //= repeats // (layer.batch if layer.weights_per_item else 1)
             cycles = mac_cycles(layer.dtype, pixels, taps, channels, block.kernels, block.depthwise)
             features = round(
                 down.inputs * across.inputs * channels * itemsize / self.tasks_per_fetch

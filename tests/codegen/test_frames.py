@@ -1,7 +1,9 @@
+import math
 import random
 
 import pytest
 
+import irc
 from irc.npu.measure import work_of
 from tests.compiling import matching_program, routes
 
@@ -123,3 +125,8 @@ def test_each_phase_of_a_transposed_layer_fetches_its_weights_once():
     }""")
     fetched = sum(work_of(task.words).weight_bytes for task in program.tasks)
     assert len(program.tasks) >= 8 and fetched == 64 * 64 * 9 * 2
+
+
+def test_a_run_time_value_reaches_millions_of_frames_in_few_tasks():
+    source = "graph g(x: float16[3000000, 1, 2, 3], b: float16[1]) { y = Add(x, b) return y }"
+    assert len(irc.compile(irc.parse(source), max_error=math.inf).tasks) < 10_000

@@ -1,6 +1,6 @@
 """Copies whole atoms, with the DPU or with a convolution, which covers one more loop in a task."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,30 +8,27 @@ from itertools import permutations
 
 import numpy as np
 
+from irc.codegen.buffers import zeros
 from irc.codegen.evidence import forbids_any
-from irc.codegen.layers import conv_layer
-from irc.codegen.nests import DpuWalk, Loop, Nest, dpu_walk
 from irc.codegen.routes import (
     Declined,
     Phase,
     Route,
     alongside,
-    attempts,
     best,
-    chain_time,
+    built_route,
     followed_by,
 )
+from irc.codegen.sweeps import Loop, Nest, Sweep, dpu_walk
 from irc.codegen.tiles import Filter, Operands
-from irc.codegen.windows import constant_filter, window_routes
+from irc.codegen.windows import constant_filter, pointwise_layer, window_routes
 from irc.index_map import MapLoop, row_major_steps
-from irc.npu.axes import Axis
 from irc.npu.cost import TIMINGS
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
 from irc.npu.layout import ATOM, lanes
-from irc.npu.pipeline import Pipeline
-from irc.npu.tasks import MAX_NOTCH, Port, TaskDescription, elementwise_task
+from irc.npu.tasks import MAX_NOTCH
 from irc.options import Options
-from irc.tensor import DType, TensorType
+from irc.tensor import DType
 
 _MOST_TASKS = 1 << 15  # the most tasks that one copy may take
 _TOO_MANY_PIECES = "it would be copied in too many small pieces"
@@ -42,7 +39,6 @@ _MOST_ZEROS = 4096  # the most atoms of zeros that are stored as the source of a
 _LONG_LOOP = 128  # A single long loop is split into rows of this many iterations for a convolution.
 # A copying convolution has at most this many channels, because the tiler's search grows with them.
 _MOST_CHANNELS = 1 << 16
-_WIDTHS = range(64, 7, -1)  # the row widths into which a long run may be reshaped, the best first
 
 
 @dataclass(frozen=True)
@@ -59,13 +55,13 @@ class AtomCopier:
         # Whole atoms of any other dtype can be copied as int8.
         if self.dtype not in (DType.FLOAT16, DType.INT8):
             return replace(self, dtype=DType.INT8, finite=True).copy(nest, may_stage)
-        walk = dpu_walk(nest, self.dtype)
-        routes = list(self._by_dpu(walk))
+        chains, outer = dpu_walk(nest, self.dtype, Sweep())
+        routes = list(self._by_dpu(chains, outer))
         if forbids_any(self.options):
-            routes += self._by_dpu(dpu_walk(nest, self.dtype, gaps=False))
-        if walk.outer.turns * len(walk.tiles) > 2:
+            routes += self._by_dpu(*dpu_walk(nest, self.dtype, Sweep(), gaps=False))
+        if outer.turns * len(chains) > 2:
             routes += (*self._by_doubling(nest), *self._by_convolution(nest))
-        if may_stage and walk.outer.turns > _FEW_TURNS:
+        if may_stage and outer.turns > _FEW_TURNS:
             routes += self._in_two_steps(nest)
         if not routes:
             raise Declined(_TOO_MANY_PIECES)
@@ -77,19 +73,15 @@ class AtomCopier:
         if nest.loops and (inner := nest.loops[-1]).size > _MOST_ZEROS:
             whole = inner.size - inner.size % _MOST_ZEROS
             head = (*nest.loops[:-1], *Loop(whole, inner.steps).cut(_MOST_ZEROS))
-            parts = [Nest(nest.refs, head), nest.part(inner, whole, inner.size - whole)]
+            parts = [nest._replace(loops=head), nest.part(inner, whole, inner.size - whole)]
         else:
             parts = [nest]
         return alongside(self.copy(_reading_zeros(part)) for part in parts if part.turns)
 
-    def _by_dpu(self, walk: DpuWalk) -> Iterator[Route]:
-        def tasks(cubes: Iterable[list[Cube]]) -> list[Phase]:
-            return [[[elementwise_task(source, target, Pipeline())] for source, target in cubes]]
-
-        if walk.outer.turns * len(walk.tiles) <= _MOST_TASKS:
-            timing = TIMINGS[self.options.target]
-            once = sum(chain_time(chain, timing) for chain in tasks(walk.tiles)[0])
-            yield Route("copied by the DPU", walk.outer.turns * once, lambda: tasks(walk.cubes()))
+    def _by_dpu(self, chains: Phase, outer: Nest) -> Iterator[Route]:
+        if outer.turns * len(chains) <= _MOST_TASKS:
+            once = built_route("copied by the DPU", [chains], TIMINGS[self.options.target])
+            yield _repeated(once, outer)
 
     def _by_doubling(self, nest: Nest) -> Iterator[Route]:
         """Yield a route for a broadcast that writes one copy, and then repeatedly doubles the
@@ -100,12 +92,12 @@ class AtomCopier:
             return
         target, step, done = nest.refs[1], loop.steps[1], 1
         within = [Loop(size, (steps[1],) * 2) for size, steps in nest.without(loop).loops]
-        route = self.copy(Nest.of(nest.refs, nest.without(loop).loops))
+        routes = [self.copy(Nest.of(nest.refs, nest.without(loop).loops))]
         while (count := min(done, loop.size - done)) > 0:
             refs = (target, target.plus(done * step * ATOM))
-            doubled = self.copy(Nest.of(refs, [*within, Loop(count, (step, step))]))
-            route, done = followed_by(route, doubled), done + count
-        yield replace(route, name="copied, then doubled")
+            routes.append(self.copy(Nest.of(refs, [*within, Loop(count, (step, step))])))
+            done += count
+        yield followed_by(*routes, name="copied, then doubled")
 
     def _in_two_steps(self, nest: Nest) -> Iterator[Route]:
         """Yield routes that copy through a staging buffer, so that each step's loops can merge.
@@ -125,7 +117,7 @@ class AtomCopier:
             with suppress(Declined):
                 first = self.copy(Nest.of((nest.refs[0], stage), into), may_stage=False)
                 second = self.copy(Nest.of((stage, nest.refs[1]), out), may_stage=False)
-                yield replace(followed_by(first, second), name="copied in two steps")
+                yield followed_by(first, second, name="copied in two steps")
 
     def _by_convolution(self, nest: Nest) -> Iterator[Route]:
         """Yield a route that copies with a depthwise 1x1 convolution whose weights are 1.
@@ -156,7 +148,7 @@ class AtomCopier:
         with suppress(Declined):
             routes = [self.convolved(pixels, *blocks, filter=ones, groups=channels)]
             routes += [self.copy(Nest.of(*rest))] if rest.turns else []
-            yield replace(alongside(routes), name="copied by a convolution")
+            yield alongside(routes, "copied by a convolution")
 
     def convolved(
         self, pixels: Nest, source: MapLoop, target: MapLoop, *, filter: Filter, groups: int = 1
@@ -165,28 +157,20 @@ class AtomCopier:
 
         `source` and `target` give the count and pitch of the input and output surfaces.
         """
-
-        def route(nest: Nest, rows: Loop) -> Route:
-            run, outer = nest.run, nest.without(nest.run, rows)
-            x, y = (
-                Volume(Cube(Grid(self.dtype, size, rows.size, run.size, pitch, step), ref), 1, 0)
-                for (size, pitch), step, ref in zip(
-                    (source, target), rows.steps, nest.refs, strict=True
-                )
+        run = pixels.run
+        others = (loop for loop in pixels.without(run).loops if _can_be_rows(loop, run))
+        rows = max(others, key=lambda loop: loop.size, default=Loop(1, (run.size, run.size)))
+        if (outer := pixels.without(run, rows)).turns > _MOST_TASKS:
+            raise Declined(_TOO_MANY_PIECES)
+        x, y = (
+            Volume(Cube(Grid(self.dtype, size, rows.size, run.size, pitch, step), ref), 1, 0)
+            for (size, pitch), step, ref in zip(
+                (source, target), rows.steps, pixels.refs, strict=True
             )
-            if outer.turns > _MOST_TASKS:
-                raise Declined(_TOO_MANY_PIECES)
-            axes = [Axis(size, size) for size in (1, rows.size, run.size)]
-            type = TensorType(self.dtype, (1, x.grid.channels))
-            layer = conv_layer(type, self.dtype, y.grid.channels, groups, axes, self.options)
-            layer = replace(layer, row_pitch=0 if y.grid.has_dense_rows else rows.steps[1])
-            once = best(list(window_routes(self.name, layer, Operands(x, filter, y))), self.options)
-            return Route(
-                once.name, once.microseconds * outer.turns, partial(_repeated, once, outer)
-            )
-
-        ways = attempts(lambda planes: alongside(route(*p) for p in planes), _planes(pixels))
-        return best(ways, self.options)
+        )
+        layer = pointwise_layer(x, y, self.options, groups=groups)
+        once = best(window_routes(self.name, layer, Operands(x, filter, y)), self.options)
+        return _repeated(once, outer)
 
 
 def _reading_zeros(nest: Nest) -> Nest:
@@ -195,36 +179,13 @@ def _reading_zeros(nest: Nest) -> Nest:
         fits = atoms * size <= _MOST_ZEROS
         loops.append(Loop(size, (atoms * fits, step)))
         atoms *= size if fits else 1
-    return Nest.of((Ref(Buffer("zeros", atoms * ATOM, lambda memory: None)), *nest.refs), loops)
+    return Nest.of((zeros(atoms * ATOM), *nest.refs), loops)
 
 
 def _can_be_rows(loop: Loop, run: Loop) -> bool:
     return loop.steps[0] >= run.size and loop.steps[1] - run.size <= MAX_NOTCH
 
 
-def _planes(nest: Nest) -> Iterator[list[tuple[Nest, Loop]]]:
-    """Yield each way to give a convolution its rows: another loop, or the reshaped
-    contiguous run.
-    """
-    run = nest.run
-    others = (loop for loop in nest.without(run).loops if _can_be_rows(loop, run))
-    one_row = Loop(1, (run.size, run.size))
-    yield [(nest, max(others, key=lambda loop: loop.size, default=one_row))]
-    if run.size > 4 * _WIDTHS[0]:
-        width = next((width for width in _WIDTHS if run.size % width == 0), _WIDTHS[0])
-        rows, columns = run.cut(width)
-        folded = [(Nest(nest.refs, (*nest.without(run).loops, rows, columns)), rows)]
-        rest = nest.part(run, rows.size * width, run.size % width)
-        yield folded + (next(_planes(rest)) if rest.turns else [])
-
-
-def _repeated(route: Route, outer: Nest) -> list[Phase]:
-    def moved(task: TaskDescription, offsets: list[int]) -> TaskDescription:
-        ports = zip((Port.INPUT, Port.OUTPUT), outer.refs, offsets, strict=True)
-        own = ((port, n) for port, ref, n in ports if task.refs[port].buffer is ref.buffer)
-        return task._replace(refs=task.refs | {port: task.refs[port].plus(n) for port, n in own})
-
-    return [
-        [[moved(task, offsets) for task in chain] for chain in phase for offsets in outer.offsets()]
-        for phase in route.build()
-    ]
+def _repeated(once: Route, outer: Nest) -> Route:
+    time = once.microseconds * outer.turns
+    return Route(once.name, time, lambda: list(map(outer.repeat, once.build())))

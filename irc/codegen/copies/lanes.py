@@ -8,16 +8,15 @@ they pass through a dense staging buffer.
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
 from irc.codegen.copies.atoms import AtomCopier
-from irc.codegen.nests import Loop, Nest
-from irc.codegen.routes import NOT_FINITE, Declined, Route, alongside, attempts, followed_by
+from irc.codegen.routes import NOT_FINITE, Declined, Route, alongside, best_way, followed_by
+from irc.codegen.sweeps import Loop, Nest
 from irc.codegen.windows import constant_filter
 from irc.index_map import MapLoop, coalesced, row_major_steps
 from irc.npu.cubes import Buffer, Ref
@@ -58,8 +57,8 @@ def selected(
     stagings = product(
         *((False, True) if block.surfaces else (True,) for block in (source, target))
     )
-    routes = attempts(partial(_staged, copier, picks, (source, target), pixels), stagings)
-    return min(routes, key=lambda route: route.microseconds)
+    route = partial(_staged, copier, picks, (source, target), pixels)
+    return best_way(route, stagings, copier.options)
 
 
 def _staged(
@@ -85,8 +84,8 @@ def _staged(
     steps = zip(loops, source.steps, target.steps, strict=True)
     nest = Nest.of((source.ref, target.ref), [Loop(p.size, (a, b)) for p, a, b in steps])
     matrix = _banded(copier, picks, nest, source.surfaces, target.surfaces)
-    route = reduce(followed_by, filter(None, (source.staging, matrix, target.staging)))
-    return replace(route, name="a matrix that selects lanes" + ", staged" * any(staged))
+    routes = filter(None, (source.staging, matrix, target.staging))
+    return followed_by(*routes, name="a matrix that selects lanes" + ", staged" * any(staged))
 
 
 class _Side(NamedTuple):
@@ -147,7 +146,7 @@ def _banded(
         read = MapLoop(len(span) // per_atom, source.step)
         written = MapLoop(len(run) // per_atom, target.step)
         matrix = constant_filter(copier.name, partial(_selecting, run, span, dtype))
-        routes.append(copier.convolved(Nest(refs, pixels.loops), read, written, filter=matrix))
+        routes.append(copier.convolved(pixels._replace(refs=refs), read, written, filter=matrix))
     return alongside(routes)
 
 

@@ -8,8 +8,6 @@ of whole atoms, with a loop over 2 surfaces.
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -17,8 +15,8 @@ import numpy as np
 from irc.codegen.copies.atoms import AtomCopier
 from irc.codegen.copies.lanes import PADDING, LaneBlock, selected
 from irc.codegen.copies.slab import Slab
-from irc.codegen.nests import Loop, Nest
-from irc.codegen.routes import Declined, Route, alongside, attempts, followed_by
+from irc.codegen.routes import Declined, Route, alongside, best_way, followed_by
+from irc.codegen.sweeps import Loop, Nest
 from irc.index_map import IndexMap, MapLoop
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
 from irc.npu.layout import ATOM, CHANNELS, Layout, lanes
@@ -148,7 +146,7 @@ def move(copier: AtomCopier, source: Slab, target: Slab, map: IndexMap | None = 
     ways: list[list[_Box] | None] = [None] if whole else []
     if not whole or any(_flips(loop) for loop in box.loops):
         ways += [[box], list(_peeled(box, lanes(source.dtype)))]
-    return min(attempts(route, ways), key=lambda route: route.microseconds)
+    return best_way(route, ways, copier.options)
 
 
 def _flips(loop: Loop) -> bool:
@@ -166,7 +164,7 @@ def _with_padding(copier: AtomCopier, route: Route, filled: int, target: Slab) -
     padding = target._replace(surfaces=target.surfaces - filled)
     start = target.ref.plus(filled * target.pitches[CHANNELS] * ATOM)
     zeros = copier.fill(start, [padding.atoms(axis) for axis in range(5)])
-    return replace(followed_by(route, zeros), name=route.name)
+    return followed_by(route, zeros, name=route.name)
 
 
 def _peeled(box: _Box, per_atom: int) -> Iterator[_Box]:
@@ -273,7 +271,7 @@ def _through_lone_lanes(copier: AtomCopier, map: IndexMap, source: Slab, target:
     if _box(map, stops[-2], target) is None:
         stops, maps = [*stops[:-1], spread(map.size), target], [*maps, IndexMap.identity(map.size)]
     legs = (move(copier, *leg) for leg in zip(stops, stops[1:], maps, strict=False))
-    return replace(reduce(followed_by, legs), name="spread over atoms, and gathered again")
+    return followed_by(*legs, name="spread over atoms, and gathered again")
 
 
 def gather(copier: AtomCopier, axis: int, picks: Array, source: Slab, target: Slab) -> Route:

@@ -2,7 +2,6 @@
 
 from irc.codegen.lowerings import (  # noqa: F401 (importing a family registers its lowerings)
     concat,
-    conversions,
     convolution,
     elementwise,
     integers,

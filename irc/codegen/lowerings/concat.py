@@ -1,6 +1,5 @@
 """Lowers Concat on any axis. It costs nothing if the producers can write into it directly."""
 
-from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -81,7 +80,7 @@ def concat(ctx: Context, node: AnyNode) -> Lowered:
         for name, slot in zip(node.operands, slots, strict=True)
         if not ctx.slab(x := ctx.graph[name]).is_at(slot)
     ]
-    route = replace(alongside(copies), name="copied together" if copies else "written in place")
+    route = alongside(copies, "copied together" if copies else "written in place")
     if picks is None:
         return Lowered(whole, [route])
     target = ctx.result_slab(node)

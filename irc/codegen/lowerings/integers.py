@@ -1,24 +1,28 @@
-"""Lowers fixed-point arithmetic to the DPU, either after a convolution or by itself."""
+"""Lowers fixed-point arithmetic, and the conversions between int8 and float16.
+
+The conversions need no hardware mode that changes dtype. The float16 values from 1024 to 2047 are
+exactly the integers. So the low byte of 1536 + q is q, and its high byte is 0x66, or 0x65 if q is
+negative. A float16 frame can be read as an int8 frame with twice the channels, so an int8
+convolution can extract the low bytes or build both bytes.
+"""
 
 from dataclasses import replace
 
 import numpy as np
 
-from irc.codegen.buffers import constant, layout_of
+from irc import ops
+from irc.codegen.buffers import layout_of, scratch
 from irc.codegen.context import Context
-from irc.codegen.layers import conv_layer
 from irc.codegen.lowerings.elementwise import OPERATIONS
-from irc.codegen.lowerings.registry import lowers
-from irc.codegen.lowerings.sweeping import run_time_table, swept
-from irc.codegen.quantized_weights import for_kernels
-from irc.codegen.routes import Declined, Lowered, Route
+from irc.codegen.lowerings.registry import lowers, require_dtype
+from irc.codegen.lowerings.sweeping import constant_table, run_time_table, swept
+from irc.codegen.quantized_weights import Quantization
+from irc.codegen.routes import Declined, Lowered, Route, followed_by
 from irc.codegen.sweeps import Sweep
-from irc.codegen.tiles import Bias, Epilogue, Operands
-from irc.codegen.windows import constant_filter, window_routes
+from irc.codegen.tiles import Epilogue, Operands
+from irc.codegen.windows import constant_filter, pointwise_layer, window_routes
 from irc.ir.graph import AnyNode
-from irc.npu.axes import Axis
-from irc.npu.cubes import Volume
-from irc.npu.layout import Layout
+from irc.npu.cubes import Cube, Volume
 from irc.npu.pipeline import (
     PER_CHANNEL,
     Combine,
@@ -26,12 +30,18 @@ from irc.npu.pipeline import (
     Pipeline,
     Rescale,
     Stage,
-    requantization_table,
 )
 from irc.npu.tasks import Port
 from irc.ops import npu
 from irc.ops.npu.epilogue import ceiling_of
-from irc.tensor import DType, TensorType
+from irc.tensor import DType
+
+_CENTRE, _HIGH_BYTE = npu.LowByte.CENTRE, 0x66
+# The high byte is 0x66 + floor(q / 256), and that floor equals (2 q - 255) / 2**9, rounded.
+_SHIFT = 9
+_MANTISSAS = 1 + np.arange(1024) / 1024
+# A conversion's scale, its inverse and 255 times the scale must lie well within float16's range.
+_LEAST_SCALE, _LARGEST_SCALE = 2.0**-15, 2.0**7
 
 
 def after_scaling(op: npu.Epilogue, has_residual: bool) -> Pipeline:
@@ -62,8 +72,15 @@ def requantize(ctx: Context, node: AnyNode) -> Lowered:
         by_channel = _by_channel(node, pipeline._replace(bs=stage), residual)
         name = "one sweep, with a run-time value for each channel"
         return Lowered(target, [swept(ctx, node, name, source, target, [by_channel])])
-    epilogue = Epilogue(_scaling(node, target.grid.channels), pipeline, residual)
-    routes = _by_convolution(ctx, node, source, target, epilogue)
+    # An identity depthwise convolution can have a multiplier for each channel.
+    channels = layout_of(node.type).channels
+    quantization = Quantization(op.x_zero_point, op.multipliers, op.shift)
+    ones, bias = quantization.packed(node.name, np.ones(channels, np.int8).view)
+    layer = pointwise_layer(
+        source, target, ctx.options, groups=channels, channels=channels, kernels=channels
+    )
+    operands = Operands(source, ones, target, Epilogue(bias, pipeline, residual))
+    routes = window_routes(node.origin, layer, operands)
     # Boards have run per-channel multipliers only after a convolution.
     if len(set(op.multipliers)) == 1:
         sweep = Sweep(pipeline._replace(bs=stage), residual)
@@ -84,31 +101,81 @@ def _by_channel(node: AnyNode, pipeline: Pipeline, rows: Volume) -> Sweep:
     return Sweep(pipeline._replace(ew=combine), tables={Port.OPERAND: table})
 
 
-def _scaling(node: AnyNode, padded_channels: int) -> Bias:
-    op, channels = node.op, layout_of(node.type).channels
-    multipliers = for_kernels(op.multipliers, channels, 0, padded_channels)
-    addends = np.full_like(multipliers, -op.x_zero_point)
-    table = requantization_table(addends, 0 * addends, multipliers)
-    ref = constant(f"{node.name} table", Layout(DType.UINT8, table.shape), table.view)
-    return Bias.of(ref, Stage(PER_CHANNEL, PER_CHANNEL, shift=op.shift))
+def _factors(gain: float) -> tuple[float, float]:
+    """Return the two float16 numbers whose product is nearest to `gain`. The second is in 1..2."""
+    firsts = (gain / _MANTISSAS).astype(np.float16)
+    best = np.abs(firsts * _MANTISSAS - gain).argmin()
+    return float(firsts[best]), float(_MANTISSAS[best])
 
 
-def _by_convolution(
-    ctx: Context, node: AnyNode, source: Volume, target: Volume, epilogue: Epilogue
-) -> list[Route]:
-    """Return routes that apply `epilogue` after an identity depthwise convolution."""
-    batch, channels, depth, height, width = layout_of(node.type).volume
-    ones = constant_filter(node.name, lambda: np.ones(channels, np.int8))
+def _as_bytes(volume: Volume) -> Volume:
+    return volume._replace(first=Cube(volume.grid._replace(dtype=DType.INT8), volume.first.ref))
 
-    def routes(*plane: int) -> list[Route]:
-        x = TensorType(DType.INT8, (batch, channels, depth, *plane))
-        axes = [Axis(size, size) for size in x.shape[2:]]
-        layer = conv_layer(x, DType.INT8, channels, channels, axes, ctx.options)
-        residual = epilogue.residual and epilogue.residual.with_plane(*plane)
-        finish = epilogue._replace(residual=residual)
-        operands = Operands(source.with_plane(*plane), ones, target.with_plane(*plane), finish)
-        return list(window_routes(node.origin, layer, operands))
 
-    # A residual's tiles must have dense rows. If the rows are too wide, view the frame as one row,
-    # whose tiles are always dense.
-    return routes(height, width) or routes(1, height * width)
+def _source(ctx: Context, node: AnyNode) -> Volume:
+    x = ctx.input(node)
+    if {x.type.dtype, node.type.dtype} != {DType.INT8, DType.FLOAT16} or node.op.axis is not None:
+        raise Declined("the NPU converts only between int8 and float16, with one scale")
+    if not _LEAST_SCALE <= node.op.scale[0] <= _LARGEST_SCALE:
+        raise Declined("its scale does not suit float16")
+    return ctx.volume(x)
+
+
+def _low_bytes(ctx: Context, node: AnyNode, source: Volume, target: Volume) -> list[Route]:
+    """Return the routes of the convolution that picks the low byte of each float16 channel."""
+    count, source = layout_of(node.type).channels, _as_bytes(source)
+    filter = constant_filter(node.name, np.tile(np.array([1, 0], np.int8), count).view)
+    layer = pointwise_layer(
+        source, target, ctx.options, groups=count, channels=2 * count, kernels=count
+    )
+    return window_routes(node.origin, layer, Operands(source, filter, target))
+
+
+def _both_bytes(ctx: Context, node: AnyNode, source: Volume, target: Volume) -> list[Route]:
+    """Return the routes of the convolution that writes the two bytes of 1536 + q for each q."""
+    count, target = layout_of(node.type).channels, _as_bytes(target)
+    weights, addends, multipliers = np.tile(
+        [[1, 2], [0, (_HIGH_BYTE << _SHIFT) - 255], [1 << _SHIFT, 1]], count
+    )
+    quantization = Quantization(0, multipliers, _SHIFT)
+    filter, bias = quantization.packed(node.name, weights.view, addends.view)
+    layer = pointwise_layer(
+        source, target, ctx.options, groups=count, channels=count, kernels=2 * count
+    )
+    return window_routes(node.origin, layer, Operands(source, filter, target, Epilogue(bias)))
+
+
+@lowers(ops.Quantize)
+def quantize(ctx: Context, node: AnyNode) -> Lowered:
+    source, target = _source(ctx, node), ctx.result(node)
+    (scale,), (zero_point,) = node.op.scale, node.op.zero_point
+    first, second = _factors(1 / scale)
+    pipeline = Pipeline(
+        Stage(add=(zero_point + 128) * scale, multiply=first, ceiling=255 / second),
+        Stage(multiply=second, add=_CENTRE - 128),
+    )
+    codes = scratch(f"{node.name} codes", layout_of(ctx.input(node).type))
+    rounding = swept(ctx, node, "rounded in float16", source, codes, [Sweep(pipeline)])
+    picking = _low_bytes(ctx, node, codes, target)
+    return Lowered(target, [followed_by(rounding, route) for route in picking])
+
+
+@lowers(npu.LowByte)
+def low_byte(ctx: Context, node: AnyNode) -> Lowered:
+    require_dtype(ctx.input(node), DType.FLOAT16)
+    source, target = ctx.volume(ctx.input(node)), ctx.result(node)
+    return Lowered(target, _low_bytes(ctx, node, source, target))
+
+
+@lowers(ops.Dequantize)
+def dequantize(ctx: Context, node: AnyNode) -> Lowered:
+    source, target = _source(ctx, node), ctx.result(node)
+    (scale,), (zero_point,) = node.op.scale, node.op.zero_point
+    codes = scratch(f"{node.name} codes", layout_of(node.type))
+    making = _both_bytes(ctx, node, source, codes)
+    first, second = _factors(scale)
+    pipeline = Pipeline(Stage(add=PER_CHANNEL, multiply=first), Stage(multiply=second))
+    offsets = constant_table(node, target, np.array(-_CENTRE - zero_point), DType.FLOAT32)
+    sweep = Sweep(pipeline, tables={Port.BS_TABLE: offsets})
+    scaling = swept(ctx, node, "scaled in float16", codes, target, [sweep])
+    return Lowered(target, [followed_by(route, scaling) for route in making])

@@ -2,7 +2,7 @@
 copies.
 """
 
-from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,15 +11,13 @@ from irc.codegen.buffers import layout_of, scratch
 from irc.codegen.context import Context
 from irc.codegen.copies import moves
 from irc.codegen.copies.slab import Slab
-from irc.codegen.layers import conv_layer
 from irc.codegen.lowerings.registry import lowers, require_dtype
 from irc.codegen.routes import Declined, Lowered, Route
 from irc.codegen.tiles import Operands
-from irc.codegen.windows import constant_filter, window_routes
+from irc.codegen.windows import constant_filter, pointwise_layer, window_routes
 from irc.index_map import IndexMap, row_major_steps
 from irc.ir.graph import AnyNode, Graph
-from irc.npu.axes import Axis
-from irc.npu.cubes import Volume
+from irc.npu.axes import DECONVOLUTION_FACTORS, Axis
 from irc.npu.layout import CHANNELS
 from irc.ops import npu
 from irc.ops.traits import Move
@@ -67,7 +65,7 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
         return Lowered(frames)
     require_dtype(node, *MOVED_DTYPES)
     target = ctx.result_slab(node)
-    routes = list(_upsamplings(ctx, node, map, source, target))
+    routes = _upsamplings(ctx, node, map, source, target)
     try:
         routes.append(moves.move(ctx.copier(node), source, target, map))
     except Declined:
@@ -90,29 +88,27 @@ def _in_ring(op: Move, x: TensorType, window: Slab) -> Slab | None:
 
 def _upsamplings(
     ctx: Context, node: AnyNode, map: IndexMap, source: Slab, target: Slab
-) -> Iterator[Route]:
-    """Yield routes for a move that repeats each pixel, as a transposed convolution by ones.
+) -> list[Route]:
+    """Return routes for a move that repeats each pixel, as a transposed convolution by ones.
 
     Unlike a copy, the convolution reads its input only once.
     """
     factors = [y // x for x, y in zip(source.shape[2:], target.shape[2:], strict=True)]
-    axes = [
+    loops = zip(source.shape, row_major_steps(source.shape), (1, 1, *factors), strict=True)
+    repeats = IndexMap.of(loop for size, step, n in loops for loop in ((size, step), (n, 0)))
+    fits = map == repeats and source.shape[:2] == target.shape[:2] and ctx.is_finite(node)
+    x, y = source.volume(), target.volume()
+    if not (x and y and fits and factors[2] in DECONVOLUTION_FACTORS):
+        return []
+    depth, height, width = (
         Axis(size, size * factor, kernel=factor, before=factor - 1, upsampling=factor)
         for size, factor in zip(source.shape[2:], factors, strict=True)
-    ]
-    steps = row_major_steps(source.shape)
-    loops = zip(source.shape, steps, (1, 1, *factors), strict=True)
-    repeats = IndexMap.of(d for size, step, n in loops for d in ((size, step), (n, 0)))
-    fits = target.shape == (*source.shape[:2], *(axis.outputs for axis in axes))
-    x: Volume | None = source.volume()
-    y: Volume | None = target.volume()
-    if x and y and fits and map == repeats and axes[2].can_deconvolve and ctx.is_finite(node):
-        channels, dtype = source.shape[1], source.dtype
-        ones = constant_filter(node.name, np.ones((channels, *factors), dtype.numpy).view)
-        type = TensorType(dtype, source.shape)
-        layer = conv_layer(type, dtype, channels, channels, axes, ctx.options)
-        x, y = x.with_plane(*source.shape[3:]), y.with_plane(*target.shape[3:])
-        yield from window_routes(node.origin, layer, Operands(x, ones, y))
+    )
+    batch, count = source.shape[:2]
+    layer = pointwise_layer(x, y, ctx.options, channels=count, kernels=count, groups=count)
+    layer = replace(layer, batch=batch, depth=depth, height=height, width=width)
+    ones = constant_filter(node.name, np.ones((count, *factors), source.dtype.numpy).view)
+    return window_routes(node.origin, layer, Operands(x, ones, y))
 
 
 @lowers(ops.Gather)

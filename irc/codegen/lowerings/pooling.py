@@ -10,17 +10,18 @@ import numpy as np
 from irc.codegen.context import Context
 from irc.codegen.depthwise import ClipRoutes
 from irc.codegen.frames import FrameRoutes
-from irc.codegen.layers import conv_layer, volume_axes
-from irc.codegen.lowerings.registry import lowers, require_dtype, require_finite
-from irc.codegen.routes import Declined, Lowered, Phase, built_route
-from irc.codegen.sweeps import channels_in_one_task
+from irc.codegen.lowerings.registry import lowers, require_dtype
+from irc.codegen.routes import NOT_FINITE, Declined, Lowered, Phase, built_route
 from irc.codegen.tiles import Operands
-from irc.codegen.windows import constant_filter, window_routes
+from irc.codegen.windows import constant_filter, sliding_layer, window_routes
 from irc.ir.graph import AnyNode
 from irc.npu.axes import Axis, Limits
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
+from irc.npu.layout import channel_alignment
 from irc.npu.pipeline import Pipeline
 from irc.npu.tasks import (
+    MAX_CHANNELS,
+    MAX_CUBE_BYTES,
     MAX_NOTCH,
     Pooling,
     PoolSpec,
@@ -42,31 +43,25 @@ _LEAST_DIVISOR = 0.5  # The reciprocal of a smaller divisor would not fit its re
 def pool(ctx: Context, node: AnyNode) -> Lowered:
     op, x = node.op, ctx.input(node)
     require_dtype(node, DType.FLOAT16, *([] if op.divisors else [DType.INT8]))
-    sizes, channels, dtype = x.type.shape[2:], x.type.shape[1], x.type.dtype
-    axes = volume_axes(sizes, op.taps, op.slidings(sizes, op.taps))
-    if not op.divisors and any(
-        not s.runs for axis in axes for s in axis.segments(Limits(1, pad=0))
-    ):
+    channels, slidings = x.type.shape[1], op.slidings(x.type.shape[2:], op.taps)
+    layer = sliding_layer(x.type, node.type, channels, op.taps, slidings, ctx.options)
+    taps = (s for axis in layer.axes for s in axis.segments(Limits(1, pad=0)))
+    if not op.divisors and not all(segment.runs for segment in taps):
         raise Declined("one of its windows holds nothing but padding")
-    layer = replace(
-        conv_layer(x.type, dtype, channels, channels, axes, ctx.options), maximum=not op.divisors
-    )
-    (source, layer), target = ctx.slid_over(x, layer), ctx.result(node)
-    weight = dtype.narrow(np.array(1 / math.prod(op.divisors)))
+    source, layer = ctx.slid_over(x, replace(layer, maximum=not op.divisors))
+    target, weight = ctx.result(node), layer.dtype.narrow(np.array(1 / math.prod(op.divisors)))
     weights = partial(np.full, (channels, *op.taps), weight)
     operands = Operands(source, constant_filter(node.name, weights), target)
-    routes = list(window_routes(node.origin, layer, operands))
-    # `FrameRoutes` needs an operator only for its quantization, and this one has none.
-    as_convolution = npu.Conv2D(groups=channels, dtype=DType.FLOAT16)
     given = (node.origin, layer, operands, weights, None, ctx.options)
-    routes += FrameRoutes(*given, as_convolution)
+    routes = [*window_routes(node.origin, layer, operands), *FrameRoutes(*given)]
     routes += ClipRoutes(*given) if layer.depth.is_pointwise else ()
-    if ctx.options.target is not Driver.RKNPU or not _suits_ppu(layer, op.divisors):
-        require_finite(ctx, node)
-        return Lowered(target, routes)
-    by_ppu = built_route("PPU", [_ppu_phase(node, layer, source, target)], ctx.timing)
-    fallbacks = [replace(route, fallback=True) for route in routes if ctx.is_finite(node)]
-    return Lowered(target, [by_ppu, *fallbacks])
+    if ctx.options.target is Driver.RKNPU and _suits_ppu(layer, op.divisors):
+        by_ppu = built_route("PPU", [_ppu_phase(node, layer, source, target)], ctx.timing)
+        fallbacks = [replace(route, fallback=True) for route in routes if ctx.is_finite(node)]
+        return Lowered(target, [by_ppu, *fallbacks])
+    if not ctx.is_finite(node):  # The convolutions multiply by weights of zero.
+        raise Declined(NOT_FINITE)
+    return Lowered(target, routes)
 
 
 def _suits_ppu(layer: ConvLayer, divisors: tuple[float, ...]) -> bool:
@@ -105,7 +100,9 @@ def _ppu_phase(node: AnyNode, layer: ConvLayer, source: Volume, target: Volume) 
     rows = layer.height.segments(_PPU)
     bands = layer.width.segments(_PPU._replace(outputs=_widest_band(layer.height)))
     read = math.prod(max(s.runs[0].size for s in axis) for axis in (rows, bands))
-    step = min(channels, channels_in_one_task(layer.dtype, read))
+    alignment = channel_alignment(layer.dtype)
+    fitting = MAX_CUBE_BYTES // (read * layer.dtype.itemsize) // alignment * alignment
+    step = min(channels, MAX_CHANNELS, max(alignment, fitting))
     band_pixels = max(s.size for s in rows) * max(s.size for s in bands)
     spare = Ref(
         Buffer(f"{node.name} band", band_pixels * step * layer.dtype.itemsize, per_core=True)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 from irc.codegen.context import Context
-from irc.codegen.routes import NOT_FINITE, Declined, Lowered
+from irc.codegen.routes import Declined, Lowered
 from irc.ir.graph import AnyNode
 from irc.ops.base import Op
 from irc.tensor import DType
@@ -41,9 +41,3 @@ def require_dtype(node: AnyNode, *dtypes: DType) -> None:
     if node.type.dtype not in dtypes:
         known = " and ".join(dtypes)
         raise Declined(f"the NPU does this in {known} only, not in {node.type.dtype}")
-
-
-def require_finite(ctx: Context, node: AnyNode) -> None:
-    """Decline a node that may see infinities, for routes that multiply by zero weights."""
-    if not ctx.is_finite(node):
-        raise Declined(NOT_FINITE)

@@ -4,7 +4,6 @@ The tasks address the first step's frames, and the runtime offsets them for late
 """
 
 from dataclasses import replace
-from functools import reduce
 
 from irc.codegen.buffers import layout_of
 from irc.codegen.context import Context
@@ -56,7 +55,7 @@ def keep_frames(ctx: Context, node: AnyNode) -> Lowered:
     (ring, whole), x, slot = _ring_of(ctx, node), ctx.slab(ctx.input(node)), new_frames(ctx, node)
     copies = [] if x.is_at(slot) else [moves.move(ctx.copier(node), x, slot)]
     name = f"{'copied' if copies else 'written in place'}, rewound every {ring.period} steps"
-    route = replace(alongside(copies), name=name if ring.op.keep else name.partition(",")[0])
+    route = alongside(copies, name if ring.op.keep else name.partition(",")[0])
     # Build the ring's copies now, so that the node is declined if they are impossible.
     _upkeep(ctx, node)
     if isinstance(node.op, npu.Carry):
@@ -80,7 +79,7 @@ def cache(ctx: Context, node: AnyNode) -> Lowered:
     volume_axis(0, node.type.rank)  # This declines a tensor with too many axes.
     layout = layout_of(node.type)
     volume = Volume.of(layout, Ref(Buffer(node.op.state, layout.nbytes, is_state=True)))
-    return Lowered(volume, [replace(alongside([]), name="updated in place")], host_inputs=(0, 1, 2))
+    return Lowered(volume, [alongside([], "updated in place")], host_inputs=(0, 1, 2))
 
 
 def _upkeep(ctx: Context, node: AnyNode) -> dict[int, Route]:
@@ -98,7 +97,7 @@ def _upkeep(ctx: Context, node: AnyNode) -> dict[int, Route]:
         )
 
     runs = (copy(at + distance, at, min(distance, keep - at)) for at in range(0, keep, distance))
-    rewind = {ring.period: reduce(followed_by, runs, alongside([]))}
+    rewind = {ring.period: followed_by(*runs)}
     return rewind | ({ON_DEMAND: copy(0, 1, 1)} if ring.repeats_frames else {})
 
 

@@ -1,26 +1,22 @@
 """Holds what the element-wise lowerings share: routes of DPU sweeps, and per-channel tables."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
-from irc.codegen.buffers import constant, layout_of, require_room_for, scratch
+from irc.codegen.buffers import layout_of, repeating, scratch, zeros
 from irc.codegen.context import Context
 from irc.codegen.evidence import forbids
-from irc.codegen.layers import conv_layer
-from irc.codegen.nests import MAX_HEIGHT
 from irc.codegen.routes import Declined, Phase, Route, best, built_route, followed_by
-from irc.codegen.sweeps import ChannelTable, Sweep, frames_in_one_task, sweep_phase
+from irc.codegen.sweeps import ChannelTable, Sweep, sweep_phase
 from irc.codegen.tiles import Operands
-from irc.codegen.windows import constant_filter, window_routes
+from irc.codegen.windows import constant_filter, pointwise_layer, window_routes
 from irc.ir.graph import AnyNode
-from irc.npu.axes import Axis
-from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
-from irc.npu.layout import ATOM, Layout
+from irc.npu.cubes import Volume
+from irc.npu.layout import Layout
 from irc.npu.pipeline import PER_CHANNEL, Combine, Operation, Pipeline
-from irc.npu.tasks import Port, elementwise_task
-from irc.tensor import Array, DType, TensorType
+from irc.npu.tasks import MAX_CHANNELS, Port
+from irc.tensor import Array, DType
 
 _LARGEST_STACK = 1 << 21  # the most weights that the convolution in `widened_table` may have
 
@@ -44,25 +40,22 @@ def sweeping(
 ) -> Route:
     """Return a route that runs `legs` in order. Each leg is (source, target, sweep)."""
     phases = []
-    repeated: dict[ChannelTable, ChannelTable] = {}
     for source, target, sweep in legs:
         tables = dict(sweep.tables)
         for port, table in sweep.tables.items():
             if _pays_to_repeat(ctx, table, source, target):
-                if table not in repeated:
-                    repeating, repeated[table] = _for_each_frame(node, table, target)
-                    phases.append(repeating)
-                tables[port] = repeated[table]
-            require_room_for(target.frames // tables[port].repeats, node.origin)
+                phase, tables[port] = _for_each_frame(node, table, target)
+                phases.append(phase)
         phases.append(sweep_phase(source, target, sweep._replace(tables=tables)))
     return built_route(name, phases, ctx.timing)
 
 
 def _pays_to_repeat(ctx: Context, table: ChannelTable, source: Volume, target: Volume) -> bool:
-    fits = target.grid.dtype is DType.FLOAT16 and frames_in_one_task(target) > 2
+    """Whether over two frames would share a task if the table had a row for each of them."""
+    frames = min(table.frames_per_row or 0, MAX_CHANNELS // target.grid.channels)
     adjacent = source.has_adjacent_frames and target.has_adjacent_frames
     allowed = not forbids("memory-strided-output", ctx.options)
-    return 2 < (table.frames_per_row or 0) <= MAX_HEIGHT and fits and adjacent and allowed
+    return frames > 2 and target.grid.dtype is DType.FLOAT16 and adjacent and allowed
 
 
 def _for_each_frame(
@@ -70,31 +63,21 @@ def _for_each_frame(
 ) -> tuple[Phase, ChannelTable]:
     """Repeat a run-time table's rows for each frame, so that one task can cover many frames.
 
-    Return the tasks and the new table. Each task adds one row to a column of zeros, and writes the
-    sums row-major.
+    Return the tasks and the new table. They add the table to zeros that are interleaved, so that
+    the frames are a task's rows.
     """
-    surfaces, count = target.grid.surfaces, table.frames_per_row or 1
-    column = Grid.dense(DType.FLOAT16, surfaces, count, 1)
-    zeros = Cube(column, Ref(Buffer("zeros", column.nbytes, lambda memory: None)))
-    rows = Ref(Buffer(f"{node.name} table", target.frames * surfaces * ATOM))
-    phase = []
-    for item in range(target.frames // count):
-        repeated = column._replace(surface_pitch=1, row_pitch=surfaces)
-        written = Cube(repeated, rows.plus(item * column.nbytes))
-        row = {Port.OPERAND: table.ref.plus(item * surfaces * ATOM)}
-        adding = Pipeline(ew=Combine(Operation.ADD, PER_CHANNEL))
-        phase.append([elementwise_task(zeros, written, adding, row)])
-    return phase, ChannelTable(rows, table.itemsize, frames_in_one_task(target), frames_per_row=1)
+    layout = Layout(DType.FLOAT16, (target.frames, target.grid.channels))
+    source = Volume.of(layout, zeros(layout.nbytes)).interleaved()
+    rows = scratch(f"{node.name} table", layout)
+    adding = Sweep(Pipeline(ew=Combine(Operation.ADD, PER_CHANNEL)), tables={Port.OPERAND: table})
+    return sweep_phase(source, rows, adding), run_time_table(rows, 1)
 
 
 def run_time_table(rows: Volume, frames_per_row: int) -> ChannelTable:
-    """Use a run-time tensor of one pixel a frame as a per-channel table, with its frames as
-    rows.
-    """
+    """Use a run-time tensor of one pixel a frame as a per-channel table, a row for each frame."""
     if not rows.is_dense:
         raise Declined("its values for the channels are a slice of a wider tensor")
-    repeats = frames_in_one_task(rows) if frames_per_row == 1 else 1
-    return ChannelTable(rows.first.ref, rows.grid.dtype.itemsize, repeats, frames_per_row)
+    return ChannelTable(rows.first.ref, rows.grid.dtype.itemsize, frames_per_row)
 
 
 def widened_table(
@@ -116,33 +99,28 @@ def widened_table(
         raise Declined("its tables differ in their rows")
     if copies * len(tables) * channels**2 > _LARGEST_STACK:
         raise Declined("its table is too long to repeat")
-    rows = TensorType(DType.FLOAT16, (target.frames // frames, len(tables) * channels))
-    one = Layout(rows.dtype, (rows.shape[0], channels))
-    source, *others = (Volume.of(one, table.ref) for table in tables)
-    gathering = []
-    if others:
-        parts, source = (source, *others), scratch(f"{node.name} tables", layout_of(rows))
+    items = target.frames // frames
+    parts = [Volume.of(Layout(DType.FLOAT16, (items, channels)), table.ref) for table in tables]
+    source, gathering = parts[0], []
+    if len(parts) > 1:
+        source = scratch(
+            f"{node.name} tables", Layout(DType.FLOAT16, (items, len(parts) * channels))
+        )
         slots = (source.channels(index * channels, channels) for index in range(len(parts)))
         gathering = [sweep_phase(*pair, Sweep()) for pair in zip(parts, slots, strict=True)]
-    dtype = DType.FLOAT32
-    layer = conv_layer(rows, dtype, copies * channels, 1, [Axis(1, 1)] * 3, ctx.options)
     stack = constant_filter(
         node.name, lambda: np.kron([signs] * copies, np.eye(channels)).astype(np.float16)
     )
-    sums = scratch(f"{node.name} table", Layout(dtype, (rows.shape[0], copies * channels)))
-    summing = list(window_routes(node.origin, layer, Operands(source, stack, sums)))
-    route = followed_by(built_route("", gathering, ctx.timing), best(summing, ctx.options))
-    found = ChannelTable(
-        sums.first.ref, dtype.itemsize, frames_in_one_task(target), frames // copies
-    )
-    return found, replace(route, name="a table in float32")
+    sums = scratch(f"{node.name} table", Layout(DType.FLOAT32, (items, copies * channels)))
+    layer = pointwise_layer(source, sums, ctx.options)
+    summing = best(window_routes(node.origin, layer, Operands(source, stack, sums)), ctx.options)
+    route = followed_by(built_route("", gathering, ctx.timing), summing, name="a table in float32")
+    return run_time_table(sums, frames // copies), route
 
 
 def constant_table(node: AnyNode, target: Volume, values: Array, dtype: DType) -> ChannelTable:
     """Make a per-channel table from a scalar or a vector. Padding channels get zero."""
     row = np.zeros(target.grid.channels, dtype.numpy)
     row[: layout_of(node.type).channels] = values.reshape(-1)
-    repeats = frames_in_one_task(target)
-    layout = Layout(dtype, (repeats * len(row),))
-    ref = constant(f"{node.name} table", layout, lambda: np.tile(row, repeats))
-    return ChannelTable(ref, dtype.itemsize, repeats)
+    ref = repeating(f"{node.name} table", target.frames * row.nbytes, row)
+    return ChannelTable(ref, dtype.itemsize)
