@@ -273,7 +273,7 @@ def test_a_transposed_convolution_of_no_channels_is_its_bias():
         ([1, 1, 2, 3], "y = Conv2DTranspose(x, w, strides=[1, 2000000])"),
         ([1, 1, 2, 3], "y = Conv2DTranspose(x, w, strides=[2000000, 1])"),
         ([1, 1, 1, 3], "y = Conv2D(x, w, strides=[1, 1, 1, 1], pads=[30000], data_format=NCHW)"),
-        ([2 * 10**6, 2720, 1, 1], "y = Add(x, b)"),
+        ([1100000, 2720, 1, 2], "y = Add(x, b)"),
     ],
 )
 def test_hopeless_phases_rows_and_frames_are_refused_before_any_is_made(shape, statements):
