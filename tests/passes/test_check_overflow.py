@@ -21,7 +21,8 @@ HIDING = {
     "relu behind negative weights": f"c = Conv2D(big, minus, {PLANAR})  y = Relu(c)",
     "relu behind a negation": "p = MaxPool(big, ksize=[2, 2], strides=[2, 2])"
     "  n = Neg(p)  y = Relu(n)",
-    "int8": f"c = {POSITIVE}  y = Quantize(c, scale=[0.1])",
+    "int8": f"c = {POSITIVE}  q = Quantize(c, scale=[0.1])  d = Dequantize(q, scale=[0.1])"
+    f"  y = Conv2D(d, v, {PLANAR})",
     "comparison": f"c = {POSITIVE}  g = Greater(c, given)  f = Cast(g, dtype=float32)"
     f"  y = Conv2D(f, v, {PLANAR})",
     "softmax": f"c = {CONV}  s = Softmax(c, axis=1)  y = Conv2D(s, v, {PLANAR})",

@@ -291,6 +291,20 @@ def test_a_feed_whose_state_overflows_fails(board):
         assert (feed.push({"x": inputs[0]})["y"] == 0.5).all()
 
 
+def test_a_state_that_no_output_shows_fails_in_the_step_that_overflows(board):
+    text = f"""graph g(x: float16[1, 16, 32, 32] NCHW, h: float16[1, 16, 32, 32] NCHW) {{
+      w = Const(value=2) : float16[16, 16, 1, 1] NCHW
+      grown = Conv2D(x, w, {PLANAR})
+      sums = Conv2D(h, w, {PLANAR})
+      y = Relu6(sums)
+      return y, grown
+    }}"""
+    board.strict = False
+    program = compiled(board, irc.parse(text), states={"h": "grown"})
+    with irc.Session(program, "auto", check=False) as session, refused("float16-overflow", "grown"):
+        session.feed().push({"x": np.full((1, 16, 32, 32), 5000)})
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_neither_runs_a_session_nor_frees_it(board):
     with irc.Session(affine(), "auto") as session:
