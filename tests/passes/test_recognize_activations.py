@@ -38,6 +38,7 @@ def graph_of(expression, dtype):
         ((MUL, X, (MUL, (RELU6, (ADD, 3, X)), 1 / 6)), ops.HardSwish()),
         ((DIV, (RELU6, (ADD, X, 3)), 6), ops.HardSigmoid()),
         ((RELU6, X), ops.Relu6()),
+        ((MUL, (MUL, X, 0.5), (ADD, 1, (TANH, (DIV, X, 2)))), ops.SiLU()),
         ((MUL, (MUL, X, NORMAL), 0.5), ops.Gelu()),
         ((MUL, (MUL, 0.5, X), NORMAL), ops.Gelu()),
         ((MUL, X, (MUL, 0.5, NORMAL)), ops.Gelu()),
@@ -63,6 +64,8 @@ def test_recognized(expression, expected, dtype, tolerance):
         (MUL, (ops.Neg(), X), (SIGMOID, X)),
         (MUL, X, (ops.HardSigmoid(alpha=0.2), X)),
         (MUL, (MUL, X, NORMAL), 0.501),
+        (DIV, (ADD, (RELU6, (ADD, X, 3)), 1e-5), 6),
+        (MUL, X, (ADD, (SIGMOID, X), 1e-6)),
         (DIV, 6, (RELU6, (ADD, X, 3))),
     ],
 )

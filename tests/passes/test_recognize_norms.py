@@ -162,6 +162,12 @@ def test_rms_and_l2_norms_become_norms_that_are_not_centred(p, spelling):
     assert not norm.centred
 
 
+def test_a_norm_with_no_epsilon_and_a_gamma_of_zero():
+    p = Parts([3, 4], [1])
+    graph = recognized(p.graph(p(MUL, p(DIV, p.x, length(p)), np.arange(4.0))))
+    assert [n.op.epsilon for n in graph if n.op.name == "LayerNorm"] == [0]
+
+
 def test_a_batch_norm_with_the_tensor_s_own_moments():
     p = Parts([1, 6, 8, 1], [0, 2, 3], [2, 3, 8])
     mean = p.mean(p.x)
@@ -201,6 +207,8 @@ NEAR_MISSES = {
     "a floor on the length": lambda p: p(DIV, p.x, p(ops.Clip(min=0.01), length(p))),
     "a ceiling on the length": lambda p: p(DIV, p.x, p(ops.Clip(min=0, max=1), length(p))),
     "sizes over the length": lambda p: p(DIV, p(ops.Abs(), p.x), length(p)),
+    "a small floor on the length": lambda p: p(DIV, p.x, p(ops.Clip(min=1e-4), length(p))),
+    "a high ceiling on the length": lambda p: p(DIV, p.x, p(ops.Clip(min=0, max=1e9), length(p))),
     "a floor on the variance": lambda p: standardized(
         p, variance=p(ops.Maximum(), p.mean(p(ops.Square(), p(SUB, p.x, p.mean(p.x)))), 0.3)
     ),
