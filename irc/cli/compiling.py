@@ -24,7 +24,6 @@ from irc.diagnostics import IrcError
 from irc.frontend import load
 from irc.ir.graph import Graph
 from irc.ir.record import PassRecord
-from irc.ops.sources import Const, Held
 from irc.options import Options
 from irc.passes.dumps import could_replace
 from irc.passes.manager import PassFailure, passes_of
@@ -84,22 +83,13 @@ class ModelFile:
 
     def files(self) -> list[Path | None]:
         """Return every file that compiling reads, so that no output may overwrite one."""
-        sources = (node.op.source for node in self.graph if isinstance(node.op, Const))
-        weights = {source.file for source in sources if isinstance(source, Held)}
         calibration = self.flags.calibration
         samples = (
             [*calibration.glob("*.[nN][pP][yYzZ]"), *media_files(calibration)]
             if calibration
             else ()
         )
-        return [
-            self.file,
-            self.flags.board,
-            calibration,
-            *samples,
-            *weights,
-            *self.graph.side_files,
-        ]
+        return [self.file, self.flags.board, calibration, *samples, *self.graph.side_files]
 
     def names(self) -> tuple[list[str], list[str]]:
         """Return the names of the program's inputs and of its outputs, leaving out the states."""
@@ -108,9 +98,7 @@ class ModelFile:
         return inputs, [name for name in self.graph.outputs if name not in states.values()]
 
     def exported_frames(self) -> int | None:
-        """Return the number of frames in the model's input, if it is static and compiled in
-        steps.
-        """
+        """Return the frames in the model's input, if it is static and is compiled in steps."""
         if not self.options.step or self.options.states or not self.graph.is_static:
             return None
         name, axis = next(iter(time_axes(self.graph, self.options).items()))

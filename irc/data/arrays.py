@@ -1,7 +1,5 @@
 """Checks and converts users' arrays to tensor types, generates random ones, and compares them."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -60,6 +60,8 @@ def with_boundary(
     constants: Mapping[str, Any] | None,
 ) -> Graph:
     """Apply the `shapes`, `inputs`, `outputs` and `constants` arguments of `irc.load`."""
+    sources = (node.op.source for node in graph if isinstance(node.op, Const))
+    files = {held.file for held in sources if isinstance(held, Held) and held.file}
     starts = [] if inputs is None else value_names(inputs, [n.name for n in graph], "inputs")
     late_shapes, early_shapes = split_by_name(shapes, starts)
     late_constants, early_constants = split_by_name(constants, starts)
@@ -68,15 +70,15 @@ def with_boundary(
     if outputs is not None:
         graph = cut(graph, value_names(outputs, [n.name for n in graph], "outputs"))
     if starts:
-        sources = {name: Data(type=graph[name].type) for name in starts if name in graph}
         rest = Graph(graph.name)
-        for name, source in sources.items():
-            rest.add(name, source, (), graph[name].location)
-        for node in (node for node in graph if node.name not in sources):
+        for node in (graph[name] for name in starts if name in graph):
+            rest.add(node.name, Data(type=node.type), (), node.location)
+        for node in (node for node in graph if node.name not in rest):
             rest.append(node)
         graph = cut(rest, graph.output_names)
         check_starts_are_used(starts, graph.inputs)
         graph = with_constants(bind_shapes(graph, late_shapes), late_constants)
+    graph.side_files = files
     return graph
 
 
@@ -104,7 +106,4 @@ def _fixed(name: str, type: TensorType, value: Any) -> Const:
 
 def cut(graph: Graph, outputs: Sequence[str]) -> Graph:
     """Return the subgraph that computes `outputs`, with only the inputs that it needs."""
-    result = graph.subgraph(graph.ancestry(outputs), outputs)
-    sources = (node.op.source for node in graph if isinstance(node.op, Const))
-    result.side_files = {held.file for held in sources if isinstance(held, Held) and held.file}
-    return result
+    return graph.subgraph(graph.ancestry(outputs), outputs)

@@ -1,7 +1,5 @@
 """Analyzes an open .ir file, which may be incomplete, and answers queries by text position."""
 
-from __future__ import annotations
-
 import bisect
 from collections import defaultdict
 from collections.abc import Iterator

@@ -1,7 +1,5 @@
 """Conv3D, which follows the CANN operator of that name, and its 2-D counterpart, Conv2D."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 from collections.abc import Iterable, Iterator, Mapping

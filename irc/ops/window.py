@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -37,19 +37,15 @@ class Sliding:
         offset = tap * self.dilation - self.before
         first = max(0, ceil_div(-offset, self.stride))
         last = min(self.outputs - 1, ((size - 1) * self.upsampling - offset) // self.stride)
-        hits = (
-            o for o in range(first, last + 1) if (o * self.stride + offset) % self.upsampling == 0
-        )
-        found = list(itertools.islice(hits, 2))
-        if not found:
-            return None
-        start = (found[0] * self.stride + offset) // self.upsampling
-        if len(found) == 1:
-            return slice(found[0], found[0] + 1), slice(start, start + 1)
-        step = found[1] - found[0]
-        input_step = step * self.stride // self.upsampling
-        stop = start + (last - found[0]) // step * input_step + 1
-        return slice(found[0], last + 1, step), slice(start, stop, input_step)
+        # One output in every `step` reads an input, and the others read the padding between two.
+        step = self.upsampling // math.gcd(self.stride, self.upsampling)
+        for output in range(first, min(first + step, last + 1)):
+            start, remainder = divmod(output * self.stride + offset, self.upsampling)
+            if not remainder:
+                stop = (last * self.stride + offset) // self.upsampling + 1
+                input_step = step * self.stride // self.upsampling
+                return slice(output, last + 1, step), slice(start, stop, input_step)
+        return None
 
 
 @dataclass(frozen=True)

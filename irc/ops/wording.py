@@ -1,7 +1,5 @@
 """Builds the error messages for a violated constraint, and for an attribute that is wrong."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Collection
 from typing import Any

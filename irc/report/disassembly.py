@@ -1,7 +1,5 @@
 """Disassembles NPU tasks into register fields, whether irc or another stack generated them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby

@@ -1,7 +1,5 @@
 """Describes each layer of a program as a dict that is ready for JSON. All times are estimates."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace

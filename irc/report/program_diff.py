@@ -1,7 +1,5 @@
 """Compares two programs, or two dumps of register commands, for `irc inspect A B`."""
 
-from __future__ import annotations
-
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence

@@ -148,3 +148,8 @@ def test_no_output_replaces_a_sample_whose_suffix_is_in_capitals(tmp_path):
         np.save(stream, np.ones((1, 16, 4, 4), np.float32))
     flags = "--calibration", sample.parent, "-o", sample
     assert "would destroy" in command("run", scaled(tmp_path), *flags, status=2).err
+
+
+def test_no_output_replaces_the_weights_of_a_part_that_is_left_out(tmp_path):
+    flags = "--start", "c", "-o", tmp_path / "w.npy"
+    assert "would destroy" in command("run", scaled(tmp_path), *flags, status=2).err

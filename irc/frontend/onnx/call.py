@@ -1,7 +1,5 @@
 """Defines mappings, the functions that translate ONNX nodes, and the `Call` that each receives."""
 
-from __future__ import annotations
-
 import itertools
 import shlex
 from collections.abc import Callable, Iterator, Sequence

@@ -1,7 +1,7 @@
 """Reads the window attributes of an ONNX convolution or pool. 1-D becomes 2-D with height 1."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from irc import ops
@@ -14,35 +14,20 @@ from irc.ops.window import SAME, SAME_LOWER, Window
 from irc.tensor import UNKNOWN_DIM, Format
 
 
-@dataclass(frozen=True)
 class Geometry:
     """A node's strides, dilations and pads, converted to irc's 2 or 3 spatial axes."""
 
-    call: Call
-    given_axes: int
-
-    def __post_init__(self) -> None:
-        if not 1 <= self.given_axes <= 3:
-            raise unsupported(f"{self.given_axes} spatial axes")
+    def __init__(self, call: Call, given_axes: int) -> None:
+        if not 1 <= given_axes <= 3:
+            raise unsupported(f"{given_axes} spatial axes")
+        self.call, self.given_axes = call, given_axes
+        self.format = Format.NCDHW if given_axes == 3 else Format.NCHW
+        self.axes = tuple(range(2, len(self.format)))
+        self.auto_pad = call.attribute("auto_pad") or "NOTSET"
         if self.auto_pad not in ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"):
             raise error("onnx-invalid", f"auto_pad is {self.auto_pad!r}")
-
-    @property
-    def format(self) -> Format:
-        return Format.NCDHW if self.given_axes == 3 else Format.NCHW
-
-    @property
-    def auto_pad(self) -> str:
-        return str(self.call.attribute("auto_pad") or "NOTSET")
-
-    @property
-    def padding(self) -> str | None:
-        """irc's `padding` for the node's `auto_pad`, or None unless that is a kind of SAME."""
-        return {"SAME_UPPER": SAME, "SAME_LOWER": SAME_LOWER}.get(self.auto_pad)
-
-    @property
-    def axes(self) -> Ints:
-        return tuple(range(2, len(self.format)))
+        # This is irc's `padding`, which is None unless `auto_pad` is a kind of SAME.
+        self.padding = {"SAME_UPPER": SAME, "SAME_LOWER": SAME_LOWER}.get(self.auto_pad)
 
     def lifted(self, x: Value) -> Value:
         """Put a feature map or filter in irc's format, adding a height of 1 if it is 1-D."""
@@ -67,10 +52,7 @@ class Geometry:
         return given if self.given_axes > 1 else tuple(n for side in given for n in (least, side))
 
     def windows(self, x: Value, taps: Ints) -> list[Window]:
-        """Return the window on each spatial axis of x.
-
-        With `auto_pad` set, its pads are left at 0.
-        """
+        """Return the window on each spatial axis of x. With `auto_pad`, its pads are left at 0."""
         return self.windows_on(window.spatial_dims(x.type), taps)
 
     def windows_on(self, sizes: Sequence[int], taps: Ints) -> list[Window]:

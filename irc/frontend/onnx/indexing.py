@@ -60,9 +60,7 @@ def scatter_elements(call: Call) -> Value:
 
 @maps("TensorScatter")
 def tensor_scatter(call: Call) -> Value:
-    """Translate TensorScatter: each sample's updates are written consecutively along `axis`, from
-    that sample's own start index.
-    """
+    """Write each sample's updates consecutively along `axis`, from that sample's start index."""
     x, updates, starts = call[0], call[1], call.optional(2)
     axis, mode = call.axis(x, call.attribute("axis")), call.attribute("mode")
     if not axis or mode not in ("linear", "circular"):
@@ -95,9 +93,7 @@ def _positions(call: Call, x: Value, axis: int) -> Value:
 
 
 def _along(call: Call, x: Value, indices: Value, axis: int) -> list[Value]:
-    """Return full coordinates for GatherElements or ScatterElements: `indices` on `axis`, and each
-    element's own position on the other axes.
-    """
+    """Return coordinates: `indices` on `axis`, and each element's own position on the others."""
     if call.rank(indices) != x.type.rank:
         raise error("onnx-invalid", f"its indices are {indices.type} and its data is {x.type}")
     return [indices if i == axis else _positions(call, indices, i) for i in range(x.type.rank)]

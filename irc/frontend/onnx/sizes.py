@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -19,6 +19,17 @@ from irc.tensor import INT64_MAX, UNKNOWN_DIM, Array, DType
 Operand: TypeAlias = "Sizes | Array | Sequence[int] | int"
 
 
+def _emitting(op: Op) -> Callable[..., Sizes]:
+    """Make a method of `Sizes` that applies `op` to the vector and to any further operands."""
+
+    def emit(first: Sizes, *others: Operand) -> Sizes:
+        call = first.call
+        operands = (x.value if isinstance(x, Sizes) else call.const(x) for x in others)
+        return Sizes(call, call.add(op, first.value, *operands))
+
+    return emit
+
+
 @dataclass(frozen=True)
 class Sizes:
     """An int64 vector in the graph, with arithmetic operators that emit nodes.
@@ -28,6 +39,18 @@ class Sizes:
 
     call: Call
     value: Value
+
+    __add__ = _emitting(ops.Add())
+    __sub__ = _emitting(ops.Sub())
+    __mul__ = _emitting(ops.Mul())
+    __mod__ = _emitting(ops.FloorMod())
+    __neg__ = _emitting(ops.Neg())
+    over = _emitting(ops.Div())  # The quotient is truncated toward zero.
+    at_least = _emitting(ops.Maximum())
+    at_most = _emitting(ops.Minimum())
+    followed_by = _emitting(ops.Concat(axis=0))
+    product = _emitting(ops.ReduceProd(keep_dims=True))
+    picked = _emitting(ops.Gather())
 
     @staticmethod
     def of(call: Call, x: Value, axes: Sequence[int]) -> Sizes:
@@ -55,39 +78,9 @@ class Sizes:
     def is_zero(self) -> bool:
         return (known := self.known) is not None and not any(known)
 
-    def __add__(self, other: Operand) -> Sizes:
-        return self._with(ops.Add(), other)
-
-    def __sub__(self, other: Operand) -> Sizes:
-        return self._with(ops.Sub(), other)
-
-    def __mul__(self, other: Operand) -> Sizes:
-        return self._with(ops.Mul(), other)
-
-    def __mod__(self, other: Operand) -> Sizes:
-        return self._with(ops.FloorMod(), other)
-
-    def __neg__(self) -> Sizes:
-        return self._with(ops.Neg())
-
-    def over(self, divisor: Operand) -> Sizes:
-        """Divide by `divisor`, truncating toward zero."""
-        return self._with(ops.Div(), divisor)
-
-    def at_least(self, least: Operand) -> Sizes:
-        return self._with(ops.Maximum(), least)
-
-    def at_most(self, most: Operand) -> Sizes:
-        return self._with(ops.Minimum(), most)
-
     def replacing(self, old: Operand, new: Operand) -> Sizes:
-        return self._with(ops.Equal(), old)._with(ops.Select(), new, self)
-
-    def followed_by(self, *others: Operand) -> Sizes:
-        return self._with(ops.Concat(axis=0), *others)
-
-    def product(self) -> Sizes:
-        return self._with(ops.ReduceProd(keep_dims=True))
+        is_old = _emitting(ops.Equal())(self, old)
+        return _emitting(ops.Select())(is_old, new, self)
 
     def positions(self) -> Value:
         """Emit the vector 0, 1, ..., n - 1, where n is this vector's single entry."""
@@ -98,13 +91,6 @@ class Sizes:
         if (known := self.known) is not None:
             return self.call.reshape(x, known)
         return self.call.add(ops.DynamicReshape(allow_zero=True), x, self.value)
-
-    def picked(self, positions: Operand) -> Sizes:
-        return self._with(ops.Gather(), positions)
-
-    def _with(self, op: Op, *others: Operand) -> Sizes:
-        operands = (x.value if isinstance(x, Sizes) else self.call.const(x) for x in others)
-        return Sizes(self.call, self.call.add(op, self.value, *operands))
 
 
 @dataclass(frozen=True)

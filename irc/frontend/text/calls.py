@@ -4,14 +4,13 @@ In `op Leak(x, slope=0.5) { y = LeakyRelu(x, negative_slope=slope) return y }` t
 `slope`, so its `Call` is bound again at each use of Leak. Any other statement is bound only once.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import TypeAlias
 
 from irc.diagnostics import Diagnostic, IrcError, Location
-from irc.frontend.text.constants import ConstantReader
+from irc.frontend.text.constants import load_constant, read_constant
 from irc.frontend.text.source import Source
 from irc.frontend.text.tree import Items, TypeSyntax, Value, Word, as_literal, words_in
 from irc.frontend.types import tensor_type
@@ -60,7 +59,8 @@ class Bound:
 class Binder:
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._constants = ConstantReader(source.folder)
+        # An array that several statements name is read only once.
+        self._load = cache(partial(load_constant, source.folder))
 
     def bind(self, call: Call, outer: Attributes) -> Bound:
         """Evaluate `call`, given the attributes `outer` of the enclosing user-defined operator.
@@ -71,11 +71,13 @@ class Binder:
         for key, (word, value) in call.attributes.items():
             bound.attributes[key] = self.given(value, word, outer, bound.diagnostics)
         bound.declared = self.type_of(call.type, outer, bound.diagnostics)
+        known = {key: given.value for key, given in bound.attributes.items() if given}
         try:
             if call.operator is Const:
-                bound.op = self._constant(call, bound)
+                if all(bound.attributes.values()) and (bound.declared or not call.type):
+                    bound.op = read_constant(known, bound.declared, self._load)
             elif call.operator:
-                bound.op = self._operator(call.operator, call, bound)
+                bound.op = self._operator(call.operator, call, known, bound)
         except IrcError as refusal:
             bound.diagnostics += map(bound.placed, refusal.at(call.location).diagnostics)
         return bound
@@ -102,7 +104,7 @@ class Binder:
                 found.append(Diagnostic("attribute-type", f"{message}one value", entry.location))
                 return None
             entries[word.text] = entry.value
-        return Given(as_literal(value, entries), self._at(place))
+        return Given(as_literal(value, entries), self._source.of(place))
 
     def type_of(
         self, syntax: TypeSyntax | None, outer: Attributes, found: list[Diagnostic]
@@ -112,7 +114,7 @@ class Binder:
         parts = []
         for part in syntax.parts:
             if isinstance(part, Word) and part.text not in outer:
-                parts.append(Given(part.text, self._at(part)))
+                parts.append(Given(part.text, self._source.of(part)))
             elif given := self.given(part, part, outer, found):
                 parts.append(given)
             else:
@@ -124,14 +126,9 @@ class Binder:
             found += refusal.diagnostics
             return None
 
-    def _constant(self, call: Call, bound: Bound) -> Const | None:
-        known = _known(bound.attributes)
-        if len(known) < len(bound.attributes) or (call.type and not bound.declared):
-            return None
-        return self._constants.read(known, bound.declared)
-
-    def _operator(self, operator: type[Op], call: Call, bound: Bound) -> Op | Incomplete:
-        known = _known(bound.attributes)
+    def _operator(
+        self, operator: type[Op], call: Call, known: dict[str, object], bound: Bound
+    ) -> Op | Incomplete:
         unknown = bound.attributes.keys() - known.keys()
         if not unknown:
             try:
@@ -145,14 +142,9 @@ class Binder:
             if key not in call.attributes:
                 bound.diagnostics.append(replace(found, location=call.location))
             elif key not in operator.kinds():
-                bound.diagnostics.append(replace(found, location=self._at(call.attributes[key][0])))
+                bound.diagnostics.append(
+                    replace(found, location=self._source.of(call.attributes[key][0]))
+                )
             elif given := bound.attributes[key]:
                 bound.diagnostics.append(replace(found, location=given.location))
         return Incomplete(operator, attributes)
-
-    def _at(self, value: Value) -> Location:
-        return self._source.at(value.line, value.column)
-
-
-def _known(attributes: Attributes) -> dict[str, object]:
-    return {key: given.value for key, given in attributes.items() if given}

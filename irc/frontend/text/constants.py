@@ -1,10 +1,8 @@
 """Reads the elements of a `Const` statement, from `value=`, `file=`, `seed=` or `base64=`."""
 
-from __future__ import annotations
-
 import base64
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -25,45 +23,36 @@ ATTRIBUTES = (*_FORMS, "key")
 _KINDS = {"file": str, "key": str, "seed": int, "base64": str}
 
 
-class ConstantReader:
-    """Builds the constants of one .ir file. An array that is used twice is read only once."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._read: dict[tuple[str, str | None, TensorType | None], Const] = {}
-
-    def read(self, given: Mapping[str, Any], type: TensorType | None) -> Const:
-        form = _form(given)
-        if type:
-            check_constant_type(type)
-        with _errors_about(form):
-            return self._read_form(form, given, type)
-
-    def _read_form(self, form: str, given: Mapping[str, Any], type: TensorType | None) -> Const:
+def read_constant(
+    given: Mapping[str, Any], type: TensorType | None, load: Callable[..., Const]
+) -> Const:
+    """Build a constant from the attributes and the declared type of its statement."""
+    form = _form(given)
+    if type:
+        check_constant_type(type)
+    with _errors_about(form):
         if form == "value":
             return _from_value(given["value"], type)
         if form == "file":
-            place = given["file"], given.get("key"), type
-            if place not in self._read:
-                self._read[place] = self._from_file(*place)
-            return self._read[place]
+            return load(given["file"], given.get("key"), type)
         if type is None:
             message = f"Const({form}=...) needs a type after it, such as : float16[8, 3]"
             raise error("const-type", message)
         return Const.seeded(type, given["seed"]) if form == "seed" else _decoded(given[form], type)
 
-    def _from_file(self, file: str, key: str | None, type: TensorType | None) -> Const:
-        path = self._folder / file
-        # The path may have been written on Windows, with backslashes.
-        if not os.path.lexists(path):
-            path = self._folder / file.replace("\\", "/")
-        what = file if key is None else f"{key} in {file}"
-        array = as_numbers(read_array(path, key), what, "const")
-        if type is None:
-            if (dtype := DType.named(array.dtype)) is None:
-                raise error("const-type", f"{what} is {array.dtype}; write a type after the Const")
-            type = TensorType(dtype, array.shape)
-        return Const(type=type, source=Held(fit(array, type, what, "const"), path, key))
+
+def load_constant(folder: Path, file: str, key: str | None, type: TensorType | None) -> Const:
+    path = folder / file
+    # The path may have been written on Windows, with backslashes.
+    if not os.path.lexists(path):
+        path = folder / file.replace("\\", "/")
+    what = file if key is None else f"{key} in {file}"
+    array = as_numbers(read_array(path, key), what, "const")
+    if type is None:
+        if (dtype := DType.named(array.dtype)) is None:
+            raise error("const-type", f"{what} is {array.dtype}; write a type after the Const")
+        type = TensorType(dtype, array.shape)
+    return Const(type=type, source=Held(fit(array, type, what, "const"), path, key))
 
 
 @contextmanager

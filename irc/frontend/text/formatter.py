@@ -1,8 +1,8 @@
 """Reformats .ir text in the printer's style, keeping every name, value and comment."""
 
 import re
-from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, TypeAlias
 
 from lark import Token
 
@@ -21,51 +21,43 @@ _COMMENT = re.compile(COMMENT)
 _Blank: TypeAlias = Literal["anywhere", "after comments", "nowhere"]
 
 
-@dataclass
-class _Part:
-    """A header, statement, `return` or `}`. It is printed on one line unless it has comments."""
-
-    tokens: list[Token] = field(default_factory=list)
-    gaps: list[str] = field(default_factory=list)  # The whitespace and comments before each token.
-
-    @property
-    def is_in_body(self) -> bool:
-        return self.tokens[0].type not in ("GRAPH", "OP", "RBRACE")
+class _Piece(NamedTuple):
+    gap: str  # The whitespace and comments before the token.
+    token: Token
 
 
 def formatted(source: Source) -> str:
-    """Return the reformatted text.
-
-    It only has to parse: no name is resolved and no file is read.
-    """
+    """Return the reformatted text. It only has to parse: no name is resolved, no file is read."""
     lines: list[str] = []
     parts, last_gap = _parts(source)
     opens_body = False
     for part in parts:
-        first, gap = part.tokens[0].type, part.gaps[0]
-        indent = _INDENT if part.is_in_body else ""
-        if first == "RBRACE":
+        gap, first = part[0]
+        indent = "" if first.type in ("GRAPH", "OP", "RBRACE") else _INDENT
+        if first.type == "RBRACE":
             _add_comments(lines, _without_last_lines(gap), _INDENT, "anywhere")
         else:
-            gap = gap if part.is_in_body else _with_blank_line(gap, lines)
+            gap = gap if indent else _with_blank_line(gap, lines)
             _add_comments(lines, gap, indent, "after comments" if opens_body else "anywhere")
         _add_part(lines, part, indent)
-        opens_body = part.tokens[-1].type == "LBRACE"
+        opens_body = part[-1].token.type == "LBRACE"
     _add_comments(lines, _without_last_lines(last_gap), "", "anywhere")
     return "".join(f"{line}\n" for line in lines)
 
 
-def _parts(source: Source) -> tuple[list[_Part], str]:
-    """Split the text into parts. Also returns the whitespace and comments after the last one."""
+def _parts(source: Source) -> tuple[list[list[_Piece]], str]:
+    """Split the text into its headers, statements, `return`s and `}`s, and the gap after the last.
+
+    Each of these parts is printed on one line, unless it has comments inside.
+    """
     statements = (s for definition in read_definitions(source) for s in definition.statements)
     starts = {(s.targets[0].line, s.targets[0].column) for s in statements}
-    parts: list[_Part] = []
+    parts: list[list[_Piece]] = []
     end = 0
     for token in tokens(source):
         if token.type in _PART_STARTS or (token.line, token.column) in starts:
-            parts.append(_Part())
-        parts[-1].tokens.append(token)
-        parts[-1].gaps.append(source.text[end : token.start_pos])
+            parts.append([])
+        parts[-1].append(_Piece(source.text[end : token.start_pos], token))
         end = token.end_pos or 0
     return parts, source.text[end:]
 
@@ -99,20 +91,19 @@ def _add_comments(lines: list[str], gap: str, indent: str, blank: _Blank) -> Non
             lines.append("")
 
 
-def _add_part(lines: list[str], part: _Part, indent: str) -> None:
-    keeps_breaks = any(gap.strip() for gap in part.gaps[1:])
-    part = _split_number_lists(part) if keeps_breaks else part
-    lines.append(indent + part.tokens[0])
+def _add_part(lines: list[str], part: list[_Piece], indent: str) -> None:
+    keeps_breaks = any(gap.strip() for gap, _ in part[1:])
+    part = list(_split_number_lists(part)) if keeps_breaks else part
+    lines.append(indent + part[0].token)
     # `opened` holds the indent of each line whose bracket is still open.
     line_indent, opened = indent, [indent]
-    for index, token in enumerate(part.tokens[1:], 1):
-        before, gap = part.tokens[index - 1], part.gaps[index]
+    for (_, before), (gap, token), after in zip(part, part[1:], [*part[2:], None], strict=False):
         if keeps_breaks and "\n" in gap:
             inner = opened[-1] + _INDENT
             _add_comments(lines, gap, inner, "nowhere")
             line_indent = opened[-1] if token.type in (*_CLOSERS, "LBRACE") else inner
             lines.append(line_indent + _token_text(token))
-        elif not _is_needless_comma(part, index, keeps_breaks):
+        elif token.type != "COMMA" or _needs_comma(after, keeps_breaks):
             lines[-1] += _space(before, token, is_bracketed=len(opened) > 1) + _token_text(token)
         if token.type in _OPENERS:
             opened.append(line_indent)
@@ -120,28 +111,23 @@ def _add_part(lines: list[str], part: _Part, indent: str) -> None:
             opened.pop()
 
 
-def _split_number_lists(part: _Part) -> _Part:
+def _split_number_lists(part: list[_Piece]) -> Iterator[_Piece]:
     """Split each list of numbers, which the lexer makes one token, so that its line breaks show."""
-    apart = _Part()
-    for token, gap in zip(part.tokens, part.gaps, strict=True):
-        if token.type != "NUMBERS":
-            apart.tokens.append(token)
-            apart.gaps.append(gap)
-            continue
-        for index, (space, text) in enumerate(re.findall(r"(\s*)([][,]|[^][,\s]+)", token)):
-            apart.tokens.append(Token(_IN_A_LIST.get(text, "NUMBER"), text))
-            apart.gaps.append(space if index else gap)
-    return apart
+    for gap, token in part:
+        if token.type == "NUMBERS":
+            for space, text in re.findall(r"(\s*)([][,]|[^][,\s]+)", token):
+                yield _Piece(
+                    gap if text == "[" else space, Token(_IN_A_LIST.get(text, "NUMBER"), text)
+                )
+        else:
+            yield _Piece(gap, token)
 
 
-def _is_needless_comma(part: _Part, index: int, keeps_breaks: bool) -> bool:
-    """Whether token `index` is a trailing comma to drop. One that ends a line in brackets stays."""
-    if part.tokens[index].type != "COMMA":
+def _needs_comma(after: _Piece | None, keeps_breaks: bool) -> bool:
+    """Whether to keep a comma before `after`. A trailing one stays only at the end of a line."""
+    if after is None:
         return False
-    if index + 1 == len(part.tokens):
-        return True
-    ends_line = keeps_breaks and "\n" in part.gaps[index + 1]
-    return part.tokens[index + 1].type in _CLOSERS and not ends_line
+    return after.token.type not in _CLOSERS or (keeps_breaks and "\n" in after.gap)
 
 
 def _space(before: Token, token: Token, is_bracketed: bool) -> str:

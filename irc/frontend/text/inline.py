@@ -1,7 +1,5 @@
 """Builds the graph of a resolved module, inlining user-defined operators at each call."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias

@@ -1,7 +1,5 @@
 """Parses .ir text into a syntax tree with the grammar `grammars/ir.lark`, up to the first error."""
 
-from __future__ import annotations
-
 import functools
 import math
 import re
@@ -81,10 +79,7 @@ class _TokenChecks(PostLex):
 
 
 def _unquoted(token: Token) -> str:
-    """Strip a token's quotes and decode its escapes.
-
-    Other backslashes stay, as in Windows paths.
-    """
+    """Strip a token's quotes and decode its escapes. Other backslashes stay, as in paths."""
 
     def unescape(match: re.Match[str]) -> str:
         if match[1]:
@@ -117,10 +112,7 @@ def _present(children: list[Any]) -> list[Any]:
 
 
 class _TreeBuilder(Transformer[Token, Any]):
-    """Builds the syntax tree.
-
-    Lark calls the method named after each rule as it reduces the rule.
-    """
+    """Builds the syntax tree. Lark calls the method named after each rule that it reduces."""
 
     def start(self, children: list[Any]) -> list[Any]:
         return children

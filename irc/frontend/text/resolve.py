@@ -90,7 +90,7 @@ class _Resolver:
         inputs = [word.text for word, _ in definition.inputs]
         results = [word.text for word in definition.results]
         defaults = {word.text: (word, value) for word, value in definition.attributes}
-        body = Body(name.text, self._at(name), inputs, results, defaults)
+        body = Body(name.text, self._source.of(name), inputs, results, defaults)
         if not definition.is_graph:
             first = self._operators.setdefault(name.text, body)
             if first is not body:
@@ -105,7 +105,7 @@ class _Resolver:
             type = self._binder.type_of(syntax, {}, self._diagnostics)
             if self._define(word) and syntax:
                 data = Data(type=type) if type else None
-                body.steps.append(Step([word.text], [], self._at(word), Bound(data)))
+                body.steps.append(Step([word.text], [], self._source.of(word), Bound(data)))
         self._define_attributes(definition)
         for statement in definition.statements:
             step = self._step(statement)
@@ -127,7 +127,7 @@ class _Resolver:
                 self._report("argument-order", message, last)
 
     def _step(self, statement: Statement) -> Step:
-        location = self._at(statement.callee)
+        location = self._source.of(statement.callee)
         step = Step([word.text for word in statement.targets], [], location, Bound())
         call = Call(None, {}, statement.type, location)
         try:
@@ -188,7 +188,7 @@ class _Resolver:
             if key not in callee.defaults:
                 hint = suggestion(key, known) or f"; it takes {listing(known, 'and')}"
                 message = f"{callee.name} has no input or attribute named {key}{hint}"
-                found.append(Diagnostic("unknown-attribute", message, self._at(word)))
+                found.append(Diagnostic("unknown-attribute", message, self._source.of(word)))
         if found:
             raise IrcError(*found)
 
@@ -199,7 +199,7 @@ class _Resolver:
             if argument.name is None:
                 if named:
                     message = "inputs by position come before everything that is given by name"
-                    raise error("argument-order", message, self._at(argument.value))
+                    raise error("argument-order", message, self._source.of(argument.value))
                 positional.append(self._use(argument.value))
             elif argument.name.text in named:
                 message = f"{argument.name.text} is given twice"
@@ -259,8 +259,5 @@ class _Resolver:
     def _can_suggest(self) -> bool:
         return len(self._diagnostics) < _MAX_SUGGESTIONS
 
-    def _at(self, value: Value) -> Location:
-        return self._source.at(value.line, value.column)
-
     def _report(self, rule: str, message: str, value: Value) -> None:
-        self._diagnostics.append(Diagnostic(rule, message, self._at(value)))
+        self._diagnostics.append(Diagnostic(rule, message, self._source.of(value)))

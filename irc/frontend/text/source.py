@@ -9,6 +9,7 @@ from pathlib import Path
 from irc.data.files import PathLike, decode_text, read_bytes
 from irc.data.limits import MAX_SOURCE_BYTES
 from irc.diagnostics import IrcError, Location, error
+from irc.frontend.text.tree import Value
 
 
 class Source:
@@ -33,6 +34,9 @@ class Source:
 
     def at(self, line: int, column: int) -> Location:
         return Location(self.file, line, column, self.lines[line - 1])
+
+    def of(self, value: Value) -> Location:
+        return self.at(value.line, value.column)
 
     def at_offset(self, offset: int) -> Location:
         line = bisect.bisect_right(self._line_starts, offset)

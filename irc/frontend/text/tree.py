@@ -46,10 +46,7 @@ _WORD_VALUES = {
 
 
 def as_literal(value: Value, named: Mapping[str, object] = {}) -> object:
-    """Convert a syntax value to a Python value.
-
-    A word in `named` is replaced by its value there.
-    """
+    """Convert a syntax value to a Python value, replacing each word that is in `named`."""
     if isinstance(value, Literal):
         return value.value
     if isinstance(value, Items):

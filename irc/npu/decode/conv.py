@@ -1,7 +1,5 @@
 """Decodes the convolution that a task's CNA and CORE registers describe."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from irc.npu.decode.commands import Registers

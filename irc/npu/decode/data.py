@@ -81,9 +81,7 @@ class Cube:
 
     @staticmethod
     def at(element: Element, shape: tuple[int, int, int], *sources: Source) -> Cube:
-        """Build a cube of shape (height, width, channels) whose surfaces alternate between
-        `sources`.
-        """
+        """Build a cube of (height, width, channels), whose surfaces alternate between `sources`."""
         height, width, channels = shape
         surfaces = ceil_div(channels, element.lanes)
         walks = tuple(

@@ -1,7 +1,5 @@
 """Decodes the registers of the DPU, the element-wise unit, and of its read DMAs."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from enum import Enum
 
@@ -22,6 +20,9 @@ BOTH_DMAS = 5
 MIN_OPERAND_PIXELS = 4
 EW_REGISTERS = 8
 
+# These name each read DMA's address, and the gaps that it skips after a row and after a surface.
+_MAIN_DMA = ("RDMA_SRC_BASE_ADDR", "LINE_NOTCH_ADDR", "SURF_NOTCH_ADDR")
+_OPERAND_DMA = ("RDMA_EW_BASE_ADDR", "EW_LINE_NOTCH_ADDR", "EW_SURF_NOTCH")
 _TO_MEMORY = 2
 _LUT_CFG = {"LO_LE_MUX": 2, "UFLOW_PRIORITY": 0, "OFLOW_PRIORITY": 1, "HYBRID_PRIORITY": 1}
 _MAX_LUT_STEP_BITS = 8
@@ -178,24 +179,16 @@ def _stored_element(r: Registers, name: str) -> Element:
     return Element(r.one_of(name, *range(Element.INT4.value)))
 
 
-def _main_dma(r: Registers, shape: tuple[int, int, int]) -> Source:
+def _dma(r: Registers, fields: tuple[str, str, str], shape: tuple[int, int, int]) -> Source:
+    address, line_notch, surface_notch = (f"DPU_RDMA.{name}" for name in fields)
     height, width, _ = shape
-    surface_pitch = height * width + r.signed("DPU_RDMA.SURF_NOTCH_ADDR")
-    row_pitch = width + r["DPU_RDMA.LINE_NOTCH_ADDR"]
-    return Source("DPU_RDMA.RDMA_SRC_BASE_ADDR", row_pitch, surface_pitch)
-
-
-def _operand_dma(r: Registers, shape: tuple[int, int, int]) -> Source:
-    height, width, _ = shape
-    surface_pitch = height * width + r.signed("DPU_RDMA.EW_SURF_NOTCH")
-    row_pitch = width + r["DPU_RDMA.EW_LINE_NOTCH_ADDR"]
-    return Source("DPU_RDMA.RDMA_EW_BASE_ADDR", row_pitch, surface_pitch)
+    return Source(address, width + r[line_notch], height * width + r.signed(surface_notch))
 
 
 def _source(r: Registers, shape: tuple[int, int, int]) -> Cube:
     if r["DPU_RDMA.MRDMA_DISABLE"]:
         raise NOT_FETCHED.error(f"{r.show('DPU_RDMA.MRDMA_DISABLE')} in a task fed from memory")
-    return Cube.at(_stored_element(r, "DPU.IN_PRECISION"), shape, _main_dma(r, shape))
+    return Cube.at(_stored_element(r, "DPU.IN_PRECISION"), shape, _dma(r, _MAIN_DMA, shape))
 
 
 def _output(r: Registers, shape: tuple[int, int, int]) -> Cube:
@@ -283,8 +276,8 @@ def _elementwise(
         raise r.unmodelled("DPU.EDATA_SIZE", f"in a task of {element}")
     if r.one_of("DPU.EW_DATA_MODE", 0, 1):
         both = conv_fed and r["DPU_RDMA.COMB_USE"] == BOTH_DMAS
-        dmas = (_main_dma, _operand_dma) if both else (_operand_dma,)
-        source, operand = Operand.TENSOR, Cube.at(stored, shape, *(dma(r, shape) for dma in dmas))
+        dmas = (_MAIN_DMA, _OPERAND_DMA) if both else (_OPERAND_DMA,)
+        source, operand = Operand.TENSOR, Cube.at(stored, shape, *(_dma(r, d, shape) for d in dmas))
     else:
         vector = Source("DPU_RDMA.RDMA_EW_BASE_ADDR", 1, 1)
         source, operand = Operand.CHANNEL, Cube.at(stored, (1, 1, shape[2]), vector)

@@ -4,8 +4,6 @@ Most tasks of a program differ only in their addresses, so everything else is de
 cached.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache

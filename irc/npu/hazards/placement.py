@@ -24,9 +24,7 @@ OVERLAP = Rule(
 
 
 class Extents:
-    """The buffers of an address space, built from a mapping of each buffer's address to its
-    size.
-    """
+    """The buffers of an address space. `sizes` maps each buffer's address to its size."""
 
     def __init__(self, sizes: Mapping[int, int]) -> None:
         self._sizes = dict(sizes)

@@ -54,9 +54,7 @@ class Validator:
         self._count = 0
 
     def check(self, words: ArrayLike, label: str | None = None) -> None:
-        """Check the job's next task, and raise an `IrcError` that lists every rule that it
-        breaks.
-        """
+        """Check the job's next task, and raise an `IrcError` with every rule that it breaks."""
         number, self._count = self._count, self._count + 1
         try:
             task = decode(words)
@@ -70,9 +68,7 @@ class Validator:
         return (*_setting_hazards(task.body), *misplaced)
 
     def admit(self, body: TaskBody, own_hazards: tuple[Diagnostic, ...]) -> None:
-        """Finish `check` for a task whose `own_hazards` the caller has cached, and record
-        the task.
-        """
+        """Check and record a task whose `own_hazards` the caller has cached."""
         if found := (*own_hazards, *self._job.hazards(body)):
             raise IrcError(*found)
         self._job.record(body)
