@@ -25,6 +25,7 @@ from irc.options import ADDRESS_WINDOW, Calibration, ImageInput, Options, Precis
 from irc.passes.manager import run_passes
 from irc.passes.pipeline import PIPELINE
 from irc.passes.precision.samples import rereadable
+from irc.passes.precision.search import ROOM
 from irc.passes.quantization.encoding import has_quantized_values
 from irc.passes.rewrite import PassContext
 from irc.passes.step.time_axes import with_a_length
@@ -146,17 +147,20 @@ def compile_with(
     dump_dir: PathLike | None = None,
     observe: Callable[[PassRecord], None] = lambda record: None,
 ) -> Program:
-    """Compile `graph`. If int8 turns out slower than float16, the passes run again for that."""
+    """Compile `graph`. If int8 misses the budget or is slower than float16, that is taken."""
     graph, options = bound(graph, options), rereadable(options)
     program = compile_once(graph, options, dump_dir, observe)
     if program.precision is not Precision.INT8 or has_quantized_values(graph):
         return program
+    assert program.measurement
     in_float16 = replace(options, precision=Precision.FLOAT16, max_error=options.error_budget)
+    if max(program.measurement.errors.values(), default=0) > ROOM * options.error_budget:
+        warn("no layer can be int8 within the error budget, so the program is in float16")
+        return compile_once(graph, in_float16, dump_dir, observe)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", IrcWarning)
         rival = compile_once(graph, replace(in_float16, calibration=None, max_error=math.inf))
-    ours, theirs = _microseconds(program), _microseconds(rival)
-    if ours > theirs:
+    if (ours := _microseconds(program)) > (theirs := _microseconds(rival)):
         # Compile float16 again with the error budget, which may make it slower than int8.
         rival = compile_once(graph, in_float16, dump_dir, observe)
         if ours > (theirs := _microseconds(rival)):

@@ -37,6 +37,7 @@ class Facts(NamedTuple):
     kept_in: DType | None = None  # the user named this layer in `keep_float` or `keep_float32`
     float32: Float32 | None = None  # require-float32 and meet-budget
     placement: Placement | None = None  # place
+    equalized: bool | None = None  # quantize: the channels are scaled, which their readers undo
 
     def over(self, earlier: Facts) -> Facts:
         """These facts, with the earlier ones wherever these have none."""
@@ -63,6 +64,7 @@ class Facts(NamedTuple):
             self.layout,
             self.range not in (None, Interval()) and f"range {self.range}",
             self.seen and f"seen {self.seen}",
+            self.equalized and "channels equalized",
             self.float32 and f"float32: {self.float32.reason}",
         )
         return "; ".join(str(note) for note in notes if note)

@@ -1,6 +1,7 @@
 """What a compilation measured of its program's error, and what it did to meet the budget."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from irc.tensor import NamedEnum
 
@@ -32,17 +33,15 @@ class Measurement:
     remedies: list[Remedy] = field(default_factory=list)
     float16_microseconds: float | None = None  # An int8 program is compared with this estimate.
 
-    def add(self, remedy: Remedy) -> None:
-        """Remedies of one kind are listed together."""
-        earlier = next((x for x in self.remedies if x.kind is remedy.kind), Remedy(remedy.kind, ()))
-        layers = tuple(dict.fromkeys(earlier.layers + remedy.layers))
-        total = round(earlier.microseconds + remedy.microseconds, 1)
-        self.remedies = [x for x in self.remedies if x is not earlier]
-        self.remedies.append(replace(remedy, layers=layers, microseconds=total))
+    def add(self, kind: RemedyKind, layers: Iterable[str], microseconds: float = 0) -> None:
+        """Record a remedy, unless it changed no layer. Those of one kind are listed together."""
+        earlier = next((x for x in self.remedies if x.kind is kind), Remedy(kind, ()))
+        if names := tuple(dict.fromkeys([*earlier.layers, *layers])):
+            both = Remedy(kind, names, round(earlier.microseconds + microseconds, 1))
+            self.remedies = [*(x for x in self.remedies if x is not earlier), both]
 
-    def record(self, trials: list[dict[str, float]]) -> None:
-        """Keep each output's largest error, to three digits. JSON could not hold an infinity."""
+    def record(self, trials: list[dict[str, float]], samples: int) -> None:
+        """Keep each output's largest error, to three digits."""
+        self.samples = samples
         names = trials[0] if trials else ()
-        self.errors = {
-            name: float(f"{min(max(x[name] for x in trials), 1e9):.3g}") for name in names
-        }
+        self.errors = {name: float(f"{max(x[name] for x in trials):.3g}") for name in names}

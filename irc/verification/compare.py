@@ -22,7 +22,7 @@ from irc.ir.steps import Stepper, interface
 from irc.ops import Quantize
 from irc.ops.sources import Data
 from irc.options import Options, Precision
-from irc.passes.precision.errors import CHANNEL_SLACK, worst_channel
+from irc.passes.precision.baseline import CHANNEL_SLACK, worst_channel
 from irc.passes.precision.input_kinds import expected_inputs
 from irc.passes.resolve.accept_images import accept_images
 from irc.passes.step.carry_states import carry_states

@@ -18,6 +18,7 @@ from irc.ops.elementwise import Elementwise
 from irc.ops.interval import Interval
 from irc.ops.moves import Cast
 from irc.ops.traits import Bounded, Move, Operand, Product, is_move
+from irc.passes.analysis.flow import reachable
 from irc.tensor import FLOAT16_MAX
 
 _LARGE_CONSTANT = 1 << 20  # elements
@@ -51,19 +52,20 @@ class Ranges:
         It may if it can be infinite, or if an input or a hugely negative constant reaches it
         through only moves and element-wise operators.
         """
-        waiting, seen = [x], set[str]()
-        while waiting:
-            node = waiting.pop()
-            if self[node.name].low >= -FLOAT16_MAX:
-                continue
-            if self.graph.is_constant(node.name) or (node.type.dtype.is_float and not node.inputs):
-                return True
-            if is_move(node.op) or isinstance(node.op, Elementwise | Cast):
-                waiting += [self.graph[name] for name in set(node.operands) - seen]
-                seen.update(node.operands)
-            elif isinstance(node.op, Product):  # A mask may have been fused in as its residual.
-                waiting += [self.graph[name] for name in node.operands[2:]]
-        return self[x.name].infinite
+
+        def sources(name: str) -> list[str]:
+            op, operands = self.graph[name].op, self.graph[name].operands
+            if isinstance(op, Product):  # A mask may have been fused in as its residual.
+                return low(operands[2:])
+            return low(operands) if is_move(op) or isinstance(op, Elementwise | Cast) else []
+
+        def low(names: list[str]) -> list[str]:
+            return [name for name in names if self[name].low < -FLOAT16_MAX]
+
+        way = (self.graph[name] for name in reachable(low([x.name]), sources))
+        return self[x.name].infinite or any(
+            self.graph.is_constant(y.name) or (y.type.dtype.is_float and not y.inputs) for y in way
+        )
 
     def _sources(self, node: AnyNode) -> list[str]:
         if self.graph.is_constant(node.name) or node.facts.range:

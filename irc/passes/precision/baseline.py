@@ -2,80 +2,66 @@
 
 import heapq
 import math
-from collections.abc import Collection, Container, Mapping, Sequence
-from contextlib import suppress
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from irc.diagnostics import IrcError
-from irc.ir.graph import AnyNode, Graph
-from irc.ops.interval import Interval
+from irc.ir.graph import AnyNode
 from irc.ops.npu.state import Stateful
-from irc.options import Options
-from irc.passes.precision.errors import FAINT, output_error
-from irc.passes.precision.evaluator import MOST_CACHED_BYTES, Evaluator, Trial
+from irc.passes.precision.evaluator import MOST_CACHED_BYTES, Evaluator, Seen, Trial, Values
+from irc.passes.precision.rounding import Model, Operands
 from irc.tensor import Array, Tensor
 
+# A channel may be off by this many times the budget, as the worst of many is worse than their mean.
+CHANNEL_SLACK = 3
+_FEWEST_IN_A_CHANNEL = 8
+# A channel's error is relative to its RMS, but to no less than this fraction of min(1, the whole
+# tensor's RMS). On a probe, a channel that averages noise may be near zero by chance.
+_FAINT, _FAINT_ON_A_PROBE = 0.01, 0.1
 _FEW_ELEMENTS = 16  # An output with fewer elements may be near zero by chance.
-# This replaces `FAINT` on a probe, where a channel that averages noise may be near zero by chance.
-_FAINT_ON_A_PROBE = 0.1
-LARGEST_EFFECT = 1e3  # This stands for an infinite error, so that effects can be summed.
+_LARGEST_ERROR = 1e3  # This stands for an infinite error, so that effects can be summed.
 _FEWEST_RUNS, _MOST_RUNS = 32, 400
 _PARTS = 4
 
 
-class Model(Protocol):
-    """A model of how the chip computes the nodes in `lossy`."""
-
-    @property
-    def lossy(self) -> Collection[str]: ...
-
-    def evaluate(
-        self, node: AnyNode, operands: Sequence[Tensor | None], active: Container[str]
-    ) -> Tensor: ...
+class ChannelError(NamedTuple):
+    error: float
+    axis: int
+    channel: int
 
 
-def finite_range(values: Array) -> Interval:
-    low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)
-    is_finite = math.isfinite(low) and math.isfinite(high)
-    return Interval(low, high) if is_finite else finite_range(values[np.isfinite(values)])
+def _squares(got: Array, expected: Array) -> tuple[Array, Array]:
+    """Return the squares of the errors and of `expected`, with 0 where that is not finite."""
+    finite, gaps, sizes = np.isfinite(expected), np.zeros(got.shape), np.zeros(got.shape)
+    np.subtract(got, expected, out=gaps, where=finite, dtype=float)
+    return np.square(gaps, out=gaps), np.square(expected, out=sizes, where=finite, dtype=float)
 
 
-def observe(
-    evaluator: Evaluator, trial: Trial, seen: dict[str, Interval]
-) -> dict[tuple[int, str], Tensor]:
-    """Run a trial in float32, and widen each float value's range in `seen` to cover the results.
+def worst_channel(got: Array, expected: Array, faint: float = _FAINT) -> ChannelError:
+    """Return the channel with the largest relative error.
 
-    Return the judged values and the decisions, by step and name. The result is empty for a probe
-    that the graph refuses, for example because it puts an index out of range.
+    Large channels hide small ones in the overall error, as a detector's boxes hide its scores. Both
+    axis 1 and the last axis are tried as the channels. A channel that is over three quarters zeros
+    is skipped.
     """
-    values = {}
-    with suppress(*[IrcError] * trial.is_probe):
-        for step, node, value in evaluator.reference(trial):
-            if node.type.dtype.is_float:
-                found = finite_range(value.values)
-                seen[node.name] = found | seen[node.name] if node.name in seen else found
-            if node.name in evaluator.judged or node.name in evaluator.decisions:
-                values[step, node.name] = value
-        return values
-    return {}
+    gaps, sizes = _squares(got, expected)
+    least, worst = faint**2 * min(sizes.mean(), 1), ChannelError(0, 0, 0)
+    for axis in sorted({1, got.ndim - 1}):
+        others = tuple(other for other in range(got.ndim) if other != axis)
+        errors = np.sqrt(gaps.mean(others) / np.maximum(sizes.mean(others), least))
+        counts = np.count_nonzero(sizes, others)
+        errors[(counts < _FEWEST_IN_A_CHANNEL) | (4 * counts * errors.size < got.size)] = 0
+        worst = max(worst, ChannelError(float(errors.max()), axis, int(errors.argmax())))
+    return worst
 
 
 class Baseline:
-    """The float32 results of one trial. `seen` holds the ranges on all trials so far."""
+    """The float32 results of one trial. They widen `seen`, the ranges on all trials so far."""
 
-    def __init__(
-        self, evaluator: Evaluator, trial: Trial, seen: dict[str, Interval], options: Options
-    ) -> None:
-        self.evaluator, self.trial = evaluator, trial
-        self._seen, self._options = seen, options
-        self._values = observe(evaluator, trial, seen)
-        self._keeps_all = False
-
-    def __bool__(self) -> bool:
-        """Whether there is any result to compare with."""
-        return bool(self._values)
+    def __init__(self, evaluator: Evaluator, trial: Trial, seen: Seen) -> None:
+        self.evaluator, self.trial, self._seen = evaluator, trial, seen
+        self.values = evaluator.observe(trial, seen)  # This is empty if the graph refuses a probe.
 
     def is_stable(self, budget: float) -> bool:
         """Whether float32's own results stay within the budget if the inputs move by one bit."""
@@ -84,77 +70,82 @@ class Baseline:
         def nudged(x: Array) -> Array:
             if x.dtype != np.float32:
                 return x
-            return np.where(
-                x % 1, np.nextafter(x, x * rng.choice(np.array([0, 2], x.dtype), x.shape)), x
-            )
+            towards = x * rng.choice(np.array([0, 2], x.dtype), x.shape)
+            return np.where(x % 1, np.nextafter(x, towards), x)
 
         steps = [{name: nudged(x) for name, x in inputs.items()} for inputs in self.trial.steps]
-        moved = Baseline(self.evaluator, self.trial._replace(steps=steps), {}, self._options)
-        return self.distance(moved) < budget
+        return self.distance(self.evaluator.observe(self.trial._replace(steps=steps), {})) < budget
 
-    def of(self, graph: Graph) -> "Baseline":
-        """Return the baseline of the same trial on a rewritten graph."""
-        evaluator = Evaluator.for_trial(graph, self.trial)
-        return Baseline(evaluator, self.trial, dict(self._seen), self._options)
+    def distance(self, values: Values) -> float:
+        """Return the largest error of these results, or an infinity if there are none."""
+        return max(self._errors_of(values).values(), default=0.0) if values else math.inf
 
-    def distance(self, other: "Baseline") -> float:
-        """Return the largest error of `other`'s float32 results, relative to this baseline's."""
-        return max(self._errors_of(other._values).values(), default=0.0) if other else math.inf
+    @np.errstate(all="ignore")
+    def errors(self, model: Model) -> dict[str, float]:
+        """Return each judged value's error, which is the least budget that it meets."""
+        changed = {node.name for node in self.evaluator.nodes if isinstance(node.op, Stateful)}
 
-    def errors(self, model: Model, active: Collection[str] | None = None) -> dict[str, float]:
-        """Return each judged value's error if only the nodes in `active` round (default: all)."""
-        rounds, evaluator = set(model.lossy if active is None else active), self.evaluator
-        changed = {node.name for node in evaluator.nodes if isinstance(node.op, Stateful)}
+        def compute(step: int, node: AnyNode, operands: Operands) -> Tensor:
+            if node.name in self.evaluator.decisions:
+                return self.values[step, node.name]
+            if node.name not in model and changed.isdisjoint(node.operands):
+                return self.values.get((step, node.name)) or node.op.evaluate(operands)
+            changed.add(node.name)
+            loss = model.get(node.name)
+            return loss.evaluate(node, operands, model) if loss else node.op.evaluate(operands)
 
-        def compute(step: int, node: AnyNode, operands: list[Tensor | None]) -> Tensor:
-            if node.name in evaluator.decisions:
-                return self._values[step, node.name]
-            if node.name in rounds:
-                changed.add(node.name)
-                return model.evaluate(node, operands, rounds)
-            if not changed.isdisjoint(node.operands):
-                changed.add(node.name)
-            known = None if node.name in changed else self._values.get((step, node.name))
-            return known or node.op.evaluate(operands)
+        run, judged = self.evaluator.run(self.trial, compute), self.evaluator.judged
+        return self._errors_of({(step, n.name): x for step, n, x in run if n.name in judged})
 
-        with np.errstate(all="ignore"):
-            run = evaluator.run(self.trial, compute)
-            values = {(step, n.name): x for step, n, x in run if n.name in evaluator.judged}
-        return self._errors_of(values)
+    def error(self, model: Model, names: Collection[str]) -> float:
+        """Return the largest of `errors` if only the named nodes round."""
+        return max(self.errors({name: model[name] for name in names}).values(), default=0.0)
 
     def _errors_of(self, values: Mapping[tuple[int, str], Tensor]) -> dict[str, float]:
-        errors, steps = {}, range(len(self.trial.steps))
-        faint = _FAINT_ON_A_PROBE if self.trial.is_probe else FAINT
-        for name in self.evaluator.judged:
-            got, expected = (
-                np.concatenate([np.atleast_1d(x[step, name].values) for step in steps])
-                for x in (values, self._values)
-            )
-            seen = self._seen[name]
-            least = max(min(-seen.low, seen.high), 0) / 2 if got.size < _FEW_ELEMENTS else 0
-            by_channel = name in self.evaluator.outputs and self.trial.slack == 1
-            errors[name] = output_error(got, expected, faint if by_channel else None, least)
-        return errors
+        def joined(name: str, values: Mapping[tuple[int, str], Tensor]) -> Array:
+            steps = range(len(self.trial.steps))
+            return np.concatenate([np.atleast_1d(values[step, name].values) for step in steps])
 
-    def error(self, model: Model, active: Collection[str] | None = None) -> float:
-        """The largest of `errors`."""
-        return min(max(self.errors(model, active).values(), default=0.0), LARGEST_EFFECT)
+        judged = self.evaluator.judged
+        return {x: self._error_of(x, joined(x, values), joined(x, self.values)) for x in judged}
+
+    @np.errstate(all="ignore")
+    def _error_of(self, name: str, got: Array, expected: Array) -> float:
+        gaps, sizes = (squares.sum() for squares in _squares(got, expected))
+        if sizes and got.size < _FEW_ELEMENTS:
+            typical = max(min(-self._seen[name].low, self._seen[name].high), 0) / 2
+            sizes = max(sizes, got.size * typical**2)
+        error = float(np.fmin(np.sqrt(gaps / sizes), _LARGEST_ERROR)) if sizes else 0.0
+        has_channels = name in self.evaluator.outputs and got.ndim > 1
+        if not (has_channels and self.trial.slack == 1 and 0 < error < 1):
+            return error
+        faint = _FAINT_ON_A_PROBE if self.trial.is_probe else _FAINT
+        return max(error, worst_channel(got, expected, faint).error / CHANNEL_SLACK)
 
     def effects(
-        self, model: Model, names: Sequence[str], seconds: float, least: float = 0
+        self,
+        model: Model,
+        seconds: float,
+        least: float = 0,
+        progress: Callable[[int, int | None], None] = lambda done, total: None,
     ) -> dict[str, float]:
-        """Return each named node's effect: the outputs' error when that node alone rounds.
+        """Return the effect of each node in `model`: the outputs' error when it alone rounds.
 
         Each measurement takes a run of the graph. So neighbours are first tried together, and the
         group with the largest effect is split, until the effects are below `least` or time is up.
         Errors add in quadrature, so each of four nodes left in a group gets half the group's
         effect.
         """
-        self._keep_all_values()
-        affordable = round(seconds / self.evaluator.seconds / len(self.trial.steps))
-        runs, most = 0, min(max(affordable, _FEWEST_RUNS), _MOST_RUNS)
+        evaluator, steps = self.evaluator, len(self.trial.steps)
+        if steps * sum(node.type.nbytes for node in evaluator.nodes) < 2 * MOST_CACHED_BYTES:
+            # With every value at hand, a run recomputes only what follows a rounding node.
+            self.values = {(step, node.name): x for step, node, x in evaluator.run(self.trial)}
+        runs, most = (
+            0,
+            min(max(round(seconds / evaluator.seconds / steps), _FEWEST_RUNS), _MOST_RUNS),
+        )
         found: dict[str, float] = {}
-        groups = [(-math.inf, list(names))] if names else []
+        groups = [(-math.inf, list(model))] if model else []
         while groups:
             negated, group = heapq.heappop(groups)
             if runs and (len(group) == 1 or -negated < least or runs >= most):
@@ -164,13 +155,5 @@ class Baseline:
             for index in range(count):
                 part = group[index * len(group) // count : (index + 1) * len(group) // count]
                 heapq.heappush(groups, (-self.error(model, part), part))
-                self._options.progress(runs := runs + 1, None if least else max(runs, count))
+                progress(runs := runs + 1, None if least else max(runs, count))
         return found
-
-    def _keep_all_values(self) -> None:
-        """Cache every float32 value, so that a run recomputes only what follows a rounding node."""
-        size = len(self.trial.steps) * sum(node.type.nbytes for node in self.evaluator.nodes)
-        if not self._keeps_all and size < 2 * MOST_CACHED_BYTES:
-            values = self.evaluator.reference(self.trial)
-            self._values = {(step, node.name): value for step, node, value in values}
-            self._keeps_all = True

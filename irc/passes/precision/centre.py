@@ -3,11 +3,12 @@
 float16 has 11 significant bits. Attention keys of 100 +- 1 use seven of them for the offset, and
 only four for what tells them apart. A softmax ignores an offset that all keys share, so it can be
 subtracted, and the keys then keep all eleven bits.
+
+Each rewrite returns an equivalent graph, and the names of the layers that it changed.
 """
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -26,20 +27,13 @@ from irc.tensor import Array, DType, Tensor
 _FAR_FROM_ZERO = 2  # A mean within this many deviations of zero costs only about one bit.
 
 
-class Rewritten(NamedTuple):
-    """An equivalent graph, and the names of the layers that were rewritten."""
-
-    graph: Graph
-    layers: list[str]
-
-
 def _far_means(baseline: Baseline, axes: dict[str, int]) -> dict[str, Array]:
     """Return the per-channel means of each value in `axes` that has a channel far from zero.
 
     `axes` maps a value's name to its channel axis.
     """
     means = {}
-    for _, node, value in baseline.evaluator.reference(baseline.trial) if axes else ():
+    for _, node, value in baseline.evaluator.run(baseline.trial) if axes else ():
         if node.name in axes and node.type.size:
             x = np.moveaxis(value.values, axes[node.name], 0)
             rows = x.reshape(len(x), -1)
@@ -99,7 +93,7 @@ def _offset_layers(graph: Graph) -> Iterator[tuple[str, int, Array]]:
         yield x.name, axis, read.reshape(math.gcd(rows, len(read)) if is_norm else len(read), -1)
 
 
-def centre_in_biases(graph: Graph, baseline: Baseline) -> Rewritten:
+def centre_in_biases(graph: Graph, baseline: Baseline) -> tuple[Graph, list[str]]:
     """Subtract a layer's measured mean from its result. That folds into its bias, so it is free.
 
     Candidates are found from the graph's structure alone. The caller checks that the results agree.
@@ -114,10 +108,10 @@ def centre_in_biases(graph: Graph, baseline: Baseline) -> Rewritten:
             offset[channels] = means[node.name][channels].mean(1, keepdims=True)
             mean = copier.const(offset.reshape(along(axis, -1, node.type.rank)), node.type.dtype)
             copier.aliases[node.name] = copier.add(ops.Sub(), node, mean).name
-    return Rewritten(copier.finish(), [graph[name].origin for name in means])
+    return copier.finish(), list(means)
 
 
-def centre_before_norms(graph: Graph, baseline: Baseline) -> Rewritten:
+def centre_before_norms(graph: Graph, baseline: Baseline) -> tuple[Graph, list[str]]:
     """Subtract each channel's mean at run time, before a convolution that an instance norm reads.
 
     Without zero padding, that changes the convolution's result only by an offset, which the norm
@@ -145,5 +139,4 @@ def centre_before_norms(graph: Graph, baseline: Baseline) -> Rewritten:
     exact = centred.ancestry(unrounded(centred).intersection(differences))
     computed = (x for x in exact if centred[x].operands and not centred.is_constant(x))
     facts = Facts(float32=Float32("it subtracts an input's mean before that input is rounded"))
-    layers = [graph[name].origin for name in sorted(chosen)]
-    return Rewritten(centred.with_facts(dict.fromkeys(computed, facts)), layers)
+    return centred.with_facts(dict.fromkeys(computed, facts)), sorted(chosen)

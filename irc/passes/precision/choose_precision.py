@@ -18,6 +18,7 @@ from irc.ops.logic import Comparison
 from irc.ops.quantization import Quantization
 from irc.ops.traits import Selecting, is_move
 from irc.options import Place
+from irc.passes.analysis.flow import downstream
 from irc.passes.lower.fuse_epilogues import fuse_epilogues
 from irc.passes.placement.place import place
 from irc.passes.precision.meet_budget import meet_budget
@@ -66,29 +67,19 @@ def _halved(graph: Graph) -> set[str]:
     ends = [node for node in graph if isinstance(node.op, npu.Recall | npu.Carry)]
     unchanged = {node.op.state for node in ends if node.op.holds or node.name not in halved}
     halved -= {node.name for node in ends if node.op.state in unchanged}
-    for node in moves:
-        if not halved.isdisjoint(node.operands):
-            halved.add(node.name)
+    halved.update(downstream(graph, halved, lambda x: is_move(x.op) and not x.facts.float32))
     for node in reversed(moves):
         users = graph.users(node.name)
         if not graph.is_output(node.name) and all(user.name in halved for user in users):
             halved.add(node.name)
-    return halved | _compared_with_rounded(nodes, halved)
+    # A comparison with one rounded operand must round the other too, or 0.1 would not equal 0.1.
+    rounded = downstream(graph, halved, _only_selects).keys()
+    comparisons = (node for node in nodes if isinstance(node.op, Comparison))
+    return halved | {node.name for node in comparisons if not rounded.isdisjoint(node.operands)}
 
 
-def _compared_with_rounded(nodes: list[AnyNode], halved: set[str]) -> set[str]:
-    """Return the comparisons that have an operand rounded to float16.
-
-    Their other operand must be rounded too, or 0.1 would not equal 0.1.
-    """
-    rounded, found = set(halved), set[str]()
-    for node in nodes:
-        if not rounded.isdisjoint(node.operands):
-            if isinstance(node.op, Comparison):
-                found.add(node.name)
-            elif isinstance(node.op, Selecting) or is_move(node.op):
-                rounded.add(node.name)
-    return found
+def _only_selects(node: AnyNode) -> bool:
+    return (isinstance(node.op, Selecting) or is_move(node.op)) and not node.facts.float32
 
 
 class _Casts:

@@ -1,14 +1,19 @@
 """Evaluates one graph many times, with a callback that chooses how each node is computed."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from typing import NamedTuple, TypeAlias
+
+import numpy as np
 
 from irc import ops
 from irc.diagnostics import IrcError
 from irc.ir.copier import Copier
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import interface
+from irc.ops.interval import Interval
 from irc.ops.npu.state import Memory, Stateful
 from irc.ops.recurrent import Recurrent
 from irc.ops.sources import Data
@@ -17,6 +22,12 @@ from irc.passes.precision.producers import terms_of
 from irc.tensor import Array, Tensor, TensorType
 
 Compute: TypeAlias = Callable[[int, AnyNode, list[Tensor | None]], Tensor]
+Values: TypeAlias = dict[tuple[int, str], Tensor]  # by step and name
+Seen: TypeAlias = dict[str, Interval]  # the range of each value's finite elements, on some trials
+
+# A value must fit float16 even if it is this many times larger than any that was seen.
+HEADROOM = 1.5
+LEAST_PEAK = 2.0**-10  # Below this, a hundredth of the peak has fewer than 8 bits in float16.
 STEP_FUNCTIONS = (ops.Floor, ops.Ceil, ops.Round, ops.Sign, ops.Mod, ops.FloorMod)
 MOST_CACHED_BYTES = 1 << 30
 
@@ -60,22 +71,26 @@ def with_input_types(source: Graph, types: Mapping[str, TensorType]) -> Graph:
     return copier.finish()
 
 
+def finite_range(values: Array) -> Interval:
+    low, high = (float(values.min()), float(values.max())) if values.size else (0, 0)
+    is_finite = math.isfinite(low) and math.isfinite(high)
+    return Interval(low, high) if is_finite else finite_range(values[np.isfinite(values)])
+
+
 class Evaluator:
-    """A graph, prepared for many runs.
+    """A graph, prepared for many runs at the shapes of a trial, which may be a shrunk probe.
 
     A decision is a node that turns floats into discrete values, as ArgMax and Floor do. Rounding
     flips a few near ties at any precision, so a decision's result is not judged. The floats that it
     reads are judged instead, as if they were outputs.
     """
 
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.seconds = graph, evaluation_seconds(graph)
+    def __init__(self, graph: Graph, trial: Trial) -> None:
+        types = {name: graph[name].type.with_shape(x.shape) for name, x in trial.steps[0].items()}
+        self.graph = graph = with_input_types(graph, types)
+        self.seconds = evaluation_seconds(graph)
         self.nodes = [node for node in graph if not graph.is_constant(node.name)]
-        last_user = {name: node.name for node in self.nodes for name in node.operands}
-        self._freed = {
-            node.name: [x for x in node.operands if last_user[x] == node.name]
-            for node in self.nodes
-        }
+        self._last_user = {name: node for node in self.nodes for name in node.operands}
         self.decisions = {node.name: read for node in self.nodes if (read := self._decided(node))}
         outputs = [name for name in interface(graph)[1] if not graph.is_constant(name)]
         self.outputs = {name for name in outputs if graph[name].type.dtype.is_float}
@@ -83,43 +98,55 @@ class Evaluator:
         weights = sum(node.type.nbytes for node in graph if isinstance(node.op, ops.Const))
         self.constant = cache(graph.constant) if weights < MOST_CACHED_BYTES else graph.constant
 
-    @staticmethod
-    def for_trial(graph: Graph, trial: Trial) -> "Evaluator":
-        """An evaluator of the graph at the shapes of a trial, which may be a shrunk probe."""
-        types = {name: graph[name].type.with_shape(x.shape) for name, x in trial.steps[0].items()}
-        return Evaluator(with_input_types(graph, types))
-
     def _decided(self, node: AnyNode) -> list[str]:
         if node.type.dtype.is_float and not isinstance(node.op, STEP_FUNCTIONS):
             return []
         floats = (name for name in node.operands if self.graph[name].type.dtype.is_float)
         return [name for name in floats if not self.graph.is_constant(name)]
 
-    def run(self, trial: Trial, compute: Compute) -> Iterator[tuple[int, AnyNode, Tensor]]:
-        """Yield each step's number, each node that is not constant, and the node's value."""
+    def run(
+        self, trial: Trial, compute: Compute | None = None
+    ) -> Iterator[tuple[int, AnyNode, Tensor]]:
+        """Yield each step's number, each node that is not constant, and the node's value.
+
+        Without `compute`, every node is computed exactly as it is declared.
+        """
         memory = Memory()
         for step, inputs in enumerate(trial.steps):
             live: dict[str, Tensor] = {}
             for node in self.nodes:
                 operands = [(live.get(x) or self.constant(x)) if x else None for x in node.inputs]
-                if not operands:
-                    value = Tensor(node.type, inputs[node.name])
-                elif isinstance(node.op, Stateful):
-                    value = memory.evaluate(node.op, operands)
-                else:
-                    try:
-                        value = compute(step, node, operands)
-                    except IrcError as refusal:
-                        raise refusal.at(node.location) from None
-                live[node.name] = value
-                for name in self._freed[node.name]:
-                    live.pop(name, None)
-                yield step, node, value
+                try:
+                    if not operands:
+                        live[node.name] = Tensor(node.type, inputs[node.name])
+                    elif compute and not isinstance(node.op, Stateful):
+                        live[node.name] = compute(step, node, operands)
+                    else:
+                        live[node.name] = memory.evaluate(node.op, operands)
+                except IrcError as refusal:
+                    raise refusal.at(node.location) from None
+                for name in node.operands:
+                    if self._last_user[name] is node:
+                        live.pop(name, None)
+                yield step, node, live[node.name]
             memory.end_step()
 
-    def reference(self, trial: Trial) -> Iterator[tuple[int, AnyNode, Tensor]]:
-        """Like `run`, with every node computed exactly as it is declared."""
-        return self.run(trial, lambda step, node, operands: node.op.evaluate(operands))
+    def observe(self, trial: Trial, seen: Seen) -> Values:
+        """Run a trial as declared, and widen each float value's range in `seen` to cover it.
+
+        Return the judged values and the decisions. The result is empty for a probe that the graph
+        refuses, for example because it puts an index out of range.
+        """
+        values = {}
+        with suppress(*[IrcError] * trial.is_probe):
+            for step, node, value in self.run(trial):
+                if node.type.dtype.is_float:
+                    found = finite_range(value.values)
+                    seen[node.name] = found | seen[node.name] if node.name in seen else found
+                if node.name in self.judged or node.name in self.decisions:
+                    values[step, node.name] = value
+            return values
+        return {}
 
     def by_output(self, errors: Mapping[str, float]) -> dict[str, float]:
         """Return each output's error, including those of the floats that its decisions read."""

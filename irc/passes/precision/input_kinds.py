@@ -1,6 +1,6 @@
 """Generates random inputs that suit a graph: indices that are in range, and plausible masks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from irc.ops import npu
 from irc.ops.logic import Comparison
 from irc.ops.points import AtPoints
 from irc.ops.traits import Move
+from irc.passes.analysis.flow import reachable
 from irc.tensor import Array, DType, Shape, TensorType
 
 _MASKED = -10_000  # the value of a masked position, which every float dtype can hold
@@ -36,7 +37,7 @@ def expected_inputs(
 
 def of_its_kind(graph: Graph, name: str, generator: np.random.RandomState) -> Array | None:
     """Return random values for an input that is indices or a mask, and None for any other."""
-    type, reads = graph[name].type, list(_reads(graph, name))
+    type, reads = graph[name].type, _reads(graph, name)
     if sizes := [size for read in reads if (size := _table_size(graph, *read)) > 0]:
         count = int(min(*sizes, type.dtype.bounds[1]))
         ids = generator.randint(0, count, type.size)
@@ -61,20 +62,16 @@ def padding_mask(shape: Shape, generator: np.random.RandomState) -> Array:
     return np.reshape(np.arange(length) < ends, shape)
 
 
-def _reads(graph: Graph, name: str) -> Iterator[tuple[AnyNode, int]]:
-    """Yield the users of `name`, looking through moves and casts, with the input's position."""
-    waiting, met = [name], {name}
-    while waiting:
-        name = waiting.pop()
-        for user in graph.users(name):
-            position = user.inputs.index(name)
-            moves = isinstance(user.op, Move) and position in user.op.moved_inputs(len(user.inputs))
-            casts = isinstance(user.op, ops.Cast) and user.type.dtype is not DType.BOOL
-            if not (moves or casts):
-                yield user, position
-            elif user.name not in met:
-                met.add(user.name)
-                waiting.append(user.name)
+def _reads(graph: Graph, name: str) -> list[tuple[AnyNode, int]]:
+    """Return the users of `name`, looking through moves and casts, with the input's position."""
+    copies = reachable([name], lambda x: (y.name for y in graph.users(x) if _copies(y, x)))
+    return [(y, y.inputs.index(x)) for x in copies for y in graph.users(x) if not _copies(y, x)]
+
+
+def _copies(user: AnyNode, name: str) -> bool:
+    if isinstance(user.op, Move):
+        return user.inputs.index(name) in user.op.moved_inputs(len(user.inputs))
+    return isinstance(user.op, ops.Cast) and user.type.dtype is not DType.BOOL
 
 
 def _table_size(graph: Graph, reader: AnyNode, position: int) -> int:

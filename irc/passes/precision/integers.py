@@ -22,7 +22,7 @@ def large_integers(ranges: Ranges) -> Iterator[str]:
     softmax.
     """
     graph, exact = ranges.graph, unrounded(ranges.graph)
-    saturated, large = saturating_readers(ranges), set[str]()
+    saturated, large = saturating_readers(graph), set[str]()
     for node in graph:
         if graph.is_constant(node.name) or node.type.dtype is not DType.FLOAT32:
             continue

@@ -217,12 +217,17 @@ def _shortened(type: TensorType) -> TensorType:
 
 
 def _halved(type: TensorType) -> TensorType:
-    """Halve the long sides of a map, and the frames of a clip of about 16."""
+    """Halve the long sides of a map, and the frames of a clip down to about 8."""
     kept = (0, channel_axis(type))
 
     def halves(axis: int, dim: int) -> bool:
-        is_clip = type.rank == 5 and axis < 3 and _SHORT_CLIP <= dim < _SMALLEST_SIDE
+        is_clip = type.rank == 5 and axis == 1 + (kept[1] == 1) and dim >= _SHORT_CLIP
         return axis not in kept and (is_clip or dim >= 2 * _SMALLEST_SIDE)
 
     dims = enumerate(type.shape)
-    return type.with_shape(tuple(dim // 2 if halves(axis, dim) else dim for axis, dim in dims))
+    return type.with_shape(tuple(_half(dim) if halves(axis, dim) else dim for axis, dim in dims))
+
+
+def _half(dim: int) -> int:
+    """About half. A long side stays a multiple of 32, as a network with a skip connection needs."""
+    return dim // 64 * 32 if dim > 256 and dim % 32 == 0 else dim // 2

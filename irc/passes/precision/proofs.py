@@ -16,6 +16,7 @@ from irc.ir.facts import Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.logic import Comparison
 from irc.ops.traits import Averaging, Product, Selecting, is_move
+from irc.passes.analysis.flow import upstream
 from irc.passes.analysis.ranges import Ranges
 from irc.passes.precision.evaluator import STEP_FUNCTIONS
 from irc.passes.precision.find_ranges import find_ranges
@@ -130,19 +131,15 @@ class _Demands:
         """Whether the node selects on a test of an input for NaN or infinity, such as `x != x`."""
         if not (isinstance(node.op, ops.Select) and node.operands[0] in self._unrounded):
             return False
-        waiting = [self._graph[node.operands[0]]]
-        for test in waiting:
-            if not isinstance(test.op, Comparison):
-                masks = (self._graph[name] for name in test.operands)
-                waiting += [x for x in masks if x.type.dtype is DType.BOOL and x not in waiting]
-            elif self._unrounded.issuperset(test.operands):
-                bounds = (self._ranges[x] for x in test.operands if self._graph.is_constant(x))
-                is_equality = isinstance(test.op, ops.Equal | ops.NotEqual)
-                if (is_equality and len(set(test.operands)) == 1) or not all(
-                    x.finite for x in bounds
-                ):
-                    return any(map(self._is_computed, node.operands[1:]))
-        return False
+        tests = upstream(self._graph, node.operands[:1], _is_logic)
+        return any(map(self._is_computed, node.operands[1:])) and any(map(self._finds_nans, tests))
+
+    def _finds_nans(self, test: AnyNode) -> bool:
+        if not (isinstance(test.op, Comparison) and self._unrounded.issuperset(test.operands)):
+            return False
+        bounds = (self._ranges[x] for x in test.operands if self._graph.is_constant(x))
+        is_equality = isinstance(test.op, ops.Equal | ops.NotEqual)
+        return (is_equality and len(set(test.operands)) == 1) or not all(x.finite for x in bounds)
 
     def _needs_full_range(self, node: AnyNode) -> bool:
         if isinstance(node.op, ops.ReduceSum | Averaging):
@@ -177,6 +174,10 @@ class _Demands:
             return True
         is_order = not isinstance(comparison.op, ops.Equal | ops.NotEqual)
         return is_order and not all(self._ranges[name].peak for name in sides)
+
+
+def _is_logic(node: AnyNode) -> bool:
+    return node.type.dtype is DType.BOOL and not isinstance(node.op, Comparison | ops.Cast)
 
 
 def _rounds_nothing(node: AnyNode) -> bool:

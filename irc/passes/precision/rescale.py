@@ -6,7 +6,7 @@ reads the stream multiplies its own weights by 16. A power of two adds no roundi
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -14,20 +14,21 @@ import numpy as np
 from irc import ops
 from irc.ir.copier import Copier
 from irc.ir.graph import AnyNode, Graph
-from irc.ops.interval import Interval
 from irc.ops.norms import Standardization
 from irc.ops.traits import Product, is_move
-from irc.passes.precision.centre import Rewritten
+from irc.passes.analysis.flow import reachable
+from irc.passes.precision.evaluator import Seen
 from irc.tensor import DType
 
+_ABSORBING = (Standardization, Product)  # A factor ends at these.
 _SCALED_PEAK = 2.0**13  # This leaves room for inputs that are eight times as large.
 _SMALLEST_FACTOR = 2.0**-8  # A smaller factor would make the scaled weights subnormal.
 
 
-def _scaled_inputs(graph: Graph, node: AnyNode) -> list[int] | None:
-    """Return the positions of the inputs to scale in order to scale the node's result, or None."""
+def _scaled_inputs(graph: Graph, node: AnyNode) -> list[int]:
+    """Return the positions of the inputs to scale in order to scale the node's result, if any."""
     if node.facts.float32 or node.type.dtype is not DType.FLOAT32 or graph.is_output(node.name):
-        return None
+        return []
     if isinstance(node.op, Product) and graph.has_constant_weights(node):
         return [position for position in (1, 2) if node.input_name(position)]
     if is_move(node.op) and not node.op.fills:
@@ -38,34 +39,34 @@ def _scaled_inputs(graph: Graph, node: AnyNode) -> list[int] | None:
         # Scaling one operand is enough. Prefer a constant or a layer to a gate's activation.
         first, second = (graph[name] for name in node.operands)
         return [int(graph.is_constant(first.name) or isinstance(second.op, Product))]
-    return None
+    return []
 
 
 def _region(graph: Graph, large: Collection[str]) -> dict[str, list[int]]:
     """Return the values that must be scaled with the `large` ones, or {} if one cannot be."""
-    region, waiting = {}, list(large)
-    while waiting:
-        node = graph[waiting.pop()]
-        if node.name in region:
-            continue
-        if (positions := _scaled_inputs(graph, node)) is None:
-            return {}
-        region[node.name] = positions
-        sources = (node.inputs[position] or "" for position in positions)
-        waiting += [name for name in sources if not graph.is_constant(name)]
-        for user in graph.users(node.name):
-            absorbs = isinstance(user.op, Standardization | Product)
-            passed = [user.inputs[at] for at in _scaled_inputs(graph, user) or ()]
-            if not (
-                all(map(graph.is_constant, user.operands[1:])) if absorbs else node.name in passed
-            ):
-                return {}
-            waiting += [] if absorbs else [user.name]
-    return region
+
+    def linked(name: str) -> list[str]:
+        users = (x.name for x in graph.users(name) if not isinstance(x.op, _ABSORBING))
+        return [*users, *(x for x in scaled(graph[name]) if not graph.is_constant(x))]
+
+    def scaled(node: AnyNode) -> list[str]:
+        return [node.inputs[position] or "" for position in _scaled_inputs(graph, node)]
+
+    def allows(user: AnyNode, name: str) -> bool:
+        if isinstance(user.op, _ABSORBING):
+            return all(map(graph.is_constant, user.operands[1:]))
+        return name in scaled(user)
+
+    region = {name: _scaled_inputs(graph, graph[name]) for name in reachable(large, linked)}
+    is_closed = all(allows(user, name) for name in region for user in graph.users(name))
+    return region if is_closed and all(region.values()) else {}
 
 
-def scaled_down(graph: Graph, large: Collection[str], seen: Mapping[str, Interval]) -> Rewritten:
-    """Scale the `large` values down, if that needs only changes to constants."""
+def scaled_down(graph: Graph, large: Collection[str], seen: Seen) -> tuple[Graph, list[str]]:
+    """Scale the `large` values down, if that needs only changes to constants.
+
+    Return the graph, and the names of the values that are scaled.
+    """
     factor = 2.0 ** math.floor(math.log2(_SCALED_PEAK / max(seen[name].peak for name in large)))
     region = _region(graph, large) if factor >= _SMALLEST_FACTOR else {}
     for node in (copier := Copier(graph)):
@@ -80,6 +81,4 @@ def scaled_down(graph: Graph, large: Collection[str], seen: Mapping[str, Interva
                 values = graph.constant(x.name).values * np.float32(gain)
                 inputs[position] = copier.const(values, x.type.dtype, x.type.format).name
         copier.define(node.name, op, *inputs)
-    return Rewritten(
-        copier.finish(), [graph[name].origin for name in graph.names if name in region]
-    )
+    return copier.finish(), [name for name in graph.names if name in region]

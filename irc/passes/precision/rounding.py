@@ -1,25 +1,34 @@
 """A model of the chip's rounding, for a graph that has not been lowered yet.
 
+The model gives a `Loss` for each node that rounds anything. In floating point those come from
+`float_losses`, and in int8 from `Choice.losses`.
+
 A node in float16 rounds its operands and its result. A convolution or a matrix product sums in
 float32, and arithmetic that will be folded into its weights is not rounded separately. Nodes that
 will be fused, or will run on the host, are rounded too.
 """
 
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
+from irc.ops.base import Op
 from irc.ops.norms import Normalization, Standardization
 from irc.ops.npu.state import Stateful
 from irc.ops.quantization import Quantization
 from irc.ops.traits import Averaging, Product, is_move
 from irc.options import Precision
-from irc.passes.analysis.ranges import Ranges
 from irc.passes.precision.masks import saturating_readers
 from irc.passes.precision.producers import can_be_promoted, folded_into_layers
 from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Tensor
+
+Grid: TypeAlias = Callable[[Tensor], Tensor]  # It rounds to the numbers that a format can hold.
+Operands: TypeAlias = list[Tensor | None]
 
 _MANTISSA_BITS = {Precision.FLOAT16: 10, Precision.TF32: 10, Precision.BFLOAT16: 7}
 _EXPONENT_MASK = np.uint32(0x7F80_0000)
@@ -31,6 +40,24 @@ _TABLES = {ops.Sigmoid: (1, 2.0**-15), ops.Softmax: (2, 2.0**-15), ops.Exp: (4, 
 # These operators round in each of several sweeps, and lose this many more bits on the simulator.
 _LOST_BITS = {Standardization: 1, Averaging: 1, ops.Exp: 3}
 _GATED = (ops.SiLU, ops.Gelu, ops.Mish)  # Each of these is x times the table's value.
+
+
+class Loss(NamedTuple):
+    """How the chip computes one node."""
+
+    precision: Precision
+    reads: Mapping[str, Grid]  # These operands are rounded first.
+    compute: Callable[[Operands], Tensor]
+    writes: Grid | None = None  # The result of `compute` is on this grid.
+
+    def evaluate(self, node: AnyNode, operands: Operands, model: "Model") -> Tensor:
+        """Compute the node. An operand that its producer in `model` has rounded needs no more."""
+        grids = {x: y for x, y in self.reads.items() if x not in model or model[x].writes != y}
+        named = zip(node.inputs, operands, strict=True)
+        return self.compute([grids[name](x) if x and name in grids else x for name, x in named])
+
+
+Model: TypeAlias = dict[str, Loss]  # A node that is absent is computed exactly.
 
 
 def rounded(x: Array, precision: Precision, lost_bits: int = 0) -> Array:
@@ -51,83 +78,70 @@ def rounded(x: Array, precision: Precision, lost_bits: int = 0) -> Array:
     return result
 
 
-class Rounding:
-    """Models how each node rounds under a floating-point precision, given its `float32` fact."""
-
-    def __init__(self, graph: Graph, precision: Precision) -> None:
-        self.graph, self._precision = graph, precision
-        self._folded = folded_into_layers(graph)
-        self._unstored = {x for name in self._folded for x in graph[name].operands}
-        self._saturated = saturating_readers(Ranges(graph))
-        # For each node that loses anything, this is the precision that it computes in.
-        self.lossy = {node.name: found for node in graph if (found := self._precision_of(node))}
-
-    def _precision_of(self, node: AnyNode) -> Precision | None:
-        if not can_be_promoted(self.graph, node) or isinstance(node.op, Quantization | Stateful):
-            return None
-        if isinstance(node.op, Product) and node.facts.float32:
-            return None if node.facts.float32.exact else Precision.TF32
-        if isinstance(node.op, Product):
-            return self._precision
-        is_half = self._precision is Precision.FLOAT16 and not node.facts.float32
-        return Precision.FLOAT16 if is_half else None
-
-    def narrowed_operands(self, node: AnyNode) -> list[str]:
-        """Return the operands that a lossy node rounds.
-
-        A bias is not among them, since it is added in float32. Nor is the constant bound of a
-        maximum or a minimum, which may safely overflow to infinity.
-        """
-        if node.name in self._folded:
-            return []
-        if isinstance(node.op, Product | Normalization):
-            return node.operands[: 1 if isinstance(node.op, ops.BatchNorm) else 2]
-        if isinstance(node.op, ops.Maximum | ops.Minimum):
-            return [name for name in node.operands if not self.graph.is_constant(name)]
-        return node.operands
-
-    def evaluate(
-        self, node: AnyNode, operands: Sequence[Tensor | None], active: Container[str]
-    ) -> Tensor:
-        """Compute a lossy node as the chip would. Only the nodes in `active` round in this run."""
-        precision, narrowed = self.lossy[node.name], self.narrowed_operands(node)
-        keeps_masks = node.name in self._saturated or isinstance(node.op, ops.Softmax)
-        given = [
-            _rounded(x, precision, keeps_masks)
-            if x and name in narrowed and not (name in active and self._stores_float16(name))
-            else x
-            for name, x in zip(node.inputs, operands, strict=True)
-        ]
-        result: Tensor = node.op.evaluate(given)
-        if not self._stores_float16(node.name) or is_move(node.op) or isinstance(node.op, ops.Relu):
-            return result
-        lost = next((bits for kind, bits in _LOST_BITS.items() if isinstance(node.op, kind)), 0)
-        return _rounded(_through_table(node, given[0], result), precision, keeps_masks, lost)
-
-    def _stores_float16(self, name: str) -> bool:
-        return self.lossy.get(name) is Precision.FLOAT16 and name not in self._unstored
-
-
-def _rounded(x: Tensor, precision: Precision, keeps_masks: bool, lost_bits: int = 0) -> Tensor:
-    """Round a float32 tensor. With `keeps_masks`, masked scores are left unrounded.
+@dataclass(frozen=True)
+class _FloatGrid:
+    """Rounds a float32 tensor. With `keeps_masks`, masked scores are left unrounded.
 
     The scores vanish in a clamped mask in float16, but they did so in the original mask in float32
     too, so that must not count as an error.
     """
-    if x.type.dtype is not DType.FLOAT32:
-        return x
-    values = rounded(x.array, precision, lost_bits)
-    return Tensor(x.type, np.where(x.array < _MASKED, x.array, values) if keeps_masks else values)
+
+    precision: Precision
+    keeps_masks: bool
+
+    def __call__(self, x: Tensor, lost_bits: int = 0) -> Tensor:
+        if x.type.dtype is not DType.FLOAT32:
+            return x
+        y = rounded(x.array, self.precision, lost_bits)
+        return Tensor(x.type, np.where(x.array < _MASKED, x.array, y) if self.keeps_masks else y)
 
 
-def _through_table(node: AnyNode, x: Tensor | None, y: Tensor) -> Tensor:
-    """Round the result y to the steps of the DPU's table. `Sigmoid(-9)` is only four steps."""
-    if y.type.dtype is not DType.FLOAT32:
+def float_losses(graph: Graph, precision: Precision) -> Model:
+    """Model each node under a precision, given its `float32` fact. int8 stands for float16."""
+    precision = Precision.FLOAT16 if precision is Precision.INT8 else precision
+    folded, saturated = folded_into_layers(graph), saturating_readers(graph)
+    unstored, model = {x for name in folded for x in graph[name].operands}, {}
+    for node in graph:
+        if own := _precision_of(graph, node, precision):
+            grid = _FloatGrid(own, node.name in saturated or isinstance(node.op, ops.Softmax))
+            reads = dict.fromkeys([] if node.name in folded else _narrowed(graph, node), grid)
+            is_stored = own is Precision.FLOAT16 and node.name not in unstored
+            compute = partial(_in_float16, node.op, grid) if is_stored else node.op.evaluate
+            model[node.name] = Loss(own, reads, compute, grid if is_stored else None)
+    return model
+
+
+def _precision_of(graph: Graph, node: AnyNode, precision: Precision) -> Precision | None:
+    """Return the precision that the node computes in, or None if it loses nothing."""
+    if not can_be_promoted(graph, node) or isinstance(node.op, Quantization | Stateful):
+        return None
+    if node.facts.float32:
+        is_tf32 = isinstance(node.op, Product) and not node.facts.float32.exact
+        return Precision.TF32 if is_tf32 else None
+    return precision if isinstance(node.op, Product) or precision is Precision.FLOAT16 else None
+
+
+def _narrowed(graph: Graph, node: AnyNode) -> list[str]:
+    """Return the operands that a node rounds.
+
+    A bias is not among them, since it is added in float32. Nor is the constant bound of a maximum
+    or a minimum, which may safely overflow to infinity.
+    """
+    if isinstance(node.op, Product | Normalization):
+        return node.operands[: 1 if isinstance(node.op, ops.BatchNorm) else 2]
+    is_bound = isinstance(node.op, ops.Maximum | ops.Minimum)
+    return [name for name in node.operands if not (is_bound and graph.is_constant(name))]
+
+
+def _in_float16(op: Op, grid: _FloatGrid, operands: Operands) -> Tensor:
+    """Compute a result as the DPU stores it. Its table gives `Sigmoid(-9)` as only four steps."""
+    x, y = operands[0], op.evaluate(operands)
+    if is_move(op) or isinstance(op, ops.Relu) or y.type.dtype is not DType.FLOAT32:
         return y
-    if isinstance(node.op, _GATED) and x:
+    if isinstance(op, _GATED) and x:
         step = np.maximum(np.abs(x.array), FLOAT16_LEAST_NORMAL) * _TABLES[ops.Sigmoid][1]
-        return Tensor(y.type, np.asarray(np.rint(y.array / step) * step))
-    if type(node.op) not in _TABLES:
-        return y
-    power, unit = _TABLES[type(node.op)]
-    return Tensor(y.type, np.asarray((np.rint(y.array ** (1 / power) / unit) * unit) ** power))
+        y = Tensor(y.type, np.asarray(np.rint(y.array / step) * step))
+    elif type(op) in _TABLES:
+        power, unit = _TABLES[type(op)]
+        y = Tensor(y.type, np.asarray((np.rint(y.array ** (1 / power) / unit) * unit) ** power))
+    return grid(y, next((bits for kind, bits in _LOST_BITS.items() if isinstance(op, kind)), 0))

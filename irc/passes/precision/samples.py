@@ -38,34 +38,30 @@ class Sample(NamedTuple):
 class Spool:
     """Makes a one-shot iterator of samples rereadable, by saving them to a temporary file."""
 
-    def __init__(self, source: Iterator[Any]) -> None:
-        self._source, self._ends = source, [0]
-        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+    def __init__(self, source: Iterable[Any]) -> None:
+        self._file, self._starts = tempfile.TemporaryFile(), []  # noqa: SIM115
         weakref.finalize(self, self._file.close)
-
-    def __iter__(self) -> Iterator[Any]:
-        for start in self._ends[:-1]:
-            self._file.seek(start)
-            yield pickle.load(self._file)
-        for item in self._source:
-            self._file.seek(self._ends[-1])
+        for index, item in enumerate(source):
+            self._starts.append(self._file.tell())
             try:
                 pickle.dump(dict(item) if isinstance(item, Mapping) else item, self._file)
             except (pickle.PicklingError, TypeError, AttributeError, OSError) as failure:
-                message = f"cannot keep calibration sample {len(self._ends) - 1}: {failure}"
+                message = f"cannot keep calibration sample {index}: {failure}"
                 raise error("calibration-type", message) from None
-            self._ends.append(self._file.tell())
-            yield item
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in self._starts:
+            self._file.seek(start)
+            yield pickle.load(self._file)
 
 
 def rereadable(options: Options) -> Options:
     """The options with samples that several passes can read, even if they come from a generator."""
     given = options.calibration
-    if not isinstance(given, Iterable) or isinstance(
-        given, Sequence | Mapping | np.ndarray | Spool
-    ):
+    is_stored = isinstance(given, Sequence | Mapping | np.ndarray | Spool)
+    if is_stored or not isinstance(given, Iterable):
         return options
-    return replace(options, calibration=Spool(iter(given)))
+    return replace(options, calibration=Spool(given))
 
 
 def sample_trials(graph: Graph, options: Options) -> Iterator[Trial]:
@@ -80,17 +76,12 @@ def sample_trials(graph: Graph, options: Options) -> Iterator[Trial]:
         options.calibration, Sequencer(stepping, *types).types, stepping.states, options
     )
     unread, length = iter(samples), _SEQUENCE if stepping.states and not stepping.tracks else 1
-    while run := list(islice(map(_copied, unread), length)):
+    while run := list(islice(unread, length)):
         sequencer = Sequencer(stepping, *types)
         turns = [turn for x in run for turn in sequencer.push(sequencer.checked(x.inputs))]
         if steps := [turn.inputs for turn in chain(turns, sequencer.finish())]:
             total = samples.total and ceil_div(samples.total, length)
             yield Trial(run[0].source, steps, total=total)
-
-
-def _copied(sample: Sample) -> Sample:
-    """Copy a sample's arrays, because an iterator may refill them for the next sample."""
-    return Sample(sample.source, {name: x.copy() for name, x in sample.inputs.items()})
 
 
 class Samples:
@@ -112,10 +103,8 @@ class Samples:
         if isinstance(calibration, str | os.PathLike) and (media := media_files(Path(calibration))):
             self.total, self._given = None, self._pixels(media)
         elif isinstance(calibration, str | os.PathLike):
-            counts = {path: self._count(path) for path in _files(Path(calibration))}
-            files = {path: count for path, count in counts.items() if count}
-            self.total = sum(files.values())
-            self._given = (each for file in files.items() for each in self._read(*file))
+            counts, stacks = zip(*map(self._stack, _files(Path(calibration))), strict=True)
+            self.total, self._given = sum(counts), chain(*stacks)
         elif isinstance(calibration, Mapping | np.ndarray) or not isinstance(calibration, Iterable):
             kind = type(calibration).__name__
             message = (
@@ -172,32 +161,30 @@ class Samples:
         given = ((1,) * len(shape) + held)[len(held) :]
         return tuple(own if dim < 0 else dim for dim, own in zip(shape, given, strict=True))
 
-    def _count(self, path: Path) -> int:
-        shapes = array_shapes(path)
-        counts = set()
+    def _stack(self, path: Path) -> tuple[int, Iterable[tuple[str, dict[str, Array]]]]:
+        """Count the samples in a file from its headers, and return them to be read lazily."""
+        shapes, counts, pieces = array_shapes(path), set(), {}
         for name, key in self._keys(path, shapes).items():
-            if (count := _samples_in(shapes[key], self._wanted(name, shapes[key]))) is None:
+            wanted = self._wanted(name, shapes[key])
+            if (count := _samples_in(shapes[key], wanted)) is None:
                 if self._options.has_other_shapes:
-                    return 0
+                    return 0, ()
                 message = f"{path}: the input {name} has the shape {list(shapes[key])}"
                 raise error("input-shape", f"{message}; expected {self._types[name]}, or a stack")
             counts.add(count)
+            pieces[name] = read_pieces(path, key, wanted)
         if len(counts) > 1:
             message = f"{path}: its arrays hold {listing(sorted(counts), 'and')} samples"
             raise error("input-shape", message)
-        if counts == {0}:
+        if not (count := counts.pop()):
             raise error("calibration-empty", f"{path} holds no samples")
-        return counts.pop()
-
-    def _read(self, path: Path, count: int) -> Iterator[tuple[str, dict[str, Array]]]:
-        shapes = array_shapes(path)
-        keys = self._keys(path, shapes)
-        readers = [
-            read_pieces(path, key, self._wanted(name, shapes[key])) for name, key in keys.items()
-        ]
-        for index, arrays in enumerate(zip_longest(*readers)):
-            source = f"{path}, sample {index}" if count > 1 else str(path)
-            yield source, dict(zip(keys, arrays, strict=True))
+        return count, (
+            (
+                f"{path}, sample {index}" if count > 1 else str(path),
+                dict(zip(pieces, x, strict=True)),
+            )
+            for index, x in enumerate(zip_longest(*pieces.values()))
+        )
 
 
 def _files(path: Path) -> list[Path]:

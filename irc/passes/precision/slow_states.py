@@ -23,6 +23,7 @@ from irc.ir.facts import Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops.traits import Product
+from irc.passes.analysis.flow import downstream
 from irc.passes.precision.evaluator import Evaluator
 from irc.passes.precision.probes import probes
 from irc.passes.rewrite import Pass, PassContext, Rewriter, rewriting, rule
@@ -36,25 +37,20 @@ _ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Div)
 
 def _update(graph: Graph, state: str, following: str) -> set[str]:
     """Return the nodes that lead from a state to its next value without passing through a layer."""
-    reached = {state}
-    for node in graph:
-        if not (isinstance(node.op, Product) or reached.isdisjoint(node.operands)):
-            reached.add(node.name)
-    found = {following} & reached
-    for node in reversed(list(graph)):
-        if node.name in found:
-            found |= reached.intersection(node.operands)
-    return found - {state}
+    reached = downstream(graph, [state], lambda node: not isinstance(node.op, Product))
+    return graph.ancestry([following], stop=graph.names - reached.keys() | {state})
 
 
 def _sequence(graph: Graph, states: Mapping[str, str]) -> Iterator[dict[str, Array]]:
     """Yield the states after each step. The inputs switch from one probe to another half way."""
-    evaluator, trials = Evaluator(graph), [x for x in probes(graph) if x.slack == 1]
+    if not (trials := [x for x in probes(graph) if x.slack == 1]):
+        return
+    evaluator = Evaluator(graph, trials[0])
     steps = int(np.clip(_SECONDS // evaluator.seconds, _FEWEST_STEPS, _MOST_STEPS))
     held = {name: np.zeros(graph[name].type.shape, graph[name].type.dtype.numpy) for name in states}
-    for step in range(steps) if trials else ():
+    for step in range(steps):
         trial = trials[-1 if step < steps // 2 else 0]
-        run = evaluator.reference(trial._replace(steps=[{**trial.steps[0], **held}]))
+        run = evaluator.run(trial._replace(steps=[{**trial.steps[0], **held}]))
         values = {node.name: x.array for _, node, x in run if graph.is_output(node.name)}
         yield (held := {name: values.get(states[name], held[name]) for name in states})
 

@@ -18,14 +18,16 @@ from irc.ops import npu
 from irc.ops.reductions import ArgReduction
 from irc.ops.traits import View
 from irc.passes.analysis.edges import sources
+from irc.passes.analysis.flow import readers
 from irc.passes.expand.parts import with_number
 from irc.passes.lower.estimates import eventual_us
+from irc.passes.precision.evaluator import LEAST_PEAK
 from irc.passes.rewrite import Pass, PassContext, Rewriter, lowering_rule, rewriting
-from irc.program.measurement import Remedy, RemedyKind
+from irc.program.measurement import RemedyKind
 from irc.tensor import DType
 
 _LOW_SCALE = 2048
-_LEAST_PEAK, _GREATEST_PEAK = 2.0**-10, 2.0**14  # Between these, two halves keep 22 bits.
+_GREATEST_PEAK = 2.0**14  # From `LEAST_PEAK` to this, two halves keep 22 bits.
 
 
 def _is_plain(rw: Rewriter, node: AnyNode) -> bool:
@@ -71,12 +73,9 @@ def _in_halves(rw: Rewriter, node: AnyNode) -> tuple[AnyNode, float]:
 @lowering_rule(on=npu.Conv)
 def ranked_scores(rw: Rewriter, node: AnyNode) -> AnyNode | None:
     """Keep float32 sums for an ArgMax, because rounding to float16 would create ties."""
-    readers = rw.source.users(node.name)
-    while len(readers) == 1 and isinstance(readers[0].op, View | npu.Strided):
-        readers = rw.source.users(readers[0].name)
-    if not (readers and all(isinstance(x.op, ArgReduction | ops.ArgTopK) for x in readers)):
-        return None
-    if not (_is_plain(rw, node) and rw.computes_in_float16(DType.FLOAT32)):
+    ends = readers(rw.source, node.name, lambda x: isinstance(x.op, View | npu.Strided))
+    is_ranked = ends and all(isinstance(x.op, ArgReduction | ops.ArgTopK) for x in ends)
+    if not (is_ranked and _is_plain(rw, node) and rw.computes_in_float16(DType.FLOAT32)):
         return None
     factors = [rw.cast(rw.input(node, position), DType.FLOAT16) for position in (0, 1)]
     rw.inherited = Facts(float32=Float32("its sums are ranked, and rounding them would make ties"))
@@ -90,11 +89,11 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         if not (node.facts.float32 and node.facts.float32.exact):
             return None
         peaks = (_peak(rw, rw.input(node, position)) for position in (0, 1))
-        fits = _is_plain(rw, node) and all(_LEAST_PEAK < x < _GREATEST_PEAK for x in peaks)
+        fits = _is_plain(rw, node) and all(LEAST_PEAK < x < _GREATEST_PEAK for x in peaks)
         y, time = _in_halves(rw, node) if fits else (None, np.inf)
         on_host = rw.target.host_us(rw.graph, node)
         kind = RemedyKind.HALVES if time < on_host else RemedyKind.FLOAT32
-        context.measurement.add(Remedy(kind, (node.origin,), min(time, on_host)))
+        context.measurement.add(kind, [node.origin], min(time, on_host))
         return y if time < on_host else None
 
     return rewriting(exact_product, ranked_scores)(graph, context)

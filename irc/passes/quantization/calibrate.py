@@ -1,9 +1,7 @@
 """Calibration: runs the samples, and collects statistics of the values that may become int8."""
 
 import math
-from collections.abc import Mapping
-
-import numpy as np
+from functools import cache
 
 from irc.diagnostics import error
 from irc.ir.graph import Graph
@@ -11,10 +9,37 @@ from irc.ir.steps import Stepper
 from irc.ops import npu
 from irc.ops.elementwise import Elementwise
 from irc.options import Options
+from irc.passes.analysis.flow import downstream
 from irc.passes.precision.samples import Samples
-from irc.passes.quantization.forms import Form, form_of
+from irc.passes.quantization.forms import Form, Linear, form_of
+from irc.passes.quantization.partition import Partition
 from irc.passes.quantization.statistics import Statistics
+from irc.passes.quantization.weights import RoundedLayer, rounded_layer
+from irc.passes.rewrite import PassContext
 from irc.tensor import DType
+
+
+class Calibrated:
+    """A graph with all that is needed to choose its int8 nodes, and to round them."""
+
+    def __init__(self, graph: Graph, context: PassContext) -> None:
+        self.graph, forms = graph, integer_forms(graph)
+        self.statistics = _statistics(graph, forms, context.options)
+        self.forms = {
+            name: form
+            for name, form in forms.items()
+            if all(math.isfinite(self.statistics[x].span) for x in (name, *form.activations))
+        }
+        self.partition = Partition(graph, self.forms, context.target)
+        self.fastest = self.partition.fastest({})
+        self.layer = cache(self._layer)
+
+    def _layer(self, name: str) -> RoundedLayer | None:
+        """Return the node's int8 weights, if it has a filter of its own."""
+        if not isinstance(form := self.forms[name], Linear) or form.factors:
+            return None
+        means = self.statistics[form.activations[0]].channel_means
+        return rounded_layer(self.graph, self.graph[name], form, means)
 
 
 def integer_forms(graph: Graph) -> dict[str, Form]:
@@ -22,19 +47,18 @@ def integer_forms(graph: Graph) -> dict[str, Form]:
 
     Arithmetic on a state is left out, as the errors of int8 would add up from step to step.
     """
-    on_state = {node.name for node in graph if isinstance(node.op, npu.Recall)}
-    forms = {}
-    for node in graph:
-        if not (isinstance(node.op, npu.Conv) or on_state.isdisjoint(node.operands)):
-            on_state.add(node.name)
-        stays_float = node.name in on_state and isinstance(node.op, Elementwise)
-        fits = node.type.dtype in (DType.FLOAT16, DType.FLOAT32) and not node.facts.float32
-        if fits and not stays_float and (form := form_of(graph, node)):
-            forms[node.name] = form
-    return forms
+    states = (node.name for node in graph if isinstance(node.op, npu.Recall))
+    on_state = downstream(graph, states, lambda node: not isinstance(node.op, npu.Conv))
+    return {
+        node.name: form
+        for node in graph
+        if node.type.dtype in (DType.FLOAT16, DType.FLOAT32) and not node.facts.float32
+        if not (node.name in on_state and isinstance(node.op, Elementwise))
+        if (form := form_of(graph, node))
+    }
 
 
-def calibrate(graph: Graph, forms: Mapping[str, Form], options: Options) -> dict[str, Statistics]:
+def _statistics(graph: Graph, forms: dict[str, Form], options: Options) -> dict[str, Statistics]:
     """The statistics of each value that a node in `forms` reads or writes."""
     if options.calibration is None:
         message = "the precision int8 needs calibration data: some typical inputs of the graph"
@@ -46,18 +70,13 @@ def calibrate(graph: Graph, forms: Mapping[str, Form], options: Options) -> dict
     masked: set[str] = set()  # Infinities in these come from a constant, not from the samples.
     for done, sample in enumerate(samples, 1):
         for node, tensor in stepper.trace(sample.inputs):
-            pads_with_infinity = isinstance(node.op, npu.Ring) and math.isinf(node.op.value)
-            if pads_with_infinity or not masked.isdisjoint(node.operands):
+            is_finite = node.name not in watched or statistics[node.name].add(tensor.values)
+            is_mask = graph.is_constant(node.name) and not is_finite
+            is_mask |= isinstance(node.op, npu.Ring) and math.isinf(node.op.value)
+            if is_mask or not masked.isdisjoint(node.operands):
                 masked.add(node.name)
-            if seen := statistics.get(node.name):
-                with np.errstate(all="ignore"):
-                    seen.add(tensor.values)
-                if math.isfinite(seen.span) or node.name in masked:
-                    continue
-                if graph.is_constant(node.name):
-                    masked.add(node.name)
-                else:
-                    message = f"with {sample.source}, {node.origin} holds a NaN or an infinity"
-                    raise error("calibration-value", message, node.location)
+            elif not is_finite:
+                message = f"with {sample.source}, {node.origin} holds a NaN or an infinity"
+                raise error("calibration-value", message, node.location)
         options.progress(done, samples.total)
     return statistics

@@ -9,7 +9,7 @@ import numpy as np
 
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import Dequantize, Quantize
-from irc.tensor import DType
+from irc.tensor import DType, Tensor
 
 LEAST, GREATEST = -128, 127
 LEAST_SCALE = float(np.finfo(np.float32).tiny)
@@ -42,6 +42,12 @@ class Encoding(NamedTuple):
 
     def dequantize(self, dtype: DType) -> Dequantize:
         return Dequantize(scale=(self.scale,), zero_point=(self.zero_point,), dtype=dtype)
+
+    def round(self, x: Tensor) -> Tensor:
+        """Return x as it is after a Quantize and a Dequantize."""
+        scale, zero_point = np.float32(self.scale), self.zero_point
+        steps = np.rint(x.values / scale).clip(LEAST - zero_point, GREATEST - zero_point)
+        return Tensor(x.type, x.type.dtype.narrow(steps * scale))
 
     def saturates_at(self, low: float | None, high: float | None) -> bool:
         """Whether saturation to int8 already clamps to these bounds, so that no Clip is needed."""

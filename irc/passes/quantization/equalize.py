@@ -16,10 +16,11 @@ import numpy as np
 
 from irc import ops
 from irc.ir.copier import Copier
+from irc.ir.facts import Facts
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
 from irc.ops.shapes import along
-from irc.passes.precision.centre import Rewritten
+from irc.passes.analysis.flow import downstream, readers
 from irc.passes.quantization.statistics import Statistics
 from irc.passes.simplify.fold_scales import groups_of
 from irc.tensor import Array, DType
@@ -42,19 +43,21 @@ def _can_scale_its_result(graph: Graph, node: AnyNode) -> bool:
     return bool(groups_of(node)) and node.type.rank > 1
 
 
+def _is_homogeneous(node: AnyNode) -> bool:
+    return isinstance(node.op, _HOMOGENEOUS)
+
+
 def _readers(graph: Graph, name: str) -> list[AnyNode]:
     """Return the convolutions that read the value, or [] if scaling it would affect more."""
-    found, waiting = [], [name]
-    for value in waiting:
-        for user in graph.users(value):
-            is_layer = isinstance(user.op, npu.Conv) and graph.has_constant_weights(user)
-            if is_layer and value not in user.inputs[1:]:
-                found.append(user)
-            elif isinstance(user.op, _HOMOGENEOUS):
-                waiting.append(user.name)
-            else:
-                return []
-    return [] if any(map(graph.is_output, waiting)) else found
+    values = downstream(graph, [name], _is_homogeneous)
+    found = readers(graph, name, _is_homogeneous)
+    are_layers = all(
+        isinstance(x.op, npu.Conv)
+        and graph.has_constant_weights(x)
+        and x.input_name(3) not in values
+        for x in found
+    )
+    return found if are_layers and not any(map(graph.is_output, values)) else []
 
 
 def _is_only_added(graph: Graph, name: str) -> bool:
@@ -72,33 +75,33 @@ def _by_input_channel(graph: Graph, layer: AnyNode) -> Array:
     return filter.reshape(layer.op.groups, len(filter) // layer.op.groups, filter.shape[1], -1)
 
 
-def _divisors(graph: Graph, readers: list[AnyNode], peaks: Array) -> Array:
+def _divisors(graph: Graph, layers: list[AnyNode], peaks: Array) -> Array:
     """Return a divisor for each channel that balances the value's peaks against the weights'."""
-    columns = [np.zeros(len(peaks)) if readers else np.ones(len(peaks))]
-    for reader in readers:
-        sizes = np.abs(_by_input_channel(graph, reader)).max(3)
+    columns = [np.zeros(len(peaks)) if layers else np.ones(len(peaks))]
+    for layer in layers:
+        sizes = np.abs(_by_input_channel(graph, layer)).max(3)
         columns.append((sizes / sizes.max(2, keepdims=True).clip(1e-30)).max(1).ravel())
     weights = np.max(columns, 0).clip(1 / _WIDEST)
-    is_depthwise = all(reader.op.groups == len(peaks) for reader in readers)
+    is_depthwise = all(layer.op.groups == len(peaks) for layer in layers)
     strength = _DEPTHWISE_STRENGTH if is_depthwise else _STRENGTH
     divisors = (peaks / peaks.max()).clip(1 / _WIDEST) ** strength / weights ** (1 - strength)
     return np.asarray(divisors / np.median(divisors), np.float32)
 
 
-def equalized(graph: Graph, statistics: Mapping[str, Statistics]) -> Rewritten:
-    """Equalize each value whose statistics show uneven channels."""
+def equalized(graph: Graph, statistics: Mapping[str, Statistics]) -> tuple[Graph, list[str]]:
+    """Equalize each value that has uneven channels. Return the graph and those values' names."""
     divided: dict[str, Array] = {}
     multiplied: dict[str, Array] = {}
     for node in graph:
         if not _can_scale_its_result(graph, node):
             continue
-        readers = _readers(graph, node.name)
+        layers = _readers(graph, node.name)
         is_restored = isinstance(node.op, npu.Conv) and _is_only_added(graph, node.name)
-        if seen := statistics.get(readers[0].operands[0] if readers else node.name):
+        if seen := statistics.get(layers[0].operands[0] if layers else node.name):
             peaks = seen.channel_peaks
-            if (readers or is_restored) and np.inf > peaks.max() > _UNEVEN * np.median(peaks):
-                divided[node.name] = _divisors(graph, readers, peaks)
-                multiplied |= dict.fromkeys((x.name for x in readers), divided[node.name])
+            if (layers or is_restored) and np.inf > peaks.max() > _UNEVEN * np.median(peaks):
+                divided[node.name] = _divisors(graph, layers, peaks)
+                multiplied |= dict.fromkeys((x.name for x in layers), divided[node.name])
     for node in (copier := Copier(graph)):
         if node.name not in divided and node.name not in multiplied:
             copier.keep(node)
@@ -117,4 +120,4 @@ def equalized(graph: Graph, statistics: Mapping[str, Statistics]) -> Rewritten:
         if node.name in divided and not _readers(graph, node.name):
             restoring = copier.const(divisors.reshape(along(1, -1, y.type.rank)), y.type.dtype)
             copier.aliases[node.name] = copier.add(ops.Mul(), y, restoring).name
-    return Rewritten(copier.finish(), [graph[name].origin for name in divided])
+    return copier.finish().with_facts(dict.fromkeys(divided, Facts(equalized=True))), list(divided)

@@ -17,6 +17,7 @@ from irc.ops.npu.elementwise import OPERATIONS
 from irc.ops.npu.epilogue import clamp_of
 from irc.ops.npu.integers import for_each_channel
 from irc.ops.npu.links import Chain, Link
+from irc.passes.analysis.flow import readers
 from irc.passes.analysis.scaling import by_channel, scaling_of
 from irc.tensor import Array, Format, Shape, TensorType
 
@@ -136,16 +137,9 @@ def keeps_sums(graph: Graph, node: AnyNode, target: Target) -> bool:
     """Whether a convolution gives a few scores to the host, and so should write int32 sums."""
     if not isinstance(node.op, npu.Conv) or node.op.links(bool(node.input_name(3))):
         return False
-    if node.type.size > _FEW_SCORES or not target.allows("conv-wide-epilogue"):
-        return False
-    waiting = graph.users(node.name)
-    while waiting:
-        user = waiting.pop()
-        if isinstance(user.op, traits.View | npu.Strided):
-            waiting += graph.users(user.name)
-        elif not isinstance(user.op, _READERS_OF_SCORES):
-            return False
-    return True
+    ends = readers(graph, node.name, lambda x: isinstance(x.op, traits.View | npu.Strided))
+    are_scores = all(isinstance(x.op, _READERS_OF_SCORES) for x in ends)
+    return are_scores and node.type.size <= _FEW_SCORES and target.allows("conv-wide-epilogue")
 
 
 def _reduces_channels(op: ops.ReduceSum | ops.ReduceMean, x: TensorType) -> bool:

@@ -1,7 +1,9 @@
 """The table that shows where a quantized graph loses accuracy, layer by layer."""
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,10 @@ from irc.ir.copier import Copier
 from irc.ir.evaluate import trace
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import PassRecord
-from irc.ops.sources import Data
-from irc.options import Options
+from irc.options import Precision
 from irc.passes.precision.baseline import Baseline
 from irc.passes.precision.evaluator import Evaluator, Trial
+from irc.passes.precision.rounding import Loss, Operands
 from irc.passes.quantization.forms import Selection, form_of
 from irc.passes.quantization.quantize import quantize
 from irc.tensor import Array, Tensor
@@ -39,13 +41,16 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
     """A row for each value that is rounded and for each output, with the largest effect first.
 
     A model that came quantized has no float original, so it is compared with a copy of itself in
-    which values are clipped but not rounded.
+    which values are not rounded. So is a graph with equalized channels, whose values differ from
+    the original's by design.
     """
     record = next((record for record in records if record.name == quantize.name), None)
     if record is None or not (marks := _marks(record.after)):
         return []
-    graph = record.after
-    original = record.before if record.changed else _unrounded(graph)
+    graph, given = record.after, conform(inputs, record.after.inputs)
+    trial, unrounded = Trial("the input", [given]), _unrounded(graph, not record.changed)
+    has_original = record.changed and not any(node.facts.equalized for node in graph)
+    original = record.before if has_original else unrounded
     twins = {mark.name: _twin(graph, mark, original) for mark in marks}
     for name, type in graph.outputs.items():
         if type.dtype.is_float and not isinstance(_behind_moves(graph, name).op, ops.Dequantize):
@@ -53,41 +58,46 @@ def layer_errors(records: Iterable[PassRecord], inputs: Mapping[str, Any]) -> li
     wanted = set(twins.values())
     floats = {n.name: tensor for n, tensor in trace(original, inputs) if n.name in wanted}
     expected = {name: floats[twin] for name, twin in twins.items()}
-    isolated, fed = _isolated(graph, {mark.name: expected[mark.name] for mark in marks})
-    alone = {name: error for name, error, _ in _measured(isolated, {**inputs, **fed}, expected)}
-    rows, effects = [], _effects(graph, inputs, keeps_clipping=not record.changed)
-    for name, error, clipped in _measured(graph, inputs, expected):
-        node = graph[name]
-        layer = (
-            graph[node.operands[0]]
-            if isinstance(node.op, ops.Quantize)
-            else _behind_moves(graph, name)
-        )
-        operator = "input" if isinstance(layer.op, Data) else layer.op.name
+    alone, whole = (_measured(graph, trial, expected, isolates) for isolates in (True, False))
+    model = {x.name: Loss(Precision.INT8, {}, partial(_round_trip, x)) for x in marks}
+    effects = Baseline(Evaluator(unrounded, trial), trial, {}).effects(model, _SECONDS)
+    rows = []
+    for name, (error, clipped) in whole.items():
+        layer = graph[graph[name].operands[0]] if name in model else _behind_moves(graph, name)
+        operator = layer.op.name if layer.operands else "input"
         effect = effects.get(name, 0.0)
-        rows.append(LayerError(layer.origin, operator, effect, alone[name], error, clipped))
+        rows.append(LayerError(layer.origin, operator, effect, alone[name][0], error, clipped))
     return sorted(rows, key=lambda row: (-row.effect, -row.alone))
 
 
-@dataclass(frozen=True)
-class _MarkRounding:
-    """A model of rounding for the unrounded graph, in which each mark acts as its Quantize did."""
+def _measured(
+    graph: Graph, trial: Trial, expected: Mapping[str, Tensor], isolates: bool
+) -> dict[str, tuple[float, float]]:
+    """Return the error and the share of clipped elements, for each value in `expected`.
 
-    lossy: Mapping[str, AnyNode]
+    If it `isolates` the layers, each Quantize passes on the expected value in place of its own.
+    """
+    found = {}
 
-    def evaluate(
-        self, node: AnyNode, operands: Sequence[Tensor | None], active: Container[str]
-    ) -> Tensor:
-        mark = self.lossy[node.name]
-        values = _real(mark, mark.op.evaluate(operands).values)
-        return Tensor(node.type, node.type.dtype.narrow(values))
+    def compute(step: int, node: AnyNode, operands: Operands) -> Tensor:
+        y: Tensor = node.op.evaluate(operands)
+        if (truth := expected.get(node.name)) and (x := operands[0]):
+            if not isinstance(node.op, ops.Quantize):
+                found[node.name] = relative_error(y.values, truth.values), 0.0
+                return y
+            error = relative_error(_real(node, y.values), truth.values)
+            found[node.name] = error, _share_clipped(node, x.values)
+            return node.op.evaluate([truth]) if isolates else y
+        return y
+
+    deque(Evaluator(graph, trial).run(trial, compute), maxlen=0)
+    return found
 
 
-def _effects(graph: Graph, inputs: Mapping[str, Any], keeps_clipping: bool) -> dict[str, float]:
-    model = _MarkRounding({mark.name: mark for mark in _marks(graph)})
-    trial = Trial("the input", [conform(inputs, graph.inputs)])
-    baseline = Baseline(Evaluator(_unrounded(graph, keeps_clipping)), trial, {}, Options())
-    return baseline.effects(model, list(model.lossy), _SECONDS)
+def _round_trip(mark: AnyNode, operands: Operands) -> Tensor:
+    """Round a value as the Quantize `mark` does, but leave it a float."""
+    [x] = filter(None, operands)
+    return Tensor(x.type, x.type.dtype.narrow(_real(mark, mark.op.evaluate([x]).values)))
 
 
 def _real(mark: AnyNode, integers: Array) -> Array:
@@ -118,10 +128,10 @@ def _bounds(mark: AnyNode) -> tuple[Array, Array]:
     return low, high
 
 
-def _unrounded(source: Graph, keeps_clipping: bool = True) -> Graph:
+def _unrounded(source: Graph, keeps_clipping: bool) -> Graph:
     """Return the graph with each Quantize replaced by a Clip, or by nothing.
 
-    Clipping is kept by default, because other quantizers drop a Relu and rely on it instead.
+    A model that came quantized keeps its clipping, since other quantizers rely on it for a Relu.
     """
     copier, marks = Copier(source), {mark.name for mark in _marks(source)}
     for node in copier:
@@ -137,37 +147,6 @@ def _unrounded(source: Graph, keeps_clipping: bool = True) -> Graph:
             )
             copier.define(node.name, node.op, *inputs)
     return copier.finish(pruned=False)
-
-
-def _isolated(source: Graph, floats: Mapping[str, Tensor]) -> tuple[Graph, dict[str, Array]]:
-    """Replace each Quantize by a new input.
-
-    Return the graph, and the quantized `floats` to feed.
-    """
-    copier, fed = Copier(source), {}
-    for node in copier:
-        copier.keep(node)
-        if node.name in floats:
-            name = copier.aliases[node.name] = copier.add_named(
-                node.name, Data(type=node.type)
-            ).name
-            fed[name] = node.op.evaluate([floats[node.name]]).array
-    return copier.graph, fed
-
-
-def _measured(
-    graph: Graph, inputs: Mapping[str, Any], expected: Mapping[str, Tensor]
-) -> Iterator[tuple[str, float, float]]:
-    """The name, the error and the share of clipped values, for each value in `expected`."""
-    clipped: dict[str, float] = {}
-    for node, tensor in trace(graph, inputs):
-        for user in graph.users(node.name):
-            if isinstance(user.op, ops.Quantize) and user.name in expected:
-                clipped[user.name] = _share_clipped(user, tensor.values)
-        if node.name in expected:
-            values, truth = tensor.values, expected[node.name].values.astype(np.float64)
-            values = _real(node, values) if isinstance(node.op, ops.Quantize) else values
-            yield node.name, relative_error(values, truth), clipped.get(node.name, 0.0)
 
 
 def _share_clipped(mark: AnyNode, values: Array) -> float:

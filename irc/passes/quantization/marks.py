@@ -7,6 +7,7 @@ from irc.ir.graph import AnyNode
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.traits import is_move
+from irc.passes.analysis.flow import upstream
 from irc.passes.quantization.encoding import Encoding, Quantized
 from irc.passes.quantization.forms import Selection, form_of
 from irc.passes.quantization.fuse import fuse_integer_epilogues
@@ -52,17 +53,17 @@ def clips_a_state(rw: Rewriter, x: AnyNode) -> bool:
 
     x's encoding covers only the values that x keeps, and `feed.state()` returns all of them.
     """
-    waiting, narrows = [x], False
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node.op, npu.Ring):
-            if narrows and node.op.holds:
-                return True
-        elif isinstance(node.op, ops.Relu | ops.Clip | npu.Pool) or is_move(node.op):
-            sources = [rw.graph[name] for name in node.operands]
-            narrows |= not is_move(node.op) or node.type.size < sources[0].type.size
-            waiting += filter(rw.used_once, sources)
-    return False
+
+    def selects(node: AnyNode) -> bool:
+        is_selection = isinstance(node.op, ops.Relu | ops.Clip | npu.Pool) or is_move(node.op)
+        return (
+            is_selection and not isinstance(node.op, npu.Ring) and (node is x or rw.used_once(node))
+        )
+
+    way = upstream(rw.graph, [x.name], selects)
+    return any(isinstance(y.op, npu.Ring) and y.op.holds for y in way) and any(
+        not is_move(y.op) or y.type.size < rw.input(y).type.size for y in way if selects(y)
+    )
 
 
 @lowering_rule(on=ops.Quantize)

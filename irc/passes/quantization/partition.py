@@ -25,6 +25,7 @@ class Partition:
 
     def __init__(self, graph: Graph, forms: Mapping[str, Form], target: Target) -> None:
         self._graph, self._forms, self._target = graph, forms, target
+        self.scores = {name for name in forms if keeps_sums(graph, graph[name], target)}
         self._times: dict[str, tuple[float, float]] = {}
         sides: dict[str, Hashable] = {}
         packed = input_edge(graph)
@@ -42,36 +43,35 @@ class Partition:
             if len(met) > 1:
                 self._values.append((name, met, costs.conversion(graph[name].type, target)))
 
-    def fastest(self, penalties: Mapping[str, float] | None = None) -> set[str]:
+    def fastest(self, penalties: Mapping[str, float]) -> set[str]:
         """Return the nodes to quantize. `penalties` adds microseconds to each node's int8 time."""
-        graph, cut = self._graph, Cut()
+        cut = Cut()
         for name, (in_int8, in_float16) in self._times.items():
-            cut.add_node(name, in_int8 + (penalties or {}).get(name, 0), in_float16)
+            cut.add_node(name, in_int8 + penalties.get(name, 0), in_float16)
         for value in self._values:
             cut.add_value(*value)
         chosen, found = cut.first_side(), set[str]()
         for name, form in self._forms.items():
             # A move that no int8 value reaches stays in float.
             is_idle = isinstance(form, Selection) and all(
-                x not in found or keeps_sums(graph, graph[x], self._target)
-                for x in form.activations
+                x not in found or x in self.scores for x in form.activations
             )
             if name in chosen and not is_idle:
                 found.add(name)
         return found
 
-    def fastest_within(self, shares: Mapping[str, float]) -> set[str]:
-        """Return the fastest choice whose `shares` of the error allowance add up to less than 1.
+    def fastest_within(self, errors: Mapping[str, float], allowance: float) -> set[str]:
+        """Return the fastest choice whose nodes' `errors` add up to less than the allowance.
 
         Error is converted to microseconds by a multiplier, which makes this a minimum cut again (a
         Lagrangian relaxation). Bisection finds the least multiplier whose cut is within the
         allowance.
         """
         (low, high), best = _MULTIPLIERS, set[str]()
-        for _ in range(_BISECTIONS):
+        for _ in range(_BISECTIONS if allowance else 0):
             multiplier = math.sqrt(low * high)
-            chosen = self.fastest({name: share * multiplier for name, share in shares.items()})
-            if sum(shares.get(name, 1) for name in sorted(chosen)) < 1:
+            chosen = self.fastest({name: multiplier * x / allowance for name, x in errors.items()})
+            if sum(errors[name] for name in sorted(chosen)) < allowance:
                 high, best = multiplier, chosen
             else:
                 low = multiplier

@@ -26,7 +26,9 @@ class Statistics:
         self._samples = 0
         self._ranges: dict[RangeMethod, tuple[float, float]] = {}
 
-    def add(self, values: Array) -> None:
+    @np.errstate(all="ignore")
+    def add(self, values: Array) -> bool:
+        """Take in one sample's values, and return whether all values so far are finite."""
         others = tuple(axis for axis in range(values.ndim) if axis != 1)
         lows, highs = values.min(others), values.max(others)
         self.low = float(np.minimum(self.low, lows.min()))  # Unlike min, this keeps a NaN.
@@ -39,6 +41,7 @@ class Statistics:
             for start in range(0, bits.size, _CHUNK):
                 bins = bits[start : start + _CHUNK] >> _DROPPED_BITS
                 self._counts += np.bincount(bins, minlength=_BINS)
+        return bool(np.isfinite(self.span))
 
     @property
     def span(self) -> float:

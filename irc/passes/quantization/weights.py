@@ -88,50 +88,37 @@ def integer_weights(graph: Graph, node: AnyNode, form: Linear) -> Weights | None
         shape = (len(factors), form.x.shape[1] // len(factors), *form.taps)
         values = np.broadcast_to(signs, shape).astype(np.int8)
         return Weights(values, np.abs(factors) / GREATEST, np.zeros(len(factors)))
-    steps: list[AnyNode] = []
-    source = graph[node.operands[1]]
-    while index_map(graph, source) or _rescales(graph, source):
-        steps.insert(0, source)
-        source = graph[source.operands[0]]
-    if not isinstance(source.op, ops.Dequantize):
+    if not (parts := _stored(graph, graph[node.operands[1]])):
         return None
-    stored = graph.constant(source.operands[0])
-    if stored.type.dtype not in (DType.INT8, DType.UINT8):
+    values, *parameters = parts
+    firsts = [x[(slice(None), *[slice(1)] * (x.ndim - 1))] for x in parameters]
+    if any((x != first).any() for x, first in zip(parameters, firsts, strict=True)):
         return None
-
-    def by_kernel(array: Array) -> Array:
-        """Apply the filter's moves to an array.
-
-        A Mul is applied only if the array is the scales.
-        """
-        type = stored.type.with_dtype(DType.of(array))
-        tensor = Tensor(type, np.broadcast_to(array, type.shape))
-        for step in steps:
-            if not isinstance(step.op, ops.Mul):
-                tensor = step.op.evaluate([tensor])
-            elif type.dtype.is_float:
-                factors = graph.constant(step.operands[1]).values.astype(array.dtype)
-                tensor = Tensor(tensor.type, tensor.array * factors)
-        return tensor.array
-
-    values, is_rescaled = by_kernel(stored.array), any(_rescales(graph, x) for x in steps)
-    columns = [
-        by_kernel(array).reshape(len(values), -1)
-        if array.size > 1 or is_rescaled
-        else np.full((len(values), 1), array)
-        for array in source.op.parameters(stored.type.rank)
-    ]
-    if any((array != array[:, :1]).any() for array in columns):
-        return None
-    scales, zero_points = (array[:, 0] for array in columns)
+    scales, zero_points = firsts
     if (signs := np.sign(scales).astype(np.int16)).min() < 1:
-        values, zero_points = values * signs.reshape(along(0, -1, values.ndim)), zero_points * signs
-    return _signed(values, np.abs(scales), zero_points)
+        values, zero_points = values * signs, zero_points * signs
+    return _signed(values, np.abs(scales).ravel(), zero_points.ravel())
 
 
-def _rescales(graph: Graph, node: AnyNode) -> bool:
-    """Whether the node multiplies weights, as fold-scales does for a batch norm."""
-    return isinstance(node.op, ops.Mul) and graph[node.operands[0]].type.shape == node.type.shape
+def _stored(graph: Graph, node: AnyNode) -> list[Array]:
+    """Return the 8-bit value, the scale and the zero point of each of a filter's weights, or [].
+
+    The filter may have been moved since its Dequantize, and multiplied, as fold-scales does for a
+    batch norm.
+    """
+    if not node.operands:
+        return []
+    x = graph[node.operands[0]]
+    if isinstance(node.op, ops.Dequantize) and x.type.dtype.itemsize == 1:
+        scale, zero_point = node.op.parameters(x.type.rank)
+        return [*np.broadcast_arrays(graph.constant(x.name).array, scale, np.int16(zero_point))]
+    if index_map(graph, node):
+        parts = (Tensor(x.type.with_dtype(DType.of(y)), y) for y in _stored(graph, x))
+        return [node.op.evaluate([part]).array for part in parts]
+    rescales = isinstance(node.op, ops.Mul) and x.type.shape == node.type.shape
+    if arrays := _stored(graph, x) if rescales else []:
+        arrays[1] = arrays[1] * graph.constant(node.operands[1]).values.astype(np.float32)
+    return arrays
 
 
 def _signed(values: Array, scales: Array, zero_points: Array) -> Weights:

@@ -23,9 +23,8 @@ from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops import npu
 from irc.options import Options
-from irc.passes.precision.evaluator import Evaluator
+from irc.passes.precision.evaluator import HEADROOM, LEAST_PEAK, Evaluator
 from irc.passes.precision.samples import sample_trials
-from irc.passes.precision.search import HEADROOM
 from irc.passes.rewrite import Pass, PassContext
 from irc.passes.step.caches import CacheWrite, cache_write
 from irc.passes.step.frames import StepBuilder, as_step
@@ -33,8 +32,6 @@ from irc.passes.step.sums import UNIT, WIDE, Pair, Sums, additions
 from irc.passes.step.time_axes import propagated_time, time_axes
 from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import FLOAT16_MAX, DType
-
-_LEAST_PEAK = 2.0**-10  # Below this, a hundredth of the peak has fewer than 8 bits in float16.
 
 
 def _check(graph: Graph, states: Mapping[str, str]) -> None:
@@ -192,14 +189,14 @@ def _out_of_range(graph: Graph, options: Options) -> set[str]:
     peaks = {x.name: 0.0 for x in graph.computed_nodes() if x.type.dtype is DType.FLOAT16}
     with np.errstate(all="ignore"):
         for trial in sample_trials(graph, options) if peaks else ():
-            for _, node, x in Evaluator.for_trial(graph, trial).reference(trial):
+            for _, node, x in Evaluator(graph, trial).run(trial):
                 if node.name in peaks:
                     peaks[node.name] = float(np.abs(x.array).max(initial=peaks[node.name]))
     return {
         graph[name].origin
         for name, peak in peaks.items()
         if not peak * HEADROOM < FLOAT16_MAX
-        or (isinstance(graph[name].op, ops.Cast) and 0 < peak < _LEAST_PEAK)
+        or (isinstance(graph[name].op, ops.Cast) and 0 < peak < LEAST_PEAK)
     }
 
 

@@ -286,3 +286,13 @@ def test_the_file_and_the_summary_give_the_error_and_the_remedies(tmp_path):
     assert [y] == loaded["remedies"][0]["layers"]
     command("compile", graph_path, "-o", files[1], "--max-error", "inf")
     assert irc.Program.load(files[1]).summary()["measured_error"][y] > 0.1
+
+
+def test_an_error_that_many_small_roundings_add_up_to_is_remedied():
+    n = Net()
+    x = y = n.input(n.normal(*MAP))
+    for _ in range(40):
+        y = n.Add(y, n.Mul(n.Tanh(n.Add(y, 0.3)), 0.002))
+    outcome = n.outcome(n.Sub(y, x))
+    assert (outcome.error < 0.01, outcome.warnings) == (True, [])
+    assert max(outcome.summary["measured_error"].values()) < 0.01

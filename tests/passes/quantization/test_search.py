@@ -10,6 +10,7 @@ from irc.compiler import compile_once
 from irc.frontend.onnx import from_model
 from irc.options import checked_options
 from irc.passes.quantization.layer_errors import layer_errors
+from tests.compiling import relative_error
 from tests.frontend.onnx.models import model_of
 from tests.passes.precision.nets import Net
 from tests.passes.quantization.quantized import CHAIN, calibrated, compiled, conv, network, samples
@@ -40,6 +41,7 @@ def test_uneven_channels_are_equalized_and_stay_in_int8(maker, groups):
     assert result.error(unseen) < 0.04 < fastest.error(unseen)
     assert list(remedies(result)) == ["equalized channels"]
     assert result.convolutions == fastest.convolutions
+    assert max(row.alone for row in layer_errors(result.records, samples(graph)[0])) < 0.05
 
 
 def residual_stream():
@@ -93,6 +95,20 @@ def test_every_sample_meets_any_budget(budget):
     result = compiled(graph, precision="int8", calibration=iter(data), max_error=budget)
     assert max(result.error(inputs) for inputs in data) <= budget
     assert result.program.summary()["measured_on"]["samples"] == 4
+
+
+def test_a_late_sample_that_float16_misses_too_gets_its_remedies():
+    n = Net()
+    near = n.normal(1, 16, 8, 8, mean=800)
+    y = n.conv(n.Sub(n.conv(n.input(near), channels=16), n.input(near)))
+    n.constants["c0"] = np.eye(16, dtype="f").reshape(16, 16, 1, 1)
+    hard = {"x0": near, "x1": near + n.normal(*near.shape)}
+    data = [*({name: n.normal(*near.shape) for name in hard} for _ in range(2)), hard]
+    graph = graph_of(n, y)
+    with pytest.warns(irc.IrcWarning, match="no layer can be int8"):
+        program = irc.compile(graph, "int8", calibration=data)
+    with irc.Session(program) as session:
+        assert relative_error(session.run(hard)[y], irc.evaluate(graph, hard)[y]) < 0.05
 
 
 def test_a_layer_that_loses_int8_and_has_no_float16_route_still_has_a_cost(tmp_path):
