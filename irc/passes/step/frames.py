@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 from irc.ir.copier import Copier
@@ -20,18 +21,20 @@ from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import Shape, TensorType, ceil_div
 
 
+@dataclass
 class NeedsAllFrames(Exception):
-    """Raised for an operator that cannot run in steps.
+    """Raised for an operator that cannot run in steps."""
 
-    The argument is the predicate of a sentence whose subject is the operator: "is bidirectional".
-    """
+    # The predicate of a sentence whose subject is the operator, such as "is bidirectional".
+    reason: str = "needs all of time at once"
+    advice: str = "--cut can end the graph before this node"
 
 
+@dataclass
 class StrideMismatch(Exception):
     """A stride in time does not divide the step. A step `factor` times as long would do."""
 
-    def __init__(self, factor: int) -> None:
-        self.factor = factor
+    factor: int
 
 
 class Padding(NamedTuple):
@@ -64,7 +67,6 @@ class FrameWindow(NamedTuple):
     """The consecutive input frames that a convolution or a pool reads in one step."""
 
     node: AnyNode
-    frames: int
     cut: Reach  # with the pads that the operator must still apply to the window
     cadence: Cadence  # the timing of the operator's results
 
@@ -83,17 +85,12 @@ def rate_after(rate: int, upsampling: int, stride: int) -> int:
 def as_step(graph: Graph, tracks: Mapping[str, Track], stepping: Stepping) -> Graph:
     """Mark the graph as one step, and record the time axis and the latency of each value."""
     edges = {name: tracks[name] for name in (*graph.inputs, *graph.outputs) if name in tracks}
-    facts = {name: Facts(track=track) for name, track in tracks.items() if name in graph}
+    facts = {name: Facts(track=track) for name, track in tracks.items()}
     return graph.with_facts(facts).as_step(replace(stepping, tracks=edges, clock=clock_of(graph)))
 
 
 class StepBuilder(Copier):
     """Builds the graph of one step, and adds the clock input and ring buffers on demand."""
-
-    def __init__(self, source: Graph) -> None:
-        super().__init__(source)
-        self._clock = ""
-        self.carried: list[str] = []  # the npu.Carry nodes, which `finish` adds to the outputs
 
     def name(self, x: AnyNode, node: AnyNode) -> AnyNode:
         """Give x the name and the format of `node`, the node of the source that it replaces."""
@@ -104,19 +101,20 @@ class StepBuilder(Copier):
         return self.define(node.name, Identity(), x.name)
 
     def finish(self, pruned: bool = True, outputs: Iterable[str] | None = None) -> Graph:
-        """The finished graph. It has a clock input only if some operator reads the clock."""
-        graph = super().finish(
-            pruned, [*(self.source.outputs if outputs is None else outputs), *self.carried]
-        )
-        if not self._clock or graph.use_count(self._clock):
-            return graph
-        return graph.subgraph({node.name for node in graph} - {self._clock}, graph.outputs)
+        """The finished graph, in which each `npu.Carry` is an output too.
 
-    @property
+        It has a clock input only if some operator reads the clock.
+        """
+        carried = (node.name for node in self.graph if isinstance(node.op, npu.Carry))
+        given = self.source.outputs if outputs is None else outputs
+        graph = super().finish(pruned, [*given, *carried])
+        if not (unused := graph.inputs.keys() - self.source.names - {clock_of(graph)}):
+            return graph
+        return graph.subgraph(graph.names - unused, graph.outputs)
+
+    @cached_property
     def clock(self) -> AnyNode:
-        if not self._clock:
-            self._clock = self.graph.add(self.names.take("clock"), Data(type=CLOCK)).name
-        return self.graph[self._clock]
+        return self.graph.add(self.names.take("clock"), Data(type=CLOCK))
 
     def delayed(self, x: Frames, delay: int) -> AnyNode:
         """Delay x through a ring buffer until its total latency is `delay` frames."""
@@ -158,7 +156,7 @@ class StepBuilder(Copier):
         border = reach if pads else Reach(border="")
         node = self._frames(x, first, last - first + 1, border, copies)
         cut = reach._replace(before=first * up - start, after=end - last * up)
-        return FrameWindow(node, last - first + 1, cut, Cadence(rate, delay, lengths))
+        return FrameWindow(node, cut, Cadence(rate, delay, lengths))
 
     def _frames(self, x: Frames, first: int, count: int, border: Reach, least: int) -> AnyNode:
         """A window of `count` frames of x, which starts at frame number `first` in step 0.

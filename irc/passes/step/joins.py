@@ -7,8 +7,9 @@
 | `Concat(s[:1], x)`, the export of `s[1:] = x` | x padded with zeros, plus the start of s |
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial, reduce
 
 import numpy as np
 
@@ -20,38 +21,36 @@ from irc.passes.step.operators import stepped
 _NOT_PADDING = "concatenates along time a part that is neither constant nor an end of a sequence"
 _TO_THE_END = 1 << 62
 
+Sequences = Callable[[str], Frames | None]  # returns the named value if it is a sequence
 
-def joined_in_time(b: StepBuilder, node: AnyNode, sequences: Mapping[str, Frames]) -> Frames:
+
+def joined_in_time(b: StepBuilder, node: AnyNode, sequence: Sequences) -> Frames:
     """The step of a Concat along time. One operand must be a sequence, and the rest its padding."""
     graph, names, axis = b.source, node.operands, node.op.axis % node.type.rank
-    middles = [position for position, name in enumerate(names) if name in sequences]
-    if len(middles) != 1:
+    (at, y), *others = ((at, x) for at, name in enumerate(names) if (x := sequence(name)))
+    if others:
         raise NeedsAllFrames("puts one sequence after the end of another")
-    middle, pads, ends = graph[names[middles[0]]], [], []
-    for side, parts in enumerate([names[: middles[0]], names[middles[0] + 1 :]]):
-        borders = {_border(graph, graph[name], middle, axis, side) for name in parts}
+    widths: dict[tuple[str, float], list[int]] = defaultdict(lambda: [0, 0])  # for each border
+    ends = []
+    for side, parts in enumerate([names[:at], names[at + 1 :]]):
+        borders = {_border(graph, graph[name], graph[names[at]], axis, side) for name in parts}
         if borders == {None} and len(parts) == 1:
-            ends.append(_zero_but_for_end(b, node, graph[parts[0]], side, sequences))
+            ends.append(_zero_but_for_end(b, node, graph[parts[0]], side, sequence))
             borders = {("constant", 0.0)}
         if len(borders) > 1 or None in borders:
             raise NeedsAllFrames(_NOT_PADDING)
-        frames = sum(graph[name].type.shape[axis] for name in parts)
-        pads += [_pad(node, side, frames, *border) for border in borders if border]
-    if len({(pad.mode, pad.value) for pad in pads}) < len(pads):
-        pads = [replace(pads[0], pads=tuple(map(max, pads[0].pads, pads[1].pads)))]
-    y = sequences[middle.name]
-    for pad in pads:
-        y = stepped(b, pad, y)
-    for end in ends:
-        y = stepped(b, Add(), y, end)
-    return y
+        for border in filter(None, borders):
+            widths[border][side] = sum(graph[name].type.shape[axis] for name in parts)
+    for border, (before, after) in widths.items():
+        y = _padded(b, y, before, after, *border)
+    return reduce(partial(stepped, b, Add()), ends, y)
 
 
-def _pad(node: AnyNode, side: int, frames: int, mode: str = "constant", value: float = 0) -> Pad:
-    """A Pad by `frames` on the Concat's axis: at the start if `side` is 0, else at the end."""
-    widths = [0] * 2 * node.type.rank
-    widths[2 * (node.op.axis % node.type.rank) + side] = frames
-    return Pad(pads=tuple(widths), mode=mode, value=value)
+def _padded(
+    b: StepBuilder, x: Frames, before: int, after: int, mode: str = "constant", value: float = 0
+) -> Frames:
+    pads = (0, 0) * x.time.axis + (before, after) + (0, 0) * (x.clip.rank - x.time.axis - 1)
+    return stepped(b, Pad(pads=pads, mode=mode, value=value), x)
 
 
 def _border(
@@ -82,7 +81,7 @@ def _taken(graph: Graph, node: AnyNode) -> tuple[str, list[range]]:
 
 
 def _zero_but_for_end(
-    b: StepBuilder, node: AnyNode, part: AnyNode, side: int, sequences: Mapping[str, Frames]
+    b: StepBuilder, node: AnyNode, part: AnyNode, side: int, sequence: Sequences
 ) -> Frames:
     """Given `part`, the first or last frames of a sequence s, return s with all other frames zero.
 
@@ -90,17 +89,12 @@ def _zero_but_for_end(
     Pad(s[1:])`.
     """
     (name, places), axis = _taken(b.source, part), node.op.axis % node.type.rank
-    length, frames, source = node.type.shape[axis], part.type.shape[axis], sequences.get(name)
+    length, frames, source = node.type.shape[axis], part.type.shape[axis], sequence(name)
     end = range(length - frames, length) if side else range(frames)
     is_alike = source and source.time == (axis, 1) and source.clip.shape[axis] == length
     if not (source and is_alike and places[axis] == end and min(p.step for p in places) > 0):
         raise NeedsAllFrames(_NOT_PADDING)
-
-    def taking(start: int, stop: int) -> Slice:
-        runs: Sequence[range] = [*places[:axis], range(start, stop), *places[axis + 1 :]]
-        starts, ends, steps = zip(*((run.start, run.stop, run.step) for run in runs), strict=True)
-        return Slice(starts=starts, ends=ends, steps=steps)
-
-    rest = stepped(b, taking(0, -frames) if side else taking(frames, _TO_THE_END), source)
-    rest = stepped(b, _pad(node, side, frames), rest)
-    return stepped(b, Sub(), stepped(b, taking(0, _TO_THE_END), source), rest)
+    whole = stepped(b, part.op.resized(axis, _TO_THE_END, [source.clip]), source)
+    start, stop = (0, -frames) if side else (frames, _TO_THE_END)
+    rest = stepped(b, Slice(starts=(start,), ends=(stop,), axes=(axis,)), whole)
+    return stepped(b, Sub(), whole, _padded(b, rest, start, frames - start))

@@ -8,16 +8,17 @@ reads them from a ring buffer. Where two branches meet, the faster one is delaye
                                    z = Add(past[1:2], y)
 """
 
-import math
 from dataclasses import replace
 
 from irc.diagnostics import IrcError, error
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
-from irc.ops import Concat, CumSum, Slice
+from irc.ops import Concat, CumSum
+from irc.ops.recurrent import Recurrent
+from irc.ops.shapes import with_dims
 from irc.ops.sources import Data
 from irc.options import Options
-from irc.passes.rewrite import Pass, PassContext
+from irc.passes.rewrite import Pass, PassContext, rewriting
 from irc.passes.simplify.merge_duplicates import merge_duplicates
 from irc.passes.step import sliding
 from irc.passes.step.frames import (
@@ -26,38 +27,36 @@ from irc.passes.step.frames import (
     StepBuilder,
     StrideMismatch,
     as_step,
-    resized,
 )
 from irc.passes.step.joins import joined_in_time
-from irc.passes.step.operators import ALL_AT_ONCE, Operand, stepped
-from irc.passes.step.recurrences import recurrent_layer, recurs_along_time, running_sum
-from irc.passes.step.shared_rings import share_rings
-from irc.passes.step.sliding import SlidingValue
+from irc.passes.step.operators import Operand, stepped
+from irc.passes.step.recurrences import recurrent_layer, running_sum
+from irc.passes.step.shared_rings import read_shared_ring
 from irc.passes.step.time_axes import TimeAxis, time_axes
 from irc.stepping.timing import Cadence, Stepping, Track
-from irc.tensor import Format
+from irc.tensor import round_up
+
+_SLIDING = "--sliding (sliding=True)"
 
 
 class _StepConverter:
-    """Converts the nodes in order, for a step of `step` frames on the inputs' time `axes`."""
+    """Converts the nodes of a graph in order."""
 
-    def __init__(self, source: Graph, axes: dict[str, int], step: int, options: Options) -> None:
-        self.source, self.axes, self.step, self.options = source, axes, step, options
-        self.b = StepBuilder(source)
+    def __init__(self, source: Graph, options: Options) -> None:
+        self.source, self.options, self.b = source, options, StepBuilder(source)
         # A node's error is stored, and raised only if its value is used. `x[:1]` cannot run in
         # steps, but a Concat that pads x with it never reads it.
         self.values: dict[str, Frames | IrcError] = {}
-        self.sequences: dict[str, Frames] = {}  # the `values` that have a time axis in the source
         self.tracks: dict[str, Track] = {}
-        self.sliding: dict[str, int] = {}  # the window of each sliding operator, in frames
+        self.windows: dict[str, int] = {}  # the window of each sliding operator, in frames
 
-    def graph(self) -> Graph:
+    def graph(self, axes: dict[str, int], step: int) -> Graph:
+        """Return the graph of a step of `step` frames on the inputs' time `axes`."""
         for node in self.b:
-            if (axis := self.axes.get(node.name)) is not None:
-                own = node.type.with_shape(resized(node.type.shape, axis, self.step))
-                data = self.b.define(node.name, Data(type=own))
-                self.values[node.name] = Frames(data, node.type, TimeAxis(axis), Cadence(self.step))
-                self.tracks[node.name] = Track(axis, Cadence(self.step))
+            if (axis := axes.get(node.name)) is not None:
+                data = self.b.define(node.name, Data(type=with_dims(node.type, [(axis, step)])))
+                self.values[node.name] = Frames(data, node.type, TimeAxis(axis), Cadence(step))
+                self.tracks[node.name] = Track(axis, Cadence(step))
             elif any(name in self.values for name in node.operands):
                 self.values[node.name] = self._attempt(node)
             elif self.source.is_output(node.name):
@@ -65,43 +64,19 @@ class _StepConverter:
                 raise error("time-axis", f"{message}, so it has no frames", node.location)
             else:
                 self.b.keep(node)
-            if isinstance(value := self.values.get(node.name), Frames) and type(value) is Frames:
-                self.sequences[node.name] = value
         for name in self.source.outputs:
             self._operand(name)
-        return as_step(self.b.finish(), self.tracks, Stepping(sliding=self.sliding))
+        return as_step(self.b.finish(), self.tracks, Stepping(sliding=self.windows))
 
     def _attempt(self, node: AnyNode) -> Frames | IrcError:
         """Convert a node that depends on time, or return the error that says why that fails."""
         try:
-            self.b.newest = None
-            y = self._stepped(node)
-            if (
-                y.clip.format is Format.ND
-                and y.clip.shape == node.type.shape
-                and y.clip != node.type
-            ):
-                # The format came from an operand that the step does not need, such as a border.
-                relabelled = self.b.reshape(y.node, y.node.type.shape, node.type.format)
-                y = replace(y, node=relabelled, clip=node.type)
-            return self._named(node, y)
-        except NeedsAllFrames as reason:
-            message = f"{node.origin} ({node.op.name}) {reason}, so it cannot run in steps"
-            return error("needs-all-frames", message + self._advice(node), node.location)
+            return self._named(node, self._stepped(node))
+        except NeedsAllFrames as found:
+            message = f"{node.origin} ({node.op.name}) {found.reason}, so it cannot run in steps"
+            return error("needs-all-frames", f"{message}; {found.advice}", node.location)
         except IrcError as refusal:
             return refusal.at(node.location)
-
-    def _advice(self, node: AnyNode) -> str:
-        """What the user can do about a node that cannot run in steps, as the end of a message."""
-        x = self.values.get(node.operands[0])
-        if isinstance(x, Frames) and sliding.reduction_over_time(node.op, x):
-            frames = x.clip.shape[x.time.axis]
-            return f"; --sliding (sliding=True) takes it over the last {frames} frames instead"
-        if isinstance(x, Frames) and sliding.takes_last_frame(self.source, node, x):
-            return "; it reads the last frame, so use --sliding (sliding=True) to get every frame"
-        if isinstance(node.op, Slice):
-            return "; a slice of time must count its start from the start, and its end from the end"
-        return "; --cut can end the graph before this node"
 
     def _operand(self, name: str | None) -> Operand:
         """The converted value of an operand. If its conversion failed, that error is raised now."""
@@ -110,59 +85,56 @@ class _StepConverter:
             raise value
         return value or (self.b.graph[name] if name else None)
 
+    def _sequence(self, name: str) -> Frames | None:
+        """The converted value, if it has a time axis in the source graph."""
+        return value if type(value := self.values.get(name)) is Frames else None
+
     def _stepped(self, node: AnyNode) -> Frames:
         """Add the nodes that compute one step of `node`, by the method that suits its operator."""
-        b, op = self.b, node.op
-        sequences = {n: self.sequences[n] for n in node.operands if n in self.sequences}
-        if isinstance(op, Concat) and any(
-            x.time.axis == op.axis % node.type.rank for x in sequences.values()
-        ):
-            return joined_in_time(b, node, self.sequences)
+        b, op, x = self.b, node.op, self._sequence(node.operands[0])
+        axes = {each.time.axis for each in filter(None, map(self._sequence, node.operands))}
+        if isinstance(op, Concat) and op.axis % node.type.rank in axes:
+            return joined_in_time(b, node, self._sequence)
         operands = list(map(self._operand, node.inputs))
-        if not sequences:
-            return sliding.of_sliding_values(b, op, operands)
-        x = sequences.get(node.operands[0])
-        if x and recurs_along_time(op, x):
-            if isinstance(op, CumSum):
-                return running_sum(b, op, x)
+        if not axes:
+            return sliding.of_sliding_values(b, op, operands, node.type)
+        if x and isinstance(op, CumSum) and x.time == (op.axis % x.clip.rank, 1):
+            return running_sum(b, op, x)
+        if x and isinstance(op, Recurrent) and x.time == (0, 1):
             return recurrent_layer(b, op, x, operands[1:], self.options.error_budget)
-        if x and self.options.sliding and sliding.takes_last_frame(self.source, node, x):
-            return sliding.last_frame(b, node.type, x)
+        if x and sliding.takes_last_frame(self.source, node, x):
+            self._need_sliding(f"it reads the last frame, so use {_SLIDING} to get every frame")
+            return sliding.latest(b, x, node.type)
         if x and (reduction := sliding.reduction_over_time(op, x)):
-            if not self.options.sliding:
-                raise NeedsAllFrames(ALL_AT_ONCE)
-            self.sliding[node.origin] = x.clip.shape[x.time.axis]
-            return sliding.sliding_reduction(b, reduction, x)
+            frames = self.windows[node.origin] = x.clip.shape[x.time.axis]
+            self._need_sliding(f"{_SLIDING} takes it over the last {frames} frames instead")
+            return sliding.latest(b, x, node.type, reduction)
         return stepped(b, op, *sliding.beside_frames(b, op, operands))
 
-    def _named(self, node: AnyNode, y: Frames) -> Frames:
-        """Give y the name of `node`, and record its time axis and latency.
+    def _need_sliding(self, advice: str) -> None:
+        if not self.options.sliding:
+            raise NeedsAllFrames(advice=advice)
 
-        A sliding value that is an output gets a time axis: the one that its reduction kept, or a
-        new first axis.
-        """
-        b, shown, axis = self.b, y.node, y.time.axis
-        is_output = self.source.is_output(node.name)
+    def _named(self, node: AnyNode, y: Frames) -> Frames:
+        """Give y the name and the format of `node`, and record its time axis and latency."""
+        b, is_output = self.b, self.source.is_output(node.name)
         if is_output and y.time.sequences > 1:
             raise NeedsAllFrames("is an output, and has time merged into the axis before it")
-        if is_output and isinstance(y, SlidingValue):
-            axis = y.kept_axis or 0
-            in_front = replace(y.clip, shape=(1, *y.clip.shape), format=Format.ND)
-            shown = sliding.along_axis(b, y, in_front if y.kept_axis is None else y.clip, axis)
-        named = b.name(shown, node)
-        self.tracks[node.name] = Track(axis, y.cadence)
-        return replace(y, node=named) if shown is y.node else y
+        # The format may come from an operand that the step does not need, such as a border.
+        y = replace(y, node=b.reshape(y.node, y.node.type.shape, node.type.format), clip=node.type)
+        shown = y.as_output(b) if is_output and isinstance(y, sliding.SlidingValue) else y
+        named = b.name(shown.node, node)
+        self.tracks[node.name] = Track(shown.time.axis, y.cadence)
+        return replace(y, node=named) if shown.node is y.node else y
 
 
-def _shortest_step(graph: Graph, axes: dict[str, int], options: Options) -> int:
-    """The least number of frames that every stride in time divides."""
-    step = 1
-    while True:
-        try:
-            _StepConverter(graph, axes, step, options).graph()
-            return step
-        except StrideMismatch as found:
-            step *= found.factor
+def _shortest_step(graph: Graph, axes: dict[str, int], options: Options, step: int = 1) -> int:
+    """The least multiple of `step` that every stride in time divides."""
+    try:
+        _StepConverter(graph, options).graph(axes, step)
+    except StrideMismatch as found:
+        return _shortest_step(graph, axes, options, step * found.factor)
+    return step
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
@@ -171,15 +143,14 @@ def _run(graph: Graph, context: PassContext) -> Graph:
         return graph
     axes = time_axes(graph, options)
     try:
-        step = _StepConverter(graph, axes, options.step, options).graph()
+        step = _StepConverter(graph.pruned(), options).graph(axes, options.step)
     except StrideMismatch:
         shortest = _shortest_step(graph, axes, options)
-        nearest = math.ceil(options.step / shortest) * shortest
         message = f"the graph's strides in time do not divide a step of {options.step}"
-        raise error(
-            "step-stride", f"{message}; take a multiple of {shortest}, such as {nearest}"
-        ) from None
-    return share_rings(merge_duplicates.run(step, context), context)
+        advice = f"take a multiple of {shortest}, such as {round_up(options.step, shortest)}"
+        raise error("step-stride", f"{message}; {advice}") from None
+    shared = rewriting(read_shared_ring)(merge_duplicates.run(step, context), context)
+    return merge_duplicates.run(shared, context)
 
 
 make_step = Pass(

@@ -10,7 +10,7 @@ from functools import reduce
 from typing import TypeAlias
 
 from irc.ir.graph import AnyNode
-from irc.ops import BroadcastTo, Concat, Mul, Pad, Reshape, npu
+from irc.ops import BroadcastTo, Concat, Mul, Pad, Reshape, Slice, npu
 from irc.ops.base import Op
 from irc.ops.pools import AveragePooling, WindowPool
 from irc.ops.shapes import along
@@ -22,7 +22,6 @@ from irc.stepping.timing import Cadence
 from irc.tensor import Shape, TensorType
 
 Operand: TypeAlias = Frames | AnyNode | None  # A plain node has no time axis.
-ALL_AT_ONCE = "needs all of time at once"
 
 
 def clip_types(operands: Sequence[Operand]) -> list[TensorType]:
@@ -32,38 +31,36 @@ def clip_types(operands: Sequence[Operand]) -> list[TensorType]:
 
 def stepped(b: StepBuilder, op: Op, *operands: Operand) -> Frames:
     """Add the nodes that apply `op` to one step's frames, or raise `NeedsAllFrames`."""
-    x, types = operands[0], clip_types(operands)
     if not isinstance(op, Steppable):
-        raise NeedsAllFrames(ALL_AT_ONCE)
+        raise NeedsAllFrames
+    x, types = operands[0], clip_types(operands)
+    clip = op.infer(*(each and clip_types([each])[0] for each in operands))
     if isinstance(op, Reshape) and isinstance(x, Frames):
-        return _reshaped(b, x, op.infer(x.clip), op.shape)
+        return _reshaped(b, x, clip, op.shape)
     given = enumerate(filter(None, operands))
     timed = [(position, x) for position, x in given if isinstance(x, Frames)]
     times = {(op.result_axis(x.time.axis, p, types), x.time.sequences) for p, x in timed}
     axis, sequences = times.pop()
     if axis is not None and not times:
-        return _frame_by_frame(b, op, operands, TimeAxis(axis, sequences))
+        return _frame_by_frame(b, op, operands, clip, TimeAxis(axis, sequences))
     is_alone = isinstance(x, Frames) and len(timed) == x.time.sequences == 1
     if isinstance(x, Frames) and is_alone and (reach := op.reach(x.time.axis, types)):
-        return _over_a_window(
-            b, op, x, [n for n in operands[1:] if not isinstance(n, Frames)], reach
-        )
-    raise NeedsAllFrames(ALL_AT_ONCE)
-
-
-def _clip(op: Op, operands: Sequence[Operand]) -> TensorType:
-    return op.infer(*(x and clip_types([x])[0] for x in operands))
+        others = [each for each in operands[1:] if not isinstance(each, Frames)]
+        return _over_a_window(b, op, x, others, clip, reach)
+    if isinstance(op, Slice):
+        advice = "a slice of time must count its start from the start, and its end from the end"
+        raise NeedsAllFrames(advice=advice)
+    raise NeedsAllFrames
 
 
 def _frame_by_frame(
-    b: StepBuilder, op: Steppable, operands: Sequence[Operand], time: TimeAxis
+    b: StepBuilder, op: Steppable, operands: Sequence[Operand], clip: TensorType, time: TimeAxis
 ) -> Frames:
     """Apply an operator that treats each frame separately.
 
     Each operand is first delayed to the latency of the slowest, as a residual is to its branch's.
     """
-    types, clip = clip_types(operands), _clip(op, operands)
-    timed = [x for x in operands if isinstance(x, Frames)]
+    types, timed = clip_types(operands), [x for x in operands if isinstance(x, Frames)]
     paces = {(x.cadence.rate, x.clip.shape[x.time.axis]) for x in timed}
     if paces != {(timed[0].cadence.rate, clip.shape[time.axis])}:
         raise NeedsAllFrames("broadcasts a frame over all of time")
@@ -145,10 +142,15 @@ def _reshaped(b: StepBuilder, x: Frames, clip: TensorType, written: Shape) -> Fr
 
 
 def _over_a_window(
-    b: StepBuilder, op: Steppable, x: Frames, others: list[AnyNode | None], reach: Reach
+    b: StepBuilder,
+    op: Steppable,
+    x: Frames,
+    others: list[AnyNode | None],
+    clip: TensorType,
+    reach: Reach,
 ) -> Frames:
     """Apply an operator that slides along time, such as a convolution, to a window of a ring."""
-    axis, types, clip = x.time.axis, clip_types([x, *others]), _clip(op, [x, *others])
+    axis, types = x.time.axis, clip_types([x, *others])
     if isinstance(op, WindowPool) and _should_be_separated(op, x, reach):
         in_space, in_time = op.separated(axis, x.clip)
         return stepped(b, in_time, stepped(b, in_space, x))

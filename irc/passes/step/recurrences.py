@@ -16,7 +16,6 @@ from irc import ops
 from irc.ir.facts import Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ops import npu
-from irc.ops.base import Op
 from irc.ops.recurrent import Recurrent, padded_operands
 from irc.passes.step.frames import Frames, NeedsAllFrames, StepBuilder, resized
 from irc.passes.step.operators import Operand
@@ -26,12 +25,6 @@ from irc.tensor import DType, TensorType
 # In float16, a state's error grows by about this much for each step that the state remembers.
 _ERROR_A_STEP = 2.0**-14
 _SLOW = Facts(float32=Float32("its state lasts so long that float16's errors would add up in it"))
-
-
-def recurs_along_time(op: Op, x: Frames) -> bool:
-    """Whether the operator is a recurrent layer or a CumSum that runs along the time of x."""
-    axis = op.axis % x.clip.rank if isinstance(op, ops.CumSum) else 0
-    return isinstance(op, Recurrent | ops.CumSum) and x.time == (axis, 1)
 
 
 def running_sum(b: StepBuilder, op: ops.CumSum, x: Frames) -> Frames:
@@ -129,5 +122,5 @@ def _carried(
     if x.cadence.delay:  # This ring keeps no frames, and only zeroes those before the sequence.
         ring = npu.Ring(state=f"{name} start", axis=2, keep=0, border="constant")
         kept = b.add(replace(ring, delay=early_steps + 1, lengths=x.cadence.lengths), kept, b.clock)
-    b.carried.append(b.add(npu.Carry(state=name), advanced(kept, cut, rate - cut), b.clock).name)
-    return b.add(ops.Concat(axis=axis), *results) if cut else results[0]
+    b.add(npu.Carry(state=name), advanced(kept, cut, rate - cut), b.clock)
+    return b.concat(results, axis)

@@ -1,44 +1,34 @@
-"""Merges the ring buffers that hold the same value, unless they pad it differently."""
+"""Gives the readers of one value a single ring buffer, unless they pad it differently."""
 
 from collections import defaultdict
 from dataclasses import replace
 
 from irc.ir.graph import AnyNode, Graph
-from irc.ops import Slice, npu
-from irc.passes.rewrite import PassContext, Rewriter, rewriting, rule
+from irc.ops import npu
+from irc.passes.rewrite import Rewriter, rule
 
 
-def share_rings(graph: Graph, context: PassContext) -> Graph:
-    """Replace each group of compatible rings by its longest, of which the others become slices."""
-    alike: dict[str, list[npu.Ring]] = {}
-    for rings in _rings_of_each_value(graph):
-        # A ring with no border is never read outside the sequence, so it can join any group.
-        padded = next((ring for ring in rings if ring.border), rings[0])
-        groups: dict[object, list[npu.Ring]] = defaultdict(list)
-        for ring in rings:
-            own = ring if ring.border else padded
-            alike[ring.state] = groups[own.border, own.value, own.spacing, own.shared]
-            alike[ring.state].append(ring)
-    made: dict[npu.Ring, AnyNode] = {}
-
-    @rule(on=npu.Ring)
-    def share(rw: Rewriter, node: AnyNode) -> AnyNode | None:
-        if len(rings := alike[node.op.state]) == 1:
-            return None
-        longest = max(ring.keep for ring in rings)
-        ring = replace(max(rings, key=lambda ring: bool(ring.border)), keep=longest)
-        if ring not in made:
-            made[ring] = rw.add(ring, *rw.inputs(node))
-        starts, ends = (longest - node.op.keep,), (made[ring].type.shape[ring.axis],)
-        return rw.add(Slice(starts=starts, ends=ends, axes=(ring.axis,)), made[ring])
-
-    return rewriting(share)(graph, context)
+def _shared(graph: Graph) -> dict[str, npu.Ring]:
+    """For each ring's state, one ring that is long enough for all those that it can share with."""
+    by_value: dict[object, dict[object, list[npu.Ring]]] = defaultdict(dict)
+    nodes = (node for node in graph if isinstance(node.op, npu.Ring))
+    for node in sorted(nodes, key=lambda node: not node.op.border):
+        ring = node.op
+        groups = by_value[node.inputs, ring.axis, ring.delay, ring.lengths]
+        border = ring.border, ring.value, ring.spacing, ring.shared
+        # A ring with no border is never read outside the sequence, so it joins the first group.
+        groups.setdefault(border if ring.border else next(iter(groups), border), []).append(ring)
+    return {
+        ring.state: replace(group[0], keep=max(each.keep for each in group))
+        for groups in by_value.values()
+        for group in groups.values()
+        for ring in group
+    }
 
 
-def _rings_of_each_value(graph: Graph) -> list[list[npu.Ring]]:
-    """The rings, grouped by the value that they hold and by its timing."""
-    found = defaultdict(list)
-    for node in graph:
-        if isinstance(ring := node.op, npu.Ring):
-            found[node.inputs, ring.axis, ring.delay, ring.lengths].append(ring)
-    return list(found.values())
+@rule(on=npu.Ring)
+def read_shared_ring(rw: Rewriter, node: AnyNode) -> AnyNode:
+    """Read the end of the shared ring. merge-duplicates then leaves one copy of that ring."""
+    ring = rw.analysis(_shared)[node.op.state]
+    frames = rw.add(ring, *rw.inputs(node))
+    return rw.part(frames, ring.axis, ring.keep - node.op.keep, node.type.shape[ring.axis])

@@ -31,6 +31,22 @@ class SlidingValue(Frames):
     kept_axis: int | None = None  # the axis of size 1 in `clip` that time was reduced to
     repeated: frozenset[int] = frozenset()  # the axes along which the value was broadcast
 
+    def as_frames(self, b: StepBuilder, clip: TensorType, axis: int) -> Frames:
+        """Arrange the step's copies as the frames of a sequence of type `clip`, along `axis`."""
+        rate, node, one = self.cadence.rate, self.node, resized(clip.shape, axis, 1)
+        if self.clip.size > math.prod(one):  # The value was repeated along that axis.
+            node = b.part(b.reshape(node, (rate, *resized(one, axis, -1))), axis + 1, 0, 1)
+        if rate > 1 and (outer := math.prod(one[:axis])) > 1:
+            node = b.transpose(b.reshape(node, (rate, outer, -1)), (1, 0, 2))
+        node = b.reshape(node, resized(one, axis, rate), clip.format)
+        return Frames(node, clip, TimeAxis(axis), self.cadence)
+
+    def as_output(self, b: StepBuilder) -> Frames:
+        """An output gets a time axis: the one that its reduction kept, or a new first axis."""
+        if self.kept_axis is None:
+            return self.as_frames(b, TensorType(self.clip.dtype, (1, *self.clip.shape)), 0)
+        return self.as_frames(b, self.clip, self.kept_axis)
+
 
 def reduction_over_time(op: Op, x: Frames) -> Reduction | None:
     """The operator as a `Reduction` if it is a mean or a maximum over the time of x, else None."""
@@ -39,22 +55,6 @@ def reduction_over_time(op: Op, x: Frames) -> Reduction | None:
     if isinstance(op, Reduction) and (is_mean or isinstance(op, ops.ReduceMax)):
         return op if x.time.axis in op.reduced_axes(x.clip) and x.time.sequences == 1 else None
     return None
-
-
-def sliding_reduction(b: StepBuilder, op: Reduction, x: Frames) -> SlidingValue:
-    """Reduce each frame over the other axes, and then pool over the latest of those results."""
-    axis, clip, rate = x.time.axis, op.infer(x.clip), x.cadence.rate
-    if others := tuple(a for a in op.reduced_axes(x.clip) if a != axis and x.clip.shape[a] > 1):
-        x = stepped(b, replace(op, axes=others, keep_dims=True), x)
-    shape = x.clip.shape
-    outer, frames, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
-    node = b.reshape(x.node, (1, outer, rate, inner), Format.NCHW)
-    if frames > 1:
-        rows = replace(x, node=node, time=TimeAxis(2), padding=None)
-        rows = replace(rows, clip=node.type.with_shape((1, outer, frames, inner)))
-        pool = ops.AvgPool if isinstance(op, ops.ReduceMean) else ops.MaxPool
-        node = stepped(b, pool(ksize=(frames, 1), pads=(frames - 1, 0, 0, 0)), rows).node
-    return _one_for_each_frame(b, node, clip, x)
 
 
 def takes_last_frame(graph: Graph, node: AnyNode, x: Frames) -> bool:
@@ -72,19 +72,30 @@ def takes_last_frame(graph: Graph, node: AnyNode, x: Frames) -> bool:
     return sequences == 1 and op.places(x.clip) == last
 
 
-def last_frame(b: StepBuilder, clip: TensorType, x: Frames) -> SlidingValue:
-    """The last frame of the sequence so far, of type `clip`. In a stream, that is every frame."""
-    outer = math.prod(x.clip.shape[: x.time.axis])
-    return _one_for_each_frame(b, b.reshape(x.node, (1, outer, x.cadence.rate, -1)), clip, x)
+def latest(
+    b: StepBuilder, x: Frames, clip: TensorType, op: Reduction | None = None
+) -> SlidingValue:
+    """For each frame of x, that frame itself, or the reduction `op` of the frames up to it.
 
-
-def _one_for_each_frame(b: StepBuilder, node: AnyNode, clip: TensorType, x: Frames) -> SlidingValue:
-    """A value of type `clip` for each frame of x, given as [1, outer, frames, inner]."""
-    rate, kept_axis = x.cadence.rate, x.time.axis if clip.rank == x.clip.rank else None
-    node = b.add(ops.Transpose(perm=(0, 2, 1, 3)), node) if rate > 1 else node
-    return SlidingValue(
-        _stacked(b, node, clip, rate), clip, TimeAxis(0), x.cadence, kept_axis=kept_axis
-    )
+    Each result has the type `clip`. A frame is reduced over its other axes first, and a pool then
+    slides over those results.
+    """
+    axis, rate = x.time.axis, x.cadence.rate
+    if op and (
+        others := tuple(a for a in op.reduced_axes(x.clip) if a != axis and x.clip.shape[a] > 1)
+    ):
+        x = stepped(b, replace(op, axes=others, keep_dims=True), x)
+    shape = x.clip.shape
+    outer, frames, inner = math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])
+    node = b.reshape(x.node, (1, outer, rate, inner), Format.NCHW if op else Format.ND)
+    if op and frames > 1:
+        whole = node.type.with_shape((1, outer, frames, inner))
+        rows = Frames(node, whole, TimeAxis(2), x.cadence, x.cropped)
+        pool = ops.AvgPool if isinstance(op, ops.ReduceMean) else ops.MaxPool
+        node = stepped(b, pool(ksize=(frames, 1), pads=(frames - 1, 0, 0, 0)), rows).node
+    node = _stacked(b, b.transpose(node, (0, 2, 1, 3)) if rate > 1 else node, clip, rate)
+    kept_axis = axis if clip.rank == x.clip.rank else None
+    return SlidingValue(node, clip, TimeAxis(0), x.cadence, kept_axis=kept_axis)
 
 
 def _stacked(b: StepBuilder, node: AnyNode, clip: TensorType, rate: int) -> AnyNode:
@@ -92,25 +103,26 @@ def _stacked(b: StepBuilder, node: AnyNode, clip: TensorType, rate: int) -> AnyN
     return b.reshape(node, (rate * math.prod(clip.shape[:1]), *clip.shape[1:]), clip.format)
 
 
-def _delayed(b: StepBuilder, x: SlidingValue, delay: int) -> AnyNode:
+def _delayed(b: StepBuilder, x: Frames, delay: int) -> AnyNode:
     """Delay a sliding value until its total latency is `delay` frames."""
     rows = math.prod(x.clip.shape[:1])
     by_rows = Cadence(x.cadence.rate * rows, x.cadence.delay * rows)
     return b.delayed(replace(x, cadence=by_rows), delay * rows)
 
 
-def of_sliding_values(b: StepBuilder, op: Op, operands: Sequence[Operand]) -> SlidingValue:
+def of_sliding_values(
+    b: StepBuilder, op: Op, operands: Sequence[Operand], clip: TensorType
+) -> SlidingValue:
     """Apply an operator to values that have one copy for each frame, such as a sliding mean.
 
     It takes the step's copies as one batch if it can, and is otherwise repeated for each copy.
     """
     pooled, types = [x for x in operands if isinstance(x, SlidingValue)], clip_types(operands)
-    clip, rate = op.infer(*(x and clip_types([x])[0] for x in operands)), pooled[0].cadence.rate
+    rate, given = pooled[0].cadence.rate, list(filter(None, operands))
     if any(x.cadence.rate != rate for x in pooled):
         raise NeedsAllFrames("combines values that have different frame rates")
     cadence = reduce(Cadence.joined, (x.cadence for x in pooled))
-    nodes = [_delayed(b, x, cadence.delay) if isinstance(x, Frames) else x for x in operands]  # type: ignore[arg-type]
-    given = list(filter(None, operands))
+    nodes = [_delayed(b, x, cadence.delay) if isinstance(x, Frames) else x for x in operands]
     if isinstance(op, ops.Reshape) and nodes[0]:
         node = _stacked(b, nodes[0], clip, rate)
     elif isinstance(op, Steppable) and _takes_a_batch(op, given, types, clip):
@@ -118,8 +130,7 @@ def of_sliding_values(b: StepBuilder, op: Op, operands: Sequence[Operand]) -> Sl
     else:
         pairs = list(zip(operands, nodes, strict=True))
         each = [b.add(op, *(_nth_copy(b, *pair, index) for pair in pairs)) for index in range(rate)]
-        parts = [_stacked(b, part, clip, 1) for part in each]
-        node = b.add(ops.Concat(axis=0), *parts) if rate > 1 else parts[0]
+        node = b.concat([_stacked(b, part, clip, 1) for part in each], 0)
     y = SlidingValue(node, clip, TimeAxis(0), cadence, kept_axis=_kept_axis(op, given, types, clip))
     if isinstance(op, ops.BroadcastTo | ops.Tile):
         ones = (axis for axis, dim in enumerate(padded(types[0].shape, clip.rank)) if dim == 1)
@@ -158,16 +169,6 @@ def _kept_axis(op: Op, given: Sequence[Operand], types: Types, clip: TensorType)
     return None
 
 
-def along_axis(b: StepBuilder, x: SlidingValue, clip: TensorType, axis: int) -> AnyNode:
-    """Arrange the step's copies of x, each of type `clip`, as frames along `axis`."""
-    rate, node = x.cadence.rate, x.node
-    if clip.shape[axis] > 1:
-        node = b.part(b.reshape(node, (rate, *clip.shape)), axis + 1, 0, 1)
-    if rate > 1 and (outer := math.prod(clip.shape[:axis])) > 1:
-        node = b.add(ops.Transpose(perm=(1, 0, 2)), b.reshape(node, (rate, outer, -1)))
-    return b.reshape(node, resized(clip.shape, axis, rate), clip.format)
-
-
 def beside_frames(b: StepBuilder, op: Op, operands: Sequence[Operand]) -> list[Operand]:
     """Turn each sliding operand into frames, for an operator that also takes ordinary frames.
 
@@ -187,6 +188,6 @@ def beside_frames(b: StepBuilder, op: Op, operands: Sequence[Operand]) -> list[O
         if own is None or x.time.sequences > 1 or (clip.shape[own] > 1 and own not in repeated):
             raise NeedsAllFrames("broadcasts a sliding value over all of time")
         whole = clip.with_shape(resized(clip.shape, own, x.clip.shape[x.time.axis]))
-        return Frames(along_axis(b, pooled, clip, own), whole, TimeAxis(own), pooled.cadence)
+        return pooled.as_frames(b, whole, own)
 
     return [as_frames(x) if isinstance(x, SlidingValue) else x for x in operands]
