@@ -13,6 +13,7 @@ class RemedyKind(NamedEnum):
     CENTRE = "subtracted offset"
     FLOAT16 = "float16 for int8"
     HALVES = "product in two halves"
+    PAIR = "paired state"
     FLOAT32 = "float32"
 
 

@@ -6,8 +6,8 @@ of 2^-12 add up to 500 times that, and the state stalls 13% short of x.
 The memory is measured and not read from the formula. The graph runs on one probe and then on
 another. If an element's change shrinks by a factor g each step, its memory is 1 / (1 - g) steps.
 
-Written as `state + (-0.002 * state + 0.002 * x)`, the state is a sum, which `carry-states` keeps on
-the NPU as a pair. That needs samples, as only they can show that the increments do not underflow.
+Written as `state + (-1.024 * state + 1.024 * x) / 512`, the state is a sum, which `carry-states`
+keeps on the NPU as a pair. That counts in units of 1/512, so the increments do not underflow.
 """
 
 from collections import deque
@@ -19,15 +19,16 @@ import numpy as np
 
 from irc import ops
 from irc.diagnostics import IrcError
-from irc.ir.facts import Facts, Float32
+from irc.ir.facts import Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
 from irc.ops.traits import Product
 from irc.passes.analysis.flow import downstream
 from irc.passes.precision.evaluator import Evaluator
 from irc.passes.precision.probes import probes
+from irc.passes.precision.search import Search
 from irc.passes.rewrite import Pass, PassContext, Rewriter, rewriting, rule
-from irc.passes.step.sums import additions
+from irc.passes.step.sums import additions, scaled, unit_for
 from irc.tensor import Array, DType
 
 _ROUNDING = 2.0**-12  # This is a typical relative error of float16.
@@ -71,20 +72,23 @@ def _as_sum(graph: Graph, context: PassContext, state: str) -> Graph:
     def increment(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         for kept, rest in permutations(rw.inputs(node)) if node.name == following else ():
             for x, a in permutations(rw.inputs(kept)) if kept and kept.op == ops.Mul() else ():
-                if x and a and x.name == state and rw.is_constant(a):
-                    loss = rw.add(ops.Mul(), x, rw.const(rw.values(a) - 1, DType.FLOAT32))
-                    return rw.add(ops.Add(), x, rw.add(ops.Add(), loss, rest))
+                if x and a and rest and x.name == state and rw.is_constant(a):
+                    unit = unit_for(rate := rw.values(a) - 1)
+                    loss = rw.add(ops.Mul(), x, rw.const(rate / unit, DType.FLOAT32))
+                    change = rw.add(ops.Add(), loss, scaled(rw, rest, 1 / unit))
+                    return rw.add(ops.Add(), x, scaled(rw, change, unit))
         return None
 
     return rewriting(increment)(graph, context)
 
 
 def _remedied(graph: Graph, context: PassContext, state: str, update: set[str]) -> Graph:
-    has_samples = context.options.calibration is not None
-    if has_samples and (summed := _as_sum(graph, context, state)) is not graph:
+    if (summed := _as_sum(graph, context, state)) is not graph:
         return summed
     reason = f"the state {state} settles so slowly that float16's errors would add up"
-    return graph.with_facts(dict.fromkeys(update, Facts(float32=Float32(reason))))
+    search = Search(graph, context, context.options.error_budget)
+    search.promote(dict.fromkeys(sorted(update), Float32(reason)))
+    return search.graph
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:

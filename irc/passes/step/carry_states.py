@@ -9,6 +9,7 @@
 """
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain
@@ -30,8 +31,11 @@ from irc.passes.step.caches import CacheWrite, cache_write
 from irc.passes.step.frames import StepBuilder, as_step
 from irc.passes.step.sums import UNIT, WIDE, Pair, Sums, additions
 from irc.passes.step.time_axes import propagated_time, time_axes
+from irc.program.measurement import RemedyKind
 from irc.stepping.timing import Cadence, Stepping, Track
 from irc.tensor import FLOAT16_MAX, DType
+
+_MORE_SWEEPS = 4  # A pair is updated and read in this many more sweeps than one float16.
 
 
 def _check(graph: Graph, states: Mapping[str, str]) -> None:
@@ -134,8 +138,9 @@ class _StateConverter:
 
     def _terms(self, name: str) -> list[dict[str, Any]]:
         """The attributes of each tensor that stores a state: one, or two for a pair."""
-        high = {"state": f"{name} high", "holds": name, "scale": UNIT}
-        return [high] * (name in self.sums.least) + [{"state": name, "holds": name}]
+        unit = self.sums.units.get(name, 1.0)
+        high = {"state": f"{name} high", "holds": name, "scale": UNIT * unit}
+        return [high] * (name in self.sums.least) + [{"state": name, "holds": name, "scale": unit}]
 
     def _recall(self, node: AnyNode) -> AnyNode:
         """The value of a state input, read from what the last step stored."""
@@ -147,7 +152,9 @@ class _StateConverter:
             for term in self._terms(node.name)
         )
         if high:
-            return self.sums.joined(node, Pair(high[0], x, self.sums.least[node.name]))
+            return self.sums.joined(
+                node, Pair(high[0], x, self.sums.least[node.name], self.sums.units[node.name])
+            )
         return b.cast(x, node.type.dtype)
 
     def _carry(self, name: str) -> list[str]:
@@ -170,6 +177,13 @@ def _run(source: Graph, context: PassContext) -> Graph:
         facts = Facts(float32=Float32("a state leaves float16's range on the samples"))
         wide = (x.name for x in source if x.origin in unfit and x.type.dtype is DType.FLOAT32)
         graph = _as_step(source.with_facts(dict.fromkeys(wide, facts)), options)
+    stores = Counter(node.op.holds for node in graph if isinstance(node.op, npu.Carry))
+    for name in (name for name in states if stores[name] == 2):
+        halves = source[name].type.with_dtype(DType.FLOAT16)
+        sweep = min(
+            context.target.estimate(ops.Add(), halves, halves), context.target.transfer_us(halves)
+        )
+        context.measurement.add(RemedyKind.PAIR, [name], _MORE_SWEEPS * sweep)
     return graph
 
 

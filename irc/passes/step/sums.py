@@ -7,6 +7,9 @@ as much of the addend as it can, and `low` keeps the rest. Counting on from 4,09
     count   4096   4097   4098   4099         4100
     high    2      2      2      2 + 1/512    2 + 1/512
     low     0      1      2      -1           0
+
+The increments of `mean + 0.002 * (x - mean)` would underflow where x itself does not. So that pair
+counts in units of 1/512, in which an increment is about as large as x.
 """
 
 from __future__ import annotations
@@ -18,14 +21,15 @@ from typing import NamedTuple
 import numpy as np
 
 from irc import ops
+from irc.ir.copier import Copier
 from irc.ir.facts import NO_FACTS, Facts, Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ops.base import Op
 from irc.ops.elementwise import Unary
 from irc.ops.traits import Move, Product
-from irc.passes.precision.producers import pole_operand
+from irc.passes.precision.producers import constant_operand, pole_operand, variable_operand
 from irc.passes.step.frames import StepBuilder
-from irc.tensor import DType
+from irc.tensor import Array, DType
 
 UNIT = 2048.0  # the value of 1 in `high`
 WIDE = Facts(float32=Float32("a sum over all steps may outgrow float16"))
@@ -34,21 +38,22 @@ _LEAST_DIVISOR = UNIT * 2.0**-14  # below it, `high` is not a normal float16
 
 
 class Pair(NamedTuple):
-    """A value that is stored as `UNIT * high + low`, in two float16 tensors."""
+    """A value that is stored as `unit * (UNIT * high + low)`, in two float16 tensors."""
 
     high: AnyNode
     low: AnyNode
     least: float  # a lower bound on the value
+    unit: float = 1
 
     def plus(self, b: StepBuilder, op: Op, x: AnyNode, least: float) -> Pair:
         """The pair after an Add or a Sub of x. `least` bounds the signed change from below."""
-        rest = b.add(op, self.low, b.cast(x, DType.FLOAT16))
+        rest = b.add(op, self.low, b.cast(scaled(b, x, 1 / self.unit), DType.FLOAT16))
         high = b.add(ops.Add(), _times(b, rest, 1 / UNIT), self.high)
         untaken = _times(b, b.add(ops.Sub(), self.high, high), UNIT)
-        return Pair(high, b.add(ops.Add(), untaken, rest), self.least + least)
+        return Pair(high, b.add(ops.Add(), untaken, rest), self.least + least, self.unit)
 
     def moved(self, b: StepBuilder, op: Op) -> Pair:
-        return Pair(b.add(op, self.high), b.add(op, self.low), self.least)
+        return Pair(b.add(op, self.high), b.add(op, self.low), self.least, self.unit)
 
     def dividing(self, b: StepBuilder, x: Pair | AnyNode) -> AnyNode:
         """Divide x by this pair, a count. Only the quotient has to fit float16."""
@@ -61,6 +66,26 @@ class Pair(NamedTuple):
         if isinstance(x, Pair):
             y = b.add(ops.Add(), y, b.add(ops.Mul(), x.high, factor))
         return b.cast(y, DType.FLOAT32)
+
+
+def scaled(b: Copier, x: AnyNode, factor: float) -> AnyNode:
+    """Multiply x by a factor. If x is a product with a constant, only that constant changes."""
+    if factor == 1:
+        return x
+    k, y = _factors(b.graph, x)
+    return b.add(ops.Mul(), y, b.const(k * factor, x.type.dtype))
+
+
+def _factors(graph: Graph, x: AnyNode) -> tuple[Array, AnyNode]:
+    """Split x into a constant and a value, whose product it is."""
+    if isinstance(x.op, ops.Mul) and (y := variable_operand(graph, x)):
+        return graph.constant(constant_operand(graph, x) or "").values, graph[y]
+    return np.ones((), np.float32), x
+
+
+def unit_for(factors: Array) -> float:
+    """The unit of a pair whose increments have these factors: a power of two, from 2^-11 to 1."""
+    return float(2 ** np.floor(np.log2(np.clip(np.abs(factors).max(), 1 / UNIT, 1))))
 
 
 def _times(b: StepBuilder, x: AnyNode, factor: float) -> AnyNode:
@@ -115,6 +140,7 @@ class Sums:
         self._b, self._source, self._results = b, b.source, results
         self.pairs: dict[str, Pair] = {}
         self.least: dict[str, float] = {}  # a lower bound on each state that is a pair
+        self.units: dict[str, float] = {}
         self._added: dict[str, int] = {}  # the `additions` of all those states
         # Sums whose addends depend on the sum itself, as in a running mean, do not grow for ever.
         self._bounded: set[str] = set()
@@ -132,6 +158,8 @@ class Sums:
         self.least[state] = 0 if grows else -math.inf
         self._added |= way
         self._bounded.update([state, *way] if state in source.ancestry(addends) else [])
+        units = (unit_for(_factors(source, source[x])[0]) for x in addends)
+        self.units[state] = max(units) if state in self._bounded else 1
         return True
 
     def _is_a_count(self, name: str) -> bool:
@@ -157,7 +185,8 @@ class Sums:
         if isinstance(node.op, ops.Div) and not node.facts.float32:
             count = self.pairs.get(node.operands[1])
             divides = count and count.least >= _LEAST_DIVISOR and node.type.dtype.is_float
-            return count.dividing(b, x or b.graph[node.operands[0]]) if count and divides else None
+            dividend = x if x and x.unit == 1 else b.graph[node.operands[0]]
+            return count.dividing(b, dividend) if count and divides else None
         if not (x and _keeps_a_sum(self._source, node, at)):
             return None
         if not (addends := _addends(node, at)):
@@ -172,7 +201,8 @@ class Sums:
         b, self.pairs[node.name] = self._b, pair
         b.inherited = WIDE if self._may_be_large(node) else NO_FACTS
         high, low = (b.cast(x, DType.FLOAT32) for x in (pair.high, pair.low))
-        return b.cast(b.add(ops.Add(), _times(b, high, UNIT), low), node.type.dtype)
+        terms = _times(b, high, UNIT * pair.unit), scaled(b, low, pair.unit)
+        return b.cast(b.add(ops.Add(), *terms), node.type.dtype)
 
     def _may_be_large(self, node: AnyNode) -> bool:
         """Whether a sum must reach its readers in float32, because it may exceed float16's range.

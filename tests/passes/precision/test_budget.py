@@ -249,17 +249,28 @@ def test_a_graph_declared_in_float16_is_computed_as_written():
     assert (summary["wide_layers"], summary["remedies"]) == ([], [])
 
 
-@pytest.mark.parametrize(("keep", "is_slow"), [(0.5, False), (0.995, True)])
-def test_only_a_state_with_a_long_memory_stays_in_float32(keep, is_slow):
-    graph = irc.parse(f"""graph g(x: float32[1, 16], h: float32[1, 16]) {{
+@pytest.mark.parametrize(
+    ("keep", "old", "size", "remedies"),
+    [
+        (0.5, "Mul(a, h)", 1, []),
+        *((0.995, "Mul(a, h)", size, ["paired state"]) for size in (1, 1e-4, 2e4)),
+        (0.995, "Div(h, inverse)", 1, ["float32"]),
+    ],
+)
+def test_only_a_state_with_a_long_memory_gets_a_remedy(keep, old, size, remedies):
+    graph = irc.parse(f"""graph g(x: float32[1, 32, 16, 16], h: float32[1, 32, 16, 16]) {{
       a = Const(value={keep}) : float32[]  b = Const(value={1 - keep}) : float32[]
-      new = Mul(b, x)  old = Mul(a, h)  next = Add(new, old)  y = Neg(next)  return y, next }}""")
-    program, x = irc.compile(graph, states={"h": "next"}), np.linspace(1, 2, 16, dtype="f")[None]
+      inverse = Const(value={1 / keep}) : float32[]
+      new = Mul(b, x)  old = {old}  next = Add(new, old)  y = Neg(next)  return y, next }}""")
+    program = irc.compile(graph, states={"h": "next"})
+    x = np.linspace(size, 2 * size, 32 * 256, dtype="f").reshape(1, 32, 16, 16)
     with irc.Session(program) as session:
         feed = session.feed()
         *_, last = (feed.push({"x": x})["y"] for _ in range(400))
+        assert relative_error(feed.state()["h"], x * (1 - keep**400)) < 2e-3
     assert relative_error(last, -x * (1 - keep**400)) < 2e-3
-    assert bool(program.summary()["host_ops"]) == is_slow
+    assert [remedy["remedy"] for remedy in program.summary()["remedies"]] == remedies
+    assert bool(program.summary()["host_ops"]) == ("float32" in remedies)
 
 
 @pytest.mark.parametrize("precision", [Precision.FLOAT16, Precision.BFLOAT16])
