@@ -164,9 +164,8 @@ def _loops(tables: list[ChannelTable], volumes: list[Volume]) -> list[Loop]:
         by_frame = (n // count * grid.surfaces * surface for n in groups[1:])
         steps.append((*by_frame, surface, atoms * table.by_row, 0))
     for v in volumes:
-        steps.append(
-            (*(n * v.frame_pitch for n in groups[1:]), v.grid.surface_pitch, grid.width, 1)
-        )
+        row = grid.width if v.grid.has_dense_rows else v.grid.row_pitch
+        steps.append((*(n * v.frame_pitch for n in groups[1:]), v.grid.surface_pitch, row, 1))
     sizes = (*(a // b for a, b in pairwise(groups)), grid.surfaces, grid.height, grid.width)
     return list(map(Loop, sizes, zip(*steps, strict=True)))
 

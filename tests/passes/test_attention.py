@@ -78,10 +78,18 @@ def test_three_cores_agree():
     resident(attention(3, 197, 197, 64), cores=3)
 
 
+def far_below_zero(b, const, scores):
+    """A maximum that saw a padding channel, which holds 0, would lose all these scores."""
+    return b.add(ops.Add(), scores, const(np.random.default_rng(2).normal(-25, 2, (3, 64, 197))))
+
+
 @pytest.mark.parametrize("cores", [1, 3])
-def test_many_windows_find_their_maxima_by_a_pool(cores):
-    program = resident(attention(3, 64, 200, 32, batch=8, spread=4), 6e-3, cores=cores)
-    assert (1, 8 * 3 * 8, 1, 2 * 64) in [layer.type.shape for layer in program.layers]
+def test_biased_scores_are_written_once_and_swept_once(cores):
+    graph = attention(3, 64, 197, 32, batch=8, masked=far_below_zero)
+    program = resident(graph, 6e-3, cores=cores)
+    working = [program.layers[index] for index in sorted({task.layer for task in program.tasks})]
+    whole = [layer.operator for layer in working if layer.type.size >= 8 * 3 * 64 * 197]
+    assert whole == ["npu.MatMul", "npu.Fused"]
 
 
 def test_a_softmax_over_frames_finds_its_maxima_by_a_pool():
@@ -140,6 +148,17 @@ def test_scores_that_hold_the_logarithm_of_zero(dtype):
     for graph in (alone, attention(2, 200, 200, 32, masked=weighted, dtype=dtype)):
         program = matching_program(graph, 3e-3, normal_inputs(graph))
         assert "Softmax" not in program.summary()["host_ops"]
+
+
+@pytest.mark.parametrize("floor", [-np.inf, -65504])
+def test_a_row_that_is_masked_whole_stays_finite(floor):
+    def mask(b, const, scores):
+        return b.add(ops.Add(), scores, const(np.triu(np.full((200, 200), floor))))
+
+    graph = attention(2, 200, 200, 32, masked=mask, dtype="float16")
+    inputs = normal_inputs(graph)
+    ((got,), (wanted,)) = run(graph, inputs)[1].values(), irc.evaluate(graph, inputs).values()
+    assert np.isfinite(got).all() and relative_error(got[:, 1:], wanted[:, 1:]) < 3e-3
 
 
 def test_an_infinite_mask_in_float16():

@@ -19,7 +19,7 @@ from irc.codegen.windows import pointwise_layer, window_routes
 from irc.index_map import MapLoop
 from irc.ir.graph import AnyNode
 from irc.npu.cubes import Buffer, Ref, Volume
-from irc.npu.layout import ATOM, lanes
+from irc.npu.layout import ATOM, Layout, lanes
 from irc.npu.modes import WRITTEN_WEIGHTS
 from irc.npu.pipeline import PER_CHANNEL, Pipeline, Stage
 from irc.npu.tasks import Port
@@ -37,15 +37,30 @@ def matmul(ctx: Context, node: AnyNode) -> Lowered:
     require_dtype(node, DType.FLOAT16)
     if forbids(WRITTEN_WEIGHTS.name, ctx.options):
         raise Declined(refusal({WRITTEN_WEIGHTS.name}, ctx.options))
-    target = ctx.result(node)
+    target = _row_major(ctx, node) or ctx.result(node)
     routes = with_epilogue(ctx, node, target, partial(_products, ctx, node))
-    return Lowered(target, routes, node.type.size * ctx.input(node).type.shape[1])
+    return Lowered(target, routes, node.type.size * ctx.input(node, 1).type.shape[1])
+
+
+def _row_major(ctx: Context, node: AnyNode) -> Volume | None:
+    """Return row-major memory for the result, if its only user is a transpose that is then free."""
+    frames, count, rows, _ = node.type.shape
+    match ctx.graph.users(node.name):
+        case [user] if (
+            user.op == npu.MatMul.to_rows(node.type) and ctx.graph.use_count(node.name) == 1
+        ):
+            return scratch(node.name, Layout(DType.FLOAT16, (frames * rows, count))).frames_as_rows(
+                frames
+            )
+    return None
 
 
 def _products(ctx: Context, node: AnyNode, target: Volume, epilogue: Epilogue) -> list[Route]:
     source, kernels = ctx.volume(ctx.input(node, 0)), ctx.input(node, 1)
     if source.frames < target.frames:  # The whole batch shares x.
         source = Volume(source.first, target.frames, 0)
+    elif source.frames > target.frames:
+        source = source.frames_as_rows(target.frames)
 
     def filter(block: WeightBlock) -> Ref:
         start, _ = _weights(ctx, kernels, block.first_channel, block.channels)

@@ -1,5 +1,6 @@
 """Holds what the element-wise lowerings share: routes of DPU sweeps, and per-channel tables."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +17,7 @@ from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
 from irc.npu.pipeline import PER_CHANNEL, Combine, Operation, Pipeline
 from irc.npu.tasks import MAX_CHANNELS, Port
+from irc.npu.weights import channel_group
 from irc.tensor import Array, DType
 
 _LARGEST_STACK = 1 << 21  # the most weights that the convolution in `widened_table` may have
@@ -97,9 +99,12 @@ def widened_table(
     copies = 1 if target.is_interleaved else frames
     if len({table.frames_per_row for table in tables}) > 1:
         raise Declined("its tables differ in their rows")
+    # A table that is only promoted is cut into short rows, which keeps the identity matrix small.
+    if copies == len(tables) == 1:
+        channels = math.gcd(channels, channel_group(DType.FLOAT16))
     if copies * len(tables) * channels**2 > _LARGEST_STACK:
         raise Declined("its table is too long to repeat")
-    items = target.frames // frames
+    items = target.frames // frames * target.grid.channels // channels
     parts = [Volume.of(Layout(DType.FLOAT16, (items, channels)), table.ref) for table in tables]
     source, gathering = parts[0], []
     if len(parts) > 1:

@@ -8,14 +8,13 @@ from irc import ops
 from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
-from irc.npu.layout import lanes
 from irc.ops import npu
 from irc.passes.analysis.moves import moved
 from irc.passes.expand.expansion import expansion
-from irc.passes.expand.parts import Ladder, as_maps, broadcast, channel_maximum, mixed
+from irc.passes.expand.parts import ATOM_LANES, Ladder, as_maps, broadcast, channel_maximum, mixed
 from irc.passes.layout.arrangement import Arrangement, Part
 from irc.passes.rewrite import Pass, Rewriter, rewriting
-from irc.tensor import DType, Format
+from irc.tensor import Format
 
 # The maximum is rounded, so the largest difference is only near 0, and its exponential only near 1.
 # These two constants leave a margin for that.
@@ -25,7 +24,6 @@ EXPONENTIAL = npu.ExpTable(low=_HEADROOM - 22, high=_HEADROOM)
 _FLOOR = -(2.0**15)  # replaces the -inf of a masked score
 # the width of rows that are made from flattened pixels; a task takes under 1,000 rows
 _WIDEST_ROW = 8
-_ATOM = lanes(DType.FLOAT16)
 _BANDED_COUNTS = range(16, 129, 16)  # With more terms, the rotations take under 5% of the time.
 MOST_TERMS = 1 << 16  # the longest softmax whose sum a ladder can invert
 
@@ -50,12 +48,18 @@ def _below_peak_in_bands(rw: Rewriter, x: AnyNode) -> AnyNode:
     """
     (_, count, *_, height, _), rows = x.type.shape, x.type.rank - 2
     slots = list(Arrangement.identity(x.type.rank).slots)
-    slots[1] = (Part(1, count // _ATOM, _ATOM), Part(rows, 2, height // 2), Part(1, _ATOM))
+    slots[1] = (
+        Part(1, count // ATOM_LANES, ATOM_LANES),
+        Part(rows, 2, height // 2),
+        Part(1, ATOM_LANES),
+    )
     slots[rows] = (Part(rows, height // 2),)
     stored = Arrangement(tuple(slots)).stored(x.type.shape)
     bands = moved(rw, _finite(rw, x), stored.map, stored.shape, x.type.format)
     peaks = mixed(
-        rw, channel_maximum(rw, bands, 2), -np.tile(np.eye(2 * _ATOM), (count // _ATOM, 1))
+        rw,
+        channel_maximum(rw, bands, 2),
+        -np.tile(np.eye(2 * ATOM_LANES), (count // ATOM_LANES, 1)),
     )
     return moved(rw, rw.add(ops.Add(), peaks, bands), stored.back, x.type.shape, x.type.format)
 

@@ -13,7 +13,7 @@ import numpy as np
 from irc import ops
 from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
-from irc.npu.layout import channel_alignment, map_shape
+from irc.npu.layout import channel_alignment, lanes, map_shape
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.elementwise import Unary
@@ -23,7 +23,8 @@ from irc.passes.lower.lower_pools import pooled
 from irc.passes.rewrite import Rewriter
 from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Format, ceil_div
 
-_LANES = channel_alignment(DType.FLOAT16)  # A convolution writes this many channels anyway.
+LANES = channel_alignment(DType.FLOAT16)  # A convolution writes this many channels anyway.
+ATOM_LANES = lanes(DType.FLOAT16)
 _RUNG = 16  # One table is accurate to float16's rounding over inputs that span this ratio.
 DEEPEST_SUM = 4096  # the most channels that one task is sure to sum without a partial result
 # the widest range for which a ladder's weights are all normal float16s
@@ -73,7 +74,7 @@ def _alike_rows(channels: int, matrix: Array, bias: Array) -> int:
     The runs can then become n rows of one small product, which takes one task instead of one for
     each block of kernels.
     """
-    rows, remainder = divmod(channels // matrix.shape[1], _LANES)
+    rows, remainder = divmod(channels // matrix.shape[1], LANES)
     if remainder:
         return 1
     runs = np.column_stack([matrix, bias]).reshape(rows, -1)
@@ -97,9 +98,9 @@ def broadcast_mean(rw: Rewriter, x: AnyNode, groups: int = 1, factor: float = 1)
     out.
     """
     size = x.type.shape[1] // groups
-    weights = (np.linspace(0.5, 1, _LANES, endpoint=False) / size).astype(np.float16).astype(float)
-    lanes = mixed(rw, x, np.outer(np.tile(weights, groups), np.ones(size)))
-    return mixed(rw, lanes, np.tile(factor / (_LANES * size * weights), (groups * size, 1)))
+    weights = (np.linspace(0.5, 1, LANES, endpoint=False) / size).astype(np.float16).astype(float)
+    parts = mixed(rw, x, np.outer(np.tile(weights, groups), np.ones(size)))
+    return mixed(rw, parts, np.tile(factor / (LANES * size * weights), (groups * size, 1)))
 
 
 def _pooled_blocks(rw: Rewriter, x: AnyNode) -> AnyNode:
@@ -108,15 +109,15 @@ def _pooled_blocks(rw: Rewriter, x: AnyNode) -> AnyNode:
     A pool reduces only pixels. But the bytes of [48, 384, 392, 1] are also those of
     [1, 48 * 8, 24, 2 * 392], in which each frame is a surface and each block of channels is a row.
     """
-    (batch, channels, *sizes), atom = x.type.shape, _LANES // 2
+    (batch, channels, *sizes), atom = x.type.shape, ATOM_LANES
     depth, area, size = math.prod(sizes[:-2]), math.prod(sizes[-2:]), math.prod(sizes)
     surfaces = (batch, channels * size), (depth, area), (atom, size)
-    plane = (channels // _LANES, _LANES * size), (2, atom * size), (area, 1)
-    shape = (1, batch * depth * atom, channels // _LANES, 2 * area)
+    plane = (channels // LANES, LANES * size), (2, atom * size), (area, 1)
+    shape = (1, batch * depth * atom, channels // LANES, 2 * area)
     rows = rw.add(npu.Strided.of(IndexMap.of(surfaces + plane), shape, Format.NCHW), x)
     back = IndexMap.transposing((batch, depth, atom, 2, area), (0, 3, 2, 1, 4))
     peaks = pooled(rw, rows, averages=False, axes=[2])
-    return rw.add(npu.Strided.of(back, (batch, _LANES, *sizes), x.type.format), peaks)
+    return rw.add(npu.Strided.of(back, (batch, LANES, *sizes), x.type.format), peaks)
 
 
 def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
@@ -127,17 +128,17 @@ def channel_maximum(rw: Rewriter, x: AnyNode, bands: int = 1) -> AnyNode:
     compared with themselves, rotated by 1, 2, 4 and 8. With two `bands`, each half of the 16 gets a
     maximum of its own.
     """
-    blocks, remainder = divmod(x.type.shape[1], _LANES)
+    blocks, remainder = divmod(x.type.shape[1], LANES)
     peak = x
     while blocks > 1:
         half = ceil_div(blocks, 2)
-        halves = (rw.part(peak, 1, start * _LANES, half * _LANES) for start in (0, blocks - half))
+        halves = (rw.part(peak, 1, start * LANES, half * LANES) for start in (0, blocks - half))
         peak, blocks = rw.add(ops.Maximum(), *halves), half
     if peak is not x:
         peak = min(peak, _pooled_blocks(rw, x), key=lambda way: subgraph_us(rw, way, [x.name]))
     if blocks and remainder:
-        last = rw.part(x, 1, x.type.shape[1] - _LANES, _LANES)
-        peak = rw.add(ops.Maximum(), rw.part(peak, 1, 0, _LANES), last)
+        last = rw.part(x, 1, x.type.shape[1] - LANES, LANES)
+        peak = rw.add(ops.Maximum(), rw.part(peak, 1, 0, LANES), last)
     count = peak.type.shape[1] // bands
     for step in range((count - 1).bit_length()):
         rotation = np.kron(np.eye(bands), np.roll(np.eye(count), 1 << step, 1))

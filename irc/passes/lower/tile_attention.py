@@ -9,6 +9,7 @@ pixels. So each tile is that whole chain on a slice of the queries and of any bi
 The slices are views, the tiles are written in place, and k and v are packed as weights once.
 """
 
+from collections.abc import Callable
 from functools import cache
 
 from irc import ops
@@ -42,31 +43,43 @@ def tile(rw: Rewriter, node: AnyNode) -> AnyNode | None:
         return None
     step = ceil_div(queries, count)
     runs = (range(first, min(first + step, queries)) for first in range(0, queries, step))
-    return rw.add(ops.Concat(axis=_QUERIES), *(_rows(rw, node, weights, run) for run in runs))
+
+    def output(run: range) -> AnyNode:
+        cut = selected(rw, weights, _QUERIES, lambda x, axis: taken(rw, x, axis, run))
+        rw.credit(node)
+        return rw.add(node.op, cut, rw.input(node, 1))
+
+    return rw.concat(list(map(output, runs)), _QUERIES)
 
 
-def _rows(rw: Rewriter, product: AnyNode, weights: AnyNode, run: range) -> AnyNode:
-    """Add the attention for the queries in `run`, slicing the operands as early as possible."""
+def selected(
+    rw: Rewriter, scores: AnyNode, axis: int, pick: Callable[[AnyNode, int], AnyNode]
+) -> AnyNode:
+    """Add the scores for a selection of the keys or the queries, selecting as early as possible.
+
+    `pick(x, axis)` selects along one axis of x. It is applied to the operands of the product, and
+    to any bias or mask.
+    """
+    whole = scores.type.shape
 
     @cache
-    def rows(name: str) -> AnyNode:
+    def picked(name: str) -> AnyNode:
         x = rw.graph[name]
-        axis = x.type.rank + _QUERIES - weights.type.rank
-        if axis < 0 or x.type.shape[axis] == 1:
+        own_axis = x.type.rank + axis - len(whole)
+        if own_axis < 0 or x.type.shape[own_axis] == 1:
             return x
-        if x.type.shape == weights.type.shape:
-            if x is weights or isinstance(x.op, Elementwise | ops.Cast):
-                operands = list(map(rows, x.operands))
-                rw.credit(x)
-                return rw.add(x.op, *operands)
-            if x.op == npu.MatMul() and len(x.operands) == 2:
-                rw.credit(x)
-                return rw.add(x.op, taken(rw, rw.input(x), _QUERIES, run), rw.input(x, 1))
-        return taken(rw, x, axis, run)
+        is_softmax = x is scores and isinstance(x.op, ops.Softmax) and axis == _QUERIES
+        if x.type.shape == whole and (is_softmax or isinstance(x.op, Elementwise | ops.Cast)):
+            operands = list(map(picked, x.operands))
+        elif x.type.shape == whole and x.op == npu.MatMul() and len(x.operands) == 2:
+            operands, position = rw.operands(x), int(axis != _QUERIES)
+            operands[position] = pick(operands[position], _QUERIES)
+        else:
+            return pick(x, own_axis)
+        rw.credit(x)
+        return rw.add(x.op, *operands)
 
-    cut = rows(weights.name)
-    rw.credit(product)
-    return rw.add(product.op, cut, rw.input(product, 1))
+    return picked(scores.name)
 
 
 tile_attention = Pass(
