@@ -22,7 +22,8 @@ from irc.data.arrays import random_inputs
 from irc.ops.base import Op
 from irc.program.estimate import step_us
 from irc.program.steps import Compute, Pack, Unpack
-from irc.runtime import host
+from irc.runtime import kernels
+from irc.runtime.transfers import Transfer
 from irc.tensor import DType, Shape, TensorType
 
 
@@ -78,9 +79,7 @@ def _kernel_row(case: Case) -> list[str]:
     types = {f"x{n}": TensorType(DType.FLOAT32, shape) for n, shape in enumerate(case.shapes)}
     inputs = {name: 8 * array for name, array in random_inputs(types).items()}
     step = Compute("y", case.op, tuple(types), tuple(types.values()), 0)
-    ours, theirs = _milliseconds(
-        lambda: host.compute(step, inputs, "y"), _onnxruntime(case, inputs)
-    )
+    ours, theirs = _milliseconds(lambda: kernels.run(step, inputs), _onnxruntime(case, inputs))
     figures = (ours, step_us(step) / 1e3, theirs, ours / theirs)
     return [f"{case.op.name} {list(case.shapes[0])}", *(f"{figure:.1f}" for figure in figures)]
 
@@ -96,9 +95,10 @@ def _transfer_rows(name: str, source: str, **options: Any) -> Iterator[list[str]
 
 def _transfer_ms(step: Pack | Unpack, x: np.ndarray) -> float:
     memory = np.full(step.layout.nbytes, 0x3C, np.uint8)
+    transfer = Transfer(step)
     if isinstance(step, Pack):
-        return _milliseconds(lambda: host.pack(step, x, memory, "x"))[0]
-    return _milliseconds(lambda: host.unpack(step, memory, "y"))[0]
+        return _milliseconds(lambda: transfer.pack(x, memory))[0]
+    return _milliseconds(lambda: transfer.unpack(memory))[0]
 
 
 def measure() -> str:

@@ -23,7 +23,6 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from irc.tensor import Array, Shape
 
@@ -153,14 +152,12 @@ class IndexMap:
         return sum(walked, np.full_like(numbers, self.offset))
 
     def view(self, source: Array, writeable: bool = False) -> Array:
-        """Return a strided numpy view of `source`, with one axis for each loop.
-
-        Bounds are not checked: every index that the map reads must be inside `source`.
-        """
-        flat = source.ravel()
-        strides = [step * flat.itemsize for _, step in self.loops]
-        sizes = [size for size, _ in self.loops]
-        return as_strided(flat[self.offset :], sizes, strides, writeable=writeable)
+        """Return a strided numpy view of `source`, with one axis for each loop."""
+        size = source.itemsize
+        sizes, strides = [n for n, _ in self.loops], [step * size for _, step in self.loops]
+        view: Array = np.ndarray(sizes, source.dtype, source.ravel(), self.offset * size, strides)
+        view.flags.writeable = writeable
+        return view
 
     def by_axis(self, shape: Sequence[int]) -> list[MapLoops] | None:
         """Distribute the loops over the axes of a result of `shape`, splitting loops as needed.

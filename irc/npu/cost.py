@@ -17,9 +17,12 @@ from irc.tensor import DType, ceil_div
 # The DPU's rates come from the vendor's profiler, and from Swish layers that others timed.
 _OUTPUTS_A_CYCLE, _LOOKUPS_A_CYCLE = 8, 2
 # On a server's core, numpy's kernels run at about 2,000 bytes a microsecond, packing and unpacking
-# at 3,000 to 10,000, and a tiny step takes 10 microseconds. The board's Cortex-A76 is assumed to be
+# at 7,000 to 15,000, and a tiny step takes 10 microseconds. The board's Cortex-A76 is assumed to be
 # alike. `benchmarks/host.py` measures these.
-_HOST_STEP_US, _HOST_BYTES_PER_US, _PACKED_BYTES_PER_US = 10, 2000, 5000
+_HOST_STEP_US, _HOST_BYTES_PER_US, _PACKED_BYTES_PER_US = 10, 2000, 8000
+# Packing is not vectorized where it looks a byte up in its colour's table, or where it joins short
+# runs of interleaved channels into one atom.
+_LOOKUPS_PER_US, _SHORT_RUNS_PER_US = 2500, 600
 _HOST_OPERATIONS_PER_US = 4000  # the rate of numpy's float32 additions on data in the cache
 
 
@@ -148,6 +151,7 @@ def host_us(nbytes: int, operations: float = 0) -> float:
     return _HOST_STEP_US + nbytes / _HOST_BYTES_PER_US + operations / _HOST_OPERATIONS_PER_US
 
 
-def packing_us(nbytes: int) -> float:
+def packing_us(nbytes: int, lookups: int = 0, short_runs: int = 0) -> float:
     """Microseconds for one pack or unpack. `nbytes` is the larger of what it reads and writes."""
-    return _HOST_STEP_US + nbytes / _PACKED_BYTES_PER_US
+    scalar_us = lookups / _LOOKUPS_PER_US + short_runs / _SHORT_RUNS_PER_US
+    return _HOST_STEP_US + nbytes / _PACKED_BYTES_PER_US + scalar_us

@@ -1,5 +1,7 @@
 """Quantize and Dequantize, which relate floats to integers by `real = (q - zero_point) * scale`."""
 
+from functools import cached_property
+
 import numpy as np
 
 from irc.ops.base import Floats, Ints, attributes, constraint, operator
@@ -66,7 +68,12 @@ class Quantization(Conversion, AlongOneAxis):
     def parameters(self, rank: int) -> tuple[Array, Array]:
         """Return the scales and zero points, shaped to broadcast against `rank` axes."""
         shape = () if self.axis is None else along(self.axis, -1, rank)
-        return np.array(self.scale, np.float32).reshape(shape), np.reshape(self.zero_point, shape)
+        scales, zero_points = self._arrays
+        return scales.reshape(shape), zero_points.reshape(shape)
+
+    @cached_property
+    def _arrays(self) -> tuple[Array, Array]:
+        return np.array(self.scale, np.float32), np.array(self.zero_point)
 
     def infer(self, x: TensorType) -> TensorType:
         return x.with_dtype(self.dtype)

@@ -174,13 +174,17 @@ class _Checker:
         check_tensor_size(source, self.subject)
         self.check_map(copy.map, source.size)
         if border := copy.border:
-            ranks_agree = len(border.pads) == len(border.shape)
+            ranks_agree = len(border.pads) == len(border.shape) > 0
             fits = ranks_agree and math.prod(border.shape) == copy.map.size
             self.require(fits and border.is_modest, "has a border that does not suit its copy")
             check_tensor_size(TensorType(dtype, border.padded_shape), self.subject)
             self.check_map(border.map, math.prod(border.padded_shape))
-            value = float(dtype.widen(dtype.narrow(np.array(border.value))))
-            self.require(value == border.value, f"pads with {border.value}, which is no {dtype}")
+            value = np.array(border.value)
+            self.require(
+                value.shape in ((), border.shape[1:2]), "pads too few or too many channels"
+            )
+            is_exact = np.array_equal(dtype.widen(dtype.narrow(value)), value)
+            self.require(is_exact, f"pads with {border.value}, which is no {dtype}")
         if copy.table:
             columns, rest = divmod(len(copy.table), 256 * dtype.itemsize)
             fits = source.dtype in BYTES and not (rest or copy.affine or source.size % columns)

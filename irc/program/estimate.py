@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from irc.npu.cost import TIMINGS, Timing, Work, host_us, packing_us
+from irc.npu.layout import Layout, lanes
 from irc.npu.measure import work_of
 from irc.ops import IndexPut
 from irc.program.contents import Contents
@@ -16,11 +17,10 @@ from irc.program.steps import (
     Compute,
     Copy,
     HostStep,
-    Pack,
     PackWeights,
     Task,
-    Unpack,
 )
+from irc.program.strided_copy import BYTES, StridedCopy, adjacent_channels
 from irc.tensor import TensorType
 
 
@@ -92,20 +92,25 @@ def step_us(step: HostStep) -> float:
             return host_us(step.size)
         case PackWeights():
             return host_us(step.block.nbytes)
-    return packing_us(_transferred_bytes(step))
+    return transfer_us(step.layout, step.copy) if step.copy else packing_us(step.layout.nbytes)
 
 
-def _transferred_bytes(step: Pack | Unpack) -> int:
-    """Return the bytes to charge for a pack or an unpack.
+def transfer_us(layout: Layout, copy: StridedCopy) -> float:
+    """Estimate a pack or an unpack that applies `copy`.
 
-    The moves and the conversion take one pass over the data. Adding a border takes a second pass.
+    The moves and the conversion take one pass over the data. Adding a border takes a second pass,
+    and gathering its windows as planes takes a third.
     """
-    if not (copy := step.copy):
-        return step.layout.nbytes
-    packs = isinstance(step, Pack)
-    read = (copy.source if packs else step.layout).nbytes
-    written = (step.layout if packs else copy.result).nbytes
-    if not copy.border:
-        return max(read, written)
-    padded = math.prod(copy.border.padded_shape) * copy.dtype.itemsize
-    return max(read, padded) + written
+    run = adjacent_channels(layout, copy.staging.map)
+    nbytes = max(copy.source.nbytes, copy.result.nbytes, layout.nbytes)
+    if border := copy.border:
+        padded = math.prod(border.padded_shape) * copy.dtype.itemsize
+        nbytes = max(copy.source.nbytes, padded) + layout.nbytes + (not run) * copy.result.nbytes
+    if run and copy.source.dtype in BYTES:
+        nbytes //= 2  # Interleaved bytes are only copied, which is twice as fast.
+    lookups = copy.source.size if copy.columns > 1 else 0
+    if run in (0, layout.channels) or run % lanes(layout.dtype) == 0:
+        return packing_us(nbytes, lookups)
+    # A pixel's channels are copied in pieces, which end with each run and with each atom.
+    pieces = layout.channels // run + layout.channels // lanes(layout.dtype)
+    return packing_us(nbytes, lookups, layout.frames * layout.area * pieces)

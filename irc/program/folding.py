@@ -63,11 +63,11 @@ def _absorbing(transfer: Pack | Unpack, chain: Sequence[Compute]) -> Pack | Unpa
     `chain` starts with the step that is next to the transfer.
     """
     in_order = chain[::-1] if isinstance(transfer, Pack) else chain
-    copy: StridedCopy | None = None
-    for step in in_order:
-        (x,) = filter(None, step.input_types)
-        if not (copy := (copy or StridedCopy.plain(x)).then(step.op, x)):
-            return None
+    types = (next(filter(None, step.input_types)) for step in in_order)
+    if not (
+        copy := StridedCopy.of([(step.op, x) for step, x in zip(in_order, types, strict=True)])
+    ):
+        return None
     # Attribute the step's time and errors to the conversion's layer, which is named after the
     # user's value.
     layer = next((step for step in chain if not isinstance(step.op, Move)), chain[0]).layer

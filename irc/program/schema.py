@@ -59,7 +59,7 @@ class Loops(Record, frozen=True):
 class Border(Record, frozen=True):
     shape: Dims
     pads: tuple[tuple[Count, Count], ...]
-    value: float
+    value: float | tuple[float, ...]
     loops: Loops
 
 

@@ -11,9 +11,11 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from irc.index_map import IndexMap
 from irc.npu.layout import Layout
 from irc.npu.weights import WeightBlock
 from irc.ops.base import Op
+from irc.ops.npu.strided import Strided
 from irc.program.strided_copy import StridedCopy
 from irc.tensor import NamedEnum, TensorType
 
@@ -134,6 +136,12 @@ class Compute:
     @cached_property
     def result(self) -> TensorType:
         return self.op.result_type(self.input_types)
+
+    @cached_property
+    def is_reshape(self) -> bool:
+        """Whether the result has the elements of the only operand, in the same order."""
+        x, op = self.input_types[0], self.op
+        return bool(x and isinstance(op, Strided) and op.index_map(x) == IndexMap.identity(x.size))
 
     @cached_property
     def layout(self) -> Layout:

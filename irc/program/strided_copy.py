@@ -8,6 +8,7 @@ following Unfold adds a border, and a second set of loops that reads the windows
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 from irc.index_map import IndexMap, row_major_steps
+from irc.npu.layout import Layout, lanes
 from irc.ops import Cast, Dequantize, Quantize, npu
 from irc.ops.base import Op
 from irc.ops.traits import Move
@@ -34,7 +36,7 @@ class Border(NamedTuple):
 
     shape: Shape
     pads: tuple[tuple[int, int], ...]  # the padding before and after each axis
-    value: float
+    value: float | tuple[float, ...]  # one number, or one for each index of axis 1
     map: IndexMap
 
     @property
@@ -45,6 +47,13 @@ class Border(NamedTuple):
     def is_modest(self) -> bool:
         limit = _MOST_BORDER * max(math.prod(self.shape), self.map.size)
         return math.prod(self.padded_shape) <= limit
+
+
+class Staging(NamedTuple):
+    """The order in which the host stores a border's axes, and the map that reads them there."""
+
+    order: Shape
+    map: IndexMap
 
 
 class Affine(NamedTuple):
@@ -76,6 +85,14 @@ class StridedCopy:
     def plain(source: TensorType) -> StridedCopy:
         return StridedCopy(source, source.dtype, IndexMap.identity(source.size))
 
+    @staticmethod
+    def of(chain: Sequence[tuple[Op, TensorType]]) -> StridedCopy | None:
+        """Return one copy for a chain of operators, each with its operand's type, or None."""
+        copy: StridedCopy | None = StridedCopy.plain(chain[0][1])
+        for op, x in chain:
+            copy = copy and copy.then(op, x)
+        return copy
+
     @property
     def result(self) -> TensorType:
         """The result's type, as a flat vector. Each step that reads the result gives it a shape."""
@@ -86,7 +103,7 @@ class StridedCopy:
         return np.frombuffer(self.table, self.dtype.numpy).reshape(256, -1)
 
     @cached_property
-    def conversion(self) -> Op:
+    def conversion(self) -> Cast | Quantize | Dequantize:
         """The operator that converts each element when there is no table."""
         if self.affine is None:
             return Cast(dtype=self.dtype)
@@ -95,14 +112,22 @@ class StridedCopy:
         return kind(scale=(scale,), zero_point=(zero_point,), dtype=self.dtype)
 
     @property
-    def has_columns(self) -> bool:
-        """Whether each channel has a table of its own."""
-        return bool(self.table) and self.entries.shape[1] > 1
+    def columns(self) -> int:
+        """The number of the table's columns, which is 1 unless each channel has its own."""
+        return self.entries.shape[1] if self.table else 1
 
     @cached_property
-    def inverse(self) -> IndexMap | None:
-        """The map from the source to the result, if the copy only reorders and converts."""
-        return None if self.border or self.has_columns else self.map.inverse(self.source.size)
+    def staging(self) -> Staging:
+        """Interleaved channels stay so in a border, to make each row of a window one run."""
+        if not (border := self.border):
+            return Staging((), self.map)
+        rank, axes = len(border.shape), self.map.by_axis(border.shape)
+        if rank > 2 and axes and [loop.step for loop in axes[1]] == [1]:
+            order = (0, *range(2, rank), 1)
+            shape = tuple(border.padded_shape[axis] for axis in order)
+            if map := border.map.through(IndexMap.transposing(shape, np.argsort(order))):
+                return Staging(order, map)
+        return Staging(tuple(range(rank)), border.map)
 
     def then(self, op: Op, x: TensorType) -> StridedCopy | None:
         """Return this copy with `op` fused after it, or None if one copy cannot do both.
@@ -125,8 +150,8 @@ class StridedCopy:
         op = replace(op, axis=None) if isinstance(op, Quantize | Dequantize) else op
         copy = self._tabulated(op, 1) if self.source.dtype in BYTES else self._converted(op)
         if copy and self.border:
-            value = float(_applied(op, self.dtype, np.array([self.border.value]))[0])
-            return replace(copy, border=self.border._replace(value=value))
+            padding = _applied(op, self.dtype, np.ravel(self.border.value))
+            return replace(copy, border=self.border._replace(value=_numbers(copy.dtype, padding)))
         return copy
 
     def _moved(self, move: IndexMap | None) -> StridedCopy | None:
@@ -138,25 +163,28 @@ class StridedCopy:
 
     def _unfolded(self, op: npu.Unfold, x: TensorType) -> StridedCopy | None:
         axes = list(zip(op.slidings(x.shape[2:], op.taps), op.taps, x.shape[2:], strict=True))
-        if self.border or any(axis.upsampling > 1 for axis, _, _ in axes):
+        if any(axis.upsampling > 1 for axis, _, _ in axes):
             return None
         pads = [(0, 0), (0, 0)]
         for axis, taps, size in axes:
             end = (axis.outputs - 1) * axis.stride + (taps - 1) * axis.dilation + 1 - axis.before
             pads.append((max(axis.before, 0), max(end - size, 0)))
-        border = Border(x.shape, tuple(pads), op.pad_value, self.map)
-        _, plane, *steps = row_major_steps(border.padded_shape)
+        value = _numbers(x.dtype, x.dtype.narrow(np.array(op.padding)))
+        border = Border(x.shape, tuple(pads), value, self.map)
+        item, plane, *steps = row_major_steps(border.padded_shape)
         walks = [(axis, taps, step) for (axis, taps, _), step in zip(axes, steps, strict=True)]
+        channels = [(x.shape[1], plane)]
+        window = [(taps, axis.dilation * step) for axis, taps, step in walks]
         loops = [
-            (x.shape[0] * x.shape[1], plane),
-            *((taps, axis.dilation * step) for axis, taps, step in walks),
+            (x.shape[0], item),
+            *(window + channels if op.interleaved else channels + window),
             *((axis.outputs, axis.stride * step) for axis, _, step in walks),
         ]
         cropped = sum(max(-axis.before, 0) * step for axis, _, step in walks)
         border = border._replace(map=IndexMap.of(loops, cropped))
         if border.padded_shape == x.shape and (unpadded := self._moved(border.map)):
             return unpadded
-        return replace(self, border=border) if border.is_modest else None
+        return replace(self, border=border) if border.is_modest and not self.border else None
 
     def _tabulated(self, op: Op, columns: int) -> StridedCopy | None:
         every_byte = np.arange(256, dtype=np.uint8).view(self.source.dtype.numpy)
@@ -166,6 +194,8 @@ class StridedCopy:
         # An overflow must be reported only if a run meets that value. A table cannot do so, so it
         # must be finite.
         usable = (dtype in FLOATS or dtype.is_integer) and np.isfinite(dtype.widen(entries)).all()
+        if (entries == entries[:, :1]).all():  # One column is looked up faster than several.
+            entries = entries[:, :1]
         return replace(self, dtype=dtype, table=entries.tobytes()) if usable else None
 
     def _converted(self, op: Op) -> StridedCopy | None:
@@ -177,6 +207,26 @@ class StridedCopy:
         if isinstance(op, Quantize | Dequantize) and DType.HIFLOAT8 not in (self.dtype, op.dtype):
             return replace(self, dtype=op.dtype, affine=Affine(op.scale[0], op.zero_point[0]))
         return None
+
+
+def adjacent_channels(layout: Layout, map: IndexMap) -> int:
+    """Return how many channels of a pixel are adjacent in the array that `map` reads as `layout`.
+
+    The result is 0 if the channels are better read as planes. That includes a window of several
+    short rows, if each tap is also a plane whose stride numpy can read as one machine word.
+    """
+    axes = map.by_axis((*layout.volume[:3], layout.area))
+    if not (axes and axes[1] and abs(axes[1][-1].step) == 1):
+        return 0
+    run = axes[1][-1].size
+    is_in_words = axes[3] and axes[3][-1].step * layout.dtype.itemsize in (1, 2, 4, 8)
+    return 0 if is_in_words and run < min(layout.channels, lanes(layout.dtype)) else run
+
+
+def _numbers(dtype: DType, padding: Array) -> float | tuple[float, ...]:
+    """Return the `value` of a border, which is a single number if all its channels agree."""
+    numbers = tuple(map(float, dtype.widen(padding)))
+    return numbers[0] if len(set(numbers)) == 1 else numbers
 
 
 def _applied(op: Op, dtype: DType, values: Array) -> Array:

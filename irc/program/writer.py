@@ -134,7 +134,7 @@ def _copy(copy: StridedCopy) -> schema.StridedCopy:
     border = None
     if copy.border:
         shape, pads, value, map = copy.border
-        border = schema.Border(shape, pads, float(value), _loops(map))
+        border = schema.Border(shape, pads, value, _loops(map))
     return schema.StridedCopy(
         _type(copy.source), copy.dtype, _loops(copy.map), border, copy.table, copy.affine
     )

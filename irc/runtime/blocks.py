@@ -1,4 +1,4 @@
-"""Processes large arrays one block at a time, so that temporaries stay in the CPU's cache."""
+"""Copies and converts arrays one block at a time, so that temporaries stay in the CPU's cache."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -14,10 +14,10 @@ from irc.tensor import Array, Shape, ceil_div
 # cache.
 BLOCK = 1 << 16
 _LONG_LOOP = 256
-_ATOM = np.dtype((np.void, ATOM))
 
 Index = tuple[int | slice | EllipsisType, ...]
-Convert = Callable[[Array], Array] | None
+# `convert(source, out)` converts one matrix into another. The rows of both are contiguous.
+Convert = Callable[[Array, Array], object] | None
 
 
 def blocks(shape: Shape, weight: int = 1) -> Iterator[Index]:
@@ -28,10 +28,9 @@ def blocks(shape: Shape, weight: int = 1) -> Iterator[Index]:
     If a block held 8 elements, the shape [2, 4, 3] would give [0:1, 0:2], [0:1, 2:4], [1:2, 0:2]
     and [1:2, 2:4].
     """
-    inner = [weight * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
-    counts = [max(BLOCK // max(size, 1), 1) for size in inner]
     cuts = []
-    for dim, most in zip(shape, counts, strict=True):
+    for axis, dim in enumerate(shape):
+        most = max(BLOCK // max(weight * math.prod(shape[axis + 1 :]), 1), 1)
         # Make the parts nearly equal in size.
         step = max(ceil_div(dim, max(ceil_div(dim, most), 1)), 1)
         cuts.append([slice(start, start + step) for start in range(0, dim, step)])
@@ -39,21 +38,40 @@ def blocks(shape: Shape, weight: int = 1) -> Iterator[Index]:
 
 
 def copy(target: Array, source: Array, convert: Convert = None) -> None:
-    """Do `target[...] = convert(source)` block by block. Both arrays have the same shape."""
+    """Do `assign` block by block, unless it is a single pass that gains nothing from the cache."""
     is_one_pass = target.size <= BLOCK or not (convert or _short_axis(target) is not None)
     for index in [...] if is_one_pass else blocks(target.shape):
-        block = source[index]
-        if convert:
-            if not block.flags.c_contiguous:
-                block = _assign(np.empty(block.shape, block.dtype), block)
-            block = convert(block)
-        _assign(target[index], block)
+        assign(target[index], source[index], convert)
 
 
-def _assign(target: Array, source: Array) -> Array:
-    if target.dtype == source.dtype and _ends_in_atoms(target) and _ends_in_atoms(source):
-        # Copy each 16-byte atom as one item, to avoid numpy's overhead on very short rows.
-        target.view(_ATOM)[...] = source.view(_ATOM)
+def assign(target: Array, source: Array, convert: Convert = None) -> None:
+    """Copy or convert `source` into `target`. They have the same shape, and any strides."""
+    if not convert:
+        _move(target, source)
+    elif _is_matrix(target) and _is_matrix(source):
+        convert(source, target)
+    else:
+        dense = (
+            source if source.flags.c_contiguous else _move(np.empty_like(source, order="C"), source)
+        )
+        result = target if target.flags.c_contiguous else np.empty_like(target, order="C")
+        convert(dense.reshape(1, -1), result.reshape(1, -1))
+        if result is not target:
+            _move(target, result)
+
+
+def _is_matrix(array: Array) -> bool:
+    """Whether the array has long, contiguous rows in ascending order, as OpenCV likes them."""
+    row = array.shape[1] * array.itemsize if array.ndim == 2 else 0
+    return _LONG_LOOP <= row <= array.strides[0] and array.strides[1] == array.itemsize
+
+
+def _move(target: Array, source: Array) -> Array:
+    size = target.itemsize
+    if target.strides[-1:] == source.strides[-1:] == (size,) and target.shape[-1] * size <= ATOM:
+        # Copy each short row as one item, to avoid numpy's overhead for each row.
+        item = f"V{target.shape[-1] * size}"
+        target.view(item)[...] = source.view(item)
     elif (axis := _short_axis(target)) is not None:
         for part, given in zip(target.swapaxes(0, axis), source.swapaxes(0, axis), strict=True):
             part[...] = given
@@ -67,13 +85,8 @@ def _short_axis(target: Array) -> int | None:
 
     The caller then iterates over that axis in Python, so that numpy's loops are long.
     """
-    if target.size < _LONG_LOOP * ATOM:
+    if target.size < _LONG_LOOP * ATOM or target.shape[-1] <= ATOM:
         return None
     axes = (axis for axis, dim in enumerate(target.shape) if dim > 1)
     axis = min(axes, key=target.strides.__getitem__)
-    return axis if target.shape[axis] <= ATOM and target.shape[-1] > ATOM else None
-
-
-def _ends_in_atoms(array: Array) -> bool:
-    size = array.itemsize
-    return array.shape[-1:] == (ATOM // size,) and array.strides[-1] == size
+    return axis if target.shape[axis] <= ATOM else None

@@ -4,7 +4,8 @@ An operator that has no kernel here runs its numpy reference, with the same fast
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,44 +15,34 @@ from irc.ops.base import Op
 from irc.ops.elementwise import Binary, Unary
 from irc.ops.norms import ChannelNorm
 from irc.ops.shapes import channel_axis
+from irc.program.steps import Compute
 from irc.runtime import blocks, functions
-from irc.runtime.casts import narrowed, widened
+from irc.runtime.casts import FAST, Operand, converted, narrowed, widened
 from irc.tensor import Array, DType, Tensor, TensorType, ceil_div
 
-_FAST = (DType.FLOAT16, DType.FLOAT32)
-_EXACT_IN_FLOAT32 = (DType.INT8, DType.UINT8, DType.INT16)
 _LEAST_ROWS = 2048
 # When broadcasting, numpy copies rows that are shorter than its ufunc buffer. A small buffer avoids
 # that.
 _BUFFER = 512
 
 
-class _Operand(Tensor):
-    @property
-    def values(self) -> Array:
-        return widened(self.array, self.type.dtype)
+def operands(step: Compute, values: Mapping[str, Array]) -> list[Tensor | None]:
+    return [
+        None if name is None or type is None else Operand(type, values[name].reshape(type.shape))
+        for name, type in zip(step.inputs, step.input_types, strict=True)
+    ]
 
 
-def run(op: Op, given: Sequence[Tensor | None], result: TensorType) -> Array:
+def run(step: Compute, values: Mapping[str, Array]) -> Array:
+    """Compute a step from the host's arrays, which `values` holds by name."""
+    if step.is_reshape:  # Whatever reads an array gives it its shape.
+        return values[step.inputs[0] or ""]
+    op, given, result = step.op, operands(step, values), step.result
     if not result.size:
         return np.zeros(result.shape, result.dtype.numpy)
-    operands = [tensor and _Operand(tensor.type, tensor.array) for tensor in given]
     with np.errstate(all="ignore"):
-        values = _by_kernel(op, operands, result)
-        values = np.asarray(op.reference(*operands)) if values is None else values
-        return narrowed(values, result.dtype)
-
-
-def converted(op: Op, source: DType, dtype: DType, block: Array) -> Array:
-    """Apply a Cast, or a Quantize or Dequantize with a single scale, to one block."""
-    if isinstance(op, ops.Cast):
-        return narrowed(widened(block, source), dtype)
-    with np.errstate(all="ignore"):
-        if not (isinstance(op, ops.Quantize) and source in _FAST and dtype in _EXACT_IN_FLOAT32):
-            return narrowed(op.reference(_Operand(TensorType(source, block.shape), block)), dtype)
-        steps = np.rint(widened(block, source) / np.float32(op.scale[0])) + op.zero_point[0]
-        steps = steps.clip(*np.array(dtype.bounds, np.float32))
-        return dtype.narrow(steps) if np.isnan(steps.max()) else steps.astype(dtype.numpy)
+        y = _by_kernel(op, given, result)
+        return narrowed(np.asarray(op.reference(*given)) if y is None else y, result.dtype)
 
 
 def _by_kernel(op: Op, operands: Sequence[Tensor | None], result: TensorType) -> Array | None:
@@ -60,12 +51,12 @@ def _by_kernel(op: Op, operands: Sequence[Tensor | None], result: TensorType) ->
         return None
     if isinstance(op, ops.Cast) and x.type.dtype is not result.dtype:
         return x.values
-    if x.type.dtype not in _FAST or not type(op).__module__.startswith("irc."):
+    if x.type.dtype not in FAST or not type(op).__module__.startswith("irc."):
         return None
     y = np.empty(result.shape, result.dtype.numpy)
     match op:
         case ops.Quantize(scale=[_], zero_point=[_], axis=None):
-            blocks.copy(y, x.array, lambda block: converted(op, x.type.dtype, op.dtype, block))
+            blocks.copy(y, x.array, partial(converted, op, x.type.dtype))
         case Unary() | Binary():
             _map(functions.elementwise(op), [o.array for o in operands if o], y)
         case ops.Softmax() | ops.LogSoftmax():

@@ -9,12 +9,16 @@ from copy import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+import numpy as np
+
 from irc.diagnostics import error, suggestion
-from irc.npu.layout import Layout, lanes
+from irc.npu.layout import lanes
 from irc.program.fixed import fixed_steps
 from irc.program.program import Place, Program
 from irc.program.steps import Compute, Pack, Step, Unpack, operands
-from irc.tensor import TensorType
+from irc.runtime import kernels
+from irc.runtime.transfers import Transfer
+from irc.tensor import Array, TensorType
 
 
 @dataclass(frozen=True)
@@ -26,13 +30,27 @@ class Edge:
 
     @property
     def type(self) -> TensorType:
-        return native_type(self.transfer.layout)
+        layout = self.transfer.layout
+        batch, _, depth, height, width = layout.volume
+        shape = (batch, depth, layout.surfaces, height, width, lanes(layout.dtype))
+        return TensorType(layout.dtype, shape)
 
+    def to_native(self, values: dict[str, Array]) -> Array:
+        """Return the native buffer of an input, which `values` holds with the host's constants."""
+        buffer = np.empty(self.type.shape, self.type.dtype.numpy)
+        array = self._converted(values)[self.transfer.value]
+        Transfer(self.transfer).pack(array, buffer.ravel().view(np.uint8))
+        return buffer
 
-def native_type(layout: Layout) -> TensorType:
-    batch, _, depth, height, width = layout.volume
-    shape = (batch, depth, layout.surfaces, height, width, lanes(layout.dtype))
-    return TensorType(layout.dtype, shape)
+    def from_native(self, buffer: Array, constants: dict[str, Array]) -> dict[str, Array]:
+        """Return the host's values on the way from an output's native buffer, with that output."""
+        array = Transfer(self.transfer).unpack(buffer.ravel().view(np.uint8))
+        return self._converted(constants | {self.transfer.value: array})
+
+    def _converted(self, values: dict[str, Array]) -> dict[str, Array]:
+        for step in self.conversions:
+            values[step.value] = kernels.run(step, values)
+        return values
 
 
 class Edges:

@@ -16,9 +16,8 @@ from irc.diagnostics import IrcError, error, suggestion, warn
 from irc.program.program import Program
 from irc.program.sharing import with_room_for_variants
 from irc.program.steps import Batch, Pack
-from irc.runtime import host
 from irc.runtime.boards import find, open_board
-from irc.runtime.casts import all_finite
+from irc.runtime.casts import Float16Overflow, all_finite
 from irc.runtime.device import HANG, OUT_OF_MEMORY, Device
 from irc.runtime.feed import Feed
 from irc.runtime.first_run import FirstRuns
@@ -166,22 +165,16 @@ class Session:
 
     def convert(self, name: str, array: Array) -> Array:
         """Convert an input to its native buffer, or a native output to the graph's own type."""
-        edge = self._edges[name]
-        if isinstance(edge.transfer, Pack):
-            values = conform({name: array}, {name: self.program.inputs[name]})
-        else:
-            buffer = np.ascontiguousarray(conform({name: array}, {name: edge.type})[name])
-            memory = buffer.reshape(-1).view(np.uint8)
-            values = {edge.transfer.value: host.unpack(edge.transfer, memory, name)}
-        values |= self.program.host_constants
-        for step in edge.conversions:
-            values[step.value] = host.compute(step, values, name)
-        if not isinstance(edge.transfer, Pack):
-            return values[name].reshape(self.program.outputs[name].shape).copy()
-        buffer = np.empty(edge.type.shape, edge.type.dtype.numpy)
-        memory = buffer.reshape(-1).view(np.uint8)
-        host.pack(edge.transfer, values[edge.transfer.value], memory, name)
-        return buffer
+        edge, constants = self._edges[name], self.program.host_constants
+        try:
+            if isinstance(edge.transfer, Pack):
+                return edge.to_native(
+                    conform({name: array}, {name: self.program.inputs[name]}) | constants
+                )
+            result = edge.from_native(conform({name: array}, {name: edge.type})[name], constants)
+            return result[name].reshape(self.program.outputs[name].shape).copy()
+        except Float16Overflow as overflow:
+            raise overflow.of(name) from None
 
     def _scripts_for(self, native: Collection[str]) -> list[Script]:
         if self.program.stepping:

@@ -23,12 +23,14 @@ from irc.program.steps import (
     RegionKind,
     Unpack,
 )
-from irc.runtime import host, jobs
+from irc.runtime import jobs, kernels
+from irc.runtime.casts import Float16Overflow
 from irc.runtime.device import Buffer, Device, Launch, Submission, Tick
 from irc.runtime.lockstep import run_in_lockstep
 from irc.runtime.script import Line, Script
 from irc.runtime.timing import LayerTime, microseconds_since
 from irc.runtime.trace import Trace
+from irc.runtime.transfers import Transfer
 from irc.stepping.timing import Clock
 from irc.tensor import Array, DType
 
@@ -69,6 +71,8 @@ class Slot:
                 self._buffers[index] = Buffer(0, program.constants)
             else:
                 self._buffers[index] = Buffer(0, np.zeros(region.size, np.uint8))
+        steps = enumerate(program.steps)
+        self._transfers = {at: Transfer(s) for at, s in steps if isinstance(s, Pack | Unpack)}
         self._plans: dict[Hashable, Plan] = {}
         self._plan(by_layer=False)
         self._variants: dict[Program, Slot] = {}
@@ -126,15 +130,18 @@ class Slot:
                         self._launch(part, tick, times, may_compare=is_rewind or is_replay)
                 continue
             start = time.perf_counter()
-            self._run_on_host(line, values, self._program.layers[line.step.layer].origin)
+            try:
+                self._run_on_host(line, values)
+            except Float16Overflow as overflow:
+                raise overflow.of(self._program.layers[line.step.layer].origin) from None
             if self._trace:
                 self._note(self._trace, line.step, values, inputs)
             if times is not None:
-                entry = times[line.step.layer]
+                elapsed, entry = microseconds_since(start), times[line.step.layer]
                 if isinstance(line.step, Compute) and entry.layer.place is not Place.EDGE:
-                    entry.host_us += microseconds_since(start)
+                    entry.host_us += elapsed
                 else:
-                    entry.packing_us += microseconds_since(start)
+                    entry.packing_us += elapsed
             if isinstance(line.step, Unpack):
                 unpacked.add(line.step.value)
             for name in line.frees:
@@ -161,8 +168,8 @@ class Slot:
         """Yield what to run for a batch. A subclass may split it and insert host work."""
         yield batch
 
-    def _compute(self, step: Compute, values: Mapping[str, Array], origin: str) -> Array:
-        return host.compute(step, values, origin)
+    def _compute(self, step: Compute, values: Mapping[str, Array]) -> Array:
+        return kernels.run(step, values)
 
     def _plan(self, by_layer: bool) -> Plan:
         if (key := (self._variant(), by_layer)) not in self._plans:
@@ -242,7 +249,7 @@ class Slot:
             if layout.dtype.is_float:
                 trace.note_result(step.value, array)
 
-    def _run_on_host(self, line: Line, values: dict[str, Array], origin: str) -> None:
+    def _run_on_host(self, line: Line, values: dict[str, Array]) -> None:
         match line.step:
             case Pack(name, layout, address) if line.native:
                 target = self._memory(address, layout.nbytes).view(layout.dtype.numpy)
@@ -252,14 +259,18 @@ class Slot:
             case Unpack(name, layout, address) if name in line.frees:
                 # No step reads the value. It is there to be checked for an overflow.
                 values[name] = self._memory(address, layout.nbytes).view(layout.dtype.numpy)
-            case Pack(name, layout, address) as step:
-                host.pack(step, values[name], self._memory(address, layout.nbytes), origin)
+            case Pack(name, layout, address):
+                self._transfers[line.position].pack(
+                    values[name], self._memory(address, layout.nbytes)
+                )
             case PackWeights(name, block, address):
                 block.pack(values[name], self._memory(address, block.nbytes))
-            case Unpack(name, layout, address) as step:
-                values[name] = host.unpack(step, self._memory(address, layout.nbytes), origin)
+            case Unpack(name, layout, address):
+                values[name] = self._transfers[line.position].unpack(
+                    self._memory(address, layout.nbytes)
+                )
             case Compute() as step:
-                values[step.value] = self._compute(step, values, origin)
+                values[step.value] = self._compute(step, values)
             case Copy(source, destination, size):
                 self._memory(destination, size)[:] = self._memory(source, size)
 

@@ -27,7 +27,7 @@ from irc.program.reach import last_writers
 from irc.program.rings import RingBuffer
 from irc.program.steps import ON_DEMAND, Address, Batch, Compute, Relocation, Task, operands
 from irc.program.templates import writes_to
-from irc.runtime import host, jobs
+from irc.runtime import jobs, kernels
 from irc.runtime.casts import all_finite
 from irc.runtime.device import Buffer, Device, Launch, Tick
 from irc.runtime.script import Script
@@ -211,12 +211,12 @@ class StateSlot(Slot):
         self.is_mid_step = True
         super()._submit(part, tick, times)
 
-    def _compute(self, step: Compute, values: Mapping[str, Array], origin: str) -> Array:
+    def _compute(self, step: Compute, values: Mapping[str, Array]) -> Array:
         if step.address and isinstance(step.op, npu.Cache):
             updates, places = (values[name].ravel() for name in operands(step)[:2])
             numbers, self.is_mid_step = step.op.in_result(places), True
             step.layout.put(numbers, updates, self._memory(step.address, step.layout.nbytes))
             return updates
         if isinstance(step.op, npu.Stateful):
-            return self._on_host.evaluate(step.op, host.operands(step, values)).array
-        return super()._compute(step, values, origin)
+            return self._on_host.evaluate(step.op, kernels.operands(step, values)).array
+        return super()._compute(step, values)

@@ -1,161 +1,122 @@
 """Packs and unpacks arrays, applying a step's strided copy directly to or from the NPU's memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable
 from functools import lru_cache, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from irc.index_map import IndexMap
-from irc.npu.layout import Layout, lanes
+from irc.npu.layout import Layout
+from irc.ops.shapes import along
 from irc.program.steps import Pack, Unpack
-from irc.program.strided_copy import StridedCopy
+from irc.program.strided_copy import Border, StridedCopy, adjacent_channels
 from irc.runtime import blocks
 from irc.runtime.blocks import Convert
-from irc.runtime.casts import LEAST_FOR_OPENCV, looked_up
-from irc.runtime.kernels import converted
+from irc.runtime.boxes import Boxes, boxes_of
+from irc.runtime.casts import Shift, converter
 from irc.runtime.planes import SLACK, Planes
 from irc.tensor import Array, DType, TensorType
 
+_LEAST_AREA = 1 << 8  # With fewer pixels in a frame, the calls to OpenCV cost more than they save.
 
-class _Piece(NamedTuple):
-    """A box of the NPU's layout (some lanes of some surfaces), and its elements in the host's
-    array.
+
+class Transfer:
+    """A pack or an unpack, planned once so that a run spends little time in Python.
+
+    Its route moves data between the NPU's memory and a strided view of a host array, and converts
+    it on the way. Each part of the copy that the route cannot do is a stage, which makes a pass of
+    its own over the host's array. A stage may own a buffer, so threads must not share a transfer.
     """
 
-    surfaces: slice
-    lanes: slice
-    map: IndexMap  # the elements' places in the host's array; no loop spans two axes of the layout
+    def __init__(self, step: Pack | Unpack) -> None:
+        self._layout = layout = step.layout
+        copy = step.copy or StridedCopy.plain(TensorType(layout.dtype, layout.shape))
+        map, convert = copy.staging.map, converter(copy)
+        self._stages: list[Callable[[Array], Array]] = []
+        # Convert the whole source first if an element's place there selects a column of the table,
+        # if elements are read twice, or if looked-up bytes can then be packed as whole atoms.
+        packs_bytes = copy.table and isinstance(step, Pack) and not copy.border
+        if convert and (copy.columns > 1 or copy.map.size > copy.source.size or packs_bytes):
+            self._stages.append(partial(_converted, convert, copy.dtype))
+            convert = None
+        if copy.border:
+            self._stages.append(_Padded(copy, copy.border, convert))
+            convert = None
+        direct = map if copy.dtype is layout.dtype else None
+        if isinstance(step, Unpack) and step.copy:
+            direct = None if self._stages else map.inverse(copy.source.size)
+        self._size, self._dtype = copy.source.size, copy.dtype
+        if not (route := direct and _route(layout, direct)):
+            self._stages.append(partial(_gathered, map, convert, copy.dtype))
+            route, convert = _route(layout, IndexMap.identity(math.prod(layout.shape))), None
+            self._dtype = layout.dtype
+        assert route  # An array in the layout's own order always has a route.
+        self._route, self._convert = route, convert
 
+    def pack(self, array: Array, memory: Array) -> None:
+        """Write `array` into `memory` in the NPU's layout."""
+        array = self._staged(array.ravel())
+        if not self._convert:  # The array may have a narrower dtype than the layout.
+            array = array.astype(self._layout.dtype.numpy, copy=False)
+        self._route.pack(array, memory, self._convert)
 
-def pack(step: Pack, array: Array, memory: Array) -> None:
-    """Write `array` into `memory` in the NPU's layout, through the step's strided copy."""
-    layout = step.layout
-    if not array.size:
-        return
-    copy = step.copy or StridedCopy.plain(TensorType(DType.of(array), layout.shape))
-    array, map, convert = _prepared(copy, array)
-    if not (Planes.of(layout, map) or _pieces(layout, map)):
-        array, map, convert = _gathered(array, map, convert, copy.dtype)
-    if planes := Planes.of(layout, map):
-        planes.pack(array, memory, convert)
-        return
-    stored = layout.by_channel(memory)
-    stored[:, layout.channels // lanes(layout.dtype) :] = 0
-    for host, device in _views(_pieces(layout, map), array, stored):
-        blocks.copy(device, host, convert)
+    def unpack(self, memory: Array) -> Array:
+        """Read `memory` into a new array, which the caller reshapes."""
+        array = np.empty(self._size, self._dtype.numpy)
+        self._route.unpack(array, memory, self._convert)
+        return self._staged(array)
 
-
-def unpack(step: Unpack, memory: Array) -> Array:
-    """Read `memory` through the step's strided copy into a new array, which the caller reshapes."""
-    layout = step.layout
-    copy = step.copy or StridedCopy.plain(TensorType(layout.dtype, layout.shape))
-    if not copy.source.size:
-        return np.empty(layout.shape, copy.dtype.numpy)
-    back = copy.inverse
-    if not (back and (Planes.of(layout, back) or _pieces(layout, back))):
-        return _gathered(*_prepared(copy, layout.unpack(memory)), copy.dtype)[0]
-    result, convert = np.empty(copy.source.size, copy.dtype.numpy), _converter(copy)
-    if planes := Planes.of(layout, back):
-        planes.unpack(result, memory, convert)
-        return result
-    for host, device in _views(_pieces(layout, back), result, layout.by_channel(memory)):
-        blocks.copy(host, device, convert)
-    return result
-
-
-def _converter(copy: StridedCopy) -> Convert:
-    if copy.table:
-        return partial(looked_up, copy.entries.ravel())
-    if copy.dtype is copy.source.dtype:
-        return None
-    return partial(converted, copy.conversion, copy.source.dtype, copy.dtype)
-
-
-def _prepared(copy: StridedCopy, array: Array) -> tuple[Array, IndexMap, Convert]:
-    """Do the stages of a copy that need a pass of their own, and return the remaining work.
-
-    Those stages are a per-column table, a border, and a conversion of elements that would be read
-    more than once. The result is an array, the map to read it through, and any conversion still to
-    apply.
-    """
-    array, map, convert = array.ravel(), copy.map, _converter(copy)
-    if copy.has_columns:
-        (array, map), convert = _looked_up_by_column(copy.entries, array, map), None
-    elif convert and map.size > array.size:
-        array, _, convert = _gathered(array, IndexMap.identity(array.size), convert, copy.dtype)
-    if not (border := copy.border):
-        return array, map, convert
-    padded = np.full(math.prod(border.padded_shape) + SLACK, border.value, copy.dtype.numpy)
-    spans = zip(border.pads, border.shape, strict=True)
-    inside = tuple(slice(before, before + dim) for (before, _), dim in spans)
-    source = map.view(array).reshape(border.shape)
-    blocks.copy(padded[:-SLACK].reshape(border.padded_shape)[inside], source, convert)
-    return padded, border.map, None
-
-
-def _looked_up_by_column(entries: Array, array: Array, map: IndexMap) -> tuple[Array, IndexMap]:
-    """Look up each channel of some pixels in its own table.
-
-    Return the result, and `map` adjusted to read it.
-
-    The result has a plane for each channel, which is the order that packing reads fastest.
-    """
-    import cv2
-
-    pixels = array.view(np.uint8).reshape(1, -1, entries.shape[1])
-    is_image = pixels.shape[2] <= 4 and array.size >= LEAST_FOR_OPENCV
-    channels = cv2.split(pixels) if is_image else pixels.T
-    planes = np.empty(pixels.shape[:0:-1], entries.dtype)
-    for table, channel, plane in zip(entries.T.copy(), channels, planes, strict=True):
-        looked_up(table, channel.ravel(), plane)
-    if through_planes := map.through(IndexMap.transposing(planes.shape, (1, 0))):
-        return planes.ravel(), through_planes
-    return planes.T.ravel(), map
-
-
-def _gathered(
-    array: Array, map: IndexMap, convert: Convert, dtype: DType
-) -> tuple[Array, IndexMap, Convert]:
-    """Perform a copy into a new array. Return it with an identity map and no conversion."""
-    source = map.view(array)
-    result = np.empty(source.shape, dtype.numpy)
-    blocks.copy(result, source, convert)
-    return result.ravel(), IndexMap.identity(map.size), None
+    def _staged(self, array: Array) -> Array:
+        for stage in self._stages:
+            array = stage(array)
+        return array
 
 
 @lru_cache(maxsize=1024)
-def _pieces(layout: Layout, map: IndexMap) -> list[_Piece]:
-    """Split the layout into boxes that `map` can read as strided views, or return [] if it cannot.
-
-    For example, 20 float16 channels are two boxes: two whole surfaces, and four lanes of a third.
-    """
-    batch, channels, depth, _, _ = layout.volume
-    width = lanes(layout.dtype)
-    whole, rest = divmod(channels, width)
-
-    def piece(first: int, surfaces: int, count: int) -> _Piece | None:
-        taken = range(batch), range(first, first + surfaces * count), range(depth * layout.area)
-        box = IndexMap.slicing((batch, channels, depth * layout.area), taken).through(map)
-        if not box or (axes := box.by_axis((batch, surfaces, count, depth, layout.area))) is None:
-            return None
-        surface, lane = divmod(first, width)
-        loops = IndexMap(sum(axes, ()), box.offset)
-        return _Piece(slice(surface, surface + surfaces), slice(lane, lane + count), loops)
-
-    found = [piece(*box) for box in [(0, whole, width), (whole * width, 1, rest)] if all(box[1:])]
-    return list(filter(None, found)) if all(found) else []
+def _route(layout: Layout, map: IndexMap) -> Planes | Boxes | None:
+    """Return the faster way to move a layout that `map` reads, or None if neither way can."""
+    if not layout.nbytes:
+        return Boxes(layout, [])
+    axes, run = map.by_axis((*layout.volume[:3], layout.area)), adjacent_channels(layout, map)
+    boxes = boxes_of(layout, map, run or layout.channels)
+    if axes and layout.area >= _LEAST_AREA and not (run and boxes):
+        return Planes(layout, axes, map.offset)
+    return boxes
 
 
-def _views(pieces: list[_Piece], array: Array, stored: Array) -> Iterator[tuple[Array, Array]]:
-    """Yield each piece as a view of the host's array and a view of the NPU's memory.
+class _Padded:
+    """The stage that copies an array into a border, which is filled only once."""
 
-    The axes of both are sorted by the host array's strides, so that it is traversed in order.
-    """
-    for piece in pieces:
-        host = piece.map.view(array, writeable=array.flags.writeable)
-        # This reshape only splits axes, so it is a view.
-        device = stored[:, piece.surfaces, piece.lanes].reshape(host.shape)
-        order = sorted(range(host.ndim), key=lambda axis: -abs(host.strides[axis]))
-        yield host.transpose(order), device.transpose(order)
+    def __init__(self, copy: StridedCopy, border: Border, convert: Convert) -> None:
+        self._source, self._shape, self._convert = copy.map, border.shape, convert
+        self._order, shape = copy.staging.order, border.padded_shape
+        self._buffer = np.zeros(math.prod(shape) + SLACK, copy.dtype.numpy)
+        stored = self._buffer[:-SLACK].reshape([shape[n] for n in self._order])
+        padded = stored.transpose(np.argsort(self._order))
+        padded[...] = np.reshape(
+            border.value, along(1, -1, len(shape)) if np.ndim(border.value) else ()
+        )
+        spans = zip(border.pads, border.shape, strict=True)
+        inside = padded[tuple(slice(before, before + dim) for (before, _), dim in spans)]
+        self._inside = inside.transpose(self._order)
+
+    def __call__(self, array: Array) -> Array:
+        source = self._source.view(array).reshape(self._shape).transpose(self._order)
+        if isinstance(self._convert, Shift):
+            self._convert(source, self._inside)
+        else:
+            blocks.copy(self._inside, source, self._convert)
+        return self._buffer
+
+
+def _converted(convert: Convert, dtype: DType, array: Array) -> Array:
+    blocks.assign(result := np.empty(array.shape, dtype.numpy), array, convert)
+    return result
+
+
+def _gathered(map: IndexMap, convert: Convert, dtype: DType, array: Array) -> Array:
+    source = map.view(array)
+    result = np.empty(source.shape, dtype.numpy)
+    blocks.copy(result, source, convert)
+    return result.ravel()

@@ -11,6 +11,7 @@ import irc
 from irc.program import reader
 from irc.program.container import FORMAT_VERSION
 from irc.program.steps import Compute, Pack, Step
+from tests.compiling import relative_error
 from tests.program.files import opened, rewrite
 from tests.program.stored.make import FEEDS, HERE, POSITIONS, fed, operator_facts
 from tests.refusals import rules
@@ -57,6 +58,13 @@ def test_a_file_that_shrinks_pixels_and_checks_for_overflow_runs():
     assert {"npu.ResizePixels", "npu.CheckFinite"} <= {layer.operator for layer in program.layers}
     with np.load(HERE / "version3_pixels.npz") as arrays, irc.Session(program) as session:
         assert_allclose(session.run({"x": arrays["x"]})["y"], arrays["y"], atol=0.003, strict=True)
+
+
+def test_a_file_with_a_border_of_several_colours_runs():
+    program = irc.Program.load(HERE / "version3_frame.npu")
+    assert len(program.steps[0].copy.border.value) == 3
+    with np.load(HERE / "version3_frame.npz") as arrays, irc.Session(program) as session:
+        assert relative_error(session.run({"x": arrays["x"]})["y"], arrays["y"]) < 0.015
 
 
 def test_the_newest_file_holds_every_kind_of_step():

@@ -1,6 +1,7 @@
 """The host's kernels, against numpy's casts and the references in float64."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from irc import ops
 from irc.ops import npu
+from irc.program.steps import Compute
+from irc.program.strided_copy import StridedCopy
 from irc.runtime import blocks, casts, kernels
 from irc.tensor import DType, Format, Tensor, TensorType
 
@@ -33,14 +36,22 @@ def test_narrowing_rounds_as_numpy_does_around_every_tie():
         casts.narrowed(np.float32([np.nan, 65520]), F16)
 
 
-def test_a_table_gives_its_own_entries_whether_or_not_it_is_a_line():
-    dice, pixels, lines = np.random.default_rng(0), np.arange(4099).astype(np.uint8), 0
-    for _ in range(60):
-        curve = np.arange(256) ** dice.choice([1, 1, 1.01]) * dice.uniform(-2, 2)
-        table = np.rint(curve - curve[dice.integers(256)]).clip(-128, 127).astype(np.int8)
-        assert_array_equal(casts.looked_up(table, pixels), table[pixels], strict=True)
-        lines += bool(casts._as_line(table.tobytes()))
-    assert 25 < lines < 55
+@pytest.mark.parametrize("source", [DType.INT8, DType.UINT8])
+@pytest.mark.parametrize("size", [9, 4099])
+def test_a_table_gives_its_own_entries_whether_or_not_it_is_a_line(source, size):
+    dice, every_byte = np.random.default_rng(0), np.arange(256, dtype=np.uint8)
+    pixels = dice.integers(0, 256, (1, 15 * size), np.uint8)
+    line = (every_byte.view(source.numpy) - np.float32(7)) * np.float32(0.37)
+    shifted = (every_byte + 128).view(np.int8)
+    tables = [line, line + np.float32(1e-3), shifted, shifted // 2, np.zeros(256, np.float32)]
+    for table in [*tables, *(dice.normal(size=(256, n)).astype(np.float16) for n in (1, 3, 5))]:
+        plain = StridedCopy.plain(TensorType(source, pixels.shape))
+        copy = replace(plain, dtype=DType.of(table), table=table.tobytes())
+        casts.converter(copy)(
+            pixels.view(source.numpy), found := np.empty_like(pixels, table.dtype)
+        )
+        expected = copy.entries[pixels, np.arange(pixels.size) % copy.columns]
+        assert_array_equal(found, expected, strict=True)
 
 
 def tensor(values, dtype, format=Format.ND):
@@ -48,7 +59,9 @@ def tensor(values, dtype, format=Format.ND):
 
 
 def run(op, *operands):
-    return kernels.run(op, operands, op.result_type([x and x.type for x in operands]))
+    names = tuple(x and str(n) for n, x in enumerate(operands))
+    step = Compute("y", op, names, tuple(x and x.type for x in operands), 0)
+    return kernels.run(step, {name: x and x.array for name, x in zip(names, operands, strict=True)})
 
 
 def in_float64(op, *operands):

@@ -14,7 +14,7 @@ from irc.ops import npu
 from irc.options import Place
 from irc.program.folding import folded
 from irc.program.steps import Address, Compute, Pack, Region, RegionKind, Unpack
-from irc.runtime import blocks, casts, planes
+from irc.runtime import blocks, casts, transfers
 from irc.tensor import DType, Tensor, TensorType
 from tests.runtime.programs import F16, F32, layer, program, refused
 
@@ -28,6 +28,7 @@ def random_operator(x, dice):
     spatial = x.rank - 2
     choices = [
         ops.Transpose(perm=dice.permutation(x.rank).tolist()),
+        *[ops.Transpose(perm=[0, x.rank - 1, *range(1, x.rank - 1)])] * 2,
         ops.Reshape(shape=dice.permutation(x.shape).tolist()),
         ops.Slice(starts=[1], ends=[99], axes=[int(dice.integers(x.rank))], steps=numbers(1, 3, 1)),
         ops.Slice(starts=[-1], ends=[-99], axes=[int(dice.integers(x.rank))], steps=[-1]),
@@ -45,6 +46,10 @@ def random_operator(x, dice):
                 dilations=numbers(1, 3, spatial),
                 pads=numbers(-1, 3, 2 * spatial),
                 pad_value=-5 * (x.dtype is I8),
+                interleaved=bool(dice.integers(2)),
+                channel_pads=dice.normal(
+                    size=x.shape[1] * dice.integers(2) * x.dtype.is_float
+                ).tolist(),
             )
         ]
         * 3,
@@ -81,11 +86,11 @@ def through_memory(x, y, steps, stored):
 @pytest.mark.parametrize("packs", [True, False])
 def test_random_chains(packs, monkeypatch, tmp_path):
     monkeypatch.setattr(blocks, "BLOCK", 200)
-    monkeypatch.setattr(planes, "_LEAST_AREA", 8)
+    monkeypatch.setattr(transfers, "_LEAST_AREA", 8)
     monkeypatch.setattr(casts, "LEAST_FOR_OPENCV", 8)
-    planes.Planes.of.cache_clear()
+    transfers._route.cache_clear()
     whole, parts = 0, set()
-    for seed in range(150):
+    for seed in range(400):
         x, chain, y = random_chain(np.random.default_rng(seed))
         at, stored = Address(0, 0), (y if packs else x).type
         layout = Layout(stored.dtype, stored.shape)
@@ -105,7 +110,7 @@ def test_random_chains(packs, monkeypatch, tmp_path):
             whole += len(session.program.steps) == 2
             copy = session.program.steps[-2 if packs else 1].copy
             parts |= {part for part in ("border", "table", "affine") if getattr(copy, part, None)}
-    assert whole > 75 and parts == {"border", "table", "affine"}
+    assert whole > 200 and parts == {"border", "table", "affine"}
 
 
 STEM = """graph g(x: float32[1, 3, 64, 64] NCHW) {

@@ -5,7 +5,7 @@ import pytest
 
 import irc
 from irc.data.arrays import random_inputs, relative_error
-from irc.runtime import host
+from irc.runtime import kernels
 from tests.refusals import rules
 from tests.stepping.test_states import BUFFERED, GRU, MEAN
 
@@ -109,9 +109,9 @@ def test_a_fixed_input_is_packed_once(board, monkeypatch):
             pushes = [{"x": random_inputs(program.inputs, seed)["x"]} for seed in range(3)]
             expected = [plain.push(inputs | {"keys": keys}) for inputs in pushes]
             with monkeypatch.context() as patch:
-                original = host.operands
+                original = kernels.operands
                 patch.setattr(
-                    host, "operands", lambda s, v, f=original: computed.append(s) or f(s, v)
+                    kernels, "operands", lambda s, v, f=original: computed.append(s) or f(s, v)
                 )
                 np.testing.assert_equal([feed.push(inputs) for inputs in pushes], expected)
             plain.reset()

@@ -6,8 +6,9 @@ import math
 import numpy as np
 
 from irc.index_map import IndexMap
-from irc.ops.base import Ints, attributes, constraint, operator
+from irc.ops.base import Floats, Ints, attributes, constraint, operator
 from irc.ops.npu.geometry import Slides
+from irc.ops.shapes import along
 from irc.ops.traits import Move
 from irc.ops.window import Sliding
 from irc.tensor import Array, DType, Format, Tensor, TensorType
@@ -26,12 +27,13 @@ class Windows(Slides, Move):
         fits = not self.pad_value or (x.dtype is DType.INT8 and -128 <= self.pad_value <= 127)
         return None if fits else f"x is {x} and pad_value is {self.pad_value}"
 
-    def _unfolded(self, x: Array, axes: list[Sliding]) -> Array:
+    def _unfolded(self, x: Array, axes: list[Sliding], padding: Array) -> Array:
         """Move the taps of x's leading spatial axes, which slide as `axes` say, into the
-        channels.
+        channels. `padding` has one constant, or one for each channel.
         """
         outputs = (*(axis.outputs for axis in axes), *x.shape[2 + len(axes) :])
-        y = np.full((*x.shape[:2], *self.taps, *outputs), self.pad_value, x.dtype)
+        y = np.empty((*x.shape[:2], *self.taps, *outputs), x.dtype)
+        y[...] = np.reshape(padding, along(1, -1, y.ndim))
         reaches = [
             [(tap, *reach) for tap in range(taps) if (reach := axis.reach(tap, size))]
             for axis, size, taps in zip(axes, x.shape[2:], self.taps, strict=False)
@@ -45,7 +47,28 @@ class Windows(Slides, Move):
 
 @operator
 class Unfold(Windows):
-    """Copies each window of `taps` into the channels (im2col), while the host packs an input."""
+    """Copies each window of `taps` into the channels (im2col), while the host packs an input.
+
+    With `interleaved`, tap `t` of channel `c` is the channel `t * channels + c` instead, as in a
+    row of a camera frame. `channel_pads` replaces `pad_value` with a number for each channel.
+    """
+
+    interleaved: bool = False
+    channel_pads: Floats = ()
+
+    @property
+    def fills(self) -> bool:
+        return bool(self.channel_pads)
+
+    @property
+    def padding(self) -> Floats:
+        return self.channel_pads or (self.pad_value,)
+
+    @constraint("channel-pads", needs=["unfold-window"])
+    def channel_pads_fit(self, x: TensorType) -> str | None:
+        """With channel_pads, x must hold floats, and have a channel for each of them."""
+        fits = x.dtype.is_float and len(self.channel_pads) == x.shape[1]
+        return None if fits or not self.fills else f"x is {x} and they are {list(self.padding)}"
 
     @constraint("unfold-window")
     def window_fits(self, x: TensorType) -> str | None:
@@ -58,7 +81,10 @@ class Unfold(Windows):
         return TensorType(x.dtype, shape, Format.channels_first(x.rank))
 
     def reference(self, x: Tensor) -> Array:
-        return self._unfolded(x.array, self.slidings(x.type.shape[2:], self.taps))
+        padding = x.type.dtype.narrow(np.array(self.padding))
+        y = self._unfolded(x.array, self.slidings(x.type.shape[2:], self.taps), padding)
+        by_channel = y.reshape(*x.type.shape[:2], math.prod(self.taps), -1)
+        return by_channel.swapaxes(1, 2).reshape(y.shape) if self.interleaved else y
 
 
 @operator
@@ -100,7 +126,7 @@ class DepthWindow(Windows):
         return TensorType(x.dtype, shape, Format.NCHW)
 
     def reference(self, x: Tensor) -> Array:
-        windows = self._unfolded(x.array, [self.sliding(x.type)])
+        windows = self._unfolded(x.array, [self.sliding(x.type)], np.array(self.pad_value))
         return windows.swapaxes(1, 2).reshape(self.infer(x.type).shape)
 
 

@@ -10,7 +10,9 @@ from networkx.utils import UnionFind
 from irc import ops
 from irc.ir.copier import Copier
 from irc.ir.graph import AnyNode, Graph
+from irc.ops.traits import Move
 from irc.options import Precision
+from irc.passes.analysis.edges import sources
 from irc.passes.precision.rounding import Loss, Model, Operands
 from irc.passes.quantization.calibrate import Calibrated
 from irc.passes.quantization.encoding import Encoding
@@ -43,8 +45,16 @@ class Choice:
         self._encodings: dict[str, Encoding] = {}
         for group in groups.to_sets():
             lows, highs = zip(*(statistics[x].range() for x in group - self._exact), strict=True)
+            # Pixels keep their own bytes, whatever part of that range the samples cover.
+            if min(lows) == 0 and max(highs) <= 255 and all(map(self._is_cast_uint8, group)):
+                highs = (255,)
             encoding = Encoding.covering(min(lows), max(highs), bool(group & symmetric))
             self._encodings |= dict.fromkeys(group, encoding)
+
+    def _is_cast_uint8(self, name: str) -> bool:
+        *steps, source = sources(self._graph, self._graph[name])
+        only_moves = all(isinstance(step.op, ops.Cast | Move) for step in steps)
+        return only_moves and source.type.dtype is DType.UINT8
 
     def losses(self) -> Model:
         """Model the chosen nodes' rounding, on floats."""

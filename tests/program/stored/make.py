@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import irc
+from irc.compiler import bound, compile_once, options_of
 from irc.data.arrays import random_inputs
 from irc.ops.base import OPERATORS
 from irc.ops.values import plain
@@ -88,6 +89,12 @@ PIXELS = """graph pixels(x: float32[1, 3, 20, 30] NCHW) {
   v = Const(seed=2) : float32[16, 16, 1, 1] NCHW
   f = Conv2D(a, v, strides=[1, 1, 1, 1], pads=[0], data_format="NCHW")
   y = Sigmoid(f)
+  return y
+}"""
+# And an int8 first layer that reads a frame's own bytes, inside a border of the mean colour.
+FRAME = """graph frame(x: float32[1, 3, 20, 30] NCHW) {
+  w = Const(seed=1) : float32[32, 3, 3, 3] NCHW
+  y = Conv2D(x, w, strides=[1, 1, 2, 2], pads=[1], data_format="NCHW")
   return y
 }"""
 POSITIONS = [3, 0, 15]
@@ -190,7 +197,18 @@ def store_pixels():
         np.savez(path.with_suffix(".npz"), x=x, **irc.evaluate(graph, {"x": normalized}))
 
 
+def store_frame():
+    if not (path := HERE / "version3_frame.npu").exists():
+        graph, images = irc.parse(FRAME), {"x": irc.ImageInput(MEAN, STD)}
+        x = np.random.default_rng(0).integers(0, 256, (1, 20, 30, 3), np.uint8)
+        options = options_of({"precision": "int8", "images": images, "calibration": [{"x": x}]})
+        compile_once(bound(graph, options), options).save(path)
+        normalized = ((x - np.float32(MEAN)) / np.float32(STD)).transpose(0, 3, 1, 2)
+        np.savez(path.with_suffix(".npz"), x=x, **irc.evaluate(graph, {"x": normalized}))
+
+
 def main():
+    store_frame()
     store_pixels()
     store_cache()
     store_recurrent()
