@@ -101,7 +101,7 @@ def transfer_us(layout: Layout, copy: StridedCopy) -> float:
     The moves and the conversion take one pass over the data. Adding a border takes a second pass,
     and gathering its windows as planes takes a third.
     """
-    run = adjacent_channels(layout, copy.staging.map)
+    run = adjacent_channels(layout, copy.staging(layout).map)
     nbytes = max(copy.source.nbytes, copy.result.nbytes, layout.nbytes)
     if border := copy.border:
         padded = math.prod(border.padded_shape) * copy.dtype.itemsize

@@ -116,17 +116,26 @@ class StridedCopy:
         """The number of the table's columns, which is 1 unless each channel has its own."""
         return self.entries.shape[1] if self.table else 1
 
-    @cached_property
-    def staging(self) -> Staging:
-        """Interleaved channels stay so in a border, to make each row of a window one run."""
+    def staging(self, layout: Layout) -> Staging:
+        """Choose how to store the border, if the copy's result is to be packed as `layout`.
+
+        Interleaved channels make each row of a window one run, so they stay interleaved. Planes are
+        interleaved if that makes a whole window one run, and windows overlap enough to repay it.
+        """
         if not (border := self.border):
             return Staging((), self.map)
         rank, axes = len(border.shape), self.map.by_axis(border.shape)
-        if rank > 2 and axes and [loop.step for loop in axes[1]] == [1]:
-            order = (0, *range(2, rank), 1)
-            shape = tuple(border.padded_shape[axis] for axis in order)
-            if map := border.map.through(IndexMap.transposing(shape, np.argsort(order))):
-                return Staging(order, map)
+        order = (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))
+        shape = tuple(border.padded_shape[axis] for axis in order)
+        map = border.map.through(IndexMap.transposing(shape, np.argsort(order)))
+        is_interleaved = axes and rank > 2 and [loop.step for loop in axes[1]] == [1]
+        repays = (
+            map
+            and map.size > 2 * self.map.size
+            and adjacent_channels(layout, map) == layout.channels
+        )
+        if map and (is_interleaved or repays):
+            return Staging(order, map)
         return Staging(tuple(range(rank)), border.map)
 
     def then(self, op: Op, x: TensorType) -> StridedCopy | None:

@@ -12,7 +12,7 @@ import numpy as np
 from irc import ops
 from irc.diagnostics import IrcError, error
 from irc.program.strided_copy import StridedCopy
-from irc.runtime.blocks import Convert
+from irc.runtime.blocks import Convert, blocks
 from irc.tensor import FLOAT16_MAX, Array, DType, Tensor, TensorType
 
 # Below this size numpy is as fast. OpenCV would also mistake an array of up to four elements for a
@@ -133,9 +133,11 @@ def _table_converter(entries: Array, dtype: DType) -> Convert:
 
 
 def _dequantize(zero_point: int, scale: float, x: Array, out: Array) -> None:
-    out[...] = x
-    out -= zero_point
-    out *= scale
+    for rows in blocks(x.shape[:1], x.shape[1]):
+        block = out[rows]
+        block[...] = x[rows]
+        block -= zero_point
+        block *= scale
 
 
 def _look_up(entries: Array, x: Array, out: Array) -> None:

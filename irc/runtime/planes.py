@@ -59,7 +59,7 @@ class Planes:
         for band, values, groups, surfaces in self._each_band(host, memory):
             for planes, surface in zip(groups[:used], surfaces, strict=False):
                 cv2.transpose(surface, planes)
-            blocks.copy(band, values, convert)
+            blocks.assign(band, values, convert)
 
     def _each_band(self, host: Array, memory: Array) -> Iterator[tuple[Array, Array, Array, Array]]:
         """Yield each band of `host`, two views of the room for its planes, and its surfaces.

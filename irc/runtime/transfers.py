@@ -16,7 +16,7 @@ from irc.runtime.blocks import Convert
 from irc.runtime.boxes import Boxes, boxes_of
 from irc.runtime.casts import Shift, converter
 from irc.runtime.planes import SLACK, Planes
-from irc.tensor import Array, DType, TensorType
+from irc.tensor import Array, DType, Shape, TensorType
 
 _LEAST_AREA = 1 << 8  # With fewer pixels in a frame, the calls to OpenCV cost more than they save.
 
@@ -32,7 +32,7 @@ class Transfer:
     def __init__(self, step: Pack | Unpack) -> None:
         self._layout = layout = step.layout
         copy = step.copy or StridedCopy.plain(TensorType(layout.dtype, layout.shape))
-        map, convert = copy.staging.map, converter(copy)
+        (order, map), convert = copy.staging(layout), converter(copy)
         self._stages: list[Callable[[Array], Array]] = []
         # Convert the whole source first if an element's place there selects a column of the table,
         # if elements are read twice, or if looked-up bytes can then be packed as whole atoms.
@@ -41,7 +41,7 @@ class Transfer:
             self._stages.append(partial(_converted, convert, copy.dtype))
             convert = None
         if copy.border:
-            self._stages.append(_Padded(copy, copy.border, convert))
+            self._stages.append(_Padded(copy, copy.border, order, convert))
             convert = None
         direct = map if copy.dtype is layout.dtype else None
         if isinstance(step, Unpack) and step.copy:
@@ -88,25 +88,25 @@ def _route(layout: Layout, map: IndexMap) -> Planes | Boxes | None:
 class _Padded:
     """The stage that copies an array into a border, which is filled only once."""
 
-    def __init__(self, copy: StridedCopy, border: Border, convert: Convert) -> None:
+    def __init__(self, copy: StridedCopy, border: Border, order: Shape, convert: Convert) -> None:
         self._source, self._shape, self._convert = copy.map, border.shape, convert
-        self._order, shape = copy.staging.order, border.padded_shape
+        shape = border.padded_shape
         self._buffer = np.zeros(math.prod(shape) + SLACK, copy.dtype.numpy)
-        stored = self._buffer[:-SLACK].reshape([shape[n] for n in self._order])
-        padded = stored.transpose(np.argsort(self._order))
+        stored = self._buffer[:-SLACK].reshape([shape[n] for n in order])
+        padded = stored.transpose(np.argsort(order))
         padded[...] = np.reshape(
             border.value, along(1, -1, len(shape)) if np.ndim(border.value) else ()
         )
         spans = zip(border.pads, border.shape, strict=True)
-        inside = padded[tuple(slice(before, before + dim) for (before, _), dim in spans)]
-        self._inside = inside.transpose(self._order)
+        self._inside = padded[tuple(slice(before, before + dim) for (before, _), dim in spans)]
 
     def __call__(self, array: Array) -> Array:
-        source = self._source.view(array).reshape(self._shape).transpose(self._order)
+        source = self._source.view(array).reshape(self._shape)
         if isinstance(self._convert, Shift):
             self._convert(source, self._inside)
         else:
-            blocks.copy(self._inside, source, self._convert)
+            order = np.argsort(np.abs(source.strides))[::-1]  # Blocks follow the source's order.
+            blocks.copy(self._inside.transpose(order), source.transpose(order), self._convert)
         return self._buffer
 
 
