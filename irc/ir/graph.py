@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections import ChainMap
 from collections.abc import Callable, Container, Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -12,6 +13,7 @@ from typing import Any
 
 import networkx as nx
 
+from irc.data.limits import MAX_NESTING
 from irc.diagnostics import NOWHERE, IrcError, Location, error
 from irc.ir.facts import NO_FACTS, Facts
 from irc.ir.node import AnyNode as AnyNode
@@ -20,7 +22,7 @@ from irc.ir.printer import format_constant, format_facts, format_graph, format_n
 from irc.ops.base import Op
 from irc.ops.sources import Const, Data
 from irc.stepping.timing import Stepping
-from irc.tensor import Tensor, TensorType
+from irc.tensor import DType, Tensor, TensorType
 
 
 class Graph:
@@ -44,6 +46,11 @@ class Graph:
         for node in self:
             _add_uses(uses, node)
         return uses
+
+    @cached_property
+    def _small_integers(self) -> dict[Any, Tensor]:
+        """The shapes and counters that `constant` has computed. They often form long chains."""
+        return {}
 
     @property
     def names(self) -> KeysView[str]:
@@ -138,6 +145,7 @@ class Graph:
         if "_uses" in vars(self):
             self._uses.remove_node(old_name)
         self._constants.discard(old_name)
+        self._small_integers.pop(old_name, None)
         return self.append(replace(node, name=name, facts=facts or node.facts))
 
     def set_outputs(self, names: Iterable[str]) -> None:
@@ -190,16 +198,19 @@ class Graph:
         return all(self.is_constant(name) for name in convolution.inputs[1:3] if name)
 
     def constant(self, name: str) -> Tensor:
-        """Compute a constant value. It is not cached, so weights take memory only while in use."""
-        order = TopologicalSorter({n: self[n].operands for n in self.ancestry([name])})
-        nodes = [self[n] for n in order.static_order()]
+        """Compute a constant value. Weights are not cached, and take memory only while in use."""
+        known = self._small_integers
+        order = TopologicalSorter({n: self[n].operands for n in self.ancestry([name], known)})
+        nodes = [self[n] for n in order.static_order() if n not in known]
         last_user = {operand: node for node in nodes for operand in node.operands}
-        tensors: dict[str | None, Tensor] = {}
+        tensors = ChainMap({}, known)
         for node in nodes:
             tensors[node.name] = node.op.evaluate([tensors.get(n) for n in node.inputs])
             for operand in node.operands:
                 if last_user[operand] is node:
                     tensors.pop(operand, None)
+        if self[name].type.dtype is DType.INT64 and tensors[name].array.size <= MAX_NESTING:
+            known[name] = tensors[name]
         return tensors[name]
 
     def ancestry(self, names: Iterable[str], stop: Container[str] = ()) -> set[str]:

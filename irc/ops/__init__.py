@@ -20,7 +20,6 @@ from irc.ops.activations import (
     Tanh,
 )
 from irc.ops.arithmetic import Add, Div, FloorMod, Maximum, Minimum, Mod, Mul, Pow, RealDiv, Sub
-from irc.ops.blocks import DepthToSpace, SpaceToDepth
 from irc.ops.conv import Conv2D, Conv3D
 from irc.ops.deferred import Chunk, Flatten, Shape, Squeeze, Unsqueeze
 from irc.ops.dynamic import (
@@ -54,7 +53,7 @@ from irc.ops.functions import (
     Square,
     Tan,
 )
-from irc.ops.indexing import Concat, Gather, Slice
+from irc.ops.indexing import Concat, Gather, Index, IndexPut, Slice
 from irc.ops.logic import (
     Equal,
     Greater,
@@ -68,9 +67,8 @@ from irc.ops.logic import (
     Select,
 )
 from irc.ops.matmul import BatchMatMul, MatMul
-from irc.ops.moves import Cast, Identity, Reshape, Transpose
+from irc.ops.moves import Cast, DepthToSpace, Identity, Reshape, SpaceToDepth, Transpose
 from irc.ops.norms import BatchNorm, GroupNorm, InstanceNorm, LayerNorm
-from irc.ops.points import Index, IndexPut
 from irc.ops.pools import AvgPool, AvgPool2D, AvgPool3D, MaxPool, MaxPool2D, MaxPool3D
 from irc.ops.quantization import Dequantize, Quantize
 from irc.ops.recurrent import GRU, LSTM, RNN

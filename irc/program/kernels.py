@@ -8,10 +8,10 @@ from irc.npu.cost import host_us
 from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.elementwise import Elementwise
+from irc.ops.indexing import AtPoints
 from irc.ops.norms import Normalization
 from irc.ops.npu.host import NormStatistic, ResizePixels
 from irc.ops.npu.windows import Windows
-from irc.ops.points import AtPoints
 from irc.ops.pools import WindowPool
 from irc.ops.recurrent import Recurrent
 from irc.ops.reductions import ArgReduction, GlobalPool, Reduction

@@ -5,16 +5,19 @@ which ONNX defines it. If neither works and its inputs are constants, it is eval
 """
 
 import contextlib
+import copy
+import math
 import warnings
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
-from irc.data.limits import check_node_count
+from irc.data.limits import MAX_NESTING, check_node_count
 from irc.diagnostics import IrcError, error
 from irc.frontend.onnx.bodies import definition, has_definition, renamed
 from irc.frontend.onnx.call import MAPPINGS, Call, Site, needs_shapes, unsupported
@@ -24,6 +27,7 @@ from irc.frontend.onnx.model import (
     names_defined,
     names_read,
     needed_nodes,
+    nested_graphs,
     subgraphs,
 )
 from irc.frontend.onnx.scope import Result, Scope
@@ -67,6 +71,8 @@ class Importer:
             raise unknown_operator(node)
         mapping = MAPPINGS.get(_full_name(node))
         schema = (mapping and mapping.schema) or checked_schema(node, opset)
+        if node.op_type in ("Loop", "Scan"):
+            node = self._with_weights_outside(node)
         inline = partial(self._inline, opset=opset, origin=origin)
         call = Call(Site(self._scope, origin, self._exported_opset, inline), node, schema)
         if mapping:
@@ -104,6 +110,30 @@ class Importer:
         for node in nodes:
             self.translate(node, opset, used, origin)
         return [scope.result(name) for name in outputs]
+
+    def _with_weights_outside(self, loop: NodeProto) -> NodeProto:
+        """Move the weights in a loop's body to the scope, or each trip would get its own copy."""
+        scope, loop = self._scope, copy.deepcopy(loop)
+        bodies = [inner for outer in subgraphs(loop) for inner in nested_graphs(outer)]
+        own = {name for body in bodies for name in names_defined(body)}
+
+        def alias(name: str, tensor: TensorProto) -> NodeProto:
+            outer = next(fresh for fresh in map(scope.names.take, repeat(name)) if fresh not in own)
+            scope.stored[outer] = copy.deepcopy(tensor)
+            return helper.make_node("Identity", [outer], [name])
+
+        for body in bodies:
+            for node in body.node:
+                if (
+                    node.op_type == "Constant"
+                    and node.attribute
+                    and _is_weight(node.attribute[0].t)
+                ):
+                    node.CopyFrom(alias("".join(node.output), node.attribute[0].t))
+            for tensor in list(filter(_is_weight, body.initializer)):
+                body.node.append(alias(tensor.name, tensor))
+                body.initializer.remove(tensor)
+        return loop
 
     def _fold(self, node: NodeProto, opset: int) -> bool:
         """Try to evaluate `node` as a constant with onnx's evaluator, and say if that worked."""
@@ -201,3 +231,7 @@ def _folded(node: NodeProto, operands: Mapping[str, Any], opset: int) -> list[An
             return list(evaluator.run(None, dict(operands)))
     except Exception:  # The evaluator lets any of numpy's exceptions through.
         return None
+
+
+def _is_weight(tensor: TensorProto) -> bool:
+    return math.prod(tensor.dims) > MAX_NESTING

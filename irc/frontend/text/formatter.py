@@ -94,21 +94,25 @@ def _add_comments(lines: list[str], gap: str, indent: str, blank: _Blank) -> Non
 def _add_part(lines: list[str], part: list[_Piece], indent: str) -> None:
     keeps_breaks = any(gap.strip() for gap, _ in part[1:])
     part = list(_split_number_lists(part)) if keeps_breaks else part
-    lines.append(indent + part[0].token)
+    line = [indent, part[0].token]  # The current line's indent, and then its pieces.
     # `opened` holds the indent of each line whose bracket is still open.
-    line_indent, opened = indent, [indent]
+    opened = [indent]
     for (_, before), (gap, token), after in zip(part, part[1:], [*part[2:], None], strict=False):
         if keeps_breaks and "\n" in gap:
             inner = opened[-1] + _INDENT
+            lines.append("".join(line))
             _add_comments(lines, gap, inner, "nowhere")
-            line_indent = opened[-1] if token.type in (*_CLOSERS, "LBRACE") else inner
-            lines.append(line_indent + _token_text(token))
+            line = [
+                opened[-1] if token.type in (*_CLOSERS, "LBRACE") else inner,
+                _token_text(token),
+            ]
         elif token.type != "COMMA" or _needs_comma(after, keeps_breaks):
-            lines[-1] += _space(before, token, is_bracketed=len(opened) > 1) + _token_text(token)
+            line += _space(before, token, is_bracketed=len(opened) > 1), _token_text(token)
         if token.type in _OPENERS:
-            opened.append(line_indent)
+            opened.append(line[0])
         elif token.type in _CLOSERS:
             opened.pop()
+    lines.append("".join(line))
 
 
 def _split_number_lists(part: list[_Piece]) -> Iterator[_Piece]:

@@ -18,9 +18,8 @@ from irc.diagnostics import error
 from irc.index_map import IndexMap
 from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import listed
-from irc.ops.indexing import check_indices
+from irc.ops.indexing import Index, check_indices
 from irc.ops.npu.state import Stateful
-from irc.ops.points import Index
 from irc.ops.traits import Types
 from irc.tensor import Array, DType, Format, Shape, Tensor, TensorType
 

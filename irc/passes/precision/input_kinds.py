@@ -9,8 +9,8 @@ from irc.data.arrays import random_inputs
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.shapes import bind_shapes
 from irc.ops import npu
+from irc.ops.indexing import AtPoints
 from irc.ops.logic import Comparison
-from irc.ops.points import AtPoints
 from irc.ops.traits import Move
 from irc.passes.analysis.flow import reachable
 from irc.tensor import Array, DType, Shape, TensorType

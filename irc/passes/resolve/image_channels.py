@@ -25,8 +25,8 @@ from irc.ops import (
     Tile,
     Transpose,
 )
-from irc.ops.blocks import BlockMove
 from irc.ops.elementwise import Elementwise
+from irc.ops.moves import BlockMove
 from irc.ops.reductions import Reduction
 from irc.ops.shapes import channel_axis
 from irc.ops.traits import ChannelsFirst, Conversion, Permutable

@@ -239,3 +239,17 @@ def test_the_dry_run_counts_no_more_than_is_unrolled(model, nodes, monkeypatch):
     monkeypatch.setattr("irc.frontend.onnx.unrolling.check_node_count", (counts := []).append)
     from_model(model())
     assert max(counts) == nodes
+
+
+@pytest.mark.parametrize("is_initializer", [True, False])
+def test_the_trips_of_a_loop_share_the_weights_in_its_body(is_initializer):
+    weights = onnx.numpy_helper.from_array(random(16, 16) / 4, "w")
+    nodes = [node("MatMul", ["a", "w"], ["b"]), node("Identity", ["c"], ["going"])]
+    nodes[:0] = [] if is_initializer else [helper.make_node("Constant", [], ["w"], value=weights)]
+    types = {"i": TensorProto.INT64, "c": TensorProto.BOOL, "going": TensorProto.BOOL}
+    i, c, going = (helper.make_tensor_value_info(name, type, []) for name, type in types.items())
+    a, b = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 16]) for name in "ab")
+    body = helper.make_graph(nodes, "body", [i, c, a], [going, b], [weights] * is_initializer)
+    loop, inputs = helper.make_node("Loop", ["n", "", "x"], ["y"], body=body), {"x": random(1, 16)}
+    graph = assert_matches_onnxruntime(model_of([loop], inputs, {"n": np.array(5)}), inputs)
+    assert [each.type.shape for each in graph].count((16, 16)) == 1

@@ -90,3 +90,13 @@ def test_rounding_between_the_moves_is_kept(layer):
     constants = constants | {"step": np.float32(1), "zero": np.int8(0)}
     x = random(1, 3, 4, 6)
     compiled_and_checked(between_convolutions([rounded, *marks, *rest], constants, x), x, 3e-2)
+
+
+def test_a_chain_of_shape_arithmetic_is_evaluated_once(monkeypatch):
+    products, reference = [], irc.ops.Mul.reference
+    monkeypatch.setattr(irc.ops.Mul, "reference", lambda *a: products.append(1) or reference(*a))
+    nodes = [node("Mul", [f"s{i}", "one"], [f"s{i + 1}"]) for i in range(20)]
+    nodes += [node("Reshape", [f"x{i}", f"s{i + 1}"], [f"x{i + 1}"]) for i in range(20)]
+    constants = {"s0": np.array([2, 2]), "one": np.array(1)}
+    from_model(model_of(nodes, {"x0": random(4)}, constants, outputs=["x20"]))
+    assert len(products) == 20
