@@ -91,12 +91,12 @@ class PRelu(OnFloats, Elementwise, Bounded):
         """A slope of x's rank must not have another format."""
         return mixed_formats(x, slope) if slope.rank == x.rank else None
 
-    @constraint("prelu-slope")
-    def slope_fits(self, x: TensorType, slope: TensorType) -> str | None:
+    @constraint("prelu-slope", otherwise="x is {x} and slope is {slope}")
+    def slope_fits(self, x: TensorType, slope: TensorType) -> bool:
         """A 1-D slope must have one element, or one a channel; any other must broadcast to x."""
-        if x.has_rank and slope.has_rank and not stretches_to(self.slope_shape(x, slope), x.shape):
-            return f"x is {x} and slope is {slope}"
-        return None
+        return not (x.has_rank and slope.has_rank) or stretches_to(
+            self.slope_shape(x, slope), x.shape
+        )
 
     @staticmethod
     def slope_shape(x: TensorType, slope: TensorType) -> Shape:

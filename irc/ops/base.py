@@ -21,7 +21,7 @@ from irc.diagnostics import (
     nearest,
 )
 from irc.ops.values import Kind, kind_of, plain
-from irc.ops.wording import broken_rule, unknown_attribute, wrong_value
+from irc.ops.wording import broken_rule, filled_in, unknown_attribute, wrong_value
 from irc.tensor import Array, Tensor, TensorType
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ else:
 
 Ints: TypeAlias = tuple[int, ...]
 Floats: TypeAlias = tuple[float, ...]
-Check = TypeVar("Check", bound=Callable[..., "str | None"])
+Check = TypeVar("Check", bound=Callable[..., object])
 OpClass = TypeVar("OpClass", bound="type[Op]")
 
 OPERATORS: dict[str, type[Op]] = {}
@@ -46,17 +46,21 @@ class Unreadable(Exception):
 
 @dataclass(frozen=True)
 class Constraint:
-    """A named validity rule of an operator.
-
-    `check` takes the types of the inputs listed in `inputs`, and returns a description of the
-    violation, or a false value if the rule holds.
-    """
+    """A named validity rule of an operator, as `constraint` declares it."""
 
     rule: str
-    check: Callable[..., str | None]
-    needs: tuple[str, ...]
-    inputs: tuple[str, ...]
     sentence: str
+    check: Callable[..., object]
+    otherwise: str
+    inputs: tuple[str, ...] = ()  # The inputs whose types `check` takes.
+    needs: tuple[str, ...] = ()
+
+    def violation(self, op: Op, types: Mapping[str, Any]) -> Any:
+        """Describe how `op` and its input types break the rule, or return a false value."""
+        result = self.check(op, *[types[name] for name in self.inputs])
+        if not self.otherwise:
+            return result
+        return not result and filled_in(self.otherwise, op, types)
 
 
 @dataclass(frozen=True)
@@ -164,7 +168,7 @@ class Op:
                 unmet.add(rule.rule)
                 continue
             try:
-                if violation := rule.check(self, *[bound[name] for name in rule.inputs]):
+                if violation := rule.violation(self, bound):
                     unmet.add(rule.rule)
                     fields = self.__dataclass_fields__
                     diagnostics.append(
@@ -205,8 +209,14 @@ def _checked_type(op: Op, *types: TensorType | None) -> TensorType:
 _cached_type = functools.lru_cache(maxsize=4096)(_checked_type)
 
 
-def constraint(rule: str, needs: Sequence[str] = ()) -> Callable[[Check], Check]:
-    """Declare a method as the constraint `rule`. Its docstring becomes the error message.
+def constraint(
+    rule: str, needs: Sequence[str] = (), otherwise: str = ""
+) -> Callable[[Check], Check]:
+    """Declare a method as the constraint `rule`. Its docstring begins the error message.
+
+    The method says whether the rule holds, and `otherwise` ends the message, with inputs and
+    attributes in braces: "axis is {axis} and x is {x}". If the description must be computed, leave
+    `otherwise` out. The method then returns that description, or a false value if the rule holds.
 
     The check is skipped if any of the constraints named in `needs` has failed.
     """
@@ -214,7 +224,7 @@ def constraint(rule: str, needs: Sequence[str] = ()) -> Callable[[Check], Check]
     def mark(check: Check) -> Check:
         inputs = tuple(inspect.signature(check).parameters)[1:]
         sentence = " ".join((check.__doc__ or "").split())
-        vars(check)["constraint"] = Constraint(rule, check, tuple(needs), inputs, sentence)
+        vars(check)["constraint"] = Constraint(rule, sentence, check, otherwise, inputs, (*needs,))
         return check
 
     return mark
@@ -228,13 +238,12 @@ def choice(rule: str, *words: str, default: str | None) -> Any:
 def _choice_constraint(field: dataclasses.Field[Any]) -> Constraint:
     words = field.metadata["words"]
 
-    def check(op: Op) -> str | None:
-        word = getattr(op, field.name)
-        return None if word in (*words, field.default) else f'it is "{word}"'
+    def holds(op: Op) -> bool:
+        return getattr(op, field.name) in (*words, field.default)
 
     subject = field.name if field.default else f"{field.name}, if it is set,"
     sentence = f"{subject} must be {listing(map(json.dumps, words))}."
-    return Constraint(field.metadata["rule"], check, (), (), sentence)
+    return Constraint(field.metadata["rule"], sentence, holds, f'it is "{{{field.name}}}"')
 
 
 @dataclass_transform(frozen_default=True, kw_only_default=True)

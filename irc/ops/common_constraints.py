@@ -56,20 +56,20 @@ def not_among(value: str, choices: Iterable[str]) -> str | None:
 class OnNumbers(Op):
     """The base of operators whose input `x` may have any dtype but bool."""
 
-    @constraint("x-dtype")
-    def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
+    @constraint("x-dtype", otherwise="x is {x}")
+    def x_has_a_usable_dtype(self, x: TensorType) -> bool:
         """x must hold numbers."""
-        return f"x is {x}" if x.dtype is DType.BOOL else None
+        return x.dtype is not DType.BOOL
 
 
 @attributes
 class OnFloats(OnNumbers):
     """The base of operators whose input `x` must be floating-point."""
 
-    @constraint("x-dtype")
-    def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
+    @constraint("x-dtype", otherwise="x is {x}; Cast or Dequantize it first")
+    def x_has_a_usable_dtype(self, x: TensorType) -> bool:
         """x must have a floating-point dtype."""
-        return None if x.dtype.is_float else f"x is {x}; Cast or Dequantize it first"
+        return x.dtype.is_float
 
 
 @attributes

@@ -176,15 +176,15 @@ class Convolution(Product, ChannelsFirst):
     def _is_empty(self, x: TensorType, filter: TensorType) -> bool:
         return 0 in (*x.shape, filter.dim("N"), filter.dim("C"))
 
-    @constraint("x-rank")
-    def x_rank(self, x: TensorType) -> str | None:
+    @constraint("x-rank", otherwise="x is {x}")
+    def x_rank(self, x: TensorType) -> bool:
         """x must have $rank dims, or be [-2] for an unknown rank."""
-        return f"x is {x}" if x.has_rank and x.rank != self.rank else None
+        return not x.has_rank or x.rank == self.rank
 
-    @constraint("filter-rank")
-    def filter_rank(self, filter: TensorType) -> str | None:
+    @constraint("filter-rank", otherwise="the filter is {filter}")
+    def filter_rank(self, filter: TensorType) -> bool:
         """The filter must have $rank dims, each of which may be -1."""
-        return f"the filter is {filter}" if filter.rank != self.rank else None
+        return filter.rank == self.rank
 
     @constraint("dim-value")
     def dim_value(self, x: TensorType, filter: TensorType) -> str | None:
@@ -205,17 +205,19 @@ class Convolution(Product, ChannelsFirst):
         """The format of the filter must be $first, $last or $kernels_last."""
         return None if filter.format in self.formats() else _wrong_format(filter)
 
-    @constraint("x-dtype")
-    def x_dtype(self, x: TensorType) -> str | None:
+    @constraint("x-dtype", otherwise="it is {x.dtype}; Cast it first")
+    def x_dtype(self, x: TensorType) -> bool:
         """x must be float16, bfloat16, float32, hifloat8 or int8."""
-        return None if x.dtype in BIAS_DTYPES else f"it is {x.dtype}; Cast it first"
+        return x.dtype in BIAS_DTYPES
 
-    @constraint("filter-dtype", needs=["x-dtype"])
-    def filter_dtype(self, x: TensorType, filter: TensorType) -> str | None:
+    @constraint(
+        "filter-dtype",
+        needs=["x-dtype"],
+        otherwise="x is {x.dtype} and the filter is {filter.dtype}",
+    )
+    def filter_dtype(self, x: TensorType, filter: TensorType) -> bool:
         """The filter must have the dtype of x."""
-        if filter.dtype is x.dtype:
-            return None
-        return f"x is {x.dtype} and the filter is {filter.dtype}"
+        return filter.dtype is x.dtype
 
     @constraint("dtype-format-row", needs=["x-format", "filter-format", "x-dtype"])
     def dtype_format_row(self, x: TensorType, filter: TensorType) -> str | None:
@@ -241,12 +243,10 @@ class Convolution(Product, ChannelsFirst):
             return None
         return f"x is {x.dtype} and the bias is {bias.dtype}; make it {BIAS_DTYPES[x.dtype]}"
 
-    @constraint("bias-format")
-    def bias_format(self, bias: TensorType | None) -> str | None:
+    @constraint("bias-format", otherwise="it is {bias.format}; leave the format out")
+    def bias_format(self, bias: TensorType | None) -> bool:
         """The format of the bias must be ND."""
-        if bias is None or bias.format is Format.ND:
-            return None
-        return f"it is {bias.format}; leave the format out"
+        return bias is None or bias.format is Format.ND
 
     @constraint("bias-shape")
     def bias_shape(self, filter: TensorType, bias: TensorType | None) -> str | None:
@@ -260,12 +260,10 @@ class Convolution(Product, ChannelsFirst):
                 return None
         return f"its shape is {list(bias.shape)}, not [{kernels}]"
 
-    @constraint("offset-w-type")
-    def offset_w_type(self, offset_w: TensorType | None) -> str | None:
+    @constraint("offset-w-type", otherwise="it is {offset_w}")
+    def offset_w_type(self, offset_w: TensorType | None) -> bool:
         """offset_w, which has no effect, must be int8 and ND."""
-        if offset_w is None or (offset_w.dtype, offset_w.format) == (DType.INT8, Format.ND):
-            return None
-        return f"it is {offset_w}"
+        return offset_w is None or (offset_w.dtype, offset_w.format) == (DType.INT8, Format.ND)
 
     @constraint("data-format-value")
     def data_format_value(self) -> str | None:
@@ -316,13 +314,11 @@ class Convolution(Product, ChannelsFirst):
             if not 1 <= n <= self.max_dilations[axis]
         )
 
-    @constraint("pads-required")
-    def pads_required(self) -> str | None:
+    @constraint("pads-required", otherwise='both are missing; add pads=[0] or padding="SAME"')
+    def pads_required(self) -> bool:
         """pads must be given, unless padding is "SAME" or "VALID"."""
         # `padding-value` reports a misspelt `padding`, so it is not reported here.
-        if self.pads is not None or self.padding:
-            return None
-        return 'both are missing; add pads=[0] or padding="SAME"'
+        return self.pads is not None or bool(self.padding)
 
     @constraint("pads-length", needs=["pads-required"])
     def pads_length(self) -> str | None:
@@ -339,17 +335,18 @@ class Convolution(Product, ChannelsFirst):
             return None
         return f'it is "{self.padding}"{suggestion(self.padding, (SAME, VALID))}'
 
-    @constraint("pads-nonnegative", needs=["pads-length", "padding-value"])
-    def pads_nonnegative(self, x: TensorType) -> str | None:
+    @constraint(
+        "pads-nonnegative", needs=["pads-length", "padding-value"], otherwise="pads is {pads}"
+    )
+    def pads_nonnegative(self, x: TensorType) -> bool:
         """No pad may be negative once the shape of x is known."""
-        if self.padding or not self.pads or min(self.pads) >= 0:
-            return None
-        return f"pads is {list(self.pads)}" if x.is_static and x.rank == self.rank else None
+        is_negative = not self.padding and min(self.pads or (), default=0) < 0
+        return not (is_negative and x.is_static and x.rank == self.rank)
 
-    @constraint("groups-positive")
-    def groups_positive(self) -> str | None:
+    @constraint("groups-positive", otherwise="it is {groups}")
+    def groups_positive(self) -> bool:
         """groups must be at least 1."""
-        return f"it is {self.groups}" if self.groups < 1 else None
+        return self.groups >= 1
 
     @constraint("channels-divisible")
     def channels_divisible(self, x: TensorType, filter: TensorType) -> str | None:

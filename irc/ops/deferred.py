@@ -15,7 +15,7 @@ from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import AlongAxis, bad_axes
 from irc.ops.indexing import Slice
 from irc.ops.moves import Reshape
-from irc.ops.shapes import dim_at
+from irc.ops.shapes import agree, dim_at
 from irc.ops.sources import Const
 from irc.tensor import (
     UNKNOWN_DIM,
@@ -95,13 +95,11 @@ class Squeeze(Regrouping):
 
     axes: Ints | None = None
 
-    @constraint("squeeze-axes")
-    def axes_have_size_one(self, x: TensorType) -> str | None:
+    @constraint("squeeze-axes", otherwise="axes is {axes} and x is {x}")
+    def axes_have_size_one(self, x: TensorType) -> bool:
         """The axes must be distinct axes of x, of size 1."""
         axes = self.axes or ()
-        if bad_axes(axes, x) or (x.has_rank and any(abs(x.shape[axis]) != 1 for axis in axes)):
-            return f"axes is {list(axes)} and x is {x}"
-        return None
+        return not bad_axes(axes, x) and all(agree(dim_at(x, axis), 1) for axis in axes)
 
     def infer(self, x: TensorType) -> TensorType:
         if not (x.is_static if self.axes is None else x.has_rank):
@@ -118,12 +116,12 @@ class Unsqueeze(Regrouping):
 
     axes: Ints
 
-    @constraint("axis-range")
-    def axes_exist(self, x: TensorType) -> str | None:
+    @constraint("axis-range", otherwise="axes is {axes} and x is {x}")
+    def axes_exist(self, x: TensorType) -> bool:
         """The axes must be distinct axes of the result; negative ones count from the end."""
-        if x.has_rank and bad_axes(self.axes, x.with_shape(x.shape + (1,) * len(self.axes))):
-            return f"axes is {list(self.axes)} and x is {x}"
-        return None
+        return not (
+            x.has_rank and bad_axes(self.axes, x.with_shape(x.shape + (1,) * len(self.axes)))
+        )
 
     def infer(self, x: TensorType) -> TensorType:
         shape = list(x.shape)
@@ -142,11 +140,10 @@ class Chunk(Deferred, AlongAxis):
     index: int
     count: int
 
-    @constraint("chunk-index")
-    def part_exists(self) -> str | None:
+    @constraint("chunk-index", otherwise="index is {index} and count is {count}")
+    def part_exists(self) -> bool:
         """index must be at least 0 and below count."""
-        exists = 0 <= self.index < self.count
-        return None if exists else f"index is {self.index} and count is {self.count}"
+        return 0 <= self.index < self.count
 
     def infer(self, x: TensorType) -> TensorType:
         resolved = self.resolve_deferred(x)

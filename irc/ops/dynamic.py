@@ -26,11 +26,10 @@ from irc.tensor import UNKNOWN_DIM, UNKNOWN_RANK, DType, Format, Shape, Tensor, 
 class Dynamic(Deferred):
     """The base of deferred operators whose inputs are x and a vector, `entries`."""
 
-    @constraint("dynamic-list")
-    def list_is_a_vector(self, entries: TensorType) -> str | None:
+    @constraint("dynamic-list", otherwise="it is {entries}")
+    def list_is_a_vector(self, entries: TensorType) -> bool:
         """entries must be a vector of at most 64 integers."""
-        fits = entries.dtype.is_integer and _is_short_vector(entries)
-        return None if fits else f"it is {entries}"
+        return entries.dtype.is_integer and _is_short_vector(entries)
 
     def infer(self, x: TensorType, entries: TensorType) -> TensorType:
         return x.with_shape(_unknown(x.rank)) if x.has_rank else x
@@ -125,11 +124,10 @@ class DynamicResize(OnAxes, Sampling):
 
     aspect: str = choice("resize-aspect", "stretch", "not_larger", "not_smaller", default="stretch")
 
-    @constraint("dynamic-list")
-    def list_is_a_vector(self, entries: TensorType) -> str | None:
+    @constraint("dynamic-list", otherwise="it is {entries}")
+    def list_is_a_vector(self, entries: TensorType) -> bool:
         """entries must be a vector of at most 64 numbers."""
-        fits = entries.dtype is not DType.BOOL and _is_short_vector(entries)
-        return None if fits else f"it is {entries}"
+        return entries.dtype is not DType.BOOL and _is_short_vector(entries)
 
     def resolve_deferred(self, x: TensorType, entries: Tensor) -> Op | None:
         sampling = replace(self, aspect="stretch").attributes()

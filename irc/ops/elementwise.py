@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from irc.ops.base import attributes, constraint
-from irc.ops.common_constraints import OnFloats, OnNumbers, listed, mixed_dtypes, mixed_formats
+from irc.ops.common_constraints import OnFloats, OnNumbers, mixed_dtypes, mixed_formats
 from irc.ops.interval import Interval
 from irc.ops.shapes import broadcast, first_format
 from irc.ops.traits import Bounded, Operand, Steppable, Types
@@ -92,20 +92,20 @@ class Binary(Elementwise):
         """The operands must have the same dtype."""
         return mixed_dtypes(x1, x2)
 
-    @constraint("operand-kind")
-    def operands_are_usable(self, x1: TensorType) -> str | None:
+    @constraint("operand-kind", otherwise="x1 is {x1}")
+    def operands_are_usable(self, x1: TensorType) -> bool:
         """The operands must hold numbers."""
-        return f"x1 is {x1}" if x1.dtype is DType.BOOL else None
+        return x1.dtype is not DType.BOOL
 
     @constraint("operand-formats")
     def formats_match(self, x1: TensorType, x2: TensorType) -> str | None:
         """Operands that have a format must have the same one."""
         return mixed_formats(x1, x2)
 
-    @constraint("broadcast")
-    def shapes_broadcast(self, x1: TensorType, x2: TensorType) -> str | None:
+    @constraint("broadcast", otherwise="they are {x1} and {x2}")
+    def shapes_broadcast(self, x1: TensorType, x2: TensorType) -> bool:
         """Counting from the last axis, the operands' dims must be equal or 1."""
-        return listed([x1, x2]) if broadcast([x1.shape, x2.shape]) is None else None
+        return broadcast([x1.shape, x2.shape]) is not None
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
         return broadcast_type(x1.dtype, x1, x2)

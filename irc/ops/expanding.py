@@ -38,22 +38,22 @@ class Pad(Bordering, Move, Permutable, Bounded):
 
     pads: Ints
 
-    @constraint("pads-length")
-    def each_axis_has_two_pads(self, x: TensorType) -> str | None:
+    @constraint("pads-length", otherwise="pads is {pads} and x is {x}")
+    def each_axis_has_two_pads(self, x: TensorType) -> bool:
         """pads must have two entries, before and after, for each axis of x."""
-        fits = len(self.pads) == 2 * x.rank if x.has_rank else len(self.pads) % 2 == 0
-        return None if fits else f"pads is {list(self.pads)} and x is {x}"
+        return len(self.pads) == 2 * x.rank if x.has_rank else len(self.pads) % 2 == 0
 
-    @constraint("pads-nonnegative")
-    def pads_are_not_negative(self) -> str | None:
+    @constraint("pads-nonnegative", otherwise="pads is {pads}")
+    def pads_are_not_negative(self) -> bool:
         """No pad may be negative; Slice crops."""
-        return f"pads is {list(self.pads)}" if min(self.pads, default=0) < 0 else None
+        return min(self.pads, default=0) >= 0
 
-    @constraint("pad-empty", needs=["pads-length"])
-    def border_has_a_source(self, x: TensorType) -> str | None:
+    @constraint("pad-empty", needs=["pads-length"], otherwise="x is {x}")
+    def border_has_a_source(self, x: TensorType) -> bool:
         """Only a constant can pad an empty axis."""
-        empty = any(dim == 0 and any(pair) for dim, pair in zip(x.shape, self.pairs, strict=False))
-        return f"x is {x}" if empty and self.mode != "constant" else None
+        return self.fills or all(
+            dim or not any(p) for dim, p in zip(x.shape, self.pairs, strict=False)
+        )
 
     @property
     def pairs(self) -> list[tuple[int, int]]:
@@ -106,12 +106,10 @@ class BroadcastTo(Move):
 
     shape: Ints
 
-    @constraint("broadcast")
-    def shapes_broadcast(self, x: TensorType) -> str | None:
+    @constraint("broadcast", otherwise="x is {x} and shape is {shape}")
+    def shapes_broadcast(self, x: TensorType) -> bool:
         """Counting from the last axis, x's dims and shape's must be equal or 1."""
-        if min(self.shape, default=0) < 0 or broadcast([x.shape, self.shape]) is None:
-            return f"x is {x} and shape is {list(self.shape)}"
-        return None
+        return min(self.shape, default=0) >= 0 and broadcast([x.shape, self.shape]) is not None
 
     def index_map(self, x: TensorType) -> IndexMap:
         return IndexMap.broadcasting(x.shape, self.infer(x).shape)
@@ -136,12 +134,11 @@ class Tile(Move):
 
     multiples: Ints
 
-    @constraint("tile-multiples")
-    def each_axis_has_a_count(self, x: TensorType) -> str | None:
+    @constraint("tile-multiples", otherwise="multiples is {multiples} and x is {x}")
+    def each_axis_has_a_count(self, x: TensorType) -> bool:
         """multiples must have one count, 0 or more, for each axis of x."""
-        if min(self.multiples, default=0) < 0 or (x.has_rank and len(self.multiples) != x.rank):
-            return f"multiples is {list(self.multiples)} and x is {x}"
-        return None
+        one_each = not x.has_rank or len(self.multiples) == x.rank
+        return one_each and min(self.multiples, default=0) >= 0
 
     def index_map(self, x: TensorType) -> IndexMap:
         axes = zip(self.multiples, x.shape, row_major_steps(x.shape), strict=True)

@@ -73,10 +73,10 @@ class Slice(Move):
         given = [list(v) for v in (self.starts, self.ends, self.axes, self.steps) if v is not None]
         return f"they are {given}" if len(set(map(len, given))) > 1 else None
 
-    @constraint("slice-steps")
-    def steps_move(self) -> str | None:
+    @constraint("slice-steps", otherwise="steps is {steps}")
+    def steps_move(self) -> bool:
         """No step may be 0."""
-        return f"steps is {list(self.steps)}" if self.steps and 0 in self.steps else None
+        return 0 not in (self.steps or ())
 
     @constraint("axis-range")
     def axes_exist(self, x: TensorType) -> str | None:
@@ -151,10 +151,10 @@ class Gather(AlongAxis, Move):
 
     axis: int = 0
 
-    @constraint("indices-dtype")
-    def indices_are_integers(self, indices: TensorType) -> str | None:
+    @constraint("indices-dtype", otherwise="they are {indices}")
+    def indices_are_integers(self, indices: TensorType) -> bool:
         """The indices must be int32 or int64."""
-        return None if indices.dtype in (DType.INT32, DType.INT64) else f"they are {indices}"
+        return indices.dtype in (DType.INT32, DType.INT64)
 
     def infer(self, x: TensorType, indices: TensorType) -> TensorType:
         if not (x.has_rank and indices.has_rank):

@@ -1,9 +1,11 @@
 """Comparisons, Boolean operators and Select."""
 
+from typing import Any
+
 import numpy as np
 
 from irc.ops.base import attributes, constraint, operator
-from irc.ops.common_constraints import listed, mixed_dtypes, mixed_formats
+from irc.ops.common_constraints import mixed_dtypes, mixed_formats
 from irc.ops.elementwise import Binary, Elementwise, Unary, broadcast_type
 from irc.ops.interval import Interval
 from irc.ops.shapes import broadcast
@@ -15,7 +17,7 @@ from irc.tensor import Array, DType, Tensor, TensorType
 class Comparison(Binary):
     """The base of comparisons, which take two operands of one dtype and give bool."""
 
-    def operands_are_usable(self, x1: TensorType) -> None:
+    def operands_are_usable(self, x1: TensorType) -> Any:
         """Remove the inherited constraint against bool operands, since bools can be compared."""
 
     def infer(self, x1: TensorType, x2: TensorType) -> TensorType:
@@ -68,10 +70,10 @@ class NotEqual(Comparison):
 class Connective(Binary):
     """The base of Boolean operators with two inputs."""
 
-    @constraint("operand-kind")
-    def operands_are_usable(self, x1: TensorType) -> str | None:
+    @constraint("operand-kind", otherwise="x1 is {x1}")
+    def operands_are_usable(self, x1: TensorType) -> bool:
         """The operands must be bool."""
-        return None if x1.dtype is DType.BOOL else f"x1 is {x1}"
+        return x1.dtype is DType.BOOL
 
 
 @operator
@@ -94,20 +96,20 @@ class LogicalNot(Unary):
 
     apply = np.logical_not
 
-    @constraint("x-dtype")
-    def x_has_a_usable_dtype(self, x: TensorType) -> str | None:
+    @constraint("x-dtype", otherwise="x is {x}")
+    def x_has_a_usable_dtype(self, x: TensorType) -> bool:
         """x must be bool."""
-        return None if x.dtype is DType.BOOL else f"x is {x}"
+        return x.dtype is DType.BOOL
 
 
 @operator
 class Select(Elementwise, Bounded):
     """x1 where the condition holds, and x2 elsewhere. All three broadcast as in numpy."""
 
-    @constraint("condition-dtype")
-    def condition_is_bool(self, condition: TensorType) -> str | None:
+    @constraint("condition-dtype", otherwise="it is {condition}")
+    def condition_is_bool(self, condition: TensorType) -> bool:
         """The condition must be bool, such as the result of Greater."""
-        return None if condition.dtype is DType.BOOL else f"it is {condition}"
+        return condition.dtype is DType.BOOL
 
     @constraint("operand-dtypes")
     def dtypes_match(self, x1: TensorType, x2: TensorType) -> str | None:
@@ -119,11 +121,10 @@ class Select(Elementwise, Bounded):
         """Operands that have a format must have the same one."""
         return mixed_formats(condition, x1, x2)
 
-    @constraint("broadcast")
-    def shapes_broadcast(self, condition: TensorType, x1: TensorType, x2: TensorType) -> str | None:
+    @constraint("broadcast", otherwise="they are {condition} and {x1} and {x2}")
+    def shapes_broadcast(self, condition: TensorType, x1: TensorType, x2: TensorType) -> bool:
         """Counting from the last axis, the operands' dims must be equal or 1."""
-        operands = (condition, x1, x2)
-        return listed(operands) if broadcast([x.shape for x in operands]) is None else None
+        return broadcast([condition.shape, x1.shape, x2.shape]) is not None
 
     def infer(self, condition: TensorType, x1: TensorType, x2: TensorType) -> TensorType:
         return broadcast_type(x1.dtype, condition, x1, x2)

@@ -26,13 +26,11 @@ class MatMul(Steppable, Product):
         usable = x1.dtype.is_float or x1.dtype is DType.INT8
         return mixed_dtypes(x1, x2) or (None if usable else listed([x1, x2]))
 
-    @constraint("matmul-rank")
-    def operands_have_axes(self, x1: TensorType, x2: TensorType) -> str | None:
+    @constraint("matmul-rank", otherwise="they are {x1} and {x2}")
+    def operands_have_axes(self, x1: TensorType, x2: TensorType) -> bool:
         """Each operand must have an axis, and two if it is to be transposed."""
-        for x, transposed in ((x1, self.transpose_x1), (x2, self.transpose_x2)):
-            if x.has_rank and x.rank <= transposed:
-                return listed([x1, x2])
-        return None
+        operands = (x1, self.transpose_x1), (x2, self.transpose_x2)
+        return all(not x.has_rank or x.rank > transposed for x, transposed in operands)
 
     @constraint("matmul-inner", needs=["matmul-rank"])
     def inner_dims_match(self, x1: TensorType, x2: TensorType) -> str | None:
@@ -43,10 +41,10 @@ class MatMul(Steppable, Product):
                 return f"{x1} has {left[-1]} columns and {x2} has {right[-2]} rows"
         return None
 
-    @constraint("broadcast")
-    def batches_broadcast(self, x1: TensorType, x2: TensorType) -> str | None:
+    @constraint("broadcast", otherwise="they are {x1} and {x2}")
+    def batches_broadcast(self, x1: TensorType, x2: TensorType) -> bool:
         """The dims before the last two must be equal or 1."""
-        return listed([x1, x2]) if broadcast([x1.shape[:-2], x2.shape[:-2]]) is None else None
+        return broadcast([x1.shape[:-2], x2.shape[:-2]]) is not None
 
     @constraint("matmul-bias", needs=["matmul-rank", "broadcast"])
     def bias_fits(self, x1: TensorType, x2: TensorType, bias: TensorType | None) -> str | None:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from irc.index_map import IndexMap
 from irc.ops.base import Ints, attributes, choice, constraint, operator
 from irc.ops.interval import Interval
-from irc.ops.shapes import channel_axis, spatial_axes, with_dims
+from irc.ops.shapes import channel_axis, dim_at, divides, spatial_axes, with_dims
 from irc.ops.traits import Bounded, Conversion, Move, Operand, Types, View
 from irc.tensor import UNKNOWN_DIM, Array, DType, Format, Tensor, TensorType
 
@@ -93,12 +93,10 @@ class Transpose(View):
     perm: Ints
     format: Format = Format.ND
 
-    @constraint("transpose-perm")
-    def perm_is_a_permutation(self, x: TensorType) -> str | None:
+    @constraint("transpose-perm", otherwise="perm is {perm} and x is {x}")
+    def perm_is_a_permutation(self, x: TensorType) -> bool:
         """perm must name each axis of x once."""
-        if sorted(self.perm) != list(range(x.rank if x.has_rank else len(self.perm))):
-            return f"perm is {list(self.perm)} and x is {x}"
-        return None
+        return sorted(self.perm) == list(range(x.rank if x.has_rank else len(self.perm)))
 
     def index_map(self, x: TensorType) -> IndexMap:
         return IndexMap.transposing(x.shape, self.perm)
@@ -125,16 +123,15 @@ class BlockMove(Move):
 
     spreads: ClassVar[bool]  # Whether channels become pixels, as opposed to the reverse.
 
-    @constraint("block-size")
-    def blocks_have_pixels(self) -> str | None:
+    @constraint("block-size", otherwise="it is {block_size}")
+    def blocks_have_pixels(self) -> bool:
         """block_size must be 1 or more."""
-        return f"it is {self.block_size}" if self.block_size < 1 else None
+        return self.block_size >= 1
 
-    @constraint("x-rank")
-    def x_is_an_image(self, x: TensorType) -> str | None:
+    @constraint("x-rank", otherwise="x is {x}")
+    def x_is_an_image(self, x: TensorType) -> bool:
         """x must have four axes, in the format NCHW, NHWC or ND (which is read as NCHW)."""
-        usable = x.format in (Format.ND, Format.NCHW, Format.NHWC)
-        return None if usable and (x.rank == 4 or not x.has_rank) else f"x is {x}"
+        return x.format in (Format.ND, Format.NCHW, Format.NHWC) and (x.rank == 4 or not x.has_rank)
 
     def infer(self, x: TensorType) -> TensorType:
         if not x.has_rank:
@@ -173,12 +170,14 @@ class DepthToSpace(BlockMove):
 
     spreads = True
 
-    @constraint("block-divides", needs=["block-size", "x-rank"])
-    def channels_fill_blocks(self, x: TensorType) -> str | None:
+    @constraint(
+        "block-divides",
+        needs=["block-size", "x-rank"],
+        otherwise="x is {x} and block_size is {block_size}",
+    )
+    def channels_fill_blocks(self, x: TensorType) -> bool:
         """The channels must be a multiple of block_size squared."""
-        if x.has_rank and max(x.shape[channel_axis(x)], 0) % self.block_size**2:
-            return f"x is {x} and block_size is {self.block_size}"
-        return None
+        return divides(self.block_size**2, dim_at(x, channel_axis(x)))
 
 
 @operator
@@ -187,9 +186,11 @@ class SpaceToDepth(BlockMove):
 
     spreads = False
 
-    @constraint("block-divides", needs=["block-size", "x-rank"])
-    def blocks_fill_the_image(self, x: TensorType) -> str | None:
+    @constraint(
+        "block-divides",
+        needs=["block-size", "x-rank"],
+        otherwise="x is {x} and block_size is {block_size}",
+    )
+    def blocks_fill_the_image(self, x: TensorType) -> bool:
         """The height and the width must be multiples of block_size."""
-        if x.has_rank and any(max(x.shape[a], 0) % self.block_size for a in spatial_axes(x)):
-            return f"x is {x} and block_size is {self.block_size}"
-        return None
+        return all(divides(self.block_size, dim_at(x, axis)) for axis in spatial_axes(x))

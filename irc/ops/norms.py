@@ -8,7 +8,7 @@ import numpy as np
 from irc.ops.base import Op, attributes, constraint, operator
 from irc.ops.common_constraints import AlongAxis, OnFloats, mixed_formats
 from irc.ops.interval import Interval
-from irc.ops.shapes import agree, along, channel_axis, dim_at, stretches_to
+from irc.ops.shapes import agree, along, channel_axis, dim_at, divides, stretches_to
 from irc.ops.traits import Bounded, ChannelsFirst, Operand, Permutable, Types
 from irc.tensor import Array, Shape, Tensor, TensorType
 
@@ -23,10 +23,10 @@ class Normalization(OnFloats):
 
     epsilon: float = 1e-5
 
-    @constraint("norm-epsilon")
-    def epsilon_is_not_negative(self) -> str | None:
+    @constraint("norm-epsilon", otherwise="it is {epsilon}")
+    def epsilon_is_not_negative(self) -> bool:
         """epsilon must be 0 or more."""
-        return None if self.epsilon >= 0 else f"it is {self.epsilon}"
+        return self.epsilon >= 0
 
 
 @attributes
@@ -105,15 +105,15 @@ class BatchNorm(Normalization, Permutable):
 class ChannelNorm(Standardization, ChannelsFirst):
     """Groups of channels are standardized, then each channel is scaled and shifted."""
 
-    @constraint("x-rank")
-    def x_has_channels(self, x: TensorType) -> str | None:
+    @constraint("x-rank", otherwise="x is {x}")
+    def x_has_channels(self, x: TensorType) -> bool:
         """x must have a batch axis and a channel axis."""
-        return f"x is {x}" if x.has_rank and x.rank < 2 else None
+        return not x.has_rank or x.rank >= 2
 
-    @constraint("x-format")
-    def batch_is_first(self, x: TensorType) -> str | None:
+    @constraint("x-format", otherwise="x is {x}")
+    def batch_is_first(self, x: TensorType) -> bool:
         """x must not have a filter's format."""
-        return None if x.format.startswith("N") else f"x is {x}"
+        return x.format.startswith("N")
 
     @constraint("norm-parameters", needs=["x-rank"])
     def parameters_fit(self, x: TensorType, gamma: MaybeType, beta: MaybeType) -> str | None:
@@ -151,12 +151,10 @@ class GroupNorm(ChannelNorm):
 
     groups: int
 
-    @constraint("norm-groups", needs=["x-rank"])
-    def groups_divide_channels(self, x: TensorType) -> str | None:
+    @constraint("norm-groups", needs=["x-rank"], otherwise="groups is {groups} and x is {x}")
+    def groups_divide_channels(self, x: TensorType) -> bool:
         """groups must be positive and divide the channels."""
-        if self.groups < 1 or max(dim_at(x, channel_axis(x)), 0) % self.groups:
-            return f"groups is {self.groups} and x is {x}"
-        return None
+        return divides(self.groups, dim_at(x, channel_axis(x)))
 
     def group_count(self, x: TensorType) -> int:
         return self.groups

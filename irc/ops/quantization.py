@@ -30,12 +30,11 @@ class Quantization(Conversion, AlongOneAxis):
         """Return the floating-point dtype and the integer dtype that this converts between."""
         raise NotImplementedError
 
-    @constraint("quantization-dtypes")
-    def dtypes_are_usable(self, x: TensorType) -> str | None:
+    @constraint("quantization-dtypes", otherwise="x is {x} and dtype is {dtype}")
+    def dtypes_are_usable(self, x: TensorType) -> bool:
         """The real side must be a float, and the quantized side int8, uint8, int16 or int32."""
         real, quantized = self.sides(x)
-        usable = real.is_float and quantized in _QUANTIZED
-        return None if usable else f"x is {x} and dtype is {self.dtype}"
+        return real.is_float and quantized in _QUANTIZED
 
     @constraint("quantization-scale")
     def scales_are_positive(self) -> str | None:

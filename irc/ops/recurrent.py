@@ -70,17 +70,18 @@ class Recurrent(OnFloats, Steppable):
     betas: Floats = ()
     clip: float | None = None
 
-    @constraint("recurrent-activations", needs=["recurrent-direction"])
-    def activations_are_known(self) -> str | None:
+    @constraint(
+        "recurrent-activations", needs=["recurrent-direction"], otherwise="they are {activations}"
+    )
+    def activations_are_known(self) -> bool:
         """activations, if they are set, must be ONNX's, and enough for each direction."""
         counts = (0, len(self.default_activations) * len(self.runs_backward))
-        fit = len(self.activations) in counts and ACTIVATIONS.keys() >= set(self.activations)
-        return None if fit else f"they are {list(self.activations)}"
+        return len(self.activations) in counts and ACTIVATIONS.keys() >= set(self.activations)
 
-    @constraint("recurrent-clip")
-    def clip_is_positive(self) -> str | None:
+    @constraint("recurrent-clip", otherwise="it is {clip}")
+    def clip_is_positive(self) -> bool:
         """clip, if it is set, must be positive."""
-        return None if self.clip is None or self.clip > 0 else f"it is {self.clip}"
+        return self.clip is None or self.clip > 0
 
     @constraint("recurrent-weights", needs=["recurrent-direction"])
     def weights_fit(self, x: TensorType, w: TensorType | None, r: TensorType | None) -> str | None:

@@ -103,10 +103,10 @@ class ReduceMin(Reduction, Selecting):
 class GlobalPool(ChannelsFirst):
     """The result has one value for each channel of each sample. Its spatial axes have size 1."""
 
-    @constraint("x-rank")
-    def x_has_spatial_axes(self, x: TensorType) -> str | None:
+    @constraint("x-rank", otherwise="x is {x}")
+    def x_has_spatial_axes(self, x: TensorType) -> bool:
         """x must have a batch axis, a channel axis and at least one more."""
-        return f"x is {x}" if x.has_rank and x.rank < 3 else None
+        return not x.has_rank or x.rank >= 3
 
     def infer(self, x: TensorType) -> TensorType:
         return _reduced_type(x, spatial_axes(x), keep_dims=True)
@@ -145,10 +145,10 @@ class ArgReduction(AlongAxis, Bounded):
 
     find: ClassVar[Callable[..., Any]]
 
-    @constraint("axis-empty", needs=["axis-range"])
-    def axis_has_elements(self, x: TensorType) -> str | None:
+    @constraint("axis-empty", needs=["axis-range"], otherwise="x is {x} and axis is {axis}")
+    def axis_has_elements(self, x: TensorType) -> bool:
         """The axis must not be empty."""
-        return f"x is {x} and axis is {self.axis}" if dim_at(x, self.axis) == 0 else None
+        return dim_at(x, self.axis) != 0
 
     def infer(self, x: TensorType) -> TensorType:
         return _reduced_type(x.with_dtype(DType.INT64), (self.axis % x.rank,), self.keep_dims)

@@ -52,10 +52,10 @@ class Sampling(AlongAxes):
     exclude_outside: bool = False
     antialias: bool = False
 
-    @constraint("x-dtype")
-    def only_floats_are_blended(self, x: TensorType) -> str | None:
+    @constraint("x-dtype", otherwise="x is {x}")
+    def only_floats_are_blended(self, x: TensorType) -> bool:
         """x must have a floating-point dtype, unless mode is "nearest"."""
-        return None if x.dtype.is_float or self.mode == "nearest" else f"x is {x}"
+        return x.dtype.is_float or self.mode == "nearest"
 
 
 @operator
@@ -83,11 +83,12 @@ class Resize(Sampling, Move, Permutable):
             fits = fits and not (self.sizes and any(x.shape[axis] == 0 for axis in axes))
         return None if fits else f"x is {x} and the list is {' and '.join(map(str, given))}"
 
-    @constraint("int64-overflow", needs=["resize-target"])
-    def sizes_fit(self, x: TensorType) -> str | None:
+    @constraint(
+        "int64-overflow", needs=["resize-target"], otherwise="x is {x} and scales is {scales}"
+    )
+    def sizes_fit(self, x: TensorType) -> bool:
         """Each dim of the result must be at most 2^63 - 1."""
-        fits = max(self.infer(x).shape, default=0) <= INT64_MAX
-        return None if fits else f"x is {x} and scales is {list(self.scales or ())}"
+        return max(self.infer(x).shape, default=0) <= INT64_MAX
 
     def _axes(self, x: TensorType) -> Shape:
         if self.axes is not None:

@@ -74,12 +74,13 @@ class ArgTopK(AlongAxis, OnNumbers, Bounded):
     k: int
     largest: bool = True
 
-    @constraint("top-k-count", needs=["axis-range"])
-    def axis_has_enough(self, x: TensorType) -> str | None:
+    @constraint(
+        "top-k-count", needs=["axis-range"], otherwise="k is {k}, axis is {axis} and x is {x}"
+    )
+    def axis_has_enough(self, x: TensorType) -> bool:
         """k must be from 0 to the length of the axis."""
         size = dim_at(x, self.axis)
-        fits = self.k >= 0 and (size == UNKNOWN_DIM or self.k <= size)
-        return None if fits else f"k is {self.k}, axis is {self.axis} and x is {x}"
+        return self.k >= 0 and (size == UNKNOWN_DIM or self.k <= size)
 
     def infer(self, x: TensorType) -> TensorType:
         return with_dims(x.with_dtype(DType.INT64), [(self.axis, self.k)])

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 
 from irc.ops.base import Ints, choice, constraint, operator
-from irc.ops.common_constraints import OnFloats, listed
+from irc.ops.common_constraints import OnFloats
 from irc.ops.indexing import check_indices
 from irc.ops.resize import INTERPOLATIONS, tap_weight
 from irc.ops.shapes import agree
@@ -18,7 +18,6 @@ Tap: TypeAlias = tuple[Array, Array]  # Each sample's pixel index along one axis
 # Coordinates are clamped to this, which is outside any map but still converts to an integer.
 _MAX_COORDINATE = 2.0**31
 _MAX_SAMPLING_RATIO = 256
-_CHANNELS_FIRST = (Format.ND, Format.NCHW, Format.NCDHW)
 
 
 @operator
@@ -33,15 +32,16 @@ class GridSample(OnFloats):
     padding_mode: str = choice("pad-mode", "zeros", "border", "reflection", default="zeros")
     align_corners: bool = False
 
-    @constraint("grid-type")
-    def grid_fits(self, x: TensorType, grid: TensorType) -> str | None:
+    @constraint("grid-type", otherwise="they are {x} and {grid}")
+    def grid_fits(self, x: TensorType, grid: TensorType) -> bool:
         """x must be channels first and have pixels. The grid must hold floats, with the rank and
         the batch of x, and a coordinate for each of its spatial axes."""
-        fits = grid.dtype.is_float and x.format in _CHANNELS_FIRST and 0 not in x.shape[2:]
-        if fits and x.has_rank and grid.has_rank:
-            fits = x.rank == grid.rank > 2 and agree(grid.shape[-1], x.rank - 2)
-            fits = fits and agree(x.shape[0], grid.shape[0])
-        return None if fits else listed([x, grid])
+        dims_agree = not (x.has_rank and grid.has_rank) or (
+            x.rank == grid.rank > 2
+            and agree(grid.shape[-1], x.rank - 2)
+            and agree(x.shape[0], grid.shape[0])
+        )
+        return dims_agree and grid.dtype.is_float and _is_feature_map(x)
 
     def infer(self, x: TensorType, grid: TensorType) -> TensorType:
         ranked = x.has_rank and grid.has_rank
@@ -97,21 +97,23 @@ class RoiAlign(OnFloats):
     mode: str = choice("sample-mode", "avg", "max", default="avg")
     aligned: bool = True
 
-    @constraint("roi-bins")
-    def bins_are_usable(self) -> str | None:
+    @constraint("roi-bins", otherwise="they are {output_size} and {sampling_ratio}")
+    def bins_are_usable(self) -> bool:
         """output_size must be a height and a width of at least 1, and sampling_ratio 0 to 256."""
         sized = len(self.output_size) == 2 and min(self.output_size) > 0
-        if sized and 0 <= self.sampling_ratio <= _MAX_SAMPLING_RATIO:
-            return None
-        return f"they are {list(self.output_size)} and {self.sampling_ratio}"
+        return sized and 0 <= self.sampling_ratio <= _MAX_SAMPLING_RATIO
 
-    @constraint("roi-types")
-    def inputs_fit(self, x: TensorType, rois: TensorType, images: TensorType) -> str | None:
+    @constraint("roi-types", otherwise="they are {x} and {rois} and {images}")
+    def inputs_fit(self, x: TensorType, rois: TensorType, images: TensorType) -> bool:
         """x must be [N, C, H, W] and have pixels, rois [R, 4] floats, and images [R] integers."""
-        fits = (x.rank, rois.rank, images.rank) == (4, 2, 1) and x.format in _CHANNELS_FIRST
-        fits = fits and agree(rois.shape[1], 4) and agree(rois.shape[0], images.shape[0])
-        fits = fits and rois.dtype.is_float and images.dtype in (DType.INT32, DType.INT64)
-        return None if fits and 0 not in x.shape[2:] else listed([x, rois, images])
+        return (
+            (x.rank, rois.rank, images.rank) == (4, 2, 1)
+            and _is_feature_map(x)
+            and agree(rois.shape[1], 4)
+            and agree(rois.shape[0], images.shape[0])
+            and rois.dtype.is_float
+            and images.dtype in (DType.INT32, DType.INT64)
+        )
 
     def infer(self, x: TensorType, rois: TensorType, images: TensorType) -> TensorType:
         return x.with_shape((rois.shape[0], x.shape[1], *self.output_size))
@@ -148,3 +150,8 @@ class RoiAlign(OnFloats):
         low = places.astype(np.int64)
         pixels = np.hstack([low, np.minimum(low + 1, size - 1)])
         return pixels, np.hstack([share * (1 - (places - low)), share * (places - low)])
+
+
+def _is_feature_map(x: TensorType) -> bool:
+    """Whether x has its channels first, and has pixels."""
+    return x.format in (Format.ND, Format.NCHW, Format.NCDHW) and 0 not in x.shape[2:]

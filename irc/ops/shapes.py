@@ -11,6 +11,11 @@ def agree(*dims: int) -> bool:
     return len({dim for dim in dims if dim >= 0}) <= 1
 
 
+def divides(divisor: int, dim: int) -> bool:
+    """Whether `divisor` is positive and divides `dim`. An unknown dim is taken to be a multiple."""
+    return divisor > 0 and max(dim, 0) % divisor == 0
+
+
 def broadcast(shapes: Sequence[Shape]) -> Shape | None:
     """Return the shape that numpy would broadcast `shapes` to, or None if they conflict."""
     if UNKNOWN_RANK in shapes:

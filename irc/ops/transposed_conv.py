@@ -10,7 +10,7 @@ from irc.ops.base import Ints, Op, attributes, constraint, operator
 from irc.ops.common_constraints import mixed_dtypes, not_among
 from irc.ops.conv import BIAS_DTYPES
 from irc.ops.correlate import correlate
-from irc.ops.shapes import agree
+from irc.ops.shapes import agree, divides
 from irc.ops.traits import Product, Reach, Types
 from irc.ops.window import SAME, SAME_LOWER, Sliding, Window
 from irc.ops.windowed import WINDOW_RULES, Windowed
@@ -31,26 +31,28 @@ class TransposedConvolution(Windowed, Product):
 
     lists: ClassVar[dict[str, int]] = {"strides": 1, "dilations": 1, "output_padding": 0}
 
-    @constraint("filter-format")
-    def filter_is_readable(self, filter: TensorType) -> str | None:
+    @constraint("filter-format", otherwise="it is {filter}")
+    def filter_is_readable(self, filter: TensorType) -> bool:
         """The filter must have $rank dims and some taps on each of $axes. Without a format it is
         [input channels, output channels of a group, taps...]."""
         rank = len(self.axes) + 2
         fits = filter.rank == rank and (filter.format is Format.ND or len(filter.format) == rank)
-        return None if fits and 0 not in self.filter_shape(filter)[2:] else f"it is {filter}"
+        return fits and 0 not in self.filter_shape(filter)[2:]
 
     @constraint("filter-dtype")
     def dtypes_match(self, x: TensorType, filter: TensorType) -> str | None:
         """x and the filter must both be float16, bfloat16, float32, hifloat8 or int8."""
         return mixed_dtypes(x, filter) or (None if x.dtype in BIAS_DTYPES else f"x is {x}")
 
-    @constraint("channels-match", needs=["x-format", "filter-format"])
-    def channels_match(self, x: TensorType, filter: TensorType) -> str | None:
+    @constraint(
+        "channels-match",
+        needs=["x-format", "filter-format"],
+        otherwise="x is {x}, the filter is {filter} and groups is {groups}",
+    )
+    def channels_match(self, x: TensorType, filter: TensorType) -> bool:
         """The filter's N axis must match the channels of x, and groups must divide them."""
         channels = x.dim("C"), self.filter_shape(filter)[0]
-        if self.groups >= 1 and agree(*channels) and max(*channels, 0) % self.groups == 0:
-            return None
-        return f"x is {x}, the filter is {filter} and groups is {self.groups}"
+        return agree(*channels) and divides(self.groups, max(channels))
 
     @constraint("bias-type", needs=["channels-match", "filter-dtype"])
     def bias_fits(self, x: TensorType, filter: TensorType, bias: TensorType | None) -> str | None:

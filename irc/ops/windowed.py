@@ -8,7 +8,6 @@ from irc.data.limits import MAX_WINDOW
 from irc.diagnostics import listing
 from irc.ops import window
 from irc.ops.base import Ints, attributes, constraint
-from irc.ops.common_constraints import not_among
 from irc.ops.traits import ChannelsFirst
 from irc.tensor import Format, TensorType
 
@@ -71,18 +70,19 @@ class Windowed(ChannelsFirst):
                 changes[name] = tuple(entries[axis] for axis in x.format.permutation_to(first))
         return replace(self, **changes)
 
-    @constraint("x-format")
-    def x_has_a_format(self, x: TensorType) -> str | None:
+    @constraint("x-format", otherwise="x is {x}")
+    def x_has_a_format(self, x: TensorType) -> bool:
         """x must have $rank dims and the format $formats, written after the dims of its type."""
-        fits = x.format in self.formats() and (x.rank == len(self.axes) + 2 or not x.has_rank)
-        return None if fits else f"x is {x}"
+        return x.format in self.formats() and (x.rank == len(self.axes) + 2 or not x.has_rank)
 
-    @constraint("data-format-matches-x", needs=["x-format"])
-    def data_format_matches_x(self, x: TensorType) -> str | None:
+    @constraint(
+        "data-format-matches-x",
+        needs=["x-format"],
+        otherwise='x is {x.format} and data_format is "{data_format}"',
+    )
+    def data_format_matches_x(self, x: TensorType) -> bool:
         """data_format, if it is given, must be the format of x."""
-        if self.data_format in (None, x.format):
-            return None
-        return f'x is {x.format} and data_format is "{self.data_format}"'
+        return self.data_format in (None, x.format)
 
     @constraint("window-lists", needs=["data-format-matches-x"])
     def lists_fit(self, x: TensorType) -> str | None:
@@ -100,19 +100,18 @@ class Windowed(ChannelsFirst):
                 return f"x is {x.format} and {name} is {list(entries)}: N and C must be {least}"
         return None
 
-    @constraint("pads-length")
-    def pads_fit(self) -> str | None:
+    @constraint("pads-length", otherwise="pads is {pads}")
+    def pads_fit(self) -> bool:
         """pads must have $pad_lengths entries: one for all sides, one for each of $axes, or a
         before and an after for each."""
-        fits = len(self.pads) in window.pad_lengths(len(self.axes))
-        return None if fits else f"pads is {list(self.pads)}"
+        return len(self.pads) in window.pad_lengths(len(self.axes))
 
-    @constraint("pads-nonnegative")
-    def pads_are_not_negative(self) -> str | None:
+    @constraint("pads-nonnegative", otherwise="pads is {pads}")
+    def pads_are_not_negative(self) -> bool:
         """No pad may be negative."""
-        return f"pads is {list(self.pads)}" if min(self.pads, default=0) < 0 else None
+        return min(self.pads, default=0) >= 0
 
-    @constraint("padding-value")
-    def padding_is_known(self) -> str | None:
+    @constraint("padding-value", otherwise='it is "{padding}"')
+    def padding_is_known(self) -> bool:
         """padding, if it is set, must be "SAME", "SAME_LOWER" or "VALID"."""
-        return not_among(self.padding or "", ("", window.SAME, window.SAME_LOWER, window.VALID))
+        return not self.padding or self.padding in (window.SAME, window.SAME_LOWER, window.VALID)

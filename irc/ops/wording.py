@@ -1,7 +1,7 @@
 """Builds the error messages for a violated constraint, and for an attribute that is wrong."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from irc.diagnostics import Diagnostic, listing, suggestion
@@ -30,6 +30,12 @@ def broken_rule(
     else:
         message = f"{sentence} {_capitalized(finding)}."
     return Diagnostic(rule, message, subjects=subjects)
+
+
+def filled_in(template: str, op: object, types: Mapping[str, Any]) -> str:
+    """Fill in the inputs and the attributes that `template` names. A tuple is shown as a list."""
+    named = {n: types[n] if n in types else getattr(op, n) for n in re.findall(r"{(\w+)", template)}
+    return template.format_map({n: list(x) if type(x) is tuple else x for n, x in named.items()})
 
 
 def _subjects(

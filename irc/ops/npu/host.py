@@ -135,10 +135,10 @@ class ResizePixels(Sampling, Conversion, Bounded):
             return None
         return f"x is {x} and the attributes are {self.attributes()}"
 
-    @constraint("x-dtype")
-    def only_floats_are_blended(self, x: TensorType) -> str | None:
+    @constraint("x-dtype", otherwise="x is {x}")
+    def only_floats_are_blended(self, x: TensorType) -> bool:
         """x must hold integers, and dtype must be float32."""
-        return None if x.dtype.is_integer and self.dtype is DType.FLOAT32 else f"x is {x}"
+        return x.dtype.is_integer and self.dtype is DType.FLOAT32
 
     def infer(self, x: TensorType) -> TensorType:
         return self.resize.infer(x).with_dtype(self.dtype)
