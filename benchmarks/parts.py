@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TypeVar
 
 import irc
-from benchmarks import models, packing, scaling, tables
+from benchmarks import features, models, packing, scaling, tables
 from benchmarks.board_times import VENDOR_NETWORKS
 from benchmarks.levers import int8_options, levers
 from benchmarks.reference_model import modelled_us
@@ -122,6 +122,7 @@ PARTS: dict[str, Callable[[Zoo], Tables]] = {
     "levers": _levers,
     "tools": _tools,
     "growth": lambda zoo: {"growth": _measured_here(scaling.growth())},
+    "features": lambda zoo: {"features": _measured_here(features.sweep())},
     "cores": lambda zoo: {"cores": _measured_here(scaling.compile_time_by_cores())},
     "host": _host,
     "packing": _packing,
