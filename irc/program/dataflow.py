@@ -6,10 +6,12 @@ each byte with the buffer that last wrote it, and checks the labels that each re
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -39,8 +41,11 @@ CONSTANT = "a constant"  # All constants share this label, because equal constan
 STATE = "state"  # All rings share this label, because each ring has a region to itself.
 _ANY = "any data"
 _BLAME = "this is a fault of the compiler that made the program"
+_MANY_RUNS = 100  # Fewer runs are painted faster than numpy can join them.
 _BY_TASK = "a task's result"
 _WEIGHTS_ADDRESS = BY_NAME["CNA.DCOMP_ADDR0"]
+# Finding the modes walks the whole program, and a summary, a listing and a report each need them.
+_MODES: WeakKeyDictionary[Contents, Mapping[Task, frozenset[Mode]]] = WeakKeyDictionary()
 
 
 class _Use(NamedTuple):
@@ -55,10 +60,36 @@ class _Use(NamedTuple):
     is_weights: bool = False
 
 
-class _Labels(Labels):
+class _Labels:
+    """A label for each byte. Writes of one label are collected, and joined before they are painted.
+
+    Four tasks may each write 16 bytes of every 64, in 100,000 runs. Together they write one run.
+    """
+
+    def __init__(self) -> None:
+        self._painted = Labels()
+        self._pending: list[_Use] = []
+        self._label: Hashable = None
+        self._low, self._high = math.inf, -math.inf  # the span of the pending writes
+
     def mark(self, use: _Use, label: Hashable) -> None:
-        for start in use.starts:
-            self.paint(use.base + start, use.base + start + use.run, label)
+        if label != self._label:
+            self._paint_pending()
+        if use.starts:
+            self._pending.append(use)
+            self._label = label
+            self._low = min(self._low, use.base + use.starts[0])
+            self._high = max(self._high, use.base + use.starts[-1] + use.run)
+
+    def _paint_pending(self) -> None:
+        for low, high in _joined_runs(self._pending):
+            self._painted.paint(low, high, self._label)
+        self._pending, self._low, self._high = [], math.inf, -math.inf
+
+    def stretches(self, low: int, high: int) -> Iterator[tuple[int, int, Hashable]]:
+        if low < self._high and self._low < high:
+            self._paint_pending()
+        return self._painted.stretches(low, high)
 
     def first_unexpected(self, use: _Use, *expected: Hashable) -> tuple[int, Hashable] | None:
         """Return the first byte of `use` that has an unexpected label, and that label, or None."""
@@ -73,6 +104,17 @@ class _Labels(Labels):
         return None
 
 
+def _joined_runs(uses: Sequence[_Use]) -> Iterable[tuple[int, int]]:
+    """Return the start and the end of runs that together cover just the bytes of these uses."""
+    if sum(len(use.starts) for use in uses) < _MANY_RUNS:
+        return ((x.base + start, x.base + start + x.run) for x in uses for start in x.starts)
+    lows = np.concatenate([np.add(use.starts, use.base) for use in uses])
+    highs = lows + np.repeat([use.run for use in uses], [len(use.starts) for use in uses])
+    lows, highs = np.sort(lows), np.sort(highs)
+    gaps = lows[1:] > highs[:-1]
+    return zip(lows[np.r_[True, gaps]].tolist(), highs[np.r_[gaps, True]].tolist(), strict=True)
+
+
 def prove_dataflow(program: Contents, intents: Intents | None = None) -> None:
     """Raise an error if two cores race, or if a step reads bytes that nothing wrote.
 
@@ -83,7 +125,8 @@ def prove_dataflow(program: Contents, intents: Intents | None = None) -> None:
     contents: dict[int, _Labels] = defaultdict(_Labels)
     for index, region in enumerate(program.regions):
         if region.kind is RegionKind.CONSTANTS:
-            contents[index].paint(0, region.size, CONSTANT if intents else _ANY)
+            whole = _Use(index, 0, [0], region.size, True)
+            contents[index].mark(whole, CONSTANT if intents else _ANY)
 
     rings = _Rings(program, contents, STATE if intents else _ANY)
     # Only a cache's own update step may write it. Before that step, the cache counts as unwritten.
@@ -182,12 +225,14 @@ def _frames(ring: RingBuffer, first: int, count: int) -> _Use:
     return _Use(ring.region, first * ring.frame_bytes, rows, count * ring.frame_bytes, True)
 
 
-def task_modes(program: Contents) -> dict[Task, frozenset[Mode]]:
+def task_modes(program: Contents) -> Mapping[Task, frozenset[Mode]]:
     """Return the hardware modes of each task.
 
     Most modes show in the task's words. `written-weights` is added if an earlier task wrote the
     weights.
     """
+    if program in _MODES:
+        return _MODES[program]
     modes = {task: modes_of(task.words) for task in program.tasks}
     writers: dict[int, _Labels] = defaultdict(_Labels)
     for step, use in _in_order(program, _uses(program.tasks), writers):
@@ -199,7 +244,7 @@ def task_modes(program: Contents) -> dict[Task, frozenset[Mode]]:
             and writers[use.region].first_unexpected(use, None)
         ):
             modes[step] |= {WRITTEN_WEIGHTS}
-    return modes
+    return _MODES.setdefault(program, modes)
 
 
 def _in_order(
@@ -215,7 +260,7 @@ def _in_order(
         elif isinstance(step, Copy):
             (source, start), (target, offset) = step.source, step.target
             for low, high, label in list(contents[source].stretches(start, start + step.size)):
-                contents[target].paint(low - start + offset, high - start + offset, label)
+                contents[target].mark(_Use(target, offset, [low - start], high - low, True), label)
         # An update counts as writing the whole cache, because the other elements stay valid.
         elif step.address:
             size = step.block.nbytes if isinstance(step, PackWeights) else step.layout.nbytes

@@ -7,7 +7,7 @@ import pytest
 
 import irc
 from irc.codegen import allocate, schedule
-from irc.program.dataflow import _Labels, prove_dataflow
+from irc.program.dataflow import _Labels, _Use, prove_dataflow
 from irc.program.steps import Batch
 from irc.testing import refused
 
@@ -61,12 +61,26 @@ def test_a_missing_task_leaves_bytes_unwritten():
         prove_dataflow(replace(program, steps=tuple(steps)))
 
 
-def test_labels_agree_with_a_list_of_bytes():
-    rng, labels, plain = random.Random(0), _Labels(), [None] * 40
-    for _ in range(500):
-        (low, high), label = sorted(rng.sample(range(41), 2)), rng.choice([None, 0, 1])
-        labels.paint(low, high, label)
-        plain[low:high] = [label] * (high - low)
-        low, high = sorted(rng.sample(range(41), 2))
+@pytest.mark.parametrize("many_runs", [1, 100])
+def test_labels_agree_with_a_list_of_bytes(many_runs, monkeypatch):
+    monkeypatch.setattr("irc.program.dataflow._MANY_RUNS", many_runs)
+    rng, labels, plain = random.Random(0), _Labels(), [None] * 80
+    for _ in range(1500):
+        base, run, label = rng.randrange(50), rng.randint(1, 8), rng.choice([None, 0, 1, 1, 1])
+        starts = sorted(rng.sample(range(20), rng.randrange(4)))
+        labels.mark(_Use(0, base, starts, run, True), label)
+        for start in starts:
+            plain[base + start : base + start + run] = [label] * run
+        low = rng.randrange(70)
+        high = low + rng.randint(1, 10)
         found = [label for a, b, label in labels.stretches(low, high) for _ in range(a, b)]
         assert found == plain[low:high]
+
+
+def test_interleaved_writes_are_painted_as_one_run(monkeypatch):
+    labels, painted = _Labels(), []
+    monkeypatch.setattr(labels._painted, "paint", lambda *run: painted.append(run))
+    for lane in (0, 32, 16, 48):
+        labels.mark(_Use(0, lane, range(0, 6400, 64), 16, True), "a")
+    labels.stretches(0, 1)
+    assert painted == [(0, 6400, "a")]
