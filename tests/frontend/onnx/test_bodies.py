@@ -253,3 +253,11 @@ def test_the_trips_of_a_loop_share_the_weights_in_its_body(is_initializer):
     loop, inputs = helper.make_node("Loop", ["n", "", "x"], ["y"], body=body), {"x": random(1, 16)}
     graph = assert_matches_onnxruntime(model_of([loop], inputs, {"n": np.array(5)}), inputs)
     assert [each.type.shape for each in graph].count((16, 16)) == 1
+
+
+def test_a_function_body_that_refuses_its_input_is_an_error():
+    if not onnx.defs.has("Unpack"):
+        pytest.skip("this onnx has no function that checks its input's type")
+    unpack = helper.make_node("Unpack", ["x", "n"], ["y"], bits=4)
+    model = model_of([unpack], {"x": random(4) > 0}, {"n": np.array(8)}, opset=29)
+    assert rules(from_model, model) == ["onnx-invalid"]
