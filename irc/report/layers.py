@@ -1,7 +1,7 @@
 """Describes each layer of a program as a dict that is ready for JSON. All times are estimates."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TypedDict
 
@@ -65,7 +65,7 @@ def _row(
     layer: Layer,
     events: list[Event],
     program: Program,
-    used: dict[Task, frozenset[Mode]],
+    used: Mapping[Task, frozenset[Mode]],
 ) -> LayerRow:
     cores, timing = program.cores, TIMINGS[program.target]
     tasks = [(event.step, event) for event in events if isinstance(event.step, Task)]
