@@ -83,7 +83,10 @@ class Importer:
             yield from results
             return
         types = [self._type_proto(name) for name in node.input]
-        body, version = definition(node, schema, opset, types)
+        try:
+            body, version = definition(node, schema, opset, types)
+        except onnx.shape_inference.InferenceError as refusal:
+            raise error("onnx-invalid", str(refusal)) from None
         if not body.node:
             raise unsupported("it with these attributes and inputs")
         inputs = [self._scope.result(name) for name in node.input if name]
