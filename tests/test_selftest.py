@@ -37,6 +37,10 @@ def test_each_probe_exercises_its_mode(simulated):
     assert set(NAMES) - set(MODES) == {LINKED_TASKS, THREE_CORES, *SHAPES, *BEHAVIOURS}
 
 
+def test_each_safe_form_has_a_probe():
+    assert {"tf32-truncation", "one-pixel-second-task", "lut-moved"} <= set(NAMES)
+
+
 def test_the_safest_come_first(simulated):
     evidence = {name: mode.evidence for name, mode in MODES.items()}
     unproven = [

@@ -148,3 +148,21 @@ def test_a_frame_that_overflows_in_a_ring_fails_when_it_is_read(board):
         feed = session.feed()
         for value in (5000, 1, 1, 1):
             assert np.isfinite(feed.push({"x": np.full((1, 16, 1, 4), value)})["y"]).all()
+
+
+@pytest.mark.parametrize("kept", [1, 3])
+def test_an_overflow_that_enters_a_ring_behind_which_a_sigmoid_hides_it_is_an_error(board, kept):
+    text = f"""graph g(x: float16[1, 16, 1, 4] NCHW, h: float16[1, 16, {kept}, 4] NCHW) {{
+      w = Const(value=2) : float16[16, 16, 1, 1] NCHW
+      small = Const(value=0.0001) : float16[16, 16, {kept + 1}, 1] NCHW
+      big = Conv2D(x, w, {PLANAR})
+      window = Concat(h, big, axis=2)
+      sums = Conv2D(window, small, {PLANAR})
+      y = Sigmoid(sums)
+      rest = Slice(window, starts=[1], ends=[9], axes=[2])
+      return y, rest
+    }}"""
+    board.strict = False
+    program = irc.compile(irc.parse(text), target=board.name, states={"h": "rest"})
+    with irc.Session(program, "auto", check=False) as session, refused("float16-overflow", "big"):
+        session.feed().push({"x": np.full((1, 16, 1, 4), 5000)})

@@ -122,6 +122,10 @@ def test_a_pass_is_remembered_by_program_driver_and_kernel(board, simulated, mon
     program.save(tmp_path / "net.npu")
     assert is_compared(program) and not is_compared(irc.Program.load(tmp_path / "net.npu"))
     assert is_compared(affine()) and is_compared(affine(step=3))
+    # These two differ only in their command words.
+    for slope in (0.25, 0.5):
+        text = f"graph g(x: float16[1, 16]) {{ y = LeakyRelu(x, negative_slope={slope}) return y }}"
+        assert is_compared(compiled(board, irc.parse(text)))
     board.version = (1, 2, 3)
     assert is_compared(program)
     monkeypatch.setattr(platform, "release", lambda: "7.0")
@@ -257,6 +261,21 @@ def test_an_overflow_before_a_host_operator_is_an_error(board):
         session.run({"x": np.full((1, 16, 4, 4), 3e4)})
 
 
+@pytest.mark.parametrize("rest", ["Cast(big, dtype=uint8)", "Quantize(big, scale=[0.5])"])
+def test_an_overflow_is_an_error_though_unpacking_converts_it_to_integers(board, rest):
+    graph = irc.parse(f"""graph g(x: float16[1, 16, 4, 4] NCHW) {{
+      big_w = Const(value=2) : float16[16, 16, 1, 1] NCHW
+      big = Conv2D(x, big_w, {PLANAR})
+      y = {rest}
+      z = Slice(big, starts=[0], ends=[2], axes=[2])
+      return y, z
+    }}""")
+    x = np.ones((1, 16, 4, 4))
+    x[..., -1, -1] = 3e4
+    with past_its_first_run(board, graph) as session, refused("float16-overflow", "big"):
+        session.run({"x": x})
+
+
 def test_an_infinity_that_is_asked_for_does_not_excuse_an_overflow(board, simulated):
     text = """graph g(x: float16[1, 16, 2, 2]) {
       mask = Const(value=-inf) : float16[1]
@@ -301,6 +320,7 @@ def test_a_state_that_no_output_shows_fails_in_the_step_that_overflows(board):
     }}"""
     board.strict = False
     program = compiled(board, irc.parse(text), states={"h": "grown"})
+    assert "npu.CheckFinite" not in [layer.operator for layer in program.layers]
     with irc.Session(program, "auto", check=False) as session, refused("float16-overflow", "grown"):
         session.feed().push({"x": np.full((1, 16, 32, 32), 5000)})
 

@@ -162,7 +162,7 @@ def passed_on(ranges: StoredRanges, node: AnyNode, operand: str) -> Mapping[Sign
     signs: Mapping[Sign, Sign | None] = {sign: sign for sign in Sign}
     if not node.type.dtype.is_float:
         return dict.fromkeys(Sign)
-    if is_move(op) or isinstance(op, ops.Cast):
+    if is_move(op) or isinstance(op, ops.Cast) or (isinstance(op, npu.Carry) and op.holds):
         return signs
     if isinstance(op, npu.Pool):
         return signs if op.divisors else {sign: sign.rectified for sign in Sign}

@@ -80,7 +80,8 @@ class _Planner:
     def _checks_for(self, node: AnyNode) -> dict[Sign | None, Checks]:
         """The cheapest checks that show an infinity of each sign anywhere in the node's result."""
         graph, users = self._graph, self._graph.users(node.name)
-        is_state = isinstance(node.op, npu.Stateful) and node.op.holds  # A feed checks its states.
+        # A feed checks each value that it carries or caches, but not the frames that enter a ring.
+        is_state = isinstance(node.op, npu.Recall | npu.Carry | npu.Cache) and node.op.holds
         is_read = graph.is_output(node.name) or any(u.facts.side is not Place.NPU for u in users)
         if is_read or is_state:
             return dict.fromkeys(Sign, Checks())
