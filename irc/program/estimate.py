@@ -102,10 +102,11 @@ def transfer_us(layout: Layout, copy: StridedCopy) -> float:
     and gathering its windows as planes takes a third.
     """
     run = adjacent_channels(layout, copy.staging(layout).map)
-    nbytes = max(copy.source.nbytes, copy.result.nbytes, layout.nbytes)
+    read = min(copy.source.size, copy.map.size) * copy.source.dtype.itemsize  # A crop reads less.
+    nbytes = max(read, copy.result.nbytes, layout.nbytes)
     if border := copy.border:
         padded = math.prod(border.padded_shape) * copy.dtype.itemsize
-        nbytes = max(copy.source.nbytes, padded) + layout.nbytes + (not run) * copy.result.nbytes
+        nbytes = max(read, padded) + layout.nbytes + (not run) * copy.result.nbytes
     if run and copy.source.dtype in BYTES:
         nbytes //= 2  # Interleaved bytes are only copied, which is twice as fast.
     lookups = copy.source.size if copy.columns > 1 else 0

@@ -68,8 +68,8 @@ _TRANSCENDENTAL = {
     *(ops.Softmax, ops.LogSoftmax),
 }
 _OPERATIONS_OF_EXP = 8
-# A matrix product works in registers, so this many MACs cost as much as one addition in memory.
 _OPERATIONS_A_TAP = 5
+# A matrix product works in registers, so this many MACs cost as much as one addition in memory.
 _MACS_AN_OPERATION = 4
 _OPERATIONS_A_GATE = 13_000  # the fixed cost of numpy's calls for one gate of one recurrent step
 
@@ -82,10 +82,14 @@ def kernel_of(op: type[Op]) -> Kernel:
 def kernel_us(op: Op, inputs: Sequence[TensorType | None], result: TensorType) -> float:
     """Estimate the microseconds that an operator takes on the host."""
     types = [*filter(None, inputs), result]
+    shrinks = isinstance(op, ops.Resize) and result.size < types[0].size
+    if shrinks and not op.only_moves:
+        op = ResizePixels(**op.attributes(), dtype=result.dtype)
     if isinstance(op, ResizePixels):
         return host_us(result.nbytes, _resizing_operations(op, types[0], result))
-    # A gather reads only the elements that it picks, however large its table is.
-    touched = types[1:] if isinstance(op, ops.Gather | ops.Index) else types
+    # These read only the elements that they pick, however large their first operand is.
+    picks = shrinks or isinstance(op, ops.Gather | ops.Index | ops.Slice | npu.Strided)
+    touched = types[1:] if picks else types
     elements = max(type.size for type in touched)
     each = _OPERATIONS[kernel_of(type(op))] + _OPERATIONS_OF_EXP * (type(op) in _TRANSCENDENTAL)
     operations = elements * each + _repeated_operations(op, types)

@@ -14,6 +14,7 @@ from irc.ops import npu
 from irc.ops.base import Op
 from irc.ops.elementwise import Binary, Unary
 from irc.ops.norms import ChannelNorm
+from irc.ops.npu.host import ResizePixels
 from irc.ops.shapes import channel_axis
 from irc.program.steps import Compute
 from irc.runtime import blocks, functions
@@ -72,6 +73,8 @@ def _by_kernel(op: Op, operands: Sequence[Tensor | None], result: TensorType) ->
             parameters = (p.values.reshape(along) if p else None for p in others)
             grouped = source.reshape(shape), target.reshape(shape)
             _normalize(*grouped, x.type.rank - 1, op.epsilon, *parameters)
+        case ops.Resize(only_moves=False) if result.size < x.type.size:
+            return ResizePixels(**op.attributes(), dtype=DType.FLOAT32).reference(x)
         case npu.NormScale():
             groups = x.values.reshape(x.type.shape[0] * op.groups, -1)
             scales: Array = 1 / np.sqrt(

@@ -230,7 +230,7 @@ class Slot:
         part.launch(tick)
         if times is not None:
             times[part.layer].npu_us += microseconds_since(synced)
-            times[part.layer].packing_us += (synced - start) * 1e6
+            times[part.layer].packing_us += (synced - start) * 1e6 if held else 0
 
     def _note(
         self, trace: Trace, step: HostStep, values: Mapping[str, Array], inputs: Mapping[str, Array]

@@ -36,7 +36,8 @@ class Transfer:
         self._stages: list[Callable[[Array], Array]] = []
         # Convert the whole source first if an element's place there selects a column of the table,
         # if elements are read twice, or if looked-up bytes can then be packed as whole atoms.
-        packs_bytes = copy.table and isinstance(step, Pack) and not copy.border
+        reads_most = 2 * copy.map.size > copy.source.size
+        packs_bytes = copy.table and isinstance(step, Pack) and reads_most and not copy.border
         if convert and (copy.columns > 1 or copy.map.size > copy.source.size or packs_bytes):
             self._stages.append(partial(_converted, convert, copy.dtype))
             convert = None

@@ -5,6 +5,7 @@ import pytest
 
 import irc
 from irc.data.arrays import random_inputs
+from irc.npu.cost import packing_us
 from tests.compiling import matching_program, relative_error, run
 
 SHRINKS = {
@@ -42,6 +43,15 @@ def converting(shrink, factors="[3, 1, 1]"):
 @pytest.mark.parametrize("name", SHRINKS)
 def test_a_graph_that_converts_its_own_pixels(name):
     assert largest_float_map(matching_program(converting(SHRINKS[name]))) < FRAME / 2
+
+
+@pytest.mark.parametrize("name", ["linear", "whole factor", "crop"])
+def test_only_the_small_part_of_a_float_frame_is_packed(name):
+    source = f"graph g(d: float32[1, 3, 480, 660] NCHW) {{ s = {SHRINKS[name]}\n{LAYER} }}"
+    summary = matching_program(source).summary()
+    whole_frame = 3 * 480 * 660 * 4
+    assert summary["packed_input_bytes"] < whole_frame / 10
+    assert summary["estimated_host_us"] < packing_us(whole_frame)
 
 
 def test_a_factor_for_each_pixel_keeps_its_place():
