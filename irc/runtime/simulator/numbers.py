@@ -17,9 +17,9 @@ OVERFLOW = Rule(
     "A finite value must not round to infinity: float16 ends at 65504, bfloat16 and tf32 do not.",
 )
 
-_FLOAT16_OVERFLOW = 65520.0  # the smallest value that rounds to infinity in float16
+_MAGNITUDE_BITS, _INFINITY_BITS = 0x7FFF, 0x7C00  # These are those of a float16.
 _TF32_KEPT_BITS = 0xFFFFE000  # the chip drops the low 13 bits of a float32, without rounding
-_FEW_VALUES = 3072  # Up to this many values, numpy's one slow cast beats several fast passes.
+_FEW_VALUES = 1024  # Up to this many values, numpy's slow cast beats the cost of calling OpenCV.
 _LONGEST_SHIFT = 64  # Shifting any product right by this much leaves 0.
 
 
@@ -34,7 +34,7 @@ def widen(data: Array, element: Element) -> Array:
     The last axis of `data` must be contiguous.
     """
     if element is Element.FLOAT16:
-        return _from_float16(data.view(np.int16))
+        return _cast(data.view(np.float16), np.float32)
     if element is Element.TF32:
         return (data.view(np.uint32) & _TF32_KEPT_BITS).view(np.float32)
     if element is Element.INT4:
@@ -90,46 +90,22 @@ def convert(values: Array, converter: Converter) -> Array:
     return values
 
 
-def _from_float16(halves: Array) -> Array:
-    """Convert float16 bits to float32 with vectorized operations, as numpy's own cast is slow."""
-    if halves.size > _FEW_VALUES:
-        bits = halves.astype(np.int32)
-        bits <<= 13
-        bits &= ~0x70000000  # Clear the copies of the sign bit that were shifted into the exponent.
-        values = bits.view(np.float32)
-        # Correct for the difference between the two exponent biases.
-        values *= np.float32(2.0**112)
-        # Infinities and NaNs fail this test, and take the slow cast.
-        if max(values.max(), -values.min()) < _FLOAT16_OVERFLOW:
-            return values
-    return halves.view(np.float16).astype(np.float32)
+def _cast(values: Array, dtype: type[np.float16 | np.float32]) -> Array:
+    """Convert between float16 and float32. OpenCV uses the CPU's instructions for that."""
+    if values.size <= _FEW_VALUES:
+        return values.astype(dtype)
+    import cv2
+
+    depth = cv2.CV_16F if dtype is np.float16 else cv2.CV_32F
+    return cv2.multiply(values.reshape(1, -1), (1,), dtype=depth).reshape(values.shape)
 
 
 def _to_float16(values: Array, trap_overflow: bool) -> Array:
-    magnitudes = np.abs(values)
-    in_range = magnitudes.max() < _FLOAT16_OVERFLOW  # This is also false if there is a NaN.
-    if trap_overflow and not in_range:
-        _refuse_overflow(values)
-    if not in_range or values.size <= _FEW_VALUES:
-        return values.astype(np.float16)
-    # Adding 2**13 times a value's leading power of two makes the FPU round the value to 11 bits,
-    # which end up in the low bits of the sum. The sum's exponent is then added to those bits, and
-    # the 2048 converts it to float16's bias.
-    bits = magnitudes.view(np.int32) & 0x7F800000
-    bits.clip(113 << 23, 255 << 23, out=bits)  # Subnormal values use the smallest normal exponent.
-    bits += (13 << 23) + 2048
-    magnitudes += bits.view(np.float32)
-    total = magnitudes.view(np.int32)
-    total += np.right_shift(total, 13, out=bits)
-    np.right_shift(values.view(np.int32), 16, out=bits)
-    bits &= 0x8000
-    total |= bits
-    halves: Array = total.astype(np.int16).view(np.float16)
+    halves = _cast(values, np.float16)
+    if trap_overflow and (halves.view(np.uint16) & _MAGNITUDE_BITS).max() >= _INFINITY_BITS:
+        lost = values[np.isinf(halves) & np.isfinite(values)]
+        if lost.size:
+            worst = lost[np.abs(lost).argmax()]
+            message = f"{lost.size} of the results overflow, the largest being {worst:g}"
+            raise OVERFLOW.error(message)
     return halves
-
-
-def _refuse_overflow(values: Array) -> None:
-    lost = values[(np.abs(values) >= _FLOAT16_OVERFLOW) & np.isfinite(values)]
-    if lost.size:
-        worst = lost[np.abs(lost).argmax()]
-        raise OVERFLOW.error(f"{lost.size} of the results overflow, the largest being {worst:g}")
