@@ -267,8 +267,7 @@ def test_an_overflow_is_an_error_though_unpacking_converts_it_to_integers(board,
       big_w = Const(value=2) : float16[16, 16, 1, 1] NCHW
       big = Conv2D(x, big_w, {PLANAR})
       y = {rest}
-      z = Slice(big, starts=[0], ends=[2], axes=[2])
-      return y, z
+      return y
     }}""")
     x = np.ones((1, 16, 4, 4))
     x[..., -1, -1] = 3e4
