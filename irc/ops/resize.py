@@ -119,7 +119,7 @@ class Resize(Sampling, Move, Permutable):
         y, scales = self.infer(x), dict(zip(self._axes(x), self.scales or (), strict=False))
         return tuple(a for a in self._axes(x) if (x.shape[a], 1) != (y.shape[a], scales.get(a, 1)))
 
-    def renumbered(self, x: TensorType, axes: Mapping[int, int], rank: int) -> Op:
+    def renumbered(self, x: TensorType, axes: Mapping[int, int], rank: int) -> "Resize":
         kept = [self._axes(x).index(axis) for axis in axes]
         sizes = self.sizes and tuple(self.sizes[entry] for entry in kept)
         scales = self.scales and tuple(self.scales[entry] for entry in kept)

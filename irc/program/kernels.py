@@ -83,7 +83,7 @@ def kernel_us(op: Op, inputs: Sequence[TensorType | None], result: TensorType) -
     """Estimate the microseconds that an operator takes on the host."""
     types = [*filter(None, inputs), result]
     shrinks = isinstance(op, ops.Resize) and result.size < types[0].size
-    if shrinks and not op.only_moves:
+    if shrinks and isinstance(op, ops.Resize) and not op.only_moves:
         op = ResizePixels(**op.attributes(), dtype=result.dtype)
     if isinstance(op, ResizePixels):
         return host_us(result.nbytes, _resizing_operations(op, types[0], result))

@@ -17,6 +17,9 @@ NORMS = {
     "instance 1-D": ("InstanceNorm(a, g, b{})", (1, 20, 6000), 1, (20, -1), (1,)),
     "group": ("GroupNorm(a, g, b, groups=4{})", (1, 40, 48, 48), 1, (4, -1), (1,)),
     "planes": ("LayerNorm(a, g, b, axis=1{})", (1, 32, 48, 48), -1, (1, -1), (1,)),
+    # From this size on, the variance is a mean of products.
+    "large instance": ("InstanceNorm(a, g, b{})", (2, 32, 3, 40, 48), 1, (64, -1), (1,)),
+    "large group": ("GroupNorm(a, g, b, groups=4{})", (1, 32, 96, 96), 1, (4, -1), (1,)),
 }
 
 
@@ -31,6 +34,8 @@ VALUES = {
     "the greatest float16": lambda x: with_outlier(x, -60000),
     "loud": lambda x: x * 5000,
     "a far mean": lambda x: x + 30,
+    "uneven channels": lambda x: x + 6 + 4 * np.sin(np.indices(x.shape)[1]),
+    "negative": lambda x: -np.abs(x) * 300,
     "quiet": lambda x: x * 1e-3,
     "zeros": lambda x: x * 0,
 }
@@ -113,7 +118,13 @@ def test_a_rectifier_after_a_norm_shares_its_sweep_if_the_gains_are_positive(
             assert relative_error(y, expected) < 2e-3, name
 
 
-@pytest.mark.parametrize("kind", ["layer", "instance", "group"])
+def test_a_large_norm_stores_only_its_products_and_its_result():
+    program = irc.compile(graph_of("large instance"), max_error=np.inf)
+    whole = [each for each in program.layers if each.type.shape == NORMS["large instance"][1]]
+    assert sum(each.route.count("a sweep") for each in whole if each.name.startswith("n")) <= 2
+
+
+@pytest.mark.parametrize("kind", ["layer", "instance", "group", "large instance"])
 @pytest.mark.parametrize("options", [{"proven_only": True}, {"target": "rocket"}], ids=str)
 def test_a_norm_is_right_whatever_the_chip_may_do(kind, options):
     matching_program(graph_of(kind), **options)

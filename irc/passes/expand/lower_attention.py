@@ -18,7 +18,6 @@ from functools import partial
 import numpy as np
 
 from irc import ops
-from irc.index_map import IndexMap
 from irc.ir.graph import AnyNode
 from irc.ir.record import Accuracy
 from irc.ops import npu
@@ -26,7 +25,14 @@ from irc.ops.shapes import with_dims
 from irc.options import Place
 from irc.passes.expand.expansion import expansion
 from irc.passes.expand.lower_softmax import EXPONENTIAL, LEAST_SUM, MOST_TERMS, below_peak
-from irc.passes.expand.parts import ATOM_LANES, LANES, Ladder, channel_maximum, with_number
+from irc.passes.expand.parts import (
+    ATOM_LANES,
+    LANES,
+    Ladder,
+    channel_maximum,
+    permuted,
+    with_number,
+)
 from irc.passes.lower.lower_pools import pooled
 from irc.passes.lower.tile_attention import selected, softmax_before
 from irc.passes.rewrite import Pass, Rewriter, rewriting
@@ -35,6 +41,7 @@ from irc.tensor import FLOAT16_MAX, Array, Format, Shape, ceil_div, round_up
 # From this many scores in a head, the traffic that recomputing saves outweighs its 20 tasks.
 _WORTH_RECOMPUTING = 1 << 18
 _KEY_BLOCKS = 4
+_SWAP = 0, 2, 1  # the order that transposes each matrix of a batch
 # Each row's sum is scaled to at most this, so that values up to 1,000 cannot overflow.
 _GREATEST_SUM = 64
 
@@ -117,25 +124,20 @@ def _in_rows(rw: Rewriter, softmax: AnyNode) -> AnyNode | None:
         if not any(isinstance(rw.graph[name].op, npu.MatMul) for name in added):
             return None  # The scores themselves would be copied to pad them.
     rows = rw.add(npu.MatMul.to_rows(scores.type), scores)
-    x = _transposed(rw, rows, (count, atoms, ATOM_LANES), (1, count * ATOM_LANES, 1, atoms))
+    x = permuted(rw, rows, (count, atoms, ATOM_LANES), _SWAP, (1, count * ATOM_LANES, 1, atoms))
     peaks = pooled(rw, x, averages=False)
-    pairs = _transposed(rw, peaks, (2, count // 2, ATOM_LANES), (1, LANES, count // 2, 1))
+    pairs = permuted(rw, peaks, (2, count // 2, ATOM_LANES), _SWAP, (1, LANES, count // 2, 1))
     pairs = rw.add(ops.Clip(min=-FLOAT16_MAX), pairs) if may_be_masked else pairs
     pairs = channel_maximum(rw, pairs, bands=2)
-    peaks = _transposed(rw, pairs, (2, ATOM_LANES, count // 2), peaks.type.shape)
+    peaks = permuted(rw, pairs, (2, ATOM_LANES, count // 2), _SWAP, peaks.type.shape)
     powers = rw.add(EXPONENTIAL, rw.add(ops.Sub(), x, peaks))
-    return _transposed(rw, powers, (count, ATOM_LANES, atoms), rows.type.shape)
+    return permuted(rw, powers, (count, ATOM_LANES, atoms), _SWAP, rows.type.shape)
 
 
 def _padded(rw: Rewriter, x: AnyNode, axis: int) -> AnyNode:
     """Fill the keys up to a multiple of 16 with copies of the first, which change no maximum."""
     shape = with_dims(x.type, [(axis, -x.type.shape[axis] % LANES)]).shape
     return rw.concat([x, rw.broadcast(rw.part(x, axis, 0, 1), shape)], axis)
-
-
-def _transposed(rw: Rewriter, x: AnyNode, sizes: Shape, shape: Shape) -> AnyNode:
-    """View x as three axes of `sizes`, swap the last two, and reshape the result to `shape`."""
-    return rw.add(npu.Strided.of(IndexMap.transposing(sizes, (0, 2, 1)), shape, Format.NCHW), x)
 
 
 def _stretched(rw: Rewriter, values: Array, like: AnyNode, shape: Shape) -> AnyNode:

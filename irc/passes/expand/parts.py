@@ -21,7 +21,7 @@ from irc.ops.npu.links import Link
 from irc.passes.lower.estimates import subgraph_us
 from irc.passes.lower.lower_pools import pooled
 from irc.passes.rewrite import Rewriter
-from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Format, ceil_div
+from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Format, Shape, ceil_div
 
 LANES = channel_alignment(DType.FLOAT16)  # A convolution writes this many channels anyway.
 ATOM_LANES = lanes(DType.FLOAT16)
@@ -37,6 +37,15 @@ def as_maps(rw: Rewriter, x: AnyNode) -> AnyNode:
     if len(shape) > 5:
         shape = (*shape[:2], math.prod(shape[2:-2]), *shape[-2:])
     return x if shape == x.type.shape else rw.reshape(x, shape, Format.channels_first(len(shape)))
+
+
+def permuted(rw: Rewriter, x: AnyNode, axes: Shape, order: Shape, shape: Shape) -> AnyNode:
+    """Reshape x to `axes`, transpose those into `order`, and reshape the result to `shape`.
+
+    This is one move, so that it can be a view where the three steps would each be a copy.
+    """
+    map = IndexMap.transposing(axes, order)
+    return rw.add(npu.Strided.of(map, shape, Format.channels_first(len(shape))), x)
 
 
 def with_number(rw: Rewriter, op: Op, x: AnyNode, number: float) -> AnyNode:
