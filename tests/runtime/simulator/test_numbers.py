@@ -13,7 +13,8 @@ FINITE = EVERY[np.isfinite(EVERY)]
 @pytest.mark.parametrize("halves", [FINITE, EVERY], ids=["finite", "every"])
 def test_widening(halves):
     got = widen(halves.view(np.uint8), Element.FLOAT16)
-    assert got.tobytes() == halves.astype(np.float32).tobytes()
+    np.testing.assert_array_equal(got, halves.astype(np.float32))  # The CPU quiets a NaN.
+    np.testing.assert_array_equal(np.signbit(got), np.signbit(halves))
 
 
 def test_narrowing_at_and_beside_every_tie():
