@@ -6,6 +6,7 @@
 | a flat picture | a wall or a sky | cancellation in a norm or a variance |
 | a flat field | a sensor far from zero | the same, in the nodes before the first layers |
 | a shifted field | inputs near the mean that is subtracted | cancellation in that difference |
+| a cancelled field | the same, if the mean is folded into a bias | cancellation in a layer |
 | a tone | sound with nothing in some bands | a spectrum that needs more than 11 bits |
 | noise | features and textures | sensitivity to position, as in a warp |
 | a loud field | larger inputs | overflow, and nothing else |
@@ -23,11 +24,13 @@ from numpy.random import Generator
 
 from irc import ops
 from irc.diagnostics import IrcError
+from irc.ir.evaluate import evaluate
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.steps import clock_of
 from irc.ops.recurrent import Recurrent
 from irc.ops.shapes import along, channel_axis
-from irc.ops.traits import View
+from irc.ops.traits import Product, View
+from irc.passes.analysis.flow import downstream
 from irc.passes.precision.evaluator import Trial, evaluation_seconds, with_input_types
 from irc.passes.precision.input_kinds import of_its_kind, padding_mask
 from irc.passes.precision.producers import AFFINE, variable_operand
@@ -47,6 +50,7 @@ _FLAT_MEAN, _FLAT_DEVIATION = 1.6, 0.006
 # A flat probe or a tone is more extreme than real inputs, so it may have this many times the error.
 _SLACK = 3
 _LOUD = 4
+_FAR, _MOST_LEVELS = 8, 64  # A bias below 8 deviations costs float16 at most three bits.
 _SHORTEST_WAVE = 256
 
 
@@ -130,9 +134,48 @@ def _affine_chain(graph: Graph, name: str) -> Iterator[AnyNode]:
                 break
 
 
+def _cancelled_field(graph: Graph, name: str, rng: Generator) -> Array | None:
+    """Return the input that the first layer turns into noise around zero, despite a large bias.
+
+    Exporters fold `Conv(x - 200)` into a Conv whose bias is -200 times the sum of each filter. Each
+    channel's level is found by least squares, and the levels must cancel nearly all of the bias.
+    """
+    type, views = graph[name].type, downstream(graph, [name], lambda x: isinstance(x.op, View))
+    users = (x for view in views for x in graph.users(view) if variable_operand(graph, x) == view)
+    layer = next((x for x in users if isinstance(x.op, Product) and x.type.size), None)
+    if not (layer and type.rank and type.dtype is DType.FLOAT32):
+        return None
+    last = [layer, *_affine_chain(graph, layer.name)][-1].name
+    head = graph.subgraph(graph.ancestry([last]), [last])
+
+    def response(x: Array) -> Array:
+        given = {name: np.broadcast_to(x, type.shape).astype(np.float32)}
+        return evaluate(head, given)[last].ravel().astype(float)
+
+    if not _FAR < _rms(bias := response(np.zeros(()))) < math.inf:
+        return None
+    noise = _noise(graph, name, rng)
+    gain = _rms(response(_FAR * noise) - bias) / _FAR
+    axes = (axis for axis, dim in enumerate(type.shape) if 1 < dim <= _MOST_LEVELS)
+    units = [np.eye(type.shape[x]).reshape(-1, *along(x, type.shape[x], type.rank)) for x in axes]
+    for unit in (np.ones(1), *units) if 0 < gain < math.inf else ():
+        slopes = np.stack([response(x * _FAR / gain) - bias for x in unit], 1) * gain / _FAR
+        levels = np.linalg.lstsq(slopes, -bias)[0]
+        # With as many levels as the layer has biases, any of those could be cancelled.
+        is_determined = 2 * len(unit) <= len(np.unique(bias)) or len(unit) == 1
+        if is_determined and _FAR * _rms(slopes @ levels + bias) < _rms(bias):
+            return np.asarray(noise / gain + np.tensordot(levels, unit, 1))
+    return None
+
+
+def _rms(x: Array) -> float:
+    return float(np.sqrt(np.square(x).mean()))
+
+
 _PATTERNS: dict[str, Pattern] = {
     "a smooth field": _smooth_field,
     "a shifted field": _shifted_field,
+    "a cancelled field": _cancelled_field,
     "a flat picture": _flat_picture,
     "a tone": _tone,
     "noise": _noise,

@@ -7,7 +7,7 @@ relative precision, so the sum and the sigmoid stay in float32. The demand ends 
 because a sum of signed terms has no relative precision near zero anyway.
 """
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -40,8 +40,8 @@ class _Demand(NamedTuple):
 
 
 class _Demands:
-    def __init__(self, ranges: Ranges) -> None:
-        self._graph, self._ranges = ranges.graph, ranges
+    def __init__(self, ranges: Ranges, inputs: set[str]) -> None:
+        self._graph, self._ranges, self._inputs = ranges.graph, ranges, inputs
         self._unrounded, self._squared = unrounded(ranges.graph), self._squares()
 
     def promoted(self) -> dict[str, _Demand]:
@@ -128,18 +128,20 @@ class _Demands:
         yield from ((name, demand) for name in operands)
 
     def _guards_against_nans(self, node: AnyNode) -> bool:
-        """Whether the node selects on a test of an input for NaN or infinity, such as `x != x`."""
-        if not (isinstance(node.op, ops.Select) and node.operands[0] in self._unrounded):
-            return False
-        tests = upstream(self._graph, node.operands[:1], _is_logic)
-        return any(map(self._is_computed, node.operands[1:])) and any(map(self._finds_nans, tests))
+        """Whether the node can drop a NaN of an input, because only one of its choices reads it.
 
-    def _finds_nans(self, test: AnyNode) -> bool:
-        if not (isinstance(test.op, Comparison) and self._unrounded.issuperset(test.operands)):
+        The test may be `IsNaN(x)`, `x > 0` or a mask that comes with x, so it is not examined.
+        """
+        if not isinstance(node.op, ops.Select):
             return False
-        bounds = (self._ranges[x] for x in test.operands if self._graph.is_constant(x))
-        is_equality = isinstance(test.op, ops.Equal | ops.NotEqual)
-        return (is_equality and len(set(test.operands)) == 1) or not all(x.finite for x in bounds)
+        chosen, other = (
+            {x.name for x in upstream(self._graph, [name], self._is_unrounded_float)}
+            for name in node.operands[1:]
+        )
+        return any(map(self._is_computed, (chosen ^ other) & self._inputs))
+
+    def _is_unrounded_float(self, node: AnyNode) -> bool:
+        return node.type.dtype.is_float and node.name in self._unrounded
 
     def _needs_full_range(self, node: AnyNode) -> bool:
         if isinstance(node.op, ops.ReduceSum | Averaging):
@@ -176,16 +178,12 @@ class _Demands:
         return is_order and not all(self._ranges[name].peak for name in sides)
 
 
-def _is_logic(node: AnyNode) -> bool:
-    return node.type.dtype is DType.BOOL and not isinstance(node.op, Comparison | ops.Cast)
-
-
 def _rounds_nothing(node: AnyNode) -> bool:
     """Whether the node's result is exact in float16 if its operands are."""
     return is_move(node.op) or isinstance(node.op, Selecting | ops.Relu | ops.Abs | ops.Neg)
 
 
-def _requirements(graph: Graph) -> Iterator[tuple[str, str, bool]]:
+def _requirements(graph: Graph, states: Collection[str]) -> Iterator[tuple[str, str, bool]]:
     """Yield (name, reason, whether the mantissa matters too) for each node that needs float32."""
     ranges = Ranges(graph)
     for node in graph:
@@ -193,14 +191,14 @@ def _requirements(graph: Graph) -> Iterator[tuple[str, str, bool]]:
             yield node.name, "it was asked for by name", False
     for name in large_integers(ranges):
         yield name, "it works on integers, which float16 holds only up to 2048", True
-    for name, demand in _Demands(ranges).promoted().items():
+    for name, demand in _Demands(ranges, set(graph.inputs).difference(states)).promoted().items():
         yield name, demand.reason, demand.kind is _Kind.MANTISSA
 
 
 def _run(graph: Graph, context: PassContext) -> Graph:
     found: dict[str, Float32] = {}
     narrows_all = context.options.computes_in_float16(DType.FLOAT32)
-    for name, reason, needs_mantissa in _requirements(graph):
+    for name, reason, needs_mantissa in _requirements(graph, context.options.states):
         node = graph[name]
         is_exact = needs_mantissa and isinstance(node.op, Product)
         matters = narrows_all or is_exact or node.facts.kept_in is DType.FLOAT32

@@ -22,7 +22,7 @@ from irc.diagnostics import IrcError
 from irc.ir.facts import Float32
 from irc.ir.graph import AnyNode, Graph
 from irc.ir.record import Accuracy
-from irc.ops.traits import Product
+from irc.ops.traits import Product, is_move
 from irc.passes.analysis.flow import downstream
 from irc.passes.precision.evaluator import Evaluator
 from irc.passes.precision.probes import probes
@@ -37,9 +37,18 @@ _ARITHMETIC = (ops.Add, ops.Sub, ops.Mul, ops.Div)
 
 
 def _update(graph: Graph, state: str, following: str) -> set[str]:
-    """Return the nodes that lead from a state to its next value without passing through a layer."""
-    reached = downstream(graph, [state], lambda node: not isinstance(node.op, Product))
-    return graph.ancestry([following], stop=graph.names - reached.keys() | {state})
+    """Return the nodes that lead from a state to its next value without passing through a layer.
+
+    If there are none, return those of a linear update, such as `state @ A + x`.
+    """
+    for through in (lambda node: not isinstance(node.op, Product), _is_linear):
+        if following in (reached := downstream(graph, [state], through)):
+            return graph.ancestry([following], stop=graph.names - reached.keys() | {state})
+    return set()
+
+
+def _is_linear(node: AnyNode) -> bool:
+    return isinstance(node.op, (Product, *_ARITHMETIC)) or is_move(node.op)
 
 
 def _sequence(graph: Graph, states: Mapping[str, str]) -> Iterator[dict[str, Array]]:
@@ -87,7 +96,7 @@ def _remedied(graph: Graph, context: PassContext, state: str, update: set[str]) 
         return summed
     reason = f"the state {state} settles so slowly that float16's errors would add up"
     search = Search(graph, context, context.options.error_budget)
-    search.promote(dict.fromkeys(sorted(update), Float32(reason)))
+    search.promote({x: Float32(reason, isinstance(graph[x].op, Product)) for x in sorted(update)})
     return search.graph
 
 
@@ -103,7 +112,7 @@ def _run(graph: Graph, context: PassContext) -> Graph:
     for name, following in states.items():
         nodes = _update(graph, name, following)
         # A plain sum is left out, as it becomes a pair of float16 values.
-        rounds = any(isinstance(graph[x].op, _ARITHMETIC) for x in nodes)
+        rounds = any(isinstance(graph[x].op, (Product, *_ARITHMETIC)) for x in nodes)
         if rounds and inputs[name].dtype is DType.FLOAT32 and not additions(graph, name, following):
             updates[name] = nodes
     last: deque[dict[str, Array]] = deque(maxlen=3)

@@ -106,10 +106,29 @@ def shifted_after_a_transpose(n):
     return n.conv(n.Add(x, -means.reshape(16, 1, 1)))
 
 
+def in_a_bias(mean):
+    def build(n):
+        weights = n.normal(16, 16, 3, 3, scale=0.1)
+        bias = -mean * weights.sum((1, 2, 3)) + n.normal(16, scale=0.1)
+        return n.conv(n.Relu(n.Conv(n.input(n.normal(*MAP, mean=mean)), weights, bias)))
+
+    return build
+
+
+def means_in_a_bias(n):
+    means, weights = np.float32(np.geomspace(1, 9000, 10)), n.normal(10, 48, scale=0.03)
+    x = n.input(n.normal(20, 10, scale=10) + means)
+    return n.Tanh(n.Add(n.MatMul(x, weights), -means @ weights))
+
+
 def guarded(test):
     def build(n):
         hole = np.nan if test != "IsInf" else np.inf
         x = n.input(np.where(n.normal(*MAP) > 1, np.float32(hole), n.normal(*MAP)))
+        if test == "Greater":
+            return n.conv(n.Where(n.Greater(x, 0.0), x, 0.0))
+        if test == "a mask":
+            return n.conv(n.Where(n.input(np.isfinite(n.inputs[x])), x, 0.0))
         is_bad = n.Not(n.Equal(x, x)) if test == "Equal" else getattr(n, test)(x)
         return n.conv(n.Where(is_bad, 0.0, n.Mul(x, 0.5)))
 
@@ -121,7 +140,9 @@ HARD = {
     **{f.__name__: f for f in (series_far_from_zero, bounded_exponential, special_token)},
     **{f"shifted by {offset}": shifted_by(offset) for offset in (15, 60, 199, 201, 30000)},
     "shifted by channel": shifted_after_a_transpose,
-    **{f"guarded by {test}": guarded(test) for test in ("IsNaN", "IsInf", "Equal")},
+    **{f"a mean of {mean} in a bias": in_a_bias(mean) for mean in (40, 199, 5000)},
+    "means in a product's bias": means_in_a_bias,
+    **{f"guarded by {x}": guarded(x) for x in ("IsNaN", "IsInf", "Equal", "Greater", "a mask")},
 }
 
 
@@ -271,6 +292,19 @@ def test_only_a_state_with_a_long_memory_gets_a_remedy(keep, old, size, remedies
     assert relative_error(last, -x * (1 - keep**400)) < 2e-3
     assert [remedy["remedy"] for remedy in program.summary()["remedies"]] == remedies
     assert bool(program.summary()["host_ops"]) == ("float32" in remedies)
+
+
+def test_a_long_memory_through_a_product_is_kept_in_float32():
+    graph = irc.parse(f"""graph g(x: float32[4, 32], h: float32[4, 32]) {{
+      a = Const(value={(0.998 * np.eye(32)).tolist()}) : float32[32, 32]
+      b = Const(value=0.002) : float32[]
+      new = Mul(b, x)  old = MatMul(h, a)  next = Add(new, old)
+      y = Neg(next)  return y, next }}""")
+    x = np.linspace(1, 2, 128, dtype="f").reshape(4, 32)
+    with irc.Session(irc.compile(graph, states={"h": "next"})) as session:
+        feed = session.feed()
+        *_, last = (feed.push({"x": x})["y"] for _ in range(900))
+    assert relative_error(last, -x * (1 - 0.998**900)) < 2e-3
 
 
 @pytest.mark.parametrize("precision", [Precision.FLOAT16, Precision.BFLOAT16])
