@@ -21,7 +21,7 @@ from typer.main import get_command
 
 import irc
 from benchmarks import __main__ as benchmark
-from benchmarks import scaling
+from benchmarks import features, scaling
 from irc.cli import _app
 from irc.selftest import runner
 from tests.commands import ROOT, STEM, command
@@ -171,8 +171,11 @@ def test_the_page_on_performance(line, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(benchmark, "PAGE", page)
     monkeypatch.setattr(scaling, "chain", lambda length, full=scaling.chain: full(length // 100))
     monkeypatch.setattr(scaling, "unet", lambda side, full=scaling.unet: full(side // 16))
-    if "DOCS=1" not in line:  # timing the host's kernels once is enough
+    small = {name: each._replace(larger=features.Job()) for name, each in features.FEATURES.items()}
+    monkeypatch.setattr(features, "FEATURES", small)
+    if "DOCS=1" not in line:  # timing the host's kernels and the features once is enough
         monkeypatch.setitem(benchmark.PARTS, "host", lambda zoo: {})
+        monkeypatch.setitem(benchmark.PARTS, "features", lambda zoo: {})
     recipe = made([*line, "--dry-run", "--no-print-directory"], ROOT).splitlines()[-1]
     monkeypatch.setattr(sys, "argv", shlex.split(recipe)[2:])
     benchmark.main()
