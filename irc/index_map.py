@@ -163,8 +163,10 @@ class IndexMap:
         """Distribute the loops over the axes of a result of `shape`, splitting loops as needed.
 
         For the shape [2, 3], the loop (6, 1) splits into (2, 3) and (3, 1). The loops (3, 1), (2,
-        3) cannot be split that way, and give None.
+        3) cannot be split that way, and give None. So does a shape with more elements.
         """
+        if math.prod(shape) > self.size:
+            return None
         left, axes = list(reversed(self.loops)), []
         for dim in shape:
             loops = []
