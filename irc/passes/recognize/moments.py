@@ -28,6 +28,7 @@ _TOLERANCE = 1e-6  # A mean may be exported as a sum times 1/n, with 1/n rounded
 # to this size is treated as an epsilon. The results differ only for tensors of about that
 # magnitude, which float16 could not hold.
 _LARGEST_GUARD = 1.001e-6
+_LEAST_GUARD = 2.0**-63  # The square of a smaller one would be 0 in float32, and guard nothing.
 
 
 class Standardization(NamedTuple):
@@ -85,7 +86,8 @@ class Polynomial:
         gain, offset = self.terms[1], self.terms.get(0, np.zeros(1))
         gamma, beta = gain[..., -1:] * _DEVIATIONS[-1], offset[..., -1:]
         at_zero = np.fmax.reduce(abs(gain[..., 0]), None)  # With no epsilon, 0 / 0 may be a NaN.
-        epsilon = float(np.float32((abs(gamma).max() / at_zero) ** 2))
+        guard = abs(gamma).max() / at_zero
+        epsilon = float(np.float32(max(guard, _LEAST_GUARD) ** 2 if guard else 0))
         for centred, mean, variance in ((True, MEANS, VARIANCES), (False, 0, MEAN_SQUARES)):
             deviation = np.sqrt(variance + epsilon)
             allowed = abs(gamma) * (_TOLERANCE + _LARGEST_GUARD / deviation)
