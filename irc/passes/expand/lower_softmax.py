@@ -39,14 +39,14 @@ def _finite(rw: Rewriter, x: AnyNode) -> AnyNode:
     return rw.add(ops.Clip(min=_FLOOR), x) if rw.ranges.may_be_masked(x) else x
 
 
-def _below_peak_in_bands(rw: Rewriter, x: AnyNode) -> AnyNode:
-    """`below_peak` with half the pixels, for an even number of rows and whole groups of channels.
+def _below_peak_in_bands(rw: Rewriter, x: AnyNode, rows: int) -> AnyNode:
+    """`below_peak` with half the pixels, for an even axis `rows` and whole groups of channels.
 
     A frame is stored as surfaces of 8 channels. With the top and the bottom band of each surface
     seen as two surfaces, the same bytes hold twice the channels at half the height. Sweeps then
     take the maximum down to 8 lanes a band, and the rotations have half as much to read.
     """
-    (_, count, *_, height, _), rows = x.type.shape, x.type.rank - 2
+    count, height = x.type.shape[1], x.type.shape[rows]
     slots = list(Arrangement.identity(x.type.rank).slots)
     slots[1] = (
         Part(1, count // ATOM_LANES, ATOM_LANES),
@@ -66,8 +66,9 @@ def _below_peak_in_bands(rw: Rewriter, x: AnyNode) -> AnyNode:
 
 def _along_channels(rw: Rewriter, x: AnyNode) -> AnyNode:
     count = x.type.shape[1]
-    has_bands = count in _BANDED_COUNTS and x.type.shape[-2] % 2 == 0
-    differences = _below_peak_in_bands(rw, x) if has_bands else below_peak(rw, x)
+    rows = x.type.rank - 2 + (x.type.shape[-2] == 1)  # A single row is cut in two instead.
+    has_bands = count in _BANDED_COUNTS and x.type.shape[rows] % 2 == 0
+    differences = _below_peak_in_bands(rw, x, rows) if has_bands else below_peak(rw, x)
     powers = rw.add(EXPONENTIAL, differences)
     inverse = Ladder.of(rw, powers, -1, (LEAST_SUM, count))
     return rw.add(ops.Mul(), inverse.broadcast(rw, np.ones(count)), powers)
