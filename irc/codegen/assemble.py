@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count, groupby
 
 from irc.codegen.allocate import Memory, allocate
-from irc.codegen.evidence import is_as_proven
+from irc.codegen.evidence import unproven
 from irc.codegen.lower import lower
 from irc.codegen.paging import Pager
 from irc.codegen.plan import HostWork, LayerPhase, Plan
@@ -16,7 +16,7 @@ from irc.ir.graph import Graph
 from irc.ir.steps import interface, stepping_of
 from irc.npu.cubes import Ref
 from irc.npu.encoder import encode
-from irc.npu.tasks import Spec
+from irc.npu.tasks import Spec, TaskDescription
 from irc.options import Options, Precision
 from irc.program.checks import check
 from irc.program.dataflow import CONSTANT, STATE, prove_dataflow
@@ -102,9 +102,16 @@ class _Assembly:
         for _, group in groupby(batch, lambda entry: (entry.layer, entry.core)):
             entries = list(group)
             for entry, spec in zip(entries, reusing(e.task for e in entries), strict=True):
-                plain = entry.task.spec
-                may_reuse = spec is plain or is_as_proven([spec], [plain], self.options)
-                yield self._encoded(entry, spec if may_reuse else plain, number)
+                yield self._encoded(entry, self._if_proven(spec, entry.task), number)
+
+    def _if_proven(self, reusing: Spec, task: TaskDescription) -> Spec:
+        """Return the spec that reuses the CBUF, unless it needs more unproven modes than `task`."""
+        if reusing is task.spec:
+            return reusing
+        needed, allowed = (
+            unproven([[t]], self.options) for t in (task._replace(spec=reusing), task)
+        )
+        return reusing if needed <= allowed else task.spec
 
     def _encoded(self, entry: Scheduled, spec: Spec, batch: int) -> Task:
         template, addresses = encode(spec), entry.addresses

@@ -26,7 +26,7 @@ from irc.npu.axes import Axis
 from irc.npu.cubes import Buffer, Cube, Grid, Ref, Volume
 from irc.npu.layout import ATOM, Layout, lanes
 from irc.npu.pipeline import Combine, Operation, Pipeline
-from irc.npu.tasks import MAX_DEPTHWISE_CHANNELS, Chain
+from irc.npu.tasks import MAX_DEPTHWISE_CHANNELS, Chain, in_order
 from irc.npu.tiler import tilings
 from irc.npu.tiling import ConvLayer, Tiling
 from irc.npu.weights import depthwise_group
@@ -250,7 +250,7 @@ class ClipRoutes(ConstantLayer):
             outputs = planes[count - tail * (start == count) :]
             early = list(shifts.values())[:-1]
             filling = self._direct(inputs, outputs, early, at(start, gap), Epilogue())
-            chain += [task for phase in filling.build() for own in phase for task in own]
+            chain += in_order(*filling.build())
         source, tiling = self._planes(operands.source, planes), self._one_task(count)
         targets = [*(at(start, count) for start in starts), self._planes(operands.target, planes)]
         first_outputs = [start - shift for start, shift in zip(starts, shifts, strict=False)]

@@ -5,7 +5,6 @@ This is the only module that reads `proven_only` and the board's profile.
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import NamedTuple
 
 from irc.diagnostics import listing
 from irc.npu.decode import decode
@@ -13,18 +12,8 @@ from irc.npu.encoder import encode
 from irc.npu.hazards import RULES, Validator
 from irc.npu.modes import MODES, Evidence, modes_of, shapes_of
 from irc.npu.split_task import gathered, strides_far
-from irc.npu.tasks import Spec
+from irc.npu.tasks import Chain, Spec
 from irc.options import Options
-
-
-class UnprovenModes(NamedTuple):
-    """The names of a route's forbidden modes, and of its inferred ones, which are a last resort."""
-
-    forbidden: set[str]
-    inferred: set[str]
-
-    def weight(self) -> tuple[int, int]:
-        return len(self.forbidden), len(self.inferred)
 
 
 def forbids_any(options: Options) -> bool:
@@ -46,16 +35,11 @@ def forbids(name: str, options: Options) -> bool:
     return unproven or name in RULES or options.board_modes.get(name) is False
 
 
-def unproven(specs: Iterable[Spec], options: Options) -> UnprovenModes:
-    names = set[str]().union(*map(_modes_and_shapes, set(specs)))
-    forbidden = {name for name in names if forbids(name, options)}
-    inferred = {name for name in names if _evidence(name, options) is Evidence.INFERRED}
-    return UnprovenModes(forbidden, inferred - forbidden)
-
-
-def is_as_proven(specs: Iterable[Spec], others: Iterable[Spec], options: Options) -> bool:
-    """Whether `specs` need no unproven mode that `others` do not need too."""
-    return all(map(set.issubset, unproven(specs, options), unproven(others, options)))
+def unproven(chains: Iterable[Chain], options: Options) -> set[str]:
+    """Return the tasks' forbidden modes, and their inferred ones, which are a last resort."""
+    specs = {task.spec for chain in chains for task in chain}
+    names = set[str]().union(*map(_modes_and_shapes, specs))
+    return {n for n in names if forbids(n, options) or _evidence(n, options) is Evidence.INFERRED}
 
 
 def refusal(forbidden: set[str], options: Options) -> str:

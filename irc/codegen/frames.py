@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import groupby
+from itertools import product, starmap
 
 import numpy as np
 
@@ -14,11 +14,12 @@ from irc.codegen.routes import Declined, Phase, Route, alongside, best, built_ro
 from irc.codegen.sweeps import Sweep, sweep_phase
 from irc.codegen.tiles import Bias, Epilogue, Operands
 from irc.codegen.windows import constant_filter, window_routes
-from irc.npu.axes import Axis
+from irc.npu.axes import Axis, Limits, Segment
 from irc.npu.cubes import Volume
 from irc.npu.layout import Layout
 from irc.npu.tasks import MAX_DEPTHWISE_CHANNELS
 from irc.npu.tiling import ConvLayer
+from irc.npu.weights import Taps
 from irc.options import Options
 from irc.tensor import Array, DType, ceil_div
 
@@ -68,24 +69,27 @@ class FrameRoutes(ConstantLayer):
         if depth.is_pointwise:  # The batch items can then be treated as further frames.
             layer, depth = replace(layer, batch=1), Axis(frames, frames)
         most = MAX_DEPTHWISE_CHANNELS // layer.frame_channels // 2 * 2
-        runs = list(_runs(depth, most)) if most and depth.stride == depth.upsampling == 1 else []
-        if not runs:
+        if not most or max(depth.stride, depth.upsampling) > 1:
             return
+        # Without padding, a segment is a range of output frames that have the same useful taps.
+        limits = Limits(depth.kernel, depth.size, most, dilation=depth.dilation, pad=0)
 
-        def route(item: int, start: int, count: int, taps: range) -> Route:
-            window, read = Axis(len(taps), 1, len(taps)), start - depth.before
-            read += taps.start * depth.dilation
-            if not taps:  # These output frames read only padding.
-                window, read, taps = Axis(1, 1, before=1), 0, range(1)
+        def route(item: int, frames: Segment) -> Route:
+            # Frames that read only padding have no run, and their window lies before the input.
+            taps, read = frames.runs[0][:2] if frames.runs else (Taps(0, 1), 0)
+            count, window = (
+                frames.size,
+                Axis(taps.length, 1, taps.length, before=int(not frames.runs)),
+            )
 
             def kernels() -> Array:
                 by_tap = self.weights().reshape(layer.channels, depth.kernel, -1)
-                return self._stacked([by_tap[:, taps.start : taps.stop]] * count)
+                return self._stacked([by_tap[:, taps.slice]] * count)
 
             channels = count * layer.frame_channels
             first = item * depth.size + read
-            source = _joined(self.operands.source, first, channels, len(taps), depth.dilation)
-            operands = self._writing(item * depth.outputs + start, count, 1, kernels)
+            source = _joined(self.operands.source, first, channels, taps.length, depth.dilation)
+            operands = self._writing(item * depth.outputs + frames.start, count, 1, kernels)
             one_frame = replace(layer, batch=1, depth=window)
             one_frame = replace(one_frame, channels=channels, kernels=channels, groups=channels)
             return best(
@@ -93,7 +97,7 @@ class FrameRoutes(ConstantLayer):
             )
 
         with suppress(Declined):
-            whole = alongside(route(item, *run) for item in range(layer.batch) for run in runs)
+            whole = alongside(starmap(route, product(range(layer.batch), depth.segments(limits))))
             yield replace(whole, name=f"{whole.name}, frames as channels")
 
     def _as_kernels(self) -> Iterator[Route]:
@@ -157,23 +161,6 @@ class FrameRoutes(ConstantLayer):
             added = constant(self.name, Layout(DType.FLOAT32, (channels,)), bias)
             epilogue = epilogue._replace(bias=Bias.of(added))
         return self.operands._replace(filter=filter, target=joined(target), epilogue=epilogue)
-
-
-def _runs(depth: Axis, most: int) -> Iterator[tuple[int, int, range]]:
-    """Group consecutive output frames that have the same useful taps, at most `most` to a group.
-
-    Yield each group's first frame, its length and its taps.
-    """
-
-    def live_taps(output: int) -> range:
-        first = output - depth.before
-        live = [t for t in range(depth.kernel) if 0 <= first + t * depth.dilation < depth.size]
-        return range(live[0], live[-1] + 1) if live else range(0)
-
-    for taps, group in groupby(range(depth.outputs), live_taps):
-        frames = list(group)
-        for start in frames[::most]:
-            yield start, min(most, frames[-1] + 1 - start), taps
 
 
 def _joined(volume: Volume, first: int, channels: int, count: int, step: int) -> Volume:

@@ -9,11 +9,10 @@ from collections.abc import Iterator, Mapping
 
 from irc.codegen.context import Context
 from irc.codegen.lowerings import lowered
-from irc.codegen.lowerings.concat import assign_homes
-from irc.codegen.lowerings.interleaving import choose_interleaving
 from irc.codegen.lowerings.rings import add_upkeep
 from irc.codegen.plan import Plan
 from irc.codegen.routes import Choice, Declined, Lowered, blaming, choose
+from irc.codegen.storage import assign_homes, choose_interleaving
 from irc.diagnostics import IrcError
 from irc.ir.facts import Facts, Placement
 from irc.ir.graph import AnyNode, Graph
@@ -108,7 +107,7 @@ def _layer(ctx: Context, node: AnyNode) -> Layer:
         found, choice = _chosen(ctx, node)
     ctx.run_on_npu(node, found.result, choice.phases)
     reason = "; ".join([choice.reason, *_storage(ctx, node)])
-    return Layer(*described, Place.NPU, choice.name, reason, found.useful_macs, *notes)
+    return Layer(*described, Place.NPU, choice.route.name, reason, found.useful_macs, *notes)
 
 
 def _storage(ctx: Context, node: AnyNode) -> Iterator[str]:

@@ -15,7 +15,7 @@ from irc.codegen.routes import Phase, chain_time
 from irc.npu.cost import TIMINGS, Timing, planned_work
 from irc.npu.layout import ATOM, lanes
 from irc.npu.split_task import Along, cuts, grids, piece, with_grids, without_gaps
-from irc.npu.tasks import Chain, Port, TaskDescription
+from irc.npu.tasks import Chain, Port, TaskDescription, in_order
 from irc.npu.weights import depthwise_group
 from irc.options import Options
 
@@ -40,26 +40,40 @@ def spreads(phase: Phase, options: Options) -> list[Spread]:
     reads only its own rows or channels needs no barrier before it.
     """
     timing, cores = TIMINGS[options.target], options.cores_per_layer
-    alone = _timed([[task for chain in phase for task in chain], *[[]] * (cores - 1)], timing)
+    alone = _timed([in_order(phase), *[[]] * (cores - 1)], timing)
     times = [chain_time(chain, timing) for chain in phase]
-    allowed = unproven((task.spec for chain in phase for task in chain), options)
+    allowed = unproven(phase, options)
 
     def is_as_proven(spread: Spread) -> bool:
-        found = unproven((task.spec for tasks in spread.shares for task in tasks), options)
-        return found.forbidden <= allowed.forbidden and found.inferred <= allowed.inferred
+        return unproven(spread.shares, options) <= allowed
 
     # If every chain is a tiny part of the phase, whole chains balance well and none needs
     # splitting.
     is_fine = max(times, default=0) * _FINE_GRAIN <= sum(times)
-    axes, balanced = [] if is_fine else [Along.ROWS, Along.CHANNELS], []
-    for along in (None, *axes):
-        portions = [sum(times) / cores] * cores
-        # Splitting and CBUF reuse change the times, so a second round corrects the portions.
-        for _ in range(2):
-            balanced.append(_timed(_assign_chains(phase, times, portions, along), timing))
-            busy = balanced[-1].busy
-            portions = [max(0, p + fmean(busy) - t) for p, t in zip(portions, busy, strict=True)]
-    fastest = next(filter(is_as_proven, sorted(balanced, key=lambda spread: spread.microseconds)))
+    is_one_row = all(task.spec.output.height == 1 for chain in phase for task in chain)
+    axes = [] if is_fine else [Along.COLUMNS if is_one_row else Along.ROWS, Along.CHANNELS]
+
+    def balanced(used: int) -> Iterator[Spread]:
+        for along in (None, *axes):
+            portions = [sum(times) / used] * used
+            # Splitting and CBUF reuse change the times, so a second round corrects the portions.
+            for _ in range(2):
+                idle: Shares = [[]] * (cores - used)
+                yield (
+                    spread := _timed(_assign_chains(phase, times, portions, along) + idle, timing)
+                )
+                busy = spread.busy[:used]
+                portions = [
+                    max(0, p + fmean(busy) - t) for p, t in zip(portions, busy, strict=True)
+                ]
+
+    fastest = alone
+    # Each core fetches its own copy of what they share, so if the DRAM binds, fewer may be faster.
+    for used in range(cores, 1, -1):
+        ranked = sorted([*balanced(used), fastest], key=lambda spread: spread.microseconds)
+        fastest = next(filter(is_as_proven, ranked))
+        if fastest.microseconds == max(fastest.busy):
+            break
     even = (_timed(_split_evenly(phase, along, cores), timing) for along in axes)
     limit = fastest.microseconds + 2 * timing.barrier_us  # At best a split saves two barriers.
     return [x for x in (alone, fastest, *even) if x.microseconds <= limit and is_as_proven(x)]
@@ -79,17 +93,18 @@ def _split_evenly(phase: Phase, along: Along, cores: int) -> Shares:
     """
     spans = [_span(chain[-1], along) for chain in phase]
     low, high = min(span.start for span in spans), max(span.stop for span in spans)
-    unit = 1 if along is Along.ROWS else depthwise_group(phase[0][-1].spec.output.dtype)
+    unit = depthwise_group(phase[0][-1].spec.output.dtype) if along is Along.CHANNELS else 1
     limits = [low + unit * round((high - low) * n / cores / unit) for n in range(1, cores)]
     borders = ([(limit - span.start) / len(span) for limit in limits] for span in spans)
     return _shares(phase, borders, along, cores)
 
 
 def _span(task: TaskDescription, along: Along) -> range:
-    """Return the rows or the channels of its buffer that a task writes, judging by its address."""
+    """Return the indices along an axis of its buffer that a task writes, judging by its address."""
     grid = task.spec.output
     surface, atom = divmod(task.refs[Port.OUTPUT].offset // ATOM, grid.surface_pitch)
-    start = atom // grid.row_pitch if along is Along.ROWS else surface * lanes(grid.dtype)
+    starts = {Along.CHANNELS: surface * lanes(grid.dtype), Along.ROWS: atom // grid.row_pitch}
+    start = starts.get(along, atom)
     return range(start, start + along.length(grid))
 
 
@@ -117,7 +132,7 @@ def _shares(
     for chain, fractions in zip(phase, borders, strict=True):
         for core, part in _parts(chain, [min(max(b, 0), 1) for b in fractions], along):
             shares[core] += part
-    return shares
+    return [in_order([share]) for share in shares]
 
 
 def _parts(chain: Chain, borders: list[float], along: Along | None) -> Iterator[tuple[int, Chain]]:
@@ -143,6 +158,6 @@ def _split_points(chain: Chain, along: Along) -> list[int]:
 
 def _piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDescription:
     """Return one piece of a task, with each per-core temporary laid out densely for that piece."""
-    spec, refs = piece(task, along, start, size)
+    spec, refs, rank = piece(task, along, start, size)
     own = {p: without_gaps(grid) for p, grid in grids(spec).items() if refs[p].buffer.per_core}
-    return TaskDescription(with_grids(spec, own), refs | {port: task.refs[port] for port in own})
+    return TaskDescription(with_grids(spec, own), refs | {p: task.refs[p] for p in own}, rank)

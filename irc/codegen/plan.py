@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from irc.npu.cubes import Buffer, Ref
-from irc.npu.tasks import Chain, TaskDescription
+from irc.npu.tasks import Chain, TaskDescription, in_order
 from irc.program.program import Layer
 from irc.program.rings import RingBuffer
 from irc.program.steps import Address, Compute, Pack, PackWeights, Unpack, operands
@@ -43,7 +43,7 @@ class LayerPhase(NamedTuple):
 
     @property
     def tasks(self) -> list[TaskDescription]:
-        return [task for chain in self.chains for task in chain]
+        return in_order(self.chains)
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from irc.codegen.copies.slab import Slab
-from irc.codegen.evidence import UnprovenModes, forbids_any, refusal, unproven
+from irc.codegen.evidence import forbids, forbids_any, refusal, unproven
 from irc.codegen.reuse import reusing
 from irc.diagnostics import listing
 from irc.npu.cost import Timing, planned_work
@@ -100,7 +100,7 @@ class Lowered(NamedTuple):
 
 
 class Choice(NamedTuple):
-    name: str
+    route: Route
     reason: str
     phases: list[Phase]
 
@@ -120,45 +120,39 @@ def best_way(route: Callable[[Way], Route], ways: Iterable[Way], options: Option
 
 def best(routes: Sequence[Route], options: Options) -> Route:
     """Return the fastest route that needs no forbidden mode, as one part of a longer route."""
-    forbidden: set[str] = set()
-    for route in sorted(routes, key=lambda route: route.rank):
-        # Reading a route's modes means building its tasks, which is needless if all are allowed.
-        if not (
-            forbids_any(options) and (forbidden := _unproven_in(route.build(), options).forbidden)
-        ):
-            return route
-    raise Declined(refusal(forbidden, options) if forbidden else _NO_TILING)
-
-
-def _unproven_in(phases: list[Phase], options: Options) -> UnprovenModes:
-    return unproven((task.spec for phase in phases for chain in phase for task in chain), options)
+    # Reading a route's modes means building its tasks, which is needless if all are allowed.
+    if routes and not forbids_any(options):
+        return min(routes, key=lambda route: route.rank)
+    return choose(routes, options).route
 
 
 def choose(routes: Iterable[Route] | None, options: Options) -> Choice:
     """Build and return the fastest route among those with the fewest unproven modes."""
     if routes is None:
-        return Choice("view", "its input already has the right layout in memory", [])
+        return Choice(
+            Route("view", 0, list), "its input already has the right layout in memory", []
+        )
     ranked = sorted(routes, key=lambda route: route.rank)
     if not ranked:
         raise Declined(_NO_TILING)
     tried = []
     for route in ranked:
         phases = route.build()
-        found = _unproven_in(phases, options)
-        tried.append((found, route, phases))
-        if found.weight() == (0, 0):
+        modes = unproven((chain for phase in phases for chain in phase), options)
+        tried.append(({mode for mode in modes if forbids(mode, options)}, modes, route, phases))
+        if not modes:
             break
-    found, route, phases = min(tried, key=lambda attempt: attempt[0].weight())
-    if found.forbidden:
-        raise Declined(refusal(found.forbidden, options))
-    return Choice(route.name, _reason(route, ranked, tried[0][0]), phases)
+    forbidden, _, route, phases = min(tried, key=lambda each: (len(each[0]), len(each[1])))
+    if forbidden:
+        raise Declined(refusal(forbidden, options))
+    return Choice(route, _reason(route, ranked, against_fastest=tried[0][1]), phases)
 
 
-def _reason(route: Route, ranked: list[Route], against_fastest: UnprovenModes) -> str:
-    fastest = ranked[0]
-    if route is not fastest:
-        modes = listing(sorted(against_fastest.forbidden | against_fastest.inferred), "and")
-        return f"the first choice ({fastest.name}) needs {modes}"
+def _reason(route: Route, ranked: list[Route], against_fastest: set[str]) -> str:
+    if route is not ranked[0]:
+        return (
+            f"the first choice ({ranked[0].name}) needs {listing(sorted(against_fastest), 'and')}"
+        )
     if len(ranked) == 1:
         return "the only route"
     if ranked[1].fallback:

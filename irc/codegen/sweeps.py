@@ -140,10 +140,21 @@ def sweep_phase(source: Volume, target: Volume, sweep: Sweep) -> list[Chain]:
         loops = [part for loop in loops for part in _cut_at_period(loop, period)]
     refs = [t.ref for t in sweep.tables.values()] + [v.first.ref for v in volumes.values()]
     nest = Nest.of(refs, loops, [*sweep.tables, *volumes])
-    width = source.grid.width if sweep.tables else 0
+    width, (surfaces, plane) = source.grid.width, nest.run.cut(target.grid.surface_pitch)
+    # A sweep that keeps its tensor's shape splits over the cores as the layers around it do.
+    if nest.loops == (nest.run,) and _splits_well(surfaces, plane, nest.run):
+        nest = nest._replace(loops=(surfaces, plane))
+    elif not sweep.tables:
+        width = 0
     chains, outer = dpu_walk(nest, source.grid.dtype, sweep, width=width)
     require_room_for(outer.turns * len(chains), target.first.ref.buffer.name)
     return outer.repeat(chains)
+
+
+def _splits_well(surfaces: Loop, plane: Loop, run: Loop) -> bool:
+    """Whether a run is whole planes, which one task can take and two cores can share."""
+    is_whole = surfaces.size * plane.size == run.size and plane.size >= _SHORTEST_ROW
+    return is_whole and 4 <= surfaces.size <= MAX_CHANNELS // ATOM
 
 
 def _loops(tables: list[ChannelTable], volumes: list[Volume]) -> list[Loop]:

@@ -24,6 +24,7 @@ from irc.npu.tasks import (
     TaskDescription,
     WindowSpec,
     elementwise_task,
+    in_order,
 )
 from irc.npu.tiling import Block, Tiling
 from irc.npu.weights import Taps, WeightBlock
@@ -133,6 +134,8 @@ def tile_chains(name: str, tiling: Tiling, operands: Operands) -> Phase:
     CBUF.
     """
     by_place = list(_Emitter(name, tiling, operands).chains())
+    if tiling.tasks_per_fetch > 1:
+        return by_place
     alike: dict[Ref, Phase] = defaultdict(list)
     for chain in by_place:
         alike[chain[0].refs[Port.WEIGHTS]].append(chain)
@@ -141,7 +144,7 @@ def tile_chains(name: str, tiling: Tiling, operands: Operands) -> Phase:
 
 
 def _fetched_bytes(phase: Phase) -> int:
-    works = map(planned_work, reusing(task for chain in phase for task in chain))
+    works = map(planned_work, reusing(in_order(phase)))
     return sum(work.input_bytes + work.weight_bytes for work in works)
 
 
@@ -163,7 +166,7 @@ class _Emitter:
         places = product(
             tiling.blocks, range(self.layer.batch), tiling.depth, tiling.rows, tiling.columns
         )
-        through_depth: dict[object, Chain] = defaultdict(list)
+        through_depth: dict[object, Phase] = defaultdict(list)
         for block, item, depth, rows, columns in places:
             frame = item * self.layer.depth.outputs + depth.start
             if not (parts := list(self._parts(block, item, depth, rows, columns))):
@@ -173,10 +176,12 @@ class _Emitter:
                 yield self._sum(parts, block, frame, rows, columns)
             else:
                 chain = self._sum(parts, block, frame, rows, columns)
-                through_depth[block, item, rows, columns] += chain
-        # The sort is stable and each sum reads its frames in order, so it keeps each sum's order.
-        for chain in through_depth.values():
-            yield sorted(chain, key=lambda task: task.refs[Port.INPUT].offset)
+                through_depth[block, item, rows, columns].append(chain)
+        # The ranks put the tasks of each place in the order of their input frames.
+        for place, chains in enumerate(through_depth.values()):
+            first = place * self.source.first.ref.buffer.size
+            for chain in chains:
+                yield [task._replace(rank=first + task.refs[Port.INPUT].offset) for task in chain]
 
     def _parts(
         self, block: Block, item: int, depth: Segment, rows: Segment, columns: Segment

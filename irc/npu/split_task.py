@@ -107,7 +107,7 @@ def piece(task: TaskDescription, along: Along, start: int, size: int) -> TaskDes
     whole = grids(spec)
     cubes = {port: _cut(Cube(whole[port], refs[port]), along, *ranges[port]) for port in ranges}
     refs.update({port: cube.ref for port, cube in cubes.items()})
-    return TaskDescription(with_grids(spec, {port: c.grid for port, c in cubes.items()}), refs)
+    return task._replace(spec=with_grids(spec, {p: c.grid for p, c in cubes.items()}), refs=refs)
 
 
 def _cut(cube: Cube, along: Along, start: int, size: int) -> Cube:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from enum import Enum
 from typing import NamedTuple, TypeAlias
 
@@ -111,9 +112,17 @@ class TaskDescription(NamedTuple):
 
     spec: Spec
     refs: dict[Port, Ref]
+    rank: int = (
+        0  # A core runs its tasks of a phase by ascending rank, which can interleave chains.
+    )
 
 
 Chain: TypeAlias = list[TaskDescription]  # A chain's tasks must run in order, on one core.
+
+
+def in_order(chains: Iterable[Chain]) -> list[TaskDescription]:
+    """Return the tasks of independent chains in the order in which one core runs them."""
+    return sorted((task for chain in chains for task in chain), key=lambda task: task.rank)
 
 
 def elementwise_task(

@@ -35,7 +35,7 @@ class _Part(NamedTuple):
     column_taps: int
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def tilings(layer: ConvLayer) -> tuple[Tiling, ...]:
     """Return the promising tilings of a layer, the fastest first.
 
@@ -45,20 +45,10 @@ def tilings(layer: ConvLayer) -> tuple[Tiling, ...]:
     if layer.width.upsampling > 1 and not layer.width.can_deconvolve:
         return ()
     found = [tiling for blocks in _blockings(layer) for tiling in _with_blocks(layer, blocks)]
-    whole_rows = [tiling for tiling in found if len(tiling.columns) == 1]
-    kept = (t for t in found if not any(_makes_needless(plain, t) for plain in whole_rows))
-    return tuple(sorted(kept, key=lambda tiling: tiling.microseconds))
+    return tuple(sorted(found, key=lambda tiling: tiling.microseconds))
 
 
-def _makes_needless(plain: Tiling, tiled: Tiling) -> bool:
-    """Whether `plain`, which has whole rows, is at least as good as the column tiling `tiled`."""
-    alike = (plain.blocks, plain.deconvolves) == (tiled.blocks, tiled.deconvolves)
-    if len(tiled.columns) == 1 or not alike or plain.most_parts > tiled.most_parts:
-        return False
-    return plain.microseconds <= tiled.microseconds
-
-
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=1024)
 def least_tasks(layer: ConvLayer) -> int:
     """Return a quick lower bound on a layer's tasks, to refuse a huge layer before any search.
 
@@ -88,11 +78,6 @@ def _blockings(layer: ConvLayer) -> list[tuple[Block, ...]]:
     if layer.groups > 1:
         merged = group_kernels * ceil_div(alignment, min(group_channels, group_kernels))
         dense += [merged, 2 * merged, 4 * merged, math.lcm(merged, alignment)]
-    else:  # Also try blocks whose weights stay resident in half of the CBUF for all tiles.
-        taps = layer.depth.kernel * layer.height.kernel * layer.width.kernel
-        kernel_bytes = taps * layer.frame_channels * layer.dtype.itemsize
-        resident = cbuf.BANKS // 2 * cbuf.BANK_BYTES // kernel_bytes // alignment * alignment
-        dense += [resident] if resident else []
     found = [
         _dense_blocks(layer, 0, round_up(min(step, MAX_CHANNELS), alignment)) for step in dense
     ]

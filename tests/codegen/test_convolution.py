@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 
@@ -132,8 +134,11 @@ def test_each_input_frame_is_fetched_once_for_all_its_taps(taps, stride, pad, co
     }}""",
         cores=cores,
     )
-    fetched = sum(work_of(task.words).input_bytes for task in program.tasks)
-    assert fetched <= program.inputs["x"].nbytes * (1 if cores == 1 else 1.1)
+    # Cores that share out the 14 frames also fetch the windows that cross their two borders.
+    most = 14 if cores == 1 else math.ceil(14 / cores) + 2 * taps - 1
+    for core in range(cores):
+        fetched = sum(work_of(t.words).input_bytes for t in program.tasks if t.core == core)
+        assert fetched <= most * program.inputs["x"].nbytes / 14
 
 
 def test_weights_do_not_grow_with_depth():

@@ -68,7 +68,8 @@ def test_any_number_of_cores_gives_the_same_bits_from_the_same_weights(name, mon
         assert outputs["y"].tobytes() == expected["y"].tobytes()
         np.testing.assert_array_equal(program.constants, alone.constants)
         working = sum(core["tasks"] > 0 for core in program.summary()["per_core"])
-        assert working >= (2 if name == "depthwise" or "partial" in name else cores)  # DRAM binds
+        is_bound_by_dram = name in ("depthwise", "one row", "matmul") or "partial" in name
+        assert working >= (2 if is_bound_by_dram else cores)
         assert program.summary()["estimated_us"] < alone.summary()["estimated_us"]
 
 

@@ -76,16 +76,16 @@ def _staged(
     lead = 0 if staged[1] and not staged[0] else 1
     loops = sorted((p for p in pixels if p not in copies), key=lambda p: -abs(p.steps[lead]))
     source, target = (
-        _Side.staged(copier, block, side, loops, copies)
-        if staged[side]
-        else _Side.of(block, side, loops)
+        _through_buffer(copier, block, side, loops, copies)
+        if staged[side] or not block.surfaces
+        else _Side(block.ref, block.surfaces, [loop.steps[side] for loop in loops], [])
         for side, block in enumerate(blocks)
     )
     steps = zip(loops, source.steps, target.steps, strict=True)
     nest = Nest.of((source.ref, target.ref), [Loop(p.size, (a, b)) for p, a, b in steps])
     matrix = _banded(copier, picks, nest, source.surfaces, target.surfaces)
-    routes = filter(None, (source.staging, matrix, target.staging))
-    return followed_by(*routes, name="a matrix that selects lanes" + ", staged" * any(staged))
+    name = "a matrix that selects lanes" + ", staged" * any(staged)
+    return followed_by(*source.staging, matrix, *target.staging, name=name)
 
 
 class _Side(NamedTuple):
@@ -94,34 +94,27 @@ class _Side(NamedTuple):
     ref: Ref
     surfaces: MapLoop
     steps: Sequence[int]  # the stride of each loop over the pixels
-    # The copy between the staging buffer and the block, if there is one.
-    staging: Route | None = None
+    staging: list[Route]  # any copies between the staging buffer and the block
 
-    @staticmethod
-    def of(block: LaneBlock, side: int, loops: Sequence[Loop]) -> "_Side":
-        assert block.surfaces
-        return _Side(block.ref, block.surfaces, [loop.steps[side] for loop in loops])
 
-    @staticmethod
-    def staged(
-        copier: AtomCopier, block: LaneBlock, side: int, loops: Sequence[Loop], copies: list[Loop]
-    ) -> "_Side":
-        map_loops = [*block.map_loops, *(MapLoop(loop.size, loop.steps[side]) for loop in loops)]
-        dense = row_major_steps([map_loop.size for map_loop in map_loops])
-        pixels, even = math.prod(loop.size for loop in loops), round_up(block.atoms, 2)
-        stage = Ref(Buffer(f"{copier.name} staged", even * pixels * ATOM))
-        pairs = list(zip(map_loops, dense, strict=True))
-        if side:
-            out = [Loop(size, (staged, step)) for (size, step), staged in pairs]
-            routes = [copier.copy(Nest.of((stage, block.ref), out + copies))]
-        else:
-            into = [Loop(size, (step, staged)) for (size, step), staged in pairs]
-            routes = [copier.copy(Nest.of((block.ref, stage), into))]
-            if even > block.atoms:
-                routes += [
-                    copier.fill(stage.plus(block.atoms * pixels * ATOM), [MapLoop(pixels, 1)])
-                ]
-        return _Side(stage, MapLoop(even, pixels), dense[len(block.map_loops) :], alongside(routes))
+def _through_buffer(
+    copier: AtomCopier, block: LaneBlock, side: int, loops: Sequence[Loop], copies: list[Loop]
+) -> _Side:
+    """Give one side a dense staging buffer, which has an even number of surfaces."""
+    outside = [*block.map_loops, *(MapLoop(loop.size, loop.steps[side]) for loop in loops)]
+    dense = row_major_steps([map_loop.size for map_loop in outside])
+    pixels, even = math.prod(loop.size for loop in loops), round_up(block.atoms, 2)
+    stage = Ref(Buffer(f"{copier.name} staged", even * pixels * ATOM))
+    pairs = zip(outside, dense, strict=True)
+    if side:
+        out = [Loop(size, (staged, step)) for (size, step), staged in pairs]
+        routes = [copier.copy(Nest.of((stage, block.ref), out + copies))]
+    else:
+        into = [Loop(size, (step, staged)) for (size, step), staged in pairs]
+        routes = [copier.copy(Nest.of((block.ref, stage), into))]
+        if even > block.atoms:
+            routes += [copier.fill(stage.plus(block.atoms * pixels * ATOM), [MapLoop(pixels, 1)])]
+    return _Side(stage, MapLoop(even, pixels), dense[len(block.map_loops) :], [alongside(routes)])
 
 
 def _banded(

@@ -1,7 +1,6 @@
 """This package lowers each operator that runs on the NPU to tasks, with a file for each family."""
 
 from irc.codegen.lowerings import (  # noqa: F401 (importing a family registers its lowerings)
-    concat,
     convolution,
     elementwise,
     integers,

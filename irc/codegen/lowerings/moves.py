@@ -1,52 +1,39 @@
-"""Lowers operators that only move data, to views where the strides allow and otherwise to
-copies.
+"""Lowers operators that only move data: to views where the strides allow, and else to copies.
+
+A Concat costs nothing if its operands' producers can write into it directly.
 """
 
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 
 from irc import ops
-from irc.codegen.buffers import layout_of, scratch
+from irc.codegen.buffers import layout_of
 from irc.codegen.context import Context
 from irc.codegen.copies import moves
 from irc.codegen.copies.slab import Slab
 from irc.codegen.lowerings.registry import lowers, require_dtype
-from irc.codegen.routes import Declined, Lowered, Route
+from irc.codegen.routes import Declined, Lowered, Route, alongside, followed_by
 from irc.codegen.tiles import Operands
 from irc.codegen.windows import constant_filter, pointwise_layer, window_routes
 from irc.index_map import IndexMap, row_major_steps
-from irc.ir.graph import AnyNode, Graph
+from irc.ir.graph import AnyNode
 from irc.npu.axes import DECONVOLUTION_FACTORS, Axis
-from irc.npu.layout import CHANNELS
+from irc.npu.layout import CHANNELS, Layout, lanes
 from irc.ops import npu
 from irc.ops.traits import Move
-from irc.tensor import DType, TensorType
+from irc.tensor import Array, DType, TensorType
 
-MOVED_DTYPES = (DType.FLOAT16, DType.INT8)
+_DTYPES = (DType.FLOAT16, DType.INT8)
 # Non-adjacent frames can cost their readers a task each, so such a view is used only for few or
 # large frames.
 _FEW_FRAMES, _LARGE_FRAME_BYTES = 64, 64 << 10
 
 
-def _index_map(graph: Graph, node: AnyNode) -> IndexMap | None:
-    op = node.op
-    return op.index_map(graph[node.operands[0]].type) if isinstance(op, Move) else None
-
-
-def relabels(graph: Graph, node: AnyNode) -> bool:
-    """Whether the node's result occupies exactly the same memory as its whole input."""
-    if not (map := _index_map(graph, node)):
-        return False
-    before, after = layout_of(graph[node.operands[0]].type), layout_of(node.type)
-    source = scratch(node.name, before)
-    view = moves.view(map, Slab.of(source, before), after)
-    return view == source.with_plane(*after.volume[3:]) and before.area == after.area
-
-
 @lowers(Move)
 def move(ctx: Context, node: AnyNode) -> Lowered:
-    if not (map := _index_map(ctx.graph, node)):
+    if not (map := node.op.index_map(ctx.input(node).type)):
         if isinstance(node.op, npu.DepthWindow):
             # The convolutions that use a depth window read its input directly.
             return Lowered(None)
@@ -63,7 +50,7 @@ def move(ctx: Context, node: AnyNode) -> Lowered:
         return Lowered(view)
     if frames := _in_ring(node.op, ctx.input(node).type, source):
         return Lowered(frames)
-    require_dtype(node, *MOVED_DTYPES)
+    require_dtype(node, *_DTYPES)
     target = ctx.result_slab(node)
     routes = _upsamplings(ctx, node, map, source, target)
     try:
@@ -113,7 +100,7 @@ def _upsamplings(
 
 @lowers(ops.Gather)
 def gather(ctx: Context, node: AnyNode) -> Lowered:
-    require_dtype(node, *MOVED_DTYPES)
+    require_dtype(node, *_DTYPES)
     x, indices = ctx.input(node, 0), ctx.input(node, 1)
     if not ctx.graph.is_constant(indices.name) or indices.type.rank != 1:
         raise Declined("its indices are not a constant vector")
@@ -124,6 +111,47 @@ def gather(ctx: Context, node: AnyNode) -> Lowered:
     source, target = ctx.slab(x), ctx.result_slab(node)
     along = volume_axis(axis, x.type.rank)
     return Lowered(target, [moves.gather(ctx.copier(node), along, picks % size, source, target)])
+
+
+def concat_slots(ctx: Context, node: AnyNode) -> tuple[Slab, list[Slab], Array | None]:
+    """Return the memory in which a Concat collects its operands, and each operand's slot in it.
+
+    If the slots have gaps between them, also return the indices of the real channels.
+    """
+    axis = volume_axis(node.op.axis % node.type.rank, node.type.rank)
+    parts = [layout_of(ctx.graph[name].type) for name in node.operands]
+    sizes = [part.volume[axis] for part in parts]
+    if axis != CHANNELS or not any(size % lanes(node.type.dtype) for size in sizes[:-1]):
+        whole = ctx.result_slab(node)
+        starts = accumulate(sizes, initial=0)
+        return whole, [whole.part(axis, *s) for s in zip(starts, sizes, strict=False)], None
+    # The operands do not end on atoms. Store each one at an aligned channel, and close the gaps
+    # afterwards with a selection matrix.
+    *firsts, total = accumulate((part.padded_channels for part in parts), initial=0)
+    batch, _, *extent = parts[0].volume
+    layout = Layout(node.type.dtype, (batch, total, *extent))
+    whole = Slab.of(ctx.scratch(f"{node.name} gathered", layout), layout)
+    placed = list(zip(firsts, parts, strict=True))
+    slots = [whole.part(axis, n, p.padded_channels)._replace(shape=p.volume) for n, p in placed]
+    return whole, slots, np.concatenate([n + np.arange(p.channels) for n, p in placed])
+
+
+@lowers(ops.Concat)
+def concat(ctx: Context, node: AnyNode) -> Lowered:
+    require_dtype(node, *_DTYPES)
+    whole, slots, picks = concat_slots(ctx, node)
+    copier = ctx.copier(node)
+    copies = [
+        moves.move(copier, ctx.slab(x), slot)
+        for name, slot in zip(node.operands, slots, strict=True)
+        if not ctx.slab(x := ctx.graph[name]).is_at(slot)
+    ]
+    route = alongside(copies, "copied together" if copies else "written in place")
+    if picks is None:
+        return Lowered(whole, [route])
+    target = ctx.result_slab(node)
+    closing = moves.gather(copier, CHANNELS, picks, whole, target)
+    return Lowered(target, [followed_by(route, closing)])
 
 
 def volume_axis(axis: int, rank: int) -> int:

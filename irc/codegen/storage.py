@@ -1,20 +1,28 @@
-"""Chooses which tensors are stored interleaved, as `[C1][frames][H][W]`.
+"""Decides where tensors are stored, before any node is lowered.
 
-In that layout the rows of consecutive frames are evenly spaced. A pointwise layer or a sweep can
-then treat all the frames as one tall frame, and a depthwise layer finds each surface's frames
-together. A convolution over all three axes needs the ordinary layout instead, and so does the host.
+A value that a Concat or a ring reads is written directly into it, if possible.
+
+Other tensors may be interleaved, as `[C1][frames][H][W]`. In that layout the rows of consecutive
+frames are evenly spaced. A pointwise layer or a sweep can then treat all the frames as one tall
+frame, and a depthwise layer finds each surface's frames together. A convolution over all three axes
+needs the ordinary layout instead, and so does the host.
 """
 
 from enum import IntEnum
 
-from irc.codegen.buffers import layout_of
+from irc.codegen.buffers import layout_of, scratch
 from irc.codegen.context import Context
+from irc.codegen.copies.moves import view
+from irc.codegen.copies.slab import Slab
 from irc.codegen.depthwise import clips_in_a_task, is_depthwise_2d, is_depthwise_3d
 from irc.codegen.lowerings.convolution import layer_of
+from irc.codegen.lowerings.moves import concat_slots
+from irc.codegen.lowerings.rings import new_frames
 from irc.ir.graph import AnyNode
 from irc.npu.tasks import MAX_NOTCH
-from irc.ops import npu
+from irc.ops import Concat, npu
 from irc.ops.elementwise import Elementwise
+from irc.ops.traits import Move
 from irc.program.program import Place
 
 
@@ -24,6 +32,39 @@ class _Cost(IntEnum):
     NOTHING = 0
     A_TASK_A_FRAME = 1
     TOO_MUCH = 2
+
+
+def assign_homes(ctx: Context) -> None:
+    """Record in `ctx.homes` which values should be written directly into a Concat or a ring.
+
+    The destination is propagated backwards through views to the node that computes the value.
+    """
+    for node in reversed([node for node in ctx.graph if node.facts.side is Place.NPU]):
+        for name, home in zip(node.operands, _homes_of_operands(ctx, node), strict=False):
+            if not ctx.graph.is_output(name):
+                ctx.homes.setdefault(name, home)
+
+
+def _homes_of_operands(ctx: Context, node: AnyNode) -> list[Slab]:
+    if isinstance(node.op, Concat):
+        return concat_slots(ctx, node)[1]
+    if isinstance(node.op, npu.Ring | npu.Carry):
+        is_shared = isinstance(node.op, npu.Ring) and node.op.shared and node.op.border
+        return [] if is_shared else [new_frames(ctx, node)]
+    volume = ctx.homes[node.name].volume() if node.name in ctx.homes else None
+    if volume and node.operands and _relabels(node, ctx.input(node)):
+        return [Slab.of(volume, layout_of(ctx.input(node).type))]
+    return []
+
+
+def _relabels(node: AnyNode, x: AnyNode) -> bool:
+    """Whether the node's result occupies exactly the same memory as its whole input."""
+    if not (isinstance(node.op, Move) and (map := node.op.index_map(x.type))):
+        return False
+    before, after = layout_of(x.type), layout_of(node.type)
+    source = scratch(node.name, before)
+    result = view(map, Slab.of(source, before), after)
+    return result == source.with_plane(*after.volume[3:]) and before.area == after.area
 
 
 def choose_interleaving(ctx: Context) -> None:
