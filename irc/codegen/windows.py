@@ -106,7 +106,11 @@ def _fused_routes(name: str, layer: ConvLayer, operands: Operands) -> Iterator[R
                 kinds.setdefault(_kind(tiling), tiling)
         for tiling in kinds.values():
             build = partial(_build, name, tiling, viewed)
-            yield Route(describe(tiling), tiling.microseconds, build, tiling=tiling)
+            # The table does not affect the choice of tiles, so that a layer which is computed twice
+            # gets the same ones both times.
+            looks_up = viewed.epilogue.activation.ew.lookup is not None
+            timed = replace(tiling, layer=replace(view, looks_up=True)) if looks_up else tiling
+            yield Route(describe(tiling), timed.microseconds, build, tiling=tiling)
 
 
 def window_routes(

@@ -40,6 +40,7 @@ class ConvLayer:
     weights_per_item: bool = False
     # Whether this is a max pool, in which each task takes one tap and never reads padding.
     maximum: bool = False
+    looks_up: bool = False  # whether the last task of each sum passes it through the LUT
     timing: Timing = TIMINGS[Driver.RKNPU]
     address_window: int = ADDRESS_WINDOW
 
@@ -224,7 +225,11 @@ class Tiling:
             features = round(
                 down.inputs * across.inputs * channels * itemsize / self.tasks_per_fetch
             )
-            yield Work(cycles, features, weights, operand, written, dpu), count
+            work = Work(cycles, features, weights, operand, written, dpu)
+            ends = layer.looks_up and (frames, piece, down, across) == kinds[-1]
+            yield work, count - ends
+            if ends:
+                yield work._replace(dpu_cycles=dpu_cycles(pixels * block.kernels, True)), 1
 
 
 class _RunShape(NamedTuple):

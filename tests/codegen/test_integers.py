@@ -251,3 +251,12 @@ def test_bad_attributes_are_refused(attributes, dtype):
             y = npu.Conv2D(x, w, dtype={dtype}, {attributes})
             return y }}""")
     assert refusal.value.diagnostics[0].line == 3
+
+
+def test_a_table_costs_as_much_after_a_convolution_as_in_a_sweep():
+    program = irc.compile(
+        irc.parse("""graph g(x: int8[1, 96, 80, 80] NCHW) {
+            y = npu.Requantize(x, multipliers=[256], then="Sigmoid(y)", table_units=[0.001, 0.004])
+            return y }""")
+    )
+    assert routes(program) == "one sweep"
