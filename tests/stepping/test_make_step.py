@@ -143,6 +143,16 @@ def test_a_slice_of_another_axis_does_not_take_the_last_frame_of_a_clip_of_one()
         np.testing.assert_array_equal(session.feed().push({"x": x})["y"], x)
 
 
+def test_dropping_the_first_of_two_frames_does_not_take_the_last_frame():
+    graph = irc.parse("""graph g(x: float32[1, 8, 2]) {
+      y = Slice(x, starts=[1], ends=[2147483647], axes=[2])
+      return y
+    }""")
+    x = np.arange(40, dtype=np.float32).reshape(1, 8, 5)
+    with irc.Session(irc.compile(graph, step=1, time_axis=2)) as session:
+        np.testing.assert_array_equal(session.feed().push({"x": x})["y"], x[..., 1:])
+
+
 def test_a_step_whose_only_ring_is_dropped_takes_no_clock(tmp_path):
     net = Network()
     step = step_of(net.graph(tmp_path, [net.cut(net.pad("x", 2, 0), 2)], 8), step=1, time_axis=2)
