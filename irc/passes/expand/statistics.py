@@ -26,11 +26,11 @@ from irc.passes.expand.parts import (
     with_number,
 )
 from irc.passes.lower.lower_pools import block_means, pooled, with_square_planes
+from irc.passes.precision.rounding import LEAST_VARIANCE
 from irc.passes.rewrite import Rewriter
 from irc.tensor import FLOAT16_MAX
 
 PEAK = 181  # the square root of 2^15
-_LEAST_VARIANCE = 2.0**-27  # Its root, 0.00009, is near the least normal float16.
 _EXACT_SIDE = 4  # float16 holds the mean of any 4 x 4 block of int8 values exactly.
 _SEGMENTS = 64
 _WORTH_MORE_TASKS = 1 << 18  # From this many values, two passes take longer than ten small tasks.
@@ -70,7 +70,7 @@ class Statistics:
         scale = Ladder.of(rw, rw.add(ops.Abs(), x), -1, span, self.groups).times(PEAK)
         x = rw.add(ops.Mul(), scale.broadcast(rw, np.ones(x.type.shape[1])), x)
         unit = size * (PEAK / floor) ** 2  # the sum of the scaled squares, for a variance of 1
-        least = min(unit * max(self.epsilon, _LEAST_VARIANCE), PEAK**2 / size)
+        least = min(unit * max(self.epsilon, LEAST_VARIANCE), PEAK**2 / size)
         span = _power_of_two_below(max(least, WIDEST_SPAN[0])), 2.0**16
         squares = rw.add(ops.Square(), x)
         ladder = Ladder.of(rw, squares, -0.5, span, self.groups, unit * self.epsilon)
@@ -198,7 +198,7 @@ class Statistics:
     def _factor(self, variances: AnyNode, scales: AnyNode) -> AnyNode:
         """Return 1 / deviation, given the variances of the values after scaling by `scales`."""
         rw, mul, root = self.rw, ops.Mul(), math.sqrt(self.epsilon)
-        if self.epsilon > _LEAST_VARIANCE * 2**-10:
+        if self.epsilon > LEAST_VARIANCE * 2**-10:
             epsilons = with_number(rw, mul, with_number(rw, mul, scales, root), root)
             variances = rw.add(ops.Add(), rw.add(mul, epsilons, scales), variances)
         return rw.add(mul, self._inverse_root(variances), scales)

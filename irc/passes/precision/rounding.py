@@ -9,7 +9,7 @@ will be fused, or will run on the host, are rounded too.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -39,6 +39,9 @@ _CHUNK = 1 << 16  # This many elements stay in the processor's cache through fiv
 _TABLES = {ops.Sigmoid: (1, 2.0**-15), ops.Softmax: (2, 2.0**-15), ops.Exp: (4, 2.0**-11)}
 # These operators round in each of several sweeps, and lose this many more bits on the simulator.
 _LOST_BITS = {Standardization: 1, Averaging: 1, ops.Exp: 3}
+# A norm resolves no smaller variance. Its root, 0.00009, is near the least normal float16.
+LEAST_VARIANCE = 2.0**-27
+_LEAST_RADICAND = 2.0**-15  # Below this, the NPU's square root is a straight line to 0.
 _GATED = (ops.SiLU, ops.Gelu, ops.Mish)  # Each of these is x times the table's value.
 
 
@@ -135,13 +138,22 @@ def _narrowed(graph: Graph, node: AnyNode) -> list[str]:
 
 def _in_float16(op: Op, grid: _FloatGrid, operands: Operands) -> Tensor:
     """Compute a result as the DPU stores it. Its table gives `Sigmoid(-9)` as only four steps."""
+    if isinstance(op, Standardization):
+        op = replace(op, epsilon=max(op.epsilon, LEAST_VARIANCE))
     x, y = operands[0], op.evaluate(operands)
     if is_move(op) or isinstance(op, ops.Relu) or y.type.dtype is not DType.FLOAT32:
         return y
     if isinstance(op, _GATED) and x:
         step = np.maximum(np.abs(x.array), FLOAT16_LEAST_NORMAL) * _TABLES[ops.Sigmoid][1]
         y = Tensor(y.type, np.asarray(np.rint(y.array / step) * step))
+    elif x and _is_square_root(op, operands):
+        y = Tensor(y.type, np.asarray(y.array * np.sqrt(np.clip(x.array / _LEAST_RADICAND, 0, 1))))
     elif type(op) in _TABLES:
         power, unit = _TABLES[type(op)]
         y = Tensor(y.type, np.asarray((np.rint(y.array ** (1 / power) / unit) * unit) ** power))
     return grid(y, next((bits for kind, bits in _LOST_BITS.items() if isinstance(op, kind)), 0))
+
+
+def _is_square_root(op: Op, operands: Operands) -> bool:
+    exponent = operands[1] if isinstance(op, ops.Pow) else None
+    return isinstance(op, ops.Sqrt) or bool(exponent and (exponent.values == 0.5).all())

@@ -222,6 +222,23 @@ def test_the_measured_error_is_within_a_factor_of_two_of_the_simulator_s(op):
     assert 0.5 < outcome.error / outcome.summary["measured_error"][y] < 2
 
 
+@pytest.mark.parametrize("scale", [1e-5, 1e-4])
+@pytest.mark.parametrize(
+    "operator",
+    [
+        lambda n, x: n.LpNormalization(x, axis=1),
+        lambda n, x: n.InstanceNormalization(x, np.ones(16, "f"), np.zeros(16, "f"), epsilon=1e-12),
+        lambda n, x: n.Sqrt(n.Relu(x)),
+        lambda n, x: n.Pow(n.Abs(x), 0.5),
+    ],
+    ids=["l2", "instance", "sqrt", "pow"],
+)
+def test_samples_below_the_range_of_a_root_are_within_the_budget(operator, scale):
+    n = Net()
+    y = n.conv(operator(n, n.conv(n.input(n.normal(1, 16, 48, 48, scale=scale)))))
+    assert n.outcome(y, samples=True).error < 0.01
+
+
 def test_every_sample_is_held_to_the_budget():
     n = Net()
     y = n.conv(n.Sub(n.input(near := n.normal(*MAP, mean=800)), n.input(near + n.normal(*MAP))))
