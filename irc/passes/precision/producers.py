@@ -2,6 +2,7 @@
 
 from irc import ops
 from irc.ir.graph import AnyNode, Graph
+from irc.ops import npu
 from irc.ops.shapes import channel_axis
 from irc.ops.traits import Product
 from irc.tensor import DType
@@ -76,7 +77,9 @@ def folded_into_layers(graph: Graph) -> set[str]:
     found: set[str] = set()
     for node in graph:
         if isinstance(node.op, AFFINE) and (name := variable_operand(graph, node)):
-            follows = name in found or isinstance(graph[name].op, Product)
+            op = graph[name].op
+            has_epilogue = isinstance(op, npu.Epilogue) and bool(op.then)
+            follows = name in found or (isinstance(op, Product) and not has_epilogue)
             is_alike = bool(node.facts.float32) == bool(graph[name].facts.float32)
             if follows and is_alike and graph.use_count(name) == 1:
                 found.add(node.name)

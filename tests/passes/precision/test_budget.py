@@ -358,3 +358,12 @@ def test_an_error_that_many_small_roundings_add_up_to_is_remedied():
     outcome = n.outcome(n.Sub(y, x))
     assert (outcome.error < 0.01, outcome.warnings) == (True, [])
     assert max(outcome.summary["measured_error"].values()) < 0.01
+
+
+def test_a_shift_after_an_activation_is_measured_as_rounded_under_int8():
+    n = Net()
+    sparse = n.input(np.maximum(n.normal(1, 32, 32, 32) - 3, 0))
+    gate = n.Sigmoid(n.Conv(sparse, n.normal(32, 32, 3, 3, scale=0.06)))
+    y = n.Conv(n.Sub(gate, 0.5), n.normal(32, 32, 3, 3, scale=0.06))
+    outcome = n.outcome(y, samples=True, precision="int8")
+    assert outcome.error < 3 * outcome.summary["measured_error"][y]
