@@ -130,6 +130,15 @@ def test_a_norm_is_right_whatever_the_chip_may_do(kind, options):
     matching_program(graph_of(kind), **options)
 
 
+@pytest.mark.parametrize("shape", [[1, 3, 48], [2, 80, 8], [1, 500, 96]])
+@pytest.mark.parametrize("epsilon", [1e-5, 1e-13])
+def test_a_ladder_whose_table_cannot_follow_its_convolution_stores_no_overflow(shape, epsilon):
+    text = f"""graph g(x: float16{shape}) {{
+        a = Neg(x)  n = LayerNorm(a, epsilon={epsilon}, centred=false)  y = Neg(n)  return y }}"""
+    x = np.random.default_rng(0).normal(0, 100, shape)
+    matching_program(text, inputs={"x": x}, proven_only=True)
+
+
 def test_a_board_whose_table_failed_gets_the_statistics_from_the_host(tmp_path):
     profile = tmp_path / "profile.json"
     profile.write_text(json.dumps(PROFILE | {"modes": {"lut": False}}))

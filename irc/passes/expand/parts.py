@@ -26,6 +26,7 @@ from irc.tensor import FLOAT16_LEAST_NORMAL, Array, DType, Format, Shape, ceil_d
 LANES = channel_alignment(DType.FLOAT16)  # A convolution writes this many channels anyway.
 ATOM_LANES = lanes(DType.FLOAT16)
 _RUNG = 16  # One table is accurate to float16's rounding over inputs that span this ratio.
+_LEAST_GAIN_US = 1
 DEEPEST_SUM = 4096  # the most channels that one task is sure to sum without a partial result
 # the widest range for which a ladder's weights are all normal float16s
 WIDEST_SPAN = (2.0**-15, 2.0**17)
@@ -195,10 +196,13 @@ class Ladder:
         table = npu.PowerTable(low=start, high=start * _RUNG, exponent=exponent)
         scales = np.tile(start / edges[:-1], groups)
         matrix = np.outer(scales, np.ones(x.type.shape[1] // groups))
-        rungs = mixed(rw, x, matrix, scales * offset, table)
-        if matrix.shape[1] > DEEPEST_SUM or not rw.target.supports(rw.graph, rungs):
-            fitting = ops.Clip(min=0, max=table.high)  # The sums are stored, so they must fit.
-            rungs = rw.add(table, mixed(rw, x, matrix, scales * offset, fitting))
+        fused = mixed(rw, x, matrix, scales * offset, table)
+        apart = rw.add(
+            table, mixed(rw, x, matrix, scales * offset, ops.Clip(min=0, max=table.high))
+        )
+        # If fusing the table gains nothing, the sums are stored before it, and so they must fit.
+        fused_us, apart_us = (subgraph_us(rw, way, [x.name]) for way in (fused, apart))
+        rungs = fused if fused_us < apart_us - _LEAST_GAIN_US else apart
         powers = edges**exponent
         return Ladder(rungs, np.maximum(powers[:-1], powers[1:]), powers.min())
 
