@@ -31,8 +31,8 @@ HOST_OPS = {"x3d_s": {"Softmax"}, "mtcnn_onet": {"Softmax"}, "movinet": {"Add", 
 MODELLED_MS = {
     "cnn_gru": 1.416,
     "convnext": 11.639,
-    "dinov2_s": 39.393,
-    "dynunet": 205.528,
+    "dinov2_s": 35.056,
+    "dynunet": 194.671,
     "layer_1x3x3": 4.216,
     "layer_3x1x1": 2.766,
     "layer_3x3x3": 12.242,
@@ -51,13 +51,13 @@ MODELLED_MS = {
     "r2plus1d_18": 98.355,
     "r3d_18": 87.711,
     "resnet18": 4.656,
-    "swin3d": 79.814,
+    "swin3d": 70.114,
     "tsm": 12.669,
     "unet3d_bn": 8.838,
-    "unet3d_in": 15.695,
-    "unetr": 119.082,
+    "unet3d_in": 14.530,
+    "unetr": 101.825,
     "vae_rms": 59.880,
-    "videomae": 80.289,
+    "videomae": 66.612,
     "x3d_s": 36.263,
     "yolov8n": 27.415,
     "yolox_csp": 7.485,
@@ -203,10 +203,10 @@ def test_the_zoo_in_int8(name, target):
 # Milliseconds in int8 by the yardstick, on one core and on three. No change may add more than 2%.
 INT8_MS = {
     "mobilenet_v2": (1.967, 1.343),
-    "int8/resnet50_v2": (6.998, 4.291),
-    "int8/yolov8n_headless": (11.34, 5.257),
+    "int8/resnet50_v2": (6.998, 4.221),
+    "int8/yolov8n_headless": (11.34, 5.151),
     "recent/yolov8n": (14.94, 7.232),
-    "unet3d_bn": (7.002, 3.58),
+    "unet3d_bn": (6.968, 3.375),
 }
 
 
