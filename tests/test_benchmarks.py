@@ -36,7 +36,7 @@ def test_the_zoo_meets_its_targets(zoo):
     assert min(ratio for name, ratio in ratios.items() if name != "yolox_csp") >= 1 / 1.1
     networks = [code for name, (_, code) in zoo.items() if not name.startswith(("layer", "m"))]
     networks.append(zoo["mobilenet_v2"][1])
-    assert geometric_mean(code.modelled_us / code.roofline_us for code in networks) <= 1.81
+    assert geometric_mean(code.modelled_us / code.roofline_us for code in networks) <= 1.79
     _, r3d = zoo["r3d_18"]
     assert r3d.modelled_us <= 83e3 and r3d.modelled_us_on_three <= 32e3
     assert r3d.file_bytes <= 105 * MIB and r3d.summary["scratch_bytes"] <= 22 * MIB
