@@ -130,10 +130,13 @@ class _Demands:
     def _guards_against_nans(self, node: AnyNode) -> bool:
         """Whether the node can drop a NaN of an input, because only one of its choices reads it.
 
-        The test may be `IsNaN(x)`, `x > 0` or a mask that comes with x, so it is not examined.
+        The test may be `IsNaN(x)`, `x > 0` or a mask that comes with x.
         """
         if not isinstance(node.op, ops.Select):
             return False
+        test, choices = self._graph[node.operands[0]], set(node.operands[1:])
+        if set(test.operands) == choices and all(map(self._is_computed, choices)):
+            return False  # `Where(a > b, a, b)` is the maximum of two values.
         chosen, other = (
             {x.name for x in upstream(self._graph, [name], self._is_unrounded_float)}
             for name in node.operands[1:]
