@@ -36,6 +36,7 @@ class _IntegerSearch(Search):
         self._calibrated = Calibrated(graph, context)
         self._chosen = self._calibrated.fastest
         self._effects: dict[str, float] = {}
+        self._traced: set[str] = set()  # the samples on which effects were measured
         self._may_equalize = True
         super().__init__(graph, context, context.options.error_budget)
 
@@ -51,7 +52,11 @@ class _IntegerSearch(Search):
         if self._may_equalize and self._equalize(baseline):
             return True
         is_first = not self._effects
-        self._effects = self._effects or self.effects(baseline, self._integer_losses())
+        if baseline.trial.name not in self._traced:
+            # A sample that misses may have its own causes, so each node keeps its worst effect.
+            self._traced.add(baseline.trial.name)
+            for name, effect in self.effects(baseline, self._integer_losses()).items():
+                self._effects[name] = max(effect, self._effects.get(name, 0))
         if not (is_first and self.options.ranges is None and self._clip(baseline)):
             squares = {name: self._effects.get(name, 1) ** 2 for name in self._calibrated.forms}
             # Two neighbours both count the value between them, so the sum may be twice too large.
