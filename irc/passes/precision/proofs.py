@@ -128,12 +128,23 @@ class _Demands:
         yield from ((name, demand) for name in operands)
 
     def _guards_against_nans(self, node: AnyNode) -> bool:
-        """Whether the node can drop a NaN of an input, because only one of its choices reads it.
-
-        The test may be `IsNaN(x)`, `x > 0` or a mask that comes with x.
-        """
+        """Whether the node is a select that can drop a NaN or an infinity of an input."""
         if not isinstance(node.op, ops.Select):
             return False
+        tests = upstream(self._graph, node.operands[:1], _is_logic)
+        has_floats = any(map(self._is_computed, node.operands[1:]))
+        return (has_floats and any(map(self._finds_nans, tests))) or self._drops_an_input(node)
+
+    def _finds_nans(self, test: AnyNode) -> bool:
+        """Whether the node tests an input for NaN or infinity, as `x != x` does."""
+        if not (isinstance(test.op, Comparison) and self._unrounded.issuperset(test.operands)):
+            return False
+        bounds = (self._ranges[x] for x in test.operands if self._graph.is_constant(x))
+        is_equality = isinstance(test.op, ops.Equal | ops.NotEqual)
+        return (is_equality and len(set(test.operands)) == 1) or not all(x.finite for x in bounds)
+
+    def _drops_an_input(self, node: AnyNode) -> bool:
+        """Whether only one of a select's choices reads some input, as in `Where(valid, x, 0)`."""
         test, choices = self._graph[node.operands[0]], set(node.operands[1:])
         if set(test.operands) == choices and all(map(self._is_computed, choices)):
             return False  # `Where(a > b, a, b)` is the maximum of two values.
@@ -179,6 +190,10 @@ class _Demands:
             return True
         is_order = not isinstance(comparison.op, ops.Equal | ops.NotEqual)
         return is_order and not all(self._ranges[name].peak for name in sides)
+
+
+def _is_logic(node: AnyNode) -> bool:
+    return node.type.dtype is DType.BOOL and not isinstance(node.op, Comparison | ops.Cast)
 
 
 def _rounds_nothing(node: AnyNode) -> bool:

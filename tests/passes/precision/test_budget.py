@@ -135,7 +135,16 @@ def guarded(test):
     return build
 
 
+def filled_from_the_last_row(n):
+    values = n.normal(*MAP)
+    values[:, :, 1::2, 3] = np.nan
+    x = n.input(values)
+    earlier, later = (n.Slice(x, ints(at), ints(at + 7), ints(2)) for at in (0, 1))
+    return n.conv(n.Where(n.IsNaN(later), earlier, later))
+
+
 HARD = {
+    "guarded by its own last row": filled_from_the_last_row,
     **{f.__name__: f for f in (local_variance, variance_by_pools, log_spectrum, warp, low_scores)},
     **{f.__name__: f for f in (series_far_from_zero, bounded_exponential, special_token)},
     **{f"shifted by {offset}": shifted_by(offset) for offset in (15, 60, 199, 201, 30000)},
