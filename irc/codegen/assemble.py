@@ -104,14 +104,12 @@ class _Assembly:
             for entry, spec in zip(entries, reusing(e.task for e in entries), strict=True):
                 yield self._encoded(entry, self._if_proven(spec, entry.task), number)
 
-    def _if_proven(self, reusing: Spec, task: TaskDescription) -> Spec:
-        """Return the spec that reuses the CBUF, unless it needs more unproven modes than `task`."""
-        if reusing is task.spec:
-            return reusing
-        needed, allowed = (
-            unproven([[t]], self.options) for t in (task._replace(spec=reusing), task)
-        )
-        return reusing if needed <= allowed else task.spec
+    def _if_proven(self, spec: Spec, task: TaskDescription) -> Spec:
+        """Return `spec`, which may reuse the CBUF, or the task's own if that is better proven."""
+        if spec is task.spec:
+            return spec
+        needed = unproven([[task._replace(spec=spec)]], self.options)
+        return spec if needed <= unproven([[task]], self.options) else task.spec
 
     def _encoded(self, entry: Scheduled, spec: Spec, batch: int) -> Task:
         template, addresses = encode(spec), entry.addresses

@@ -71,16 +71,14 @@ class FrameRoutes(ConstantLayer):
         most = MAX_DEPTHWISE_CHANNELS // layer.frame_channels // 2 * 2
         if not most or max(depth.stride, depth.upsampling) > 1:
             return
-        # Without padding, a segment is a range of output frames that have the same useful taps.
+        # No task may pad in depth, so each segment's output frames all use the same taps.
         limits = Limits(depth.kernel, depth.size, most, dilation=depth.dilation, pad=0)
 
         def route(item: int, frames: Segment) -> Route:
             # Frames that read only padding have no run, and their window lies before the input.
             taps, read = frames.runs[0][:2] if frames.runs else (Taps(0, 1), 0)
-            count, window = (
-                frames.size,
-                Axis(taps.length, 1, taps.length, before=int(not frames.runs)),
-            )
+            count = frames.size
+            window = Axis(taps.length, 1, taps.length, before=int(not frames.runs))
 
             def kernels() -> Array:
                 by_tap = self.weights().reshape(layer.channels, depth.kernel, -1)

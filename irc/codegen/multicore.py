@@ -53,30 +53,36 @@ def spreads(phase: Phase, options: Options) -> list[Spread]:
     is_one_row = all(task.spec.output.height == 1 for chain in phase for task in chain)
     axes = [] if is_fine else [Along.COLUMNS if is_one_row else Along.ROWS, Along.CHANNELS]
 
-    def balanced(used: int) -> Iterator[Spread]:
-        for along in (None, *axes):
-            portions = [sum(times) / used] * used
-            # Splitting and CBUF reuse change the times, so a second round corrects the portions.
-            for _ in range(2):
-                idle: Shares = [[]] * (cores - used)
-                yield (
-                    spread := _timed(_assign_chains(phase, times, portions, along) + idle, timing)
-                )
-                busy = spread.busy[:used]
-                portions = [
-                    max(0, p + fmean(busy) - t) for p, t in zip(portions, busy, strict=True)
-                ]
-
     fastest = alone
     # Each core fetches its own copy of what they share, so if the DRAM binds, fewer may be faster.
     for used in range(cores, 1, -1):
-        ranked = sorted([*balanced(used), fastest], key=lambda spread: spread.microseconds)
+        balanced = (
+            x for along in (None, *axes) for x in _balanced(phase, times, along, used, options)
+        )
+        ranked = sorted([*balanced, fastest], key=lambda spread: spread.microseconds)
         fastest = next(filter(is_as_proven, ranked))
         if fastest.microseconds == max(fastest.busy):
             break
     even = (_timed(_split_evenly(phase, along, cores), timing) for along in axes)
     limit = fastest.microseconds + 2 * timing.barrier_us  # At best a split saves two barriers.
     return [x for x in (alone, fastest, *even) if x.microseconds <= limit and is_as_proven(x)]
+
+
+def _balanced(
+    phase: Phase, times: list[float], along: Along | None, used: int, options: Options
+) -> Iterator[Spread]:
+    """Yield two spreads over the first `used` cores, which aim to give each the same time.
+
+    Splitting and CBUF reuse change the chains' `times`, so the second corrects the first.
+    """
+    idle: Shares = [[]] * (options.cores_per_layer - used)
+    portions = [sum(times) / used] * used
+    for _ in range(2):
+        shares = _assign_chains(phase, times, portions, along)
+        spread = _timed(shares + idle, TIMINGS[options.target])
+        yield spread
+        busy = spread.busy[:used]
+        portions = [max(0, p + fmean(busy) - t) for p, t in zip(portions, busy, strict=True)]
 
 
 def _timed(shares: Shares, timing: Timing) -> Spread:

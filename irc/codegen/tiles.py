@@ -177,7 +177,8 @@ class _Emitter:
             else:
                 chain = self._sum(parts, block, frame, rows, columns)
                 through_depth[block, item, rows, columns].append(chain)
-        # The ranks put the tasks of each place in the order of their input frames.
+        # The ranks put the tasks of each place in the order of their input frames. Each sum reads
+        # its frames in that order too, and the sort by rank is stable, so no sum is reordered.
         for place, chains in enumerate(through_depth.values()):
             first = place * self.source.first.ref.buffer.size
             for chain in chains:

@@ -112,9 +112,8 @@ class TaskDescription(NamedTuple):
 
     spec: Spec
     refs: dict[Port, Ref]
-    rank: int = (
-        0  # A core runs its tasks of a phase by ascending rank, which can interleave chains.
-    )
+    # A core runs its tasks of a phase by ascending rank, which can interleave chains.
+    rank: int = 0
 
 
 Chain: TypeAlias = list[TaskDescription]  # A chain's tasks must run in order, on one core.

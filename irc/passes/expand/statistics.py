@@ -151,7 +151,7 @@ class Statistics:
         return self._minus(mean, error), self._factor(variances, scales)
 
     def _blocks(self) -> list[AnyNode]:
-        """For each block of 64 pixels, return its first value, its mean minus that, and -mean.
+        """Return three maps, with a value for each 64 pixels: first, mean - first, and -mean.
 
         The first two add up to the mean almost exactly, even if it is far from 0. Each plane is
         viewed as 64 segments, which a convolution reads as channels and sums in float32.

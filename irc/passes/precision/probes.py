@@ -135,7 +135,7 @@ def _affine_chain(graph: Graph, name: str) -> Iterator[AnyNode]:
 
 
 def _cancelled_field(graph: Graph, name: str, rng: Generator) -> Array | None:
-    """Return the input that the first layer turns into noise around zero, despite a large bias.
+    """Return noise around the mean that the first layer's large bias subtracts, if any.
 
     Exporters fold `Conv(x - 200)` into a Conv whose bias is -200 times the sum of each filter. Each
     channel's level is found by least squares, and the levels must cancel nearly all of the bias.

@@ -53,7 +53,7 @@ class _IntegerSearch(Search):
             return True
         is_first = not self._effects
         if baseline.trial.name not in self._traced:
-            # A sample that misses may have its own causes, so each node keeps its worst effect.
+            # Other nodes may cause this sample's error, so keep each node's largest effect so far.
             self._traced.add(baseline.trial.name)
             for name, effect in self.effects(baseline, self._integer_losses()).items():
                 self._effects[name] = max(effect, self._effects.get(name, 0))

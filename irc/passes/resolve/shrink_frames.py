@@ -44,7 +44,7 @@ def _commutes(rw: Rewriter, node: AnyNode, axes: set[int]) -> bool:
 def _transposed(
     op: ops.Resize | ops.Slice, x: TensorType, perm: Sequence[int]
 ) -> ops.Resize | ops.Slice:
-    """Return the operator that does before a Transpose what `op` does to its result x."""
+    """Renumber the axes of `op`, so that it can run before the Transpose that gives x."""
     if isinstance(op, ops.Resize):
         return op.renumbered(x, {axis: perm[axis] for axis in op.named_axes(x)}, x.rank)
     return replace(op, axes=tuple(perm[axis] for axis in op.axes or range(len(op.starts))))

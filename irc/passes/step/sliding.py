@@ -68,10 +68,9 @@ def takes_last_frame(graph: Graph, node: AnyNode, x: Frames) -> bool:
     # In a clip of one frame, a slice that keeps all of time also gives the last frame.
     if not (isinstance(op, ops.Slice) and (taken := op.slices(len(shape))[axis]).start):
         return False
+    # `x[1:]` drops the first frame, even if that leaves a clip with only its last.
     if taken.start > 0 and taken.stop > shape[axis]:
-        return (
-            False  # `x[1:]` drops the first frame, even if that leaves a clip with only its last.
-        )
+        return False
     last = [range(dim - 1 if own == axis else 0, dim) for own, dim in enumerate(shape)]
     return sequences == 1 and op.places(x.clip) == last
 
